@@ -1,0 +1,1 @@
+"""Code generation: from an ATen graph to fused kernels."""

@@ -1,0 +1,1 @@
+"""A readable, from-scratch reimplementation of `torch.compile`."""

@@ -1,0 +1,49 @@
+"""The record of events: what compilation did, in order, as plain data.
+
+Every stage emits events, and every view (`explain`, the diagrams, the logs) reads them, so the
+views cannot disagree. The kinds of event are frozen dataclasses, one module per stage. With
+nobody listening, an event is counted for `stats()` and dropped.
+
+Dynamo has no single counterpart: it spreads this over `TORCH_LOGS`, `counters` and tlparse.
+"""
+
+import contextlib
+import contextvars
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Event:
+    """The base of all events. An event holds no real tensor and no other object of the user's."""
+
+
+Listener = Callable[[Event], None]
+
+counts: Counter[type[Event]] = Counter()
+_listeners: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
+    "minidynamo listeners", default=()
+)
+
+
+def emit(event: Event) -> None:
+    counts[type(event)] += 1
+    for listener in _listeners.get():
+        listener(event)
+
+
+def watching() -> bool:
+    """Whether anyone listens. Ask before building an event that is costly and not counted."""
+    return bool(_listeners.get())
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[Event]]:
+    """Collect the events that this thread emits inside the block."""
+    record: list[Event] = []
+    token = _listeners.set((*_listeners.get(), record.append))
+    try:
+        yield record
+    finally:
+        _listeners.reset(token)

@@ -1,0 +1,39 @@
+"""What pyproject.toml cannot say: the C extension, and where `minidynamo.codegen` lives."""
+
+import sys
+import sysconfig
+from pathlib import Path
+
+from setuptools import Extension, find_packages, setup
+
+if (
+    sys.implementation.name != "cpython"
+    or not (3, 11) <= sys.version_info[:2] <= (3, 14)
+    or sysconfig.get_config_var("Py_GIL_DISABLED")
+):
+    sys.exit(
+        "minidynamo supports CPython 3.11, 3.12, 3.13 and 3.14 with the GIL "
+        f"(not the free-threaded builds); this is {sys.implementation.name} {sys.version}"
+    )
+
+
+def runtime_files(pattern: str) -> list[str]:
+    return sorted(path.as_posix() for path in Path("runtime").glob(pattern))
+
+
+setup(
+    package_dir={"minidynamo": "minidynamo", "minidynamo.codegen": "codegen"},
+    packages=[
+        *find_packages(include=["minidynamo*"]),
+        *(f"minidynamo.{name}" for name in find_packages(include=["codegen*"])),
+    ],
+    package_data={"minidynamo": ["py.typed", "*.pyi"]},
+    ext_modules=[
+        Extension(
+            "minidynamo._runtime",
+            sources=runtime_files("*.c"),
+            depends=runtime_files("*.h"),
+            extra_compile_args=[] if sys.platform == "win32" else ["-Wall", "-Wextra"],
+        )
+    ],
+)
