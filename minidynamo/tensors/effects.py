@@ -1,0 +1,74 @@
+"""What an op does besides returning a result: what the tracer and every pass must preserve."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from minidynamo.tensors import operators
+from minidynamo.tensors.fake_tensor import Storage
+from minidynamo.tensors.size_rules import rule_for
+
+
+@dataclass(frozen=True)
+class Effects:
+    written: frozenset[Storage] = frozenset()
+    random: bool = False
+    may_raise: bool = False
+    """It can fail for some data, as a bad index or an integer division by zero does."""
+    opaque: bool = False
+    """It is a custom op, and may have effects of its own."""
+    warned: bool = False
+
+    def __or__(self, other: "Effects") -> "Effects":
+        return Effects(
+            self.written | other.written,
+            self.random or other.random,
+            self.may_raise or other.may_raise,
+            self.opaque or other.opaque,
+            self.warned or other.warned,
+        )
+
+
+NO_EFFECTS = Effects()
+
+_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+
+
+def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
+    """The effects of one call of an ATen or custom op on fake tensors."""
+    written = operators.written_tensors(op, args, kwargs)
+    opaque = op.namespace != "aten"
+    random = is_random(op, args, kwargs)
+    raises = opaque or may_raise(op, args, kwargs)
+    if not (written or random or raises):
+        return NO_EFFECTS
+    return Effects(frozenset(each.fake_storage for each in written), random, raises, opaque)
+
+
+def is_random(op: Any, args: Any, kwargs: Any) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    arguments = operators.bind(op, args, kwargs)
+    return (arguments.get("dropout_p") == 0) is not True and arguments.get("train") is not False
+
+
+def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
+    """An op is safe only if it is known to be: a view, or one whose rule says so."""
+    if operators.is_view(op) or operators.changes_layout(op):
+        return False
+    rule = rule_for(op)
+    if rule is None or rule.may_raise:
+        return True
+    name = operators.name_of(op).removesuffix("_")
+    if name in _DIVISIONS and (name != "div" or kwargs.get("rounding_mode")):
+        if any(_is_inexact(each) for each in args[:2]):
+            return False
+        return not isinstance(args[1], int) or args[1] == 0
+    return False
+
+
+def _is_inexact(operand: Any) -> bool:
+    if isinstance(operand, torch.Tensor):
+        return operand.dtype.is_floating_point or operand.dtype.is_complex
+    return isinstance(operand, float | torch.SymFloat)

@@ -1,0 +1,344 @@
+"""Expressions over symbolic numbers, and the algebra that keeps them simple.
+
+Integer sums and products are kept as polynomials in one normal form, so that `a * (b + 1)` and
+`a + b * a` are the same expression and most questions about sizes answer themselves. Floats are
+never rearranged, because that would change their rounding. PyTorch uses sympy for this.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Function = Callable[..., Any]
+Monomial = tuple["Expr", ...]
+Terms = dict[Monomial, int]
+
+_INFIX: dict[Function, tuple[str, int]] = {
+    operator.eq: ("==", 1),
+    operator.ne: ("!=", 1),
+    operator.lt: ("<", 1),
+    operator.le: ("<=", 1),
+    operator.gt: (">", 1),
+    operator.ge: (">=", 1),
+    operator.or_: ("|", 2),
+    operator.xor: ("^", 3),
+    operator.and_: ("&", 4),
+    operator.lshift: ("<<", 5),
+    operator.rshift: (">>", 5),
+    operator.add: ("+", 6),
+    operator.sub: ("-", 6),
+    operator.mul: ("*", 7),
+    operator.truediv: ("/", 7),
+    operator.floordiv: ("//", 7),
+    operator.mod: ("%", 7),
+    operator.pow: ("**", 9),
+}
+_UNARY, _ATOM = 8, 10
+
+MIRRORED: dict[Function, Function] = {
+    operator.eq: operator.eq,
+    operator.ne: operator.ne,
+    operator.lt: operator.gt,
+    operator.le: operator.ge,
+    operator.gt: operator.lt,
+    operator.ge: operator.le,
+}
+
+
+class Expr:
+    """An immutable expression. Two are equal when they print the same."""
+
+    def __init__(self, source: str, hint: Any, precedence: int = _ATOM, depth: int = 0) -> None:
+        self.source = source
+        self.hint = hint  # The value in the call being traced. Its type is the expression's.
+        self.precedence = precedence
+        self.depth = depth
+
+    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
+        """Fold the expression: `symbol(name)` at each symbol, `apply(f, *operands)` above them."""
+        raise NotImplementedError
+
+    def symbols(self) -> Iterator["Symbol"]:
+        return iter(())
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.source == other.source
+
+    def __hash__(self) -> int:
+        return hash(self.source)
+
+    def __repr__(self) -> str:
+        return self.source
+
+
+class Constant(Expr):
+    def __init__(self, value: int | float) -> None:
+        finite = isinstance(value, int) or math.isfinite(value)
+        source = repr(value) if finite else f"float('{value}')"
+        super().__init__(source, value, _UNARY if source.startswith("-") else _ATOM)
+
+    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
+        return self.hint
+
+
+class Symbol(Expr):
+    def __init__(self, name: str, hint: int | float, is_size: bool) -> None:
+        super().__init__(name, hint)
+        self.name = name
+        self.is_size = is_size
+
+    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
+        return symbol(self.name)
+
+    def symbols(self) -> Iterator["Symbol"]:
+        yield self
+
+
+class Operation(Expr):
+    """A Python function applied to operands, exactly as written."""
+
+    def __init__(self, function: Function, *operands: Expr) -> None:
+        self.function = function
+        self.operands = operands
+        source, precedence = _spell(function, operands)
+        hint = function(*(operand.hint for operand in operands))
+        super().__init__(source, hint, precedence, 1 + max(each.depth for each in operands))
+
+    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
+        return apply(self.function, *(each.evaluate(symbol, apply) for each in self.operands))
+
+    def symbols(self) -> Iterator[Symbol]:
+        for operand in self.operands:
+            yield from operand.symbols()
+
+
+class Polynomial(Operation):
+    """A sum of products of integers, which remembers its coefficients. Made by `from_terms`."""
+
+    terms: Terms
+
+
+def _spell(function: Function, operands: tuple[Expr, ...]) -> tuple[str, int]:
+    def bracket(operand: Expr, at_least: int) -> str:
+        return operand.source if operand.precedence >= at_least else f"({operand.source})"
+
+    if function in _INFIX:
+        sign, precedence = _INFIX[function]
+        chains = function not in MIRRORED and function is not operator.pow
+        left = bracket(operands[0], precedence if chains else precedence + 1)
+        return f"{left} {sign} {bracket(operands[1], precedence + 1)}", precedence
+    if function is operator.neg:
+        return f"-{bracket(operands[0], _ATOM)}", _UNARY
+    if function is operator.not_:
+        return f"not {bracket(operands[0], _ATOM)}", 0
+    module = "math." if function.__module__ == "math" else ""
+    return f"{module}{function.__name__}({', '.join(map(str, operands))})", _ATOM
+
+
+# Polynomials
+
+
+def terms_of(expr: Expr) -> Terms:
+    if isinstance(expr, Polynomial):
+        return expr.terms
+    if isinstance(expr, Constant):
+        return {(): expr.hint} if expr.hint else {}
+    return {(expr,): 1}
+
+
+def from_terms(terms: Terms) -> Expr:
+    """The normal form: added terms first, those of highest degree first, the constant last."""
+    total: Expr | None = None
+    for monomial in sorted(terms, key=lambda each: (terms[each] < 0, _rank(each))):
+        coefficient = terms[monomial] if total is None else abs(terms[monomial])
+        factors = monomial if coefficient == 1 and monomial else (Constant(coefficient), *monomial)
+        product = functools.reduce(functools.partial(Polynomial, operator.mul), factors)
+        if total is None:
+            total = product
+        else:
+            total = Polynomial(
+                operator.add if terms[monomial] > 0 else operator.sub, total, product
+            )
+    if isinstance(total, Polynomial):
+        total.terms = terms
+    return Constant(0) if total is None else total
+
+
+def _rank(monomial: Monomial) -> tuple[int, list[str]]:
+    return -len(monomial), [factor.source for factor in monomial]
+
+
+def add_terms(left: Terms, right: Terms, scale: int = 1) -> Terms:
+    total = dict(left)
+    for monomial, coefficient in right.items():
+        total[monomial] = total.get(monomial, 0) + scale * coefficient
+    return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+
+
+def _multiply(left: Terms, right: Terms) -> Terms:
+    total: Terms = {}
+    for first, scale in left.items():
+        row = {tuple(sorted(first + second, key=str)): each for second, each in right.items()}
+        total = add_terms(total, row, scale)
+    return total
+
+
+def _divide_exactly(dividend: Terms, divisor: Terms) -> Terms | None:
+    """Long division. None if it leaves a remainder."""
+    quotient: Terms = {}
+    leading = min(divisor, key=_rank)
+    while dividend:
+        monomial = min(dividend, key=_rank)
+        scale, remainder = divmod(dividend[monomial], divisor[leading])
+        rest = list(monomial)
+        for factor in leading:
+            if factor not in rest:
+                return None
+            rest.remove(factor)
+        if remainder:
+            return None
+        quotient[tuple(rest)] = scale
+        dividend = add_terms(dividend, _multiply({tuple(rest): scale}, divisor), -1)
+    return quotient
+
+
+# What is known about an integer without asking
+
+
+def bounds(expr: Expr) -> tuple[float, float]:
+    """The least and greatest value of an integer expression, given that sizes are at least 2."""
+    match expr:
+        case Constant():
+            return expr.hint, expr.hint
+        case Symbol(is_size=True):
+            return 2, math.inf
+        case Polynomial():
+            negated = add_terms({}, expr.terms, -1)
+            return _least(expr.terms), -_least(negated)
+        case Operation(operands=operands) if all(type(each.hint) is int for each in operands):
+            lows, highs = zip(*map(bounds, operands), strict=True)
+            if expr.function in (max, min):
+                return expr.function(lows), expr.function(highs)
+            if expr.function is operator.mod and lows[1] > 0:
+                return 0, highs[1] - 1
+            if expr.function is operator.floordiv and lows[0] >= 0 and lows[1] > 0:
+                return int(lows[0] // highs[1]), math.inf
+    return -math.inf, math.inf
+
+
+def _least(terms: Terms) -> float:
+    """Write each factor as its least value plus something that is not negative, and expand."""
+    expanded: Terms = {}
+    for monomial, coefficient in terms.items():
+        product: Terms = {(): coefficient}
+        for factor in monomial:
+            low, high = bounds(factor)
+            if len(monomial) == 1 and coefficient < 0 and high < math.inf:
+                product = {(): coefficient * int(high)}
+            elif low == -math.inf:
+                return -math.inf
+            else:
+                product = _multiply(product, {(factor,): 1, (): int(low)})
+        expanded = add_terms(expanded, product)
+    least = expanded.pop((), 0)
+    return least if all(coefficient > 0 for coefficient in expanded.values()) else -math.inf
+
+
+def decide_within(function: Function, low: float, high: float, limit: int) -> bool | None:
+    """The answer to `function(value, limit)` if it is the same for every value in the range."""
+    answers = {function(value, limit) for value in (low, high, min(max(limit, low), high))}
+    return answers.pop() if len(answers) == 1 else None
+
+
+# Building expressions
+
+
+def build(function: Function, *operands: Expr) -> Expr:
+    """`function(*operands)`, simplified where that cannot change the value."""
+    if all(isinstance(operand, Constant) for operand in operands):
+        return Constant(function(*(operand.hint for operand in operands)))
+    if all(type(operand.hint) is int for operand in operands):
+        return _build_from_integers(function, *operands) or Operation(function, *operands)
+    if function in (operator.and_, operator.or_) and all(type(e.hint) is bool for e in operands):
+        for known, other in (operands, operands[::-1]):
+            if isinstance(known, Constant):
+                return other if known.hint == (function is operator.and_) else known
+    return Operation(function, *operands)
+
+
+def _build_from_integers(function: Function, *operands: Expr) -> Expr | None:
+    left, right = terms_of(operands[0]), terms_of(operands[-1])
+    match function:
+        case operator.neg:
+            return from_terms(add_terms({}, left, -1))
+        case operator.add | operator.sub:
+            return from_terms(add_terms(left, right, 1 if function is operator.add else -1))
+        case operator.mul:
+            return from_terms(_multiply(left, right))
+        case operator.floordiv | operator.mod if right:
+            return _divide(function, *operands)
+    if function in MIRRORED:
+        return _compare(function, add_terms(left, right, -1))
+    if function in (max, min):
+        low, high = bounds(from_terms(add_terms(left, right, -1)))
+        if low >= 0 or high <= 0:
+            return operands[0] if (low >= 0) == (function is max) else operands[1]
+    return None
+
+
+def _divide(function: Function, dividend: Expr, divisor: Expr) -> Expr | None:
+    terms = terms_of(dividend)
+    exact = _divide_exactly(terms, terms_of(divisor))
+    if exact is not None:
+        return from_terms(exact if function is operator.floordiv else {})
+    if not isinstance(divisor, Constant) or divisor.hint < 0:
+        return None
+    # Whole multiples of the divisor move out: (8*a + b + 9) // 4 is 2*a + 2 + (b + 1) // 4.
+    step = divisor.hint
+    whole = {key: each // step for key, each in terms.items() if not key or each % step == 0}
+    rest = from_terms(add_terms(terms, whole, -step))
+    if function is operator.mod:
+        return (
+            Constant(rest.hint)
+            if isinstance(rest, Constant)
+            else Operation(function, rest, divisor)
+        )
+    return from_terms(add_terms(whole, terms_of(_floor_divide(rest, step))))
+
+
+def _floor_divide(dividend: Expr, step: int) -> Expr:
+    if isinstance(dividend, Constant):
+        return Constant(dividend.hint // step)
+    terms = terms_of(dividend)
+    match [(monomial, scale) for monomial, scale in terms.items() if monomial]:
+        # (a // 2 + 1) // 2 is (a + 2) // 4, so a stack of strided layers does not nest.
+        case [((Operation(function=operator.floordiv, operands=(inner, Constant(hint=by))),), 1)]:
+            if by > 0:
+                shifted = build(operator.add, inner, Constant(terms.get((), 0) * by))
+                return build(operator.floordiv, shifted, Constant(by * step))
+    return Operation(operator.floordiv, dividend, Constant(step))
+
+
+def _compare(function: Function, difference: Terms) -> Expr:
+    """`function(difference, 0)` with common factors cancelled and no minus sign on either side."""
+    for factor in next(iter(difference), ()):
+        if bounds(factor)[0] > 0:
+            difference = _divide_exactly(difference, {(factor,): 1}) or difference
+    if not any(difference):
+        return Constant(function(difference.get((), 0), 0))
+    common = math.gcd(*difference.values())
+    if difference[min(difference, key=_rank)] < 0:
+        function, common = MIRRORED[function], -common
+    difference = {monomial: each // common for monomial, each in difference.items()}
+    low, high = bounds(from_terms(difference))
+    # Slicing compares sizes with 2**63 - 1, which stands for "no end". No size gets near that.
+    if low > -math.inf and high == math.inf and difference.get((), 0) < -(2**62):
+        if all(each.is_size for each in from_terms(difference).symbols()):
+            high = -1
+    answer = decide_within(function, low, high, 0)
+    if answer is not None:
+        return Constant(answer)
+    left = {monomial: each for monomial, each in difference.items() if monomial and each > 0}
+    return Operation(function, from_terms(left), from_terms(add_terms(left, difference, -1)))

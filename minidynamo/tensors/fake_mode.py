@@ -1,0 +1,225 @@
+"""Run torch code on fake tensors (PyTorch: `FakeTensorMode`).
+
+A call such as `F.linear(x, weight)` goes through torch as usual: argument parsing, autocast,
+autograd, and the composite ops that are written in terms of others. Only the ATen ops at the
+bottom, which would touch data, arrive at `__torch_dispatch__`.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Protocol
+
+import torch
+
+from minidynamo.tensors import operators, torch_private
+from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
+from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, NeedsData, Storage
+from minidynamo.tensors.inference import infer
+from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.numbers import SYMBOLIC, simplified
+from minidynamo.tensors.overlap import refuse_overlapping_write
+from minidynamo.tensors.probes import Outcome, caught_warnings, key_of
+from minidynamo.tensors.shape_env import ShapeEnv
+from minidynamo.tensors.stand_ins import stand_in_for
+
+aten = torch.ops.aten
+
+
+class Observer(Protocol):
+    """Sees each ATen op that runs. The recorder in `lowering` is one."""
+
+    def constant(self, fake: FakeTensor, real: torch.Tensor) -> None: ...
+
+    def op(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any: ...
+
+
+class FakeMode:
+    def __init__(self) -> None:
+        self.shape_env = ShapeEnv()
+        self.observer: Observer | None = None
+        self._effects = NO_EFFECTS
+        self._outcomes: dict[Any, Outcome] = {}
+
+    def from_real(self, tensor: torch.Tensor, sizes: dict[int, Any] | None = None) -> FakeTensor:
+        """A fake like `tensor`, with the symbolic `sizes` in the given dimensions."""
+        metadata = tensor.metadata if isinstance(tensor, FakeTensor) else Metadata.of(tensor)
+        if sizes:
+            size = tuple(sizes.get(dim, each) for dim, each in enumerate(metadata.size))
+            metadata = metadata.resized(size) or replace(metadata, size=size)
+        return self.make_input(metadata, tensor.requires_grad, tensor.is_leaf)
+
+    def make_input(
+        self, metadata: Metadata, requires_grad: bool = False, is_leaf: bool = True
+    ) -> FakeTensor:
+        with torch_private.InferenceMode(False):  # This also turns grad mode on.
+            fake = FakeTensor(self, metadata, Storage(is_input=True))
+            if requires_grad and not is_leaf:
+                return _EarlierComputation.apply(self.make_input(metadata, True), [fake])
+            return fake.requires_grad_() if requires_grad else fake
+
+    def run(self, function: Any, args: Any, kwargs: Any = None) -> tuple[Any, Effects]:
+        """Call a torch-level function on fakes. Raises `NeedsData` if that cannot be done."""
+        outer = self._effects, self.shape_env.current_op
+        self._effects = NO_EFFECTS
+        self.shape_env.current_op = getattr(function, "__name__", None) or str(function)
+        try:
+            with caught_warnings() as caught:
+                result = self.call(function, args, kwargs or {})
+            return result, replace(self._effects, warned=True) if caught else self._effects
+        finally:
+            self._effects, self.shape_env.current_op = outer
+
+    def call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        """`run`, without collecting effects and warnings."""
+        function = stand_in_for(function)
+        with self:
+            try:
+                result = function(*args, **kwargs)
+            except RuntimeError as error:
+                if any(sign in str(error) for sign in _SIGNS_OF_READING_DATA):
+                    raise NeedsData("it reads the memory of a tensor") from error
+                if not any(sign in str(error) for sign in _SIGNS_OF_NEEDING_PLAIN_NUMBERS):
+                    raise
+                args, kwargs = operators.map_values(_fix_numbers, (tuple(args), kwargs))
+                result = function(*args, **kwargs)
+        if isinstance(result, torch.Size):
+            return torch.Size(map(simplified, result))
+        return operators.map_values(simplified, result)
+
+    def __enter__(self) -> "FakeMode":
+        """Inside the mode, even ops that take no tensor, such as `torch.zeros`, return fakes."""
+        torch_private.push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        torch_private.pop_dispatch_mode()
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op in QUESTIONS:
+            return QUESTIONS[op](args[0].metadata, *args[1:], **kwargs)
+        if op is aten.is_same_size.default:
+            return args[0].shape == args[1].shape
+        if composite := torch_private.composite_kernel(op):  # Inference mode skipped it.
+            with self:
+                return composite(*args, **kwargs)
+        args, kwargs = operators.map_values(self._adopt, (args, kwargs))
+        if op is aten.lift_fresh.default:
+            return args[0]
+        effects = effects_of(op, args, kwargs)
+        if effects is not NO_EFFECTS:
+            self._effects |= effects
+        run = self._run_custom_op if effects.opaque else self._run_aten_op
+        if self.observer is None:
+            return run(op, args, kwargs)
+        return self.observer.op(op, args, kwargs, lambda: run(op, args, kwargs))
+
+    def _adopt(self, value: Any) -> Any:
+        """A real tensor here is a constant that torch just made, as for `torch.tensor([1, 2])`."""
+        if isinstance(value, FakeTensor):
+            return value
+        if isinstance(value, torch.Tensor):
+            fake = FakeTensor(self, Metadata.of(value), Storage())
+            if self.observer is not None:
+                self.observer.constant(fake, value)
+            return fake
+        return simplified(value) if isinstance(value, SYMBOLIC) else value
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The metadata of the results of an ATen op, with no tensor made or changed."""
+        args, kwargs = operators.map_values(_metadata_of, (args, kwargs))
+        key = (op, key_of(args), key_of(kwargs), torch.get_default_dtype())
+        outcome = self._outcomes.get(key)
+        if outcome is None:
+            outcome = self._outcomes[key] = infer(op, args, kwargs)
+        if outcome.warned:
+            self._effects = replace(self._effects, warned=True)
+        return outcome.results
+
+    def _run_aten_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if operators.is_view(op):
+            base = args[0]
+            _refuse_absolute_offset(op, args, kwargs)
+            results = self.infer(op, args, kwargs)
+            # A view is an inference tensor if its base is one, whatever the current mode.
+            with torch_private.InferenceMode(base.is_inference()):
+                return operators.map_values(
+                    lambda each: FakeTensor(self, each, base.fake_storage), results
+                )
+        written = operators.written_tensors(op, args, kwargs)
+        if written and not operators.changes_layout(op):
+            refuse_overlapping_write(op, written, operators.tensors_in((args, kwargs)))
+        results = self.infer(op, args, kwargs)
+        if not written:
+            return operators.map_values(self._new_tensor, results)
+        names, arguments = operators.returned_names(op), operators.bind(op, args, kwargs)
+        returned = [
+            self._new_tensor(result) if name is None else _update(op, arguments[name], result)
+            for name, result in zip(names, results if len(names) > 1 else [results], strict=False)
+        ]
+        return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
+
+    def _new_tensor(self, metadata: Metadata | None) -> FakeTensor | None:
+        return metadata and FakeTensor(self, metadata, Storage())
+
+    def _run_custom_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        key_of(operators.map_values(_metadata_of, (args, kwargs)))  # Refuses process groups.
+        implementation = torch_private.fake_implementation(op)
+        if implementation is None:
+            raise NeedsData(f"the custom op {op} has no fake implementation")
+
+        def no_context() -> None:
+            raise NeedsData(f"the shape of the result of {op} depends on data")
+
+        outer = self.observer, self._effects
+        self.observer = None
+        try:
+            with self, torch_private.fake_implementation_context(no_context):
+                results = implementation(*args, **kwargs)
+        except RuntimeError as error:
+            raise NeedsData(f"the fake implementation of {op} failed: {error}") from error
+        finally:
+            self.observer, self._effects = outer
+        if not all(
+            each is None or isinstance(each, FakeTensor) for each in operators.values_in(results)
+        ):
+            raise NeedsData(f"{op} returns a Python value")
+        return results
+
+
+_SIGNS_OF_READING_DATA = ("data pointer", "data is not allocated", "tensor subclasses")
+_SIGNS_OF_NEEDING_PLAIN_NUMBERS = ("concrete integers", "SymInt", "SymFloat", "symbolic")
+
+
+def _fix_numbers(value: Any) -> Any:
+    return value.node.env.fix(value.node.expr) if isinstance(value, SYMBOLIC) else value
+
+
+def _metadata_of(value: Any) -> Any:
+    return value.metadata if isinstance(value, FakeTensor) else value
+
+
+def _update(op: Any, fake: Any, metadata: Metadata) -> FakeTensor:
+    if isinstance(fake, FakeTensor) and metadata.key[:-3] != fake.metadata.key[:-3]:
+        if fake.fake_storage.is_input and not torch_private.is_view(fake):
+            raise NeedsData(f"{op} changes the shape of a tensor that the caller can see")
+        fake.change_layout(metadata)
+    return fake
+
+
+def _refuse_absolute_offset(op: Any, args: Any, kwargs: Any) -> None:
+    if op is aten.as_strided.default and args[0].fake_storage.is_input:
+        if operators.bind(op, args, kwargs)["storage_offset"] is not None:
+            raise NeedsData("it depends on where an input lies in its storage")
+
+
+class _EarlierComputation(torch.autograd.Function):
+    """Gives a fake input a `grad_fn`, as the real one has."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: FakeTensor, result: list[FakeTensor]) -> FakeTensor:
+        return result[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: FakeTensor) -> tuple[FakeTensor, None]:
+        return gradient, None

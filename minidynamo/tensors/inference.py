@@ -1,0 +1,129 @@
+"""Infer the metadata of an op's results from that of its arguments, in the cheapest sound way.
+
+1. A view has a rule for its sizes, strides and offset.
+2. Most other ops have a rule for their sizes. The real kernel runs on a miniature of the
+   arguments and shows the rest: dtype, order of dimensions, errors. That costs microseconds, and
+   it is eager's answer by construction.
+3. Without a rule, the real kernel runs at full size, and any symbolic size is fixed.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from minidynamo.tensors import layer_rules, operators  # noqa: F401  (it registers its rules)
+from minidynamo.tensors.fake_tensor import NeedsData
+from minidynamo.tensors.metadata import Metadata, shrink
+from minidynamo.tensors.numbers import SYMBOLIC, fix, hint_of
+from minidynamo.tensors.probes import Outcome, probe
+from minidynamo.tensors.size_rules import Rule, rule_for
+from minidynamo.tensors.view_rules import VIEW_RULES, Declined, require
+
+aten = torch.ops.aten
+
+# Arguments that hold sizes, and so shrink with the tensors.
+_SIZE_ARGUMENTS = {"size", "normalized_shape", "repeats", "num_weights"}
+# The sizes of their results depend on data, though no tag says so.
+_UNTAGGED = {"_pack_padded_sequence", "_unique", "_nested_tensor_from_mask", "_print", "set_"}
+
+
+def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
+    _refuse_if_data_decides(op, args, kwargs)
+    try:
+        if op in VIEW_RULES:
+            return Outcome(VIEW_RULES[op](*operators.bind(op, args, kwargs).values()))
+        rule = rule_for(op)
+        if rule is not None and (rule.miniature or _is_symbolic((args, kwargs))):
+            return _follow_rule(rule, op, args, kwargs)
+    except Declined:
+        pass
+    if operators.changes_layout(op):
+        raise NeedsData(f"{op} changes the memory behind a tensor")
+    if op is aten._linalg_check_errors.default or op in operators.overloads("_assert_async"):
+        return Outcome(None)
+    try:
+        return probe(op, *_map_numbers(fix, (args, kwargs)))
+    except torch.linalg.LinAlgError as error:
+        raise NeedsData(f"{op} fails on made-up data") from error
+
+
+def _refuse_if_data_decides(op: Any, args: Any, kwargs: Any) -> None:
+    if torch.Tag.data_dependent_output in op.tags:
+        raise NeedsData(f"the result of {op} is a value read from a tensor")
+    if op is aten.index.Tensor:
+        dynamic = any(each and each.dtype in (torch.bool, torch.uint8) for each in args[1])
+    else:
+        dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
+    if dynamic or operators.name_of(op) in _UNTAGGED:
+        raise NeedsData(f"the shape of the result of {op} depends on data")
+
+
+def _is_symbolic(arguments: Any) -> bool:
+    return any(
+        each.is_symbolic if isinstance(each, Metadata) else isinstance(each, SYMBOLIC)
+        for each in operators.values_in(arguments)
+    )
+
+
+def _map_numbers(function: Any, arguments: Any) -> Any:
+    return operators.map_values(
+        lambda each: each.map(function) if isinstance(each, Metadata) else function(each), arguments
+    )
+
+
+def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
+    arguments = operators.bind(op, args, kwargs)
+    outs = operators.out_names(op)
+    sizes = rule.sizes(*(value for name, value in arguments.items() if name not in outs))
+    tensors = [each for each in operators.values_in(arguments) if isinstance(each, Metadata)]
+    # Shrinking guards all that the layout of the results can depend on, so it is always done.
+    examples = {id(each): each.miniature() for each in tensors}
+    if not rule.miniature:
+        examples = {id(each): each.map(hint_of) for each in tensors}
+
+    def example(name: str, value: Any) -> Any:
+        number = shrink if rule.miniature and name in _SIZE_ARGUMENTS else hint_of
+        return operators.map_values(lambda each: examples.get(id(each)) or number(each), value)
+
+    outcome = probe(
+        op,
+        tuple(example(name, value) for name, value in zip(arguments, args, strict=False)),
+        {name: example(name, value) for name, value in kwargs.items()},
+    )
+    several = isinstance(outcome.results, tuple | list)
+    results = []
+    for place, probed in enumerate(outcome.results if several else [outcome.results]):
+        size = sizes[place] if isinstance(sizes, list) else sizes
+        if written := operators.returned_names(op)[place]:
+            require(arguments[written].size == size)
+            results.append(arguments[written])
+        elif (
+            probed is not None
+            and "stride" in arguments
+            and operators.name_of(op).endswith("strided")
+        ):
+            results.append(probed.viewed(size, arguments["stride"]))
+        else:
+            results.append(
+                probed and _enlarge(probed, size, [(examples[id(x)], x) for x in tensors])
+            )
+    return Outcome(tuple(results) if several else results[0], outcome.warned)
+
+
+def _enlarge(probed: Metadata, size: Any, inputs: list[tuple[Metadata, Metadata]]) -> Metadata:
+    """Lay out a result of the given size as the kernel laid out the probed one."""
+    if probed.size == (0,) and all(0 not in example.size for example, _ in inputs) and inputs:
+        if len(size) != 1 or size[0] != 0:
+            return probed  # A result that this call leaves out, such as statistics in eval mode.
+    require(tuple(map(shrink, size)) == tuple(map(shrink, probed.size)))
+    result = probed.resized(size)
+    # A kernel that keeps the layout of an input also keeps its gaps, and its unused strides.
+    regular = {1} | {n * step for n, step in zip(probed.size, probed.stride, strict=True) if n > 1}
+    if result is None or not regular.issuperset(probed.stride):
+        for example, x in inputs:
+            if (example.size, example.stride) == (probed.size, probed.stride) and x.size == size:
+                return replace(probed, size=x.size, stride=x.stride)
+        require(result is not None and not any(map(lambda each: each == 0, probed.size)))
+    assert result is not None
+    return result

@@ -1,0 +1,253 @@
+"""Size rules for the layers of neural networks, forward and backward. See `size_rules.py`."""
+
+import math
+from typing import Any
+
+from minidynamo.tensors.metadata import Metadata, Sizes
+from minidynamo.tensors.size_rules import (
+    Size,
+    like_both,
+    pointwise,
+    require_broadcasts_to,
+    size_rule,
+)
+from minidynamo.tensors.view_rules import put, require, wrap_dim
+
+_NO_REDUCTION = 0
+
+
+def _require_size(size: Sizes, *tensors: Metadata | None) -> None:
+    require(all(each is None or each.size == tuple(size) for each in tensors))
+
+
+# Normalisation
+
+
+@size_rule("native_layer_norm")
+def layer_norm(x: Metadata, normalized: Sizes, weight: Any, bias: Any, eps: float) -> list[Size]:
+    outer = x.rank - len(normalized)
+    require(outer >= 0 and x.size[outer:] == tuple(normalized))
+    _require_size(normalized, weight, bias)
+    statistics = x.size[:outer] + (1,) * len(normalized)
+    return [x.size, statistics, statistics]
+
+
+@size_rule("native_layer_norm_backward")
+def layer_norm_backward(
+    gradient: Metadata, x: Metadata, normalized: Sizes, *rest: Any
+) -> list[Size]:
+    return [x.size, tuple(normalized), tuple(normalized)]
+
+
+@size_rule(
+    """native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional
+    _native_batch_norm_legit_no_training"""
+)
+def batch_norm(x: Metadata, *rest: Any) -> list[Size]:
+    require(x.rank >= 2)
+    _require_size(x.size[1:2], *(each for each in rest if isinstance(each, Metadata)))
+    return [x.size, *[x.size[1:2]] * 4]
+
+
+@size_rule("native_batch_norm_backward")
+def batch_norm_backward(gradient: Metadata, x: Metadata, *rest: Any) -> list[Size]:
+    return [x.size, x.size[1:2], x.size[1:2]]
+
+
+@size_rule("native_group_norm", miniature=False)
+def group_norm(x: Metadata, weight: Any, bias: Any, *rest: Any) -> list[Size]:
+    batch, channels, _, groups, _ = rest
+    require(channels % groups == 0)
+    _require_size([channels], weight, bias)
+    return [x.size, (batch, groups), (batch, groups)]
+
+
+size_rule("native_group_norm_backward", miniature=False)(batch_norm_backward)
+
+
+@size_rule("glu", miniature=False)
+def glu(x: Metadata, dim: int) -> Size:
+    dim = wrap_dim(dim, x.rank)
+    require(x.rank and x.size[dim] % 2 == 0)
+    return put(x.size, dim, x.size[dim] // 2)
+
+
+# Embedding and attention
+
+
+@size_rule("embedding", may_raise=True)
+def embedding(weight: Metadata, indices: Metadata, *options: Any) -> Size:
+    require(weight.rank == 2)
+    return (*indices.size, weight.size[1])
+
+
+@size_rule("embedding_dense_backward", may_raise=True)
+def embedding_backward(gradient: Metadata, indices: Metadata, rows: Any, *options: Any) -> Size:
+    return rows, gradient.size[-1]
+
+
+@size_rule("_scaled_dot_product_flash_attention_for_cpu")
+def attention(query: Metadata, key: Metadata, value: Metadata, *rest: Any) -> list[Size]:
+    require(query.rank == 4 and key.size == value.size and key.rank == 4)
+    batch, heads, length, width = query.size
+    require(key.size[0] == batch and key.size[3] == width and heads % key.size[1] == 0)
+    mask = rest[2]
+    if mask is not None:
+        require_broadcasts_to(mask.size, (batch, heads, length, key.size[2]))
+    return [query.size, query.size[:3]]
+
+
+@size_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
+def attention_backward(gradient: Any, query: Any, key: Any, value: Any, *rest: Any) -> list[Size]:
+    return [query.size, key.size, value.size]
+
+
+# Windows that slide: convolution, pooling, padding and resampling
+
+
+def _for_each_dim(count: int, *options: Sizes) -> Any:
+    return zip(*(list(each) * count if len(each) == 1 else each for each in options), strict=True)
+
+
+def _positions(length: Any, kernel: Any, stride: int, pad: int, dilation: int, ceil: bool) -> Any:
+    room = length + 2 * pad - dilation * (kernel - 1) - 1
+    count = (room + (stride - 1 if ceil else 0)) // stride + 1
+    if ceil and (count - 1) * stride >= length + pad:  # A window may not start in the padding.
+        count -= 1
+    require(count >= 1)
+    return count
+
+
+@size_rule("convolution", miniature=False)
+def convolution(x: Metadata, weight: Metadata, bias: Any, *options: Any) -> Size:
+    stride, padding, dilation, transposed, extra, groups = options
+    require(x.size[1] == (weight.size[0] if transposed else weight.size[1] * groups))
+    channels = weight.size[1] * groups if transposed else weight.size[0]
+    _require_size([channels], bias)
+    dims = _for_each_dim(x.rank - 2, x.size[2:], weight.size[2:], stride, padding, dilation, extra)
+    if transposed:
+        lengths = [(n - 1) * s - 2 * p + d * (k - 1) + e + 1 for n, k, s, p, d, e in dims]
+    else:
+        lengths = [_positions(n, k, s, p, d, ceil=False) for n, k, s, p, d, _ in dims]
+    return x.size[0], channels, *lengths
+
+
+@size_rule("convolution_backward", miniature=False)
+def convolution_backward(
+    gradient: Metadata, x: Metadata, weight: Metadata, *rest: Any
+) -> list[Size]:
+    return [x.size, weight.size, gradient.size[1:2]]
+
+
+def _pool(
+    count: int, x: Metadata, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool
+) -> Size:
+    dims = _for_each_dim(count, x.size[-count:], kernel, stride or kernel, pad, dilation)
+    return (*x.size[:-count], *(_positions(n, k, s, p, d, ceil) for n, k, s, p, d in dims))
+
+
+def _register_pools(count: int) -> None:
+    @size_rule(f"max_pool{count}d_with_indices", miniature=False)
+    def max_pool(x: Metadata, *window: Any) -> Size:
+        return _pool(count, x, *window)
+
+    @size_rule(f"avg_pool{count}d", miniature=False)
+    def average_pool(
+        x: Metadata, kernel: Any, stride: Any, pad: Any, ceil: bool, *rest: Any
+    ) -> Size:
+        return _pool(count, x, kernel, stride, pad, [1], ceil)
+
+
+_register_pools(2)
+_register_pools(3)
+
+_RESAMPLINGS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
+    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
+    _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""".split()
+_POOLS = "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d".split()
+_PADS = [f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2, 3)]
+
+
+@size_rule(" ".join(f"{name}.default" for name in _RESAMPLINGS + _POOLS), miniature=False)
+def resample(x: Metadata, lengths: Sizes, *options: Any) -> Size:
+    return (*x.size[: -len(lengths)], *lengths)
+
+
+@size_rule(" ".join(f"{name}_backward" for name in _RESAMPLINGS), miniature=False)
+def resample_backward(gradient: Metadata, lengths: Sizes, input_size: Sizes, *options: Any) -> Size:
+    return tuple(input_size)
+
+
+@size_rule("constant_pad_nd", miniature=False)
+def pad(x: Metadata, amounts: Sizes, *value: Any) -> Size:
+    size = list(x.size)
+    for place, amount in enumerate(amounts):
+        size[-1 - place // 2] += amount
+        require(amount >= 0 or size[-1 - place // 2] >= 0)
+    return tuple(size)
+
+
+size_rule(" ".join(_PADS), may_raise=True, miniature=False)(pad)
+
+
+@size_rule(
+    " ".join(f"{name}_backward" for name in _POOLS + _PADS)
+    + """ max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
+    avg_pool3d_backward glu_backward""",
+    miniature=False,
+)
+def like_input(gradient: Metadata, x: Metadata, *rest: Any) -> Size:
+    return x.size
+
+
+@size_rule("pixel_shuffle", miniature=False)
+def pixel_shuffle(x: Metadata, factor: int) -> Size:
+    *batch, channels, height, width = x.size
+    require(channels % factor**2 == 0)
+    return (*batch, channels // factor**2, height * factor, width * factor)
+
+
+@size_rule("pixel_unshuffle", miniature=False)
+def pixel_unshuffle(x: Metadata, factor: int) -> Size:
+    *batch, channels, height, width = x.size
+    require(height % factor == 0 and width % factor == 0)
+    return (*batch, channels * factor**2, height // factor, width // factor)
+
+
+@size_rule("im2col", miniature=False)
+def im2col(x: Metadata, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Size:
+    *batch, channels, rows, columns = _pool(2, x, kernel, stride, padding, dilation, False)
+    return (*batch, channels * math.prod(kernel), rows * columns)
+
+
+# Losses
+
+
+@size_rule("nll_loss_forward nll_loss2d_forward", may_raise=True)
+def nll_loss(
+    x: Metadata, target: Metadata, weight: Any, reduction: int, ignored: Any
+) -> list[Size]:
+    classes = wrap_dim(1 if x.rank > 1 else 0, x.rank)
+    require(x.rank and target.size == put(x.size, classes))
+    _require_size([x.size[classes]], weight)
+    return [target.size if reduction == _NO_REDUCTION else (), ()]
+
+
+size_rule("nll_loss_backward nll_loss2d_backward", may_raise=True)(like_input)
+size_rule("binary_cross_entropy_backward")(like_input)
+
+
+@size_rule("mse_loss smooth_l1_loss huber_loss")
+def distance_loss(x: Metadata, target: Metadata, reduction: int, *rest: Any) -> Size:
+    size = pointwise(x, target)
+    return size if reduction == _NO_REDUCTION else ()
+
+
+@size_rule("binary_cross_entropy_with_logits")
+def binary_loss(x: Metadata, target: Metadata, *rest: Any) -> Size:
+    *weights, reduction = rest
+    require_broadcasts_to(pointwise(*weights), like_both(x, target))
+    return x.size if reduction == _NO_REDUCTION else ()
+
+
+size_rule("binary_cross_entropy", may_raise=True)(binary_loss)

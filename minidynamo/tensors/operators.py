@@ -1,0 +1,139 @@
+"""What an ATen op's schema says about it: its arguments, what it writes, its functional twin."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from minidynamo.tensors.torch_private import schema_of
+
+aten = torch.ops.aten
+
+Arguments = dict[str, Any]
+
+
+def overloads(names: str) -> list[Any]:
+    """The ops that a list such as "add mul.Tensor" names, among those that this torch has."""
+    found = []
+    for name in names.split():
+        packet_name, _, overload = name.partition(".")
+        packet = getattr(aten, packet_name, None)
+        available = packet.overloads() if packet is not None else []
+        found += [getattr(packet, each) for each in available if overload in ("", each)]
+    return found
+
+
+@functools.cache
+def name_of(op: Any) -> str:
+    """`add` for `aten.add.Tensor`. Ops from outside ATen keep their namespace."""
+    return schema_of(op).name.removeprefix("aten::")
+
+
+@functools.cache
+def _defaults(op: Any) -> Arguments:
+    return {each.name: each.default_value for each in schema_of(op).arguments}
+
+
+def bind(op: Any, args: Any, kwargs: Any) -> Arguments:
+    """All arguments by name, in the order of the schema."""
+    defaults = _defaults(op)
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
+def map_values(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply a function to each value inside lists, tuples and dicts."""
+    if type(value) is tuple:
+        return tuple([map_values(function, each) for each in value])
+    if isinstance(value, list):
+        return [map_values(function, each) for each in value]
+    if isinstance(value, dict):
+        return {name: map_values(function, each) for name, each in value.items()}
+    return function(value)
+
+
+def values_in(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | dict):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from values_in(each)
+    else:
+        yield value
+
+
+def tensors_in(value: Any) -> list[Any]:
+    return [each for each in values_in(value) if isinstance(each, torch.Tensor)]
+
+
+# These return views without saying so, to keep autograd from tracking them as views.
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+# These update their running statistics without saying so.
+_UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+
+
+@functools.cache
+def is_view(op: Any) -> bool:
+    """Whether the results share the memory of the first argument."""
+    return op.is_view or name_of(op) in _UNDECLARED_VIEWS
+
+
+@functools.cache
+def changes_layout(op: Any) -> bool:
+    return torch.Tag.inplace_view in op.tags
+
+
+@functools.cache
+def _declared_writes(op: Any) -> tuple[str, ...]:
+    arguments = schema_of(op).arguments
+    return tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+
+
+def written_names(op: Any, args: Any, kwargs: Any) -> tuple[str, ...]:
+    """The names of the arguments that this call writes to."""
+    name = name_of(op)
+    if name == "batch_norm_update_stats" or (
+        name in _UNDECLARED_WRITERS and bind(op, args, kwargs)["training"]
+    ):
+        return ("running_mean", "running_var", *_declared_writes(op))
+    return _declared_writes(op)
+
+
+def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
+    names = written_names(op, args, kwargs)
+    return tensors_in([bind(op, args, kwargs)[name] for name in names]) if names else []
+
+
+@functools.cache
+def returned_names(op: Any) -> tuple[str | None, ...]:
+    """For each result, the name of the written argument that it is, if it is one."""
+    schema = schema_of(op)
+    written = [each for each in schema.arguments if each.name in _declared_writes(op)]
+    names = {frozenset(each.alias_info.before_set): each.name for each in written}
+    return tuple(
+        names.get(frozenset(each.alias_info.before_set)) if each.alias_info else None
+        for each in schema.returns
+    )
+
+
+@functools.cache
+def out_names(op: Any) -> tuple[str, ...]:
+    return tuple(each.name for each in schema_of(op).arguments if each.is_out)
+
+
+@functools.cache
+def functional_twin(op: Any) -> Any:
+    """The op that returns what this one writes: `add` for `add_` and for `add.out`. Or None."""
+
+    def signature(overload: Any) -> list[tuple[str, bool]]:
+        arguments = schema_of(overload).arguments
+        return [(str(each.type), each.kwarg_only) for each in arguments if not each.is_out]
+
+    name = name_of(op)
+    if name.startswith("__i"):
+        name = "__" + name.removeprefix("__i")
+    elif not name.endswith("__"):
+        name = name.removesuffix("_")
+    if op.namespace == "aten":
+        for twin in overloads(f"{name}_functional {name}"):
+            if not _declared_writes(twin) and signature(twin) == signature(op):
+                return twin
+    return None

@@ -1,0 +1,69 @@
+"""Torch-level functions that would go wrong on fake tensors, and what runs in their place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from minidynamo.tensors import operators
+from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData
+from minidynamo.tensors.numbers import SYMBOLIC
+
+_STAND_INS: dict[Any, Callable[..., Any]] = {}
+
+
+def stand_in_for(function: Any) -> Any:
+    return _STAND_INS.get(function, function)
+
+
+def _refuse(function: Any, reason: str) -> None:
+    def refuse(*args: Any, **kwargs: Any) -> None:
+        raise NeedsData(f"{function.__name__} {reason}")
+
+    _STAND_INS[function] = refuse
+
+
+# These answer without running an op, so the mode would never hear of them.
+for _name in """data_ptr untyped_storage storage storage_offset numpy tolist is_set_to is_shared
+    is_pinned is_inference share_memory_ apply_ map_ map2_ __array__ __dlpack__ __repr__
+    __format__ __reduce_ex__ __deepcopy__""".split():
+    _refuse(getattr(torch.Tensor, _name), "needs the real tensor")
+for _function in (torch.from_numpy, torch.frombuffer, torch.from_dlpack):
+    _refuse(_function, "shares memory with an object that is not a tensor")
+for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
+    _refuse(_function, "runs autograd on real tensors")
+for _function in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
+    _refuse(_function, "changes what a later backward pass does")
+
+
+def _from_data(function: Any, place: int) -> None:
+    """`torch.tensor` and its kin read their data directly, in C++."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        data = args[place] if len(args) > place else kwargs.get("data", kwargs.get("obj"))
+        if not isinstance(data, FakeTensor) and operators.tensors_in(data):
+            raise NeedsData(f"{function.__name__} reads the values of the tensors in a list")
+        if isinstance(data, SYMBOLIC) and len(args) > place:
+            example = function(*args[:place], type(data.node.hint)(), *args[place + 1 :], **kwargs)
+            result = torch.full((), data, dtype=example.dtype, device=example.device)
+            return result.requires_grad_(example.requires_grad)
+        return function(*args, **kwargs)
+
+    _STAND_INS[function] = stand_in
+
+
+for _function in (torch.tensor, torch.as_tensor, torch.asarray):
+    _from_data(_function, 0)
+_from_data(torch.Tensor.new_tensor, 1)
+
+
+def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
+    """On a tensor subclass, torch's own definition skips the check for classes out of range."""
+    if num_classes == -1:
+        raise NeedsData("the number of classes of one_hot depends on data")
+    if tensor.dtype is not torch.int64:
+        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
+    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
+
+
+_STAND_INS[torch.nn.functional.one_hot] = _one_hot

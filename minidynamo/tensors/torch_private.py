@@ -1,0 +1,116 @@
+"""Every private name of torch that tensors and lowering rely on, each behind a public one.
+
+When a new release of torch moves something, this is the file to mend.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch._library.fake_impl
+import torch._library.simple_registry
+
+_C: Any = torch._C
+
+OpOverload = torch._ops.OpOverload
+no_torch_function = _C._disabled_torch_function_impl
+without_dispatch_to_python = _C._DisableTorchDispatch
+without_torch_function = _C.DisableTorchFunction
+without_autocast = _C._DisableAutocast
+is_any_autocast_enabled = _C._is_any_autocast_enabled
+set_grad_enabled = _C._set_grad_enabled
+InferenceMode = _C._InferenceMode
+is_functorch_wrapped = _C._functorch.is_functorch_wrapped_tensor
+next_autograd_sequence_number = _C._autograd._get_sequence_nr
+
+
+# A mode is any object with `__torch_dispatch__`. Subclassing `TorchDispatchMode` imports Dynamo.
+push_dispatch_mode = _C._push_on_torch_dispatch_stack
+
+
+def pop_dispatch_mode() -> None:
+    _C._pop_torch_dispatch_stack(None)
+
+
+def make_tensor_without_data(cls: type, metadata: Any, ask_python_for_sizes: bool) -> Any:
+    tensor = torch.Tensor._make_wrapper_subclass(
+        cls,
+        metadata.size,
+        metadata.stride,
+        metadata.offset,
+        dtype=metadata.dtype,
+        device=metadata.device,
+        dispatch_sizes_strides_policy="sizes" if ask_python_for_sizes else None,
+        storage_size=2**62,  # Nothing is allocated, and any later change of layout is in bounds.
+    )
+    _C._set_throw_on_mutable_data_ptr(tensor)
+    return tensor
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return tensor._version
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def is_zero_tensor(tensor: torch.Tensor) -> bool:
+    return tensor._is_zerotensor()
+
+
+def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return _C._is_alias_of(first, second)
+
+
+def has_tangent(tensor: torch.Tensor) -> bool:
+    forward_ad = torch.autograd.forward_ad
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None
+
+
+@functools.cache
+def composite_kernel(op: Any) -> Callable[..., Any] | None:
+    """The definition of an op in terms of other ops, which autograd would have run."""
+    key = _C.DispatchKey.CompositeImplicitAutograd
+    if _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(
+        op.name(), key
+    ):
+        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
+    return None
+
+
+def fake_implementation(op: Any) -> Callable[..., Any] | None:
+    """What `torch.library.register_fake` registered for a custom op."""
+    return torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
+
+
+@contextlib.contextmanager
+def fake_implementation_context(get_context: Callable[[], Any]) -> Iterator[None]:
+    """Decide what `torch.library.get_ctx()` does."""
+    with torch._library.fake_impl.set_ctx_getter(get_context):
+        yield
+
+
+def sequence_number_of(grad_fn: Any) -> int:
+    return grad_fn._sequence_nr()
+
+
+def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], inputs: Sequence[Any]) -> Any:
+    """`torch.autograd.grad`, without the check of shapes that imports sympy."""
+    engine = torch.autograd.Variable._execution_engine
+    keep_graph, create_graph, allow_unused, accumulate = True, False, True, False
+    return engine.run_backward(  # type: ignore[call-arg]
+        tuple(outputs),
+        tuple(gradients),
+        keep_graph,
+        create_graph,
+        tuple(inputs),
+        allow_unreachable=allow_unused,
+        accumulate_grad=accumulate,
+    )

@@ -1,0 +1,213 @@
+"""The sizes, strides and offset of each view (PyTorch: `_refs` and `_meta_registrations.py`).
+
+A rule takes the op's arguments in the order of its schema, with `Metadata` for tensors. It need
+not explain a bad argument: it calls `require`, and the real kernel then raises its own error.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from minidynamo.tensors.metadata import Metadata, Sizes, contiguous_strides, same
+from minidynamo.tensors.operators import overloads
+
+VIEW_RULES: dict[Any, Callable[..., Any]] = {}
+
+
+class Declined(Exception):
+    """The rule does not cover these arguments, most likely because they are wrong."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Declined
+
+
+def wrap_dim(dim: Any, rank: int) -> int:
+    """Count a dimension from the front. A tensor of rank 0 accepts 0 and -1."""
+    rank = max(rank, 1)
+    require(-rank <= int(dim) < rank)
+    return int(dim) % rank
+
+
+def put(sizes: Sizes, dim: int, *values: Any) -> tuple[Any, ...]:
+    """The sizes with the one at `dim` replaced by any number of others."""
+    return (*sizes[:dim], *values, *sizes[dim + 1 :])
+
+
+def view_rule(names: str) -> Callable[[Any], Any]:
+    def register(rule: Any) -> Any:
+        VIEW_RULES.update(dict.fromkeys(overloads(names), rule))
+        return rule
+
+    return register
+
+
+def _keep(x: Metadata, dims: Sizes) -> Metadata:
+    return x.viewed([x.size[dim] for dim in dims], [x.stride[dim] for dim in dims])
+
+
+@view_rule("alias detach lift_fresh")
+def alias(x: Metadata) -> Metadata:
+    return x
+
+
+@view_rule("view.default _unsafe_view.default")
+def view(x: Metadata, size: Sizes) -> Metadata:
+    unknown = [dim for dim, each in enumerate(size) if each < 0]
+    if unknown:
+        known = math.prod(put(size, unknown[0]))
+        require(len(unknown) == 1 and size[unknown[0]] == -1 and known != 0)
+        size = put(size, unknown[0], x.numel // known)
+    require(math.prod(size) == x.numel)
+    if x.numel == 0:
+        unchanged = tuple(size) == x.size
+        return x.viewed(size, x.stride if unchanged else contiguous_strides(size))
+    # Walk outwards through the runs of dimensions that are evenly spaced in memory. Each run
+    # must hold a whole number of the new dimensions.
+    stride, new = [1] * len(size), len(size) - 1
+    held, placed, step = 1, 1, x.stride[-1] if x.rank else 1
+    for old in reversed(range(x.rank)):
+        held *= x.size[old]
+        if old and (same(x.stride[old - 1], held * step) or x.size[old - 1] == 1):
+            continue
+        if old and x.stride[old - 1] == held * step:
+            continue
+        while new >= 0 and (old == 0 or placed != held or size[new] == 1):
+            stride[new], placed, new = placed * step, placed * size[new], new - 1
+        require(placed == held)
+        held, placed, step = 1, 1, x.stride[old - 1]
+    return x.viewed(size, stride)
+
+
+@view_rule("_reshape_alias")
+def reshape_alias(x: Metadata, size: Sizes, stride: Sizes) -> Metadata:
+    return x.viewed(size, stride)
+
+
+@view_rule("as_strided as_strided_")
+def as_strided(x: Metadata, size: Sizes, stride: Sizes, offset: Any) -> Metadata:
+    require(len(size) == len(stride) and all(each >= 0 for each in (*size, *stride)))
+    return x.viewed(size, stride, 0 if offset is None else offset - x.offset)
+
+
+@view_rule("expand")
+def expand(x: Metadata, size: Sizes, implicit: bool) -> Metadata:
+    added = len(size) - x.rank
+    require(added >= 0)
+    size, stride = list(size), [0] * len(size)
+    for dim in reversed(range(len(size))):
+        if dim >= added:
+            had, step = x.size[dim - added], x.stride[dim - added]
+            size[dim] = had if size[dim] == -1 else size[dim]
+        else:
+            had, step = 1, size[dim + 1] * stride[dim + 1] if x.rank else 0
+        if size[dim] == had:
+            stride[dim] = step
+        else:
+            require(had == 1 and size[dim] >= 0)
+    return x.viewed(size, stride)
+
+
+@view_rule("permute")
+def permute(x: Metadata, dims: Sizes) -> Metadata:
+    dims = [wrap_dim(dim, x.rank) for dim in dims]
+    require(sorted(dims) == list(range(x.rank)))
+    return _keep(x, dims)
+
+
+@view_rule("transpose.int transpose_")
+def transpose(x: Metadata, first: int, second: int) -> Metadata:
+    first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
+    return _keep(x, [{first: second, second: first}.get(dim, dim) for dim in range(x.rank)])
+
+
+@view_rule("t t_")
+def t(x: Metadata) -> Metadata:
+    require(x.rank <= 2)
+    return transpose(x, 0, -1)
+
+
+@view_rule("squeeze.default squeeze.dim squeeze.dims squeeze_.default squeeze_.dim squeeze_.dims")
+def squeeze(x: Metadata, dims: Any = None) -> Metadata:
+    dims = range(x.rank) if dims is None else dims if isinstance(dims, list) else [dims]
+    chosen = {wrap_dim(dim, x.rank) for dim in dims}
+    require(len(chosen) == len(dims))
+    return _keep(x, [dim for dim in range(x.rank) if dim not in chosen or x.size[dim] != 1])
+
+
+@view_rule("unsqueeze unsqueeze_")
+def unsqueeze(x: Metadata, dim: int) -> Metadata:
+    dim = wrap_dim(dim, x.rank + 1)
+    step = x.size[dim] * x.stride[dim] if dim < x.rank else 1
+    return x.viewed((*x.size[:dim], 1, *x.size[dim:]), (*x.stride[:dim], step, *x.stride[dim:]))
+
+
+@view_rule("select.int")
+def select(x: Metadata, dim: int, index: Any) -> Metadata:
+    require(x.rank)
+    dim = wrap_dim(dim, x.rank)
+    index = index + x.size[dim] if index < 0 else index
+    require(0 <= index < x.size[dim])
+    return x.viewed(put(x.size, dim), put(x.stride, dim), index * x.stride[dim])
+
+
+@view_rule("slice.Tensor")
+def slice_(x: Metadata, dim: int, start: Any, end: Any, step: Any) -> Metadata:
+    require(x.rank and step > 0)
+    dim = wrap_dim(dim, x.rank)
+    length = x.size[dim]
+
+    def clamp(index: Any, least: Any) -> Any:
+        index = index + length if index < 0 else index
+        return least if index < least else length if index > length else index
+
+    start = 0 if start is None else clamp(start, 0)
+    end = length if end is None else clamp(end, start)
+    size = put(x.size, dim, (end - start + step - 1) // step)
+    return x.viewed(size, put(x.stride, dim, x.stride[dim] * step), start * x.stride[dim])
+
+
+@view_rule("split_with_sizes unsafe_split_with_sizes.default")
+def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
+    require(x.rank)
+    dim = wrap_dim(dim, x.rank)
+    require(all(each >= 0 for each in lengths) and sum(lengths) == x.size[dim])
+    pieces, start = [], 0
+    for length in lengths:
+        pieces.append(x.viewed(put(x.size, dim, length), x.stride, start * x.stride[dim]))
+        start += length
+    return pieces
+
+
+@view_rule("split.Tensor unsafe_split.Tensor")
+def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
+    require(x.rank and length > 0)
+    total = x.size[wrap_dim(dim, x.rank)]
+    whole = max(int((total + length - 1) // length), 1) - 1
+    return split_with_sizes(x, [length] * whole + [total - length * whole], dim)
+
+
+@view_rule("unbind.int")
+def unbind(x: Metadata, dim: int) -> list[Metadata]:
+    require(x.rank)
+    return [select(x, dim, index) for index in range(x.size[wrap_dim(dim, x.rank)])]
+
+
+@view_rule("diagonal.default")
+def diagonal(x: Metadata, offset: int, first: int, second: int) -> Metadata:
+    first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
+    require(first != second)
+    length = max(min(x.size[first] + min(offset, 0), x.size[second] - max(offset, 0)), 0)
+    shift = offset * x.stride[second] if offset >= 0 else -offset * x.stride[first]
+    rest = _keep(x, [dim for dim in range(x.rank) if dim not in (first, second)])
+    stride = (*rest.stride, x.stride[first] + x.stride[second])
+    return x.viewed((*rest.size, length), stride, shift if length != 0 else 0)
+
+
+@view_rule("unfold")
+def unfold(x: Metadata, dim: int, window: Any, step: Any) -> Metadata:
+    dim = wrap_dim(dim, x.rank)
+    require(x.rank and 0 <= window <= x.size[dim] and step > 0)
+    size = put(x.size, dim, (x.size[dim] - window) // step + 1)
+    return x.viewed((*size, window), (*put(x.stride, dim, x.stride[dim] * step), x.stride[dim]))
