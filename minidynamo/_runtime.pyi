@@ -1,0 +1,43 @@
+"""The C runtime, whose source is in runtime/."""
+
+from collections.abc import Callable
+from types import CodeType
+from typing import Any, Self
+
+MISSING: Any
+RUN_UNCOMPILED: Any
+
+class Hooked:
+    _function: Callable[..., Any]
+    _compiler: Any
+    def __new__(
+        cls, function: Callable[..., Any], compiler: Any, key: object, root_code: CodeType | None, /
+    ) -> Self: ...
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+
+class Cache:
+    entries: list[Entry]
+    is_library: bool
+    is_off_limits: bool
+
+class Entry:
+    def __new__(
+        cls,
+        key: object,
+        program: tuple[tuple[str, tuple[int, ...], object], ...],
+        outputs: tuple[int, ...],
+        rewritten: Callable[..., Any] | None,
+        /,
+    ) -> Self: ...
+    def diagnose(
+        self, function: object, values: tuple[object, ...], /
+    ) -> list[bool | tuple[Any, ...] | None]: ...
+
+class Step:
+    code: CodeType
+    exits: tuple[Cache, ...]
+    def __new__(cls, code: CodeType, exits: tuple[Cache, ...], /) -> Self: ...
+
+def set_cache_factory(factory: Callable[[CodeType], Cache], /) -> None: ...
+def handled_exception() -> BaseException | None: ...
+def set_handled_exception(exception: BaseException | None, /) -> None: ...

@@ -1,0 +1,226 @@
+"""From neutral instructions back to real code: steps and resume functions.
+
+Both take one argument, a list of the live locals, the stack and one more item, and begin with a
+prologue that puts those values back in their places. Both carry the name, file and line numbers
+of the original, so that tracebacks, warnings and `super()` cannot tell them apart from it.
+"""
+
+import inspect
+import weakref
+from types import CodeType
+from typing import Any
+
+from bytecode import UNSET, Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
+
+from minidynamo.cpython.instructions import (
+    JUMPS,
+    NEVER_FALL_THROUGH,
+    Handler,
+    Instruction,
+    Program,
+    ResumePoint,
+)
+from minidynamo.cpython.simplify import LOAD_LOCAL
+from minidynamo.cpython.version import VERSION
+
+# What must stand at the target of FOR_ITER. The interpreter knows, and skips some of it.
+LOOP_CLEANUP = {
+    (3, 11): (),
+    (3, 12): ("END_FOR",),
+    (3, 13): ("END_FOR", "POP_TOP"),
+    (3, 14): ("END_FOR", "POP_ITER"),
+}[VERSION]
+
+_generated: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+
+
+def is_generated(code: CodeType) -> bool:
+    return id(code) in _generated
+
+
+def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeType:
+    """A copy of the whole function that starts at `point`.
+
+    With `throwing`, the extra item of the list is an exception, which is raised at that point.
+    """
+    labels = [Label() for _ in program.instructions]
+    assembler = Assembler(program, point)
+    if throwing:
+        assembler.load_and_forget(".extra")
+        handler = program.instructions[point.index].handler
+        assembler.protected([Instr("RAISE_VARARGS", 1)], handler, handler and labels[handler.target])
+    else:
+        assembler.emit("DELETE_FAST", ".extra")
+        assembler.emit("JUMP_FORWARD", labels[point.index])
+    for label, instruction in zip(labels, program.instructions, strict=True):
+        target = labels[instruction.argument.target] if instruction.name in JUMPS else None
+        handler = instruction.handler
+        assembler.items.append(label)
+        assembler.protected(native(instruction, target), handler, handler and labels[handler.target])
+    return assembler.finish()
+
+
+def step_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[ResumePoint]]:
+    """Code that runs the one instruction at `point`, and the resume point of each way out of it.
+
+    The code returns a list of the live values, followed by the number of the way that it took.
+    """
+    instruction = program.instructions[point.index]
+    handler = instruction.handler
+    jumped, raised = Label(), Label()
+    exits: list[ResumePoint] = []
+    assembler = Assembler(program, point)
+
+    def leave(after: ResumePoint) -> None:
+        assembler.hand_off(after, len(exits))
+        exits.append(after)
+
+    assembler.emit("DELETE_FAST", ".extra")
+    body = native(instruction, jumped, forward=True)
+    assembler.protected(body, handler and Handler(0, handler.depth, False), raised)
+    if instruction.name not in NEVER_FALL_THROUGH:
+        leave(point_after(instruction, point, jump=False))
+    if instruction.name in JUMPS:
+        assembler.items.append(jumped)
+        leave(point_after(instruction, point, jump=True))
+    if handler:
+        assembler.items.append(raised)
+        if handler.pushes_offset:  # Nothing reads it, and on 3.14 the real one is not an object.
+            assembler.emit("LOAD_CONST", 0)
+            assembler.emit("SWAP", 2)
+        nulls = point.nulls[: handler.depth] + (False,) * (1 + handler.pushes_offset)
+        leave(ResumePoint(handler.target, point.locals, nulls))
+    return assembler.finish(), exits
+
+
+def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> ResumePoint:
+    """Which locals are bound and which slots are NULL once `instruction` has run."""
+    bound, nulls, argument = set(point.locals), list(point.nulls), instruction.argument
+    match instruction.name:
+        case "PUSH_NULL":
+            nulls.append(True)
+        case "SWAP":
+            nulls[-1], nulls[-argument] = nulls[-argument], nulls[-1]
+        case "LOAD_FAST_AND_CLEAR":
+            nulls.append(argument not in bound)
+            bound.discard(argument)
+        case "STORE_FAST":
+            (bound.discard if nulls.pop() else bound.add)(argument)
+        case "DELETE_FAST":
+            bound.discard(argument)
+        case "MAKE_CELL":
+            bound.add(argument)
+        case "FOR_ITER":
+            nulls = nulls[:-1] if jump else [*nulls, False]
+        case name:
+            depth = len(nulls) + sum(instr.stack_effect(jump) for instr in instruction.native)
+            nulls = (nulls + [False] * depth)[:depth]
+            if name in ("CALL", "CALL_FUNCTION_EX"):
+                nulls[-1] = False
+    index = argument.target if jump else point.index + 1
+    return ResumePoint(index, tuple(sorted(bound)), tuple(nulls))
+
+
+def native(instruction: Instruction, target: Label | None, forward: bool = False) -> list[Any]:
+    """The real instructions of `instruction`, with any jump going to `target`."""
+    if instruction.name not in JUMPS:
+        return list(instruction.native)
+    assert target is not None
+    *before, jump = instruction.native
+    if instruction.name == "FOR_ITER":
+        finished, body = Label(), Label()
+        return [
+            Instr("FOR_ITER", finished, location=jump.location),
+            Instr("JUMP_FORWARD", body),
+            finished,
+            *map(Instr, LOOP_CLEANUP),
+            Instr("JUMP_FORWARD", target),
+            body,
+        ]
+    name = jump.name
+    if forward:
+        name = name.replace("BACKWARD", "FORWARD").removesuffix("_NO_INTERRUPT")
+    return [*before, Instr(name, target, location=jump.location)]
+
+
+class Assembler:
+    """Collects real instructions for a function that is entered at `point`."""
+
+    def __init__(self, program: Program, point: ResumePoint) -> None:
+        self.code = program.code
+        self.items: list[Any] = []
+        self.slack = len(point.locals) + len(point.nulls) + 4
+        # `super()` looks for `self` in the first argument, so the list arrives under that name.
+        self.parameter = program.parameters[0] if self.code.co_argcount else ".values"
+        self.prologue(point, program.instructions[point.index].line)
+
+    def emit(self, name: str, argument: Any = UNSET) -> None:
+        self.items.append(Instr(name, argument))
+
+    def load_and_forget(self, name: str) -> None:
+        self.emit(LOAD_LOCAL, name)
+        self.emit("DELETE_FAST", name)
+
+    def prologue(self, point: ResumePoint, line: int) -> None:
+        if self.code.co_freevars:
+            self.emit("COPY_FREE_VARS", len(self.code.co_freevars))
+        stack = [f".stack{slot}" for slot, is_null in enumerate(point.nulls) if not is_null]
+        names = [*point.locals, *stack, ".extra"]
+        self.emit(LOAD_LOCAL, self.parameter)
+        self.emit("UNPACK_SEQUENCE", len(names))
+        # `del values[:]`, so that this frame holds the only references, as the original would.
+        self.load_and_forget(self.parameter)
+        self.emit("LOAD_CONST", None)
+        self.emit("LOAD_CONST", None)
+        self.emit("BUILD_SLICE", 2)
+        self.emit("DELETE_SUBSCR")
+        for name in names:
+            if name in self.code.co_cellvars:  # `locals()` unwraps a cell only after MAKE_CELL.
+                self.emit("MAKE_CELL", CellVar(name))
+            self.emit("STORE_FAST", name)
+        for slot, is_null in enumerate(point.nulls):
+            if is_null:
+                self.emit("PUSH_NULL")
+            else:
+                self.load_and_forget(f".stack{slot}")
+        self.items.append(Instr("NOP", lineno=line))
+
+    def hand_off(self, point: ResumePoint, way_out: int) -> None:
+        for slot in reversed(range(len(point.nulls))):
+            self.emit("STORE_FAST", f".stack{slot}")  # Unlike POP_TOP, it accepts a NULL.
+        for name in point.locals:
+            self.emit(LOAD_LOCAL, name)
+        for slot, is_null in enumerate(point.nulls):
+            if not is_null:
+                self.load_and_forget(f".stack{slot}")
+        self.emit("LOAD_CONST", way_out)
+        self.emit("BUILD_LIST", len(point.locals) + point.nulls.count(False) + 1)
+        self.emit("RETURN_VALUE")
+
+    def protected(self, body: list[Any], handler: Handler | None, label: Label | None) -> None:
+        """Add `body`, with its exceptions going to `label` if there is a handler."""
+        if handler is None or label is None:
+            self.items += body
+            return
+        begin = TryBegin(label, handler.pushes_offset, handler.depth)
+        self.items += [begin, *body, TryEnd(begin)]
+
+    def finish(self) -> CodeType:
+        original = self.code
+        # CPython hides a frame until it reaches RESUME. A generated one has nothing to hide, but a
+        # signal that RESUME delivered before the prologue had run would skip the open handlers.
+        # Its argument 2, "after yield from", does not look for signals.
+        items = self.items.copy()
+        items.insert(1 if original.co_freevars else 0, Instr("RESUME", 2))
+        bytecode = Bytecode(items)
+        bytecode.name, bytecode.qualname = original.co_name, original.co_qualname
+        bytecode.filename, bytecode.first_lineno = original.co_filename, original.co_firstlineno
+        bytecode.cellvars, bytecode.freevars = [*original.co_cellvars], [*original.co_freevars]
+        bytecode.argcount, bytecode.argnames = 1, [self.parameter]
+        stars = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+        bytecode.flags = CompilerFlags(original.co_flags & ~stars)
+        code = bytecode.to_code(
+            stacksize=original.co_stacksize + self.slack, compute_exception_stack_depths=False
+        )
+        _generated[id(code)] = code
+        return code

@@ -1,0 +1,74 @@
+"""The neutral instruction set.
+
+Between two neutral instructions the stack is exactly CPython's own, NULLs included. That is why
+a graph break can stop before any of them and let the real interpreter carry on.
+"""
+
+import inspect
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from bytecode import Instr
+
+
+@dataclass(frozen=True)
+class Handler:
+    """Where an exception goes: cut the stack to `depth`, push it, and jump to `target`."""
+
+    target: int
+    depth: int
+    pushes_offset: bool  # CPython's `lasti`, pushed below the exception
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Instruction:
+    name: str
+    argument: Any
+    """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes.py explain the others."""
+    line: int
+    handler: Handler | None
+    native: tuple[Instr, ...]
+    """This Python's own instructions that do the same."""
+
+
+JUMPS = frozenset({"JUMP", "POP_JUMP_IF", "FOR_ITER", "SEND"})
+NEVER_FALL_THROUGH = frozenset({"JUMP", "RETURN_VALUE", "RAISE_VARARGS", "RERAISE"})
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The argument of every jump. `when` is True, False, "None" or "not None" for POP_JUMP_IF."""
+
+    target: int
+    when: bool | str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A decoded code object."""
+
+    code: CodeType
+    """A copy. Caches hang on the original and refer to its program, so they would keep it alive."""
+    instructions: tuple[Instruction, ...]
+    parameters: tuple[str, ...]
+
+    @property
+    def is_generator(self) -> bool:
+        return bool(self.code.co_flags & inspect.CO_GENERATOR)
+
+
+@dataclass(frozen=True)
+class ResumePoint:
+    """A place to carry on from, and the layout of the values that are handed to it."""
+
+    index: int
+    locals: tuple[str, ...]
+    """The locals that are bound. A local that is a cell is handed over as the cell itself."""
+    nulls: tuple[bool, ...] = ()
+    """One item for each slot of the stack: whether it is NULL, and so is not handed over."""
+
+
+def free_slot(name: str) -> str:
+    """The slot of a free variable. An inlined comprehension may have a local of the same name."""
+    return f"{name} (free)"

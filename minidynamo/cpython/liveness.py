@@ -1,0 +1,60 @@
+"""Which locals may still be read after each instruction.
+
+A tensor that no one reads again need not be an output of the graph, and so can be fused away.
+"""
+
+import weakref
+from collections.abc import Iterator
+
+from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
+
+READS = frozenset({"LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"})
+
+# Code that mentions one of these may read any local without naming it.
+INSPECTS_FRAME = frozenset(
+    {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "f_locals"}
+)
+
+_results: weakref.WeakKeyDictionary[Program, list[frozenset[str]]] = weakref.WeakKeyDictionary()
+
+
+def live_locals(program: Program, index: int) -> frozenset[str]:
+    """The locals whose values may be needed by the instruction at `index`, or a later one."""
+    if program not in _results:
+        _results[program] = analyse(program)
+    return _results[program][index]
+
+
+def successors(program: Program, index: int) -> Iterator[int]:
+    instruction = program.instructions[index]
+    if instruction.name not in NEVER_FALL_THROUGH:
+        yield index + 1
+    if instruction.name in JUMPS:
+        yield instruction.argument.target
+
+
+def analyse(program: Program) -> list[frozenset[str]]:
+    code = program.code
+    always = set(code.co_cellvars)
+    if INSPECTS_FRAME.intersection(code.co_names):
+        always.update(code.co_varnames)
+    if "__class__" in code.co_freevars:
+        always.update(program.parameters[:1])  # `super()` reads it.
+
+    live: list[frozenset[str]] = [frozenset(always)] * len(program.instructions)
+    changed = True
+    while changed:
+        changed = False
+        for index in reversed(range(len(live))):
+            instruction = program.instructions[index]
+            needed = set().union(*(live[after] for after in successors(program, index)))
+            if instruction.name == "STORE_FAST":
+                needed.discard(instruction.argument)
+            elif instruction.name in READS:
+                needed.add(instruction.argument)
+            if instruction.handler:
+                needed |= live[instruction.handler.target]
+            if not needed <= live[index]:
+                live[index] |= needed
+                changed = True
+    return live

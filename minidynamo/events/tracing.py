@@ -1,0 +1,129 @@
+"""The events of the front end: frames, guards, graphs, breaks and recompiles."""
+
+import linecache
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.fx import GraphModule
+
+from minidynamo.events import Event
+
+
+class Location(NamedTuple):
+    filename: str
+    line: int
+    function: str
+
+    @property
+    def source(self) -> str:
+        return linecache.getline(self.filename, self.line).strip()
+
+    def __str__(self) -> str:
+        return f'File "{self.filename}", line {self.line}, in {self.function}'
+
+
+def format_stack(stack: Iterable[Location]) -> str:
+    """The lines of a Python traceback, outermost frame first."""
+    return "".join(f"  {location}\n    {location.source}\n" for location in stack)
+
+
+@dataclass(frozen=True)
+class GuardRecord:
+    expression: str
+    """A Python expression that is true for as long as the compiled code may be used."""
+    path: tuple[str, ...]
+    """The objects on the way to the guarded one, from an argument or other root down to it."""
+    location: Location
+    """The user's line that was being traced."""
+    in_library: bool
+    """Whether library code that this line called, rather than the line itself, read the value."""
+
+    def __str__(self) -> str:
+        return self.expression
+
+
+@dataclass(frozen=True)
+class FrameCompiled(Event):
+    """A cache entry was made for a function's start, or for a resume point."""
+
+    name: str
+    location: Location
+    entry: int
+    """Its number among the entries of that place, from 0."""
+    guards: tuple[GuardRecord, ...]
+    """Empty when nobody is watching."""
+    rewritten_source: str
+    graph: str | None
+    """The name of its graph, if it has one."""
+    resumes: tuple[str, ...]
+    """The names of the resume points that it may hand off to."""
+
+
+@dataclass(frozen=True)
+class GraphCaptured(Event):
+    name: str
+    frame: str
+    graph_module: GraphModule
+
+    @property
+    def op_count(self) -> int:
+        return sum(node.op.startswith("call") for node in self.graph_module.graph.nodes)
+
+
+@dataclass(frozen=True)
+class GraphBreak(Event):
+    """Emitted once for each distinct break, however many frames and entries it cuts."""
+
+    kind: str
+    reason: str
+    remedy: str
+    stack: tuple[Location, ...]
+
+    def __str__(self) -> str:
+        return f"{self.reason}\n{format_stack(self.stack)}  Remedy: {self.remedy}"
+
+
+@dataclass(frozen=True)
+class GuardFailure:
+    guard: GuardRecord
+    subject: str
+    old: str
+    new: str
+
+    def __str__(self) -> str:
+        return f"{self.subject} was {self.old}, is now {self.new}"
+
+
+@dataclass(frozen=True)
+class Recompiled(Event):
+    """No entry fitted a call. `failures` are all the failing guards of the nearest entry."""
+
+    frame: str
+    nearest_entry: int
+    failures: tuple[GuardFailure, ...]
+
+
+@dataclass(frozen=True)
+class FrameSkipped(Event):
+    """A frame runs uncompiled on purpose, for example because it has nothing to do with tensors."""
+
+    frame: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Fallback(Event):
+    """A frame runs uncompiled after a fault in minidynamo, or past the recompile limit."""
+
+    frame: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class SizeFixed(Event):
+    """A symbolic size or number had to be made a constant after all."""
+
+    condition: str
+    operation: str
+    location: Location

@@ -1,0 +1,209 @@
+"""Guards: what compiled code assumes about the values at some sources.
+
+Each class is one check instruction of runtime/guards.c. Dynamo: `GuardBuilder` in `guards.py`.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from minidynamo._runtime import MISSING
+from minidynamo.events.tracing import GuardRecord, Location
+from minidynamo.guards.sources import (
+    Apply,
+    Field,
+    Item,
+    Known,
+    Length,
+    Source,
+    TypeOf,
+    spell,
+)
+from minidynamo.tensors import refusal
+
+# What changed, what it was and what it is now.
+Difference = tuple[str, str, str]
+
+
+class Check:
+    operation: str
+    sources: tuple[Source, ...]
+    constant: Any = None
+
+    @property
+    def expression(self) -> str:
+        """Python source that is true exactly when the check passes."""
+        raise NotImplementedError
+
+    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+        """Say why the check failed on these values of its sources."""
+        raise NotImplementedError
+
+
+class Same(Check):
+    operation = "same"
+
+    def __init__(self, left: Source, right: Source) -> None:
+        self.sources = (left, right)
+
+    @property
+    def expression(self) -> str:
+        left, right = self.sources
+        if right.constant is MISSING:
+            return presence(left, False)
+        if isinstance(left, Apply) and left.symbol:
+            return left.name if right.constant is True else f"not ({left.name})"
+        return f"{left.name} is {right.name}"
+
+    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+        left, right = self.sources
+        if not isinstance(right, Known):
+            yield left.name, f"the same object as {right.name}", "another"
+        else:
+            new = show(actual[0])
+            yield left.name, show(actual[1]), f"another {new}" if new == show(actual[1]) else new
+
+
+class Distinct(Check):
+    """No two of the sources give the same object."""
+
+    operation = "distinct"
+
+    def __init__(self, *sources: Source) -> None:
+        self.sources = sources
+
+    @property
+    def asks_for_presence(self) -> bool:
+        return self.sources[1].constant is MISSING
+
+    @property
+    def expression(self) -> str:
+        names = [source.name for source in self.sources]
+        if self.asks_for_presence:
+            return presence(self.sources[0], True)
+        if len(names) == 2:
+            return " is not ".join(names)
+        return f"len({{id(each) for each in ({', '.join(names)})}}) == {len(names)}"
+
+    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+        if isinstance(self.sources[1], Known):
+            yield self.sources[0].name, f"not {show(actual[1])}", show(actual[0])
+            return
+        first: dict[int, Source] = {}
+        for source, value in zip(self.sources, actual, strict=True):
+            if (other := first.setdefault(id(value), source)) is not source:
+                yield source.name, f"distinct from {other.name}", "the same object"
+
+
+class Equal(Check):
+    """The same type and value. Unlike with `==`, -0.0 differs from 0.0, and NaN equals NaN."""
+
+    operation = "equal"
+
+    def __init__(self, source: Source, expected: Any) -> None:
+        self.sources, self.constant = (source,), expected
+
+    @property
+    def expression(self) -> str:
+        (source,), expected = self.sources, self.constant
+        if type(expected) is float and (expected == 0 or expected != expected):
+            comparison = f"repr({source.name}) == '{expected}'"
+        else:
+            comparison = f"{source.name} == {spell(expected)}"
+        if isinstance(source, Length | Apply) or type(expected) not in (int, float):
+            return comparison
+        return f"type({source.name}) is {type(expected).__name__} and {comparison}"
+
+    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+        yield self.sources[0].name, show(self.constant), show(actual[0])
+
+
+class TensorMatch(Check):
+    """A tensor's metadata. A size or stride of None is symbolic, and has guards of its own."""
+
+    operation = "tensor"
+
+    def __init__(
+        self,
+        source: Source,
+        example: torch.Tensor,
+        sizes: tuple[int | None, ...],
+        strides: tuple[int | None, ...],
+    ) -> None:
+        self.sources = (source,)
+        self.constant = (example.dtype, example.device, example.requires_grad, sizes, strides)
+
+    @property
+    def expression(self) -> str:
+        name = self.sources[0].name
+        dtype, device, requires_grad, sizes, strides = self.constant
+        if None in sizes:
+            parts = [f"{name}.dim() == {len(sizes)}"] + [
+                f"{name}.{method}({dim}) == {number}"
+                for method, numbers in (("size", sizes), ("stride", strides))
+                for dim, number in enumerate(numbers)
+                if number is not None
+            ]
+        else:
+            parts = [f"{name}.shape == {sizes}", f"{name}.stride() == {strides}"]
+        parts += [f"{name}.dtype == {dtype}", f"{name}.device == {spell(device)}"]
+        parts.append(f"{'' if requires_grad else 'not '}{name}.requires_grad")
+        return " and ".join(parts)
+
+    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+        name, tensor = self.sources[0].name, actual[0]
+        if reason := refusal(tensor):
+            yield name, "an ordinary tensor", reason
+            return
+        labels = ("dtype", "device", "requires_grad", "shape", "stride()")
+        now = (tensor.dtype, tensor.device, tensor.requires_grad, (*tensor.shape,), tensor.stride())
+        for label, old, new in zip(labels, self.constant, now, strict=True):
+            if isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+                if all(size in (None, other) for size, other in zip(old, new, strict=True)):
+                    continue
+            elif old == new:
+                continue
+            yield f"{name}.{label}", str(old).replace("None", "any"), str(new)
+
+
+def is_exactly(source: Source, value: Any) -> Check:
+    return Same(source, Known(value))
+
+
+def has_type(source: Source, cls: type) -> Check:
+    return Same(TypeOf(source), Known(cls))
+
+
+def is_present(source: Source, present: bool) -> Check:
+    return (Distinct if present else Same)(source, Known(MISSING))
+
+
+def presence(source: Source, present: bool) -> str:
+    if isinstance(source, Item):
+        container, key = source.operands
+        return f"{key.name} {'in' if present else 'not in'} {container.name}"
+    if isinstance(source, Field):
+        return f"{'' if present else 'not '}hasattr({source.operands[0].name}, {source.constant!r})"
+    return f"{source.name} is {'not ' if present else ''}MISSING"
+
+
+def show(value: Any) -> str:
+    text = "absent" if value is MISSING else spell(value).replace("that_", "a ", 1)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+@dataclass(frozen=True, slots=True)
+class Guard:
+    """A check, and the line that needed it."""
+
+    check: Check
+    location: Location
+    in_library: bool
+
+    def record(self) -> GuardRecord:
+        subject = self.check.sources[0]
+        if isinstance(subject, TypeOf | Length):
+            subject = subject.operands[0]
+        return GuardRecord(self.check.expression, subject.path, self.location, self.in_library)

@@ -1,0 +1,279 @@
+"""Sources: paths from what a frame is given to a value that the tracer read.
+
+Each class is one load instruction of runtime/guards.c. No load runs code of the user's: where
+Python would call a property or `__getattr__`, the tracer inlines it and guards what that reads.
+Dynamo: `source.py`.
+"""
+
+import enum
+import functools
+import gc
+import keyword
+import operator
+import re
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from minidynamo._runtime import MISSING
+
+INFIX = {
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
+    operator.truediv: "/",
+    operator.floordiv: "//",
+    operator.mod: "%",
+    operator.pow: "**",
+    operator.and_: "&",
+    operator.or_: "|",
+    operator.xor: "^",
+    operator.lshift: "<<",
+    operator.rshift: ">>",
+    operator.eq: "==",
+    operator.ne: "!=",
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+}
+PRECEDENCE = {"*": 2, "/": 2, "//": 2, "%": 2, "+": 1, "-": 1}
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+
+
+class Source:
+    operation: str
+    operands: tuple["Source", ...] = ()
+    constant: Any = None
+    variable: str | None = None
+    """For a cell, the name of the variable that it holds."""
+    has_fixed_type = False
+    """Whether CPython itself guarantees the type, so that it needs no guard."""
+
+    def describe(self) -> str:
+        raise NotImplementedError
+
+    @functools.cached_property
+    def name(self) -> str:
+        """A Python expression for the value."""
+        return self.describe()
+
+    def walk(self) -> Iterator["Source"]:
+        yield self
+        for operand in self.operands:
+            yield from operand.walk()
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        """The names of the objects on the way to this one, and its own."""
+        parent = next((each for each in self.operands if not isinstance(each, Known)), None)
+        return (*parent.path, self.name) if parent else (self.name,)
+
+
+class Argument(Source):
+    """An argument of a function, or a local or stack slot that a resume point is handed."""
+
+    operation = "argument"
+
+    def __init__(self, index: int, label: str, is_cell: bool = False) -> None:
+        self.constant, self.label = index, identifier(label)
+        self.variable, self.has_fixed_type = self.label if is_cell else None, is_cell
+
+    def describe(self) -> str:
+        return f"cell_of_{self.label}" if self.variable else self.label
+
+
+class Function(Source):
+    """The function object whose frame is running. Its globals print as `G`."""
+
+    operation = "function"
+    has_fixed_type = True
+
+    def describe(self) -> str:
+        return "this_function"
+
+
+class Known(Source):
+    """An object that is fixed at compile time. It is held weakly where it might ever die."""
+
+    def __init__(self, value: Any) -> None:
+        self.operation, self.constant = "constant", value
+        if type(value).__weakrefoffset__ and not isinstance(value, types.BuiltinFunctionType):
+            self.operation, self.constant = "weak", weakref.ref(value)
+
+    @property
+    def value(self) -> Any:
+        return self.constant() if self.operation == "weak" else self.constant
+
+    def describe(self) -> str:
+        return spell(self.value)
+
+
+class TypeOf(Source):
+    operation = "type"
+
+    def __init__(self, owner: Source) -> None:
+        self.operands = (owner,)
+
+    def describe(self) -> str:
+        return f"type({self.operands[0].name})"
+
+
+class Length(Source):
+    operation = "length"
+    has_fixed_type = True
+
+    def __init__(self, container: Source) -> None:
+        self.operands = (container,)
+
+    def describe(self) -> str:
+        return f"len({self.operands[0].name})"
+
+
+class Item(Source):
+    """An item of a list, tuple or dict. A dict that lacks the key gives MISSING."""
+
+    operation = "item"
+
+    def __init__(self, container: Source, key: Source) -> None:
+        self.operands = (container, key)
+
+    def describe(self) -> str:
+        container, key = self.operands
+        text = key.constant
+        if isinstance(container, InstanceDict) and type(text) is str and text == identifier(text):
+            return f"{container.operands[0].name}.{text}"
+        return f"{container.name}[{key.name}]"
+
+
+class ClosureCell(Item):
+    has_fixed_type = True
+
+    def __init__(self, function: Source, index: int, variable: str) -> None:
+        super().__init__(Field(function, "__closure__"), Known(index))
+        self.variable = identifier(variable) if isinstance(function, Function) else None
+
+    def describe(self) -> str:
+        return f"cell_of_{self.variable}" if self.variable else super().describe()
+
+
+class Field(Source):
+    """What a descriptor written in C gives: a slot, `__code__`, `cell_contents`. Or MISSING."""
+
+    operation = "field"
+
+    def __init__(self, owner: Source, field: str) -> None:
+        self.operands, self.constant = (owner,), field
+        self.has_fixed_type = field in ("__globals__", "__builtins__")
+
+    def describe(self) -> str:
+        (owner,) = self.operands
+        if isinstance(owner, Function) and self.constant == "__globals__":
+            return "G"
+        return owner.variable or f"{owner.name}.{self.constant}"
+
+
+class InstanceDict(Source):
+    operation = "instance_dict"
+    has_fixed_type = True
+
+    def __init__(self, owner: Source) -> None:
+        self.operands = (owner,)
+
+    def describe(self) -> str:
+        return f"vars({self.operands[0].name})"
+
+
+class ClassAttribute(Source):
+    """The first entry of that name in the dicts along a class's MRO, unbound. Or MISSING."""
+
+    operation = "class_attribute"
+
+    def __init__(self, cls: type, attribute: str) -> None:
+        self.operands, self.constant = (Known(cls),), attribute
+
+    def describe(self) -> str:
+        return f"lookup({self.operands[0].name}, {self.constant!r})"
+
+
+class Apply(Source):
+    """The result of a function without side effects, such as `x.size(0) % 2`."""
+
+    operation = "call"
+
+    def __init__(self, function: Callable[..., Any], *arguments: Source) -> None:
+        self.operands = (Known(function), *arguments)
+        self.symbol = INFIX.get(function)
+
+    def describe(self) -> str:
+        function, *arguments = self.operands
+        if self.symbol:
+            left, right = arguments
+            return f"{self.bracket(left, 0)} {self.symbol} {self.bracket(right, 1)}"
+        names = [argument.name for argument in arguments]
+        if isinstance(function.constant, types.MethodDescriptorType):
+            return f"{names[0]}.{function.constant.__name__}({', '.join(names[1:])})"
+        return f"{function.name}({', '.join(names)})"
+
+    def bracket(self, operand: Source, side: int) -> str:
+        inner = getattr(operand, "symbol", None)
+        if inner is None:
+            needed = self.symbol == "**" and operand.name.startswith("-")
+        elif self.symbol in COMPARISONS:
+            needed = inner in COMPARISONS
+        else:
+            needed = PRECEDENCE.get(inner, 0) < PRECEDENCE.get(str(self.symbol), 3) + side
+        return f"({operand.name})" if needed else operand.name
+
+
+class Proxied(Item):
+    """The mapping behind a read-only proxy, such as a class's `__dict__`."""
+
+    def __init__(self, proxy: Source) -> None:
+        super().__init__(Apply(gc.get_referents, proxy), Known(0))
+
+    def describe(self) -> str:
+        return self.operands[0].operands[1].name
+
+
+def lookup(cls: type, attribute: str) -> Any:
+    """What `ClassAttribute` loads."""
+    for base in cls.__mro__:
+        if attribute in base.__dict__:
+            return base.__dict__[attribute]
+    return MISSING
+
+
+def identifier(text: str) -> str:
+    """The nearest valid Python name."""
+    name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def spell(value: Any) -> str:
+    """A literal for `value`, or else a name for it. Never an address, and no code of the user's."""
+    kind = type(value)
+    if value is MISSING:
+        return "MISSING"
+    if kind is float and value - value != 0:
+        return f"float('{value}')"
+    if kind is int and value.bit_length() > 4000:
+        return hex(value)  # Python refuses to print so many decimal digits.
+    if kind in (int, float, bool, str, bytes, range, types.NoneType, types.EllipsisType):
+        return repr(value)
+    if kind in (torch.dtype, torch.layout, torch.memory_format):
+        return repr(value)
+    if kind is torch.device:
+        return f"torch.device({str(value)!r})"
+    if kind is tuple:
+        return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
+    if kind is types.CodeType:
+        return f"code_of_{identifier(value.co_name)}"
+    if issubclass(kind, enum.Enum):
+        return identifier(f"{kind.__name__}_{value._name_}")
+    if issubclass(kind, type) or (callable(value) and kind.__module__ in ("builtins", "numpy")):
+        return identifier(getattr(value, "__name__", kind.__name__))
+    return f"that_{identifier(kind.__name__)}"

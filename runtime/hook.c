@@ -1,0 +1,204 @@
+/* The frame hook (PEP 523). While a compiled call is running, CPython hands every Python frame
+ * to `evaluate_frame` instead of running it.
+ *
+ * CPython has one hook for the whole interpreter, so it is installed while any thread is inside
+ * a compiled call, and a thread-local says whether this thread is one of them.
+ */
+#include "cpython.h"
+#include "runtime.h"
+
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
+
+/* With a hook installed, each Python call nests a C call. Below this many hooked frames the hook
+ * steps aside, so that deep recursion meets Python's limit and not the end of the C stack. */
+#define MAX_HOOKED_DEPTH 200
+/* A function that calls its own compiled self nests C calls whatever the hook does. */
+#define MAX_COMPILED_CALL_DEPTH 4000
+#define ARGUMENTS_ON_STACK 16
+
+static _Thread_local Hooked *current; /* borrowed from the call that is running it */
+static _Thread_local int hooked_depth, compiled_call_depth;
+static Py_ssize_t threads_inside;
+static _PyFrameEvalFunction previous_evaluator;
+static Py_ssize_t cache_slot;
+static PyObject *cache_factory;
+
+static PyObject *evaluate_frame(PyThreadState *, _PyInterpreterFrame *, int);
+
+/* Make `hooked` (or with NULL, nothing) govern this thread's frames. Returns what did before. */
+Hooked *switch_hook(Hooked *hooked) {
+    Hooked *before = current;
+    current = hooked;
+    if (!before == !hooked) return before;
+    PyInterpreterState *interpreter = PyInterpreterState_Get();
+    _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(interpreter);
+    if (hooked) {
+        if (threads_inside++ == 0 && installed != evaluate_frame) {
+            previous_evaluator = installed;
+            _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate_frame);
+        }
+    } else if (--threads_inside == 0 && installed == evaluate_frame) {
+        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous_evaluator);
+    }
+    return before;
+}
+
+/* The cache that hangs on a code object (borrowed), made by Python the first time. */
+static Cache *cache_of(PyObject *code) {
+    void *cache = NULL;
+    if (PyUnstable_Code_GetExtra(code, cache_slot, &cache) < 0) return NULL;
+    if (cache) return cache;
+
+    Hooked *hooked = switch_hook(NULL);
+    extend_recursion_limit(PyThreadState_Get(), 50);
+    PyObject *made = PyObject_CallOneArg(cache_factory, code);
+    extend_recursion_limit(PyThreadState_Get(), -50);
+    switch_hook(hooked);
+    if (!made) return NULL;
+    if (!PyObject_TypeCheck(made, &CacheType)) {
+        PyErr_SetString(PyExc_TypeError, "the cache factory must return a Cache");
+    } else if (PyUnstable_Code_GetExtra(code, cache_slot, &cache) == 0 && !cache) {
+        /* Still empty: no other thread got there while the factory ran. */
+        if (PyUnstable_Code_SetExtra(code, cache_slot, made) == 0) return (Cache *)made;
+    }
+    Py_DECREF(made);
+    return cache;
+}
+
+static bool is_plain_function(PyCodeObject *code) {
+    int suspends = CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR;
+    return (code->co_flags & CO_OPTIMIZED) && !(code->co_flags & suspends);
+}
+
+/* Run compiled code in place of a fresh frame, whose arguments are its first locals. */
+static PyObject *replace_frame(Hooked *hooked, Cache *cache, _PyInterpreterFrame *frame) {
+    PyCodeObject *code = frame_code(frame);
+    int count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
+                !!(code->co_flags & CO_VARKEYWORDS);
+    PyObject *few[ARGUMENTS_ON_STACK];
+    PyObject **arguments = count <= ARGUMENTS_ON_STACK ? few : PyMem_New(PyObject *, count);
+    if (!arguments) return PyErr_NoMemory();
+    for (int i = 0; i < count; i++) arguments[i] = frame_argument(frame, i);
+
+    PyObject *function = frame_function(frame);
+    PyObject *result = run_segment(hooked, cache, (Inputs){function, arguments, count});
+    if (arguments != few) PyMem_Free(arguments);
+    if (!is_handoff(result)) return result;
+
+    /* The hand-off now holds the locals. If this frame held them too, `del` would free nothing. */
+    for (int i = 0; i < count; i++) frame_release_argument(frame, i);
+    return follow_handoffs(hooked, function, result);
+}
+
+static PyObject *evaluate_unhooked(PyThreadState *thread, _PyInterpreterFrame *frame) {
+    Hooked *hooked = switch_hook(NULL);
+    PyObject *result = previous_evaluator(thread, frame, 0);
+    switch_hook(hooked);
+    return result;
+}
+
+static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInterpreterFrame *frame) {
+    PyCodeObject *code = frame_code(frame);
+    if (!is_plain_function(code)) return previous_evaluator(thread, frame, 0);
+    Cache *cache = cache_of((PyObject *)code);
+    if (cache && (PyObject *)code != hooked->root_code) {
+        if (cache->is_off_limits) return evaluate_unhooked(thread, frame);
+        if (cache->is_library) return previous_evaluator(thread, frame, 0);
+    }
+    PyObject *result = cache ? replace_frame(hooked, cache, frame) : NULL;
+    if (result == RUN_UNCOMPILED) {
+        Py_DECREF(result);
+        return previous_evaluator(thread, frame, 0);
+    }
+    frame_discard(thread, frame);
+    return result;
+}
+
+static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
+    /* `tracing` is set inside the callbacks of debuggers and profilers, which are not the user's. */
+    if (!current || throwing || thread->tracing) return previous_evaluator(thread, frame, throwing);
+    if (hooked_depth >= MAX_HOOKED_DEPTH) return evaluate_unhooked(thread, frame);
+    hooked_depth++;
+    PyObject *result = evaluate_hooked(current, thread, frame);
+    hooked_depth--;
+    return result;
+}
+
+/* The type Hooked. It is written in C so that it adds no frame to the user's stack. */
+
+static PyObject *hooked_call(Hooked *self, PyObject *args, PyObject *kwargs) {
+    if (compiled_call_depth >= MAX_COMPILED_CALL_DEPTH) {
+        PyErr_SetString(PyExc_RecursionError, "maximum depth of nested compiled calls exceeded");
+        return NULL;
+    }
+    compiled_call_depth++;
+    Hooked *before = switch_hook(self->compiler == Py_None ? NULL : self);
+    PyObject *result = PyObject_Call(self->function, args, kwargs);
+    switch_hook(before);
+    compiled_call_depth--;
+    return result;
+}
+
+static PyObject *hooked_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *function, *compiler, *key, *root_code;
+    if (!PyArg_ParseTuple(args, "OOOO", &function, &compiler, &key, &root_code)) return NULL;
+    Hooked *self = (Hooked *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->function = Py_NewRef(function);
+    self->compiler = Py_NewRef(compiler);
+    self->key = Py_NewRef(key);
+    self->root_code = Py_NewRef(root_code);
+    return (PyObject *)self;
+}
+
+static int hooked_traverse(Hooked *self, visitproc visit, void *arg) {
+    Py_VISIT(self->function);
+    Py_VISIT(self->compiler);
+    Py_VISIT(self->key);
+    Py_VISIT(self->root_code);
+    return 0;
+}
+
+static void hooked_dealloc(Hooked *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->function);
+    Py_XDECREF(self->compiler);
+    Py_XDECREF(self->key);
+    Py_XDECREF(self->root_code);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef hooked_members[] = {
+    {"_function", T_OBJECT_EX, offsetof(Hooked, function), READONLY, NULL},
+    {"_compiler", T_OBJECT_EX, offsetof(Hooked, compiler), READONLY, NULL},
+    {0},
+};
+
+PyTypeObject HookedType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "minidynamo._runtime.Hooked",
+    .tp_basicsize = sizeof(Hooked),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = hooked_new,
+    .tp_call = (ternaryfunc)hooked_call,
+    .tp_traverse = (traverseproc)hooked_traverse,
+    .tp_dealloc = (destructor)hooked_dealloc,
+    .tp_members = hooked_members,
+};
+
+PyObject *set_cache_factory(PyObject *Py_UNUSED(module), PyObject *factory) {
+    Py_XSETREF(cache_factory, Py_NewRef(factory));
+    Py_RETURN_NONE;
+}
+
+static void release_cache(void *cache) { Py_XDECREF((PyObject *)cache); }
+
+int hook_init(void) {
+    cache_factory = Py_NewRef(Py_None);
+    cache_slot = PyUnstable_Eval_RequestCodeExtraIndex(release_cache);
+    if (cache_slot >= 0) return 0;
+    PyErr_SetString(PyExc_ImportError, "code objects have no free slot for minidynamo's cache");
+    return -1;
+}

@@ -1,0 +1,51 @@
+/* The module minidynamo._runtime. minidynamo/_runtime.pyi describes it for Python. */
+#include "runtime.h"
+
+PyObject *MISSING, *RUN_UNCOMPILED;
+
+/* What PUSH_EXC_INFO saves. Unlike sys.exception(), it does not look past a generator. */
+static PyObject *handled_exception(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    PyObject *exception = PyThreadState_Get()->exc_info->exc_value;
+    return Py_NewRef(exception ? exception : Py_None);
+}
+
+static PyObject *set_handled_exception(PyObject *Py_UNUSED(module), PyObject *exception) {
+    if (exception != Py_None && !PyExceptionInstance_Check(exception)) {
+        return PyErr_Format(PyExc_TypeError, "expected an exception or None, not %R", exception);
+    }
+    PyErr_SetHandledException(exception);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef functions[] = {
+    {"set_cache_factory", set_cache_factory, METH_O, NULL},
+    {"handled_exception", handled_exception, METH_NOARGS, NULL},
+    {"set_handled_exception", set_handled_exception, METH_O, NULL},
+    {0},
+};
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "minidynamo._runtime",
+    .m_doc = "The frame hook, the cache, the guard machine and the trampoline.",
+    .m_size = -1,
+    .m_methods = functions,
+};
+
+static int add_sentinel(PyObject *module, const char *name, PyObject **sentinel) {
+    *sentinel = PyObject_CallNoArgs((PyObject *)&PyBaseObject_Type);
+    return PyModule_AddObjectRef(module, name, *sentinel);
+}
+
+PyMODINIT_FUNC PyInit__runtime(void) {
+    PyObject *module = PyModule_Create(&definition);
+    if (!module || hook_init() < 0 || tensor_init() < 0 ||
+        PyModule_AddType(module, &HookedType) < 0 || PyModule_AddType(module, &CacheType) < 0 ||
+        PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &StepType) < 0 ||
+        add_sentinel(module, "MISSING", &MISSING) < 0 ||
+        add_sentinel(module, "RUN_UNCOMPILED", &RUN_UNCOMPILED) < 0) {
+        Py_XDECREF(module);
+        return NULL;
+    }
+    return module;
+}

@@ -1,0 +1,87 @@
+/* What the C files of minidynamo._runtime share. Read them in this order:
+ *
+ *   hook.c        the PEP 523 frame hook, and the callable that switches it on
+ *   trampoline.c  runs one frame: cache lookup, rewritten frame, hand-offs at graph breaks
+ *   guards.c      a cache entry, and the small machine that checks its guards
+ *   tensor.c      the guard on a tensor's metadata
+ *   cpython.h     everything that differs between CPython versions
+ *
+ * Dynamo's counterparts are eval_frame.c, extra_state.cpp and guards.cpp in torch/csrc/dynamo.
+ */
+#ifndef MINIDYNAMO_RUNTIME_H
+#define MINIDYNAMO_RUNTIME_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <stdbool.h>
+#include <structmember.h>
+
+/* A callable that runs `function` with the hook on, or with it off if `compiler` is None. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *function;
+    PyObject *compiler;  /* called on a cache miss */
+    PyObject *key;       /* only cache entries with this key are tried */
+    PyObject *root_code; /* compiled even if it belongs to a library */
+} Hooked;
+
+/* The compiled versions of one place in the code: a function's start, or a resume point. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *entries; /* a list of Entry, tried in order */
+    char is_library;   /* the hook does not start on such code */
+    char is_off_limits; /* nor on anything that such code calls */
+} Cache;
+
+typedef struct Instruction Instruction;
+
+/* One compiled version: guards, and the rewritten frame that they protect. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *key;
+    PyObject *rewritten; /* None means: run uncompiled */
+    PyObject *program;   /* owns the constants that `instructions` borrow */
+    Instruction *instructions;
+    Py_ssize_t instruction_count;
+    Py_ssize_t *outputs; /* the registers that `rewritten` takes as its arguments */
+    Py_ssize_t output_count;
+} Entry;
+
+/* The one instruction that runs natively at a graph break, and the caches of its ways out. */
+typedef struct {
+    PyObject_HEAD
+    PyObject *code;
+    PyObject *exits;
+} Step;
+
+/* What guards can see of a frame. All borrowed. */
+typedef struct {
+    PyObject *function;
+    PyObject *const *values;
+    Py_ssize_t count;
+} Inputs;
+
+typedef struct TensorSpec TensorSpec;
+
+extern PyTypeObject HookedType, CacheType, EntryType, StepType;
+extern PyObject *MISSING, *RUN_UNCOMPILED;
+
+/* hook.c */
+int hook_init(void);
+Hooked *switch_hook(Hooked *hooked);
+PyObject *set_cache_factory(PyObject *module, PyObject *factory);
+
+/* trampoline.c */
+PyObject *run_segment(Hooked *hooked, Cache *cache, Inputs inputs);
+bool is_handoff(PyObject *result);
+PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *handoff);
+
+/* guards.c */
+int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result);
+
+/* tensor.c */
+int tensor_init(void);
+TensorSpec *tensor_spec_new(PyObject *description);
+int tensor_matches(TensorSpec *spec, PyObject *tensor);
+
+#endif

@@ -1,0 +1,193 @@
+/* Runs a frame as a chain of segments, each from one graph break to the next.
+ *
+ * A segment's rewritten frame returns the function's result, or a hand-off: a list of the live
+ * values that ends in a Step. The step runs one instruction natively, and returns the live values
+ * and the number of the way out that it took. Each way out has a cache of its own. This loop
+ * makes the calls, so a million breaks need no more stack than one.
+ */
+#include "cpython.h"
+#include "runtime.h"
+
+/* The tracer recurses once for each inlined call. That is not the user's recursion. */
+#define FRAMES_FOR_THE_COMPILER 3000
+
+static PyObject *compile_and_run(Hooked *hooked, Cache *cache, Inputs inputs) {
+    PyObject *values = PyTuple_New(inputs.count);
+    if (!values) return NULL;
+    for (Py_ssize_t i = 0; i < inputs.count; i++) {
+        PyTuple_SET_ITEM(values, i, Py_NewRef(inputs.values[i]));
+    }
+    extend_recursion_limit(PyThreadState_Get(), FRAMES_FOR_THE_COMPILER);
+    PyObject *entry =
+        PyObject_CallFunctionObjArgs(hooked->compiler, hooked, cache, inputs.function, values, NULL);
+    extend_recursion_limit(PyThreadState_Get(), -FRAMES_FOR_THE_COMPILER);
+    Py_DECREF(values);
+    if (!entry) return NULL;
+
+    PyObject *result = NULL;
+    if (!Py_IS_TYPE(entry, &EntryType) || !run_if_guards_pass((Entry *)entry, inputs, &result)) {
+        result = Py_NewRef(RUN_UNCOMPILED);
+    }
+    Py_DECREF(entry);
+    return result;
+}
+
+/* Run the first entry whose guards pass, or else compile one. Returns the function's result, a
+ * hand-off or RUN_UNCOMPILED. The hook is off meanwhile: none of this is the user's code. */
+PyObject *run_segment(Hooked *hooked, Cache *cache, Inputs inputs) {
+    PyObject *result = NULL;
+    bool found = false;
+    switch_hook(NULL);
+    /* A guard can let another thread run, which may change the list: index it afresh each turn. */
+    for (Py_ssize_t i = 0; !found && i < PyList_GET_SIZE(cache->entries); i++) {
+        Entry *entry = (Entry *)PyList_GET_ITEM(cache->entries, i);
+        if (!Py_IS_TYPE(entry, &EntryType) || entry->key != hooked->key) continue;
+        Py_INCREF(entry);
+        found = run_if_guards_pass(entry, inputs, &result);
+        Py_DECREF(entry);
+    }
+    if (!found) result = compile_and_run(hooked, cache, inputs);
+    switch_hook(hooked);
+    return result;
+}
+
+static PyObject *last_item(PyObject *list) {
+    return PyList_GET_ITEM(list, PyList_GET_SIZE(list) - 1);
+}
+
+bool is_handoff(PyObject *result) {
+    return result && PyList_CheckExact(result) && PyList_GET_SIZE(result) > 0 &&
+           Py_IS_TYPE(last_item(result), &StepType);
+}
+
+/* Call generated code with the globals and closure of `function`. The code empties `values`. */
+static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
+    PyObject *stand_in = PyFunction_New(code, PyFunction_GET_GLOBALS(function));
+    if (!stand_in) return NULL;
+    PyFunctionObject *copy = (PyFunctionObject *)stand_in, *original = (PyFunctionObject *)function;
+    copy->func_closure = Py_XNewRef(original->func_closure);
+    Py_SETREF(copy->func_builtins, Py_NewRef(original->func_builtins));
+    PyObject *result = PyObject_CallOneArg(stand_in, values);
+    Py_DECREF(stand_in);
+    return result;
+}
+
+/* Run the rest of the function natively, in its resume function. A pending exception is raised
+ * in there: raised here, it would skip the `finally` and `with` blocks that are open. */
+static PyObject *finish_uncompiled(Hooked *hooked, Cache *cache, PyObject *function, PyObject *values) {
+    bool throwing = PyErr_Occurred();
+    if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
+    switch_hook(NULL);
+    extend_recursion_limit(PyThreadState_Get(), FRAMES_FOR_THE_COMPILER);
+    PyObject *code = PyObject_CallMethod((PyObject *)cache, "resume_code", "N", PyBool_FromLong(throwing));
+    extend_recursion_limit(PyThreadState_Get(), -FRAMES_FOR_THE_COMPILER);
+    switch_hook(hooked);
+    if (!code) return NULL;
+    PyObject *result = call_as(function, code, values);
+    Py_DECREF(code);
+    return result;
+}
+
+/* Takes over the reference to `result`. */
+PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *result) {
+    while (is_handoff(result)) {
+        Step *step = (Step *)Py_NewRef(last_item(result));
+        PyObject *values = call_as(function, step->code, result);
+        Py_CLEAR(result);
+        if (values) {
+            Cache *cache = (Cache *)PyTuple_GET_ITEM(step->exits, PyLong_AsLong(last_item(values)));
+            Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyList_GET_SIZE(values) - 1};
+            result = run_segment(hooked, cache, inputs);
+            if (!result || result == RUN_UNCOMPILED) {
+                Py_XSETREF(result, finish_uncompiled(hooked, cache, function, values));
+            }
+            Py_DECREF(values);
+        }
+        Py_DECREF(step);
+    }
+    return result;
+}
+
+/* The type Cache. Python subclasses it to keep what the compiler knows about the place. */
+
+static PyObject *cache_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObject *Py_UNUSED(kwargs)) {
+    Cache *self = (Cache *)type->tp_alloc(type, 0);
+    if (self && !(self->entries = PyList_New(0))) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static int cache_traverse(Cache *self, visitproc visit, void *arg) {
+    Py_VISIT(self->entries);
+    return 0;
+}
+
+static void cache_dealloc(Cache *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->entries);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef cache_members[] = {
+    {"entries", T_OBJECT_EX, offsetof(Cache, entries), READONLY, NULL},
+    {"is_library", T_BOOL, offsetof(Cache, is_library), 0, NULL},
+    {"is_off_limits", T_BOOL, offsetof(Cache, is_off_limits), 0, NULL},
+    {0},
+};
+
+PyTypeObject CacheType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "minidynamo._runtime.Cache",
+    .tp_basicsize = sizeof(Cache),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_new = cache_new,
+    .tp_traverse = (traverseproc)cache_traverse,
+    .tp_dealloc = (destructor)cache_dealloc,
+    .tp_members = cache_members,
+};
+
+/* The type Step. */
+
+static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+    PyObject *code, *exits;
+    if (!PyArg_ParseTuple(args, "O!O!", &PyCode_Type, &code, &PyTuple_Type, &exits)) return NULL;
+    for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(exits); i++) {
+        if (!PyObject_TypeCheck(PyTuple_GET_ITEM(exits, i), &CacheType)) {
+            PyErr_SetString(PyExc_TypeError, "each exit of a step must be a Cache");
+            return NULL;
+        }
+    }
+    Step *self = (Step *)type->tp_alloc(type, 0);
+    if (!self) return NULL;
+    self->code = Py_NewRef(code);
+    self->exits = Py_NewRef(exits);
+    return (PyObject *)self;
+}
+
+static int step_traverse(Step *self, visitproc visit, void *arg) {
+    Py_VISIT(self->exits);
+    return 0;
+}
+
+static void step_dealloc(Step *self) {
+    PyObject_GC_UnTrack(self);
+    Py_XDECREF(self->code);
+    Py_XDECREF(self->exits);
+    Py_TYPE(self)->tp_free(self);
+}
+
+static PyMemberDef step_members[] = {
+    {"code", T_OBJECT_EX, offsetof(Step, code), READONLY, NULL},
+    {"exits", T_OBJECT_EX, offsetof(Step, exits), READONLY, NULL},
+    {0},
+};
+
+PyTypeObject StepType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "minidynamo._runtime.Step",
+    .tp_basicsize = sizeof(Step),
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_new = step_new,
+    .tp_traverse = (traverseproc)step_traverse,
+    .tp_dealloc = (destructor)step_dealloc,
+    .tp_members = step_members,
+};
