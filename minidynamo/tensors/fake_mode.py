@@ -5,7 +5,6 @@ autograd, and the composite ops that are written in terms of others. Only the AT
 bottom, which would touch data, arrive at `__torch_dispatch__`.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, NeedsData, Storage
 from minidynamo.tensors.inference import infer
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.numbers import SYMBOLIC, simplified
+from minidynamo.tensors.numbers import SYMBOLIC, fix, simplified
 from minidynamo.tensors.overlap import refuse_overlapping_write
 from minidynamo.tensors.probes import Outcome, caught_warnings, key_of
 from minidynamo.tensors.shape_env import ShapeEnv
@@ -30,7 +29,7 @@ class Observer(Protocol):
 
     def constant(self, fake: FakeTensor, real: torch.Tensor) -> None: ...
 
-    def op(self, op: Any, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any: ...
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any: ...
 
 
 class FakeMode:
@@ -51,7 +50,7 @@ class FakeMode:
     def make_input(
         self, metadata: Metadata, requires_grad: bool = False, is_leaf: bool = True
     ) -> FakeTensor:
-        with torch_private.InferenceMode(False):  # This also turns grad mode on.
+        with self, torch_private.InferenceMode(False):  # This also turns grad mode on.
             fake = FakeTensor(self, metadata, Storage(is_input=True))
             if requires_grad and not is_leaf:
                 return _EarlierComputation.apply(self.make_input(metadata, True), [fake])
@@ -80,7 +79,7 @@ class FakeMode:
                     raise NeedsData("it reads the memory of a tensor") from error
                 if not any(sign in str(error) for sign in _SIGNS_OF_NEEDING_PLAIN_NUMBERS):
                     raise
-                args, kwargs = operators.map_values(_fix_numbers, (tuple(args), kwargs))
+                args, kwargs = operators.map_values(fix, (tuple(args), kwargs))
                 result = function(*args, **kwargs)
         if isinstance(result, torch.Size):
             return torch.Size(map(simplified, result))
@@ -109,10 +108,14 @@ class FakeMode:
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._effects |= effects
-        run = self._run_custom_op if effects.opaque else self._run_aten_op
         if self.observer is None:
-            return run(op, args, kwargs)
-        return self.observer.op(op, args, kwargs, lambda: run(op, args, kwargs))
+            return self.run_op(op, args, kwargs)
+        return self.observer.run_op(op, args, kwargs)
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run one ATen or custom op on fakes directly: no autograd, no autocast, no observer."""
+        run = self._run_aten_op if op.namespace == "aten" else self._run_custom_op
+        return run(op, args, kwargs)
 
     def _adopt(self, value: Any) -> Any:
         """A real tensor here is a constant that torch just made, as for `torch.tensor([1, 2])`."""
@@ -189,10 +192,6 @@ class FakeMode:
 
 _SIGNS_OF_READING_DATA = ("data pointer", "data is not allocated", "tensor subclasses")
 _SIGNS_OF_NEEDING_PLAIN_NUMBERS = ("concrete integers", "SymInt", "SymFloat", "symbolic")
-
-
-def _fix_numbers(value: Any) -> Any:
-    return value.node.env.fix(value.node.expr) if isinstance(value, SYMBOLIC) else value
 
 
 def _metadata_of(value: Any) -> Any:

@@ -71,7 +71,8 @@ class FakeTensor(torch.Tensor):
                 aten.as_strided_.default(self, metadata.size, metadata.stride, metadata.offset)
         self._metadata = metadata
 
-    # C++ would answer these too, but slowly, and with torch's inexact kind of symbolic number.
+    # C++ would answer these too, but with torch's inexact kind of symbolic number, and outside
+    # the mode only after importing `torch.distributed.tensor` and sympy.
 
     @property
     def shape(self) -> torch.Size:  # type: ignore[override]
@@ -85,6 +86,18 @@ class FakeTensor(torch.Tensor):
 
     def numel(self) -> Any:
         return self.metadata.numel
+
+    def storage_offset(self) -> Any:
+        return self.metadata.offset
+
+    def dim(self) -> int:
+        return self.metadata.rank
+
+    def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
+        return self.metadata.is_contiguous(memory_format)
+
+    ndim = property(dim)  # type: ignore[assignment]
+    ndimension, nelement = dim, numel
 
     def __repr__(self) -> str:  # type: ignore[override]
         dtype = str(self.dtype).removeprefix("torch.")

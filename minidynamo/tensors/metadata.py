@@ -109,6 +109,16 @@ class Metadata:
                 end, small_end = step * self.size[dim], small * size[dim]
         return Metadata(size, tuple(stride), 0, self.dtype, self.device)
 
+    def compacted(self) -> "Metadata":
+        """The same sizes and order of dimensions, without gaps or repeats."""
+        if self.is_dense():
+            return replace(self, offset=0)
+        order = range(self.rank - 1, -1, -1) if self.repeats_elements() else self.order()
+        stride, step = [0] * self.rank, 1
+        for dim in order:
+            stride[dim], step = step, step * self.size[dim]
+        return replace(self, stride=tuple(stride), offset=0)
+
     def resized(self, size: Sizes) -> "Metadata | None":
         """This concrete layout for other sizes. None if it is not dense and so cannot follow."""
         strides, end, new_end = {1: 1}, 1, 1

@@ -1,5 +1,6 @@
 """Torch-level functions that would go wrong on fake tensors, and what runs in their place."""
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -67,3 +68,39 @@ def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
 
 
 _STAND_INS[torch.nn.functional.one_hot] = _one_hot
+
+
+def _select_symbolic(tensor: Any, index: Any) -> tuple[Any, Any]:
+    """Apply the symbolic integers of a subscript, which torch would turn into plain ones."""
+    items = list(index) if type(index) is tuple else [index]
+    if not isinstance(tensor, FakeTensor) or not any(isinstance(x, torch.SymInt) for x in items):
+        return tensor, index
+    widths = [_dimensions_indexed(item) for item in items]
+    kept, dim, rank = [], 0, tensor.dim()
+    for item, width in zip(items, widths, strict=True):
+        if isinstance(item, torch.SymInt):
+            tensor = tensor.select(dim, item)
+        else:
+            kept.append(item)
+            dim += rank - sum(widths) if item is ... else width
+    return tensor, tuple(kept)
+
+
+def _dimensions_indexed(item: Any) -> int:
+    if item is None or item is ... or isinstance(item, bool):
+        return 0
+    is_mask = isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8)
+    return item.dim() if is_mask else 1
+
+
+def _getitem(tensor: Any, index: Any) -> Any:
+    selected, rest = _select_symbolic(tensor, index)
+    return selected if selected is not tensor and not rest else selected[rest]
+
+
+def _setitem(tensor: Any, index: Any, value: Any) -> None:
+    operator.setitem(*_select_symbolic(tensor, index), value)
+
+
+_STAND_INS[operator.getitem] = _STAND_INS[torch.Tensor.__getitem__] = _getitem
+_STAND_INS[operator.setitem] = _STAND_INS[torch.Tensor.__setitem__] = _setitem

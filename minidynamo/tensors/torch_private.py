@@ -57,8 +57,7 @@ def version_of(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
-def is_view(tensor: torch.Tensor) -> bool:
-    return tensor._is_view()
+is_view = torch.Tensor._is_view
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:
@@ -101,16 +100,16 @@ def sequence_number_of(grad_fn: Any) -> int:
     return grad_fn._sequence_nr()
 
 
-def run_backward(outputs: Sequence[Any], gradients: Sequence[Any], inputs: Sequence[Any]) -> Any:
-    """`torch.autograd.grad`, without the check of shapes that imports sympy."""
-    engine = torch.autograd.Variable._execution_engine
-    keep_graph, create_graph, allow_unused, accumulate = True, False, True, False
-    return engine.run_backward(  # type: ignore[call-arg]
-        tuple(outputs),
-        tuple(gradients),
-        keep_graph,
-        create_graph,
-        tuple(inputs),
-        allow_unreachable=allow_unused,
-        accumulate_grad=accumulate,
-    )
+def forward_results_of(grad_fn: Any) -> Sequence[Any]:
+    """The `shape` and `dtype` of each tensor whose gradient this autograd node receives."""
+    return grad_fn._input_metadata
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor that autograd takes this one to be a view of, or else the tensor itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
+replaying_views = torch.autograd._force_original_view_tracking

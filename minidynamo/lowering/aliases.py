@@ -1,0 +1,180 @@
+"""Express views and writes without mutation (PyTorch: functionalization).
+
+All views of one tensor share a `Memory`, which knows the node that holds its current contents.
+A view is a recipe for reading from that node. A write to a view computes the new contents by
+undoing the recipe step by step, and from then on every view reads from the new node.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from minidynamo.lowering.graphs import CannotLower, GraphBuilder, metadata_of
+from minidynamo.tensors import FakeTensor, operators
+from minidynamo.tensors.metadata import Metadata, same
+from minidynamo.tensors.operators import aten
+
+
+@dataclass(eq=False)
+class Memory:
+    root: FakeTensor
+    """The tensor that the memory was made for."""
+    contents: Node
+    """It always has the strides of `root`, so that every view of the one is a view of the other."""
+    placeholder: Node | None = None
+    is_written: bool = False
+
+
+@dataclass(eq=False)
+class Step:
+    """One call of a view op, and all the views that it returned."""
+
+    parent: "Alias"
+    op: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    tags: dict[str, Any]
+    grad_enabled: bool
+    results: list["Alias"] = field(default_factory=list)
+    nodes: dict[Node, Any] = field(default_factory=dict)
+    """The result of the step for each version of the parent that was read."""
+
+
+@dataclass(eq=False)
+class Alias:
+    """What a fake tensor stands for: a memory itself, or the result of a step from there."""
+
+    fake: FakeTensor
+    metadata: Metadata
+    memory: Memory
+    step: Step | None = None
+    index: int | None = None
+
+    def lineage(self) -> list["Alias"]:
+        """The root, each view on the way, and this one."""
+        chain = [self]
+        while (step := chain[-1].step) is not None:
+            chain.append(step.parent)
+        return chain[::-1]
+
+
+def read(builder: GraphBuilder, alias: Alias) -> Node:
+    node = alias.memory.contents
+    for view in alias.lineage()[1:] if alias.step else ():
+        step = view.step
+        assert step is not None
+        if step.op in (aten.detach.default, aten.alias.default):
+            continue
+        if node not in step.nodes:
+            current, builder.tags = builder.tags, step.tags
+            step.nodes[node] = _apply(builder, step, node)
+            builder.tags = current
+        node = step.nodes[node] if view.index is None else step.nodes[node][view.index]
+    return node
+
+
+def _apply(builder: GraphBuilder, step: Step, parent: Node) -> Any:
+    if step.op is aten._reshape_alias.default:  # A `view` that was told its strides.
+        return builder.call(aten.view.default, parent, step.args[0])
+    return builder.call(step.op, parent, *step.args, **step.kwargs)
+
+
+def write(builder: GraphBuilder, alias: Alias, value: Node) -> None:
+    """Record that `alias` now holds `value`, which has its sizes and dtype."""
+    root, *views = alias.lineage()
+    steps = [view.step for view in views if view.step is not None]
+    if all(step.op in _INVERSES for step in steps) and not any(map(_repeats, views)):
+        for view, step in zip(views[::-1], steps[::-1], strict=True):
+            arguments = list(operators.bind(step.op, (None, *step.args), step.kwargs).values())
+            value = _INVERSES[step.op](builder, step.parent, view, value, *arguments[1:])
+    elif alias.memory.placeholder is None and all(
+        v.metadata.dtype == root.metadata.dtype for v in views
+    ):
+        where = [*alias.metadata.size], [*alias.metadata.stride], alias.metadata.offset
+        value = builder.call(aten.as_strided_scatter.default, alias.memory.contents, value, *where)
+    else:
+        raise CannotLower("it writes through a view that cannot be undone")
+    alias.memory.contents = with_layout(builder, value, root.metadata)
+    alias.memory.is_written = True
+
+
+def _repeats(view: Alias) -> bool:
+    return view.metadata.repeats_elements()
+
+
+def with_layout(builder: GraphBuilder, value: Node, wanted: Metadata) -> Node:
+    if all(map(same, metadata_of(value).stride, wanted.stride)):
+        return value
+    return builder.call(aten.copy.default, builder.empty_like(wanted), value)
+
+
+# Each inverse gives the parent's new value from the view's.
+
+_INVERSES: dict[Any, Callable[..., Node]] = {}
+
+
+def _inverse(names: str) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        _INVERSES.update(dict.fromkeys(operators.overloads(names), function))
+        return function
+
+    return register
+
+
+@_inverse("alias detach")
+def _unchanged(builder: GraphBuilder, parent: Alias, view: Alias, value: Node) -> Node:
+    return value
+
+
+@_inverse("view.default _reshape_alias expand unsqueeze squeeze.default squeeze.dim squeeze.dims")
+def _reshape(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *rest: Any) -> Node:
+    if not metadata_of(value).is_contiguous():
+        value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
+    return builder.call(aten.view.default, value, [*parent.metadata.size])
+
+
+@_inverse("t transpose.int")
+def _transpose(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *dims: int) -> Node:
+    return builder.call(aten.transpose.int, value, *(dims or (0, -1)))
+
+
+@_inverse("permute")
+def _permute(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, dims: Any) -> Node:
+    back = sorted(range(len(dims)), key=lambda place: dims[place] % len(dims))
+    return builder.call(aten.permute.default, value, back)
+
+
+def _scatter(op: Any) -> Callable[..., Node]:
+    def inverse(
+        builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *where: Any
+    ) -> Node:
+        if op is aten.slice_scatter.default and all(
+            map(same, view.metadata.size, parent.metadata.size)
+        ):
+            return value
+        return builder.call(op, read(builder, parent), value, *where)
+
+    return inverse
+
+
+_inverse("slice.Tensor")(_scatter(aten.slice_scatter.default))
+_inverse("select.int")(_scatter(aten.select_scatter.default))
+_inverse("diagonal.default")(_scatter(aten.diagonal_scatter.default))
+
+
+@_inverse("unbind.int")
+def _unbind(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, dim: int) -> Node:
+    return builder.call(aten.select_scatter.default, read(builder, parent), value, dim, view.index)
+
+
+@_inverse("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default")
+def _split(
+    builder: GraphBuilder, parent: Alias, view: Alias, value: Node, _: Any, dim: int
+) -> Node:
+    assert view.step is not None
+    start = sum(each.metadata.size[dim] for each in view.step.results[: view.index])
+    end = start + view.metadata.size[dim]
+    return builder.call(aten.slice_scatter.default, read(builder, parent), value, dim, start, end)

@@ -1,0 +1,53 @@
+"""Remove the nodes that repeat others, and those that nothing needs (PyTorch: CSE and DCE)."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from minidynamo.lowering.graphs import effects_at, is_free, is_number, op_behind
+from minidynamo.tensors import operators
+
+
+def clean(graph: Graph) -> None:
+    _merge_repeated(graph)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not _must_run(node):
+            graph.erase_node(node)
+
+
+def _must_run(node: Node) -> bool:
+    effects = effects_at(node)
+    # Backward ops index with what the forward ops have already accepted.
+    may_raise = effects.may_raise and not node.meta.get("backward")
+    return bool(effects.written) or effects.random or effects.opaque or may_raise
+
+
+def _merge_repeated(graph: Graph) -> None:
+    seen: dict[Any, Node] = {}
+    for node in graph.nodes:
+        if node.op == "call_function" and _may_merge(node):
+            # A write may lie between two pieces, and a checkpoint must not lend out its insides.
+            scope = None if is_free(node) else (node.meta["piece"], node.meta.get("checkpoint"))
+            key = (scope, node.target, _key_of(node.args), _key_of(sorted(node.kwargs.items())))
+            first = seen.setdefault(key, node)
+            if first is not node:
+                node.replace_all_uses_with(first)
+                if node.meta.get("checkpoint_boundary"):
+                    first.meta["checkpoint_boundary"] = True
+                graph.erase_node(node)
+
+
+def _may_merge(node: Node) -> bool:
+    effects = effects_at(node)
+    if effects.written or effects.random or effects.opaque:
+        return False
+    if node.meta.get("result") or node.meta.get("holds_result"):
+        return False  # Two results must not become one tensor.
+    # Sharing an uninitialised tensor would only keep it alive for longer.
+    return is_number(node) or "empty" not in operators.name_of(op_behind(node))
+
+
+def _key_of(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return tuple([_key_of(each) for each in value])
+    return value if isinstance(value, Node) else repr(value)  # 1, 1.0 and True differ.

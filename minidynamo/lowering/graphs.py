@@ -1,0 +1,173 @@
+"""Build graphs of ATen ops, and ask simple questions about their nodes."""
+
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from minidynamo.tensors import (
+    Expr,
+    FakeMode,
+    FakeTensor,
+    Storage,
+    expression_of,
+    hint_of,
+    operators,
+)
+from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
+from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.numbers import SYMBOLIC, calculate
+from minidynamo.tensors.operators import aten, map_values
+from minidynamo.tensors.torch_private import OpOverload
+
+
+class CannotLower(Exception):
+    """No compiled graph would be exact, so the graph must run as it is."""
+
+
+class GraphBuilder:
+    """Appends nodes, each with its fake value in `meta["val"]` and with the current `tags`."""
+
+    def __init__(self, mode: FakeMode) -> None:
+        self.mode = mode
+        self.graph = Graph()
+        self.tags: dict[str, Any] = {"piece": 0, "stack_trace": None}
+        self.symbols: dict[Expr, Node] = {}
+
+    def _append(
+        self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str
+    ) -> Node:
+        node = self.graph.create_node(kind, target, args, kwargs, name)
+        node.meta.update(self.tags, val=value)
+        return node
+
+    def placeholder(self, name: str, value: Any) -> Node:
+        if isinstance(value, Metadata):
+            value = FakeTensor(self.mode, value, Storage(is_input=True))
+        node = self._append("placeholder", name, (), {}, value, name)
+        node.target = node.name
+        return node
+
+    def find_symbols(self, placeholders: list[Node]) -> None:
+        """Give each symbol a node: the input that it is, or the size of one."""
+        for node in placeholders:
+            if isinstance(node.meta["val"], SYMBOLIC):
+                self.symbols.setdefault(expression_of(node.meta["val"]), node)
+        for node in filter(is_tensor, placeholders):
+            for dim, size in enumerate(node.meta["val"].shape):
+                if isinstance(size, SYMBOLIC) and expression_of(size) not in self.symbols:
+                    read = self._append(
+                        "call_function", aten.sym_size.int, (node, dim), {}, size, "size"
+                    )
+                    self.symbols[expression_of(size)] = read
+
+    def number(self, value: Any) -> Any:
+        """The node that computes a symbolic number from the symbols. Other values pass through."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        names = self.mode.shape_env.symbols
+        return expression_of(value).evaluate(
+            lambda name: self.symbols[names[name]], self._arithmetic
+        )
+
+    def _arithmetic(self, function: Any, *operands: Any) -> Node:
+        value = calculate(function, *map(value_of, operands))
+        return self._append("call_function", function, operands, {}, value, function.__name__)
+
+    def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """Append an op. Returns its node, or a list of nodes if it has several results."""
+        value = self.mode.run_op(op, *map_values(value_of, (args, kwargs)))
+        return self.record(op, args, kwargs, value)
+
+    def record(self, op: Any, args: Any, kwargs: Any, value: Any) -> Any:
+        """`call`, when the value is known."""
+        effects = effects_of(op, *map_values(value_of, (args, kwargs)))
+        args, kwargs = map_values(self.number, (args, kwargs))
+        node = self._append("call_function", op, args, kwargs, value, op.overloadpacket.__name__)
+        node.meta["effects"] = effects
+        return self._unpack(node)
+
+    def _unpack(self, node: Node) -> Any:
+        value = node.meta["val"]
+        if not isinstance(value, tuple | list):
+            return node
+        return [
+            self._unpack(
+                self._append("call_function", operator.getitem, (node, place), {}, each, "getitem")
+            )
+            if each is not None
+            else None
+            for place, each in enumerate(value)
+        ]
+
+    def empty_like(self, metadata: Metadata) -> Node:
+        options = {"dtype": metadata.dtype, "device": metadata.device}
+        return self.call(
+            aten.empty_strided.default, [*metadata.size], [*metadata.stride], **options
+        )
+
+
+def value_of(argument: Any) -> Any:
+    return argument.meta["val"] if isinstance(argument, Node) else argument
+
+
+def metadata_of(node: Node) -> Metadata:
+    return node.meta["val"].metadata
+
+
+def is_tensor(node: Any) -> bool:
+    return isinstance(value_of(node), FakeTensor)
+
+
+def bytes_of(node: Node) -> int:
+    metadata = metadata_of(node).map(hint_of)
+    return metadata.numel * metadata.dtype.itemsize
+
+
+def effects_at(node: Node) -> Effects:
+    return node.meta.get("effects", NO_EFFECTS)
+
+
+def op_behind(node: Node) -> Any:
+    """The op that computes this value, seen through `getitem`. None for inputs and numbers."""
+    while node.target is operator.getitem:
+        node = node.all_input_nodes[0]
+    return node.target if isinstance(node.target, OpOverload) else None
+
+
+def is_view(node: Node) -> bool:
+    op = op_behind(node)
+    return op is not None and operators.is_view(op)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(node.meta["val"], (int, float, *SYMBOLIC))
+
+
+def is_free(node: Node) -> bool:
+    """Views and arithmetic on sizes cost nothing, so each graph that needs one makes its own."""
+    return (
+        node.op != "placeholder"
+        and not node.meta.get("result")
+        and (is_number(node) or is_view(node))
+    )
+
+
+def owner_of(node: Node) -> Node:
+    """The node whose memory a view looks at."""
+    while is_view(node) and not node.meta.get("result"):
+        node = node.all_input_nodes[0]
+    return node
+
+
+def mark_results(nodes: Iterable[Node]) -> None:
+    """The caller gets the memory of these nodes, and may write to it."""
+    for node in nodes:
+        node.meta["result"] = True
+        while is_view(node) or node.target is operator.getitem:
+            if not is_view(node):
+                node.all_input_nodes[0].meta["holds_result"] = True
+                break
+            node = node.all_input_nodes[0]
+            node.meta["holds_result"] = True

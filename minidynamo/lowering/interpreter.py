@@ -1,0 +1,88 @@
+"""Run a torch-level graph on fake tensors, so that a recorder sees the ATen ops beneath it."""
+
+import bisect
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+from minidynamo import tensors
+from minidynamo.lowering.graphs import CannotLower
+from minidynamo.lowering.recorder import Recorder
+from minidynamo.tensors import torch_private
+from minidynamo.tensors.operators import tensors_in
+
+_STATE_CHANGES = (
+    torch_private.set_grad_enabled,
+    torch.set_autocast_enabled,
+    torch.set_autocast_dtype,
+    torch.set_autocast_cache_enabled,
+    torch.autocast_increment_nesting,
+    torch.autocast_decrement_nesting,
+    torch.clear_autocast_cache,
+    tensors.enter_inference_mode,
+    tensors.exit_inference_mode,
+)
+
+
+class Interpreter:
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.tags = recorder.builder.tags
+        self._starts: list[int] = []
+        self._tags_from_start: list[dict[str, Any]] = []
+
+    def tags_of(self, grad_fn: Any) -> dict[str, Any]:
+        """The tags of the forward op that made an autograd node, found by the node's number."""
+        place = bisect.bisect_right(self._starts, torch_private.sequence_number_of(grad_fn))
+        return self._tags_from_start[max(place - 1, 0)]
+
+    def run(self, graph_module: GraphModule, inputs: Any) -> Any:
+        values: dict[Node, Any] = {}
+        remaining_inputs, nodes = iter(inputs), iter(graph_module.graph.nodes)
+        try:
+            for node in nodes:
+                if node.op == "placeholder":
+                    values[node] = next(remaining_inputs)
+                elif node.op == "output":
+                    return map_arg(node.args[0], values.__getitem__)
+                else:
+                    values[node] = self._run_node(graph_module, node, values)
+        finally:
+            # The changes of state in a graph cancel out. After an error, the rest still must.
+            for node in nodes:
+                if node.target in _STATE_CHANGES:
+                    values[node] = node.target(*map_arg(node.args, values.__getitem__))
+
+    def _run_node(self, graph_module: GraphModule, node: Node, values: dict[Node, Any]) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        function: Any = node.target
+        if node.op in ("get_attr", "call_module"):
+            body = getattr(graph_module, function, None)
+            if node.op == "call_module" or not isinstance(body, GraphModule):
+                raise CannotLower(f"the graph holds {function} instead of taking it as an input")
+            return body
+        if function in _STATE_CHANGES:
+            return function(*args, **kwargs)
+        if function is tensors.checkpoint:
+            return self._run_checkpoint(args[0], args[1:])
+        self.tags["stack_trace"] = node.stack_trace
+        self._starts.append(torch_private.next_autograd_sequence_number())
+        self._tags_from_start.append(dict(self.tags))
+        if node.op == "call_method":
+            function = getattr(type(args[0]), function)
+        return self.recorder.mode.call(function, args, kwargs)
+
+    def _run_checkpoint(self, body: GraphModule, args: Any) -> Any:
+        """Inline the body, and tag its nodes for the partitioner."""
+        if "checkpoint" in self.tags:
+            return self.run(body, args)
+        for tensor in tensors_in(args):
+            self.recorder.read(tensor).meta["checkpoint_boundary"] = True
+        self.tags["checkpoint"] = len(self._starts)
+        results = self.run(body, args)
+        for tensor in tensors_in(results):
+            self.recorder.read(tensor).meta["checkpoint_boundary"] = True
+        del self.tags["checkpoint"]
+        return results

@@ -1,0 +1,76 @@
+"""Copy a part of the recorded graph into a graph of its own, for the compiler.
+
+The parts are the stretches between in-place ops, the forward graph, and each backward graph.
+"""
+
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from minidynamo.tensors import FakeMode
+
+
+@dataclass(frozen=True)
+class Piece:
+    graph_module: GraphModule
+    inputs: list[Node]
+    """What to pass, and what comes back, as nodes of the recorded graph."""
+    outputs: list[Node]
+
+
+def missing_ancestors(nodes: Iterable[Node], have: Callable[[Node], bool]) -> list[Node]:
+    """The given nodes and all they depend on, short of what we have, each after its arguments."""
+    order: dict[Node, None] = {}
+    stack = [(node, False) for node in reversed(list(nodes))]
+    while stack:
+        node, arguments_done = stack.pop()
+        if arguments_done:
+            order[node] = None
+        elif node not in order and not have(node):
+            stack.append((node, True))
+            stack += [(argument, False) for argument in reversed(node.all_input_nodes)]
+    return list(order)
+
+
+def extract(
+    mode: FakeMode,
+    body: Collection[Node],
+    outputs: list[Node],
+    first_inputs: list[Node],
+    may_repeat: Callable[[Node], bool],
+) -> Piece:
+    """A graph of the nodes in `body`.
+
+    Any other node that they need is computed again, as late as possible, if `may_repeat` allows
+    it. Otherwise it becomes an input, after `first_inputs`.
+    """
+    inputs = dict.fromkeys(first_inputs)
+    order: dict[Node, None] = {}
+
+    def have(node: Node) -> bool:
+        if node not in body and not may_repeat(node):
+            inputs.setdefault(node)
+        return node in order or node in inputs
+
+    for node in (*body, *outputs):
+        order.update(dict.fromkeys(missing_ancestors([node], have)))
+
+    graph = Graph()
+    copies: dict[Node, Any] = {}
+    for node in inputs:
+        copies[node] = graph.placeholder(node.name)
+        copies[node].target = copies[node].name
+        copies[node].meta.update(val=node.meta["val"], stack_trace=node.stack_trace)
+    for node in order:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in outputs))
+    return Piece(as_module(mode, graph), list(inputs), outputs)
+
+
+def as_module(mode: FakeMode, graph: Graph) -> GraphModule:
+    graph_module = GraphModule(torch.nn.Module(), graph)
+    graph_module.meta["fake_mode"] = mode
+    return graph_module

@@ -1,0 +1,100 @@
+"""Lower a torch-level graph: record its ATen ops, compile them, and wrap the result.
+
+recording.py   run the graph on fakes (interpreter.py), and record it without mutation
+               (recorder.py, aliases.py)
+training.py    if gradients are needed: record the backward pass too (backward.py), and
+               choose what to save for it (partition.py)
+cleanup.py     remove dead and repeated nodes
+pieces.py      copy out the graphs for the compiler
+wrapper.py     write the function that calls them and rebuilds what the caller can observe
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch.fx import GraphModule, Node
+
+from minidynamo import events
+from minidynamo.events.lowering import GraphLowered, GraphNotLowered
+from minidynamo.lowering import cleanup, graphs, pieces, run_time
+from minidynamo.lowering.graphs import CannotLower
+from minidynamo.lowering.recording import Recording
+from minidynamo.lowering.wrapper import Wrapper
+from minidynamo.tensors import FakeMode
+
+Compiler = Callable[[GraphModule], Callable[..., Any]]
+
+
+def lower(
+    graph_module: GraphModule, example_inputs: Sequence[Any], compiler: Compiler
+) -> Callable[..., Any]:
+    """A function that does what the graph does, by way of ATen graphs that `compiler` compiles.
+
+    It is valid under the grad mode, autocast and inference mode that hold now, and under the
+    guards in the graph's `ShapeEnv`, to which lowering may add.
+    """
+    if "fake_mode" not in graph_module.meta:
+        return run_time.specialised_on_inputs(
+            lambda inputs: _lower(graph_module, FakeMode(), inputs, compiler), example_inputs
+        )
+    examples = [
+        node.meta["example_value"] for node in graph_module.graph.find_nodes(op="placeholder")
+    ]
+    return _lower(graph_module, graph_module.meta["fake_mode"], examples, compiler)
+
+
+def _lower(
+    graph_module: GraphModule, mode: FakeMode, examples: Any, compiler: Compiler
+) -> Callable[..., Any]:
+    try:
+        recording = Recording(graph_module, mode, examples, in_place=True)
+        if recording.has_in_place_ops and (
+            recording.differentiable or recording.may_raise_after_writing
+        ):
+            recording = Recording(graph_module, mode, examples, in_place=False)
+        wrapper = Wrapper(recording)
+        if recording.differentiable:
+            raise CannotLower("it needs gradients")
+        _compile_for_inference(recording, wrapper, compiler)
+        function = wrapper.finish()
+    except CannotLower as reason:
+        events.emit(GraphNotLowered(*reason.args))
+        return graph_module.forward
+    written = {each.position for each in recording.inputs if each.memory.is_written}
+    if not written or len(recording.inputs) == 1:
+        return function
+    layouts = {each.position: each.fake.metadata for each in recording.inputs}
+    return run_time.unless_inputs_overlap(function, graph_module.forward, layouts, written)
+
+
+def _compile_for_inference(recording: Recording, wrapper: Wrapper, compiler: Compiler) -> None:
+    """One compiled graph, or one for each stretch between in-place ops."""
+    graph, symbols = recording.builder.graph, list(recording.builder.symbols.values())
+    graph.output((*recording.results.values(), *symbols))
+    cleanup.clean(graph)
+    work = [node for node in graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
+    for number, group in itertools.groupby(work, lambda node: node.meta["piece"]):
+        body = dict.fromkeys(group)
+        if (first := next(iter(body))).meta.get("in_place"):
+            wrapper.call_in_place(first)
+            continue
+        needed_later = [node for node in body if _is_used_outside(node, body)]
+        outputs = list(
+            dict.fromkeys([*(n for n in recording.results.values() if n in body), *needed_later])
+        )
+        inputs = recording.placeholders if number == 0 else symbols
+        piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
+        events.emit(GraphLowered("aten", piece.graph_module))
+        wrapper.call_piece(compiler(piece.graph_module), piece)
+
+
+def _is_used_outside(node: Node, body: dict[Node, None]) -> bool:
+    users = list(node.users)
+    while users:
+        user = users.pop()
+        if user.op == "output" or not (user in body or graphs.is_free(user)):
+            return True
+        if user not in body:
+            users += user.users
+    return False

@@ -1,0 +1,218 @@
+"""Write down the ATen ops that run on fake tensors, as a functional graph (PyTorch: `make_fx`).
+
+The recorder sits below autocast and autograd, so casts and backward ops reach it as ordinary
+ops. An op that writes is recorded as its functional twin; `aliases.py` keeps track of the rest.
+"""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from minidynamo.lowering import aliases
+from minidynamo.lowering.aliases import Alias, Memory, Step
+from minidynamo.lowering.graphs import CannotLower, GraphBuilder, bytes_of, metadata_of
+from minidynamo.tensors import (
+    FakeMode,
+    FakeTensor,
+    Storage,
+    effects,
+    hint_of,
+    operators,
+    torch_private,
+)
+from minidynamo.tensors.operators import aten, map_values, tensors_in, values_in
+from minidynamo.tensors.view_rules import permute
+
+# Below this many bytes, copying a whole input costs less than cutting the graph to write into it.
+_BIG_INPUT = 1 << 16
+_WRITES_AT_INDICES = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_"}
+_WRITES_AT_INDICES |= {"scatter_", "scatter_add_", "scatter_reduce_"}
+# They overwrite their first argument without reading it.
+_OVERWRITES = {"copy_", "fill_", "zero_"}
+
+
+class Recorder:
+    def __init__(self, mode: FakeMode, write_in_place: bool) -> None:
+        self.mode = mode
+        self.builder = GraphBuilder(mode)
+        self.write_in_place = write_in_place
+        """Whether a small write into a big input may be left as the in-place op that it is."""
+        self.constants: dict[Node, torch.Tensor] = {}
+        self.inference_modes_of_writes: set[bool] = set()
+        self._aliases: dict[int, Alias] = {}
+
+    def add_input(self, name: str, value: Any) -> Node:
+        if not isinstance(value, FakeTensor):
+            return self.builder.placeholder(name, value)
+        node = self.builder.placeholder(name, value.metadata)
+        self._new_memory(value, node).placeholder = node
+        return node
+
+    def alias_of(self, fake: Any) -> Alias:
+        if id(fake) not in self._aliases:
+            raise CannotLower("it uses a tensor that is neither an input nor computed from one")
+        return self._aliases[id(fake)]
+
+    def read(self, value: Any) -> Any:
+        """The node that holds the current value of a tensor. Other values pass through."""
+        if isinstance(value, FakeTensor):
+            return aliases.read(self.builder, self.alias_of(value))
+        return value
+
+    def _new_memory(self, fake: FakeTensor, contents: Node) -> Memory:
+        memory = Memory(fake, contents)
+        self._aliases[id(fake)] = Alias(fake, fake.metadata, memory)
+        return memory
+
+    # What the fake mode calls
+
+    def constant(self, fake: FakeTensor, real: torch.Tensor) -> None:
+        if real.dim() == 0:
+            options = {"dtype": real.dtype, "device": real.device}
+            node = self.builder.call(aten.scalar_tensor.default, real.item(), **options)
+        else:
+            source = self.builder.placeholder("constant", fake.metadata)
+            self.constants[source] = real
+            node = self.builder.call(aten.clone.default, source)  # Each call gets its own.
+        self._new_memory(fake, node)
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        result = self.mode.run_op(op, args, kwargs)
+        if operators.changes_layout(op):
+            self._record_layout_change(op, args, kwargs)
+        elif operators.is_view(op) and op is not aten._unsafe_view.default:
+            self._record_view(op, args, kwargs, result)
+        elif written := operators.written_tensors(op, args, kwargs):
+            self._record_write(op, args, kwargs, written, result)
+        else:
+            self._record_computation(op, args, kwargs, result)
+        return result
+
+    # The kinds of op
+
+    def _record_computation(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        args, kwargs = map_values(self.read, (args, kwargs))
+        if operators.is_view(op):
+            nodes = self.builder.call(op, *args, **kwargs)
+        else:
+            nodes = self.builder.record(op, args, kwargs, map_values(self._plain_copy, result))
+        for fake, node in zip(values_in(result), values_in(nodes), strict=True):
+            if fake is not None:
+                self._new_memory(fake, node)
+
+    def _plain_copy(self, fake: FakeTensor | None) -> FakeTensor | None:
+        """A value for a node: no later write and no autograd history will change it."""
+        return None if fake is None else FakeTensor(self.mode, fake.metadata, Storage())
+
+    def _record_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        parent = self.alias_of(args[0])
+        step = Step(parent, op, args[1:], kwargs, dict(self.builder.tags), torch.is_grad_enabled())
+        for index, fake in enumerate(tensors_in(result)):
+            alias = Alias(
+                fake, fake.metadata, parent.memory, step, None if fake is result else index
+            )
+            step.results.append(alias)
+            self._aliases[id(fake)] = alias
+
+    def _record_layout_change(self, op: Any, args: Any, kwargs: Any) -> None:
+        """After `x.squeeze_()`, `x` is a view of what it was."""
+        self._record_view(operators.functional_twin(op), args, kwargs, args[0])
+
+    def _record_write(self, op: Any, args: Any, kwargs: Any, written: Any, result: Any) -> None:
+        for fake in written:
+            alias = self.alias_of(fake)
+            if (
+                fake.metadata.rank != alias.metadata.rank
+                or fake.metadata.size != alias.metadata.size
+            ):
+                self._new_memory(fake, self.builder.empty_like(fake.metadata))  # `out=` resized it.
+            if alias.memory.placeholder is not None:
+                self.inference_modes_of_writes.add(torch.is_inference_mode_enabled())
+        targets = [self.alias_of(fake) for fake in written]
+        fresh = [each for each in tensors_in(result) if not any(each is fake for fake in written)]
+        twin = self._twin_for(op, args, kwargs, targets)
+        if twin is None or self._is_small_write_into_big_input(op, targets[0]):
+            self._record_in_place(op, args, kwargs, targets, result)
+            return
+        kwargs = {
+            name: each for name, each in kwargs.items() if name not in operators.out_names(op)
+        }
+        args, kwargs = map_values(self.read, (args, kwargs))
+        if operators.name_of(op) in _OVERWRITES:
+            args = (self.builder.empty_like(targets[0].metadata.compacted()), *args[1:])
+        if op is aten.bernoulli_.float:
+            values = [self._draw_mask(targets[0], *args[1:], **kwargs)]
+        else:
+            values = [each for each in values_in(self.builder.call(twin, *args, **kwargs)) if each]
+        for fake, node in zip(fresh, values, strict=False):
+            self._new_memory(fake, node)
+        for target, node in zip(targets, values[len(fresh) :], strict=True):
+            if metadata_of(node).dtype != target.metadata.dtype:
+                node = self.builder.call(aten._to_copy.default, node, dtype=target.metadata.dtype)
+            aliases.write(self.builder, target, node)
+
+    def _twin_for(self, op: Any, args: Any, kwargs: Any, targets: list[Alias]) -> Any:
+        """The functional op that computes exactly what `op` writes, if there is one."""
+        first = targets[0].metadata
+        if op is aten.native_batch_norm.default:
+            return aten._native_batch_norm_legit_functional.default
+        if op is aten.bernoulli_.float and first.is_dense():
+            return aten.bernoulli.p
+        if effects.is_random(op, args, kwargs) and not first.is_contiguous():
+            return None  # Which element gets which number depends on the layout.
+        twin = operators.functional_twin(op)
+        if twin is not None and operators.out_names(op) and torch.Tag.pointwise not in twin.tags:
+            # `sum(x, out=y)` adds up in the dtype of `y`.
+            return twin if all(x.dtype == first.dtype for x in tensors_in(args)) else None
+        return twin
+
+    def _draw_mask(self, target: Alias, probability: Any = 0.5, generator: None = None) -> Node:
+        """Dropout's mask, as booleans: a quarter of the bytes to keep for the backward pass."""
+        x = target.metadata
+        if x.is_contiguous() or not _draws_in_memory_order(x.device):
+            template = self.builder.empty_like(replace(x, dtype=torch.bool))
+            return self.builder.call(aten.bernoulli.p, template, probability)
+        order = x.order()[::-1]
+        template = self.builder.empty_like(replace(permute(x, order), dtype=torch.bool))
+        mask = self.builder.call(aten.bernoulli.p, template, probability)
+        return self.builder.call(
+            aten.permute.default, mask, [order.index(d) for d in range(x.rank)]
+        )
+
+    def _is_small_write_into_big_input(self, op: Any, target: Alias) -> bool:
+        memory = target.memory
+        if not self.write_in_place or memory.contents is not memory.placeholder:
+            return False
+        is_part = 2 * hint_of(target.metadata.numel) <= hint_of(memory.root.numel())
+        is_big = bytes_of(memory.contents) >= _BIG_INPUT or memory.root.metadata.is_symbolic
+        return is_big and (is_part or operators.name_of(op) in _WRITES_AT_INDICES)
+
+    def _record_in_place(self, op: Any, args: Any, kwargs: Any, targets: Any, result: Any) -> None:
+        """Keep the op as it is. It will run by itself, between two compiled pieces of the graph."""
+        for target in targets:
+            target.memory.is_written = True
+            target.memory.contents.meta["holds_result"] = True
+        args, kwargs = map_values(self.read, (args, kwargs))
+        self.builder.tags["piece"] += 1
+        self.builder.tags["in_place"] = True
+        nodes = self.builder.record(op, args, kwargs, map_values(self._plain_copy, result))
+        del self.builder.tags["in_place"]
+        self.builder.tags["piece"] += 1
+        for fake, node in zip(values_in(result), values_in(nodes), strict=True):
+            if fake is not None and id(fake) not in self._aliases:
+                self._new_memory(fake, node)
+
+
+@functools.cache
+def _draws_in_memory_order(device: torch.device) -> bool:
+    """Whether `bernoulli_` fills a transposed tensor along its memory. Builds of torch differ."""
+
+    def draw(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.bernoulli_(0.5, generator=torch.Generator(device).manual_seed(0))
+
+    with torch_private.without_dispatch_to_python():
+        plain, other = (torch.empty(8, 8, device=device) for _ in range(2))
+        return torch.equal(draw(plain), draw(other.t()).t())

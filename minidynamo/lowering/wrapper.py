@@ -1,0 +1,142 @@
+"""Write the function that stands in for the torch-level graph.
+
+Compiled graphs are functional and return plain new tensors. All else that the caller can observe
+happens in this function, with real ops: the in-place ops between pieces, the views that are
+returned, and the autograd history. Views made here alias and differentiate as eager's do.
+"""
+
+import functools
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from minidynamo.lowering import graphs, pieces, run_time
+from minidynamo.lowering.aliases import Alias, Memory, Step
+from minidynamo.lowering.recording import Recording
+from minidynamo.tensors import FakeTensor, expression_of, torch_private
+from minidynamo.tensors.numbers import SYMBOLIC
+from minidynamo.tensors.operators import map_values
+
+
+class Wrapper:
+    def __init__(self, recording: Recording) -> None:
+        self.recording = recording
+        self.graph = Graph()
+        self.objects = types.SimpleNamespace()
+        """What the function calls and reads, as attributes of its `self`."""
+        self.inputs = [self.graph.placeholder(node.name) for node in recording.placeholders]
+        self.values: dict[Node, Node] = dict(zip(recording.placeholders, self.inputs, strict=True))
+        """The node here for each node of the recorded graph."""
+        self.roots: dict[Memory, Node] = {}
+        """The tensor that the caller knows each memory by."""
+        self._steps: dict[Step, Node] = {}
+        self._pieces: list[tuple[Node, Callable[..., Any], pieces.Piece]] = []
+        for each in recording.inputs:
+            self.roots[each.memory] = self.inputs[each.position]
+            if each.is_written_unnoticed:
+                data = self.graph.call_function(getattr, (self.inputs[each.position], "data"))
+                self.values[each.placeholder] = data
+        for node, constant in recording.recorder.constants.items():
+            self.values[node] = self.graph.create_node("get_attr", self._keep(node.name, constant))
+
+    def _keep(self, name: str, value: Any) -> str:
+        name = f"{name}_{len(vars(self.objects))}"
+        setattr(self.objects, name, value)
+        return name
+
+    def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+        return self.graph.create_node("call_module", self._keep(name, function), args, kwargs)
+
+    def item(self, sequence: Node, index: int) -> Node:
+        return self.graph.call_function(operator.getitem, (sequence, index))
+
+    def value(self, node: Any) -> Any:
+        """A recorded value. Views and numbers are computed here, from what the pieces returned."""
+        if isinstance(node, SYMBOLIC):
+            symbols, names = self.recording.builder.symbols, self.recording.mode.shape_env.symbols
+            return expression_of(node).evaluate(
+                lambda name: self.value(symbols[names[name]]),
+                lambda function, *operands: self.graph.call_function(function, operands),
+            )
+        if not isinstance(node, Node):
+            return node
+        for missing in pieces.missing_ancestors([node], self.values.__contains__):
+            if missing.target is torch.ops.aten.sym_size.int:  # The method is five times as fast.
+                tensor, dim = missing.args
+                self.values[missing] = self.graph.call_method("size", (self.values[tensor], dim))
+            else:
+                self.values[missing] = self.graph.node_copy(missing, self.values.__getitem__)
+        return self.values[node]
+
+    def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
+        compiled = self._below_autograd(compiled)
+        results = self.call("compiled", compiled, *map(self.value, piece.inputs))
+        self._pieces.append((results, compiled, piece))
+        for index, node in enumerate(piece.outputs):
+            self.values[node] = self.item(results, index)
+            if graphs.is_view(node):  # Its memory is new, and so autograd must not see a view.
+                self.values[node] = self.graph.call_method("detach", (self.values[node],))
+
+    def call_in_place(self, node: Node) -> None:
+        op: Any = node.target
+        args, kwargs = map_values(self.value, (node.args, node.kwargs))
+        self.values[node] = self.call(node.name, self._below_autograd(op), *args, **kwargs)
+
+    def _below_autograd(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Casts and derivatives are in the graph already, so autocast and autograd must be off."""
+        recording = self.recording
+        if torch_private.is_any_autocast_enabled():
+            function = run_time.inside(torch_private.without_autocast, function)
+        if recording.inference_mode != torch.is_inference_mode_enabled():
+            mode = functools.partial(torch_private.InferenceMode, recording.inference_mode)
+            return run_time.inside(mode, run_time.inside(torch.no_grad, function))
+        # When nothing requires grad, grad mode makes no difference.
+        if torch.is_grad_enabled() and any(each.required_grad for each in recording.inputs):
+            return run_time.without_grad(function)
+        return function
+
+    def tensor(self, alias: Alias) -> Node:
+        """The tensor that the caller gets for an alias: its root, or a real view of that."""
+        memory = alias.memory
+        node = self.roots.get(memory) or self.value(self.recording.results[memory])
+        for view in alias.lineage()[1:]:
+            step = view.step
+            assert step is not None
+            if step not in self._steps:
+                op = step.op
+                if step.grad_enabled != torch.is_grad_enabled():
+                    op = run_time.inside(
+                        torch.enable_grad if step.grad_enabled else torch.no_grad, op
+                    )
+                args, kwargs = map_values(self.value, (step.args, step.kwargs))
+                self._steps[step] = self.call(
+                    step.op.overloadpacket.__name__, op, node, *args, **kwargs
+                )
+            node = (
+                self._steps[step]
+                if view.index is None
+                else self.item(self._steps[step], view.index)
+            )
+        return node
+
+    def finish(self) -> Callable[..., Any]:
+        def output(value: Any) -> Any:
+            if isinstance(value, FakeTensor):
+                return self.tensor(self.recording.recorder.alias_of(value))
+            return self.value(value)
+
+        outputs = map_values(output, self.recording.outputs)
+        if len(self._pieces) == 1:
+            call, compiled, piece = self._pieces[0]
+            nothing_else = len(self.graph.nodes) == len(self.inputs) + 1 + len(piece.outputs)
+            if nothing_else and list(call.args) == self.inputs and outputs == tuple(call.users):
+                return compiled
+        self.graph.output(outputs)
+        code = self.graph.python_code("self")
+        namespace = dict(code.globals)
+        exec(compile(code.src, "<minidynamo wrapper>", "exec"), namespace)
+        return types.MethodType(namespace["forward"], self.objects)
