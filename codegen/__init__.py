@@ -1,1 +1,17 @@
-"""Code generation: from an ATen graph to fused kernels."""
+"""From an ATen graph to fused kernels in NumPy, C or Triton: our counterpart of Inductor.
+
+`compiler.py` is the driver. In the order in which it uses them:
+
+    translation.py   each op becomes a lazy value (values.py) by a rule of decompositions/
+    scheduler.py     chooses which values get memory, and orders kernels and calls to ATen
+    nests.py         one value becomes a nest of loops (loops.py) over primitives (ops.py)
+    fusion.py        two nests become one
+    cost.py          under "auto", hands back to ATen what NumPy would make slower
+    memory.py        lets results overwrite what is no longer needed
+    targets/         print each kernel
+    wrapper.py       prints the function that calls them, with the help of support/
+"""
+
+from minidynamo.codegen.compiler import TARGETS, check_available, compile_graph
+
+__all__ = ["TARGETS", "check_available", "compile_graph"]

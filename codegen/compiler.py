@@ -1,0 +1,125 @@
+"""The driver: from an ATen graph to a function that runs it (Inductor: `compile_fx.py`)."""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from minidynamo.codegen import cost, report
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.memory import MemoryPlan
+from minidynamo.codegen.ops import OPS
+from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.source import Names, run_module
+from minidynamo.codegen.support import arrays
+from minidynamo.codegen.targets import PRINTERS
+from minidynamo.codegen.translation import Translation, fakes_of
+from minidynamo.codegen.values import Value
+from minidynamo.codegen.wrapper import Wrapper, symbol_sources
+from torch import fx
+
+from minidynamo.errors import BackendUnavailableError, FallbackWarning
+from minidynamo.events import emit
+from minidynamo.events.kernels import WrapperGenerated
+from minidynamo.tensors.operators import name_of
+
+TARGETS = ("auto", "numpy", "c", "triton")
+
+_HEADER = """\
+import math
+
+import torch
+from minidynamo.codegen.support.buffers import allocate, mark_written, with_strides
+from minidynamo.codegen.support.checks import check_classes, check_divisor
+
+aten = torch.ops.aten
+"""
+
+# What generated code uses itself, in any language, so that no variable may have the name.
+_RESERVED = {
+    *_HEADER.replace(",", " ").split(),
+    *arrays.__all__,
+    *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
+    *("call", "np", "run_tiles", "tile", "finish", "library", "threads", "chunk", "chunks"),
+    *("tl", "triton", "libdevice", "launch", "negate", "lane", "lanes", "block", "start"),
+}
+
+
+def check_available(target: str) -> None:
+    """Raise `BackendUnavailableError`, with a remedy, if a target cannot work on this machine."""
+    if target not in TARGETS:
+        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}")
+    if target != "auto":
+        PRINTERS[target].check_available()
+
+
+def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[Any, ...]]:
+    """Fuse an ATen graph into kernels, and return the function that calls them."""
+    check_available(target)
+    languages = _languages(module.graph, target)
+    schedule = _schedule(module.graph, languages, weighs_costs=target == "auto")
+    plan = MemoryPlan(schedule)
+
+    signatures: dict[Kernel, Signature] = {}
+    printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
+    for step in plan.steps:
+        if isinstance(step, Kernel):
+            moved = {plan.homes[new]: new for new in step.buffers("store") if new in plan.homes}
+            kernel, language = step.with_buffers(moved), languages[step.device.type]
+            signature = Signature.of(kernel, _name(kernel, len(signatures)))
+            source = PRINTERS[language].print_kernel(kernel, signature)
+            signatures[step] = signature
+            printed.setdefault(language, []).append((kernel, signature, source))
+            emit(report.kernel_event(kernel, signature.name, language, source, schedule))
+
+    wrapper = Wrapper(module, plan, signatures)
+    definitions = [PRINTERS[language].print_definitions(each) for language, each in printed.items()]
+    source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
+    names = tuple(signature.name for signature in signatures.values())
+    emit(WrapperGenerated(source, names, report.unfused(schedule.translation)))
+    return run_module(source, wrapper.constants)["call"]
+
+
+def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
+    """The language of the kernels for each type of device that gets any."""
+    if target != "auto":
+        return dict.fromkeys(PRINTERS[target].DEVICES, target)
+    if any(fake.device.type == "cuda" for fake in fakes_of(graph.nodes)) and _has_triton():
+        return {"cpu": "numpy", "cuda": "triton"}
+    return {"cpu": "numpy"}
+
+
+@functools.cache
+def _has_triton() -> bool:
+    try:
+        check_available("triton")
+    except BackendUnavailableError as error:
+        warnings.warn(f"CUDA graphs run unfused: {error}", FallbackWarning, stacklevel=2)
+        return False
+    return True
+
+
+def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
+    """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
+    losers: dict[fx.Node, str] = {}
+    symbols = {name for name, _, _ in symbol_sources(graph)}
+
+    def veto(node: fx.Node, results: list[Value]) -> str | None:
+        if not weighs_costs or fakes_of([node])[0].device.type != "cpu":
+            return None
+        return losers.get(node) or cost.veto(node, results)
+
+    while True:
+        translation = Translation(graph, veto, devices=languages.keys())
+        schedule = Schedule(graph, translation, Names(_RESERVED | symbols))
+        kernels = [s for s in schedule.steps if isinstance(s, Kernel) and s.device.type == "cpu"]
+        found = cost.unprofitable(kernels, translation.decomposed) if weighs_costs else {}
+        if not found:
+            return schedule
+        losers |= found
+
+
+def _name(kernel: Kernel, number: int) -> str:
+    ops = dict.fromkeys(name_of(node.target).strip("_") for node in sorted(kernel.origins))
+    return "_".join(["fused", *list(ops)[:4], str(number)])

@@ -1,0 +1,193 @@
+"""The cost model of the "auto" target: is a NumPy kernel faster than the ops that it replaces?
+
+A NumPy kernel still makes one pass for each primitive, though over a tile that stays in the
+cache, while one ATen op such as `layer_norm` is many primitives in a single vectorized loop. So
+fusion wins by saving trips to memory, and loses on small tensors and on big ops. All times are
+in nanoseconds, and rough: they were fitted on one machine, and only their ratios matter.
+"""
+
+import math
+from collections.abc import Iterable
+
+import torch
+from minidynamo.codegen import values
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.ops import FOLDS, HALVES, OPS
+from minidynamo.codegen.sizes import hint, product, shape_of, strides_of
+from minidynamo.codegen.support.tiles import TILE
+from minidynamo.codegen.translation import fakes_of
+from torch import fx
+
+from minidynamo.tensors.operators import name_of
+
+SMALL = 2**15
+"""Below this many elements, starting a kernel takes longer than it can save."""
+
+MARGIN = 0.95
+"""A kernel is kept if it is expected to take less than this share of ATen's time."""
+
+_ATEN_CALL, _KERNEL_CALL, _NUMPY_CALL = 4_000, 30_000, 1_500
+_FOLD = 0.25
+
+# Per element, for the ops whose ATen kernels are slower than their primitives suggest.
+_SLOW_IN_ATEN = {
+    **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 4.0),
+    **dict.fromkeys(["where", "masked_fill"], 1.5),
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf"], 0.5),
+    **dict.fromkeys(["argmax", "argmin", "any", "all", "tril", "triu"], 1.0),
+    **dict.fromkeys(["binary_cross_entropy_with_logits", "logsumexp"], 0.8),
+    **dict.fromkeys(["mse_loss", "smooth_l1_loss", "huber_loss"], 0.2),
+}
+
+
+def _memory_time(size: int, is_fresh: bool = False) -> float:
+    """Moving a tensor of `size` bytes, on top of what the cache would take. The largest come
+    straight from the operating system, which has to clear each page on its first use."""
+    rate = 0.0 if size < 2**21 else 0.015 if size < 2**23 else 0.04
+    return size * (rate + 0.08 * (is_fresh and size >= 2**25))
+
+
+def _bytes(fake: torch.Tensor) -> int:
+    sizes = [n for n, stride in zip(shape_of(fake), strides_of(fake), strict=True) if stride != 0]
+    return math.prod(map(hint, sizes)) * fake.dtype.itemsize
+
+
+def _elements(node: fx.Node) -> int:
+    fakes = fakes_of([node, *node.all_input_nodes])
+    return max(math.prod(map(hint, shape_of(fake))) for fake in fakes)
+
+
+def _primitives(results: Iterable[values.Value]) -> list[tuple[str, int, torch.dtype]]:
+    """The op, number of elements and dtype of each primitive in one decomposition."""
+    found, pending = [], list(results)
+    seen = set(pending)
+    while pending:
+        value = pending.pop()
+        if isinstance(value, values.Tensor) and value.node is not None:
+            continue
+        if isinstance(value, values.Pointwise | values.Reduction):
+            widest = value if isinstance(value, values.Pointwise) else value.inputs[0]
+            found.append((value.op, hint(product(map(hint, widest.shape))), value.inputs[-1].dtype))
+        pending += [operand for operand in dict.fromkeys(value.operands) if operand not in seen]
+        seen.update(value.operands)
+    return found
+
+
+def _numpy_rate(op: str, dtype: torch.dtype) -> float:
+    if op in OPS or op in FOLDS:
+        return (OPS[op].numpy_cost if op in OPS else _FOLD) * dtype.itemsize / 4
+    return 0.3 if op == "cast" else 0.0
+
+
+def _numpy_threads(elements: int) -> float:
+    """Threads wait for each other at the GIL, so that many are little better than a few."""
+    threads = min(torch.get_num_threads(), max(elements // TILE, 1))
+    return threads / (1 + 0.2 * (threads - 1))
+
+
+def aten_time(node: fx.Node, results: Iterable[values.Value | None]) -> float:
+    work = _SLOW_IN_ATEN.get(name_of(node.target), 0) * _elements(node)
+    if node.kwargs.get("approximate") == "tanh":  # ATen computes a tanh where we use an exp.
+        work += (OPS["tanh"].aten_cost - OPS["exp"].aten_cost + 0.4) * _elements(node)
+    for op, elements, dtype in _primitives(result for result in results if result is not None):
+        rate = OPS[op].aten_cost if op in OPS else 0.06
+        work += rate * elements * (2 if dtype.itemsize == 8 else 1)
+    read = [_bytes(fake) for fake in fakes_of(node.all_input_nodes)]
+    written = [_bytes(fake) for fake in fakes_of([node])]
+    work += 0.02 * sum(read + written)
+    memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
+    threads = min(torch.get_num_threads(), max(_elements(node) // 2**15, 1))
+    return _ATEN_CALL + work / threads + memory
+
+
+def numpy_time(kernel: Kernel) -> float:
+    work, calls = 0.0, 0
+    for number, statement in enumerate(kernel.body):
+        if not statement.operands and statement.op != "position":
+            continue
+        operands = [kernel.body[operand] for operand in statement.operands]
+        axes = kernel.axes[number].union(*(kernel.axes[n] for n in statement.operands))
+        if statement.op == "store":
+            is_free = operands[0].operands and kernel.axes[statement.operands[0]] == axes
+            rate = 0.0 if is_free else 0.15
+        elif statement.op == "position":
+            rate = 0.5
+        else:
+            rate = _numpy_rate(statement.op, operands[-1].dtype)
+        if any(each.dtype in HALVES for each in [statement, *operands]) and statement.op == "cast":
+            calls += 4
+        calls += rate > 0
+        work += rate * kernel.elements(axes) + _short_row_time(kernel, number, axes)
+    accesses = [(each.op, each.detail) for each in kernel.body if each.op in ("load", "store")]
+    memory = sum(
+        _memory_time(
+            kernel.elements(access.index.axes) * access.buffer.dtype.itemsize, op == "store"
+        )
+        for op, access in accesses
+    )
+    calls *= math.ceil(kernel.elements() / TILE)
+    time = work / _numpy_threads(kernel.elements()) + calls * _NUMPY_CALL / 2 + memory
+    return time + _KERNEL_CALL * (1 + kernel.is_split)
+
+
+def _short_row_time(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
+    """NumPy restarts its inner loop on each row of an operand that is broadcast or has gaps."""
+    statement, inner = kernel.body[number], len(kernel.sizes) - 1
+    if inner < 0 or inner not in axes:
+        return 0.0
+    rows, elements = kernel.elements(axes - {inner}), kernel.elements(axes)
+    if statement.op in FOLDS:
+        return 25.0 * rows
+    time = 0.0
+    for each in (number, *statement.operands):
+        if kernel.body[each].op in ("load", "store"):
+            index = kernel.body[each].detail.index
+            if abs(hint(index.step(inner))) > 1:
+                time += 0.5 * elements
+                continue
+            has_gaps = inner > 0 and index.step(inner - 1) not in (0, kernel.sizes[inner])
+        else:
+            has_gaps = False
+        if has_gaps or kernel.axes[each] not in (axes, frozenset()):
+            time += 5.0 * rows + 0.12 * elements
+    return time
+
+
+def veto(node: fx.Node, results: list[values.Value]) -> str | None:
+    """A reason to leave one op to ATen, whatever it could be fused with."""
+    elements = _elements(node)
+    if elements < SMALL and not _is_beside_large_ops(node):
+        return "its tensors are too small for a NumPy kernel to pay"
+    work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
+    if elements >= SMALL and work / _numpy_threads(elements) > 2 * aten_time(node, results):
+        return "ATen's kernel for it is much faster than NumPy's passes"
+    return None
+
+
+def _is_beside_large_ops(node: fx.Node, steps: int = 6) -> bool:
+    """Whether a small op may work on the result of a reduction, as in `rsqrt(mean + eps)`."""
+    producers = [each for each in node.all_input_nodes if each.op == "call_function"]
+    return steps > 0 and any(
+        _elements(each) >= SMALL or _is_beside_large_ops(each, steps - 1)
+        for each in producers[:2]
+        if fakes_of([each])
+    )
+
+
+def unprofitable(kernels: list[Kernel], decomposed: dict[fx.Node, list]) -> dict[fx.Node, str]:
+    """The ops that ATen should run after all. Kernels that share an op stand or fall together."""
+    groups: dict[fx.Node, tuple[set[fx.Node], list[Kernel]]] = {}
+    for kernel in kernels:
+        nodes, members = set(kernel.origins), [kernel]
+        for shared in {id(groups[n]): groups[n] for n in kernel.origins if n in groups}.values():
+            nodes |= shared[0]
+            members += shared[1]
+        groups.update(dict.fromkeys(nodes, (nodes, members)))
+    losers: dict[fx.Node, str] = {}
+    for nodes, members in {id(group): group for group in groups.values()}.values():
+        ours = math.fsum(map(numpy_time, members))
+        theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
+        if ours > MARGIN * theirs:
+            reason = f"a NumPy kernel would take about {ours / theirs:.1f} times as long as ATen"
+            losers.update(dict.fromkeys(nodes, reason))
+    return losers

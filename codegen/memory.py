@@ -1,0 +1,189 @@
+"""Decide where each result is written (Inductor: `reinplace.py`, and buffer reuse).
+
+The graph is functional: every op has a fresh result, and a write to an input is a `copy_` at the
+end. A result may instead *move into* memory whose old contents are no longer needed:
+
+- into the input that it was going to be copied to, which removes the `copy_`;
+- into a temporary that is read for the last time by the very step that makes it.
+
+The second is faster than even a reused buffer, because the memory is in the cache already.
+"""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
+from minidynamo.codegen.decompositions import RULES
+from minidynamo.codegen.loops import Buffer, Kernel
+from minidynamo.codegen.scheduler import Call, Schedule, Step
+from minidynamo.codegen.sizes import product
+from minidynamo.codegen.translation import base_of, fakes_of, is_view, op_of
+from minidynamo.codegen.values import Tensor, View
+from torch import fx
+
+from minidynamo.tensors import storage_of
+from minidynamo.tensors.effects import effects_of
+
+aten = torch.ops.aten
+
+_FRESH = PRODUCTS | {aten.convolution.default, aten.embedding.default}
+"""Besides the ops that have a decomposition, those known to return memory that nobody shares."""
+
+
+class MemoryPlan:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.homes: dict[Buffer, Buffer] = {}
+        """For a buffer that gets no memory of its own, the one whose memory it moves into."""
+        self.inputs: set[Buffer] = set()
+        self._nodes = {
+            buffer: value.node
+            for value, buffer in schedule.realized.items()
+            if isinstance(value, Tensor) and value.node is not None
+        }
+        self._writers: dict[Buffer, list[int]] = defaultdict(list)
+        self._readers: dict[Any, list[int]] = defaultdict(list)
+        self._last_that_may_raise = -1
+        for place, step in enumerate(schedule.steps):
+            self._record(place, step)
+        removed = {place for place in range(len(schedule.steps)) if self._write_directly(place)}
+        for place, step in enumerate(schedule.steps):
+            for buffer in self.results_of(step):
+                self._move_into_temporary(buffer, place)
+        self.steps = [step for place, step in enumerate(schedule.steps) if place not in removed]
+
+    def results_of(self, step: Step) -> list[Buffer]:
+        if isinstance(step, Kernel):
+            return step.buffers("store")
+        buffer = None if step.check or is_view(step.node) else self.schedule.buffer_of(step.node)
+        return [buffer] if buffer else []
+
+    def _storage(self, buffer: Buffer) -> object:
+        """Buffers share a storage when ATen made one a view of the other, as `view(dtype)` does."""
+        return storage_of(self._nodes[buffer].meta["val"]) if buffer in self._nodes else buffer
+
+    def _record(self, place: int, step: Step) -> None:
+        for buffer in self.results_of(step):
+            self._writers[buffer].append(place)
+        if isinstance(step, Kernel):
+            storages = {self._storage(buffer) for buffer in step.buffers("load")}
+        else:
+            storages = set() if is_view(step.node) else set(map(storage_of, fakes_of(step.inputs)))
+            if step.check or _may_raise(step.node):
+                self._last_that_may_raise = place
+        for storage in storages:
+            self._readers[storage].append(place)
+
+    def _write_directly(self, place: int) -> bool:
+        """Whether the step is a `copy_` to an input, whose value can be computed right there."""
+        step, values = self.schedule.steps[place], self.schedule.translation.values
+        if not isinstance(step, Call) or step.node.target is not aten.copy_.default:
+            return False
+        destination: Any = step.node.args[0]
+        source: Any = step.node.args[1]
+        if destination.op != "placeholder" or not isinstance(source, fx.Node) or step.node.users:
+            return False
+        home, buffer = self.schedule.buffer_of(destination), self.schedule.buffer_of(source)
+        if home is None or buffer is None or buffer in self.homes or not self._is_own(buffer):
+            return False
+        if not _covers(values[source], buffer) or not _same_layout(values[source], home):
+            return False
+        end = len(self.schedule.steps) - 1
+        first, *others = self._writers[buffer]
+        readers = [each for each in self._readers[self._storage(home)] if each not in (place, end)]
+        if (
+            others
+            or first <= self._last_that_may_raise
+            or max(readers, default=-1) > first
+            or end in self._readers[self._storage(buffer)]
+            or not self._can_overwrite(first, home, buffer)
+        ):
+            return False
+        self.homes[buffer] = home
+        self.inputs.add(buffer)
+        return True
+
+    def _move_into_temporary(self, buffer: Buffer, place: int) -> None:
+        if buffer in self.homes or len(self._writers[buffer]) > 1:
+            return
+        step = self.schedule.steps[place]
+        taken = {self.homes.get(result) for result in self.results_of(step)}
+        for old in self.schedule.reads(step):
+            if (
+                self._is_own(old)
+                and old not in self.inputs
+                and old not in taken
+                and self._readers[self._storage(old)][-1:] == [place]
+                and (old.dtype, old.device) == (buffer.dtype, buffer.device)
+                and product(old.shape) == product(buffer.shape)
+                and self._can_overwrite(place, old, buffer)
+            ):
+                self.homes[buffer] = old
+                return
+
+    def _is_own(self, buffer: Buffer) -> bool:
+        """Whether a buffer is dense memory that this graph allocated."""
+        node = self._nodes.get(buffer)
+        made_by_us = node is None or op_of(node).target in RULES or op_of(node).target in _FRESH
+        return made_by_us and bool(self._writers[buffer]) and _is_dense(buffer)
+
+    def _can_overwrite(self, place: int, old: Buffer, new: Buffer) -> bool:
+        """Whether a step reads each element of `old` only where it then writes that of `new`."""
+        step, storage = self.schedule.steps[place], self._storage(old)
+        if isinstance(step, Kernel):
+            loads = [
+                each for each in step.accesses("load") if self._storage(each.buffer) is storage
+            ]
+            stores = [each.index for each in step.accesses("store") if each.buffer is new]
+            return all(
+                each.buffer is old
+                and [each.index] == stores
+                and len(each.index.axes) == len(step.sizes)
+                for each in loads
+            )
+        node, values = step.node, self.schedule.translation.values
+        if node.target not in ELEMENTWISE | {aten.copy.default} and not (
+            node.target in IN_PLACE and self.schedule.buffer_of(step.inputs[0]) is old
+        ):
+            return False
+        # Giving `old` another shape must not change it as an argument of this very call.
+        return all(
+            self.schedule.buffer_of(each) is old
+            and _covers(values[each], old)
+            and _same_layout(values[each], new)
+            for each in step.inputs
+            if each in values and storage_of(base_of(each).meta["val"]) is storage
+        )
+
+
+def _may_raise(node: fx.Node) -> bool:
+    if node.op != "call_function" or is_view(node) or node is not op_of(node):
+        return False
+    if not hasattr(node.target, "namespace"):
+        return True
+    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
+    return node.target is not aten.copy_.default and effects_of(node.target, args, kwargs).may_raise
+
+
+def _is_dense(layout: Any) -> bool:
+    """Whether the elements fill a stretch of memory, with no gap and no overlap."""
+    pending = [pair for pair in zip(layout.strides, layout.shape, strict=True) if pair[1] != 1]
+    extent: Any = 1
+    while pending:
+        found = next((pair for pair in pending if pair[0] == extent), None)
+        if found is None:
+            return False
+        pending.remove(found)
+        extent *= found[1]
+    return True
+
+
+def _covers(value: Any, buffer: Buffer) -> bool:
+    """Whether a buffer, or a view of it, holds each of its elements once."""
+    starts_alike = not isinstance(value, View) or value.offset == 0
+    return starts_alike and _is_dense(value) and product(value.shape) == product(buffer.shape)
+
+
+def _same_layout(left: Any, right: Any) -> bool:
+    return (left.shape, left.strides, left.dtype) == (right.shape, right.strides, right.dtype)

@@ -1,0 +1,54 @@
+"""Describe kernels for the record of events: what each fused, and why it stopped there."""
+
+import operator
+from collections.abc import Iterator
+
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.translation import Translation, base_of, is_number, op_of, readers_of
+from torch import fx
+
+from minidynamo.events.kernels import KernelGenerated, Refusal
+
+_APART = "other steps have to run between the two"
+
+
+def kernel_event(
+    kernel: Kernel, name: str, target: str, source: str, schedule: Schedule
+) -> KernelGenerated:
+    nodes = sorted(kernel.origins)
+    return KernelGenerated(
+        name=name,
+        target=target,
+        source=source,
+        ops=tuple(str(node.target) for node in nodes),
+        nodes=tuple(node.name for node in nodes),
+        refusals=tuple(dict.fromkeys(_refusals(nodes, schedule))),
+        bytes_read=kernel.bytes_moved("load"),
+        bytes_written=kernel.bytes_moved("store"),
+        loops=str(kernel),
+    )
+
+
+def unfused(translation: Translation) -> tuple[Refusal, ...]:
+    return tuple(_refusal(node, reason) for node, reason in translation.unfused.items())
+
+
+def _refusal(node: fx.Node, reason: str) -> Refusal:
+    return Refusal(node.name, str(node.target), reason)
+
+
+def _refusals(nodes: list[fx.Node], schedule: Schedule) -> Iterator[Refusal]:
+    inside, left = set(nodes), schedule.translation.unfused
+    for node in nodes:
+        producers = [op_of(base_of(each)) for each in node.all_input_nodes if not is_number(each)]
+        edges = [(each, each) for each in producers] + [(each, node) for each in readers_of(node)]
+        for neighbour, producer in edges:
+            if neighbour in inside or neighbour.op != "call_function":
+                continue
+            if (
+                neighbour.target is not operator.getitem
+                and str(neighbour.target) != "aten.copy_.default"
+            ):
+                reason = left.get(neighbour) or schedule.boundaries.get(producer, _APART)
+                yield _refusal(neighbour, reason)

@@ -1,0 +1,120 @@
+"""Writing source code: names, indented lines, the user's lines as comments, and running it."""
+
+import builtins
+import contextlib
+import hashlib
+import keyword
+import linecache
+import os
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import fx
+
+
+class Names:
+    """Gives out identifiers that clash with nothing in Python, in C, or in a kernel."""
+
+    _LOCAL = re.compile(r"([vtinp]\d+(_\w+)?|_.*|[A-Z_\d]+|.*_t)")
+    _C_WORDS = (
+        "asm auto case char const default do double enum extern goto inline linux long register "
+        "restrict short signed sizeof static struct switch typedef typeof union unix unsigned "
+        "void volatile true false"
+    )
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._taken = {*reserved, *keyword.kwlist, *dir(builtins), *self._C_WORDS.split()}
+        self._counts: Counter[str] = Counter()
+        self._nodes: dict[fx.Node, str] = {}
+
+    def of(self, node: fx.Node) -> str:
+        if node not in self._nodes:
+            name = re.sub(r"[^A-Za-z0-9_]", "_", node.name).lstrip("_") or "value"
+            name = f"x_{name}x" if self._LOCAL.fullmatch(name) or name[0].isdigit() else name
+            while name in self._taken:
+                name += "_"
+            self._taken.add(name)
+            self._nodes[node] = name
+        return self._nodes[node]
+
+    def fresh(self, stem: str) -> str:
+        while (name := f"{stem}{self._counts[stem]}") in self._taken:
+            self._counts[stem] += 1
+        self._taken.add(name)
+        return name
+
+
+class Writer:
+    def __init__(self, comment: str = "#") -> None:
+        self.lines: list[str] = []
+        self._comment, self._depth, self._last_note = comment, 0, ""
+
+    def __call__(self, line: str = "") -> None:
+        self.lines.append("    " * self._depth + line if line else "")
+
+    @contextlib.contextmanager
+    def indented(self) -> Iterator[None]:
+        self._depth += 1
+        yield
+        self._depth -= 1
+
+    @contextlib.contextmanager
+    def block(self, opening: str, closing: str | None = None) -> Iterator[None]:
+        self(opening)
+        with self.indented():
+            yield
+        if closing is not None:
+            self(closing)
+
+    def listing(self, opening: str, items: list[str], closing: str) -> None:
+        """On one line if it fits, and otherwise an item to a line."""
+        line = opening + ", ".join(items) + closing
+        if 4 * self._depth + len(line) <= 100:
+            self(line)
+            return
+        with self.block(opening, closing):
+            for place, item in enumerate(items, 1):
+                self(item + "," * (self._comment == "#" or place < len(items)))
+
+    def note(self, node: fx.Node | None) -> None:
+        """Quote the user's line that caused a node, unless it was the last one quoted."""
+        text = user_line(node) if node is not None else ""
+        if text and text != self._last_note:
+            self(f"{self._comment} {text}")
+            self._last_note = text
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines) + "\n"
+
+
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*(?:\n    (?! *File ")(.*))?', re.MULTILINE)
+_TORCH = f"{os.sep}torch{os.sep}"
+
+
+def user_line(node: fx.Node) -> str:
+    """`model.py:12: y = x * 2`, from the innermost frame that is not torch's."""
+    frames = _FRAME.findall(node.stack_trace or "")
+    if not frames:
+        return ""
+    path, line, code = next((each for each in frames[::-1] if _TORCH not in each[0]), frames[-1])
+    text = f"{os.path.basename(path)}:{line}" + (f": {code.strip()[:160]}" if code else "")
+    # Nothing in it may end the comment, or in C continue it on the next line.
+    text = "".join(character if character.isprintable() else " " for character in text)
+    return re.sub(r"(\\|\?\?/| )+$", "", text)
+
+
+def tuple_of(items: Iterable[object]) -> str:
+    spelled = [str(item) for item in items]
+    return f"({', '.join(spelled)}{',' * (len(spelled) == 1)})"
+
+
+def run_module(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """Execute generated source so that tracebacks, debuggers and Triton can read it."""
+    digest = hashlib.sha256(source.encode()).hexdigest()[:12]
+    filename = f"<minidynamo generated {digest}>"
+    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
+    namespace["__name__"] = f"minidynamo.generated_{digest}"
+    exec(compile(source, filename, "exec"), namespace)
+    return namespace

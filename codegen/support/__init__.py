@@ -1,0 +1,1 @@
+"""What generated code calls while it runs. Nothing here knows about graphs or the loop IR."""

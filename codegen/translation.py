@@ -1,0 +1,145 @@
+"""Give each node of an ATen graph a lazy value, or the reason why ATen has to run it.
+
+Inductor's counterpart is `GraphLowering`.
+"""
+
+import operator
+from collections.abc import Callable, Container, Iterator
+from typing import Any
+
+import torch
+from minidynamo.codegen.decompositions import RULES, Checked
+from minidynamo.codegen.ops import TYPES, type_name
+from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
+from minidynamo.codegen.values import SYMBOLIC, Tensor, Unsupported, Value, View, cast
+from torch import fx
+
+from minidynamo.tensors.operators import overloads, tensors_in
+
+# The views that differ from their base in nothing but sizes, strides and offset.
+VIEWS = frozenset(
+    overloads(
+        "view.default _unsafe_view _reshape_alias alias detach expand permute t transpose.int "
+        "squeeze unsqueeze slice.Tensor select.int diagonal.default unfold split.Tensor "
+        "split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default unbind.int"
+    )
+)
+
+_ALLOCATIONS = frozenset(overloads("empty empty_like empty_strided new_empty new_empty_strided"))
+
+Veto = Callable[[fx.Node, list[Value]], str | None]
+"""Given an op and its decomposed results, a reason to leave it to ATen after all."""
+
+
+def op_of(node: fx.Node) -> Any:
+    """The node that computes a value: `node` itself, unless it only picks from a tuple."""
+    return node.args[0] if node.target is operator.getitem else node
+
+
+def is_view(node: fx.Node) -> bool:
+    return node.op == "call_function" and op_of(node).target in VIEWS
+
+
+def is_allocation(node: fx.Node) -> bool:
+    return node.target in _ALLOCATIONS
+
+
+def is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), (bool, int, float, *SYMBOLIC))
+
+
+def base_of(node: Any) -> fx.Node:
+    while is_view(node):
+        node = node.args[0]
+    return node
+
+
+def readers_of(node: fx.Node) -> Iterator[fx.Node]:
+    """The ops that read a node's elements, directly or through views."""
+    for user in node.users:
+        if is_view(user) or user.target is operator.getitem:
+            yield from readers_of(user)
+        elif not is_number(user):
+            yield user
+
+
+def fakes_of(nodes: Any) -> list[Any]:
+    return tensors_in([node.meta.get("val") for node in nodes])
+
+
+class Translation:
+    def __init__(self, graph: fx.Graph, veto: Veto, devices: Container[str]) -> None:
+        self.values: dict[fx.Node, Value] = {}
+        self.decomposed: dict[fx.Node, list[Any]] = {}
+        """The results of each op that kernels will compute."""
+        self.checks: dict[fx.Node, Checked] = {}
+        self.unfused: dict[fx.Node, str] = {}
+        self._veto, self._devices = veto, devices
+        for node in graph.nodes:
+            if node.op == "call_function" and node is op_of(node):
+                self._decompose(node)
+            if isinstance(node.meta.get("val"), torch.Tensor) and node.op != "output":
+                self.values[node] = self._value_of(node, node.meta["val"])
+
+    def _value_of(self, node: Any, fake: torch.Tensor) -> Value:
+        shape, strides = shape_of(fake), strides_of(fake)
+        if is_view(node):
+            base = base_of(node)
+            offset = size_of(fake.storage_offset()) - size_of(base.meta["val"].storage_offset())
+            return View(shape, fake.dtype, (self.values[base],), strides, offset)
+        if op_of(node) not in self.decomposed:
+            return Tensor(shape, fake.dtype, (), strides, node)
+        result = self.decomposed[op_of(node)][0 if node is op_of(node) else node.args[1]]
+        return Tensor(shape, fake.dtype, (result,), strides, node)
+
+    def _decompose(self, node: fx.Node) -> None:
+        if is_view(node) or is_number(node):
+            return
+        try:
+            self._check_tensors(node)
+            args, kwargs = fx.node.map_arg(
+                (node.args, node.kwargs), lambda arg: self.values.get(arg, arg.meta.get("val"))
+            )
+            result = RULES[node.target](node.meta["val"], *args, **kwargs)
+            results = _conform(node, result.result if isinstance(result, Checked) else result)
+            if reason := self._veto(node, [each for each in results if each is not None]):
+                raise Unsupported(reason)
+        except Unsupported as unsupported:
+            self.unfused[node] = str(unsupported)
+            return
+        self.decomposed[node] = results
+        if isinstance(result, Checked):
+            self.checks[node] = result
+
+    def _check_tensors(self, node: fx.Node) -> None:
+        if node.target not in RULES:
+            raise Unsupported("it has no decomposition into loops")
+        fakes = fakes_of([node, *node.all_input_nodes])
+        if len({fake.device for fake in fakes}) != 1:
+            raise Unsupported("its tensors are on different devices")
+        if fakes[0].device.type not in self._devices:
+            raise Unsupported(f"the target has no kernels for {fakes[0].device.type}")
+        for fake in fakes:
+            if fake.dtype not in TYPES:
+                raise Unsupported(f"kernels have no {type_name(fake.dtype)}")
+            if any(isinstance(size, Symbolic) and hint(size) < 2 for size in shape_of(fake)):
+                raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
+
+
+def _conform(node: fx.Node, result: Any) -> list[Value | None]:
+    """Cast each result of a rule to the dtype that ATen gives it."""
+    fakes = node.meta["val"]
+    if isinstance(fakes, torch.Tensor):
+        return [cast(result, fakes.dtype)]
+    if any(user.target is not operator.getitem for user in node.users):
+        raise Unsupported("its results are used as one tuple")
+    used = {user.args[1] for user in node.users}
+    results: list[Value | None] = []
+    for place, (fake, value) in enumerate(zip(fakes, result, strict=True)):
+        if fake is None or place not in used:
+            results.append(None)
+        elif value is None and 0 not in shape_of(fake):
+            raise Unsupported(f"the rule does not compute result {place}")
+        else:
+            results.append(cast(0 if value is None else value, fake.dtype))
+    return results

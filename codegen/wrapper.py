@@ -1,0 +1,182 @@
+"""Print the Python function that allocates buffers and calls the kernels and ATen in order.
+
+Inductor's counterpart is `PythonWrapperCodegen`.
+"""
+
+import keyword
+import math
+import operator
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS, spell_call
+from minidynamo.codegen.loops import Buffer, Kernel
+from minidynamo.codegen.memory import MemoryPlan
+from minidynamo.codegen.scheduler import Call, Step
+from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.sizes import Symbolic, size_of
+from minidynamo.codegen.source import Writer, tuple_of
+from minidynamo.codegen.support.buffers import HUGE
+from minidynamo.codegen.translation import is_number, op_of
+from torch import fx
+
+from minidynamo.tensors.expressions import Symbol
+
+
+def symbol_sources(graph: fx.Graph) -> Iterator[tuple[str, fx.Node, str]]:
+    """Each symbol's name, the input that it can be read from, and what to append to read it."""
+    for node in graph.find_nodes(op="placeholder"):
+        value = node.meta.get("val")
+        places: dict[str, Any] = {"": value} if is_number(node) else {}
+        if isinstance(value, torch.Tensor):
+            places = {f".size({dim})": size for dim, size in enumerate(value.shape)}
+            places |= {f".stride({dim})": stride for dim, stride in enumerate(value.stride())}
+        for reading, number in places.items():
+            size = size_of(number)
+            if isinstance(size, Symbolic) and isinstance(size.expr, Symbol):
+                yield size.expr.name, node, reading
+
+
+class Wrapper:
+    def __init__(
+        self, module: fx.GraphModule, plan: MemoryPlan, signatures: Mapping[Kernel, Signature]
+    ) -> None:
+        self.module, self.plan, self.signatures = module, plan, signatures
+        self.names = plan.schedule.names
+        self.constants: dict[str, Any] = {}
+        """The objects that the source refers to by name, because they have no spelling."""
+        self.write = Writer()
+        self._allocated: set[Buffer] = set()
+        self._loaded = {buffer for kernel in signatures for buffer in kernel.buffers("load")}
+        self._loaded |= set(plan.homes.values())
+        inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
+        self.write.listing("def call(", inputs, "):")
+        with self.write.indented():
+            self._bind_symbols()
+            for node in module.graph.find_nodes(op="get_attr"):
+                self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
+            self._print_steps(kept={*inputs, *self.constants})
+
+    def _bind_symbols(self) -> None:
+        bound = set()
+        for symbol, node, reading in symbol_sources(self.module.graph):
+            if symbol not in bound:
+                self.write(f"{symbol} = {self.names.of(node)}{reading}")
+                bound.add(symbol)
+
+    def _print_steps(self, kept: set[str]) -> None:
+        """Each variable is deleted after its last use, so that its memory can be used again."""
+        steps = self.plan.steps
+        last_use = {name: place for place, step in enumerate(steps) for name in self._names(step)}
+        for place, step in enumerate(steps):
+            if isinstance(step, Kernel):
+                self._print_kernel(step)
+            else:
+                self._print_call(step)
+            dead = [n for n in self._names(step) if last_use[n] == place and n not in kept]
+            if dead and place < len(steps) - 2:
+                self.write(f"del {', '.join(dead)}")
+
+    def _names(self, step: Step) -> list[str]:
+        """The variables that a step reads or sets."""
+        if isinstance(step, Kernel):
+            return [buffer.name for buffer in step.buffers("load", "store")]
+        nodes = [node for node in step.inputs if self._has_variable(node)]
+        nodes += [step.node] * bool(step.node.users and not step.check)
+        return [self.names.of(node) for node in nodes]
+
+    def _has_variable(self, node: fx.Node) -> bool:
+        is_absent = op_of(node) in self.plan.schedule.translation.decomposed
+        is_absent = is_absent and node.meta.get("val") is None
+        return node.op == "placeholder" or not (is_number(node) or is_absent)
+
+    def _memory_for(self, buffer: Buffer) -> str:
+        home = self.plan.homes.get(buffer)
+        layout = f"{tuple_of(buffer.shape)}, {tuple_of(buffer.strides)}"
+        if home is None:
+            device = "" if buffer.device.type == "cpu" else f', "{buffer.device}"'
+            return f"allocate({layout}, {buffer.dtype}{device})"
+        if (home.shape, home.strides) == (buffer.shape, buffer.strides):
+            return home.name
+        # A temporary changes its own shape, so that no result turns into a view.
+        return f"{home.name}.as_strided{'_' * (buffer not in self.plan.inputs)}({layout})"
+
+    def _print_kernel(self, kernel: Kernel) -> None:
+        written = [buffer for buffer in kernel.buffers("store") if buffer not in self._allocated]
+        for buffer in written:
+            self.write(f"{buffer.name} = {self._memory_for(buffer)}")
+        self._allocated.update(written)
+        signature = self.signatures[kernel]
+        arguments = [buffer.name for buffer in signature.buffers] + list(
+            map(str, signature.numbers)
+        )
+        self.write.listing(f"{signature.name}(", arguments, ")")
+        for buffer in written:
+            if buffer in self.plan.inputs:
+                self.write(f"mark_written({buffer.name})")
+
+    def _print_call(self, call: Call) -> None:
+        node = call.node
+        if node.op == "output":
+            results = node.args[0] if isinstance(node.args[0], tuple | list) else node.args
+            self.write(f"return {tuple_of(map(self._spell, results))}")
+            return
+        self.write.note(node)
+        if call.check:
+            checked = self._spell(node.args[call.check.argument])
+            self.write(f"{call.check.check}({', '.join([checked, *map(str, call.check.limits)])})")
+            return
+        (buffer,) = self.plan.results_of(call) or [None]
+        source = self._spell_op(node, buffer)
+        if buffer is not None and buffer in self._loaded and not self._chooses_memory(node, buffer):
+            source = f"with_strides({source}, {tuple_of(buffer.strides)})"
+        self.write(f"{self.names.of(node)} = {source}" if node.users else source)
+
+    def _chooses_memory(self, node: fx.Node, result: Buffer) -> bool:
+        """Whether we tell ATen where to put a result: in old memory, or in huge pages."""
+        is_huge = result.device.type == "cpu" and result.elements * result.dtype.itemsize >= HUGE
+        return result in self.plan.homes or (is_huge and node.target in PRODUCTS | ELEMENTWISE)
+
+    def _spell_op(self, node: fx.Node, result: Buffer | None) -> str:
+        op: Any = node.target
+        arguments = [*map(self._spell, node.args)]
+        arguments += [f"{key}={self._spell(value)}" for key, value in node.kwargs.items()]
+        if op is operator.getitem:
+            return f"{arguments[0]}[{arguments[1]}]"
+        if not hasattr(op, "namespace") or any(map(keyword.iskeyword, str(op).split("."))):
+            return f"{self._constant(op)}({', '.join(arguments)})"
+        if op is torch.ops.aten.copy.default and result is not None:
+            return f"{self._memory_for(result)}.copy_({', '.join(arguments[1:])})"
+        if result in self.plan.homes and op in IN_PLACE:
+            return f"{IN_PLACE[op]}({self._memory_for(result)})"
+        if result is not None and self._chooses_memory(node, result):
+            arguments.append(f"out={self._memory_for(result)}")
+        return spell_call(op, arguments, bool(node.args) and isinstance(node.args[0], fx.Node))
+
+    def _spell(self, value: Any) -> str:
+        match value:
+            case fx.Node() if self._has_variable(value):
+                return self.names.of(value)
+            case fx.Node():
+                return self._spell(value.meta.get("val"))
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                number = size_of(value)
+                return str(number) if isinstance(number, Symbolic) else self._spell(number)
+            case list():
+                return f"[{', '.join(map(self._spell, value))}]"
+            case tuple():
+                return tuple_of(map(self._spell, value))
+            case float() if not math.isfinite(value):
+                return f'float("{value}")'
+            case torch.device():
+                return f'torch.device("{value}")'
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return str(value)
+        is_literal = value is None or type(value) in (bool, int, float, str)
+        return repr(value) if is_literal else self._constant(value)
+
+    def _constant(self, value: object) -> str:
+        name = self.names.fresh("constant")
+        self.constants[name] = value
+        return name

@@ -1,0 +1,60 @@
+"""What code generation did: the kernels that it made, and the module that calls them."""
+
+from dataclasses import dataclass
+
+from minidynamo.events import Event
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """Why an op that feeds a kernel, or reads its result, is not a part of that kernel."""
+
+    node: str
+    """The neighbour's name in the ATen graph."""
+
+    op: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.node} ({self.op}): {self.reason}"
+
+
+@dataclass(frozen=True)
+class KernelGenerated(Event):
+    name: str
+
+    target: str
+    """The language of `source`: "numpy", "c" or "triton"."""
+
+    source: str
+
+    ops: tuple[str, ...]
+    """The ATen ops that it fused, in the order of the graph, such as "aten.add.Tensor"."""
+
+    nodes: tuple[str, ...]
+    """The name in the ATen graph of each of `ops`."""
+
+    refusals: tuple[Refusal, ...]
+
+    bytes_read: int
+    bytes_written: int
+    """The memory traffic of one call, at the sizes that were traced."""
+
+    loops: str
+    """The loop IR that `source` was printed from."""
+
+    @property
+    def bytes_moved(self) -> int:
+        return self.bytes_read + self.bytes_written
+
+
+@dataclass(frozen=True)
+class WrapperGenerated(Event):
+    source: str
+    """The whole Python module that stands for one ATen graph."""
+
+    kernels: tuple[str, ...]
+    """The names of the kernels in it."""
+
+    unfused: tuple[Refusal, ...]
+    """The ops that it leaves to ATen, views aside, each with the reason."""

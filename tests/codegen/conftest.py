@@ -1,0 +1,136 @@
+"""Run a function through the code generator and in eager, and compare everything observable."""
+
+import importlib.util
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import fx
+
+from minidynamo import events
+from minidynamo.codegen import compile_graph
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.lowering import lower
+from minidynamo.tensors.operators import tensors_in
+
+TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.float64: 1e-11}
+
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def private_caches(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MINIDYNAMO_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@dataclass
+class Compiled:
+    function: object
+    kernels: list
+    wrappers: list
+
+    def __call__(self, *args):
+        return self.function(*args)
+
+    @property
+    def source(self):
+        return "\n".join(wrapper.source for wrapper in self.wrappers)
+
+    @property
+    def unfused(self):
+        return [refusal.op for wrapper in self.wrappers for refusal in wrapper.unfused]
+
+
+@dataclass
+class Checker:
+    target: str
+    device: str = "cpu"
+
+    def compile(self, function, *args):
+        """Without the tracer: the graph is one call, which lowering runs on fake tensors."""
+        graph = fx.Graph()
+        inputs = tuple(graph.placeholder(f"arg{place}") for place in range(len(args)))
+        graph.output(graph.call_function(lambda *inputs: function(*inputs), inputs))
+        next(node for node in graph.nodes if node.op == "call_function").target.__name__ = "body"
+        module = fx.GraphModule(torch.nn.Module(), graph)
+        with events.recording() as record:
+            compiled = lower(module, args, lambda aten: compile_graph(aten, self.target))
+        return Compiled(
+            compiled,
+            [event for event in record if isinstance(event, KernelGenerated)],
+            [event for event in record if isinstance(event, WrapperGenerated)],
+        )
+
+    def __call__(self, function, *args, kernels=None, unfused=(), exact=False, slack=1):
+        """`kernels` is how many there must be, and `unfused` the ops that ATen must be left."""
+        ours, theirs = self.copies(args), self.copies(args)
+        compiled = self.compile(function, *ours)
+        state = torch.get_rng_state()
+        expected = function(*theirs)
+        torch.set_rng_state(state)
+        self.assert_same(compiled(*ours), expected, exact, slack)
+        self.assert_same(ours, theirs, exact, slack)
+        count = len(compiled.kernels)
+        assert count > 0 if kernels is None else count == kernels, compiled.source
+        if unfused is not None:
+            left = {op.split(".")[1] for op in compiled.unfused}
+            assert left - {"copy_", "empty_strided"} == set(unfused), compiled.wrappers[0].unfused
+        return compiled
+
+    def copies(self, args):
+        def copy(arg):
+            if not isinstance(arg, torch.Tensor):
+                return arg
+            storage = arg.untyped_storage().clone().to(device=self.device)
+            blank = torch.empty(0, dtype=arg.dtype, device=self.device)
+            return blank.set_(storage, arg.storage_offset(), arg.shape, arg.stride())
+
+        return [copy(arg) for arg in args]
+
+    @staticmethod
+    def assert_same(actual, expected, exact=False, slack=1):
+        pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
+        for place, (got, want) in enumerate(pairs):
+            tolerance = 0 if exact else slack * TOLERANCES.get(want.dtype, 0)
+            torch.testing.assert_close(
+                got,
+                want,
+                rtol=tolerance,
+                atol=tolerance,
+                equal_nan=True,
+                msg=lambda text: f"result {place}: {text}",
+            )
+            if want.numel() > 1:
+                strides = zip(want.shape, got.stride(), want.stride())
+                assert all(size == 1 or a == b for size, a, b in strides), f"result {place}"
+            if exact and want.is_floating_point():
+                signs_agree = (got.signbit() == want.signbit()) | want.isnan()
+                assert signs_agree.all(), f"result {place}: the sign of a zero differs"
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(("numpy", "cpu"), id="numpy"),
+        pytest.param(("c", "cpu"), id="c"),
+        pytest.param(("triton", "cpu"), id="triton", marks=needs_triton),
+        pytest.param(("triton", "cuda"), id="cuda", marks=[needs_triton, needs_gpu]),
+    ]
+)
+def check(request):
+    """The kernel suite: each test that takes this fixture runs on every target."""
+    return Checker(*request.param)
+
+
+@pytest.fixture
+def checker():
+    """For a test that chooses its target: `checker("numpy")(function, *args)`."""
+    return Checker
