@@ -26,6 +26,7 @@ class Memory:
     """It always has the strides of `root`, so that every view of the one is a view of the other."""
     placeholder: Node | None = None
     is_written: bool = False
+    has_views: bool = False
 
 
 @dataclass(eq=False)

@@ -11,11 +11,11 @@ from minidynamo.tensors import operators
 def clean(graph: Graph) -> None:
     _merge_repeated(graph)
     for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and not _must_run(node):
+        if node.op == "call_function" and not node.users and not must_run(node):
             graph.erase_node(node)
 
 
-def _must_run(node: Node) -> bool:
+def must_run(node: Node) -> bool:
     effects = effects_at(node)
     # Backward ops index with what the forward ops have already accepted.
     may_raise = effects.may_raise and not node.meta.get("backward")

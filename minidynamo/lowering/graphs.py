@@ -1,10 +1,10 @@
 """Build graphs of ATen ops, and ask simple questions about their nodes."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 
 from minidynamo.tensors import (
     Expr,
@@ -20,6 +20,9 @@ from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, calculate
 from minidynamo.tensors.operators import aten, map_values
 from minidynamo.tensors.torch_private import OpOverload
+
+
+Compiler = Callable[[GraphModule], Callable[..., Any]]
 
 
 class CannotLower(Exception):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from minidynamo.lowering.graphs import effects_at
 from minidynamo.tensors import FakeMode
 
 
@@ -64,7 +65,7 @@ def extract(
         copies[node] = graph.placeholder(node.name)
         copies[node].target = copies[node].name
         copies[node].meta.update(val=node.meta["val"], stack_trace=node.stack_trace)
-    for node in order:
+    for node in sorted(order, key=lambda node: bool(effects_at(node).written)):  # Writes go last.
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
     return Piece(as_module(mode, graph), list(inputs), outputs)

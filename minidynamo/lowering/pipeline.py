@@ -18,12 +18,11 @@ from torch.fx import GraphModule, Node
 from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.lowering import cleanup, graphs, pieces, run_time
-from minidynamo.lowering.graphs import CannotLower
+from minidynamo.lowering.graphs import CannotLower, Compiler
+from minidynamo.lowering.training import compile_for_training
 from minidynamo.lowering.recording import Recording
 from minidynamo.lowering.wrapper import Wrapper
 from minidynamo.tensors import FakeMode
-
-Compiler = Callable[[GraphModule], Callable[..., Any]]
 
 
 def lower(
@@ -53,11 +52,10 @@ def _lower(
             recording.differentiable or recording.may_raise_after_writing
         ):
             recording = Recording(graph_module, mode, examples, in_place=False)
-        wrapper = Wrapper(recording)
-        if recording.differentiable:
-            raise CannotLower("it needs gradients")
-        _compile_for_inference(recording, wrapper, compiler)
-        function = wrapper.finish()
+        compile_recording = (
+            compile_for_training if recording.differentiable else _compile_for_inference
+        )
+        function = compile_recording(recording, compiler)
     except CannotLower as reason:
         events.emit(GraphNotLowered(*reason.args))
         return graph_module.forward
@@ -68,11 +66,12 @@ def _lower(
     return run_time.unless_inputs_overlap(function, graph_module.forward, layouts, written)
 
 
-def _compile_for_inference(recording: Recording, wrapper: Wrapper, compiler: Compiler) -> None:
+def _compile_for_inference(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
     """One compiled graph, or one for each stretch between in-place ops."""
     graph, symbols = recording.builder.graph, list(recording.builder.symbols.values())
     graph.output((*recording.results.values(), *symbols))
     cleanup.clean(graph)
+    wrapper = Wrapper.for_recording(recording)
     work = [node for node in graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
     for number, group in itertools.groupby(work, lambda node: node.meta["piece"]):
         body = dict.fromkeys(group)
@@ -87,6 +86,7 @@ def _compile_for_inference(recording: Recording, wrapper: Wrapper, compiler: Com
         piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
         events.emit(GraphLowered("aten", piece.graph_module))
         wrapper.call_piece(compiler(piece.graph_module), piece)
+    return wrapper.finish()
 
 
 def _is_used_outside(node: Node, body: dict[Node, None]) -> bool:

@@ -109,6 +109,7 @@ class Recorder:
 
     def _record_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         parent = self.alias_of(args[0])
+        parent.memory.has_views = True
         step = Step(parent, op, args[1:], kwargs, dict(self.builder.tags), torch.is_grad_enabled())
         for index, fake in enumerate(tensors_in(result)):
             alias = Alias(
@@ -118,8 +119,12 @@ class Recorder:
             self._aliases[id(fake)] = alias
 
     def _record_layout_change(self, op: Any, args: Any, kwargs: Any) -> None:
-        """After `x.squeeze_()`, `x` is a view of what it was."""
+        """After `x.squeeze_()`, `x` is a view of what it was, or all that is left of it."""
+        memory = self.alias_of(args[0]).memory
+        is_alone = not memory.has_views and memory.placeholder is None
         self._record_view(operators.functional_twin(op), args, kwargs, args[0])
+        if is_alone:
+            self._new_memory(args[0], self.read(args[0]))
 
     def _record_write(self, op: Any, args: Any, kwargs: Any, written: Any, result: Any) -> None:
         for fake in written:

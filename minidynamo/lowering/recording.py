@@ -82,6 +82,10 @@ class Recording:
             if memory.placeholder is not None or (memory in wanted and memory.root.requires_grad)
         ]
 
+    def tensors_with_history(self) -> list[FakeTensor]:
+        """Those from which the caller can start a backward pass."""
+        return [*tensors_in(self.outputs), *(x.fake for x in self.inputs if x.gains_history)]
+
     @property
     def inference_mode(self) -> bool:
         """The inference mode in which the compiled graph has to run."""

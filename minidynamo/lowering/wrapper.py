@@ -23,25 +23,35 @@ from minidynamo.tensors.operators import map_values
 
 
 class Wrapper:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, parameters: list[Node]) -> None:
         self.recording = recording
         self.graph = Graph()
         self.objects = types.SimpleNamespace()
         """What the function calls and reads, as attributes of its `self`."""
-        self.inputs = [self.graph.placeholder(node.name) for node in recording.placeholders]
-        self.values: dict[Node, Node] = dict(zip(recording.placeholders, self.inputs, strict=True))
+        self.inputs = [self.graph.placeholder(node.name) for node in parameters]
+        self.values: dict[Node, Node] = dict(zip(parameters, self.inputs, strict=True))
         """The node here for each node of the recorded graph."""
         self.roots: dict[Memory, Node] = {}
         """The tensor that the caller knows each memory by."""
         self._steps: dict[Step, Node] = {}
-        self._pieces: list[tuple[Node, Callable[..., Any], pieces.Piece]] = []
+        self._is_forward = False
+
+    @staticmethod
+    def for_recording(recording: Recording) -> "Wrapper":
+        """A wrapper that takes the inputs of the torch-level graph."""
+        self = Wrapper(recording, recording.placeholders)
+        self._is_forward = True
         for each in recording.inputs:
             self.roots[each.memory] = self.inputs[each.position]
             if each.is_written_unnoticed:
                 data = self.graph.call_function(getattr, (self.inputs[each.position], "data"))
                 self.values[each.placeholder] = data
         for node, constant in recording.recorder.constants.items():
-            self.values[node] = self.graph.create_node("get_attr", self._keep(node.name, constant))
+            self.values[node] = self.constant("constant", constant)
+        return self
+
+    def constant(self, name: str, value: Any) -> Node:
+        return self.graph.create_node("get_attr", self._keep(name, value))
 
     def _keep(self, name: str, value: Any) -> str:
         name = f"{name}_{len(vars(self.objects))}"
@@ -73,9 +83,9 @@ class Wrapper:
         return self.values[node]
 
     def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
-        compiled = self._below_autograd(compiled)
+        compiled = self._below_autograd(compiled) if self._is_forward else compiled
         results = self.call("compiled", compiled, *map(self.value, piece.inputs))
-        self._pieces.append((results, compiled, piece))
+        results.meta["is_piece"] = True
         for index, node in enumerate(piece.outputs):
             self.values[node] = self.item(results, index)
             if graphs.is_view(node):  # Its memory is new, and so autograd must not see a view.
@@ -129,12 +139,14 @@ class Wrapper:
                 return self.tensor(self.recording.recorder.alias_of(value))
             return self.value(value)
 
-        outputs = map_values(output, self.recording.outputs)
-        if len(self._pieces) == 1:
-            call, compiled, piece = self._pieces[0]
-            nothing_else = len(self.graph.nodes) == len(self.inputs) + 1 + len(piece.outputs)
-            if nothing_else and list(call.args) == self.inputs and outputs == tuple(call.users):
-                return compiled
+        return self.returning(map_values(output, self.recording.outputs))
+
+    def returning(self, outputs: Any) -> Callable[..., Any]:
+        call, *items = list(self.graph.nodes)[len(self.inputs) :] or [None]
+        if call and call.op == "call_module" and list(call.args) == self.inputs:
+            if outputs == tuple(items) and all(x.target is operator.getitem for x in items):
+                if call.meta.get("is_piece"):  # There is nothing to add to the compiled graph.
+                    return getattr(self.objects, call.target)
         self.graph.output(outputs)
         code = self.graph.python_code("self")
         namespace = dict(code.globals)

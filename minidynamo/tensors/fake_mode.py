@@ -38,6 +38,7 @@ class FakeMode:
         self.observer: Observer | None = None
         self._effects = NO_EFFECTS
         self._outcomes: dict[Any, Outcome] = {}
+        self._hooks_were_ignored: list[bool] = []
 
     def from_real(self, tensor: torch.Tensor, sizes: dict[int, Any] | None = None) -> FakeTensor:
         """A fake like `tensor`, with the symbolic `sizes` in the given dimensions."""
@@ -88,9 +89,12 @@ class FakeMode:
     def __enter__(self) -> "FakeMode":
         """Inside the mode, even ops that take no tensor, such as `torch.zeros`, return fakes."""
         torch_private.push_dispatch_mode(self)
+        # The user's hooks, such as those of an enclosing checkpoint, must not be given fakes.
+        self._hooks_were_ignored.append(torch_private.ignore_saved_tensors_hooks(True))
         return self
 
     def __exit__(self, *exception: object) -> None:
+        torch_private.ignore_saved_tensors_hooks(self._hooks_were_ignored.pop())
         torch_private.pop_dispatch_mode()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -155,6 +159,8 @@ class FakeMode:
         results = self.infer(op, args, kwargs)
         if not written:
             return operators.map_values(self._new_tensor, results)
+        if operators.name_of(op).startswith("_foreach_"):  # Their kernels do this themselves.
+            torch.autograd.graph.increment_version(written)
         names, arguments = operators.returned_names(op), operators.bind(op, args, kwargs)
         returned = [
             self._new_tensor(result) if name is None else _update(op, arguments[name], result)

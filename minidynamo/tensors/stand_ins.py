@@ -1,5 +1,6 @@
 """Torch-level functions that would go wrong on fake tensors, and what runs in their place."""
 
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from minidynamo.tensors import operators
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData
-from minidynamo.tensors.numbers import SYMBOLIC
+from minidynamo.tensors.numbers import SYMBOLIC, hint_of
 
 _STAND_INS: dict[Any, Callable[..., Any]] = {}
 
@@ -104,3 +105,82 @@ def _setitem(tensor: Any, index: Any, value: Any) -> None:
 
 _STAND_INS[operator.getitem] = _STAND_INS[torch.Tensor.__getitem__] = _getitem
 _STAND_INS[operator.setitem] = _STAND_INS[torch.Tensor.__setitem__] = _setitem
+
+
+def _unroll_foreach(name: str) -> None:
+    """A loop over the tensors fuses with its neighbours, and keeps a learning rate symbolic."""
+    function, method = getattr(torch, f"_foreach_{name}"), getattr(torch.Tensor, name)
+
+    def stand_in(tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        lists = [each for each in args if isinstance(each, list | tuple)]
+        if (
+            not tensors
+            or any(len(each) != len(tensors) for each in lists)
+            or kwargs.keys() - {"alpha", "value"}
+        ):
+            return function(tensors, *args, **kwargs)
+        results = []
+        for place, tensor in enumerate(tensors):
+            operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
+            scale = {"value": operands.pop()} if name.startswith("addc") and len(args) == 3 else {}
+            results.append(method(tensor, *operands, **scale, **kwargs))
+        return tensors if name.endswith("_") else tuple(results)
+
+    _STAND_INS[function] = stand_in
+
+
+for _name in "add sub mul div addcmul addcdiv lerp neg abs sign sqrt rsqrt reciprocal".split():
+    _unroll_foreach(_name)
+    _unroll_foreach(f"{_name}_")
+
+
+def _interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: bool = False,
+) -> Any:
+    """Torch works out the new size in C++ that knows no symbolic sizes."""
+    options = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
+    if not input.metadata.is_symbolic or mode == "area" or recompute_scale_factor or antialias:
+        return torch.nn.functional.interpolate(input, *options)
+    # Let torch check the arguments, on a tensor of the sizes that this call has.
+    example = input.mode.make_input(input.metadata.map(hint_of))
+    observer, input.mode.observer = input.mode.observer, None
+    try:
+        dtype = torch.nn.functional.interpolate(
+            example, *operators.map_values(hint_of, tuple(map(_listed, options)))
+        ).dtype
+    finally:
+        input.mode.observer = observer
+    count = input.dim() - 2
+    scales = [None] * count
+    if size is None:
+        scales = [float(each) for each in _repeated(scale_factor, count)]
+        size = [
+            n * int(by) if by.is_integer() else math.trunc(n * by)
+            for n, by in zip(input.shape[2:], scales, strict=True)
+        ]
+    name = (
+        f"_upsample_nearest_exact{count}d"
+        if mode == "nearest-exact"
+        else f"upsample_{mode}{count}d"
+    )
+    corners = () if mode.startswith("nearest") else (bool(align_corners),)
+    return getattr(operators.aten, name).default(
+        input.to(dtype), _repeated(size, count), *corners, *scales
+    )
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, tuple) else value
+
+
+def _repeated(value: Any, count: int) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value] * count
+
+
+_STAND_INS[torch.nn.functional.interpolate] = _interpolate

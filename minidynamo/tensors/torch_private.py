@@ -110,6 +110,24 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+@contextlib.contextmanager
+def outside_batched_gradients() -> Iterator[None]:
+    """`is_grads_batched=True` forbids `backward()`. Batched tensors work outside it as well."""
+    depth = _C._vmapmode_increment_nesting()
+    for _ in range(depth):
+        _C._vmapmode_decrement_nesting()
+    try:
+        yield
+    finally:
+        for _ in range(depth - 1):
+            _C._vmapmode_increment_nesting()
+
+
+def is_in_backward() -> bool:
+    return _C._current_graph_task_id() != -1
+
+
+ignore_saved_tensors_hooks = _C._autograd._saved_tensors_hooks_set_tracing
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
 replaying_views = torch.autograd._force_original_view_tracking

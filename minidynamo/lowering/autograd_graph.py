@@ -1,0 +1,124 @@
+"""Walk and run autograd's graph of `grad_fn` nodes by hand (PyTorch: the autograd engine).
+
+Running the nodes ourselves takes a few lines, and lets us run any part of the graph alone and
+know which node each op belongs to. The same code runs on fake tensors, to record the backward
+pass, and on real ones, for a double backward.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from minidynamo.tensors import torch_private
+
+Edge = tuple[Any, int]
+"""Where the gradient of one tensor goes: a node, and which of its results the tensor was."""
+
+
+def edge_of(tensor: torch.Tensor) -> Edge:
+    return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def edges_from(node: Any) -> list[Edge | None]:
+    """One edge for each tensor argument of the forward op, or None if it needs no gradient."""
+    return [
+        None
+        if target is None
+        else (id(target.variable), 0)
+        if _is_leaf(target)
+        else (target, place)
+        for target, place in node.next_functions
+    ]
+
+
+def _is_leaf(node: Any) -> bool:
+    return type(node).__name__ == "AccumulateGrad"
+
+
+def discover(tensors: Iterable[torch.Tensor], inputs: Collection[Edge]) -> dict[Any, list[Edge]]:
+    """The nodes between some tensors and the inputs, with their edges.
+
+    The order depends only on the shape of the graph, so it matches up two runs of one program.
+    """
+    found: dict[Any, list[Edge]] = {}
+    stack = [edge_of(each) for each in tensors if each.grad_fn is not None]
+    while stack:
+        node, _ = edge = stack.pop()
+        if edge not in inputs and node not in found and not isinstance(node, int):
+            found[node] = [each for each in edges_from(node) if each is not None]
+            stack += found[node]
+    return found
+
+
+def in_backward_order(nodes: dict[Any, list[Edge]]) -> Iterator[Any]:
+    """The order of the real engine: of the nodes that wait for no other, the youngest first."""
+    waiting = Counter(target for edges in nodes.values() for target, _ in edges)
+    ranks = {node: (-torch_private.sequence_number_of(node), n) for n, node in enumerate(nodes)}
+    ready = sorted((ranks[node], node) for node in nodes if not waiting[node])
+    while ready:
+        _, node = heapq.heappop(ready)
+        yield node
+        for target, _ in nodes[node]:
+            waiting[target] -= 1
+            if not waiting[target] and target in nodes:
+                heapq.heappush(ready, (ranks[target], target))
+
+
+def outside_any_backward(function: Callable[[], None]) -> None:
+    """During `autograd.grad`, nodes skip the gradients that *that* call does not need.
+
+    A `backward()` needs them all, so run the function from a hook in a tiny one.
+    """
+    if not torch_private.is_in_backward():
+        return function()
+    grad_enabled = torch.is_grad_enabled()
+    leaf = torch.zeros((), requires_grad=True, device="cpu")
+    leaf.register_hook(lambda _: torch.set_grad_enabled(grad_enabled)(function)())
+    with torch_private.outside_batched_gradients():
+        leaf.backward()
+
+
+def propagate(
+    nodes: Iterable[Any],
+    gradients: dict[Edge, Any],
+    before_node: Callable[[Any], None] = lambda node: None,
+    accumulate: Callable[[Any, Any], Any] = torch.add,
+) -> None:
+    """Run nodes in order. Each takes its gradients out of `gradients` and adds its results."""
+    for node in nodes:
+        results = torch_private.forward_results_of(node)
+        incoming = [gradients.pop((node, place), None) for place in range(len(results))]
+        if all(each is None for each in incoming):
+            continue
+        before_node(node)
+        for edge, gradient in _call(node, incoming):
+            if gradient is not None:
+                gradient = _fit(gradient, edge)
+                key = (id(edge[0].variable), 0) if _is_leaf(edge[0]) else edge
+                gradients[key] = (
+                    accumulate(gradients[key], gradient) if key in gradients else gradient
+                )
+
+
+def _call(node: Any, incoming: list[Any]) -> list[tuple[Edge, Any]]:
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    if is_custom and any(each is None for each in incoming):
+        raise NotImplementedError(f"{node.name()} has a result that gets no gradient")
+    outgoing = node.apply(*incoming) if is_custom else node(*incoming)
+    outgoing = outgoing if isinstance(outgoing, tuple) else (outgoing,)
+    edges = list(node.next_functions)
+    if is_custom:  # It also answers for its arguments that are not tensors.
+        outgoing = [x for x, needed in zip(outgoing, node.needs_input_grad, strict=False) if needed]
+        edges = [edge for edge in edges if edge[0] is not None]
+    return [(edge, x) for edge, x in zip(edges, outgoing, strict=True) if edge[0] is not None]
+
+
+def _fit(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
+    """Derivative formulas leave it to the engine to undo broadcasting and type promotion."""
+    wanted = torch_private.forward_results_of(edge[0])[edge[1]]
+    if gradient.dim() != len(wanted.shape) or tuple(gradient.shape) != tuple(wanted.shape):
+        gradient = gradient.sum_to_size(wanted.shape)
+    return gradient if gradient.dtype == wanted.dtype else gradient.to(wanted.dtype)

@@ -1,0 +1,158 @@
+"""Choose what the forward pass saves, and what the backward pass computes again.
+
+A pointwise op that fuses into a backward loop costs almost nothing to repeat, while a saved
+tensor costs memory and a trip there and back. Every path from a value that cannot be recomputed
+to the backward pass must hold a saved tensor, so the best choice is a minimum cut, with bytes as
+capacities (PyTorch: `min_cut_rematerialization_partition`).
+"""
+
+import math
+import operator
+from collections import defaultdict, deque
+from collections.abc import Collection, Iterable
+
+from torch.fx import Node
+
+from minidynamo.lowering import graphs
+from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
+from minidynamo.tensors import operators
+from minidynamo.tensors.size_rules import pointwise, rule_for
+
+_ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "scalar_tensor", "arange", "tril", "triu"}
+_FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "empty_like", "zeros_like"}
+_FACTORIES |= {"ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
+# These fuse with the ops that feed them, though they are not worth repeating themselves.
+_FUSED_CONSUMERS = {"sum", "mean", "_softmax_backward_data", "_log_softmax_backward_data"}
+
+
+def choose_saved(
+    backward: Iterable[Node], gradients: Iterable[Node], written: Collection[Node]
+) -> list[Node]:
+    """The forward values to save for the given backward nodes and returned gradients."""
+    needed = dict.fromkeys(forward_values_used(backward, gradients))
+    # Recomputing what a matmul reads would take a pass over memory of its own.
+    materialised = set(forward_values_used((n for n in backward if not _fuses(n)), ()))
+
+    def may_recompute(node: Node) -> bool:
+        effects = effects_at(node)
+        if node.op == "placeholder" or effects.random or effects.opaque or node.meta.get("result"):
+            return False
+        if graphs.is_view(node) or _is_inside_checkpoint(node):
+            return True
+        if node.target is operator.getitem:
+            return False
+        return _is_cheap(node) and (node not in materialised or not _tensor_arguments(node))
+
+    def cost(node: Node) -> float:
+        if not graphs.is_tensor(node) or graphs.is_free(node) or node.meta.get("holds_result"):
+            return math.inf
+        if node.op == "placeholder" or node.meta.get("result"):
+            # Free, but only if eager keeps it too: otherwise the caller may write to it.
+            kept_by_eager = node in needed or node in boundaries
+            return 0 if kept_by_eager and node not in written else math.inf
+        if _is_inside_checkpoint(node) and node not in boundaries and not _is_drawn(node):
+            return math.inf
+        return graphs.bytes_of(node) + 1
+
+    graph = next(iter(needed)).graph if needed else None
+    boundaries = {
+        owner_of(n) for n in (graph.nodes if graph else ()) if n.meta.get("checkpoint_boundary")
+    }
+    return _minimum_cut(needed, may_recompute, cost)
+
+
+def forward_values_used(backward: Iterable[Node], gradients: Iterable[Node]) -> list[Node]:
+    """What eager autograd would save."""
+    used = [argument for node in backward for argument in node.all_input_nodes]
+    owners = (owner_of(node) for node in (*used, *gradients) if not is_number(node))
+    return [node for node in dict.fromkeys(owners) if not node.meta.get("backward")]
+
+
+def _tensor_arguments(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if not is_number(each)]
+
+
+def _is_cheap(node: Node) -> bool:
+    op = op_behind(node)
+    if op is None or isinstance(node.meta["val"], tuple | list):
+        return False
+    rule = rule_for(op)
+    name = operators.name_of(op)
+    return (
+        name in _ALSO_CHEAP or name in _FACTORIES or (rule is not None and rule.sizes is pointwise)
+    )
+
+
+def _fuses(node: Node) -> bool:
+    op = op_behind(node)
+    return _is_cheap(node) or (op is not None and operators.name_of(op) in _FUSED_CONSUMERS)
+
+
+def _is_inside_checkpoint(node: Node) -> bool:
+    return "checkpoint" in node.meta and not _is_drawn(node)
+
+
+def _is_drawn(node: Node) -> bool:
+    """Running it again would give other values, so even a checkpoint keeps it."""
+    effects = effects_at(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    return effects.random or effects.opaque
+
+
+# Each node is two vertices, `(node, _AFTER)` and `(node, _BEFORE)`, joined by an edge whose
+# capacity is the cost of saving it. Flow runs against the data: from the backward pass (`_START`)
+# to the values that cannot be recomputed (`_END`).
+
+_AFTER, _BEFORE = 0, 1
+Vertex = tuple[Node | None, int]
+_END: Vertex = (None, 0)
+
+
+def _minimum_cut(needed: Collection[Node], may_recompute, cost) -> list[Node]:  # type: ignore[no-untyped-def]
+    room: dict[Vertex, dict[Vertex, float]] = defaultdict(dict)
+    nodes, stack = {}, list(needed)
+    while stack:
+        if (node := stack.pop()) not in nodes:
+            nodes[node] = None
+            room[node, _AFTER][node, _BEFORE] = cost(node)
+            if may_recompute(node):
+                stack += _tensor_arguments(node)
+                room[node, _BEFORE] |= {
+                    (each, _AFTER): math.inf for each in _tensor_arguments(node)
+                }
+            else:
+                room[node, _BEFORE][_END] = math.inf
+
+    # Push flow from each needed value until none gets through (Edmonds and Karp). What a failed
+    # search has seen can never reach the end again, so no later search enters it.
+    stuck: set[Vertex] = set()
+    for node in needed:
+        while path := _find_path(room, (node, _AFTER), stuck):
+            flow = min(room[a][b] for a, b in path)
+            if flow == math.inf:
+                raise graphs.CannotLower(
+                    "its backward pass needs a value that has been overwritten"
+                )
+            for a, b in path:
+                room[a][b] -= flow
+                room[b][a] = room[b].get(a, 0) + flow
+    return [node for node in nodes if (node, _AFTER) in stuck and (node, _BEFORE) not in stuck]
+
+
+def _find_path(
+    room: dict[Vertex, dict[Vertex, float]], start: Vertex, stuck: set[Vertex]
+) -> list[tuple[Vertex, Vertex]]:
+    came_from, queue = {start: start}, deque([start])
+    while queue and _END not in came_from:
+        vertex = queue.popleft()
+        for neighbour, left in room[vertex].items():
+            if left > 0 and neighbour not in came_from and neighbour not in stuck:
+                came_from[neighbour] = vertex
+                queue.append(neighbour)
+    if _END not in came_from:
+        stuck.update(came_from)
+        return []
+    path, vertex = [], _END
+    while vertex != start:
+        path.append((came_from[vertex], vertex))
+        vertex = came_from[vertex]
+    return path
