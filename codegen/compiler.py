@@ -41,8 +41,9 @@ _RESERVED = {
     *_HEADER.replace(",", " ").split(),
     *arrays.__all__,
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
-    *("call", "np", "run_tiles", "tile", "finish", "library", "threads", "chunk", "chunks"),
-    *("tl", "triton", "libdevice", "launch", "negate", "lane", "lanes", "block", "start"),
+    *("call", "np", "run_tiles", "tile", "finish", "library", "threads", "chunk", "fabsf"),
+    *("tl", "triton", "libdevice", "launch", "extra", "index_type", "Library", "start", "span"),
+    *("row", "row_mask", "column", "column_mask", "failed", "malloc", "free", "llabs", "fabs"),
 }
 
 

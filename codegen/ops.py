@@ -21,6 +21,7 @@ class Op:
     """An expression of the operands `{0}`, `{1}`, ... `{f}` is the suffix that says float32."""
 
     triton: str
+    """Likewise. `extra` is `support/triton_functions.py`."""
 
     numpy_cost: float = 0.17
     """Nanoseconds per float32 element on one core, with the operands in the cache."""
@@ -58,12 +59,11 @@ OPS: dict[str, Op] = {
     "mul": _infix("np.multiply", "*"),
     # Triton's `/` is approximate in float32.
     "div": Op("np.divide", "{0} / {1}", "libdevice.div_rn({0}, {1})", 0.22, 0.1, floats_only=True),
-    # Triton's `-x` may be `0 - x`, which loses the sign of a zero.
-    "neg": Op("np.negative", "-{0}", "negate({0})"),
+    "neg": Op("np.negative", "-{0}", "extra.negate({0})"),
     "abs": Op("np.absolute", "ABS({0})", "tl.abs({0})"),
     # Both give NaN if either operand is NaN.
-    "maximum": Op("maximum", "MAXIMUM({0}, {1})", "maximum({0}, {1})", 0.22),
-    "minimum": Op("minimum", "MINIMUM({0}, {1})", "minimum({0}, {1})", 0.22),
+    "maximum": Op("maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.22),
+    "minimum": Op("minimum", "MINIMUM({0}, {1})", "extra.minimum({0}, {1})", 0.22),
     "where": Op("select", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", 0.7, 0.1),
     "eq": _comparison("np.equal", "=="),
     "ne": _comparison("np.not_equal", "!="),

@@ -227,9 +227,8 @@ class Schedule:
                 step = step.keeping_stores(read.__contains__).coalesced()
                 if not step.body:
                     continue
-            elif step is not None and is_allocation(step.node):
-                if self.buffer_of(step.node) not in read:
-                    continue
+            elif step and is_allocation(step.node) and self.buffer_of(step.node) not in read:
+                continue
             if step is not None:
                 read.update(self.reads(step))
                 steps.append(step)

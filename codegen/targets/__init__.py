@@ -5,7 +5,7 @@ from typing import Protocol
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.targets import numpy_target
+from minidynamo.codegen.targets import c_target, numpy_target, triton_target
 
 
 class Target(Protocol):
@@ -23,4 +23,4 @@ class Target(Protocol):
         """Python that imports what the printed kernels need, and defines a function for each."""
 
 
-PRINTERS: dict[str, Target] = {"numpy": numpy_target}
+PRINTERS: dict[str, Target] = {"numpy": numpy_target, "c": c_target, "triton": triton_target}

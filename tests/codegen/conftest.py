@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+from minidynamo.codegen import compile_graph
 from torch import fx
 
 from minidynamo import events
-from minidynamo.codegen import compile_graph
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.lowering import lower
 from minidynamo.tensors.operators import tensors_in
@@ -117,17 +117,49 @@ class Checker:
                 assert signs_agree.all(), f"result {place}: the sign of a zero differs"
 
 
+def build_cubins(kernel, grid, arguments, constants):
+    """Compile a launch for two generations of GPU, which needs neither a GPU nor a driver."""
+    import triton
+    from minidynamo.codegen.support.triton_launch import GPU_OPTIONS
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import mangle_type
+
+    constants = dict(constants)
+    options = {"num_warps": constants.pop("num_warps"), **GPU_OPTIONS}
+    signature = {
+        parameter.name: parameter.annotation_type or mangle_type(argument)
+        for parameter, argument in zip(kernel.params, arguments)
+    }
+    signature |= dict.fromkeys(constants, "constexpr")
+    for capability in (80, 90):
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
+        assert built.asm["cubin"] and f"sm_{capability}" in built.asm["ptx"]
+
+
 @pytest.fixture(
     params=[
         pytest.param(("numpy", "cpu"), id="numpy"),
         pytest.param(("c", "cpu"), id="c"),
         pytest.param(("triton", "cpu"), id="triton", marks=needs_triton),
+        pytest.param(("cubin", "cpu"), id="cubin", marks=[needs_triton, pytest.mark.slow]),
         pytest.param(("triton", "cuda"), id="cuda", marks=[needs_triton, needs_gpu]),
     ]
 )
-def check(request):
+def check(request, monkeypatch):
     """The kernel suite: each test that takes this fixture runs on every target."""
-    return Checker(*request.param)
+    target, device = request.param
+    if target == "cubin":
+        from minidynamo.codegen.support import triton_launch
+
+        interpret, target = triton_launch._interpret, "triton"
+
+        def interpret_and_build(*launch):
+            interpret(*launch)
+            build_cubins(*launch)
+
+        monkeypatch.setattr(triton_launch, "_interpret", interpret_and_build)
+    return Checker(target, device)
 
 
 @pytest.fixture

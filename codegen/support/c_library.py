@@ -1,0 +1,148 @@
+"""Build generated C with the system's compiler, cache it and call it (Inductor: `codecache.py`).
+
+An entry of the cache is `<folder>/<key>/<digest>.so`. The key covers everything that the machine
+code depends on. The digest is that of the file itself: loading a damaged library can crash the
+process, so it is checked first.
+"""
+
+import ctypes
+import functools
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from minidynamo.codegen.support.c_prelude import PRELUDE
+from minidynamo.codegen.support.threads import openmp_threads
+
+from minidynamo.errors import BackendUnavailableError
+
+FLAGS = (
+    *("-std=gnu11", "-O3", "-shared", "-fPIC"),
+    "-fwrapv",  # Integers wrap around, as tensors do.
+    "-ffp-contract=off",  # A fused multiply-add would make `a * b - a * b` differ from 0.
+    # Nobody reads errno or the exception flags. Neither flag changes a value.
+    *("-fno-math-errno", "-fno-trapping-math"),
+    # Or the compiler pairs them into a `sincos`, which it cannot vectorize.
+    *("-fno-builtin-sin", "-fno-builtin-sinf"),
+)
+
+# The first of these that the compiler accepts is used.
+SPEED_FLAGS = (
+    ("-fopenmp", "-march=native", "-mprefer-vector-width=512"),
+    ("-fopenmp", "-march=native"),
+    ("-fopenmp",),
+    ("-fopenmp-simd", "-march=native"),
+    (),
+)
+
+_NUMBERS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The command named by `CC`, or else the first of the usual ones."""
+    chosen = shlex.split(os.environ.get("CC", ""))
+    for name in chosen[:1] or ["cc", "gcc", "clang"]:
+        if path := shutil.which(name):
+            return (path, *chosen[1:])
+    missing = (
+        f"CC names {chosen[0]!r}, which was not found" if chosen else "there is none on the PATH"
+    )
+    raise BackendUnavailableError(
+        f'backend="c" needs a C compiler, and {missing}. Install gcc or clang, or point CC at one. '
+        'The default backend, "auto", needs no compiler.'
+    )
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("MINIDYNAMO_CACHE_DIR"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "minidynamo"
+
+
+class Library:
+    def __init__(self, source: str) -> None:
+        compiler = find_compiler()
+        facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
+        entry = cache_folder() / _digest(repr(facts).encode())
+        self._library = _load(entry) or _build(source, compiler, entry)
+
+    def kernel(self, name: str, tensors: int, numbers: Sequence[str] = ()) -> Callable[..., None]:
+        """A function of some tensors, then some numbers. It releases the GIL while it runs."""
+        function = self._library[name]
+        pointers: list[Any] = [ctypes.c_void_p] * tensors
+        function.argtypes = [*pointers, *(_NUMBERS[each] for each in numbers), ctypes.c_int]
+
+        def call(*arguments: Any) -> None:
+            addresses = [tensor.data_ptr() for tensor in arguments[:tensors]]
+            if function(*addresses, *arguments[tensors:], openmp_threads()):
+                raise MemoryError(f"{name} could not allocate its partial results")
+
+        return call
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:32]
+
+
+@functools.cache
+def _version(compiler: tuple[str, ...]) -> bytes:
+    return subprocess.run([*compiler, "--version"], capture_output=True, check=False).stdout
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """A home folder may be shared by machines with different instructions."""
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return [platform.machine(), platform.processor(), platform.node()]
+    return [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
+
+
+def _load(entry: Path) -> ctypes.CDLL | None:
+    try:
+        for path in entry.glob("*.so"):
+            if _digest(path.read_bytes()) == path.stem:
+                return ctypes.CDLL(str(path.absolute()))
+    except OSError:
+        pass
+    return None
+
+
+def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="minidynamo-") as folder:
+        Path(folder, "prelude.h").write_text(PRELUDE, encoding="utf-8")
+        Path(folder, "kernels.c").write_text(source, encoding="utf-8")
+        built = Path(folder, "kernels.so")
+        for speed in SPEED_FLAGS:
+            command = [*compiler, *FLAGS, *speed, f"{folder}/kernels.c", "-o", str(built), "-lm"]
+            result = subprocess.run(command, capture_output=True, check=False)
+            if result.returncode == 0 and built.exists():
+                _store(built.read_bytes(), entry)
+                return _load(entry) or ctypes.CDLL(str(built))
+    complaint = result.stderr.decode(errors="replace")[-2000:]
+    if "kernels.c:" in complaint and "prelude.h" not in complaint:
+        raise RuntimeError(f"the generated C is not valid:\n{complaint}")
+    raise BackendUnavailableError(
+        f'backend="c" needs a working C compiler, and {compiler[0]} cannot build a shared library. '
+        f"Install the headers of the C library, or point CC at another compiler.\n{complaint}"
+    )
+
+
+def _store(library: bytes, entry: Path) -> None:
+    """Another process sees all of the file or none. Without a writable cache, we do without."""
+    try:
+        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        entry.mkdir(mode=0o700, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=entry, suffix=".part", delete=False) as file:
+            file.write(library)
+        os.replace(file.name, entry / f"{_digest(library)}.so")
+    except OSError:
+        pass
