@@ -11,7 +11,7 @@ import torch
 
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.numbers import fix, simplified
+from minidynamo.tensors.numbers import fix, hint_of, simplified
 
 if TYPE_CHECKING:
     from minidynamo.tensors.fake_mode import FakeMode
@@ -41,10 +41,16 @@ class FakeTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls, mode: "FakeMode", metadata: Metadata, storage: Storage) -> "FakeTensor":
+        # Some composite ops read a vector of lengths directly. Torch's check that the data exist
+        # looks at a plain count of elements, so without one that would crash instead of raising.
+        needs_count = metadata.is_symbolic and metadata.rank == 1 and metadata.dtype is torch.int64
+        initial = metadata.map(hint_of) if needs_count else metadata
         # With symbolic sizes, C++ asks us each time it needs one: see `QUESTIONS`.
-        self = torch_private.make_tensor_without_data(cls, metadata, metadata.is_symbolic)
+        self = torch_private.make_tensor_without_data(cls, initial, metadata.is_symbolic)
         self.mode, self.fake_storage, self._metadata = mode, storage, metadata
         self._asks_python, self._replacements_seen = metadata.is_symbolic, 0
+        if needs_count:
+            self.change_layout(metadata)
         return self
 
     @classmethod
@@ -65,11 +71,9 @@ class FakeTensor(torch.Tensor):
 
     def change_layout(self, metadata: Metadata) -> None:
         """For `squeeze_`, `t_` and their kin."""
-        if not self._asks_python:
-            metadata = metadata.map(fix)
-            with torch_private.without_dispatch_to_python():
-                aten.as_strided_.default(self, metadata.size, metadata.stride, metadata.offset)
-        self._metadata = metadata
+        self._metadata = metadata if self._asks_python else metadata.map(fix)
+        with self.mode:
+            torch_private.set_layout(self, self._metadata)
 
     # C++ would answer these too, but with torch's inexact kind of symbolic number, and outside
     # the mode only after importing `torch.distributed.tensor` and sympy.

@@ -30,6 +30,8 @@ _UNTAGGED = {"_pack_padded_sequence", "_unique", "_nested_tensor_from_mask", "_p
 
 def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
     _refuse_if_data_decides(op, args, kwargs)
+    if op is aten.repeat_interleave.Tensor:
+        return Outcome(args[0].viewed([kwargs["output_size"]], [1], -args[0].offset))
     try:
         if op in VIEW_RULES:
             return Outcome(VIEW_RULES[op](*operators.bind(op, args, kwargs).values()))
@@ -44,8 +46,13 @@ def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
         return Outcome(None)
     try:
         return probe(op, *_map_numbers(fix, (args, kwargs)))
-    except torch.linalg.LinAlgError as error:
-        raise NeedsData(f"{op} fails on made-up data") from error
+    except RuntimeError as error:
+        # The values in a tensor of lengths or counts must fit the other arguments, and ours do not.
+        tensors = [each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)]
+        has_counts = rule_for(op) is None and any(x.dtype in (torch.int32, torch.int64) for x in tensors)
+        if has_counts or isinstance(error, torch.linalg.LinAlgError):
+            raise NeedsData(f"{op} fails on made-up data: {error}") from error
+        raise
 
 
 def _refuse_if_data_decides(op: Any, args: Any, kwargs: Any) -> None:

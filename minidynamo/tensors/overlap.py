@@ -4,10 +4,7 @@ In `x[1:] += x[:-1]`, eager either raises or reads values that it has just writt
 all old values first, so such a write is left to eager.
 """
 
-from types import SimpleNamespace
 from typing import Any
-
-import numpy as np
 
 from minidynamo.tensors import operators
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData
@@ -45,21 +42,22 @@ def _overlaps_itself(x: Metadata) -> bool:
 def _may_overlap(first: Metadata, second: Metadata) -> bool:
     if first.dtype != second.dtype:
         return True
-    if first.offset + first.extent() <= second.offset:
+    if _are_apart(first.offset, first.extent(), second.offset, second.extent()):
         return False
-    if second.offset + second.extent() <= first.offset:
-        return False
-    if first.is_symbolic or second.is_symbolic:
-        return True
-    # Interleaved, as two columns are. NumPy solves this exactly, and never reads the memory.
-    try:
-        return np.shares_memory(_as_array(first), _as_array(second), max_work=10_000)  # type: ignore[arg-type]
-    except np.exceptions.TooHardError:
-        return True
+    # Two columns are interleaved, but they are apart within each row.
+    for row in [first.stride[dim] for dim in first.order()[::-1] if first.size[dim] > 1]:
+        places = [_place_in_row(x, row) for x in (first, second)]
+        if places[0] and places[1] and _are_apart(*places[0], *places[1]):
+            return False
+    return True
 
 
-def _as_array(x: Metadata) -> np.ndarray:
-    interface = {"data": (1 + x.offset, True), "shape": x.size, "strides": x.stride}
-    return np.asarray(
-        SimpleNamespace(__array_interface__={**interface, "typestr": "|u1", "version": 3})
-    )
+def _are_apart(start: Any, length: Any, other_start: Any, other_length: Any) -> bool:
+    return bool(start + length <= other_start or other_start + other_length <= start)
+
+
+def _place_in_row(x: Metadata, row: Any) -> tuple[Any, Any] | None:
+    """With memory cut into rows of this length: the start and length of what `x` covers in each."""
+    pairs = zip(x.size, x.stride, strict=True)
+    start, length = x.offset % row, 1 + sum((n - 1) * step for n, step in pairs if step % row != 0)
+    return (start, length) if start + length <= row else None

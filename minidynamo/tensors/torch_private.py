@@ -49,6 +49,13 @@ def make_tensor_without_data(cls: type, metadata: Any, ask_python_for_sizes: boo
     return tensor
 
 
+def set_layout(tensor: torch.Tensor, metadata: Any) -> None:
+    """Run the kernel of `as_strided_`, which touches no data, and nothing above it."""
+    keys = _C.DispatchKeySet(_C.DispatchKey.CPU)
+    layout = metadata.size, metadata.stride, metadata.offset
+    torch.ops.aten.as_strided_.default.redispatch(keys, tensor, *layout)
+
+
 def schema_of(op: Any) -> Any:
     return op._schema
 
