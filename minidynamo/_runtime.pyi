@@ -10,6 +10,7 @@ RUN_UNCOMPILED: Any
 class Hooked:
     _function: Callable[..., Any]
     _compiler: Any
+    _root_code: CodeType | None
     def __new__(
         cls, function: Callable[..., Any], compiler: Any, key: object, root_code: CodeType | None, /
     ) -> Self: ...

@@ -173,6 +173,7 @@ static void hooked_dealloc(Hooked *self) {
 static PyMemberDef hooked_members[] = {
     {"_function", T_OBJECT_EX, offsetof(Hooked, function), READONLY, NULL},
     {"_compiler", T_OBJECT_EX, offsetof(Hooked, compiler), READONLY, NULL},
+    {"_root_code", T_OBJECT_EX, offsetof(Hooked, root_code), READONLY, NULL},
     {0},
 };
 

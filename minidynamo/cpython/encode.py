@@ -48,7 +48,9 @@ def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeTyp
     if throwing:
         assembler.load_and_forget(".extra")
         handler = program.instructions[point.index].handler
-        assembler.protected([Instr("RAISE_VARARGS", 1)], handler, handler and labels[handler.target])
+        assembler.protected(
+            [Instr("RAISE_VARARGS", 1)], handler, handler and labels[handler.target]
+        )
     else:
         assembler.emit("DELETE_FAST", ".extra")
         assembler.emit("JUMP_FORWARD", labels[point.index])
@@ -56,7 +58,9 @@ def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeTyp
         target = labels[instruction.argument.target] if instruction.name in JUMPS else None
         handler = instruction.handler
         assembler.items.append(label)
-        assembler.protected(native(instruction, target), handler, handler and labels[handler.target])
+        assembler.protected(
+            native(instruction, target), handler, handler and labels[handler.target]
+        )
     return assembler.finish()
 
 

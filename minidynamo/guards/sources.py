@@ -274,6 +274,8 @@ def spell(value: Any) -> str:
         return f"code_of_{identifier(value.co_name)}"
     if issubclass(kind, enum.Enum):
         return identifier(f"{kind.__name__}_{value._name_}")
-    if issubclass(kind, type) or (callable(value) and kind.__module__ in ("builtins", "numpy")):
+    if issubclass(kind, type | types.ModuleType) or (
+        callable(value) and kind.__module__ in ("builtins", "numpy")
+    ):
         return identifier(getattr(value, "__name__", kind.__name__))
     return f"that_{identifier(kind.__name__)}"

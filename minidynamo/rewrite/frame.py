@@ -1,0 +1,167 @@
+"""The rewritten frame: call the graph, replay the side effects, and return or hand off.
+
+Dynamo writes it as bytecode. Ours is Python source, so what you can read is what runs:
+
+    def toy(a, b):
+        try:
+            x, lt = graph_0(a, b)
+        except BaseException as error:
+            return recover(error, None, a, b)
+        return [b, x, lt, step_at_line_3]
+"""
+
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from minidynamo import _runtime
+from minidynamo.cpython.instructions import ResumePoint
+from minidynamo.cpython.liveness import live_locals
+from minidynamo.guards.sources import Source
+from minidynamo.rewrite.rebuild import Builder, Outlives
+from minidynamo.rewrite.recovery import Recovery
+from minidynamo.rewrite.sites import Site
+from minidynamo.tensors import FakeTensor
+from minidynamo.tracer.breaks import LeaveUncompiled
+from minidynamo.tracer.root import RootFrame
+from minidynamo.tracer.values import NULL, Constant, Iterator, Number, Tensor, Value, reachable
+
+# Through these, code can keep or change the dict of its locals, which belongs to one real frame.
+NEED_ONE_FRAME = frozenset({"locals", "exec"})
+
+_file_numbers = itertools.count()
+
+
+class RewrittenFrame:
+    """Building one raises `Outlives` if the trace must stop earlier than it did."""
+
+    def __init__(self, site: Site, frame: RootFrame, result: Value | None) -> None:
+        self.trace = trace = frame.trace
+        self.builder = Builder(trace)
+        self.name = self.builder.fresh(site.name)
+        self.step: _runtime.Step | None = None
+        self.refuse_unfinished_business()
+        self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
+        if trace.handled[0] is not frame.handled_at_entry:
+            self.builder.lines.append(
+                self.builder.call(_runtime.set_handled_exception, *trace.handled)
+            )
+        self.builder.finish()
+        self.replay_switches()
+        self.graph = self.finish_graph()
+        self.call_lines: list[str] = []
+
+    def refuse_unfinished_business(self) -> None:
+        for generator in self.trace.generators:
+            if generator.has_cleanup:  # Only a real one knows when it is dropped.
+                raise Outlives(self.trace, generator)
+        for mode, _, _ in self.trace.torch_state.inference_modes:
+            raise Outlives(self.trace, mode)
+
+    def hand_off(self, site: Site, frame: RootFrame) -> str:
+        program = frame.program
+        if NEED_ONE_FRAME.intersection(program.code.co_names):
+            raise LeaveUncompiled("it has a graph break, and uses locals() or exec()")
+        live = live_locals(program, frame.current)
+        names = sorted(
+            name
+            for name, value in frame.slots.items()
+            if name in (*program.code.co_varnames, *program.code.co_cellvars)
+            and (name in live or keeps_something_alive(value))
+        )
+        nulls = tuple(value is NULL for value in frame.stack)
+        values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
+        items = [self.builder.build(value) for value in values]
+        self.step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
+        items.append(self.builder.helper(self.step, f"step_at_line_{frame.instruction.line}"))
+        return f"[{', '.join(items)}]"
+
+    def replay_switches(self) -> None:
+        state, builder = self.trace.torch_state, self.builder
+        if state.clears_autocast_cache:
+            builder.lines.append(builder.call(torch.clear_autocast_cache))
+        for switch, value in state.current().items():
+            if value != state.at_entry[switch]:
+                arguments = map(Constant, (*switch.args, value))
+                builder.lines.append(builder.call(switch.setter, *arguments))
+
+    def finish_graph(self) -> GraphModule | None:
+        graph = self.trace.graph
+        if graph.op_count == 0:
+            return None
+        self.trace.torch_state.bring_graph_up_to_date(self.trace.torch_state.at_entry)
+        return graph.finish(list(self.builder.outputs))
+
+    @property
+    def example_inputs(self) -> list[Any]:
+        return [real for _, real in self.trace.graph.inputs.values()]
+
+    def call_graph(
+        self, name: str, compiled: Callable[..., Any], on_fault: Callable[[Exception], None]
+    ) -> None:
+        builder = self.builder
+        inputs = [builder.parameter(source) for source, _ in self.trace.graph.inputs.values()]
+        recovery = self.recovery(on_fault)
+        recover, snapshot = builder.helper(recovery, "recover"), "None"
+        if recovery.needs_snapshot:
+            snapshot = builder.fresh("snapshot")
+            self.call_lines.append(f"{snapshot} = {recover}.snapshot({', '.join(inputs)})")
+        targets = f"[{', '.join(builder.outputs.values())}] = " if builder.outputs else ""
+        self.call_lines += [
+            "try:",
+            f"    {targets}{builder.helper(compiled, name)}({', '.join(inputs)})",
+            "except BaseException as error:",
+            f"    return {recover}({', '.join(['error', snapshot, *inputs])})",
+        ]
+
+    def recovery(self, on_fault: Callable[[Exception], None]) -> Recovery:
+        graph = self.trace.graph
+        assert self.graph
+        positions = {source: index for index, (source, _) in enumerate(graph.inputs.values())}
+        written = {key: positions[x.source] for key, x in graph.written_inputs.items() if x.source}
+        examples = (node.meta.get("example_value") for node in self.graph.graph.nodes)
+        devices = dict.fromkeys(each.device for each in examples if isinstance(each, FakeTensor))
+        return Recovery(
+            self.graph,
+            dict(self.trace.torch_state.at_entry),
+            tuple(at for storage, at in written.items() if storage in graph.saved_inputs),
+            tuple(at for storage, at in written.items() if storage not in graph.saved_inputs),
+            tuple(devices) if graph.is_random and graph.may_raise else (),
+            on_fault,
+        )
+
+    @property
+    def parameters(self) -> list[Source]:
+        return list(self.builder.parameters)
+
+    @property
+    def source(self) -> str:
+        body = [*self.call_lines, *self.builder.lines, f"return {self.exit}"]
+        header = f"def {self.name}({', '.join(self.builder.parameters.values())}):\n"
+        return header + "".join(f"    {line}\n" for line in body)
+
+    def function(self) -> Callable[..., Any]:
+        source, filename = self.source, f"<minidynamo frame {next(_file_numbers)}: {self.name}>"
+        namespace = self.builder.namespace
+        exec(compile(source, filename, "exec"), namespace)
+        function = namespace.pop(self.name)
+        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
+        weakref.finalize(function, linecache.cache.pop, filename, None).atexit = False
+        return function
+
+
+def keeps_something_alive(value: Value) -> bool:
+    """Whether a local that nobody reads again must be kept all the same.
+
+    An object from outside may have a finaliser, as a temporary directory does, and eager would
+    not run that before the function returns. Intermediate tensors and constants can go.
+    """
+    parts = list(reachable(value))
+    if any(isinstance(part, Iterator) for part in parts):
+        return False
+    return any(part.source and not isinstance(part, Constant | Number | Tensor) for part in parts)

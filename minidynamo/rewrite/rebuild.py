@@ -1,0 +1,254 @@
+"""Python source that makes symbolic values real, and replays side effects (Dynamo: `PyCodegen`).
+
+A value from outside becomes a parameter, which the guard machine loads before anything is
+written. A tensor is an output of the graph. A new object is first made empty and filled later,
+so that objects can refer to each other, and each is made once, so that aliases stay aliases.
+"""
+
+import functools
+import types
+from collections import OrderedDict, deque
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from minidynamo.guards.sources import Known, Source, identifier, lookup, spell
+from minidynamo.tracer import calls, mappings, numbers, objects, reading
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Dict,
+    Identity,
+    Iterator,
+    List,
+    Number,
+    Object,
+    Set,
+    Tensor,
+    Tuple,
+    Value,
+)
+
+LITERALS = (int, float, bool, str, bytes, types.NoneType, types.EllipsisType)
+
+# Immutable objects: the fields that make one, and how.
+CONSTRUCTORS: dict[type, tuple[Any, tuple[str, ...]]] = {
+    slice: (slice, ("start", "stop", "step")),
+    super: (super, ("__thisclass__", "__self__")),
+    types.MethodType: (types.MethodType, ("__func__", "__self__")),
+    types.MappingProxyType: (types.MappingProxyType, (".mapping",)),
+    **{
+        type(getattr(cls(), part)()): (getattr(cls, part), (".mapping",))
+        for cls in (dict, OrderedDict)
+        for part in ("keys", "values", "items")
+    },
+}
+
+
+def set_field(owner: Any, name: str, value: Any) -> None:
+    lookup(type(owner), name).__set__(owner, value)
+
+
+def delete_field(owner: Any, name: str) -> None:
+    set_field(owner, name, None)  # The trace may have both set and deleted it.
+    lookup(type(owner), name).__delete__(owner)
+
+
+class Outlives(Unsupported):
+    """A value that exists only inside the tracer is still needed when the trace ends."""
+
+    def __init__(self, trace: Trace, value: Object) -> None:
+        what = "an exception" if value.cls is types.TracebackType else f"a {value.cls.__name__}"
+        super().__init__(Break.PYTHON, f"{what} outlives the graph", trace.step_that_made(value))
+
+
+class Builder:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.lines: list[str] = []
+        self.parameters: dict[Source, str] = {}
+        self.outputs: dict[Node, str] = {}
+        self.namespace: dict[str, Any] = {}
+        self._taken = {"float", "error", "id", "setattr", "BaseException"}
+        self._helpers: dict[int, str] = {}
+        self._known: dict[int, Source] = {}
+        self._names: dict[int, str] = {}
+        self._unfilled: deque[Object] = deque()
+
+    def fresh(self, hint: str) -> str:
+        name = base = identifier(hint)
+        number = 1
+        while name in self._taken:
+            name, number = f"{base}_{number}", number + 1
+        self._taken.add(name)
+        return name
+
+    def assign(self, hint: str, expression: str) -> str:
+        name = self.fresh(hint)
+        self.lines.append(f"{name} = {expression}")
+        return name
+
+    def parameter(self, source: Source) -> str:
+        if source not in self.parameters:
+            self.parameters[source] = self.fresh(numbers.short_name(source))
+        return self.parameters[source]
+
+    def helper(self, value: Any, hint: str = "") -> str:
+        """A global of the rewritten frame. It is held strongly, so it must not be the user's."""
+        if id(value) not in self._helpers:
+            self._helpers[id(value)] = self.fresh(hint or spell(value))
+            self.namespace[self._helpers[id(value)]] = value
+        return self._helpers[id(value)]
+
+    def constant(self, real: Any) -> str:
+        if type(real) in LITERALS:
+            return spell(real)
+        if isinstance(real, type) and not objects.is_immutable(real):
+            return self.parameter(self._known.setdefault(id(real), Known(real)))  # Held weakly.
+        return self.helper(real)
+
+    def call(self, function: Any, *values: Value) -> str:
+        return f"{self.helper(function)}({self.join(values)})"
+
+    def join(self, values: Any) -> str:
+        return ", ".join([self.build(value) for value in values])
+
+    def build(self, value: Value) -> str:
+        """An expression for the real object."""
+        if value.source:
+            return self.parameter(value.source)
+        match value:
+            case Constant():
+                return self.constant(value.real)
+            case Number():
+                return self.parameter(numbers.source_of_number(self.trace, value))
+            case Identity(of=Object() as target):
+                return f"id({self.build(target)})"
+            case Identity():
+                raise Unsupported(Break.PYTHON, "the id() of a constant outlives the graph", -1)
+        assert isinstance(value, Object)
+        if id(value) not in self._names:
+            self._names[id(value)] = self.create(value)
+            self._unfilled.append(value)
+        return self._names[id(value)]
+
+    def create(self, value: Object) -> str:
+        cls, fields = value.cls, value.fields
+        match value:
+            case Tensor():
+                assert value.node
+                if value.node not in self.outputs:
+                    self.outputs[value.node] = self.fresh(value.node.name)
+                return self.outputs[value.node]
+            case Dict(owner=Object() as owner):
+                made = f"{self.helper(object)}.__getattribute__({self.build(owner)}, '__dict__')"
+            case Tuple():
+                made = f"({self.join(value.items)}{',' * (len(value.items or ()) == 1)})"
+                if cls is torch.Size or hasattr(cls, "n_fields"):
+                    made = f"{self.constant(cls)}({made})"
+                elif cls is not tuple:
+                    made = f"{self.helper(tuple)}.__new__({self.constant(cls)}, {made})"
+            case Set() if value.base is frozenset:
+                members = self.join(value.members[key] for key in value.keys)
+                made = f"{self.helper(frozenset)}.__new__({self.constant(cls)}, [{members}])"
+            case List() | Dict() if cls in (list, dict):
+                made = "[]" if cls is list else "{}"
+            case Object(base=type() as base):
+                made = f"{self.helper(base)}.__new__({self.constant(cls)})"
+            case Iterator():
+                raise Outlives(self.trace, value)
+            case _:
+                made = self.create_builtin(value, {name: x for name, x in fields.items() if x})
+        return self.assign(f"new_{cls.__name__}", made)
+
+    def create_builtin(self, value: Object, fields: dict[str, Value]) -> str:
+        if value.cls in CONSTRUCTORS:
+            function, names = CONSTRUCTORS[value.cls]
+            return self.call(function, *(fields[name] for name in names))
+        if value.cls is types.CellType:
+            return self.call(types.CellType)
+        if value.cls in calls.BOUND:
+            method, owner = self.build(fields["__func__"]), self.build(fields["__self__"])
+            on_class = (
+                reading.type_of(self.trace, fields["__func__"]) is types.ClassMethodDescriptorType
+            )
+            return f"{method}.__get__({'None, ' * on_class}{owner})"
+        if value.cls is functools.partial:
+            function, args, keywords = (fields[name] for name in ("func", "args", "keywords"))
+            made = self.assign("new_partial", self.call(functools.partial, function))
+            state = f"({self.join([function, args, keywords])}, None)"
+            self.lines.append(f"{made}.__setstate__({state})")
+            return made
+        if value.cls is types.FunctionType and not isinstance(fields[".globals of"], Constant):
+            namespace = calls.part_of(self.trace, fields[".globals of"], "__globals__")
+            closure = fields.get("__closure__", Constant(None))
+            none = Constant(None)
+            return self.call(types.FunctionType, fields["__code__"], namespace, none, none, closure)
+        raise Outlives(self.trace, value)
+
+    def finish(self) -> None:
+        """Fill the new objects, and then replay what was done to the real ones."""
+        effects = [line for target in self.trace.written for line in self.contents(target)]
+        while self._unfilled:
+            value = self._unfilled.popleft()
+            statements = self.contents(value)  # This may add lines that create more objects.
+            self.lines += statements
+            if value.attributes and value.attributes.entries:
+                self.build(value.attributes)
+        self.lines += effects
+
+    def contents(self, value: Object) -> list[str]:
+        """Statements that store what the object holds. They bypass overrides, already traced."""
+        name, lines = self.build(value), []
+        if isinstance(value, List):
+            lines = self.list_contents(name, value)
+        elif isinstance(value, Dict):
+            lines = self.dict_contents(name, value)
+        elif (
+            isinstance(value, Set) and value.base is not frozenset and (value.keys or value.source)
+        ):
+            members = self.join(value.members[key] for key in value.keys)
+            lines = [f"{self.helper(set)}.__init__({name}, [{members}])"]
+        if arguments := value.fields.get(".initialised with"):
+            lines.append(f"{self.helper(value.base)}.__init__({name}, *{self.build(arguments)})")
+        for field in self.stored_fields(value):
+            if content := value.fields[field]:
+                lines.append(self.call(set_field, value, Constant(field), content))
+            elif value.source:
+                lines.append(self.call(delete_field, value, Constant(field)))
+        return lines
+
+    def stored_fields(self, value: Object) -> list[str]:
+        if value.source:
+            return list(value.written_fields)
+        if value.base is None and value.cls not in (types.CellType, types.FunctionType):
+            return []
+        if isinstance(value, Tuple):
+            return []
+        fixed = ("__code__", "__closure__")
+        return [name for name in value.fields if name[0] != "." and name not in fixed]
+
+    def list_contents(self, name: str, value: List) -> list[str]:
+        if value.source and value.is_rewritten:
+            return [f"{self.helper(list)}.__init__({name}, [{self.join(value.items)}])"]
+        items = value.appended if value.source else value.items
+        return [f"{self.helper(list)}.extend({name}, [{self.join(items)}])"] if items else []
+
+    def dict_contents(self, name: str, value: Dict) -> list[str]:
+        base, lines = self.helper(mappings.base_of(value)), []
+        keys: Any = value.entries
+        if value.source and value.is_rewritten:
+            lines.append(f"{base}.clear({name})")
+        elif value.source:
+            keys = value.stored
+            lines += [
+                f"{base}.pop({name}, {self.build(key)}, None)" for key in value.removed.values()
+            ]
+        for pair in (self.join(value.entries[key]) for key in keys):
+            if isinstance(value.owner, Constant):
+                lines.append(f"{self.helper(type)}.__setattr__({self.build(value.owner)}, {pair})")
+            else:
+                lines.append(f"{base}.__setitem__({name}, {pair})")
+        return lines

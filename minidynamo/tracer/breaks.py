@@ -1,0 +1,62 @@
+"""Why a graph ends early, and what the user can do about it (Dynamo: `exc.unimplemented`)."""
+
+import enum
+
+from minidynamo.events.tracing import Location
+
+
+class Break(enum.Enum):
+    """The kinds of graph break. Each value is the remedy."""
+
+    REQUESTED = "Remove the call of graph_break() or disable() if the break is not wanted."
+    DATA_BRANCH = (
+        "Compute both sides and choose with torch.where, or move the branch out of the "
+        "compiled function."
+    )
+    TENSOR_DATA = (
+        "Keep the value in a tensor, with a shape that does not depend on data, or read it "
+        "after the compiled function has returned."
+    )
+    TENSOR_KIND = "Convert it to an ordinary dense tensor before the call, if it need not be one."
+    TENSOR_OP = (
+        "If the op fails without minidynamo too, mend its arguments. Otherwise move it out of "
+        "the compiled function."
+    )
+    ERROR_AFTER_WRITE = "Write to the input after the last op that can fail, or write to a copy."
+    UNKNOWN_CALL = (
+        "Move the call out of the compiled function, skip it when minidynamo.is_compiling(), or "
+        "use minidynamo.allow_in_graph if it only computes on tensors."
+    )
+    PYTHON = "Move this line out of the compiled function, or say it in plainer Python."
+    OUTSIDE_ITERATOR = "Pass a list or a tuple instead of an iterator."
+    CHANGING_VALUE = "Use the value only in arithmetic, or make it a tensor."
+    RAISES = "None is needed: the exception is raised as it is without minidynamo."
+    CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
+    LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
+
+
+class Unsupported(BaseException):
+    """Raised where the tracer cannot go on. Tracing then starts again, and stops short of it.
+
+    It is not an `Exception`, so that code which handles the errors of real calls lets it pass.
+    """
+
+    def __init__(self, kind: Break, reason: str, step: int | None = None) -> None:
+        super().__init__(reason)
+        self.kind, self.reason = kind, reason
+        self.step = step
+        """How many instructions of the root frame come before the break. None means: up to now."""
+        self.stack: tuple[Location, ...] = ()
+
+
+class LeaveUncompiled(BaseException):
+    """Raised where no graph break would help."""
+
+
+class Restart(BaseException):
+    """Raised after filling a cache of torch's, which makes the guards so far out of date."""
+
+
+def unsupported(reason: str) -> Unsupported:
+    """The break for ordinary Python that the tracer has no exact model of."""
+    return Unsupported(Break.PYTHON, f"{reason} is not traced")

@@ -1,0 +1,232 @@
+"""Calling a value (Dynamo: `call_function` on each `VariableTracker`)."""
+
+import inspect
+import types
+from typing import Any
+
+from minidynamo import markers
+from minidynamo.cpython.decode import decode
+from minidynamo.cpython.instructions import free_slot
+from minidynamo.guards.sources import ClosureCell, Known
+from minidynamo.libraries import is_off_limits
+from minidynamo.settings import config
+from minidynamo.tracer import (
+    attributes,
+    data,
+    frame,
+    generators,
+    mappings,
+    objects,
+    reading,
+    registry,
+    sequences,
+    tensor_ops,
+    torch_callables,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Dict,
+    Lazy,
+    Object,
+    Tuple,
+    Value,
+    new_dict,
+    new_tuple,
+)
+
+Keywords = dict[str, Value]
+BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
+
+
+def call(trace: Trace, callee: Value, args: list[Value], kwargs: Keywords | None = None) -> Value:
+    callee, kwargs = reading.read(trace, callee), kwargs or {}
+    if isinstance(callee, Constant) and (result := call_known(trace, callee.real, args, kwargs)):
+        return result
+    if callee.cls is types.FunctionType:
+        return inline(trace, callee, args, kwargs)
+    if callee.cls in BOUND and isinstance(callee, Object):
+        function, owner = (objects.field(trace, callee, name) for name in ("__func__", "__self__"))
+        assert function and owner
+        return call(trace, function, [owner, *args], kwargs)
+    if isinstance(callee, Constant) and objects.is_immutable(callee.cls):
+        if not issubclass(callee.cls, type):
+            raise unknown_call(callee.real)
+    return call_special(trace, callee, "__call__", *args, **kwargs)
+
+
+def unknown_call(real: Any) -> Unsupported:
+    owner = getattr(real, "__objclass__", None)
+    name = getattr(real, "__qualname__", None) or type(real).__name__
+    if owner is not None and owner.__name__ == "TensorBase":
+        return Unsupported(Break.TENSOR_DATA, f"Tensor.{real.__name__}() needs the real tensor")
+    return Unsupported(Break.UNKNOWN_CALL, f"{name}() is written in C and may have side effects")
+
+
+def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> Value | None:
+    """Call what one of the tables knows, or return None."""
+    key = id(real)
+    if type(real) in C_METHODS:
+        if not args or not issubclass(reading.type_of(trace, args[0]), real.__objclass__):
+            raise unsupported(f"{real.__qualname__} on another type")
+    if key in registry.MODELS:
+        return call_model(trace, real, registry.MODELS[key], args, kwargs)
+    if key in registry.STAND_INS:
+        result = inline(trace, Constant(registry.STAND_INS[key]), args, kwargs)
+        if isinstance(result, generators.Generator) and isinstance(real, type):
+            result.cls = real  # The stand-in for `zip` gives a generator that says it is a zip.
+        return result
+    if key in markers.allowed_in_graph or torch_callables.is_op(real):
+        return tensor_ops.record(trace, real, args, kwargs)
+    if key in registry.PURE:
+        return data.fold(trace, real, args, kwargs)
+    return None
+
+
+def call_model(
+    trace: Trace, real: Any, model: registry.Model, args: list[Value], kwargs: Keywords
+) -> Value:
+    def convert(value: Value, wanted: Any) -> Any:
+        if wanted is Value or wanted == Value | None:
+            return value
+        is_symbolic = isinstance(wanted, type) and issubclass(wanted, Value)
+        found = reading.read(trace, value) if is_symbolic else data.to_python(trace, value)
+        if wanted is not Any and not isinstance(found, wanted):
+            kind = found.cls if is_symbolic else type(found)
+            raise unsupported(f"{tensor_ops.name_of(real)}() of a {kind.__name__}")
+        return found
+
+    try:
+        bound = model.signature.bind(*args, **kwargs)
+    except TypeError:
+        raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments") from None
+    for name, given in bound.arguments.items():
+        wanted = model.signature.parameters[name].annotation
+        if type(given) is tuple:
+            bound.arguments[name] = tuple(convert(each, wanted) for each in given)
+        elif type(given) is dict:
+            bound.arguments[name] = {key: convert(each, wanted) for key, each in given.items()}
+        else:
+            bound.arguments[name] = convert(given, wanted)
+    return data.from_python(model.function(trace, *bound.args, **bound.kwargs))
+
+
+def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+    """Call a special method, which Python looks up on the class and never on the instance."""
+    result = try_special(trace, owner, name, *args, **kwargs)
+    if result is None:
+        raise unsupported(f"{name} of a {reading.type_of(trace, owner).__name__}, which has none,")
+    return result
+
+
+def try_special(
+    trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value
+) -> Value | None:
+    cls = reading.type_of(trace, owner)
+    method = objects.class_attribute(trace, cls, name)
+    if method is None:
+        return None
+    method = reading.read(trace, method)
+    if method.cls is types.FunctionType or method.cls in C_METHODS:
+        return call(trace, method, [owner, *args], kwargs)
+    return call(trace, attributes.bind(trace, method, owner, cls), list(args), kwargs)
+
+
+def inline(trace: Trace, function: Value, args: list[Value], kwargs: Keywords) -> Value:
+    """Trace a Python function's own bytecode, into the same graph."""
+    code = data.to_python(trace, part_of(trace, function, "__code__"))
+    if is_off_limits(code.co_filename) and code.co_name != "is_compiling":
+        is_request = code.co_name in ("graph_break", "_fn", "nonrecursive_disable_wrapper")
+        reason = (
+            "graph_break() was called"
+            if code.co_name == "graph_break"
+            else (
+                "a function is excluded by torch.compiler.disable"
+                if is_request
+                else f"{code.co_qualname}() is never traced"
+            )
+        )
+        raise Unsupported(Break.REQUESTED if is_request else Break.UNKNOWN_CALL, reason)
+    if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
+        raise unsupported("async code")
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        raise unsupported("module-level code")
+    if len(trace.frames) > config.max_inline_depth:
+        raise Unsupported(Break.LIMIT, "calls are nested deeper than config.max_inline_depth")
+    slots = bind_arguments(trace, function, code, args, kwargs) | closure_of(trace, function, code)
+    return frame.Frame(trace, decode(code), function, slots).run()
+
+
+def part_of(trace: Trace, function: Value, name: str) -> Value:
+    """One of `__code__`, `__defaults__`, ... The stand-ins are constants, and need no guards."""
+    if isinstance(function, Constant):
+        return data.from_python(getattr(function.real, name))
+    assert isinstance(function, Object)
+    return objects.field(trace, function, name) or Constant(None)
+
+
+def closure_of(trace: Trace, function: Value, code: types.CodeType) -> dict[str, Value]:
+    if not code.co_freevars:
+        return {}
+    if isinstance(function, Constant):
+        source: Any = Known(function.real)
+    else:
+        source = function.source
+    if source:
+        real = function.real.__closure__  # type: ignore[attr-defined]
+        cells: list[Value] = [
+            Lazy(real[index], ClosureCell(source, index, name))
+            for index, name in enumerate(code.co_freevars)
+        ]
+    else:
+        cells = sequences.items_of(
+            trace, reading.read(trace, part_of(trace, function, "__closure__"))
+        )
+    return dict(zip(map(free_slot, code.co_freevars), cells, strict=True))
+
+
+def bind_arguments(
+    trace: Trace, function: Value, code: types.CodeType, args: list[Value], kwargs: Keywords
+) -> dict[str, Value]:
+    """Python's own rules. A call that does not fit breaks, and so raises its own TypeError."""
+    count, total = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
+    names, stars = code.co_varnames[:total], iter(code.co_varnames[total:])
+    mismatch = Unsupported(Break.RAISES, f"the arguments do not fit {code.co_qualname}()")
+    slots = dict(zip(names[:count], args, strict=False))
+    if code.co_flags & inspect.CO_VARARGS:
+        slots[next(stars)] = new_tuple(args[count:])
+    elif len(args) > count:
+        raise mismatch
+
+    extra = {}
+    for name, value in kwargs.items():
+        if name not in names[code.co_posonlyargcount :]:
+            extra[name] = value
+        elif name in slots:
+            raise mismatch
+        else:
+            slots[name] = value
+    if code.co_flags & inspect.CO_VARKEYWORDS:
+        slots[next(stars)] = new_dict(extra)
+    elif extra:
+        raise mismatch
+
+    for index, name in enumerate(names):
+        if name not in slots:
+            default = default_of(trace, function, name, index - count)
+            if default is None:
+                raise mismatch
+            slots[name] = default
+    return slots
+
+
+def default_of(trace: Trace, function: Value, name: str, from_end: int) -> Value | None:
+    """`from_end` is negative for a positional parameter: -1 for the last of them."""
+    kind = "__defaults__" if from_end < 0 else "__kwdefaults__"
+    defaults = reading.read(trace, part_of(trace, function, kind))
+    if isinstance(defaults, Dict):
+        return mappings.lookup(trace, defaults, Constant(name))
+    items = sequences.items_of(trace, defaults) if isinstance(defaults, Tuple) else []
+    return items[from_end] if 0 < -from_end <= len(items) else None

@@ -1,0 +1,86 @@
+"""Exceptions of the traced program.
+
+An exception that is raised and caught within the trace costs nothing at run time. One that
+outlives the trace would need a traceback, which only a real `raise` can give it. So the tracer
+gives it a stand-in that cannot be rebuilt, and the graph then breaks where it was raised.
+"""
+
+import sys
+import types
+from typing import Any
+
+from minidynamo.guards.sources import Apply
+from minidynamo.tracer import calls, data, objects, reading, sequences
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, TRUE, Constant, Lazy, Object, Tuple, Value, new_object
+
+
+class Raised(BaseException):
+    """Carries an exception of the traced program up through the tracer's own stack."""
+
+    def __init__(self, exception: Object) -> None:
+        self.exception = exception
+
+    def matches(self, cls: type) -> bool:
+        return issubclass(self.exception.cls, cls)
+
+
+def new_exception(cls: type, base: type, args: Value) -> Object:
+    made = new_object(cls, args=args, __cause__=NONE, __context__=NONE, __traceback__=NONE)
+    made.fields["__suppress_context__"] = Constant(False)
+    made.base = base
+    return made
+
+
+def error(trace: Trace, cls: type, *args: Any) -> Raised:
+    """Raise a builtin exception. Its arguments must be exactly those that CPython would give it."""
+    return throw(trace, new_exception(cls, cls, data.from_python(args)))
+
+
+def being_handled(trace: Trace) -> Value:
+    """`sys.exception()`: the innermost exception being handled, or None."""
+    for exception in reversed(trace.handled):
+        if exception is trace.handled[0] and isinstance(exception, Lazy):
+            if isinstance(exception.source, Apply):  # Still the one from before the frame began.
+                break
+        if not reading.is_none(trace, exception):
+            return exception
+    return Lazy(sys.exception(), Apply(sys.exception))
+
+
+def throw(trace: Trace, exception: Object) -> Raised:
+    context = being_handled(trace)
+    if exception.source or exception.fields["__traceback__"] is not NONE:
+        # Raised before: it keeps its context unless another exception is being handled.
+        if not reading.is_none(trace, context) and not reading.is_same(trace, context, exception):
+            raise unsupported("raising an exception again while handling another")
+    else:
+        exception.fields["__context__"] = context
+    objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
+    return Raised(exception)
+
+
+def instantiate(trace: Trace, value: Value) -> Object:
+    """What `raise value` raises."""
+    value = reading.read(trace, value)
+    if isinstance(value, Constant) and issubclass(value.cls, type):
+        value = reading.read(trace, calls.call(trace, value, []))
+    if not isinstance(value, Object) or not issubclass(value.cls, BaseException):
+        raise unsupported("raising what is not an exception")
+    return value
+
+
+def set_cause(trace: Trace, exception: Object, cause: Value) -> None:
+    objects.set_field(trace, exception, "__cause__", cause)
+    objects.set_field(trace, exception, "__suppress_context__", TRUE)
+
+
+def matches(trace: Trace, exception: Value, pattern: Value) -> bool:
+    """Whether `except pattern` catches the exception."""
+    pattern = reading.read(trace, pattern)
+    options = sequences.items_of(trace, pattern) if isinstance(pattern, Tuple) else [pattern]
+    classes = [data.to_python(trace, option) for option in options]
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise unsupported("catching what is not an exception class")
+    return any(base in classes for base in reading.type_of(trace, exception).__mro__)

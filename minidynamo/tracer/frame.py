@@ -1,0 +1,117 @@
+"""The interpreter's loop (Dynamo: `InstructionTranslatorBase`)."""
+
+import builtins
+from collections import Counter
+
+from minidynamo.cpython.instructions import Instruction, Program
+from minidynamo.events.tracing import Location
+from minidynamo.libraries import is_library
+from minidynamo.settings import config
+from minidynamo.tracer import calls, data, exceptions, mappings, opcodes, reading
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Dict, Object, Value
+
+
+class Frame:
+    def __init__(
+        self, trace: Trace, program: Program, function: Value, slots: dict[str, Value]
+    ) -> None:
+        self.trace, self.program, self.function = trace, program, function
+        self.slots = slots
+        """The bound locals and free variables. The slot of a cell variable holds the cell."""
+        self.stack: list[Value] = []
+        self.current = self.next = 0
+        self.is_library = is_library(program.code.co_filename)
+        self.turns: Counter[int] = Counter()
+        self.globals_of = function
+        """The function whose globals these are. One made by traced code has its maker's."""
+        if isinstance(function, Object) and function.source is None:
+            self.globals_of = function.fields[".globals of"] or function
+
+    @property
+    def instruction(self) -> Instruction:
+        return self.program.instructions[self.current]
+
+    @property
+    def location(self) -> Location:
+        code = self.program.code
+        return Location(code.co_filename, self.instruction.line, code.co_name)
+
+    def run(self, thrown: Object | None = None) -> Value:
+        """Interpret instructions until one returns or yields a value."""
+        trace, instructions = self.trace, self.program.instructions
+        trace.frames.append(self)
+        try:
+            if thrown:
+                self.unwind(exceptions.throw(trace, thrown))
+            while True:
+                self.advance()
+                instruction = instructions[self.current]
+                try:
+                    result = opcodes.HANDLERS[instruction.name](self, instruction.argument)
+                except exceptions.Raised as raised:
+                    pending = raised
+                else:
+                    if result is not None:
+                        return result
+                    continue
+                self.unwind(pending)  # Outside the `except`, or it would be `sys.exception()`.
+        except Unsupported as failure:
+            failure.stack = failure.stack or trace.user_stack()
+            raise
+        finally:
+            trace.frames.pop()
+
+    def advance(self) -> None:
+        self.current = self.next
+        self.next += 1
+        self.trace.instruction_count += 1
+        if self.trace.instruction_count > config.max_instructions:
+            raise Unsupported(Break.LIMIT, "the trace has reached config.max_instructions")
+
+    def jump(self, target: int) -> None:
+        if target <= self.current:
+            self.turns[target] += 1
+            if self.turns[target] > config.max_loop_turns:
+                raise self.loop_is_too_long(target)
+        self.next = target
+
+    def loop_is_too_long(self, header: int) -> BaseException:
+        return Unsupported(Break.LIMIT, "a loop has more turns than config.max_loop_turns")
+
+    def unwind(self, raised: "exceptions.Raised") -> None:
+        handler = self.instruction.handler
+        if handler is None:
+            raise raised
+        del self.stack[handler.depth :]
+        if handler.pushes_offset:
+            self.push(Constant(0))
+        self.push(raised.exception)
+        self.next = handler.target
+
+    def push(self, *values: Value) -> None:
+        self.stack += values
+
+    def pop(self) -> Value:
+        return self.stack.pop()
+
+    def pop_many(self, count: int) -> list[Value]:
+        start = len(self.stack) - count
+        values, self.stack[start:] = self.stack[start:], []
+        return values
+
+    def namespace(self, name: str = "__globals__") -> Dict:
+        found = reading.read(self.trace, calls.part_of(self.trace, self.globals_of, name))
+        if found.cls is not dict:
+            raise unsupported(f"a function whose {name} is not a plain dict")
+        return found
+
+    def load_global(self, name: str) -> Value:
+        if isinstance(self.globals_of, Constant):  # A stand-in: nobody changes what it uses.
+            own = self.globals_of.real.__globals__
+            return data.from_python(own[name] if name in own else getattr(builtins, name))
+        for namespace in ("__globals__", "__builtins__"):
+            if found := mappings.lookup(self.trace, self.namespace(namespace), Constant(name)):
+                return found
+        raise Unsupported(Break.RAISES, f"the name {name!r} is not defined")

@@ -1,0 +1,112 @@
+"""The FX graph under construction (Dynamo: `OutputGraph` and `SubgraphTracer`)."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from minidynamo.events.tracing import format_stack
+from minidynamo.guards.sources import Source
+from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
+from minidynamo.tracer import numbers
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Tensor
+
+stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
+
+
+class GraphBuilder:
+    """With a `parent`, it builds a subgraph, whose inputs are nodes of the parent."""
+
+    def __init__(self, trace: Trace, parent: "GraphBuilder | None" = None) -> None:
+        self.trace, self.parent = trace, parent
+        self.graph = Graph()
+        self.submodules: dict[str, GraphModule] = {}
+        self.inputs: dict[Node, tuple[Source, Any]] = {}
+        """For each placeholder of the root graph, its source and its real value."""
+        self.lifted: dict[Node, Node] = {}
+        """For each node of the parent that a subgraph uses, its placeholder."""
+        self.op_count = 0
+        self._last_placeholder: Node | None = None
+        self._number_nodes: dict[Expr, Any] = {}
+
+        # What it would take to undo a run of the graph that failed half way.
+        self.written_inputs: dict[Storage, Tensor] = parent.written_inputs if parent else {}
+        self.saved_inputs: dict[Storage, Tensor] = parent.saved_inputs if parent else {}
+        self.written: set[Storage] = set()
+        self.is_random = self.may_raise = False
+
+    def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
+        node = self.graph.create_node(kind, target, tuple(args), kwargs)
+        node.meta["example_value"] = example
+        node.stack_trace = stack_trace_of(self.trace.user_stack())
+        self.op_count += 1
+        return node
+
+    def placeholder(self, name: str, example: Any) -> Node:
+        last = self._last_placeholder
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
+            node = self.graph.placeholder("self_" if name == "self" else name)
+        node.target = node.name  # FX makes names unique, but not targets.
+        node.meta["example_value"] = example
+        node.stack_trace = stack_trace_of(self.trace.user_stack())
+        self._last_placeholder = node
+        return node
+
+    def add_input(self, source: Source, real: Any, example: Any) -> Node:
+        node = self.placeholder(numbers.short_name(source), example)
+        self.inputs[node] = source, real
+        return node
+
+    def lift(self, node: Any) -> Any:
+        if not isinstance(node, Node) or node.graph is self.graph:
+            return node
+        if node not in self.lifted:
+            self.lifted[node] = self.placeholder(node.name, node.meta["example_value"])
+        return self.lifted[node]
+
+    def node_of(self, tensor: Tensor) -> Node:
+        if tensor.node is not None and tensor.node.graph is self.graph:
+            return tensor.node
+        if self.parent:
+            return self.lift(self.parent.node_of(tensor))
+        assert tensor.source
+        # A second fake, because in-place ops may change the first.
+        at_entry = self.trace.fake_mode.from_real(tensor.real, tensor.symbolic_sizes)
+        tensor.node = self.add_input(tensor.source, tensor.real, at_entry)
+        return tensor.node
+
+    def node_of_number(self, symbolic: Any) -> Any:
+        """The node that computes a symbolic number, or the number if it has become a constant."""
+        expression = expression_of(symbolic)
+        if self.parent:
+            return self.lift(self.parent.node_of_number(symbolic))
+        if expression not in self._number_nodes:
+            self._number_nodes[expression] = expression.evaluate(self._symbol_node, self._apply)
+        return self._number_nodes[expression]
+
+    def _symbol_node(self, name: str) -> Node:
+        symbol = self.trace.symbols[name]
+        key = symbol.symbolic.node.expr
+        if key not in self._number_nodes:
+            if symbol.size_of:
+                tensor, dim = symbol.size_of
+                self.node_of(tensor)
+                entry = next(node for node, (at, _) in self.inputs.items() if at is tensor.source)
+                node = self.add("call_method", "size", (entry, dim), {}, symbol.symbolic)
+            else:
+                node = self.add_input(symbol.source, hint_of(symbol.symbolic), symbol.symbolic)
+            self._number_nodes[key] = node
+        return self._number_nodes[key]
+
+    def _apply(self, function: Callable[..., Any], *operands: Any) -> Node:
+        examples = torch.fx.map_arg(operands, lambda node: node.meta["example_value"])
+        return self.add("call_function", function, operands, {}, calculate(function, *examples))
+
+    def finish(self, outputs: list[Node]) -> GraphModule:
+        self.graph.output(tuple(outputs))
+        module = GraphModule(self.submodules, self.graph)
+        module.meta["fake_mode"] = self.trace.fake_mode
+        return module

@@ -1,0 +1,53 @@
+"""`import` inside a function: a guarded read of `sys.modules`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import importlib.util
+import sys
+from typing import TYPE_CHECKING
+
+from minidynamo.guards.checks import is_present
+from minidynamo.guards.sources import InstanceDict, Item, Known
+from minidynamo.tracer import attributes, data, mappings, reading
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Lazy, Value
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+
+MODULES = Item(InstanceDict(Known(sys)), Known("modules"))
+
+
+def import_name(frame: Frame, name: str, level: int, from_list: tuple[str, ...] | None) -> Value:
+    trace = frame.trace
+    if level:
+        package = data.to_python(trace, frame.load_global("__package__"))
+        try:
+            name = importlib.util.resolve_name("." * level + name, package)
+        except ImportError as error:
+            raise Unsupported(Break.RAISES, str(error)) from None
+    module = find_module(trace, name)
+    if not from_list:
+        return find_module(trace, name.partition(".")[0])
+    for member in from_list:
+        if attributes.find_attribute(trace, module, member) is None:
+            find_module(trace, f"{name}.{member}")
+    return module
+
+
+def find_module(trace: Trace, name: str) -> Value:
+    # A first import runs the module, which may do anything, so it is a graph break. Once it has
+    # run, the guard below fails and the frame is traced whole. Only `fullgraph` cannot wait.
+    if name not in sys.modules and trace.options.fullgraph:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    modules = reading.read(trace, Lazy(sys.modules, MODULES))
+    module = mappings.lookup(trace, modules, Constant(name))
+    if module is None or reading.is_none(trace, module):
+        if name not in sys.modules:
+            trace.obstacles.append(trace.guard(is_present(Item(MODULES, Known(name)), False)))
+        raise Unsupported(Break.PYTHON, f"the module {name} has not been imported yet")
+    return module

@@ -1,0 +1,77 @@
+"""The iterator protocol. A loop is unrolled: the tracer simply runs it."""
+
+import itertools
+from collections.abc import Iterator as HostIterator
+
+from minidynamo.settings import config
+from minidynamo.tracer import attributes, calls, exceptions, objects, reading, sequences
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Iterator, Object, Sequence, Value
+
+
+def get_iterator(trace: Trace, iterable: Value) -> Value:
+    """`iter(iterable)`"""
+    iterable = reading.read(trace, iterable)
+    if isinstance(iterable, Iterator):
+        return iterable
+    refuse_outside_iterator(iterable)
+    if found := calls.try_special(trace, iterable, "__iter__"):
+        return found
+    if not objects.class_attribute(trace, iterable.cls, "__getitem__"):
+        raise exceptions.error(
+            trace, TypeError, f"'{attributes.name_in_errors(iterable.cls)}' object is not iterable"
+        )
+    return Iterator(type(iter(_BySubscript())), by_subscript(trace, iterable))
+
+
+class _BySubscript:
+    def __getitem__(self, index: int) -> None: ...
+
+
+def by_subscript(trace: Trace, iterable: Value) -> HostIterator[Value]:
+    for index in itertools.count():
+        try:
+            yield calls.call_special(trace, iterable, "__getitem__", Constant(index))
+        except exceptions.Raised as raised:
+            if raised.matches(IndexError) or raised.matches(StopIteration):
+                return
+            raise
+
+
+def refuse_outside_iterator(value: Value) -> None:
+    """The position of an iterator written in C can be neither guarded nor replayed."""
+    if isinstance(value, Object) and value.source and objects.is_immutable(value.cls):
+        if hasattr(value.cls, "__next__"):
+            reason = f"a {value.cls.__name__} from outside can only be advanced for real"
+            raise Unsupported(Break.OUTSIDE_ITERATOR, reason)
+
+
+def next_item(trace: Trace, iterator: Value) -> Value | None:
+    """`next(iterator)`, or None at the end."""
+    iterator = reading.read(trace, iterator)
+    if isinstance(iterator, Iterator):
+        return next(iterator.items, None)
+    refuse_outside_iterator(iterator)
+    try:
+        return calls.call_special(trace, iterator, "__next__")
+    except exceptions.Raised as raised:
+        if not raised.matches(StopIteration):
+            raise
+        return None
+
+
+def iterate(trace: Trace, iterable: Value) -> HostIterator[Value]:
+    iterator = get_iterator(trace, iterable)
+    for _ in range(config.max_container_items + 1):
+        if (item := next_item(trace, iterator)) is None:
+            return
+        yield item
+    raise Unsupported(Break.LIMIT, "an iterable has more than config.max_container_items items")
+
+
+def all_items(trace: Trace, iterable: Value) -> list[Value]:
+    iterable = reading.read(trace, iterable)
+    if isinstance(iterable, Sequence) and iterable.cls in (tuple, list):
+        return list(sequences.items_of(trace, iterable))
+    return list(iterate(trace, iterable))

@@ -1,0 +1,172 @@
+"""The entries of dicts.
+
+A real dict is guarded one key at a time, until something needs all of it. That matters because
+globals and every object's attributes are dicts too.
+"""
+
+import collections
+import enum
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from minidynamo._runtime import MISSING
+from minidynamo.guards.checks import Equal, is_present
+from minidynamo.guards.sources import Apply, Item, Known, Source
+from minidynamo.tracer import numbers, objects, reading, sequences, sets
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Dict,
+    Identity,
+    Lazy,
+    Number,
+    Object,
+    Set,
+    Tuple,
+    Value,
+)
+
+HASH_BY_IDENTITY = (object.__hash__, torch.Tensor.__hash__)
+
+
+def key_of(trace: Trace, value: Value) -> Hashable:
+    """Something that hashes and compares, in the tracer's own dicts, as the real key would."""
+    value = reading.read(trace, value)
+    match value:
+        case Constant() if isinstance(value.real, enum.Enum) or value.cls.__hash__ is not None:
+            return value.real
+        case Number():
+            return key_of(trace, numbers.as_constant(trace, value))
+        case Identity():
+            return value
+        case Tuple() if reading.inherits(value.cls, "__hash__", tuple) or value.cls is torch.Size:
+            return tuple(key_of(trace, item) for item in sequences.items_of(trace, value))
+        case Set() if value.cls is frozenset:
+            return frozenset(sets.keys_of(trace, value))
+        case Object() if value.cls.__hash__ in HASH_BY_IDENTITY:
+            return by_identity(trace, value)
+    raise unsupported(f"using a {value.cls.__name__} as a key")
+
+
+def by_identity(trace: Trace, value: Object) -> Object:
+    if value.source:
+        trace.compared[value] = None
+    return value
+
+
+def is_plain_key(key: Hashable) -> bool:
+    """Whether the tracer's key is the real key itself."""
+    if type(key) is tuple or type(key) is frozenset:
+        return all(map(is_plain_key, key))
+    return not isinstance(key, Value)
+
+
+def base_of(mapping: Dict) -> Any:
+    """The class written in C that keeps the entries in order."""
+    return collections.OrderedDict if issubclass(mapping.cls, collections.OrderedDict) else dict
+
+
+def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
+    """What the real dict has under a key, and the source of that. None if it cannot have any."""
+    assert mapping.source
+    if is_plain_key(key):
+        return dict.get(mapping.real, key, MISSING), Item(mapping.source, Known(key))
+    if not isinstance(key, Object):
+        raise unsupported("looking up this kind of key in a dict from outside")
+    if key.source is None:
+        return None
+    return dict.get(mapping.real, key.real, MISSING), Item(mapping.source, key.source)
+
+
+def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
+    key = key_of(trace, key_value)
+    if key in mapping.entries:
+        return mapping.entries[key][1]
+    if mapping.is_complete or key in mapping.absent or not (entry := real_entry(mapping, key)):
+        return None
+    real, source = entry
+    trace.guard(is_present(source, real is not MISSING))
+    if real is MISSING:
+        mapping.absent.add(key)
+        return None
+    mapping.entries[key] = key_value, Lazy(real, source)
+    return mapping.entries[key][1]
+
+
+def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
+    key = key_of(trace, key_value)
+    trace.note_write(mapping)
+    mapping.entries[key] = mapping.entries.get(key, (key_value,))[0], value
+    mapping.absent.discard(key)
+    mapping.stored[key] = None
+
+
+def remove(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
+    """Remove a key and return its value, or None if it is not there."""
+    found = lookup(trace, mapping, key_value)
+    if found:
+        key = key_of(trace, key_value)
+        trace.note_write(mapping)
+        del mapping.entries[key]
+        mapping.absent.add(key)
+        mapping.stored.pop(key, None)
+        mapping.removed[key] = key_value
+    return found
+
+
+def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value]]:
+    """All entries, in order. For a real dict, this guards all of its keys and their order."""
+    if mapping.is_complete:
+        return mapping.entries
+    assert mapping.source
+    base = base_of(mapping)
+    sequences.guard_length(trace, mapping, dict.__len__(mapping.real))
+    real_keys = tuple(base.__iter__(mapping.real))
+    keys: list[Value] = list(map(Constant, real_keys))
+    source = Apply(tuple, Apply(base.__iter__, mapping.source))
+    if not all(type(key) in (str, int) for key in real_keys):
+        keys = [Lazy(key, Item(source, Known(index))) for index, key in enumerate(real_keys)]
+    elif real_keys:
+        trace.guard(Equal(source, real_keys))
+
+    entries = {}
+    for real_key, key_value in zip(real_keys, keys, strict=True):
+        key = key_of(trace, key_value)
+        if key in mapping.removed:
+            continue
+        if key in mapping.entries:
+            entries[key] = key_value, mapping.entries[key][1]
+        else:
+            item = Item(mapping.source, key_value.source or Known(real_key))
+            entries[key] = key_value, Lazy(dict.__getitem__(mapping.real, real_key), item)
+    for key in mapping.stored:
+        entries.setdefault(key, mapping.entries[key])
+    mapping.entries, mapping.is_complete = entries, True
+    return entries
+
+
+def edit(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value]]:
+    """All entries, for the caller to reorder or clear."""
+    trace.note_write(mapping)
+    mapping.is_rewritten = True
+    return entries_of(trace, mapping)
+
+
+def length_of(trace: Trace, mapping: Dict) -> int:
+    if mapping.is_complete or mapping.stored or mapping.removed:
+        return len(entries_of(trace, mapping))
+    sequences.guard_length(trace, mapping, dict.__len__(mapping.real))
+    return dict.__len__(mapping.real)
+
+
+def is_plain(trace: Trace, mapping: Value) -> bool:
+    """Whether C code would read its entries directly, rather than through `keys()` and `[]`."""
+    if not isinstance(mapping, Dict):
+        return False
+    base = base_of(mapping)
+    return mapping.cls is base or (
+        base is dict and objects.class_constant(trace, mapping.cls, "__iter__") is dict.__iter__
+    )

@@ -1,0 +1,18 @@
+"""Models: what callables written in C do, said in terms of symbolic values.
+
+Each is a function under `@model(...)`. To teach the tracer a builtin, add one here, or a stand-in
+in ../stand_ins if it is easier to say in plain Python. Importing this package registers them.
+"""
+
+from minidynamo.tracer.models import (  # noqa: F401
+    builtins,
+    checkpoint,
+    classes,
+    descriptors,
+    dicts,
+    library,
+    lists,
+    numeric,
+    sets,
+    tensors,
+)

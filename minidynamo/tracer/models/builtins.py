@@ -1,0 +1,375 @@
+"""The builtin functions, and the `operator` module, which the opcodes call too."""
+
+import _abc
+import abc
+import operator
+import sys
+import types
+from typing import Any
+
+import torch
+
+from minidynamo.cpython.instructions import free_slot
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply, Known
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    exceptions,
+    generators,
+    iteration,
+    mappings,
+    objects,
+    operators,
+    reading,
+    sequences,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NONE,
+    NOT_IMPLEMENTED,
+    Constant,
+    Identity,
+    Iterator,
+    Object,
+    Tuple,
+    Value,
+    new_object,
+    new_tuple,
+)
+
+
+def register_operator(name: str, in_place: bool) -> None:
+    @model(operators.function_of(f"i{name}" if in_place else name))
+    def binary(trace: Trace, left: Value, right: Value, /) -> Value:
+        return operators.binary(trace, name, left, right, in_place)
+
+
+def register_unary(name: str, *also: Any) -> None:
+    @model(operators.function_of(name), *also)
+    def unary(trace: Trace, operand: Value, /) -> Value:
+        return operators.unary(trace, name, operand)
+
+
+for _name in operators.ARITHMETIC:
+    register_operator(_name, in_place=False)
+    register_operator(_name, in_place=True)
+for _name in operators.MIRRORED:
+    register_operator(_name, in_place=False)
+for _name in ("neg", "pos", "invert"):
+    register_unary(_name)
+register_unary("abs", abs)
+
+model(operator.getitem)(operators.get_item)
+model(operator.setitem)(operators.set_item)
+model(operator.contains)(operators.contains)
+model(operator.is_)(reading.is_same)
+model(iter)(iteration.get_iterator)
+
+
+@model(bool, operator.truth)
+def truth(trace: Trace, value: Value = NONE, /) -> bool:
+    return operators.truth(trace, value)
+
+
+@model(operator.not_)
+def not_(trace: Trace, value: Value, /) -> bool:
+    return not operators.truth(trace, value)
+
+
+@model(len)
+def length(trace: Trace, value: Value, /) -> Value:
+    result = reading.read(trace, calls.call_special(trace, value, "__len__"))
+    if result.cls is not int or (isinstance(result, Constant) and result.real < 0):
+        raise unsupported("a __len__ that does not return a length")
+    return result
+
+
+@model(print)
+def print_(trace: Trace, *args: Value, **kwargs: Value) -> None:
+    raise Unsupported(Break.UNKNOWN_CALL, "print() has a side effect that a graph cannot hold")
+
+
+# Types
+
+
+@model(type)
+def type_(trace: Trace, value: Value, /) -> type:
+    return reading.type_of(trace, value)
+
+
+def any_class(trace: Trace, classes: Value, check: str, subject: Value) -> bool:
+    classes = reading.read(trace, classes)
+    if classes.cls is types.UnionType:
+        classes = data.from_python(classes.real.__args__)  # type: ignore[attr-defined]
+    if isinstance(classes, Tuple):
+        options = sequences.items_of(trace, classes)
+        return any(any_class(trace, option, check, subject) for option in options)
+    if check == "__instancecheck__" and isinstance(classes, Constant):
+        if reading.type_of(trace, subject) is classes.real:
+            return True
+    return operators.truth(trace, calls.call_special(trace, classes, check, subject))
+
+
+@model(isinstance)
+def is_instance(trace: Trace, value: Value, classes: Value, /) -> bool:
+    return any_class(trace, classes, "__instancecheck__", value)
+
+
+@model(issubclass)
+def is_subclass(trace: Trace, cls: Value, classes: Value, /) -> bool:
+    return any_class(trace, classes, "__subclasscheck__", cls)
+
+
+def honest_type(trace: Trace, value: Value) -> type:
+    """`isinstance` also believes `value.__class__`, which a proxy overrides."""
+    cls = reading.type_of(trace, value)
+    if objects.class_constant(trace, cls, "__class__") is not object.__dict__["__class__"]:
+        raise unsupported(f"isinstance() of a {cls.__name__}, which overrides __class__,")
+    return cls
+
+
+@model(*methods(type, "__instancecheck__"))
+def instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
+    return cls in reading.type_of(trace, value).__mro__ or cls in honest_type(trace, value).__mro__
+
+
+@model(abc.ABCMeta.__subclasscheck__)
+def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
+    answer: bool = data.run(trace, _abc._abc_subclasscheck, cls, subclass)
+    if not answer:  # It may yet be registered.
+        trace.guard(is_exactly(Apply(_abc._abc_subclasscheck, Known(cls), Known(subclass)), False))
+    return answer
+
+
+@model(abc.ABCMeta.__instancecheck__)
+def abstract_instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
+    return is_subclass(trace, Constant(honest_type(trace, value)), Constant(cls))
+
+
+@model(callable)
+def is_callable(trace: Trace, value: Value, /) -> bool:
+    return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
+
+
+@model(super)
+def super_(trace: Trace, cls: Value | None = None, owner: Value | None = None, /) -> Value:
+    if cls is None:
+        cls, owner = implicit_super_arguments(trace)
+    if cls is None or owner is None:
+        raise unsupported("super() without a class and an instance")
+    return new_object(super, __thisclass__=cls, __self__=owner)
+
+
+def implicit_super_arguments(trace: Trace) -> tuple[Value | None, Value | None]:
+    frame = trace.frames[-1]
+    code = frame.program.code
+
+    def contents(slot: Value | None) -> Value | None:
+        return slot and objects.field(trace, reading.read(trace, slot), "cell_contents")
+
+    first = frame.slots.get(code.co_varnames[0]) if code.co_argcount else None
+    is_cell = first and code.co_varnames[0] in code.co_cellvars
+    return contents(frame.slots.get(free_slot("__class__"))), contents(first) if is_cell else first
+
+
+# Attributes
+
+
+@model(getattr)
+def get_attribute(trace: Trace, owner: Value, name: str, default: Value | None = None, /) -> Value:
+    if default is None:
+        return attributes.get_attribute(trace, owner, name)
+    return attributes.find_attribute(trace, owner, name) or default
+
+
+@model(hasattr)
+def has_attribute(trace: Trace, owner: Value, name: str, /) -> bool:
+    return attributes.find_attribute(trace, owner, name) is not None
+
+
+@model(setattr)
+def set_attribute(trace: Trace, owner: Value, name: str, value: Value, /) -> None:
+    attributes.set_attribute(trace, owner, name, value)
+
+
+@model(delattr)
+def delete_attribute(trace: Trace, owner: Value, name: str, /) -> None:
+    attributes.set_attribute(trace, owner, name, None)
+
+
+@model(vars)
+def vars_(trace: Trace, owner: Value, /) -> Value:
+    found = attributes.find_attribute(trace, owner, "__dict__")
+    if found is None:
+        raise Unsupported(Break.RAISES, "vars() needs an object with a __dict__")
+    return found
+
+
+@model(globals)
+def globals_(trace: Trace, /) -> Value:
+    return trace.frames[-1].namespace()
+
+
+# Identity and text
+
+
+@model(id)
+def identity(trace: Trace, value: Value, /) -> Value:
+    value = reading.read(trace, value)
+    if isinstance(value, Object):
+        return Identity(mappings.by_identity(trace, value))
+    constant = data.to_python(trace, value)
+    return Identity((type(constant), constant))
+
+
+@model(*methods(object, "__eq__"))
+def object_equal(trace: Trace, left: Value, right: Value, /) -> Any:
+    return True if reading.is_same(trace, left, right) else NOT_IMPLEMENTED
+
+
+@model(*methods(object, "__ne__"))
+def object_not_equal(trace: Trace, left: Value, right: Value, /) -> Any:
+    equal = calls.call_special(trace, left, "__eq__", right)
+    if reading.is_same(trace, equal, NOT_IMPLEMENTED):
+        return NOT_IMPLEMENTED
+    return not operators.truth(trace, equal)
+
+
+@model(*methods(object, "__lt__ __le__ __gt__ __ge__"))
+def object_order(trace: Trace, left: Value, right: Value, /) -> Value:
+    return NOT_IMPLEMENTED
+
+
+def text(trace: Trace, value: Value, method: str, *args: Value) -> Value:
+    value = reading.read(trace, value)
+    if operators.is_builtin_constant(value) and not callable(value.real):  # type: ignore[attr-defined]
+        return data.fold(trace, getattr(value.cls, method), [value, *args], {})
+    if issubclass(value.cls, torch.Tensor):
+        raise Unsupported(Break.TENSOR_DATA, "the text of a tensor shows its data")
+    result = calls.call_special(trace, value, method, *args)
+    if reading.type_of(trace, result) is not str:
+        raise unsupported(f"a {method} that does not return a str")
+    return result
+
+
+@model(repr, *methods(object, "__str__"))
+def repr_(trace: Trace, value: Value, /) -> Value:
+    return text(trace, value, "__repr__")
+
+
+@model(str)
+def str_(trace: Trace, value: Value | None = None, /, *encoding: Value) -> Any:
+    if value is None or encoding:
+        return data.fold(trace, str, [value, *encoding] if value else [], {})
+    return text(trace, value, "__str__")
+
+
+@model(format)
+def format_(trace: Trace, value: Value, specification: str = "", /) -> Value:
+    return text(trace, value, "__format__", Constant(specification))
+
+
+@model(*methods(object, "__format__"))
+def object_format(trace: Trace, value: Value, specification: str, /) -> Value:
+    if specification:
+        raise Unsupported(Break.RAISES, "this object takes no format specification")
+    return text(trace, value, "__str__")
+
+
+@model(str.join)
+def join(trace: Trace, separator: str, parts: Value, /) -> Any:
+    texts = [data.to_python(trace, part) for part in iteration.all_items(trace, parts)]
+    return data.run(trace, separator.join, texts)
+
+
+pure(ascii, bin, chr, hash, hex, oct, ord, bytes, sys.intern)
+pure(*methods(type, "__repr__ __or__ __ror__ __subclasscheck__ mro"))
+
+
+# Iterators and generators
+
+
+@model(next)
+def next_(trace: Trace, iterator: Value, default: Value | None = None, /) -> Value:
+    iterator = reading.read(trace, iterator)
+    if default is None and not isinstance(iterator, Iterator):
+        iteration.refuse_outside_iterator(iterator)
+        return calls.call_special(trace, iterator, "__next__")
+    if item := iteration.next_item(trace, iterator) or default:
+        return item
+    raise stop_iteration(trace, iterator)
+
+
+def stop_iteration(trace: Trace, iterator: Value) -> BaseException:
+    returned = getattr(iterator, "returned", NONE)
+    args = () if reading.is_none(trace, returned) else (returned,)
+    return exceptions.error(trace, StopIteration, *args)
+
+
+def traced_generator(value: Iterator) -> "generators.Generator":
+    assert isinstance(value, generators.Generator)
+    return value
+
+
+@model(*methods(types.GeneratorType, "send __next__"))
+def send(trace: Trace, generator: Iterator, sent: Value = NONE, /) -> Value:
+    if item := traced_generator(generator).resume(NONE if reading.is_none(trace, sent) else sent):
+        return item
+    raise stop_iteration(trace, generator)
+
+
+@model(types.GeneratorType.throw)
+def throw(trace: Trace, iterator: Iterator, thrown: Value, *legacy: Value) -> Value:
+    generator = traced_generator(iterator)
+    if legacy and reading.type_of(trace, legacy[0]) is not data.to_python(trace, thrown):
+        raise unsupported("throw() with a class and separate arguments")
+    if generator.is_finished or (generator.has_started and generator.is_delegating):
+        raise unsupported("throw() into a generator that has finished, or is in `yield from`,")
+    exception = exceptions.instantiate(trace, legacy[0] if legacy else thrown)
+    if item := generator.resume(NONE, exception):
+        return item
+    raise stop_iteration(trace, generator)
+
+
+@model(types.GeneratorType.close)
+def close(trace: Trace, iterator: Iterator, /) -> None:
+    generator = traced_generator(iterator)
+    if generator.has_cleanup or (generator.has_started and generator.is_delegating):
+        try:
+            throw(trace, generator, Constant(GeneratorExit))
+        except exceptions.Raised as raised:
+            if not raised.matches(GeneratorExit):
+                raise unsupported("a generator that does not let GeneratorExit pass") from None
+        else:
+            raise unsupported("a generator that ignores GeneratorExit")
+    generator.is_finished = True
+
+
+@model(*methods((str, bytes, range), "__iter__"))
+def iterate_constant(trace: Trace, constant: Constant, /) -> Value:
+    items = iter(constant.real)
+    return Iterator(type(items), map(Constant, items))
+
+
+@model(range.__reversed__)
+def reverse_range(trace: Trace, numbers: range, /) -> Value:
+    return iterate_constant(trace, Constant(numbers[::-1]))
+
+
+# Exceptions
+
+
+model(sys.exception)(exceptions.being_handled)
+
+
+@model(sys.exc_info)
+def exc_info(trace: Trace, /) -> Value:
+    exception = reading.read(trace, exceptions.being_handled(trace))
+    if not isinstance(exception, Object):
+        return new_tuple([NONE] * 3)
+    traceback = objects.field(trace, exception, "__traceback__") or NONE
+    return new_tuple([Constant(exception.cls), exception, traceback])

@@ -1,0 +1,87 @@
+"""`torch.utils.checkpoint.checkpoint`, as a higher-order op (Dynamo: `higher_order_ops.py`).
+
+Its function is traced speculatively, into a subgraph that the backward pass can run again. That
+is only the same as running the function again if it has no graph break and no side effect.
+Otherwise the speculation is dropped with the rest of the trace, and the call runs in eager.
+"""
+
+import operator
+
+import torch.utils.checkpoint
+
+from minidynamo import tensors
+from minidynamo.tracer import calls, data, exceptions
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.graph import GraphBuilder
+from minidynamo.tracer.registry import model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Iterator, Tensor, Value, reachable, serial_numbers
+
+# The options of checkpoint(), and the values for which the subgraph does the same.
+OPTIONS = {"use_reentrant": False, "preserve_rng_state": True, "debug": False, "early_stop": True}
+
+
+@model(torch.utils.checkpoint.checkpoint)
+def checkpoint(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+    options = {name: data.to_python(trace, kwargs.pop(name)) for name in OPTIONS if name in kwargs}
+    is_plain = "use_reentrant" in options and options.items() <= OPTIONS.items()
+    if not is_plain or kwargs.keys() & {"context_fn", "determinism_check"}:
+        reason = "checkpoint() is only traced with use_reentrant=False and its other defaults"
+        raise Unsupported(Break.UNKNOWN_CALL, reason)
+    trace.torch_state.guard_entry()
+    if not torch.is_grad_enabled():
+        return calls.call(trace, function, list(args), kwargs)
+
+    trace.torch_state.bring_graph_up_to_date()
+    outer, body = trace.graph, GraphBuilder(trace, trace.graph)
+    try:
+        result = speculate(trace, body, function, list(args), kwargs)
+    except Unsupported as failure:
+        wrapped = Unsupported(Break.CHECKPOINT, f"checkpoint() runs in eager: {failure.reason}")
+        wrapped.stack = failure.stack
+        raise wrapped from None
+
+    outputs = [each for each in tensors_in(result) if each.node and each.node.graph is body.graph]
+    name = f"checkpointed_{len(outer.submodules)}"
+    outer.submodules[name] = body.finish([body.node_of(each) for each in outputs])
+    inputs = (outer.graph.get_attr(name), *body.lifted)
+    fakes = tuple(each.fake for each in outputs)
+    node = outer.add("call_function", tensors.checkpoint, inputs, {}, fakes)
+    for index, tensor in enumerate(outputs):
+        tensor.node = outer.add("call_function", operator.getitem, (node, index), {}, tensor.fake)
+    outer.written |= body.written
+    outer.is_random |= body.is_random
+    outer.may_raise |= body.may_raise
+    return result
+
+
+def speculate(
+    trace: Trace, body: GraphBuilder, function: Value, args: list[Value], kwargs: dict[str, Value]
+) -> Value:
+    state = trace.torch_state
+    before, outer, limit = state.current(), trace.graph, trace.read_only_before
+    trace.graph, trace.read_only_before = body, next(serial_numbers)
+    try:
+        result = calls.call(trace, function, args, kwargs)
+        if any(
+            before.get(each, state.at_entry[each]) != now for each, now in state.current().items()
+        ):
+            raise Unsupported(Break.CHECKPOINT, "it leaves grad mode or autocast changed")
+        state.bring_graph_up_to_date()
+    except exceptions.Raised as raised:
+        raise Unsupported(Break.CHECKPOINT, f"it raises {raised.exception.cls.__name__}") from None
+    finally:
+        trace.graph, trace.read_only_before = outer, limit
+
+    given = (node.meta["example_value"] for node in body.lifted)
+    outside = {tensors.storage_of(each) for each in given if isinstance(each, tensors.FakeTensor)}
+    if outside & body.written:
+        raise Unsupported(Break.CHECKPOINT, "it writes to a tensor that is not its own")
+    return result
+
+
+def tensors_in(result: Value) -> list[Tensor]:
+    found = list(reachable(result))
+    if any(isinstance(each, Iterator) for each in found):
+        raise Unsupported(Break.CHECKPOINT, "the function of checkpoint() returns an iterator")
+    return [each for each in found if isinstance(each, Tensor)]

@@ -1,0 +1,177 @@
+"""Making an instance: `type.__call__`, and the `__new__` of each builtin base class."""
+
+import builtins
+import functools
+import types
+from typing import Any
+
+import torch
+
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    exceptions,
+    iteration,
+    mappings,
+    objects,
+    reading,
+    sequences,
+    sets,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Object,
+    Set,
+    Value,
+    new_dict,
+    new_list,
+    new_object,
+    new_tuple,
+)
+
+# These check or rearrange their arguments in C.
+INTRICATE_EXCEPTIONS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, MemoryError)
+EXCEPTIONS = [
+    cls
+    for cls in vars(builtins).values()
+    if isinstance(cls, type)
+    and issubclass(cls, BaseException)
+    and not issubclass(cls, INTRICATE_EXCEPTIONS)
+]
+
+
+@model(*methods(type, "__call__"))
+def construct(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    if objects.class_attribute(trace, cls, "__del__"):
+        raise unsupported(f"making a {cls.__name__}, whose __del__ must run at the right time,")
+    new = attributes.get_attribute(trace, Constant(cls), "__new__")
+    instance = calls.call(trace, new, [Constant(cls), *args], kwargs)
+    if cls in reading.type_of(trace, instance).__mro__:
+        has_init = objects.class_constant(trace, cls, "__init__") is not object.__init__
+        if has_init or reading.inherits(cls, "__new__", object):
+            result = calls.call_special(trace, instance, "__init__", *args, **kwargs)
+            if not reading.is_none(trace, result):
+                raise Unsupported(Break.RAISES, "__init__() returns something")
+    return instance
+
+
+def check_base(base: Any, cls: type) -> None:
+    """Let CPython say whether `base.__new__(cls)` is allowed. An abstract class is not."""
+    try:
+        if hasattr(cls, "__del__"):
+            raise unsupported(f"making a {cls.__name__}, which has a __del__,")
+        base.__new__(cls)
+    except TypeError as error:
+        raise Unsupported(Break.RAISES, str(error)) from None
+
+
+def new_instance(base: type, made: Object) -> Object:
+    check_base(base, made.cls)
+    made.base = base
+    return made
+
+
+@model(object.__new__)
+def new_plain(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    if (args or kwargs) and not reading.inherits(cls, "__new__", object):
+        raise Unsupported(Break.RAISES, "object.__new__() takes no arguments")
+    return new_instance(object, Object(cls))
+
+
+@model(object.__init__)
+def initialise_plain(trace: Trace, instance: Value, /) -> None:
+    pass
+
+
+@model(types.SimpleNamespace.__new__)
+def new_namespace(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    return new_instance(types.SimpleNamespace, Object(cls))
+
+
+@model(list.__new__)
+def new_list_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    return new_instance(list, new_list(cls=cls))
+
+
+@model(dict.__new__)
+def new_dict_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    return new_instance(dict, new_dict(cls=cls))
+
+
+@model(set.__new__)
+def new_set(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    return new_instance(set, sets.new_set(cls, set(), {}))
+
+
+@model(frozenset.__new__)
+def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+    collected: Set = calls.call(trace, Constant(set), [items] if items else [])  # type: ignore[assignment]
+    return new_instance(frozenset, sets.new_set(cls, frozenset(collected.keys), collected.members))
+
+
+@model(tuple.__new__)
+def new_tuple_(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+    if items and cls is tuple and reading.type_of(trace, items) is tuple:
+        return items
+    return new_instance(tuple, new_tuple(iteration.all_items(trace, items) if items else (), cls))
+
+
+@model(torch.Size)
+def new_size(trace: Trace, sizes: Value | None = None, /) -> Value:
+    items = iteration.all_items(trace, sizes) if sizes else []
+    if not all(reading.type_of(trace, item) is int for item in items):
+        raise unsupported("a torch.Size of what is not an int")
+    return new_tuple(items, torch.Size)
+
+
+def register_exception(base: type) -> None:
+    @model(base.__new__)
+    def new_exception(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+        if issubclass(cls, INTRICATE_EXCEPTIONS):
+            raise unsupported(f"making a {cls.__name__}")
+        return new_instance(base, exceptions.new_exception(cls, base, new_tuple(args)))
+
+
+for _cls in EXCEPTIONS:
+    if "__new__" in vars(_cls):
+        register_exception(_cls)
+
+
+@model(*methods(tuple(EXCEPTIONS), "__init__"))
+def initialise_exception(trace: Trace, exception: Object, /, *args: Value) -> None:
+    if exception.source:
+        raise unsupported("initialising an exception again")
+    exception.fields["args"] = new_tuple(args)
+    exception.fields[".initialised with"] = exception.fields["args"]
+
+
+@model(functools.partial)
+def new_partial(trace: Trace, function: Value, /, *args: Value, **keywords: Value) -> Value:
+    if not callable_type(reading.type_of(trace, function)):
+        raise Unsupported(Break.RAISES, "partial() needs a callable")
+    function = reading.read(trace, function)
+    if function.cls is functools.partial:  # It takes over the arguments of another partial.
+        function, inner_args, inner_keywords = (
+            reading.read(trace, attributes.get_attribute(trace, function, name))
+            for name in ("func", "args", "keywords")
+        )
+        args = (*sequences.items_of(trace, inner_args), *args)
+        pairs = mappings.entries_of(trace, inner_keywords).items()
+        keywords = {str(name): value for name, (_, value) in pairs} | keywords
+    return new_object(
+        functools.partial, func=function, args=new_tuple(args), keywords=new_dict(keywords)
+    )
+
+
+def callable_type(cls: type) -> bool:
+    return any("__call__" in vars(base) for base in cls.__mro__)
+
+
+@model(types.MethodType)
+def new_method(trace: Trace, function: Value, owner: Value, /) -> Value:
+    if not callable_type(reading.type_of(trace, function)) or reading.is_none(trace, owner):
+        raise Unsupported(Break.RAISES, "a method needs a callable and an instance")
+    return new_object(types.MethodType, __func__=function, __self__=owner)

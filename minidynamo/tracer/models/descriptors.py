@@ -1,0 +1,281 @@
+"""The parts of attribute lookup that CPython writes in C: for classes, modules and `super`, and
+the builtin descriptors."""
+
+import collections
+import contextvars
+import functools
+import threading
+import types
+from typing import Any
+
+import torch
+
+from minidynamo.guards.sources import Field, Known, lookup
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    exceptions,
+    mappings,
+    objects,
+    reading,
+    sequences,
+)
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.models import tensors
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NONE,
+    Constant,
+    Lazy,
+    Number,
+    Object,
+    Sequence,
+    Value,
+    new_dict,
+    new_object,
+)
+
+# Each of these has a `__getattribute__` of its own that does just what `object`'s does.
+ORDINARY = (
+    *(object, int, float, complex, str, bytes, range, slice, tuple, list, dict, set, frozenset),
+    *(property, BaseException, functools.partial, collections.defaultdict, collections.deque),
+    *(types.SimpleNamespace, types.MappingProxyType, types.GeneratorType, types.CellType),
+    *(types.CodeType, types.BuiltinFunctionType, types.MethodWrapperType, types.TracebackType),
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
+    *(types.GetSetDescriptorType, threading.local, contextvars.ContextVar),
+    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+)
+# The computed fields of these classes depend on nothing but the object.
+READABLE = (
+    *(types.FunctionType, types.MethodType, types.BuiltinFunctionType, types.MethodWrapperType),
+    *(types.CellType, BaseException, property, functools.partial),
+)
+FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
+
+
+@model(*methods(ORDINARY, "__getattribute__"))
+def get_ordinary(trace: Trace, owner: Value, name: str, /) -> Value:
+    return attributes.generic_get(trace, reading.read(trace, owner), name)
+
+
+@model(*methods(ORDINARY, "__setattr__ __delattr__"), *methods(types.ModuleType, "__setattr__"))
+def set_ordinary(trace: Trace, owner: Object, name: str, value: Value | None = None, /) -> None:
+    attributes.generic_set(trace, owner, name, value)
+
+
+@model(*methods(type, "__getattribute__"))
+def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Value:
+    """As for an instance, but the class's own attributes come from its MRO, and are bound."""
+    cls = owner.real
+    from_metaclass = objects.class_attribute(trace, owner.cls, name)
+    if from_metaclass and attributes.is_data_descriptor(trace, from_metaclass):
+        return attributes.bind(trace, from_metaclass, owner, owner.cls)
+    if own := objects.class_attribute(trace, cls, name):
+        return attributes.bind(trace, own, None, cls)
+    if from_metaclass:
+        return attributes.bind(trace, from_metaclass, owner, owner.cls)
+    message = f"type object '{attributes.name_in_errors(cls)}' has no attribute '{name}'"
+    raise attributes.attribute_error(trace, message, owner, name)
+
+
+@model(*methods(type, "__setattr__"))
+def set_on_class(trace: Trace, owner: Constant, name: str, value: Value, /) -> None:
+    if objects.is_immutable(owner.real) or name.startswith("__"):
+        raise unsupported(f"setting {owner.real.__name__}.{name}")
+    if not attributes.set_through_descriptor(trace, owner, name, value):
+        mappings.store(trace, objects.class_dict(trace, owner.real), Constant(name), value)
+        trace.written_class_attributes.add(name)
+
+
+@model(*methods(types.ModuleType, "__getattribute__"))
+def get_from_module(trace: Trace, module: Object, name: str, /) -> Value:
+    try:
+        return attributes.generic_get(trace, module, name)
+    except exceptions.Raised as raised:
+        if not raised.matches(AttributeError):
+            raise
+    own = objects.instance_dict(trace, module)
+    assert own
+    if fallback := mappings.lookup(trace, own, Constant("__getattr__")):
+        return calls.call(trace, fallback, [Constant(name)])
+    title = data.to_python(trace, mappings.lookup(trace, own, Constant("__name__")) or NONE)
+    message = f"module '{title}' has no attribute '{name}'"
+    raise attributes.attribute_error(trace, message, module, name)
+
+
+@model(*methods(types.MethodType, "__getattribute__"))
+def get_from_method(trace: Trace, method: Object, name: str, /) -> Value:
+    if objects.class_attribute(trace, types.MethodType, name):
+        return attributes.generic_get(trace, method, name)
+    return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
+
+
+@model(*methods(super, "__getattribute__"))
+def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Value:
+    after = data.to_python(trace, objects.field(trace, proxy, "__thisclass__") or NONE)
+    owner = reading.read(trace, objects.field(trace, proxy, "__self__") or NONE)
+    is_class = isinstance(owner, Constant) and after in getattr(owner.real, "__mro__", ())
+    cls = owner.real if is_class else owner.cls
+    if after not in cls.__mro__ or name == "__class__":
+        raise unsupported("this use of super()")
+    found = objects.search(trace, cls.__mro__[cls.__mro__.index(after) + 1 :], name)
+    if found is None:
+        return attributes.generic_get(trace, proxy, name)
+    return attributes.bind(trace, found, None if is_class else owner, cls)
+
+
+# Descriptors. Each is given None for the instance when it is reached through the class.
+
+
+@model(*methods(tuple(attributes.BOUND_TYPE), "__get__"))
+def get_function(trace: Trace, function: Value, instance: Value, cls: Value = NONE, /) -> Value:
+    return attributes.bind(
+        trace, function, None if reading.is_none(trace, instance) else instance, object
+    )
+
+
+@model(*methods(staticmethod, "__get__"))
+def get_static(trace: Trace, wrapper: Object, instance: Value, cls: Value = NONE, /) -> Any:
+    return objects.field(trace, wrapper, "__func__")
+
+
+@model(*methods(classmethod, "__get__"))
+def get_class_method(trace: Trace, wrapper: Object, instance: Value, cls: Value, /) -> Value:
+    function = objects.field(trace, wrapper, "__func__") or NONE
+    if reading.type_of(trace, function) not in (types.FunctionType, type):
+        raise unsupported("a classmethod around another descriptor")
+    return new_object(types.MethodType, __func__=function, __self__=cls)
+
+
+@model(*methods(types.ClassMethodDescriptorType, "__get__"))
+def get_builtin_class_method(trace: Trace, method: Value, instance: Value, cls: Value, /) -> Value:
+    return new_object(types.BuiltinMethodType, __func__=method, __self__=cls)
+
+
+def accessor(trace: Trace, descriptor: Object, name: str) -> Value:
+    function = objects.field(trace, descriptor, name)
+    if function is None or reading.is_none(trace, function):
+        raise unsupported(f"a property without {name}")
+    return function
+
+
+@model(*methods(property, "__get__"))
+def get_property(trace: Trace, descriptor: Object, instance: Value, cls: Value = NONE, /) -> Value:
+    if reading.is_none(trace, instance):
+        return descriptor
+    return calls.call(trace, accessor(trace, descriptor, "fget"), [instance])
+
+
+@model(*methods(property, "__set__ __delete__"))
+def set_property(trace: Trace, descriptor: Object, instance: Value, /, *value: Value) -> None:
+    calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
+
+
+@model(*methods(TUPLE_FIELD, "__get__"))
+def get_tuple_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Value:
+    owner = reading.read(trace, instance)
+    if not isinstance(owner, Sequence):
+        return getter
+    _, (index, _) = getter.real.__reduce__()
+    return sequences.items_of(trace, owner)[index]
+
+
+@model(*methods(FIELDS, "__get__"))
+def get_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Any:
+    descriptor, owner = getter.real, reading.read(trace, instance)
+    name = descriptor.__name__
+    if owner is NONE and name != "__class__":
+        return getter
+    if name == "__class__":
+        return owner.cls
+    if isinstance(owner, Constant) and isinstance(owner.real, type):
+        return field_of_class(trace, owner.real, descriptor)
+    if name == "__dict__" and (own := objects.instance_dict(trace, owner)):
+        return own
+    if isinstance(owner, Constant | Number):
+        return data.run(trace, descriptor.__get__, data.to_python(trace, owner))
+    if descriptor.__objclass__ is torch._C.TensorBase:
+        return tensors.get_property(trace, owner, name)
+    is_stored = isinstance(descriptor, types.MemberDescriptorType)
+    if not (is_stored or descriptor.__objclass__ in READABLE) or not is_own(owner, descriptor):
+        raise unsupported(f"reading {owner.cls.__name__}.{name}, which is computed in C,")
+    if found := objects.field(trace, owner, name):
+        return found
+    if not objects.is_immutable(descriptor.__objclass__) and hasattr(owner.cls, "__slots__"):
+        raise attributes.no_attribute(trace, owner, name)
+    return default_field(trace, owner, name)
+
+
+def is_own(owner: Value, descriptor: Any) -> bool:
+    """Guards find a field by its name, so no subclass may hide it."""
+    return isinstance(owner, Object) and lookup(owner.cls, descriptor.__name__) is descriptor
+
+
+def field_of_class(trace: Trace, cls: type, descriptor: Any) -> Any:
+    name = descriptor.__name__
+    if name == "__dict__":
+        return new_object(types.MappingProxyType, **{".mapping": objects.class_dict(trace, cls)})
+    if name in ("__annotations__", "__abstractmethods__") and name not in vars(cls):
+        raise unsupported(f"reading {name} of a class that has none")
+    if objects.is_immutable(cls) or name in ("__mro__", "__bases__", "__base__", "__flags__"):
+        return descriptor.__get__(cls)
+    return Lazy(descriptor.__get__(cls), Field(Known(cls), name))
+
+
+def default_field(trace: Trace, owner: Object, name: str) -> Any:
+    """A field of a new object that CPython would have filled in."""
+    if owner.source is None and owner.cls is types.FunctionType:
+        code = data.to_python(trace, owner.fields["__code__"] or NONE)
+        if name in ("__globals__", "__builtins__"):
+            return calls.part_of(trace, owner.fields[".globals of"] or NONE, name)
+        if name == "__module__":
+            namespace = reading.read(trace, default_field(trace, owner, "__globals__"))
+            return mappings.lookup(trace, namespace, Constant("__name__"))
+        if name == "__annotations__" and "__annotate__" not in owner.fields:
+            return owner.fields.setdefault(name, new_dict())
+        if name != "__annotations__":
+            cells = tuple(types.CellType() for _ in code.co_freevars)
+            return getattr(types.FunctionType(code, {}, closure=cells), name)
+    if owner.source is None and issubclass(owner.cls, StopIteration) and name == "value":
+        args = sequences.items_of(trace, reading.read(trace, owner.fields["args"] or NONE))
+        return args[0] if args else None
+    if owner.source is None and name == "default_factory":
+        return None
+    raise unsupported(f"reading {name} of this {owner.cls.__name__}")
+
+
+@model(*methods(FIELDS, "__set__ __delete__"))
+def set_field(trace: Trace, setter: Constant, owner: Object, value: Value | None = None, /) -> None:
+    descriptor = setter.real
+    name, base = descriptor.__name__, descriptor.__objclass__
+    if base is torch._C.TensorBase:
+        return tensors.set_property(trace, owner, name, value)
+    is_slot = isinstance(descriptor, types.MemberDescriptorType) and "__slots__" in vars(base)
+    if is_slot and is_own(owner, descriptor) and (value or objects.field(trace, owner, name)):
+        return objects.set_field(trace, owner, name, value)
+    if value is None or not accepts(owner, name, reading.type_of(trace, value)):
+        raise unsupported(f"changing {name} of a {owner.cls.__name__} in this way")
+    if name == "__cause__":
+        return exceptions.set_cause(trace, owner, value)
+    return objects.set_field(trace, owner, name, value)
+
+
+def accepts(owner: Object, name: str, cls: type) -> bool:
+    """Whether a setter written in C would store a value of this class as it is."""
+    wanted: dict[str, Any] = {}
+    if owner.cls is types.CellType:
+        wanted = {"cell_contents": object}
+    elif issubclass(owner.cls, BaseException):
+        wanted = dict.fromkeys(("__cause__", "__context__"), BaseException | None)
+        wanted |= {"__traceback__": types.TracebackType | None, "__suppress_context__": bool}
+        wanted |= {"args": tuple}
+    elif owner.cls is types.FunctionType and owner.source is None:
+        wanted = {"__name__": str, "__qualname__": str, "__doc__": object, "__module__": object}
+        wanted |= {"__annotations__": dict, "__type_params__": tuple}
+        wanted |= {"__annotate__": types.FunctionType | None}
+    elif issubclass(owner.cls, collections.defaultdict):
+        wanted = {"default_factory": object}
+    return name in wanted and issubclass(cls, wanted[name])

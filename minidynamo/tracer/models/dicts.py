@@ -1,0 +1,124 @@
+"""Dicts and their views: the few methods from which the stand-ins build all the others."""
+
+import collections
+import gc
+import types
+from collections.abc import Callable
+from collections.abc import Iterator as HostIterator
+from typing import Any
+
+from minidynamo.guards.sources import Proxied
+from minidynamo.tracer import calls, exceptions, mappings, reading
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.stand_ins import primitives
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NONE,
+    Dict,
+    Iterator,
+    Lazy,
+    Object,
+    Value,
+    new_object,
+    new_tuple,
+)
+
+DICTS = (dict, collections.OrderedDict)
+
+model(*methods(DICTS, "__setitem__"))(mappings.store)
+model(dict.__len__)(mappings.length_of)
+
+
+@model(dict.__getitem__)
+def get_item(trace: Trace, mapping: Dict, key: Value, /) -> Value:
+    found = mappings.lookup(trace, mapping, key) or calls.try_special(
+        trace, mapping, "__missing__", key
+    )
+    if found is None:
+        raise exceptions.error(trace, KeyError, key)
+    return found
+
+
+@model(dict.get)
+def get(trace: Trace, mapping: Dict, key: Value, default: Value = NONE, /) -> Value:
+    return mappings.lookup(trace, mapping, key) or default
+
+
+@model(dict.__contains__)
+def contains(trace: Trace, mapping: Dict, key: Value, /) -> bool:
+    return mappings.lookup(trace, mapping, key) is not None
+
+
+@model(*methods(DICTS, "pop"))
+def pop(trace: Trace, mapping: Dict, key: Value, default: Value | None = None, /) -> Value:
+    found = mappings.remove(trace, mapping, key) or default
+    if found is None:
+        raise exceptions.error(trace, KeyError, key)
+    return found
+
+
+@model(*methods(DICTS, "__delitem__"))
+def delete_item(trace: Trace, mapping: Dict, key: Value, /) -> None:
+    pop(trace, mapping, key)
+
+
+@model(*methods(DICTS, "clear"))
+def clear(trace: Trace, mapping: Dict, /) -> None:
+    mappings.edit(trace, mapping).clear()
+
+
+@model(collections.OrderedDict.move_to_end)
+def move_to_end(trace: Trace, mapping: Dict, key: Value, last: bool = True) -> None:
+    entries, moved = mappings.edit(trace, mapping), mappings.key_of(trace, key)
+    if moved not in entries:
+        raise exceptions.error(trace, KeyError, key)
+    for each in [moved] if last else [other for other in entries if other != moved]:
+        entries[each] = entries.pop(each)
+
+
+@model(primitives.underlying)
+def underlying(trace: Trace, view: Object, /) -> Any:
+    """The mapping behind a view or a read-only proxy."""
+    if ".mapping" not in view.fields:
+        assert view.source
+        view.fields[".mapping"] = Lazy(gc.get_referents(view.real)[0], Proxied(view.source))
+    return view.fields[".mapping"]
+
+
+@model(types.MappingProxyType)
+def new_proxy(trace: Trace, mapping: Dict, /) -> Value:
+    return new_object(types.MappingProxyType, **{".mapping": mapping})
+
+
+def walk(entries: dict[Any, tuple[Value, Value]], keys: Any, part: str) -> HostIterator[Value]:
+    try:
+        for key in keys:
+            yield new_tuple(entries[key]) if part == "items" else entries[key][part == "values"]
+    except RuntimeError:  # The tracer's own dict notices a change just as the real one would.
+        raise Unsupported(Break.RAISES, "a dict changes while it is iterated") from None
+
+
+def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
+    @model(*methods(type(example), f"__{direction.__name__}__"))
+    def iterate(trace: Trace, owner: Object, /) -> Value:
+        mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
+        entries = mappings.entries_of(trace, reading.read(trace, mapping))
+        return Iterator(type(direction(example)), walk(entries, direction(entries), part))
+
+
+def register_view(cls: type, part: str) -> None:
+    example = getattr(cls(), part)()
+    register_iteration(example, part, iter)
+    register_iteration(example, part, reversed)
+
+    @model(*methods(cls, part))
+    def view(trace: Trace, mapping: Dict, /) -> Value:
+        return new_object(type(example), **{".mapping": mapping})
+
+
+for _cls in DICTS:
+    register_iteration(_cls(), "keys", iter)
+    register_iteration(_cls(), "keys", reversed)
+    for _part in ("keys", "values", "items"):
+        register_view(_cls, _part)

@@ -1,0 +1,106 @@
+"""minidynamo's own markers, and the objects of the standard library that keep state in C."""
+
+import contextvars
+import functools
+import gc
+import os
+import types
+from typing import Any
+
+import torch
+
+from minidynamo import _runtime, markers
+from minidynamo._runtime import MISSING
+from minidynamo.guards.checks import is_present
+from minidynamo.guards.sources import Apply, Known, Source
+from minidynamo.libraries import TORCH
+from minidynamo.tracer import calls, data, objects, reading
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.stand_ins import primitives
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Constant, Lazy, Object, Value, new_object
+
+LRU_CACHE = type(functools.cache(os.getcwd))
+
+
+@model(markers.graph_break)
+def graph_break(trace: Trace, /) -> None:
+    raise Unsupported(Break.REQUESTED, "graph_break() was called")
+
+
+@model(markers.is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
+def is_compiling(trace: Trace, /) -> bool:
+    """torch's own code is told no: what it does when compiling is for Dynamo, and differs."""
+    codes = (frame.program.code for frame in reversed(trace.frames))
+    asker = next((code for code in codes if not code.co_name.endswith("_compiling")), None)
+    return asker is None or not asker.co_filename.startswith(TORCH)
+
+
+@model(_runtime.Hooked.__call__)
+def call_hooked(trace: Trace, hooked: Object, /, *args: Value, **kwargs: Value) -> Value:
+    """A compiled function is inlined like any other. A disabled one is a break."""
+    if reading.is_none(trace, objects.field(trace, hooked, "_compiler") or NONE):
+        raise Unsupported(Break.REQUESTED, "a function is excluded by minidynamo.disable")
+    return calls.call(trace, objects.field(trace, hooked, "_function") or NONE, list(args), kwargs)
+
+
+@model(primitives.give_up)
+def give_up(trace: Trace, what: str, /) -> None:
+    raise unsupported(what)
+
+
+@model(primitives.fold)
+def fold(trace: Trace, function: Constant, /, *args: Value, **kwargs: Value) -> Value:
+    return data.fold(trace, function.real, list(args), kwargs)
+
+
+def source_of(trace: Trace, value: Value) -> tuple[Any, Source]:
+    value = reading.read(trace, value)
+    if isinstance(value, Object) and value.source:
+        return value.real, value.source
+    real = data.to_python(trace, value)
+    return real, Known(real)
+
+
+@model(contextvars.ContextVar.get)
+def get_context_variable(trace: Trace, variable: Object, default: Value | None = None, /) -> Value:
+    assert variable.source
+    source = Apply(contextvars.ContextVar.get, variable.source, Known(MISSING))
+    real = variable.real.get(MISSING)
+    trace.guard(is_present(source, real is not MISSING))
+    if real is not MISSING:
+        return Lazy(real, source)
+    if default is not None:
+        return default
+    try:
+        return Lazy(variable.real.get(), Apply(contextvars.ContextVar.get, variable.source))
+    except LookupError:
+        raise Unsupported(Break.RAISES, "a context variable has no value") from None
+
+
+def cached_result(wrapper: Any, *args: Any) -> Any:
+    """What an `lru_cache` would return without calling its function, or MISSING."""
+    key = args[0] if len(args) == 1 and type(args[0]) in (str, int) else args
+    tables = (each for each in gc.get_referents(wrapper) if type(each) is dict)
+    is_hit = any(key in table for table in tables if table is not vars(wrapper))
+    return wrapper(*args) if is_hit else MISSING
+
+
+@model(*methods(LRU_CACHE, "__call__"))
+def call_cached(trace: Trace, wrapper: Object, /, *args: Value) -> Value:
+    """A hit is a guarded read. A miss is a break, after which the next call will find a hit."""
+    reals, sources = zip(*(source_of(trace, each) for each in (wrapper, *args)), strict=True)
+    source, real = Apply(cached_result, *sources), data.run(trace, cached_result, *reals)
+    guard = trace.guard(is_present(source, real is not MISSING))
+    if real is MISSING:
+        trace.obstacles.append(guard)
+        raise Unsupported(Break.UNKNOWN_CALL, "a function under lru_cache has no cached result yet")
+    return Lazy(real, source)
+
+
+@model(*methods(LRU_CACHE, "__get__"))
+def bind_cached(trace: Trace, wrapper: Value, instance: Value, cls: Value = NONE, /) -> Value:
+    if reading.is_none(trace, instance):
+        return wrapper
+    return new_object(types.MethodType, __func__=wrapper, __self__=instance)

@@ -1,0 +1,133 @@
+"""Lists and tuples. Most methods are the real ones, applied to a real list of symbolic values."""
+
+import operator
+from collections.abc import Iterator as HostIterator
+from typing import Any
+
+import torch
+
+from minidynamo.settings import config
+from minidynamo.tracer import data, iteration, reading, sequences
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NOT_IMPLEMENTED,
+    Iterator,
+    List,
+    Sequence,
+    Value,
+    new_list,
+    new_tuple,
+)
+
+SEQUENCES = (list, tuple, torch.Size)
+
+model(*methods(SEQUENCES, "__len__"))(sequences.length_of)
+model(list.append)(sequences.append)
+
+
+def like(sequence: Sequence, items: list[Value]) -> Value:
+    if isinstance(sequence, List):
+        return new_list(items)
+    is_size = sequence.cls is torch.Size and all(getattr(x, "cls", int) is int for x in items)
+    return new_tuple(items, torch.Size if is_size else tuple)
+
+
+@model(*methods(SEQUENCES, "__getitem__"))
+def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Value:
+    items = sequences.items_of(trace, sequence)
+    container = items if isinstance(sequence, List) else tuple(items)  # For the error message.
+    found = data.run(trace, operator.getitem, container, index)
+    return like(sequence, list(found)) if isinstance(index, slice) else found
+
+
+@model(list.__setitem__)
+def set_item(trace: Trace, sequence: List, index: Any, value: Value, /) -> None:
+    stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
+    data.run(trace, operator.setitem, sequences.edit(trace, sequence), index, stored)
+
+
+def register_edit(method: Any) -> None:
+    @model(method)
+    def edit(trace: Trace, sequence: List, /, *positions: Any) -> Any:
+        return data.run(trace, method, sequences.edit(trace, sequence), *positions)
+
+
+for _method in methods(list, "__delitem__ pop clear reverse"):
+    register_edit(_method)
+
+
+@model(list.insert)
+def insert(trace: Trace, sequence: List, index: int, item: Value, /) -> None:
+    data.run(trace, sequences.edit(trace, sequence).insert, index, item)
+
+
+@model(list.extend)
+def extend(trace: Trace, sequence: List, iterable: Value, /) -> None:
+    is_stored = reading.type_of(trace, iterable) in (list, tuple) or iterable is sequence
+    for item in (iteration.all_items if is_stored else iteration.iterate)(trace, iterable):
+        sequences.append(trace, sequence, item)
+
+
+@model(list.__iadd__)
+def add_in_place(trace: Trace, sequence: List, iterable: Value, /) -> Value:
+    if hasattr(reading.type_of(trace, iterable), "__radd__") and not isinstance(iterable, Sequence):
+        raise Unsupported(Break.PYTHON, "`list += x` is not traced where x has an __radd__")
+    extend(trace, sequence, iterable)
+    return sequence
+
+
+@model(list.__init__)
+def initialise(trace: Trace, sequence: List, iterable: Value | None = None, /) -> None:
+    sequences.edit(trace, sequence).clear()
+    if iterable:
+        extend(trace, sequence, iterable)
+
+
+@model(list.copy)
+def copy(trace: Trace, sequence: List, /) -> Value:
+    return new_list(sequences.items_of(trace, sequence))
+
+
+def joined(trace: Trace, model: Sequence, left: Value, right: Value) -> Value:
+    first, second = reading.read(trace, left), reading.read(trace, right)
+    if type(first) is not type(second):
+        return NOT_IMPLEMENTED
+    return like(model, sequences.items_of(trace, first) + sequences.items_of(trace, second))
+
+
+@model(*methods(SEQUENCES, "__add__"))
+def add(trace: Trace, sequence: Sequence, other: Value, /) -> Value:
+    return joined(trace, sequence, sequence, other)
+
+
+@model(*methods(torch.Size, "__radd__"))
+def add_reflected(trace: Trace, size: Sequence, other: Value, /) -> Value:
+    return joined(trace, size, other, size)
+
+
+@model(*methods(SEQUENCES, "__mul__ __rmul__"))
+def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Value:
+    items = sequences.items_of(trace, sequence)
+    if len(items) * times > config.max_container_items:
+        raise Unsupported(Break.LIMIT, "a sequence has more than config.max_container_items items")
+    return like(sequence, items * times)
+
+
+def walk(items: list[Value], index: int, step: int) -> HostIterator[Value]:
+    while 0 <= index < len(items):  # The list may change while it is walked.
+        yield items[index]
+        index += step
+
+
+@model(*methods(SEQUENCES, "__iter__"))
+def iterate(trace: Trace, sequence: Sequence, /) -> Value:
+    cls = type(iter([] if isinstance(sequence, List) else ()))
+    return Iterator(cls, walk(sequences.items_of(trace, sequence), 0, 1))
+
+
+@model(list.__reversed__)
+def iterate_backwards(trace: Trace, sequence: List, /) -> Value:
+    items = sequences.items_of(trace, sequence)
+    return Iterator(type(reversed([])), walk(items, len(items) - 1, -1))

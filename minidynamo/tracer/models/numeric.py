@@ -1,0 +1,84 @@
+"""Numbers, strings and other immutable builtins: their methods are pure, and simply run."""
+
+import math
+import operator
+import re
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from minidynamo.tracer import calls, data, iteration, numbers, reading, registry
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.registry import model, pure
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Number, Object, Value, new_list, new_object
+
+NUMPY_SCALARS = [cls for cls in numpy.sctypeDict.values() if issubclass(cls, numpy.number)]
+IMMUTABLE = (
+    *(bool, int, float, complex, str, bytes, range, types.NoneType, re.Pattern, re.Match),
+    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, numpy.generic, *NUMPY_SCALARS),
+)
+METHOD_TYPES = (
+    types.MethodDescriptorType,
+    types.WrapperDescriptorType,
+    types.ClassMethodDescriptorType,
+)
+NOT_PURE = {"__getattribute__", "__setattr__", "__enter__", "__exit__", "dump", "tofile"}
+
+for _cls in IMMUTABLE:
+    for _name, _method in vars(_cls).items():
+        if isinstance(_method, METHOD_TYPES) and _name not in NOT_PURE:
+            if not registry.knows(_method):
+                pure(_method)
+
+pure(range, complex, pow, slice.indices, torch.device, torch.finfo, torch.iinfo, *NUMPY_SCALARS)
+pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
+pure(*(each for each in vars(numpy).values() if isinstance(each, numpy.ufunc)))
+
+
+def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:
+    """A function of numbers, which asks other objects for one of its special methods."""
+
+    @model(function)
+    def convert(trace: Trace, /, *args: Value, **kwargs: Value) -> Value:
+        operands = [reading.read(trace, each) for each in args]
+        if operands and isinstance(first := operands[0], Object):
+            if issubclass(first.cls, torch.Tensor):
+                reason = f"{function.__name__}() reads the data of a tensor"
+                raise Unsupported(Break.TENSOR_DATA, reason)
+            for name in special_methods.split():
+                if result := calls.try_special(trace, first, name, *operands[1:], **kwargs):
+                    return result
+        if len(operands) == 1 and isinstance(operands[0], Number) and not kwargs:
+            if operands[0].cls is (int if function is operator.index else function):
+                return operands[0]
+        result = None if kwargs else numbers.operate(trace, symbolic or function, *operands)
+        return result or data.fold(trace, function, operands, kwargs)
+
+
+register_conversion(int, "__int__ __index__", math.trunc)
+register_conversion(float, "__float__")
+register_conversion(operator.index, "__index__")
+register_conversion(round, "__round__")
+for _name in ("floor", "ceil", "trunc"):
+    register_conversion(getattr(math, _name), f"__{_name}__")
+for _name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow", "fabs"):
+    register_conversion(getattr(math, _name), "")
+
+
+@model(math.fsum)
+def exact_sum(trace: Trace, items: Value, /) -> Value:
+    return data.fold(trace, math.fsum, [new_list(iteration.all_items(trace, items))], {})
+
+
+pure(*(each for each in vars(math).values() if callable(each) and not registry.knows(each)))
+
+
+@model(slice)
+def new_slice(trace: Trace, first: Value, /, *rest: Value) -> Value:
+    start, stop, *step = (first, *rest) if rest else (NONE, first)
+    if len(step) > 1:
+        raise Unsupported(Break.RAISES, "slice() takes at most three arguments")
+    return new_object(slice, start=start, stop=stop, step=step[0] if step else NONE)

@@ -1,0 +1,151 @@
+"""Numbers that change from call to call (Dynamo: automatic dynamic shapes, `SymNodeVariable`).
+
+A number or size is a constant the first time it is seen, and a symbol once it has changed.
+Arithmetic on symbols builds expressions, and a question about one is answered for this call and
+guarded. Only then does it matter which value it had.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from minidynamo import events
+from minidynamo.events.tracing import SizeFixed
+from minidynamo.guards.checks import has_type, is_exactly
+from minidynamo.guards.sources import Apply, Argument, Known, Source, identifier
+from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Value
+
+# A loop with a break enters its resume points with new values every turn. Compile for this many,
+# so that a flag or a short cycle is still a constant, and then stop asking what the value is.
+MOST_VALUES = 3
+
+
+@dataclass
+class Symbol:
+    source: Source
+    symbolic: Any
+    size_of: tuple[Tensor, int] | None = None
+
+
+def observe(trace: Trace, name: str, real: Any) -> int:
+    """How many different values have been seen under this name, this one included."""
+    seen = trace.options.history.setdefault(name, set())
+    if len(seen) <= MOST_VALUES:
+        seen.add(repr(real) if type(real) is float else hash((real, real == -1)))
+    return len(seen)
+
+
+def refuse_if_volatile(trace: Trace, name: str, real: Any) -> None:
+    if trace.options.is_resumed and observe(trace, name, real) > MOST_VALUES:
+        reason = f"{name} keeps changing, and here it would have to be a constant"
+        raise Unsupported(Break.CHANGING_VALUE, reason)
+
+
+def read_number(trace: Trace, real: int | float, source: Source) -> Number | None:
+    """A symbol for an int or float from outside, or None if it should be a constant."""
+    dynamic = trace.options.dynamic
+    has_changed = observe(trace, source.name, real) > 1
+    wanted = has_changed or (dynamic and isinstance(source, Argument))
+    fits = abs(real) < 2**62 if type(real) is int else math.isfinite(real)
+    if dynamic is False or not wanted or not fits:
+        refuse_if_volatile(trace, source.name, real)
+        return None
+    if not source.has_fixed_type:
+        trace.guard(has_type(source, type(real)))
+    number = Number(new_symbol(trace, real, source, is_size=False).symbolic, type(real))
+    number.source = source
+    return number
+
+
+def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -> Symbol:
+    name = f"s{len(trace.symbols)}" if is_size else short_name(source)
+    while name in trace.symbols:
+        name += "_"
+    symbolic = trace.fake_mode.shape_env.new_symbol(name, hint, is_size)
+    trace.symbols[name] = Symbol(source, symbolic)
+    return trace.symbols[name]
+
+
+def short_name(source: Source) -> str:
+    """A variable name for a value: `self_fc_weight` for `self._modules['fc']...['weight']`."""
+    name = source.name.removeprefix("G[")
+    for noise in ("._modules", "._parameters", "._buffers"):
+        name = name.replace(noise, "")
+    return identifier(name[-60:])
+
+
+def number_value(result: Any) -> Value:
+    """The value for a plain or symbolic number."""
+    result = simplified(result)
+    hint = hint_of(result)
+    return Constant(result) if hint is result else Number(result, type(hint))
+
+
+def is_number(value: Value) -> bool:
+    return isinstance(value, Number | Constant) and value.cls in (int, float, bool)
+
+
+def operate(trace: Trace, function: Callable[..., Any], *operands: Any) -> Value | None:
+    """Apply a pure function to numbers without fixing them. None if it needs their values."""
+    if not all(map(is_number, operands)) or not any(isinstance(x, Number) for x in operands):
+        return None
+    plain = [each.symbolic if isinstance(each, Number) else each.real for each in operands]
+    try:
+        if type(function(*map(hint_of, plain))) not in (int, float, bool):
+            return None
+    except (ArithmeticError, TypeError, ValueError):
+        return None
+    result = calculate(function, *plain)
+    collect_guards(trace)
+    return number_value(result)
+
+
+def truth(trace: Trace, number: Number) -> bool:
+    answer = bool(number.symbolic)
+    collect_guards(trace)
+    return answer
+
+
+def as_constant(trace: Trace, value: Value) -> Value:
+    """The value itself, unless it is a symbolic number: that is fixed at what it is now."""
+    if isinstance(value, Identity):
+        raise unsupported("the number that id() returns")
+    if not isinstance(value, Number):
+        return value
+    fixed = Constant(fix(value.symbolic))
+    collect_guards(trace)
+    return fixed
+
+
+def source_of(trace: Trace, expression: Expr) -> Source:
+    """A source that computes an expression from the frame's inputs."""
+
+    def wrap(operand: Any) -> Source:
+        return operand if isinstance(operand, Source) else Known(operand)
+
+    def apply(function: Callable[..., Any], *operands: Any) -> Source:
+        return Apply(function, *map(wrap, operands))
+
+    return wrap(expression.evaluate(lambda name: trace.symbols[name].source, apply))
+
+
+def source_of_number(trace: Trace, number: Number) -> Source:
+    return number.source or source_of(trace, expression_of(number.symbolic))
+
+
+def collect_guards(trace: Trace, may_break: bool = True) -> None:
+    """Turn what has lately been assumed about symbols into guards, blamed on the current line."""
+    shape_env = trace.fake_mode.shape_env
+    for condition in shape_env.guards[trace.shape_guards_seen :]:
+        trace.guard(is_exactly(source_of(trace, condition), True))
+    for expression, operation in shape_env.fixed[trace.fixed_seen :]:
+        for symbol in expression.symbols() if may_break else ():
+            if not symbol.is_size:
+                refuse_if_volatile(trace, trace.symbols[symbol.name].source.name, symbol.hint)
+        condition = f"{source_of(trace, expression).name} == {expression.hint}"
+        events.emit(SizeFixed(condition, operation, trace.user_stack()[-1]))
+    trace.shape_guards_seen, trace.fixed_seen = len(shape_env.guards), len(shape_env.fixed)

@@ -1,0 +1,126 @@
+"""What an object stores: its `__dict__`, its fields, and the attributes of its class.
+
+No protocol runs here. `attributes` builds Python's attribute lookup on top of this.
+"""
+
+import ctypes
+import gc
+import threading
+import types
+from typing import Any
+
+from minidynamo._runtime import MISSING
+from minidynamo.guards.checks import is_present
+from minidynamo.guards.sources import (
+    Apply,
+    ClassAttribute,
+    Field,
+    InstanceDict,
+    Known,
+    Proxied,
+    lookup,
+)
+from minidynamo.tracer import mappings, reading
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Dict, Lazy, Object, Value, new_dict
+
+IMMUTABLE_TYPE_FLAG = 1 << 8
+
+# Unlike `vars`, it gives an object's real dict whatever its class overrides.
+real_instance_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
+    ("PyObject_GenericGetDict", ctypes.pythonapi)
+)
+
+
+def is_immutable(cls: type) -> bool:
+    return bool(cls.__flags__ & IMMUTABLE_TYPE_FLAG)
+
+
+def field(trace: Trace, owner: Object, name: str) -> Value | None:
+    """What a descriptor written in C gives for this object, or None if it is empty."""
+    if name not in owner.fields and owner.source:
+        source = Field(owner.source, name)
+        try:
+            real = lookup(owner.cls, name).__get__(owner.real, owner.cls)
+        except (AttributeError, ValueError):
+            real = MISSING
+        if owner.cls is types.CellType or not is_immutable(lookup(owner.cls, name).__objclass__):
+            trace.guard(is_present(source, real is not MISSING))
+        owner.fields[name] = reading.outside(real, source)
+    return owner.fields.get(name)
+
+
+def set_field(trace: Trace, owner: Object, name: str, value: Value | None) -> None:
+    trace.note_write(owner)
+    owner.fields[name] = value
+    owner.written_fields[name] = None
+
+
+def instance_dict(trace: Trace, owner: Value) -> Dict | None:
+    if issubclass(owner.cls, threading.local) and isinstance(owner, Object) and owner.source:
+        # Each thread has a dict of its own, which only the type's own lookup can find.
+        source = Apply(threading.local.__getattribute__, owner.source, Known("__dict__"))
+        if owner.attributes is None:
+            real = threading.local.__getattribute__(owner.real, "__dict__")
+            owner.attributes = reading.read(trace, Lazy(real, source))
+        return owner.attributes
+    if not owner.cls.__dictoffset__:
+        return None
+    if isinstance(owner, Constant):
+        real = real_instance_dict(owner.real, None)
+        known: Any = trace.objects.get(id(real))
+        return known or reading.read(trace, Lazy(real, InstanceDict(Known(owner.real))))
+    assert isinstance(owner, Object)
+    if owner.attributes is None and owner.source:
+        lazy = Lazy(real_instance_dict(owner.real, None), InstanceDict(owner.source))
+        owner.attributes = reading.read(trace, lazy)
+    elif owner.attributes is None:
+        owner.attributes = new_dict()
+        owner.attributes.owner, owner.attributes.serial = owner, owner.serial
+    return owner.attributes
+
+
+def class_attribute(trace: Trace, cls: type, name: str) -> Value | None:
+    """The first entry of that name along the MRO, unbound."""
+    if name in trace.written_class_attributes:
+        return search(trace, cls.__mro__, name)
+    if (cls, name) not in trace.class_attributes:
+        real, source = lookup(cls, name), ClassAttribute(cls, name)
+        if not is_immutable(cls):
+            trace.guard(is_present(source, real is not MISSING))
+        trace.class_attributes[cls, name] = wrap(cls, real, source)
+    return trace.class_attributes[cls, name]
+
+
+def wrap(cls: type, real: Any, source: Any) -> Value | None:
+    if real is not MISSING and is_immutable(cls) and reading.is_constant(real):
+        return Constant(real)
+    return reading.outside(real, source)
+
+
+def search(trace: Trace, classes: tuple[type, ...], name: str) -> Value | None:
+    """The first entry of that name in the classes' own dicts."""
+    for cls in classes:
+        if is_immutable(cls):
+            found = wrap(cls, cls.__dict__.get(name, MISSING), ClassAttribute(cls, name))
+        else:
+            found = mappings.lookup(trace, class_dict(trace, cls), Constant(name))
+        if found:
+            return found
+    return None
+
+
+def class_dict(trace: Trace, cls: type) -> Dict:
+    if cls not in trace.class_dicts:
+        source = Proxied(Field(Known(cls), "__dict__"))
+        (real,) = gc.get_referents(type.__dict__["__dict__"].__get__(cls))
+        trace.class_dicts[cls] = reading.read(trace, Lazy(real, source))
+        trace.class_dicts[cls].owner = Constant(cls)
+    return trace.class_dicts[cls]
+
+
+def class_constant(trace: Trace, cls: type, name: str) -> Any:
+    """A class attribute if it is a constant, such as a method written in C. Otherwise None."""
+    found = class_attribute(trace, cls, name)
+    found = found and reading.read(trace, found)
+    return found.real if isinstance(found, Constant) else None

@@ -1,0 +1,183 @@
+"""Operators and truth, through the special methods that Python would call."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    iteration,
+    numbers,
+    objects,
+    reading,
+    registry,
+    tensor_ops,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NOT_IMPLEMENTED,
+    Constant,
+    Identity,
+    Number,
+    Object,
+    Tensor,
+    Value,
+)
+
+ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()  # noqa: SIM905
+MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+
+
+def function_of(name: str) -> Callable[..., Any]:
+    return getattr(operator, f"__{name}__")
+
+
+def truth(trace: Trace, value: Value) -> bool:
+    """`bool(value)`"""
+    value = reading.read(trace, value)
+    if is_builtin_constant(value):
+        return bool(value.real)  # type: ignore[attr-defined]
+    if isinstance(value, Number):
+        return numbers.truth(trace, value)
+    if issubclass(value.cls, torch.Tensor):
+        raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of a tensor")
+    if answer := calls.try_special(trace, value, "__bool__"):
+        if reading.type_of(trace, answer) is not bool:
+            raise unsupported("a __bool__ that does not return a bool")
+        return truth(trace, answer)
+    length = calls.try_special(trace, value, "__len__")
+    return length is None or truth(trace, length)
+
+
+def is_builtin_constant(value: Value) -> bool:
+    """Whether operators on it run no code of the user's, and so can be folded."""
+    return isinstance(value, Constant) and (
+        objects.is_immutable(value.cls) or value.cls in reading.GUARDED_BY_IDENTITY
+    )
+
+
+def unary(trace: Trace, name: str, operand: Value) -> Value:
+    operand, function = reading.read(trace, operand), function_of(name)
+    if isinstance(operand, Tensor):
+        return tensor_ops.record(trace, function, [operand], {})
+    if isinstance(operand, Number):
+        return numbers.operate(trace, function, operand) or data.fold(
+            trace, function, [operand], {}
+        )
+    return calls.call_special(trace, operand, f"__{name}__")
+
+
+def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
+    """`left + right`, `left += right`, `left < right` and all the others, by name."""
+    left, right = reading.read(trace, left), reading.read(trace, right)
+    function, operands = function_of(name), [left, right]
+    if is_tensor_arithmetic(name, left, right):
+        if in_place and isinstance(left, Tensor) and name != "matmul":
+            function = function_of(f"i{name}")
+        return tensor_ops.record(trace, function, operands, {})
+    if result := numbers.operate(trace, function, left, right):
+        return result
+    if all(is_builtin_constant(each) or isinstance(each, Number) for each in operands):
+        if name in ("eq", "ne") and sum(map(is_numeric, operands)) == 1:
+            return Constant(name == "ne")  # `n == "auto"` says nothing about n.
+        return data.fold(trace, function, operands, {})
+    if isinstance(left, Identity) and isinstance(right, Identity) and name in ("eq", "ne"):
+        return Constant((left == right) == (name == "eq"))
+
+    attempts = [
+        (left, f"__{name}__", right),
+        (right, f"__{MIRRORED.get(name, 'r' + name)}__", left),
+    ]
+    if left.cls is right.cls and name not in MIRRORED:
+        del attempts[1]
+    elif goes_first(trace, right.cls, left.cls, attempts[1][1], name in MIRRORED):
+        attempts.reverse()
+    if in_place:
+        attempts.insert(0, (left, f"__i{name}__", right))
+    for owner, method, other in attempts:
+        result = attempt(trace, owner, method, other)
+        if result and not reading.is_same(trace, result, NOT_IMPLEMENTED):
+            return result
+    if name in ("eq", "ne"):
+        return Constant(reading.is_same(trace, left, right) == (name == "eq"))
+    reason = f"{left.cls.__name__} and {right.cls.__name__} have no operator {name}"
+    raise Unsupported(Break.RAISES, reason)
+
+
+def is_numeric(value: Value) -> bool:
+    return hasattr(value.cls, "__abs__")
+
+
+def is_tensor_arithmetic(name: str, left: Value, right: Value) -> bool:
+    other = right if isinstance(left, Tensor) else left
+    if not isinstance(left, Tensor) and not isinstance(right, Tensor):
+        return False
+    return issubclass(other.cls, torch.Tensor) or (
+        isinstance(other, Number | Constant) and is_numeric(other)
+    )
+
+
+def goes_first(trace: Trace, right: type, left: type, reflected: str, compares: bool) -> bool:
+    """A subclass on the right is asked before its base class on the left."""
+    if right is left or left not in right.__mro__:
+        return False
+    objects.class_attribute(trace, right, reflected)
+    return compares or not reading.inherits(right, reflected, left)
+
+
+def attempt(trace: Trace, owner: Value, name: str, other: Value) -> Value | None:
+    """Call one special method, knowing which operands those written in C decline."""
+    if isinstance(owner, Tensor):
+        is_convertible = hasattr(other.cls, "__torch_function__") or hasattr(other.cls, "__array__")
+        if is_convertible or issubclass(other.cls, int | float | complex | tuple | list):
+            raise unsupported(f"an operator between a tensor and a {other.cls.__name__}")
+        return None
+    method = objects.class_constant(trace, owner.cls, name)
+    if id(method) in registry.PURE and isinstance(other, Object):
+        is_boxed = issubclass(other.cls, int | float | complex | str | bytes)
+        takes_anything = issubclass(owner.cls, str | bytes) and name[-5:] in ("mod__", "mul__")
+        if not is_boxed and not takes_anything and owner.cls.__module__ != "numpy":
+            return None
+    return calls.try_special(trace, owner, name, other)
+
+
+def equal(trace: Trace, left: Value, right: Value) -> bool:
+    """How containers compare their items: the same object is equal to itself."""
+    left, right = reading.read(trace, left), reading.read(trace, right)
+    if isinstance(left, Object) and reading.is_same(trace, left, right):
+        return True
+    if isinstance(left, Constant) and isinstance(right, Constant) and left.real is right.real:
+        return True
+    return truth(trace, binary(trace, "eq", left, right))
+
+
+def get_item(trace: Trace, container: Value, key: Value) -> Value:
+    container = reading.read(trace, container)
+    if isinstance(container, Tensor):
+        return tensor_ops.record(trace, operator.getitem, [container, key], {})
+    if isinstance(container, Constant) and container.cls is type:
+        if objects.is_immutable(container.real):  # `list[int]`
+            return data.fold(trace, operator.getitem, [container, key], {})
+        subscript = attributes.get_attribute(trace, container, "__class_getitem__")
+        return calls.call(trace, subscript, [key])
+    return calls.call_special(trace, container, "__getitem__", key)
+
+
+def set_item(trace: Trace, container: Value, key: Value, value: Value) -> None:
+    container = reading.read(trace, container)
+    if isinstance(container, Tensor):
+        tensor_ops.record(trace, operator.setitem, [container, key, value], {})
+    else:
+        calls.call_special(trace, container, "__setitem__", key, value)
+
+
+def contains(trace: Trace, container: Value, item: Value) -> bool:
+    answer = calls.try_special(trace, container, "__contains__", item)
+    if answer is None:
+        return any(equal(trace, each, item) for each in iteration.iterate(trace, container))
+    return truth(trace, answer)

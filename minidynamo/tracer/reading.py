@@ -1,0 +1,183 @@
+"""Reading is guarding: the one place where a real value becomes a symbolic one.
+
+A value from outside starts `Lazy`, and may be passed along, stored and returned that way. `read`
+looks at it, and records the guard under which it will look the same. Dynamo: `VariableBuilder`.
+"""
+
+import collections
+import enum
+import re
+import types
+from typing import Any
+
+import numpy
+import torch
+
+from minidynamo import markers
+from minidynamo._runtime import MISSING
+from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
+from minidynamo.guards.sources import Apply, Known, Source, lookup
+from minidynamo.tracer import numbers, registry, tensor_inputs, torch_callables
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Dict,
+    Identity,
+    Lazy,
+    List,
+    Number,
+    Object,
+    Set,
+    Tuple,
+    Value,
+)
+
+GUARDED_BY_VALUE = frozenset({int, float, str, bytes, torch.device})
+GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo})
+GUARDED_BY_IDENTITY = frozenset(
+    {
+        *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType, types.CodeType),
+        *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType),
+        *(types.MemberDescriptorType, types.GetSetDescriptorType, types.BuiltinFunctionType),
+        type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
+        *(types.UnionType, types.GenericAlias, re.Pattern, re.Match, numpy.ufunc),
+        *(torch.dtype, torch.layout, torch.memory_format),
+    }
+)
+CONTAINERS: tuple[tuple[Any, type[Object]], ...] = (
+    (tuple, Tuple),
+    (list, List),
+    (dict, Dict),
+    (set | frozenset, Set),
+)
+BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
+
+
+def read(trace: Trace, value: Value) -> Any:
+    """The value itself, or for a lazy one, what it turns out to be."""
+    if type(value) is not Lazy:
+        return value
+    if value.known is None:
+        value.known = look_at(trace, value.real, value.source)
+    return value.known
+
+
+def look_at(trace: Trace, real: Any, source: Source) -> Value:
+    if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
+        return number
+    if is_constant(real):
+        if type(real) is str:
+            numbers.refuse_if_volatile(trace, source.name, real)
+        trace.guard(constant_check(real, source))
+        return Constant(real, source)
+    if seen := trace.objects.get(id(real)):
+        assert seen.source
+        trace.guard(Same(source, seen.source))
+        return seen
+
+    cls = type(real)
+    if not source.has_fixed_type:
+        trace.guard(has_type(source, cls))
+    if issubclass(cls, torch.Tensor):
+        value = tensor_inputs.read_tensor(trace, real, source)
+    else:
+        kind = next((kind for base, kind in CONTAINERS if issubclass(cls, base)), Object)
+        value = kind(cls, source, real)
+    if cls in BOUND_BUILTINS:
+        trace.guard(is_exactly(Apply(unbound, source), unbound(real)))
+        value.fields["__func__"] = Constant(unbound(real))
+    if not isinstance(value, Tuple):  # Equal tuples are often one object, by chance.
+        trace.objects[id(real)] = value
+    return value
+
+
+def is_constant(real: Any) -> bool:
+    """Whether the object is immutable, or else is known by its identity, as a class is."""
+    cls = type(real)
+    if cls in BOUND_BUILTINS:
+        return unbound(real) is None
+    if cls in GUARDED_BY_VALUE or cls in GUARDED_BY_TEXT or cls in GUARDED_BY_IDENTITY:
+        return True
+    if registry.knows(real) or id(real) in markers.allowed_in_graph:
+        return True
+    if issubclass(cls, type | enum.Enum | numpy.number | numpy.bool | numpy.dtype):
+        return True
+    return torch_callables.is_op(real) or torch_callables.is_enum_member(real)
+
+
+def constant_check(real: Any, source: Source) -> Check:
+    cls = type(real)
+    if cls in GUARDED_BY_VALUE:
+        return Equal(source, real)
+    if cls in GUARDED_BY_TEXT or issubclass(cls, numpy.generic):
+        return Equal(Apply(exact_text, source), exact_text(real))
+    return is_exactly(source, real)
+
+
+def exact_text(real: Any) -> str | None:
+    if issubclass(type(real), numpy.generic):
+        return f"{real.dtype} {real.item()!r}"
+    return repr(real) if type(real) in GUARDED_BY_TEXT else None
+
+
+def unbound(method: Any) -> Any:
+    """`list.append` for `[].append`. None for a builtin that is not a method of anything."""
+    owner = method.__self__
+    for cls in (type(owner), owner) if issubclass(type(owner), type) else (type(owner),):
+        for base in cls.__mro__:
+            descriptor = base.__dict__.get(method.__name__)
+            match type(descriptor):
+                case types.MethodDescriptorType | types.WrapperDescriptorType if cls is not owner:
+                    return descriptor if descriptor.__get__(owner) == method else None
+                case types.ClassMethodDescriptorType if cls is owner:
+                    return descriptor
+    return None
+
+
+def outside(real: Any, source: Source) -> Value | None:
+    """A lazy value for what a source gave, or None if it gave MISSING."""
+    return None if real is MISSING else Lazy(real, source)
+
+
+def type_of(trace: Trace, value: Value) -> type:
+    """The class of a value. For a lazy one, nothing else about it is guarded."""
+    if not isinstance(value, Lazy):
+        return value.cls
+    if value.known is None:
+        trace.guard(has_type(value.source, type(value.real)))
+    return type(value.real)
+
+
+def is_same(trace: Trace, left: Value, right: Value) -> bool:
+    """`left is right`. For a lazy value, nothing but the answer is guarded."""
+    left, right = (getattr(each, "known", None) or each for each in (left, right))
+    if left is right:
+        return True
+    if isinstance(left, Constant) and not isinstance(right, Constant):
+        left, right = right, left
+    if isinstance(right, Constant) and isinstance(left, Number | Identity | Object):
+        if right.cls is not left.cls or isinstance(left, Object):
+            return False
+    if isinstance(left, Number | Identity) or isinstance(right, Number | Identity):
+        left, right = (numbers.as_constant(trace, each) for each in (left, right))
+
+    sources = [each.source for each in (left, right)]
+    for index, each in enumerate((left, right)):
+        if isinstance(each, Constant) and not (each.source and each.cls in GUARDED_BY_VALUE):
+            sources[index] = Known(each.real)
+    first, second = sources
+    if first is None or second is None:
+        return False  # What the traced code made is nothing else.
+    same: bool = left.real is right.real  # type: ignore[attr-defined]
+    if not (isinstance(first, Known) and isinstance(second, Known)):
+        trace.guard((Same if same else Distinct)(first, second))
+    return same
+
+
+def is_none(trace: Trace, value: Value) -> bool:
+    return is_same(trace, value, Constant(None))
+
+
+def inherits(cls: type, name: str, base: type) -> bool:
+    """Whether `cls` has `base`'s own version of a method. For questions that need no guard."""
+    return lookup(cls, name) is lookup(base, name)

@@ -1,0 +1,113 @@
+"""Tracing one segment of the frame that the hook handed over (Dynamo: `InstructionTranslator`).
+
+Only this frame can be stopped and resumed. Its instructions are counted as *steps*, and a graph
+break is simply a step number at which to stop: tracing is repeatable and changes nothing, so
+whatever turns out to be unsupported, the caller can trace again and stop before it.
+"""
+
+import types
+from typing import Any
+
+from minidynamo import _runtime
+from minidynamo.cpython.instructions import Program, ResumePoint
+from minidynamo.guards.sources import Apply, Argument, Function
+from minidynamo.tracer import calls, exceptions, models, stand_ins  # noqa: F401
+from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.graph import GraphBuilder
+from minidynamo.tracer.torch_state import TorchState
+from minidynamo.tracer.trace import Options, Trace
+from minidynamo.tracer.values import NULL, Lazy, Object, Value, serial_numbers
+
+
+class Stopped(BaseException):
+    """The root frame has reached the step at which it was told to stop."""
+
+
+class RootFrame(Frame):
+    def __init__(
+        self,
+        program: Program,
+        point: ResumePoint,
+        function: types.FunctionType,
+        values: tuple[Any, ...],
+        options: Options,
+        stop: int | None,
+    ) -> None:
+        trace = Trace(options)
+        trace.graph, trace.torch_state = GraphBuilder(trace), TorchState(trace)
+        self.handled_at_entry = Lazy(
+            _runtime.handled_exception(), Apply(_runtime.handled_exception)
+        )
+        trace.handled = [self.handled_at_entry]
+        own = Object(types.FunctionType, Function(), function)
+        super().__init__(trace, program, own, calls.closure_of(trace, own, program.code))
+
+        inputs = (
+            Lazy(*each) for each in zip(values, argument_sources(program, point), strict=True)
+        )
+        self.slots.update(zip(point.locals, inputs, strict=False))
+        self.stack = [NULL if is_null else next(inputs) for is_null in point.nulls]
+        self.current = self.next = point.index
+        self.stop = stop
+        self.first_turns: dict[int, tuple[int, int]] = {}
+        """For each loop, the step and the size of the graph when its second turn began."""
+
+    def trace_segment(self) -> Value | None:
+        """Returns the function's result, or None if it stopped before the current instruction."""
+        try:
+            return self.run()
+        except Stopped:
+            return None
+        except exceptions.Raised as raised:
+            raise self.escaped(raised.exception) from None
+        except Unsupported as failure:
+            if failure.step is None:
+                failure.step = len(self.trace.step_starts) - 1
+            raise
+        finally:
+            self.trace.frames.append(self)  # What is guarded from now on is blamed on this line.
+
+    def escaped(self, exception: Object) -> Unsupported:
+        """An exception leaves the frame: it must be raised for real, where it first was."""
+        traceback = exception.fields.get("__traceback__")
+        step = len(self.trace.step_starts) - 1
+        if isinstance(traceback, Object) and traceback.source is None:
+            step = self.trace.step_that_made(traceback)
+        failure = Unsupported(Break.RAISES, f"{exception.cls.__name__} is raised", step)
+        failure.stack = (self.location,)
+        return failure
+
+    def advance(self) -> None:
+        steps = self.trace.step_starts
+        is_new_turn = bool(steps) and self.next <= self.current
+        steps.append(next(serial_numbers))
+        if len(steps) - 1 == self.stop:
+            self.current = self.next
+            raise Stopped
+        super().advance()
+        if is_new_turn:
+            if self.current in self.trace.options.long_loops:
+                raise super().loop_is_too_long(self.current)
+            self.first_turns.setdefault(self.current, (len(steps) - 1, self.trace.graph.op_count))
+
+    def loop_is_too_long(self, header: int) -> BaseException:
+        """Compile one turn at a time instead, unless the loop has nothing to compile."""
+        step, op_count = self.first_turns[header]
+        if self.trace.options.fullgraph:
+            return super().loop_is_too_long(header)
+        if op_count == self.trace.graph.op_count:
+            return LeaveUncompiled(
+                "a loop without tensors has more turns than config.max_loop_turns"
+            )
+        self.trace.options.long_loops.add(header)
+        failure: Any = super().loop_is_too_long(header)
+        failure.step = step
+        return failure
+
+
+def argument_sources(program: Program, point: ResumePoint) -> list[Argument]:
+    """The sources of the values that a segment is handed: its locals, then its stack."""
+    cells = program.code.co_cellvars if point.index else ()
+    names = [*point.locals, *(f"stack{slot}" for slot, null in enumerate(point.nulls) if not null)]
+    return [Argument(index, name, name in cells) for index, name in enumerate(names)]

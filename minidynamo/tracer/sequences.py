@@ -1,0 +1,66 @@
+"""The items of lists and tuples, read from the real ones only when they are needed."""
+
+import operator
+
+from minidynamo.guards.checks import Equal
+from minidynamo.guards.sources import Item, Known, Length
+from minidynamo.settings import config
+from minidynamo.tracer import numbers, reading
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Lazy, List, Object, Sequence, Value
+
+
+def guard_length(trace: Trace, container: Object, length: int) -> None:
+    """Fix the length of a real container, before all of its items are read."""
+    assert container.source
+    if length > config.max_container_items:
+        reason = f"{container.source.name} has more than config.max_container_items items"
+        raise Unsupported(Break.LIMIT, reason)
+    source = Length(container.source)
+    numbers.refuse_if_volatile(trace, source.name, length)
+    trace.guard(Equal(source, length))
+
+
+def items_of(trace: Trace, sequence: Sequence) -> list[Value]:
+    if sequence.items is None:
+        assert sequence.source
+        base = list if isinstance(sequence, List) else tuple
+        real = list(base.__iter__(sequence.real))
+        guard_length(trace, sequence, len(real))
+        sequence.items = [
+            Lazy(item, Item(sequence.source, Known(index))) for index, item in enumerate(real)
+        ]
+        if isinstance(sequence, List):
+            sequence.items += sequence.appended
+    return sequence.items
+
+
+def length_of(trace: Trace, sequence: Sequence) -> Value:
+    """The length alone is a number like any other, so a growing list does not recompile."""
+    if sequence.items is not None or not isinstance(sequence, List):
+        return Constant(len(items_of(trace, sequence)))
+    assert sequence.source
+    length = reading.read(trace, Lazy(list.__len__(sequence.real), Length(sequence.source)))
+    added = Constant(len(sequence.appended))
+    return numbers.operate(trace, operator.add, length, added) or Constant(length.real + added.real)
+
+
+def append(trace: Trace, sequence: List, item: Value) -> None:
+    trace.note_write(sequence)
+    if sequence.source:
+        sequence.appended.append(item)
+    if sequence.items is not None:
+        sequence.items.append(item)
+
+
+def edit(trace: Trace, sequence: List) -> list[Value]:
+    """The items, for the caller to change."""
+    trace.note_write(sequence)
+    sequence.is_rewritten = True
+    return items_of(trace, sequence)
+
+
+def is_plain(sequence: Sequence) -> bool:
+    """Whether C code that walks the stored items sees what a `for` loop would."""
+    return reading.inherits(sequence.cls, "__iter__", list if isinstance(sequence, List) else tuple)

@@ -1,0 +1,129 @@
+"""Builtins that consume iterables, and the callable objects of `functools` and `operator`."""
+
+import functools
+import math
+import operator
+from operator import gt, lt
+from typing import Any
+
+from minidynamo.tracer.registry import pure, stand_in
+from minidynamo.tracer.stand_ins.primitives import Absent, fold, give_up
+
+
+@stand_in(all)
+def all_(iterable: Any, /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if not item:
+            return False
+    return True
+
+
+@stand_in(any)
+def any_(iterable: Any, /) -> bool:
+    for item in iterable:  # noqa: SIM110
+        if item:
+            return True
+    return False
+
+
+@stand_in(sum)
+def sum_(iterable: Any, /, start: Any = 0) -> Any:
+    if isinstance(start, (str, bytes)):
+        give_up("sum() of strings")
+    total, items = start, []
+    for item in iterable:
+        total = total + item
+        items.append(item)
+    # From 3.12 on, the real one makes up for rounding errors.
+    return fold(sum, items, start) if type(total) is float and len(items) > 2 else total
+
+
+@stand_in(math.prod)
+def product(iterable: Any, /, *, start: Any = 1) -> Any:
+    for item in iterable:
+        start = start * item
+    return start
+
+
+def extreme(is_better: Any, args: Any, key: Any, default: Any) -> Any:
+    if not args or (len(args) > 1 and default is not Absent):
+        give_up("min() or max() with these arguments")
+    best = best_key = Absent
+    for item in args[0] if len(args) == 1 else args:
+        item_key = item if key is None else key(item)
+        if best is Absent or is_better(item_key, best_key):
+            best, best_key = item, item_key
+    if best is Absent and default is Absent:
+        give_up("min() or max() of nothing")
+    return default if best is Absent else best
+
+
+@stand_in(min)
+def min_(*args: Any, key: Any = None, default: Any = Absent) -> Any:
+    return extreme(lt, args, key, default)
+
+
+@stand_in(max)
+def max_(*args: Any, key: Any = None, default: Any = Absent) -> Any:
+    return extreme(gt, args, key, default)
+
+
+def sorted_positions(keys: list[Any], reverse: bool) -> list[int]:
+    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
+
+
+pure(sorted_positions)
+
+
+@stand_in(sorted)
+def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    items = list(iterable)
+    keys = items if key is None else [key(item) for item in items]
+    return [items[position] for position in sorted_positions(keys, reverse)]
+
+
+@stand_in(divmod)
+def divmod_(dividend: Any, divisor: Any, /) -> Any:
+    if type(dividend) is int and type(divisor) is int and divisor != 0:
+        return dividend // divisor, dividend % divisor
+    return fold(divmod, dividend, divisor)
+
+
+@stand_in(operator.is_not)
+def is_not(left: Any, right: Any, /) -> bool:
+    return left is not right
+
+
+@stand_in(functools.reduce)
+def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
+    for item in iterable:
+        total = item if total is Absent else function(total, item)
+    if total is Absent:
+        give_up("reduce() of nothing")
+    return total
+
+
+@stand_in(functools.partial.__call__)
+def call_partial(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self.func(*self.args, *args, **{**self.keywords, **kwargs})
+
+
+@stand_in(operator.itemgetter)
+def itemgetter(key: Any, /, *more: Any) -> Any:
+    return lambda owner: tuple(owner[each] for each in (key, *more)) if more else owner[key]
+
+
+def follow(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
+@stand_in(operator.attrgetter)
+def attrgetter(path: str, /, *more: str) -> Any:
+    return lambda x: tuple(follow(x, each) for each in (path, *more)) if more else follow(x, path)
+
+
+@stand_in(operator.methodcaller)
+def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    return lambda owner: getattr(owner, name)(*args, **kwargs)

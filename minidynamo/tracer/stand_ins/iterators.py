@@ -1,0 +1,205 @@
+"""Lazy iterators: `zip`, `map`, `enumerate` and `itertools`.
+
+The real ones call `iter()` on their arguments at once and do the rest on demand, so most
+stand-ins here are a function that returns a generator.
+"""
+
+import itertools
+from collections.abc import Iterator
+from operator import add
+from typing import Any
+
+from minidynamo.tracer.registry import methods, pure, stand_in
+from minidynamo.tracer.stand_ins.primitives import Absent, give_up
+
+
+@stand_in(zip)
+def zip_(*iterables: Any, strict: bool = False) -> Iterator[Any]:
+    return zipped([iter(each) for each in iterables], strict)
+
+
+def zipped(iterators: list[Any], strict: bool) -> Iterator[Any]:
+    while iterators:
+        row: list[Any] = []
+        for iterator in iterators:
+            item = next(iterator, Absent)
+            if item is Absent:
+                if strict and (row or any(next(x, Absent) is not Absent for x in iterators[1:])):
+                    give_up("a strict zip() of different lengths")
+                return
+            row.append(item)
+        yield tuple(row)
+
+
+@stand_in(map)
+def map_(function: Any, first: Any, /, *others: Any) -> Iterator[Any]:
+    if others:
+        return (function(*row) for row in zip(first, *others))  # noqa: B905
+    return (function(item) for item in first)
+
+
+@stand_in(filter)
+def filter_(test: Any, iterable: Any, /) -> Iterator[Any]:
+    return (item for item in iterable if (item if test is None else test(item)))
+
+
+@stand_in(enumerate)
+def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
+    return numbered(iter(iterable), start)
+
+
+def numbered(iterator: Any, number: int) -> Iterator[Any]:
+    for item in iterator:
+        yield number, item
+        number += 1
+
+
+@stand_in(reversed)
+def reversed_(sequence: Any, /) -> Any:
+    if hasattr(type(sequence), "__reversed__"):
+        return type(sequence).__reversed__(sequence)
+    if not hasattr(type(sequence), "__getitem__"):
+        give_up("reversed() of what is not a sequence")
+    return (sequence[index] for index in range(len(sequence) - 1, -1, -1))
+
+
+@stand_in(itertools.chain)
+def chain(*iterables: Any) -> Iterator[Any]:
+    return (item for iterable in iterables for item in iterable)
+
+
+@stand_in(*methods(itertools.chain, "from_iterable"))
+def chain_from_iterable(cls: type, iterables: Any, /) -> Iterator[Any]:
+    return (item for iterable in iterables for item in iterable)
+
+
+@stand_in(itertools.count)
+def count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
+    while True:
+        yield start
+        start = start + step
+
+
+@stand_in(itertools.repeat)
+def repeat(object: Any, times: Any = Absent) -> Iterator[Any]:
+    return (object for _ in (count() if times is Absent else range(times)))
+
+
+@stand_in(itertools.cycle)
+def cycle(iterable: Any, /) -> Iterator[Any]:
+    seen = []
+    for item in iterable:
+        seen.append(item)
+        yield item
+    while seen:
+        for item in seen:
+            yield item
+
+
+@stand_in(itertools.islice)
+def islice(iterable: Any, /, *bounds: Any) -> Iterator[Any]:
+    part = slice(*bounds)
+    start, stop, step = part.start or 0, part.stop, 1 if part.step is None else part.step
+    if start < 0 or step < 1 or (stop is not None and stop < 0):
+        give_up("islice() with these bounds")
+    positions = count() if stop is None else range(max(start, stop))
+    pairs = zip(positions, iterable)  # noqa: B905
+    return (item for at, item in pairs if at >= start and (at - start) % step == 0)
+
+
+@stand_in(itertools.accumulate)
+def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
+    total = Absent if initial is None else initial
+    if total is not Absent:
+        yield total
+    for item in iterable:
+        total = item if total is Absent else (func or add)(total, item)
+        yield total
+
+
+@stand_in(itertools.starmap)
+def starmap(function: Any, iterable: Any, /) -> Iterator[Any]:
+    return (function(*args) for args in iterable)
+
+
+@stand_in(itertools.filterfalse)
+def filterfalse(test: Any, iterable: Any, /) -> Iterator[Any]:
+    return (item for item in iterable if not (item if test is None else test(item)))
+
+
+@stand_in(itertools.compress)
+def compress(data: Any, selectors: Any) -> Iterator[Any]:
+    return (item for item, chosen in zip(data, selectors) if chosen)  # noqa: B905
+
+
+@stand_in(itertools.takewhile)
+def takewhile(test: Any, iterable: Any, /) -> Iterator[Any]:
+    for item in iterable:
+        if not test(item):
+            return
+        yield item
+
+
+@stand_in(itertools.dropwhile)
+def dropwhile(test: Any, iterable: Any, /) -> Iterator[Any]:
+    is_dropping = True
+    for item in iterable:
+        is_dropping = is_dropping and bool(test(item))
+        if not is_dropping:
+            yield item
+
+
+@stand_in(itertools.pairwise)
+def pairwise(iterable: Any, /) -> Iterator[Any]:
+    previous = Absent
+    for item in iterable:
+        if previous is not Absent:
+            yield previous, item
+        previous = item
+
+
+@stand_in(itertools.zip_longest)
+def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
+    iterators = [iter(each) for each in iterables]
+    while True:
+        row = [next(iterator, Absent) for iterator in iterators]
+        if all(item is Absent for item in row):
+            return
+        yield tuple([fillvalue if item is Absent else item for item in row])
+
+
+@stand_in(itertools.product)
+def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
+    rows: list[tuple[Any, ...]] = [()]
+    for pool in [tuple(each) for each in iterables] * repeat:
+        rows = [(*row, item) for row in rows for item in pool]
+    return (row for row in rows)
+
+
+def chosen_positions(name: str, size: int, length: int | None) -> list[tuple[int, ...]]:
+    rows = list(itertools.islice(getattr(itertools, name)(range(size), length), 10_001))
+    if len(rows) > 10_000:
+        raise MemoryError("too many to unroll")
+    return rows
+
+
+pure(chosen_positions)
+
+
+def choose(name: str, pool: tuple[Any, ...], length: int | None) -> Iterator[Any]:
+    return (tuple([pool[at] for at in row]) for row in chosen_positions(name, len(pool), length))
+
+
+@stand_in(itertools.combinations)
+def combinations(iterable: Any, r: int) -> Iterator[Any]:
+    return choose("combinations", tuple(iterable), r)
+
+
+@stand_in(itertools.combinations_with_replacement)
+def combinations_with_replacement(iterable: Any, r: int) -> Iterator[Any]:
+    return choose("combinations_with_replacement", tuple(iterable), r)
+
+
+@stand_in(itertools.permutations)
+def permutations(iterable: Any, r: int | None = None) -> Iterator[Any]:
+    return choose("permutations", tuple(iterable), r)

@@ -1,0 +1,68 @@
+"""Reading a tensor from outside: its fake, its symbolic sizes and its guards."""
+
+import operator
+
+import torch
+
+from minidynamo import markers
+from minidynamo.guards.checks import Equal, TensorMatch, has_type, is_exactly
+from minidynamo.guards.sources import Apply, Known, Source
+from minidynamo.tensors import expression_of, refusal
+from minidynamo.tracer import numbers
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Object, Tensor
+
+
+def why_untraceable(tensor: torch.Tensor) -> str | None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"it is a {type(tensor).__name__}, a subclass of Tensor"
+    return refusal(tensor)
+
+
+def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
+    """A `Tensor`, or for one that no fake can stand for, an object that every op breaks on."""
+    trace.torch_state.guard_entry()
+    if reason := why_untraceable(real):
+        trace.obstacles.append(trace.guard(has_type(source, type(real))))
+        trace.obstacles.append(trace.guard(Equal(Apply(why_untraceable, source), reason)))
+        return Object(type(real), source, real)
+
+    symbols = {
+        dim: numbers.new_symbol(trace, real.size(dim), size_of(source, dim), is_size=True)
+        for dim in dynamic_dimensions(trace, real, source)
+    }
+    sizes = {dim: symbol.symbolic for dim, symbol in symbols.items()}
+    tensor = Tensor(type(real), trace.fake_mode.from_real(real, sizes), source, real)
+    tensor.symbolic_sizes = sizes
+    strides = tensor.fake.stride()
+    static_sizes = tuple(None if dim in sizes else size for dim, size in enumerate(real.shape))
+    static_strides = tuple(stride if type(stride) is int else None for stride in strides)
+    trace.guard(TensorMatch(source, real, static_sizes, static_strides))
+
+    for dim, symbol in symbols.items():
+        symbol.size_of = tensor, dim
+        trace.guard(is_exactly(Apply(operator.ge, symbol.source, Known(2)), True))
+    for dim, stride in enumerate(strides):
+        if type(stride) is not int:
+            actual = Apply(torch.Tensor.stride, source, Known(dim))
+            expected = numbers.source_of(trace, expression_of(stride))
+            trace.guard(is_exactly(Apply(operator.eq, actual, expected), True))
+    return tensor
+
+
+def size_of(source: Source, dim: int) -> Source:
+    return Apply(torch.Tensor.size, source, Known(dim))
+
+
+def dynamic_dimensions(trace: Trace, real: torch.Tensor, source: Source) -> list[int]:
+    """Sizes 0 and 1 stay constants, because they broadcast and stride unlike all others."""
+    dynamic = trace.options.dynamic
+    marked = getattr(real, markers.DYNAMIC_DIMENSIONS, ())
+    is_weight = type(real) is torch.nn.Parameter
+    chosen = []
+    for dim, size in enumerate(real.shape):
+        has_changed = numbers.observe(trace, f"{source.name} {dim} of {real.dim()}", size) > 1
+        wanted = dim in marked or has_changed or (dynamic and not is_weight)
+        if wanted and dynamic is not False and size >= 2:
+            chosen.append(dim)
+    return chosen

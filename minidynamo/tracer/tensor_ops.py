@@ -1,0 +1,199 @@
+"""Recording an operation on tensors (Dynamo: `wrap_fx_proxy`).
+
+The op runs on fake tensors, which gives the metadata of its result, and becomes a node.
+"""
+
+import enum
+import operator
+from typing import Any
+
+import numpy
+import torch
+from torch.fx import Node
+
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply, Field
+from minidynamo.settings import config
+from minidynamo.tensors import Effects, FakeTensor, NeedsData, hint_of, storage_of
+from minidynamo.tracer import data, numbers, objects, reading, sequences, tensor_inputs
+from minidynamo.tracer import torch_callables as callables
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    NONE,
+    Constant,
+    List,
+    Number,
+    Object,
+    Sequence,
+    Tensor,
+    Value,
+    new_list,
+    new_tuple,
+)
+
+# The types whose values FX can write into the source of a graph.
+PRINTABLE = (int, float, bool, complex, str, type(None), type(...), range)
+TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
+PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
+INFER_DTYPE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+
+# An input up to this size is copied before the graph runs, if an op might fail after writing it.
+LARGEST_SAVED_INPUT = 1 << 16
+
+
+class Arguments:
+    """Converts the arguments of one op, to fakes and then to nodes."""
+
+    def __init__(self, trace: Trace, function: Any) -> None:
+        self.trace, self.function = trace, function
+        self.tensors: dict[int, Tensor] = {}
+
+    def fake(self, value: Value) -> Any:
+        match reading.read(self.trace, value):
+            case Tensor(fake=fake) as tensor:
+                self.tensors[id(fake)] = tensor
+                return fake
+            case Number(symbolic=symbolic) as number if number.cls is not bool:
+                return symbolic
+            case Number() as number:
+                return data.to_python(self.trace, number)
+            case Constant(real=real):
+                return self.constant(real)
+            case Sequence() as sequence if sequences.is_plain(sequence):
+                items = [self.fake(item) for item in sequences.items_of(self.trace, sequence)]
+                return items if isinstance(sequence, List) else tuple(items)
+            case Object() as part if part.cls is slice:
+                ends = (objects.field(self.trace, part, end) for end in ("start", "stop", "step"))
+                return slice(*(self.fake(end or NONE) for end in ends))
+            case Object(real=torch.Tensor() as real):
+                reason = f"a tensor is not traced, because {tensor_inputs.why_untraceable(real)}"
+                raise Unsupported(Break.TENSOR_KIND, reason)
+            case other:
+                raise self.refuse(other.cls)
+
+    def constant(self, real: Any) -> Any:
+        if type(real) in PRINTABLE or type(real) in TORCH_CONSTANTS:
+            return real
+        if isinstance(real, enum.Enum) and isinstance(real, int | str):
+            return real.value
+        if isinstance(real, numpy.integer | numpy.floating):
+            if self.function not in INFER_DTYPE_FROM_DATA:
+                return real.item()
+        elif type(real) is type and real in PYTHON_DTYPES:
+            return PYTHON_DTYPES[real]
+        raise self.refuse(type(real))
+
+    def refuse(self, cls: type) -> Unsupported:
+        reason = f"a {cls.__name__} cannot be an argument of {name_of(self.function)} in a graph"
+        return Unsupported(Break.TENSOR_OP, reason)
+
+    def nodes(self, fakes: Any) -> Any:
+        def node(fake: Any) -> Any:
+            if isinstance(fake, FakeTensor):
+                return self.trace.graph.node_of(self.tensors[id(fake)])
+            return fake if hint_of(fake) is fake else self.trace.graph.node_of_number(fake)
+
+        return torch.fx.node.map_aggregate(fakes, node)
+
+
+def name_of(function: Any) -> str:
+    return getattr(function, "__name__", None) or type(function).__name__
+
+
+def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
+    trace.torch_state.guard_entry()
+    if trace.graph.op_count >= config.max_graph_nodes:
+        raise Unsupported(Break.LIMIT, "the graph has reached config.max_graph_nodes")
+    arguments = Arguments(trace, function)
+    fake_args = tuple(map(arguments.fake, args))
+    fake_kwargs = {name: arguments.fake(value) for name, value in kwargs.items()}
+    result, effects = run_on_fakes(trace, function, fake_args, fake_kwargs)
+    if callables.is_question(function):
+        return data.from_python(result)
+    if result is None and not (effects.written or effects.may_raise):
+        raise Unsupported(Break.TENSOR_OP, f"{name_of(function)} gives no tensor")
+    note_effects(trace, function, effects)
+
+    trace.torch_state.bring_graph_up_to_date()
+    method = callables.method_name(function)
+    kind, target = ("call_method", method) if method else ("call_function", function)
+    node = trace.graph.add(kind, target, *arguments.nodes((fake_args, fake_kwargs)), result)
+    return wrap_result(trace, result, node, arguments.tensors)
+
+
+def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[Any, Effects]:
+    name = name_of(function)
+    try:
+        result, effects = trace.fake_mode.run(function, args, kwargs)
+    except NeedsData as error:
+        raise Unsupported(Break.TENSOR_DATA, f"{name} needs real tensors: {error}") from None
+    except Exception as error:
+        # Never the user's exception: run for real, the op raises its own, or proves us wrong.
+        reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"
+        raise Unsupported(Break.TENSOR_OP, reason) from None
+    if effects.warned:
+        raise Unsupported(Break.TENSOR_OP, f"{name} gives a warning")
+    numbers.collect_guards(trace)
+    return result, effects
+
+
+def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Value:
+    if isinstance(result, FakeTensor):
+        if result.device.type == "meta":
+            raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
+        # An op that returns its argument gives the same object, not an equal one.
+        tensor = arguments.get(id(result)) or Tensor(torch.Tensor, result)
+        if id(result) not in arguments or (tensor.node and tensor.node.graph is node.graph):
+            tensor.node = node
+        return tensor
+    if result is None:
+        return NONE
+    if not isinstance(result, tuple | list):
+        raise Unsupported(Break.TENSOR_OP, f"{node.name} gives a {type(result).__name__}")
+    items = []
+    for index, item in enumerate(result):
+        part = trace.graph.add("call_function", operator.getitem, (node, index), {}, item)
+        items.append(wrap_result(trace, item, part, arguments))
+    if isinstance(result, list):
+        return new_list(items)
+    made = new_tuple(items, type(result))
+    if hasattr(result, "n_fields"):  # One of torch.return_types.
+        made.fields = dict(zip(result.__match_args__, items, strict=True))  # type: ignore[attr-defined]
+    return made
+
+
+def note_effects(trace: Trace, function: Any, effects: Effects) -> None:
+    """Keep the graph able to start over: if it raises, its segment is run again uncompiled."""
+    graph = trace.graph
+    for storage in effects.written - graph.written_inputs.keys():
+        for each in trace.objects.values() if storage.is_input else ():
+            if isinstance(each, Tensor) and storage_of(each.fake) is storage:
+                guard_writable(trace, each)
+                graph.written_inputs[storage] = each
+    graph.written |= effects.written
+    graph.is_random |= effects.random
+    graph.may_raise |= effects.may_raise
+    if effects.may_raise and len(graph.saved_inputs) < len(graph.written_inputs):
+        for storage, tensor in graph.written_inputs.items():
+            is_small = tensor.real.nbytes <= LARGEST_SAVED_INPUT or trace.options.fullgraph
+            has_history = tensor.fake.grad_fn is not None
+            if has_history or not is_small:
+                assert tensor.source
+                reason = f"{name_of(function)} might fail after {tensor.source.name} is written"
+                raise Unsupported(Break.ERROR_AFTER_WRITE, reason)
+            graph.saved_inputs[storage] = tensor
+
+
+def guard_writable(trace: Trace, tensor: Tensor) -> None:
+    """Whether torch allows a write depends on more than the usual guard checks."""
+    assert tensor.source
+    real = tensor.real
+    if real.requires_grad:
+        trace.guard(is_exactly(Field(tensor.source, "is_leaf"), real.is_leaf))
+    if not torch.is_inference_mode_enabled():
+        is_inference = Apply(torch.Tensor.is_inference, tensor.source)
+        guard = trace.guard(is_exactly(is_inference, real.is_inference()))
+        if real.is_inference():
+            trace.obstacles.append(guard)
+            raise Unsupported(Break.TENSOR_KIND, "it writes to an inference tensor")

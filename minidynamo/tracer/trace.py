@@ -1,0 +1,109 @@
+"""The state of one run of the tracer (Dynamo: `OutputGraph` and `SideEffects`)."""
+
+from __future__ import annotations
+
+import bisect
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from minidynamo.events.tracing import Location
+from minidynamo.guards.checks import Check, Distinct, Guard
+from minidynamo.libraries import MINIDYNAMO
+from minidynamo.tensors import FakeMode
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.values import Dict, List, Object, Set, Tensor, Value
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+    from minidynamo.tracer.generators import Generator
+    from minidynamo.tracer.graph import GraphBuilder
+    from minidynamo.tracer.numbers import Symbol
+    from minidynamo.tracer.torch_state import TorchState
+
+
+@dataclass(frozen=True)
+class Options:
+    fullgraph: bool = False
+    dynamic: bool | None = None
+    is_resumed: bool = False
+    history: dict[str, set[Any]] = field(default_factory=dict)
+    """The values that each number and size had in earlier traces of this place."""
+    long_loops: set[int] = field(default_factory=set)
+    """The headers of this code's loops that proved too long to unroll."""
+
+
+class Trace:
+    graph: GraphBuilder
+    torch_state: TorchState
+    handled: list[Value]
+    """The exception being handled by the root frame, and by each generator that is running."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.frames: list[Frame] = []
+        self.instruction_count = 0
+        self.step_starts: list[int] = []
+        """For each instruction of the root frame so far, the next serial number at its start."""
+
+        self.guards: list[Guard] = []
+        self.obstacles: list[Guard] = []
+        """Guards on what may cause a break. They are kept even if tracing stops short of it."""
+        self.objects: dict[int, Object] = {}
+        """Every real object that was read, by its id."""
+        self.class_attributes: dict[tuple[type, str], Value | None] = {}
+        self.class_dicts: dict[type, Dict] = {}
+        self.compared: dict[Object, None] = {}
+
+        self.written: dict[Object, None] = {}
+        """The real objects with pending side effects."""
+        self.written_class_attributes: set[str] = set()
+        self.read_only_before = 0
+        """Objects with a lower serial number may not be written, during a speculation."""
+        self.generators: list[Generator] = []
+
+        self.fake_mode = FakeMode()
+        self.symbols: dict[str, Symbol] = {}
+        self.shape_guards_seen = self.fixed_seen = 0
+
+    def user_stack(self) -> tuple[Location, ...]:
+        """The frames being traced, outermost first, without those of libraries if any are left."""
+        frames = [frame for frame in self.frames if not frame.is_library] or [
+            frame for frame in self.frames if not frame.location.filename.startswith(MINIDYNAMO)
+        ]
+        return tuple(frame.location for frame in frames or self.frames[:1])
+
+    def guard(self, check: Check) -> Guard:
+        frame = next((each for each in reversed(self.frames) if not each.is_library), None)
+        innermost = self.frames[-1]
+        guard = Guard(check, (frame or innermost).location, frame is not innermost)
+        self.guards.append(guard)
+        return guard
+
+    def note_write(self, target: Object) -> None:
+        if self.read_only_before and (target.source or target.serial < self.read_only_before):
+            reason = f"it changes a {target.cls.__name__} that is not its own"
+            raise Unsupported(Break.CHECKPOINT, reason)
+        if target.source:
+            self.written[target] = None
+
+    def step_that_made(self, value: Object) -> int:
+        return max(bisect.bisect(self.step_starts, value.serial) - 1, 0)
+
+    def guard_aliasing(self) -> None:
+        """Two objects were traced as two. Where that mattered, they must be two in every call.
+
+        It matters for tensors, for objects used as keys, and for a written object and any other
+        that a write to it could have shown up in.
+        """
+        kinds = defaultdict(list)
+        for each in self.objects.values():
+            kinds[aliasing_kind(each)].append(each)
+        at_stake = dict.fromkeys([Tensor, *map(aliasing_kind, self.written)])
+        for group in (*(kinds[kind] for kind in at_stake), self.compared):
+            if len(group) > 1:
+                self.guard(Distinct(*(each.source for each in group if each.source)))
+
+
+def aliasing_kind(value: Object) -> type:
+    return type(value) if isinstance(value, Dict | List | Set | Tensor) else value.cls

@@ -1,0 +1,1 @@
+"""Views of the record of events. Only the API imports them."""
