@@ -8,7 +8,7 @@ an unused result gives its inputs no gradient, and one result can be differentia
 Long stretches are cut further, so that saved tensors are freed along the way as in eager.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch

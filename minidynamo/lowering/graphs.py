@@ -21,7 +21,6 @@ from minidynamo.tensors.numbers import SYMBOLIC, calculate
 from minidynamo.tensors.operators import aten, map_values
 from minidynamo.tensors.torch_private import OpOverload
 
-
 Compiler = Callable[[GraphModule], Callable[..., Any]]
 
 

@@ -56,7 +56,8 @@ class Interpreter:
                     values[node] = node.target(*map_arg(node.args, values.__getitem__))
 
     def _run_node(self, graph_module: GraphModule, node: Node, values: dict[Node, Any]) -> Any:
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        args: Any = map_arg(node.args, values.__getitem__)
+        kwargs = map_arg(node.kwargs, values.__getitem__)
         function: Any = node.target
         if node.op in ("get_attr", "call_module"):
             body = getattr(graph_module, function, None)

@@ -9,7 +9,7 @@ capacities (PyTorch: `min_cut_rematerialization_partition`).
 import math
 import operator
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from torch.fx import Node
 
@@ -107,9 +107,12 @@ Vertex = tuple[Node | None, int]
 _END: Vertex = (None, 0)
 
 
-def _minimum_cut(needed: Collection[Node], may_recompute, cost) -> list[Node]:  # type: ignore[no-untyped-def]
+def _minimum_cut(
+    needed: Collection[Node], may_recompute: Callable[[Node], bool], cost: Callable[[Node], float]
+) -> list[Node]:
     room: dict[Vertex, dict[Vertex, float]] = defaultdict(dict)
-    nodes, stack = {}, list(needed)
+    nodes: dict[Node, None] = {}
+    stack = list(needed)
     while stack:
         if (node := stack.pop()) not in nodes:
             nodes[node] = None

@@ -19,8 +19,8 @@ from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.lowering import cleanup, graphs, pieces, run_time
 from minidynamo.lowering.graphs import CannotLower, Compiler
-from minidynamo.lowering.training import compile_for_training
 from minidynamo.lowering.recording import Recording
+from minidynamo.lowering.training import compile_for_training
 from minidynamo.lowering.wrapper import Wrapper
 from minidynamo.tensors import FakeMode
 

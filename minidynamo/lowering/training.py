@@ -40,7 +40,7 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
     gradients = [node for stage in backward.stages for node in stage.exits.values() if node]
     output = graph.output((*results, *gradients, *symbols))
     cleanup.clean(graph)
-    _follow_merges(backward, output.args[0][len(results) :])  # type: ignore[index]
+    _follow_merges(backward, output.args[0][len(results) :])
 
     bodies: dict[int, dict[Node, None]] = {each.piece: {} for each in backward.stages} | {0: {}}
     for node in graph.nodes:
@@ -181,7 +181,8 @@ def _attach(
         if alias := backward.visible.get(edge):
             return wrapper.value(recording.results[alias.memory])
         x = metadata_of(tangent)
-        size, options = [*map(wrapper.value, x.size)], {"dtype": x.dtype, "device": x.device}
+        size = [*map(wrapper.value, x.size)]
+        options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
         return wrapper.graph.call_function(torch.empty_strided, (size, [0] * x.rank), options)
 
     for stage, (compiled, saved) in zip(backward.stages[::-1], stages[::-1], strict=True):

@@ -76,8 +76,8 @@ class Wrapper:
             return node
         for missing in pieces.missing_ancestors([node], self.values.__contains__):
             if missing.target is torch.ops.aten.sym_size.int:  # The method is five times as fast.
-                tensor, dim = missing.args
-                self.values[missing] = self.graph.call_method("size", (self.values[tensor], dim))
+                arguments = map_values(self.value, missing.args)
+                self.values[missing] = self.graph.call_method("size", arguments)
             else:
                 self.values[missing] = self.graph.node_copy(missing, self.values.__getitem__)
         return self.values[node]
@@ -143,10 +143,10 @@ class Wrapper:
 
     def returning(self, outputs: Any) -> Callable[..., Any]:
         call, *items = list(self.graph.nodes)[len(self.inputs) :] or [None]
-        if call and call.op == "call_module" and list(call.args) == self.inputs:
-            if outputs == tuple(items) and all(x.target is operator.getitem for x in items):
-                if call.meta.get("is_piece"):  # There is nothing to add to the compiled graph.
-                    return getattr(self.objects, call.target)
+        passes_inputs_on = call and call.meta.get("is_piece") and list(call.args) == self.inputs
+        only_unpacks = all(each.target is operator.getitem for each in items)
+        if passes_inputs_on and only_unpacks and outputs == tuple(items):
+            return getattr(self.objects, call.target)  # There is nothing to add.
         self.graph.output(outputs)
         code = self.graph.python_code("self")
         namespace = dict(code.globals)

@@ -334,9 +334,9 @@ def _compare(function: Function, difference: Terms) -> Expr:
     difference = {monomial: each // common for monomial, each in difference.items()}
     low, high = bounds(from_terms(difference))
     # Slicing compares sizes with 2**63 - 1, which stands for "no end". No size gets near that.
-    if low > -math.inf and high == math.inf and difference.get((), 0) < -(2**56):
-        if all(each.is_size for each in from_terms(difference).symbols()):
-            high = -1
+    is_huge = low > -math.inf and high == math.inf and difference.get((), 0) < -(2**56)
+    if is_huge and all(each.is_size for each in from_terms(difference).symbols()):
+        high = -1
     answer = decide_within(function, low, high, 0)
     if answer is not None:
         return Constant(answer)

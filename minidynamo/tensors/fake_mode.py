@@ -55,7 +55,8 @@ class FakeMode:
             fake = FakeTensor(self, metadata, Storage(is_input=True))
             if requires_grad and not is_leaf:
                 return _EarlierComputation.apply(self.make_input(metadata, True), [fake])
-            return fake.requires_grad_() if requires_grad else fake
+            fake.requires_grad = requires_grad
+            return fake
 
     def run(self, function: Any, args: Any, kwargs: Any = None) -> tuple[Any, Effects]:
         """Call a torch-level function on fakes. Raises `NeedsData` if that cannot be done."""
@@ -169,7 +170,7 @@ class FakeMode:
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
 
     def _new_tensor(self, metadata: Metadata | None) -> FakeTensor | None:
-        return metadata and FakeTensor(self, metadata, Storage())
+        return None if metadata is None else FakeTensor(self, metadata, Storage())
 
     def _run_custom_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         key_of(operators.map_values(_metadata_of, (args, kwargs)))  # Refuses process groups.
@@ -213,9 +214,9 @@ def _update(op: Any, fake: Any, metadata: Metadata) -> FakeTensor:
 
 
 def _refuse_absolute_offset(op: Any, args: Any, kwargs: Any) -> None:
-    if op is aten.as_strided.default and args[0].fake_storage.is_input:
-        if operators.bind(op, args, kwargs)["storage_offset"] is not None:
-            raise NeedsData("it depends on where an input lies in its storage")
+    is_restrided_input = op is aten.as_strided.default and args[0].fake_storage.is_input
+    if is_restrided_input and operators.bind(op, args, kwargs)["storage_offset"] is not None:
+        raise NeedsData("it depends on where an input lies in its storage")
 
 
 class _EarlierComputation(torch.autograd.Function):

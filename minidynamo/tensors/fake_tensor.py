@@ -31,7 +31,7 @@ class Storage:
 
 
 class FakeTensor(torch.Tensor):
-    mode: "FakeMode"
+    fake_mode: "FakeMode"
     fake_storage: Storage
     _metadata: Metadata
     _asks_python: bool
@@ -47,7 +47,7 @@ class FakeTensor(torch.Tensor):
         initial = metadata.map(hint_of) if needs_count else metadata
         # With symbolic sizes, C++ asks us each time it needs one: see `QUESTIONS`.
         self = torch_private.make_tensor_without_data(cls, initial, metadata.is_symbolic)
-        self.mode, self.fake_storage, self._metadata = mode, storage, metadata
+        self.fake_mode, self.fake_storage, self._metadata = mode, storage, metadata
         self._asks_python, self._replacements_seen = metadata.is_symbolic, 0
         if needs_count:
             self.change_layout(metadata)
@@ -59,20 +59,22 @@ class FakeTensor(torch.Tensor):
         for argument in (*args, *(kwargs or {}).values()):
             for each in argument if isinstance(argument, list | tuple) else (argument,):
                 if isinstance(each, FakeTensor):
-                    return each.mode.__torch_dispatch__(op, types, args, kwargs)
+                    return each.fake_mode.__torch_dispatch__(op, types, args, kwargs)
         return NotImplemented
 
     @property
     def metadata(self) -> Metadata:
-        if self._asks_python and self._replacements_seen != len(self.mode.shape_env.replacements):
-            self._replacements_seen = len(self.mode.shape_env.replacements)
+        if self._asks_python and self._replacements_seen != len(
+            self.fake_mode.shape_env.replacements
+        ):
+            self._replacements_seen = len(self.fake_mode.shape_env.replacements)
             self._metadata = self._metadata.map(simplified)
         return self._metadata
 
     def change_layout(self, metadata: Metadata) -> None:
         """For `squeeze_`, `t_` and their kin."""
         self._metadata = metadata if self._asks_python else metadata.map(fix)
-        with self.mode:
+        with self.fake_mode:
             torch_private.set_layout(self, self._metadata)
 
     # C++ would answer these too, but with torch's inexact kind of symbolic number, and outside
@@ -100,7 +102,7 @@ class FakeTensor(torch.Tensor):
     def is_contiguous(self, memory_format: Any = torch.contiguous_format) -> bool:
         return self.metadata.is_contiguous(memory_format)
 
-    ndim = property(dim)  # type: ignore[assignment]
+    ndim = property(dim)
     ndimension, nelement = dim, numel
 
     def __repr__(self) -> str:  # type: ignore[override]

@@ -48,8 +48,12 @@ def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
         return probe(op, *_map_numbers(fix, (args, kwargs)))
     except RuntimeError as error:
         # The values in a tensor of lengths or counts must fit the other arguments, and ours do not.
-        tensors = [each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)]
-        has_counts = rule_for(op) is None and any(x.dtype in (torch.int32, torch.int64) for x in tensors)
+        tensors = [
+            each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)
+        ]
+        has_counts = rule_for(op) is None and any(
+            x.dtype in (torch.int32, torch.int64) for x in tensors
+        )
         if has_counts or isinstance(error, torch.linalg.LinAlgError):
             raise NeedsData(f"{op} fails on made-up data: {error}") from error
         raise
@@ -120,9 +124,9 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
 
 def _enlarge(probed: Metadata, size: Any, inputs: list[tuple[Metadata, Metadata]]) -> Metadata:
     """Lay out a result of the given size as the kernel laid out the probed one."""
-    if probed.size == (0,) and all(0 not in example.size for example, _ in inputs) and inputs:
-        if len(size) != 1 or size[0] != 0:
-            return probed  # A result that this call leaves out, such as statistics in eval mode.
+    has_empty_input = any(0 in example.size for example, _ in inputs)
+    if probed.size == (0,) and inputs and not has_empty_input and size != (0,):
+        return probed  # A result that this call leaves out, such as statistics in eval mode.
     require(tuple(map(shrink, size)) == tuple(map(shrink, probed.size)))
     result = probed.resized(size)
     # A kernel that keeps the layout of an input also keeps its gaps, and its unused strides.
@@ -131,6 +135,6 @@ def _enlarge(probed: Metadata, size: Any, inputs: list[tuple[Metadata, Metadata]
         for example, x in inputs:
             if (example.size, example.stride) == (probed.size, probed.stride) and x.size == size:
                 return replace(probed, size=x.size, stride=x.stride)
-        require(result is not None and not any(map(lambda each: each == 0, probed.size)))
+        require(result is not None and 0 not in probed.size)
     assert result is not None
     return result

@@ -161,10 +161,13 @@ def _register_pools(count: int) -> None:
 _register_pools(2)
 _register_pools(3)
 
-_RESAMPLINGS = """upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d
-    upsample_bilinear2d upsample_bicubic2d upsample_trilinear3d _upsample_nearest_exact1d
-    _upsample_nearest_exact2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa""".split()
-_POOLS = "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d".split()
+_RESAMPLINGS = [
+    *(f"upsample_nearest{count}d" for count in (1, 2, 3)),
+    *(f"_upsample_nearest_exact{count}d" for count in (1, 2, 3)),
+    *(f"upsample_{kind}" for kind in ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")),
+    *(f"_upsample_{kind}2d_aa" for kind in ("bilinear", "bicubic")),
+]
+_POOLS = [f"{kind}_pool{n}d" for kind in ("_adaptive_avg", "adaptive_max") for n in (2, 3)]
 _PADS = [f"{kind}_pad{count}d" for kind in ("reflection", "replication") for count in (1, 2, 3)]
 
 

@@ -60,11 +60,11 @@ class Metadata:
         """Whether the elements fill a block of memory, with `order` from innermost to outermost."""
         expected = 1
         for dim in order:
-            # The stride of a dimension of size 1 is never used. Ask about the stride first: it
-            # usually matches, and then the size needs no guard.
-            if not same(self.stride[dim], expected) and self.size[dim] != 1:
-                if self.stride[dim] != expected:
-                    return False
+            # The stride of a dimension of size 1 is never used. Most strides are known to
+            # match, and then the size needs no guard.
+            stride = self.stride[dim]
+            if not same(stride, expected) and self.size[dim] != 1 and stride != expected:
+                return False
             expected = expected * self.size[dim]
         return True
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from minidynamo.tensors.expressions import Constant, Expr, Function
+from minidynamo.tensors.expressions import MIRRORED, Constant, Expr, Function
 
 if TYPE_CHECKING:
     from minidynamo.tensors.shape_env import ShapeEnv
@@ -110,10 +110,11 @@ def _rounding(function: Function) -> Function:
     return lambda self: calculate(function, self) if isinstance(self, torch.SymFloat) else +self
 
 
-for _name in "add sub mul truediv floordiv mod pow lshift rshift and or xor".split():
+_ARITHMETIC = "add sub mul truediv floordiv mod pow lshift rshift and or xor"
+for _name in _ARITHMETIC.split():
     setattr(_Exact, f"__{_name}__", _forward(getattr(operator, f"__{_name}__")))
     setattr(_Exact, f"__r{_name}__", _reflected(getattr(operator, f"__{_name}__")))
-for _name in "eq ne lt le gt ge neg".split():
+for _name in ["eq", "ne", "lt", "le", "gt", "ge", "neg"]:
     setattr(_Exact, f"__{_name}__", _forward(getattr(operator, _name)))
 for _function in (math.trunc, math.floor, math.ceil):
     setattr(_Exact, f"__{_function.__name__}__", _rounding(_function))
@@ -121,15 +122,15 @@ setattr(_Exact, "__abs__", _forward(abs))  # noqa: B010
 setattr(_Exact, "__hash__", None)  # noqa: B010
 
 
-class SymInt(_Exact, torch.SymInt):  # type: ignore[misc]
+class SymInt(_Exact, torch.SymInt):
     pass
 
 
-class SymFloat(_Exact, torch.SymFloat):  # type: ignore[misc]
+class SymFloat(_Exact, torch.SymFloat):
     pass
 
 
-class SymBool(_Exact, torch.SymBool):  # type: ignore[misc]
+class SymBool(_Exact, torch.SymBool):
     def __index__(self) -> int:
         return int(fix(self))
 
@@ -213,7 +214,8 @@ _NODE_METHODS: dict[Function, str] = {
     min: "sym_min",
     float: "sym_float",
     **{each: each.__name__ for each in (abs, round, math.trunc, math.floor, math.ceil)},
-    **{getattr(operator, each): each for each in "add sub mul mod neg eq ne lt le gt ge".split()},
+    **{each: each.__name__ for each in (operator.add, operator.sub, operator.mul, operator.mod)},
+    **{each: each.__name__ for each in (operator.neg, *MIRRORED)},
 }
 for _function, _names in _NODE_METHODS.items():
     for _name in _names.split():

@@ -6,7 +6,7 @@ the strides that the real kernel gives.
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -91,8 +91,9 @@ def _run(op: Any, args: Any, kwargs: Any, fill: int) -> Outcome:
     written = operators.written_tensors(op, args, kwargs)
     sizes = [each.shape for each in written]
     with caught_warnings() as caught, _generators_kept(op, args, kwargs):
-        results = op(*args, **kwargs)
-    if any(size.numel() and size != each.shape for size, each in zip(sizes, written, strict=True)):
+        results = _call_and_deliver_warnings(lambda: op(*args, **kwargs))
+    resized = any(n.numel() and n != x.shape for n, x in zip(sizes, written, strict=True))
+    if resized and not operators.changes_layout(op):
         raise NeedsData(f"{op} resizes the tensor that it writes to")
 
     def describe(result: Any) -> Metadata | None:
@@ -110,6 +111,16 @@ def _run(op: Any, args: Any, kwargs: Any, fill: int) -> Outcome:
         return replace(metadata, offset=0)
 
     return Outcome(operators.map_values(describe, results), bool(caught))
+
+
+def _call_and_deliver_warnings(function: Callable[[], Any]) -> Any:
+    """A warning from C++ waits until a method of torch's returns, and `torch.ops` has none.
+
+    `apply_` is a method that calls back into Python.
+    """
+    results = []
+    torch.empty((), device="cpu").apply_(lambda _: results.append(function()) or 0)  # type: ignore[func-returns-value]
+    return results[0]
 
 
 def _generators_kept(op: Any, args: Any, kwargs: Any) -> Any:

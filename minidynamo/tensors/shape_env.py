@@ -66,11 +66,10 @@ class ShapeEnv:
         # `2 ** -1` is a float, `0 ** -1` raises and `(-1) ** 0.5` is complex.
         if self.decide(self.compute(operator.lt, exponent, Constant(0))):
             self.decide(self.compute(operator.ne, base, Constant(0)))
-        if type(exponent.hint) is float and self.decide(
-            self.compute(operator.lt, base, Constant(0))
-        ):
-            if not self.fix(exponent).is_integer():
-                self.fix(base)
+        is_negative = self.compute(operator.lt, base, Constant(0))
+        is_float = type(exponent.hint) is float
+        if is_float and self.decide(is_negative) and not self.fix(exponent).is_integer():
+            self.fix(base)
 
     def simplify(self, expr: Expr) -> Expr:
         """The expression with everything replaced that guards have since settled."""
@@ -111,7 +110,7 @@ class ShapeEnv:
             return value
         if type(value) is bool:
             return self.decide(expr)
-        if math.isnan(value) if type(value) is float else False:
+        if type(value) is float and math.isnan(value):
             self.decide(build(operator.ne, expr, expr))
         else:
             self.decide(build(operator.eq, expr, Constant(value)))

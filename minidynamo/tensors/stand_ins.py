@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -26,9 +26,11 @@ def _refuse(function: Any, reason: str) -> None:
 
 
 # These answer without running an op, so the mode would never hear of them.
-for _name in """data_ptr untyped_storage storage storage_offset numpy tolist is_set_to is_shared
-    is_pinned is_inference share_memory_ apply_ map_ map2_ __array__ __dlpack__ __repr__
-    __format__ __reduce_ex__ __deepcopy__""".split():
+_NEED_THE_REAL_TENSOR = """data_ptr untyped_storage storage storage_offset numpy tolist is_set_to
+    is_shared is_pinned is_inference share_memory_ apply_ map_ map2_ __array__ __dlpack__ __repr__
+    __format__ __reduce_ex__ __deepcopy__"""
+_function: Any
+for _name in _NEED_THE_REAL_TENSOR.split():
     _refuse(getattr(torch.Tensor, _name), "needs the real tensor")
 for _function in (torch.from_numpy, torch.frombuffer, torch.from_dlpack):
     _refuse(_function, "shares memory with an object that is not a tensor")
@@ -42,12 +44,12 @@ def _from_data(function: Any, place: int) -> None:
     """`torch.tensor` and its kin read their data directly, in C++."""
 
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        data = args[place] if len(args) > place else kwargs.get("data", kwargs.get("obj"))
+        data: Any = args[place] if len(args) > place else kwargs.get("data", kwargs.get("obj"))
         if not isinstance(data, FakeTensor) and operators.tensors_in(data):
             raise NeedsData(f"{function.__name__} reads the values of the tensors in a list")
         if isinstance(data, SYMBOLIC) and len(args) > place:
             example = function(*args[:place], type(data.node.hint)(), *args[place + 1 :], **kwargs)
-            result = torch.full((), data, dtype=example.dtype, device=example.device)
+            result = example.new_full((), cast(Any, data))
             return result.requires_grad_(example.requires_grad)
         return function(*args, **kwargs)
 
@@ -129,7 +131,8 @@ def _unroll_foreach(name: str) -> None:
     _STAND_INS[function] = stand_in
 
 
-for _name in "add sub mul div addcmul addcdiv lerp neg abs sign sqrt rsqrt reciprocal".split():
+_UNROLLED = "add sub mul div addcmul addcdiv lerp neg abs sign sqrt rsqrt reciprocal"
+for _name in _UNROLLED.split():
     _unroll_foreach(_name)
     _unroll_foreach(f"{_name}_")
 
@@ -147,17 +150,13 @@ def _interpolate(
     options = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
     if not input.metadata.is_symbolic or mode == "area" or recompute_scale_factor or antialias:
         return torch.nn.functional.interpolate(input, *options)
-    # Let torch check the arguments, on a tensor of the sizes that this call has.
-    example = input.mode.make_input(input.metadata.map(hint_of))
-    observer, input.mode.observer = input.mode.observer, None
-    try:
-        dtype = torch.nn.functional.interpolate(
-            example, *operators.map_values(hint_of, tuple(map(_listed, options)))
-        ).dtype
-    finally:
-        input.mode.observer = observer
+    # Torch checks the arguments, and autocast picks the dtype, on an example without symbols.
+    with type(input.fake_mode)() as unobserved:
+        example = unobserved.make_input(input.metadata.map(hint_of))
+        hints = operators.map_values(hint_of, tuple(map(_listed, options)))
+        dtype = torch.nn.functional.interpolate(example, *hints).dtype
     count = input.dim() - 2
-    scales = [None] * count
+    scales: list[Any] = [None] * count
     if size is None:
         scales = [float(each) for each in _repeated(scale_factor, count)]
         size = [

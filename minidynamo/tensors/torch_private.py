@@ -35,7 +35,7 @@ def pop_dispatch_mode() -> None:
 
 
 def make_tensor_without_data(cls: type, metadata: Any, ask_python_for_sizes: bool) -> Any:
-    tensor = torch.Tensor._make_wrapper_subclass(
+    tensor: torch.Tensor = torch.Tensor._make_wrapper_subclass(
         cls,
         metadata.size,
         metadata.stride,
