@@ -38,17 +38,17 @@ _FUNCTIONS = (ELEMENTWISE | PRODUCTS) | frozenset(
 )
 _LAYER_FUNCTIONS = frozenset(overloads("gelu.default silu.default"))
 
-_METHODS = frozenset(
+METHODS = frozenset(
     overloads(
         "view.default t.default transpose.int permute.default expand.default unsqueeze.default "
-        "squeeze.dim select.int split_with_sizes.default unbind.int detach.default clone.default "
+        "squeeze.dim select.int detach.default clone.default "
         "copy_.default masked_fill.Scalar"
     )
 )
 
 
 def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
-    if op in _METHODS and first_is_tensor:
+    if op in METHODS and first_is_tensor:
         return f"{arguments[0]}.{name_of(op)}({', '.join(arguments[1:])})"
     if op in _LAYER_FUNCTIONS:
         function = f"torch._C._nn.{name_of(op)}"

@@ -18,7 +18,7 @@ from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.scheduler import Call, Schedule, Step
 from minidynamo.codegen.sizes import product
-from minidynamo.codegen.translation import base_of, fakes_of, is_view, op_of
+from minidynamo.codegen.translation import base_of, fakes_of, op_of
 from minidynamo.codegen.values import Tensor, View
 from torch import fx
 
@@ -56,7 +56,7 @@ class MemoryPlan:
     def results_of(self, step: Step) -> list[Buffer]:
         if isinstance(step, Kernel):
             return step.buffers("store")
-        buffer = None if step.check or is_view(step.node) else self.schedule.buffer_of(step.node)
+        buffer = None if step.check else self.schedule.buffer_of(step.node)
         return [buffer] if buffer else []
 
     def _storage(self, buffer: Buffer) -> object:
@@ -69,7 +69,7 @@ class MemoryPlan:
         if isinstance(step, Kernel):
             storages = {self._storage(buffer) for buffer in step.buffers("load")}
         else:
-            storages = set() if is_view(step.node) else set(map(storage_of, fakes_of(step.inputs)))
+            storages = set(map(storage_of, fakes_of(step.inputs)))
             if step.check or _may_raise(step.node):
                 self._last_that_may_raise = place
         for storage in storages:
@@ -158,7 +158,7 @@ class MemoryPlan:
 
 
 def _may_raise(node: fx.Node) -> bool:
-    if node.op != "call_function" or is_view(node) or node is not op_of(node):
+    if node.op != "call_function" or node is not op_of(node):
         return False
     if not hasattr(node.target, "namespace"):
         return True

@@ -73,7 +73,6 @@ class Schedule:
         self._slots: list[Step | None] = []
         self._ready: dict[Buffer, int] = {}
         """The slot of the last step that writes each buffer."""
-        self._provided: set[fx.Node] = set()
         self._depths: dict[fx.Node, int] = {}
         for node in graph.nodes:
             self._visit(node)
@@ -90,8 +89,8 @@ class Schedule:
         return [buffer for node in step.inputs if (buffer := self.buffer_of(node))]
 
     def _visit(self, node: fx.Node) -> None:
-        if is_view(node) or (is_number(node) and node.op != "placeholder"):
-            return
+        if is_view(node) or is_number(node):
+            return  # Neither takes a step: each is spelled out where it is used.
         if op_of(node) not in self.translation.decomposed:
             self._call(node)
             return
@@ -121,20 +120,14 @@ class Schedule:
             self._append(Call(node, [cast(fx.Node, node.args[1])]))
         elif node.op in ("call_function", "output"):
             self._append(Call(node, node.all_input_nodes))
-        self._provided.add(node)
         value = self.translation.values.get(node)
         if isinstance(value, values.Tensor):
             self._ready[self._new_buffer(value, node.meta["val"].device)] = len(self._slots) - 1
 
     def _append(self, call: Call) -> None:
-        """Views run only once ATen or the caller needs them. Kernels read the base instead."""
-        for node in call.inputs:
-            if node in self._provided or is_number(node):
-                continue
-            if is_view(node):
-                self._call(node)
-            elif node in self.translation.values:
-                self._realize(self.translation.values[node], op_of(node))
+        for base in map(base_of, call.inputs):
+            if base in self.translation.values:
+                self._realize(self.translation.values[base], op_of(base))
         self._slots.append(call)
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
@@ -182,7 +175,7 @@ class Schedule:
         partners = []
         for slot in range(len(self._slots) - 1, max(earliest, len(self._slots) - WINDOW) - 1, -1):
             step = self._slots[slot] if slot >= 0 else None
-            if isinstance(step, Call) and not (is_view(step.node) or is_allocation(step.node)):
+            if isinstance(step, Call) and not is_allocation(step.node):
                 break  # Running a sibling before this call would hold its memory for longer.
             if isinstance(step, Kernel) and large.intersection(step.buffers("load", "store")):
                 partners.append(slot)

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS, spell_call
+from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, METHODS, PRODUCTS, spell_call
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.scheduler import Call, Step
@@ -18,7 +18,7 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.translation import is_number, op_of
+from minidynamo.codegen.translation import base_of, is_number, is_view, op_of
 from torch import fx
 
 from minidynamo.tensors.expressions import Symbol
@@ -38,6 +38,11 @@ def symbol_sources(graph: fx.Graph) -> Iterator[tuple[str, fx.Node, str]]:
                 yield size.expr.name, node, reading
 
 
+def _is_restrided(node: fx.Node) -> bool:
+    """Whether a view is spelled by its strides, because it is more than one quick call."""
+    return is_view(node) and (node.target not in METHODS or is_view(node.all_input_nodes[0]))
+
+
 class Wrapper:
     def __init__(
         self, module: fx.GraphModule, plan: MemoryPlan, signatures: Mapping[Kernel, Signature]
@@ -48,8 +53,12 @@ class Wrapper:
         """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
         self._allocated: set[Buffer] = set()
-        self._loaded = {buffer for kernel in signatures for buffer in kernel.buffers("load")}
+        self._loaded: set[Buffer | None] = {b for each in signatures for b in each.buffers("load")}
+        """The buffers whose strides we rely on."""
         self._loaded |= set(plan.homes.values())
+        self._loaded |= {
+            plan.schedule.buffer_of(node) for node in module.graph.nodes if _is_restrided(node)
+        }
         inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         self.write.listing("def call(", inputs, "):")
         with self.write.indented():
@@ -82,9 +91,12 @@ class Wrapper:
         """The variables that a step reads or sets."""
         if isinstance(step, Kernel):
             return [buffer.name for buffer in step.buffers("load", "store")]
-        nodes = [node for node in step.inputs if self._has_variable(node)]
+        nodes = [node for node in map(base_of, step.inputs) if self._has_variable(node)]
         nodes += [step.node] * bool(step.node.users and not step.check)
-        return [self.names.of(node) for node in nodes]
+        homes = [
+            self.plan.homes[new] for new in self.plan.results_of(step) if new in self.plan.homes
+        ]
+        return list(dict.fromkeys([*map(self.names.of, nodes), *(home.name for home in homes)]))
 
     def _has_variable(self, node: fx.Node) -> bool:
         is_absent = op_of(node) in self.plan.schedule.translation.decomposed
@@ -154,8 +166,19 @@ class Wrapper:
             arguments.append(f"out={self._memory_for(result)}")
         return spell_call(op, arguments, bool(node.args) and isinstance(node.args[0], fx.Node))
 
+    def _spell_view(self, node: fx.Node) -> str:
+        """A chain of views is a single call (Inductor: `reinterpret_tensor`)."""
+        if not _is_restrided(node):
+            return self._spell_op(node, None)
+        view: Any = self.plan.schedule.translation.values[node]
+        base = self.names.of(base_of(node))
+        offset = f", {base}.storage_offset() + {view.offset}" * (view.offset != 0)
+        return f"{base}.as_strided({tuple_of(view.shape)}, {tuple_of(view.strides)}{offset})"
+
     def _spell(self, value: Any) -> str:
         match value:
+            case fx.Node() if is_view(value):
+                return self._spell_view(value)
             case fx.Node() if self._has_variable(value):
                 return self.names.of(value)
             case fx.Node():
