@@ -4,8 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from setuptools import Extension, find_packages, setup
-
+# Before setuptools is imported, which may itself fail on an old Python.
 if (
     sys.implementation.name != "cpython"
     or not (3, 11) <= sys.version_info[:2] <= (3, 14)
@@ -15,6 +14,8 @@ if (
         "minidynamo supports CPython 3.11, 3.12, 3.13 and 3.14 with the GIL "
         f"(not the free-threaded builds); this is {sys.implementation.name} {sys.version}"
     )
+
+from setuptools import Extension, find_packages, setup
 
 
 def runtime_files(pattern: str) -> list[str]:

@@ -1,0 +1,80 @@
+# Every target does its own set-up, in .venv. docs/development.md describes them.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+
+# Each of these empty files records when a step of the set-up was last done.
+BASE := $(VENV)/base.done
+TOOLS := $(VENV)/tools.done
+BUILT := $(VENV)/built.done
+
+.PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench clean
+.NOTPARALLEL:
+
+help:
+	@echo "make setup      create .venv, install everything and build the C runtime"
+	@echo "make demo       compile a transformer block and a branch, and show every stage"
+	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
+	@echo "make test-slow  run the tests that are marked slow"
+	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
+	@echo "make bench      run the benchmarks against eager and torch.compile"
+	@echo "make clean      remove what was built, but not .venv"
+
+setup: $(BUILT) $(TOOLS)
+
+demo: $(BUILT)
+	$(BIN)/python examples/demo.py
+
+test: setup
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
+
+lint: lint-python lint-types lint-c
+
+lint-python: $(TOOLS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+
+# mypy finds a module by its path, so codegen/ has to appear under a folder named minidynamo.
+lint-types: $(TOOLS)
+	mkdir -p build/mypy/minidynamo
+	ln -sfn ../../../codegen build/mypy/minidynamo/codegen
+	MYPYPATH=build/mypy $(BIN)/mypy -p minidynamo -p minidynamo.codegen
+
+lint-c: $(BASE)
+	mkdir -p build/lint
+	set -e; include=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))"); \
+	for file in runtime/*.c; do \
+	    $(CC) -O2 -Wall -Wextra -Werror -isystem "$$include" -c $$file -o build/lint/object.o; \
+	done
+
+# A benchmark is a script in benchmarks/. The other files there are what the scripts share.
+bench: $(BUILT)
+	set -e; for script in $$(grep -l __main__ benchmarks/*.py); do $(BIN)/python $$script; done
+
+clean:
+	rm -rf build dist out wheelhouse *.egg-info minidynamo/_runtime.*.so $(BUILT)
+
+$(BIN)/python:
+	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info[:2] <= (3, 14) or sys.exit( \
+	    'minidynamo supports CPython 3.11 to 3.14. Choose one: make PYTHON=python3.12')"
+	$(PYTHON) -m venv $(VENV) || (rm -rf $(VENV); false)
+
+$(BASE): requirements/base.txt | $(BIN)/python
+	$(INSTALL) -r requirements/base.txt
+	touch $@
+
+$(TOOLS): requirements/test.txt requirements/triton.txt $(BASE)
+	$(INSTALL) -r requirements/test.txt
+	$(BIN)/python -m pip show torch | grep -q "^Requires:.*triton" || $(INSTALL) -r requirements/triton.txt
+	touch $@
+
+# The folder itself is listed so that removing a file from it also counts as a change.
+$(BUILT): runtime $(wildcard runtime/*.c runtime/*.h) setup.py pyproject.toml $(BASE)
+	$(INSTALL) --no-build-isolation --no-deps --editable .
+	touch $@
