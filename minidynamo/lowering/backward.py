@@ -84,7 +84,7 @@ class Backward:
         numbers, number, used, last_region = [], 0, 0, None
         for node, size in zip(order, sizes, strict=True):
             # A cut inside a checkpoint would make both sides recompute it.
-            region = self.recording.interpreter.tags_of(node).get("checkpoint")
+            region = self.recording.interpreter.tags_of(node)["checkpoint"]
             may_cut = region != last_region or (region is None and node.name().startswith(_HEAVY))
             if used >= budget and may_cut:
                 number, used = number + 1, 0
@@ -101,7 +101,8 @@ class Backward:
         tags["backward"] = True
 
         def before_node(node: Any) -> None:
-            tags["stack_trace"] = self.recording.interpreter.tags_of(node)["stack_trace"]
+            forward = self.recording.interpreter.tags_of(node)
+            tags.update(stack_trace=forward["stack_trace"], checkpoint=forward["checkpoint"])
 
         def accumulate(total: Any, gradient: Any) -> Any:
             total = total + gradient

@@ -27,13 +27,11 @@ def _merge_repeated(graph: Graph) -> None:
     for node in graph.nodes:
         if node.op == "call_function" and _may_merge(node):
             # A write may lie between two pieces, and a checkpoint must not lend out its insides.
-            scope = None if is_free(node) else (node.meta["piece"], node.meta.get("checkpoint"))
+            scope = None if is_free(node) else (node.meta["piece"], node.meta["checkpoint"])
             key = (scope, node.target, _key_of(node.args), _key_of(sorted(node.kwargs.items())))
             first = seen.setdefault(key, node)
             if first is not node:
                 node.replace_all_uses_with(first)
-                if node.meta.get("checkpoint_boundary"):
-                    first.meta["checkpoint_boundary"] = True
                 graph.erase_node(node)
 
 

@@ -34,7 +34,7 @@ class GraphBuilder:
     def __init__(self, mode: FakeMode) -> None:
         self.mode = mode
         self.graph = Graph()
-        self.tags: dict[str, Any] = {"piece": 0, "stack_trace": None}
+        self.tags: dict[str, Any] = {"piece": 0, "stack_trace": None, "checkpoint": None}
         self.symbols: dict[Expr, Node] = {}
 
     def _append(

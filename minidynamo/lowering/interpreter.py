@@ -11,7 +11,6 @@ from minidynamo import tensors
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.tensors import torch_private
-from minidynamo.tensors.operators import tensors_in
 
 _STATE_CHANGES = (
     torch_private.set_grad_enabled,
@@ -77,13 +76,9 @@ class Interpreter:
 
     def _run_checkpoint(self, body: GraphModule, args: Any) -> Any:
         """Inline the body, and tag its nodes for the partitioner."""
-        if "checkpoint" in self.tags:
+        if self.tags["checkpoint"] is not None:
             return self.run(body, args)
-        for tensor in tensors_in(args):
-            self.recorder.read(tensor).meta["checkpoint_boundary"] = True
         self.tags["checkpoint"] = len(self._starts)
         results = self.run(body, args)
-        for tensor in tensors_in(results):
-            self.recorder.read(tensor).meta["checkpoint_boundary"] = True
-        del self.tags["checkpoint"]
+        self.tags["checkpoint"] = None
         return results

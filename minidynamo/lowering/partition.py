@@ -26,38 +26,48 @@ _FUSED_CONSUMERS = {"sum", "mean", "_softmax_backward_data", "_log_softmax_backw
 
 
 def choose_saved(
-    backward: Iterable[Node], gradients: Iterable[Node], written: Collection[Node]
+    forward: Collection[Node],
+    backward: Collection[Node],
+    gradients: list[Node],
+    written: Collection[Node],
 ) -> list[Node]:
-    """The forward values to save for the given backward nodes and returned gradients."""
+    """The forward values to save. `written` holds the inputs whose old values are gone by then."""
     needed = dict.fromkeys(forward_values_used(backward, gradients))
     # Recomputing what a matmul reads would take a pass over memory of its own.
-    materialised = set(forward_values_used((n for n in backward if not _fuses(n)), ()))
+    materialised = set(forward_values_used((node for node in backward if not _fuses(node)), ()))
+    # What a checkpoint is given, and what it gives to a later backward op, eager keeps as well.
+    crossing = {
+        owner
+        for node in (*forward, *backward)
+        if _region(node) is not None or node.meta.get("backward")
+        for owner in map(owner_of, _tensor_arguments(node))
+        if _region(owner) != _region(node)
+    }
+
+    def is_private_to_checkpoint(node: Node) -> bool:
+        return _region(node) is not None and node not in crossing and not _is_drawn(node)
 
     def may_recompute(node: Node) -> bool:
-        effects = effects_at(node)
-        if node.op == "placeholder" or effects.random or effects.opaque or node.meta.get("result"):
-            return False
-        if graphs.is_view(node) or _is_inside_checkpoint(node):
+        if graphs.is_free(node) or is_private_to_checkpoint(node):
             return True
-        if node.target is operator.getitem:
+        if not _is_cheap(node) or _is_drawn(node) or node.meta.get("result"):
             return False
-        return _is_cheap(node) and (node not in materialised or not _tensor_arguments(node))
+        arguments = _tensor_arguments(node)
+        if any(_region(owner_of(each)) is not None for each in arguments):
+            return False  # One checkpoint must not set off the recomputation of another.
+        return node not in materialised or not arguments
 
     def cost(node: Node) -> float:
-        if not graphs.is_tensor(node) or graphs.is_free(node) or node.meta.get("holds_result"):
+        if graphs.is_free(node) or is_private_to_checkpoint(node):
+            return math.inf
+        if not graphs.is_tensor(node) or node.meta.get("holds_result"):
             return math.inf
         if node.op == "placeholder" or node.meta.get("result"):
-            # Free, but only if eager keeps it too: otherwise the caller may write to it.
-            kept_by_eager = node in needed or node in boundaries
+            # It costs nothing. But unless eager keeps it too, the caller is free to write to it.
+            kept_by_eager = node in needed or node in crossing
             return 0 if kept_by_eager and node not in written else math.inf
-        if _is_inside_checkpoint(node) and node not in boundaries and not _is_drawn(node):
-            return math.inf
         return graphs.bytes_of(node) + 1
 
-    graph = next(iter(needed)).graph if needed else None
-    boundaries = {
-        owner_of(n) for n in (graph.nodes if graph else ()) if n.meta.get("checkpoint_boundary")
-    }
     return _minimum_cut(needed, may_recompute, cost)
 
 
@@ -74,7 +84,7 @@ def _tensor_arguments(node: Node) -> list[Node]:
 
 def _is_cheap(node: Node) -> bool:
     op = op_behind(node)
-    if op is None or isinstance(node.meta["val"], tuple | list):
+    if op is not node.target or not graphs.is_tensor(node):
         return False
     rule = rule_for(op)
     name = operators.name_of(op)
@@ -88,8 +98,8 @@ def _fuses(node: Node) -> bool:
     return _is_cheap(node) or (op is not None and operators.name_of(op) in _FUSED_CONSUMERS)
 
 
-def _is_inside_checkpoint(node: Node) -> bool:
-    return "checkpoint" in node.meta and not _is_drawn(node)
+def _region(node: Node) -> int | None:
+    return None if node.op == "placeholder" else node.meta["checkpoint"]
 
 
 def _is_drawn(node: Node) -> bool:

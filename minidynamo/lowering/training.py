@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from minidynamo import events
 from minidynamo.errors import FallbackWarning
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.lowering import cleanup, graphs, partition, pieces
+from minidynamo.lowering import cleanup, graphs, partition, pieces, run_time
 from minidynamo.lowering.autograd_function import Compiled, CompiledStage, Tangent
 from minidynamo.lowering.autograd_graph import Edge
 from minidynamo.lowering.backward import Backward, Stage
@@ -30,6 +30,11 @@ from minidynamo.tensors.operators import tensors_in
 
 
 def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
+    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+        # The graph turns gradients on by itself, so its wrapper has to as well.
+        with_gradients = functools.partial(torch_private.InferenceMode, False)
+        with with_gradients():
+            return run_time.inside(with_gradients, compile_for_training(recording, compiler))
     if recording.has_in_place_ops:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
     backward = Backward(recording)
@@ -50,7 +55,7 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
     backward_nodes = [node for body in bodies.values() for node in body]
     gradients = [node for stage in backward.stages for node in stage.exits.values() if node]
     written = {each.placeholder for each in recording.inputs if each.memory.is_written}
-    saved = dict.fromkeys(partition.choose_saved(backward_nodes, gradients, written))
+    saved = dict.fromkeys(partition.choose_saved(forward_body, backward_nodes, gradients, written))
 
     def may_repeat(node: Node) -> bool:
         return node.op != "placeholder" and node not in saved

@@ -38,7 +38,12 @@ ARCHITECTURES = {
         _images,
     ),
     "ResNetForImageClassification": (
-        {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]},
+        {
+            "embedding_size": 8,
+            "hidden_sizes": [8, 16],
+            "depths": [1, 1],
+            "problem_type": "single_label_classification",
+        },
         _images,
     ),
 }

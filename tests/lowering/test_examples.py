@@ -1,0 +1,33 @@
+"""The training examples run. Each compares itself with eager, and fails if they differ."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+def run(name):
+    script = Path(__file__).parents[2] / "examples" / name
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # Threads crawl on a busy machine.
+    result = subprocess.run(
+        [sys.executable, script], env=environment, capture_output=True, text=True, timeout=300
+    )
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+def test_gpt_follows_the_loss_curve_of_eager():
+    output = run("train_gpt.py")
+    losses = {
+        row[0]: float(row[2]) for row in map(str.split, output.splitlines()) if row[0].isdigit()
+    }
+    assert losses["199"] < losses["0"] / 2
+    assert "graphs=1," in output and "fallbacks=0" in output and "kernels=0" not in output
+
+
+def test_distributed_data_parallel():
+    assert run("train_distributed.py").count("CompiledBackward") == 10
