@@ -20,6 +20,7 @@ from minidynamo.errors import (
 from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
 from minidynamo.settings import config
 from minidynamo.views.explanation import Explanation, explain
+from minidynamo.views.logs import set_logs
 
 __version__ = "0.1.0"
 
@@ -43,5 +44,6 @@ __all__ = [
     "mark_dynamic",
     "register_backend",
     "reset",
+    "set_logs",
     "stats",
 ]

@@ -25,17 +25,29 @@ counts: Counter[type[Event]] = Counter()
 _listeners: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
     "minidynamo listeners", default=()
 )
+_subscribers: tuple[Listener, ...] = ()
 
 
 def emit(event: Event) -> None:
     counts[type(event)] += 1
-    for listener in _listeners.get():
+    for listener in _subscribers + _listeners.get():
         listener(event)
 
 
 def watching() -> bool:
     """Whether anyone listens. Ask before building an event that is costly and not counted."""
-    return bool(_listeners.get())
+    return bool(_subscribers or _listeners.get())
+
+
+def subscribe(listener: Listener) -> None:
+    """Pass the events of all threads to `listener`, until `unsubscribe`."""
+    global _subscribers
+    _subscribers += (listener,)
+
+
+def unsubscribe(listener: Listener) -> None:
+    global _subscribers
+    _subscribers = tuple(each for each in _subscribers if each != listener)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,153 @@
+"""The visual language of all diagrams, and how they are rendered without a `dot` program.
+
+Each kind of thing has an outline of its own. Colour only repeats it, so greyscale loses nothing.
+"""
+
+import html
+import os
+import textwrap
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import graphviz
+
+FORMATS = ("svg", "png", "pdf", "dot")
+PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
+INK, FAINT = "#1f2933", "#59636e"
+
+
+@dataclass(frozen=True)
+class Style:
+    fill: str
+    outline: str = "solid"
+    border: int = 1
+
+    @property
+    def attributes(self) -> dict[str, str]:
+        style = f"filled,{self.outline}"
+        return {"style": style, "fillcolor": self.fill, "penwidth": str(self.border)}
+
+    @property
+    def sample(self) -> str:
+        outline = "" if self.outline == "solid" else f' style="{self.outline}"'
+        frame = f'bgcolor="{self.fill}" color="{INK}" border="{self.border}"{outline}'
+        return f'<table {frame}><tr><td border="0" width="18" height="8"></td></tr></table>'
+
+
+GIVEN = Style("#d6e7fa", "rounded")
+"""What compiled code is given: an input of a graph, or an object that guards look at."""
+COMPUTED = Style("white")
+RETURNED = Style("#d9f0da", "rounded", border=2)
+STOPPED = Style("#fbd9c6", border=3)
+"""Where the fast path ends: a graph break, or a guard that failed."""
+OMITTED = Style("white", "dashed")
+SOURCE = Style("#e9ecef", border=0)
+
+
+def literal(text: str) -> str:
+    """Text that Graphviz shows as it is. It reads both HTML and escapes like `\\N` in a label."""
+    visible = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+    return html.escape(visible).replace("\\", "\\\\").replace("]", "&#93;") or " "
+
+
+def code(text: str, size: int = 11, color: str = INK) -> str:
+    return f'<font face="{CODE}" point-size="{size}" color="{color}">{literal(text)}</font>'
+
+
+def note(text: str) -> str:
+    return f'<font point-size="10" color="{FAINT}">{literal(text)}</font>'
+
+
+def bold(text: str) -> str:
+    return f"<b>{literal(text)}</b>"
+
+
+def wrapped(text: str, width: int) -> list[str]:
+    return textwrap.wrap(text, width, break_on_hyphens=False, max_lines=4, placeholder=" ...")
+
+
+Row = str | tuple[str, str]
+
+
+def label(
+    rows: Iterable[Row], align: str = "center", heading: Iterable[str] = (), width: int = 0
+) -> str:
+    """A table of marked-up rows below a heading of source. A pair goes to the left and right."""
+    wide = f'<td colspan="2" width="{width}"'
+    lines = [f'{wide} align="left" bgcolor="{SOURCE.fill}">{row}</td>' for row in heading]
+    for row in rows:
+        if isinstance(row, str):
+            lines.append(f'{wide} align="{align}">{row}</td>')
+        else:
+            left = f'<td align="left" width="{width // 2}">{row[0]}</td>'
+            lines.append(f'{left}<td align="right" width="{width // 2}">{row[1]}</td>')
+    body = "".join(f"<tr>{line}</tr>" for line in lines)
+    return f'<<table border="0" cellspacing="0" cellpadding="2">{body}</table>>'
+
+
+def width_of(texts: Iterable[str]) -> int:
+    """The points that the longest text takes as small code. Boxes of one width look tidier."""
+    return 8 + round(6.05 * max(map(len, texts), default=0))
+
+
+class Diagram(graphviz.Digraph):
+    """A `graphviz.Digraph` that is laid out by the Graphviz inside pygraphviz."""
+
+    @classmethod
+    def blank(cls, name: str, direction: str) -> "Diagram":
+        font = {"fontname": PROSE, "fontsize": "11", "fontcolor": INK}
+        layout = {"rankdir": direction, "nodesep": "0.2", "ranksep": "0.25", "pad": "0.15"}
+        box = {"shape": "box", "margin": "0.07,0.02", "width": "0", "height": "0", "color": INK}
+        edge = {"color": FAINT, "arrowsize": "0.7"}
+        return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)
+
+    def add_legend(self, meanings: dict[Style, str]) -> None:
+        """Below the picture, a sample of each style with what it means here."""
+        cells = "".join(
+            f'<td>{style.sample}</td><td align="left">{note(f"{text}   ")}</td>'
+            for style, text in meanings.items()
+        )
+        table = f'<table border="0" cellspacing="2"><tr><td> </td></tr><tr>{cells}</tr></table>'
+        self.attr(label=f"<{table}>", labelloc="b")
+
+    def pipe(self, format: str | None = None, *, encoding: str | None = None, **_: Any) -> Any:
+        """The picture as bytes, or with an `encoding` as text. Jupyter calls this."""
+        import pygraphviz  # Here, so that `import minidynamo` does not load Graphviz itself.
+
+        format = format or self.format
+        if format not in FORMATS:
+            raise ValueError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
+        if format == "dot":
+            data = self.source.encode()
+        else:
+            graph = pygraphviz.AGraph(string=self.source)
+            if format == "png":
+                graph.graph_attr.setdefault("dpi", "144")
+            data = graph.draw(format=format, prog=self.engine)
+        return data.decode(encoding) if encoding else data
+
+    def save(self, filename: Any = None, directory: Any = None, **_: Any) -> str:
+        """Write the diagram in the format that the file's suffix names, and return the path."""
+        path = Path(directory or self.directory, filename or self.filename)
+        data = self.pipe("dot" if path.suffix == ".gv" else path.suffix[1:].lower() or "dot")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data)
+        return os.fspath(path)
+
+    def render(
+        self,
+        filename: Any = None,
+        directory: Any = None,
+        view: bool = False,
+        format: str | None = None,
+        outfile: Any = None,
+        **_: Any,
+    ) -> str:
+        """`save`, under the name and arguments that users of `graphviz` know."""
+        name = outfile or f"{filename or self.filename}.{format or self.format}"
+        path = self.save(name, directory)
+        if view:
+            graphviz.view(path)
+        return path

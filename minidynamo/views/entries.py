@@ -1,0 +1,66 @@
+"""Sort the flat record of events into one story for each cache entry."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from minidynamo import libraries
+from minidynamo.events import Event
+from minidynamo.events.lowering import RanEagerly
+from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, Location
+
+Kind = TypeVar("Kind", bound=Event)
+
+
+def of_kind(events: Iterable[Event], kind: type[Kind]) -> list[Kind]:
+    return [event for event in events if isinstance(event, kind)]
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What came of one cache miss, and the events that led up to it."""
+
+    outcome: FrameCompiled | FrameSkipped | Fallback | RanEagerly | None
+    """None for a call that was traced and then left to raise its exception uncompiled."""
+    events: tuple[Event, ...]
+
+
+def entries_of(record: Iterable[Event]) -> list[Entry]:
+    """One frame is compiled at a time, and the event that tells the outcome comes last."""
+    entries, pending = [], list[Event]()
+    for event in record:
+        if isinstance(event, FrameCompiled | FrameSkipped | Fallback | RanEagerly):
+            entries.append(Entry(event, tuple(pending)))
+            pending.clear()
+        else:
+            pending.append(event)
+    return [*entries, Entry(None, tuple(pending))] if pending else entries
+
+
+def compiled_entries(record: Iterable[Event]) -> list[tuple[FrameCompiled, tuple[Event, ...]]]:
+    pairs = ((entry.outcome, entry.events) for entry in entries_of(record))
+    return [(frame, events) for frame, events in pairs if isinstance(frame, FrameCompiled)]
+
+
+def is_ours(location: Location) -> bool:
+    """A module or a builtin has no frame of its own, so `compile` lends it one."""
+    return location.filename.startswith(libraries.MINIDYNAMO)
+
+
+def place(location: Location) -> str:
+    if is_ours(location):
+        return "the call itself"
+    return f"{os.path.basename(location.filename)}:{location.line}"
+
+
+def title(frame: FrameCompiled) -> str:
+    name = f"{frame.name} ({place(frame.location)})"
+    if is_ours(frame.location):
+        classes = (guard.expression.partition("type(self) is ")[2] for guard in frame.guards)
+        name = f"{frame.name} of {next(filter(None, classes), 'the compiled object')}"
+    return f"{name}, entry {frame.entry}" if frame.entry else name
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

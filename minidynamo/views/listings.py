@@ -1,0 +1,127 @@
+"""Print an FX graph as Python, with types and the user's lines (FX: `print_readable`).
+
+FX's own printer imports sympy, which takes longer than compiling most functions.
+"""
+
+import operator
+import re
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from minidynamo.events.tracing import Location
+from minidynamo.guards.sources import INFIX, spell
+from minidynamo.views.entries import is_ours, place
+
+FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+
+
+def stack_of(stack_trace: str | None) -> tuple[Location, ...]:
+    frames = FRAME.findall(stack_trace or "")
+    return tuple(Location(filename, int(line), function) for filename, line, function in frames)
+
+
+def quote(location: Location) -> str:
+    """A line of source with its place. Code typed into `exec` or a prompt may have no source."""
+    has_source = location.source and not is_ours(location)
+    return f"{place(location)}: {location.source}" if has_source else place(location)
+
+
+def quote_innermost(stack_trace: str | None) -> str:
+    return "".join(map(quote, stack_of(stack_trace)[-1:]))
+
+
+def type_of(node: Node) -> str:
+    """Such as `float32[8, 768]`, or nothing for an op that has no result."""
+
+    def describe(value: Any) -> str:
+        match value:
+            case torch.Tensor():
+                sizes = ", ".join(map(str, value.shape))
+                return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
+            case tuple() | list():
+                return f"({', '.join(map(describe, value))})"
+        return "None" if value is None else type(value).__name__
+
+    value = node.meta.get("val", node.meta.get("example_value"))
+    return "" if value is None else describe(value)
+
+
+def operation(node: Node) -> str:
+    """The name of what a node calls, as the user would write it."""
+    target = node.target
+    if isinstance(target, str):
+        return target
+    known = torch.overrides.resolve_name(target) if type(target).__hash__ else None
+    name = known or getattr(target, "__name__", type(target).__name__)
+    return name.replace("torch.nn.functional.", "F.")
+
+
+def argument(value: Any) -> str:
+    match value:
+        case Node():
+            return value.name
+        case tuple():
+            return f"({', '.join(map(argument, value))}{',' * (len(value) == 1)})"
+        case list():
+            return f"[{', '.join(map(argument, value))}]"
+        case dict():
+            return f"{{{', '.join(f'{argument(k)}: {argument(v)}' for k, v in value.items())}}}"
+        case slice():
+            return f"slice{argument((value.start, value.stop, value.step))}"
+        case complex():
+            return repr(value)
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else spell(value)
+
+
+def index(value: Any) -> str:
+    if isinstance(value, slice):
+        parts = (value.start, value.stop, value.step)
+        return ":".join("" if part is None else argument(part) for part in parts).removesuffix(":")
+    if isinstance(value, tuple) and len(value) > 1:
+        return ", ".join(map(index, value))
+    return "..." if value is ... else argument(value)
+
+
+def expression(node: Node) -> str:
+    keywords = (f"{name}={argument(value)}" for name, value in node.kwargs.items())
+    arguments = [*map(argument, node.args), *keywords]
+    if node.op == "get_attr":
+        return f"self.{node.target}"
+    if node.op == "call_method":
+        return f"{arguments[0]}.{node.target}({', '.join(arguments[1:])})"
+    if node.target is operator.getitem:
+        return f"{arguments[0]}[{index(node.args[1])}]"
+    if symbol := next((INFIX[each] for each in INFIX if each is node.target), None):
+        left, right = arguments
+        left = f"({left})" if symbol == "**" and left.startswith("-") else left
+        return f"{left} {symbol} {right}"
+    return f"{operation(node)}({', '.join(arguments)})"
+
+
+def declaration(node: Node) -> str:
+    return f"{node.name}: {type_of(node)}" if type_of(node) else node.name
+
+
+def listing(name: str, module: GraphModule) -> str:
+    """The graph as a function, after those of its subgraphs."""
+    inputs = [declaration(node) for node in module.graph.find_nodes(op="placeholder")]
+    lines = [f"def {name}({', '.join(inputs)}):"]
+    if len(lines[0]) > 96:
+        lines = [f"def {name}(", *(f"    {each}," for each in inputs), "):"]
+    comment = ""
+    for node in module.graph.nodes:
+        if node.op == "output":
+            lines.append(f"    return {argument(node.args[0])}")
+        elif node.op != "placeholder":
+            before, comment = comment, quote_innermost(node.stack_trace)
+            if comment and node.meta.get("backward"):
+                comment = f"backward of {comment}"
+            if comment and comment != before:
+                lines.append(f"    # {comment}")
+            remark = "  # adds up two gradients" if node.meta.get("accumulates") else ""
+            lines.append(f"    {declaration(node)} = {expression(node)}{remark}")
+    children = module.named_children()
+    subgraphs = [listing(key, each) for key, each in children if isinstance(each, GraphModule)]
+    return "\n\n".join([*subgraphs, "\n".join(lines)])

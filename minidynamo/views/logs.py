@@ -1,0 +1,80 @@
+"""`MINIDYNAMO_LOGS`: tell of events as they happen, on `logging` (PyTorch: `TORCH_LOGS`)."""
+
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+from minidynamo import events
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
+from minidynamo.events.tracing import (
+    Fallback,
+    FrameCompiled,
+    FrameSkipped,
+    GraphBreak,
+    GraphCaptured,
+    Recompiled,
+    SizeFixed,
+)
+from minidynamo.views.entries import title
+from minidynamo.views.text import describe, folded_guards
+
+# For each channel, the kinds of event that it tells of, and in which words.
+CHANNELS: dict[str, tuple[tuple[type[events.Event], ...], Callable[[Any], str]]] = {
+    "graph": ((GraphCaptured,), lambda event: f"{event.frame}: {describe(event)}"),
+    "guards": ((FrameCompiled,), lambda event: f"{title(event)}: {folded_guards(event)}"),
+    "graph_breaks": ((GraphBreak,), describe),
+    "recompiles": ((Recompiled,), describe),
+    "rewritten": ((FrameCompiled,), describe),
+    "sizes": ((SizeFixed,), describe),
+    "aten": ((GraphLowered, GraphPartitioned), describe),
+    "fusion": ((KernelGenerated, WrapperGenerated), describe),
+    "kernels": ((WrapperGenerated,), lambda event: f"Generated code\n{event.source.rstrip()}"),
+    "uncompiled": ((FrameSkipped, Fallback, GraphNotLowered, RanEagerly), describe),
+}
+
+_enabled: list[str] = []
+
+
+class UnlessConfigured(logging.StreamHandler):
+    """Prints to standard error, unless the program has handlers of its own to do that."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.root.handlers:
+            super().emit(record)
+
+
+_handler = UnlessConfigured()
+_handler.setFormatter(logging.Formatter("[%(name)s] %(message)s"))
+
+
+def log(event: events.Event) -> None:
+    for name in _enabled:
+        kinds, words = CHANNELS[name]
+        if isinstance(event, kinds) and (message := words(event)):
+            logging.getLogger(f"minidynamo.{name}").info("%s", message)
+
+
+def set_logs(channels: str) -> None:
+    """Log these channels, and no others: names between commas, "all", or "" for none."""
+    if not isinstance(channels, str):
+        raise TypeError(f"set_logs() takes a string of names, not {type(channels).__name__}")
+    names = [name for part in channels.split(",") if (name := part.strip())]
+    for name in names:
+        if name not in (*CHANNELS, "all"):
+            valid = ", ".join(CHANNELS)
+            raise ValueError(f"unknown log channel {name!r}; the channels are {valid} and all")
+    _enabled[:] = [name for name in CHANNELS if name in names or "all" in names]
+    for name in _enabled:
+        logging.getLogger(f"minidynamo.{name}").setLevel(logging.INFO)
+    events.unsubscribe(log)
+    if _enabled:
+        logging.getLogger("minidynamo").addHandler(_handler)
+        events.subscribe(log)
+
+
+try:
+    set_logs(os.environ.get("MINIDYNAMO_LOGS", ""))
+except ValueError as error:
+    raise ValueError(f"MINIDYNAMO_LOGS: {error}") from None

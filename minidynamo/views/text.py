@@ -1,0 +1,153 @@
+"""Each event in words. `explain` and the logs both print these."""
+
+import itertools
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+
+from minidynamo.events import Event
+from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
+from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
+from minidynamo.events.tracing import (
+    Fallback,
+    FrameCompiled,
+    FrameSkipped,
+    GraphBreak,
+    GraphCaptured,
+    Location,
+    Recompiled,
+    SizeFixed,
+    format_stack,
+)
+from minidynamo.views import folding
+from minidynamo.views.entries import Entry, counted, of_kind, place, title
+from minidynamo.views.listings import listing, quote, quote_innermost
+
+MOST_GUARDS_SHOWN = 40
+WIDTH = 96
+
+
+def section(heading: str, lines: Iterable[str]) -> str:
+    return "\n".join([heading, *(textwrap.indent(line, "    ") for line in lines)])
+
+
+def fill(text: str) -> str:
+    return textwrap.fill(text, WIDTH, subsequent_indent="    ", break_long_words=False)
+
+
+def under_their_lines(pairs: Iterable[tuple[Location, str]]) -> Iterator[str]:
+    for location, group in itertools.groupby(pairs, lambda pair: pair[0]):
+        yield f"# {quote(location)}"
+        yield from (text for _, text in group)
+
+
+def folded_guards(frame: FrameCompiled) -> str:
+    shown, folded = folding.fold(frame.guards)
+    pairs = [(each.guard.location, each.text) for each in shown]
+    lines = [*under_their_lines(pairs[:MOST_GUARDS_SHOWN])]
+    if rest := pairs[MOST_GUARDS_SHOWN:]:
+        lines.append(f"+ {len(rest):,} more like these")
+    lines += (f"+ {summary}" for summary in folding.summaries(folded))
+    return section(f"Guards ({len(frame.guards):,})", lines)
+
+
+def all_guards(frame: FrameCompiled) -> str:
+    pairs = ((guard.location, guard.expression) for guard in frame.guards)
+    return section(f"Guards of {title(frame)}", under_their_lines(pairs))
+
+
+def short_op(op: str) -> str:
+    """`aten.add.Tensor` is `add`."""
+    return op.split(".")[1] if op.startswith("aten.") else op
+
+
+def by_reason(refusals: Iterable[Refusal], prefix: str = "") -> Iterator[str]:
+    nodes: dict[str, dict[str, None]] = {}
+    for refusal in refusals:
+        nodes.setdefault(refusal.reason, {})[refusal.node] = None
+    return (fill(f"{prefix}{', '.join(names)}: {reason}") for reason, names in nodes.items())
+
+
+def primitives(kernel: KernelGenerated, graph: GraphLowered) -> str:
+    """The loops that a kernel's ops were decomposed into, under the lines that they came from."""
+    nodes = (node for node in graph.graph_module.graph.nodes if node.name in kernel.nodes)
+    quotes = filter(None, dict.fromkeys(quote_innermost(node.stack_trace) for node in nodes))
+    return section(f"{kernel.name}:", [*(f"# {each}" for each in quotes), kernel.loops])
+
+
+def describe(event: Event) -> str:
+    match event:
+        case GraphCaptured():
+            heading = f"Graph ({counted(event.op_count, 'op')})"
+            return section(heading, [listing(event.name, event.graph_module)])
+        case GraphBreak():
+            stack = textwrap.dedent(format_stack(event.stack)).rstrip()
+            return section(f"Graph break: {event.reason}", [stack, fill(f"Remedy: {event.remedy}")])
+        case Recompiled():
+            pairs = ((each.guard.location, folding.shorten(str(each))) for each in event.failures)
+            heading = f"Recompiled {event.frame}: guards of entry {event.nearest_entry} failed"
+            return section(heading, under_their_lines(pairs))
+        case SizeFixed():
+            heading = f"Size fixed by {event.operation}: {folding.shorten(event.condition)}"
+            return section(heading, [f"# {quote(event.location)}"])
+        case GraphLowered():
+            return listing(event.level, event.graph_module)
+        case GraphPartitioned():
+            return describe_partition(event)
+        case KernelGenerated():
+            traffic = f"reads {event.bytes_read:,} bytes, writes {event.bytes_written:,}"
+            lines = [fill(f"fuses {', '.join(map(short_op, event.ops))}")]
+            lines += by_reason(event.refusals, "but not ")
+            return section(f"Kernel {event.name} ({event.target}; {traffic})", lines)
+        case WrapperGenerated():
+            return section("Left to ATen", by_reason(event.unfused)) if event.unfused else ""
+        case GraphNotLowered():
+            lines = [f"# {each}" for each in [quote_innermost(event.stack_trace)] if each]
+            return section(f"The graph runs as it is, op by op: {event.reason}", lines)
+        case RanEagerly():
+            return f"One call of a graph was left to eager: {event.reason}"
+        case FrameSkipped() | Fallback():
+            return f"{event.frame} runs uncompiled: {event.reason}"
+        case FrameCompiled():
+            lines = event.rewritten_source.splitlines()
+            lines = [each if len(each) <= WIDTH else f"{each[: WIDTH - 4]} ..." for each in lines]
+            if event.resumes:
+                lines.append("# The step runs one instruction natively, and hands off to:")
+                lines += (f"#     {name}" for name in event.resumes)
+            return section("Rewritten frame", lines)
+    raise TypeError(f"there are no words for an event of type {type(event).__name__}")
+
+
+def describe_partition(event: GraphPartitioned) -> str:
+    lines = []
+    saved = (each for each in event.saved if not each.is_input)
+    for origin, group in itertools.groupby(saved, lambda each: quote_innermost(each.stack_trace)):
+        lines += [f"# {origin}"] if origin else []
+        lines += (f"{each.name}: {each.description}, {each.bytes:,} bytes" for each in group)
+    if inputs := [each.name for each in event.saved if each.is_input]:
+        lines.append(fill(f"inputs, which cost nothing to keep: {', '.join(inputs)}"))
+    if event.recomputed:
+        lines.append(fill(f"computed again instead: {', '.join(event.recomputed)}"))
+    plain = f"{event.bytes_without_recomputation:,} if nothing were computed again"
+    return section(f"Saved for the backward pass: {event.saved_bytes:,} bytes ({plain})", lines)
+
+
+def describe_all(events: Sequence[Event], *kinds: type[Event]) -> list[str]:
+    return [describe(event) for event in events if isinstance(event, kinds)]
+
+
+def describe_entry(entry: Entry) -> str:
+    """Why a frame was compiled, what was captured, when that is valid, and what it became."""
+    frame, events = entry.outcome, entry.events
+    parts = describe_all(events, Recompiled, GraphCaptured)
+    if isinstance(frame, FrameCompiled):
+        parts = [f"== {title(frame)} ".ljust(80, "="), *parts, folded_guards(frame)]
+    parts += dict.fromkeys(describe_all(events, SizeFixed))  # A restart fixes them again.
+    parts += describe_all(events, GraphBreak)
+    parts += [describe(frame)] if frame else []
+    lowered = (GraphNotLowered, GraphPartitioned, KernelGenerated, WrapperGenerated)
+    for event in events:
+        if isinstance(event, lowered):
+            parts.append(describe(event))
+        elif isinstance(event, GraphLowered) and event.level in ("forward", "backward"):
+            parts.append(f"-- the {event.level} pass ".ljust(80, "-"))
+    return "\n\n".join(filter(None, parts))
