@@ -8,6 +8,7 @@ import gc
 import itertools
 import types
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,8 +17,27 @@ from minidynamo.guards.checks import Check, is_exactly
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
 
 
-def members(function: Any, inputs: list[tuple[Any, Source]]) -> list[tuple[Any, Source]]:
-    """The modules and the code of the functions that a frame works on behalf of."""
+@dataclass(frozen=True)
+class Family:
+    """The modules, and the code of the wrapped functions, on whose behalf a frame runs."""
+
+    members: list[tuple[Any, Source]]
+
+    @property
+    def key(self) -> tuple[int, ...]:
+        """Each family has a recompile limit of its own."""
+        return tuple(id(real) for real, _ in self.members)
+
+    @property
+    def kin(self) -> tuple[int, ...]:
+        """The same for modules of one class: a number that differs among them becomes dynamic."""
+        return tuple(id(x if type(x) is types.CodeType else type(x)) for x, _ in self.members)
+
+    def checks(self) -> list[Check]:
+        return [is_exactly(source, real) for real, source in self.members]
+
+
+def family_of(function: Any, inputs: list[tuple[Any, Source]]) -> Family:
     closure = [
         (cell, ClosureCell(Function(), index, name))
         for index, (name, cell) in enumerate(
@@ -35,21 +55,7 @@ def members(function: Any, inputs: list[tuple[Any, Source]]) -> list[tuple[Any, 
             found.append((real, source))
         elif type(real) is types.FunctionType and is_enclosed:
             found.append((real.__code__, Field(source, "__code__")))
-    return found
-
-
-def family_of(found: list[tuple[Any, Source]]) -> tuple[int, ...]:
-    """Each family has a recompile limit of its own."""
-    return tuple(id(real) for real, _ in found)
-
-
-def kin_of(found: list[tuple[Any, Source]]) -> tuple[int, ...]:
-    """Like a family, but modules of one class are alike: what differs among them is dynamic."""
-    return tuple(id(real if type(real) is types.CodeType else type(real)) for real, _ in found)
-
-
-def family_checks(found: list[tuple[Any, Source]]) -> list[Check]:
-    return [is_exactly(source, real) for real, source in found]
+    return Family(found)
 
 
 def contents(cell: types.CellType) -> Any:

@@ -9,6 +9,13 @@ static PyObject *handled_exception(PyObject *Py_UNUSED(module), PyObject *Py_UNU
     return Py_NewRef(exception ? exception : Py_None);
 }
 
+/* What sys.exception() gives when that is None: one handled outside the running generator. */
+static PyObject *outer_exception(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    _PyErr_StackItem *item = PyThreadState_Get()->exc_info->previous_item;
+    while (item && (!item->exc_value || item->exc_value == Py_None)) item = item->previous_item;
+    return Py_NewRef(item ? item->exc_value : Py_None);
+}
+
 static PyObject *set_handled_exception(PyObject *Py_UNUSED(module), PyObject *exception) {
     if (exception != Py_None && !PyExceptionInstance_Check(exception)) {
         return PyErr_Format(PyExc_TypeError, "expected an exception or None, not %R", exception);
@@ -20,6 +27,7 @@ static PyObject *set_handled_exception(PyObject *Py_UNUSED(module), PyObject *ex
 static PyMethodDef functions[] = {
     {"set_cache_factory", set_cache_factory, METH_O, NULL},
     {"handled_exception", handled_exception, METH_NOARGS, NULL},
+    {"outer_exception", outer_exception, METH_NOARGS, NULL},
     {"set_handled_exception", set_handled_exception, METH_O, NULL},
     {0},
 };

@@ -94,7 +94,9 @@ PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *result) 
         Step *step = (Step *)Py_NewRef(last_item(result));
         PyObject *values = call_as(function, step->code, result);
         Py_CLEAR(result);
-        if (values) {
+        if (PyTuple_GET_SIZE(step->exits) == 0) {
+            result = values; /* The instruction was a `return` or a `raise`. */
+        } else if (values) {
             Cache *cache = (Cache *)PyTuple_GET_ITEM(step->exits, PyLong_AsLong(last_item(values)));
             Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyList_GET_SIZE(values) - 1};
             result = run_segment(hooked, cache, inputs);

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from minidynamo import _runtime
-from minidynamo.events.tracing import GuardFailure
+from minidynamo.events.tracing import GuardFailure, GuardRecord
 from minidynamo.guards.checks import Distinct, Equal, Guard, Same
 from minidynamo.guards.sources import Known, Source, TypeOf
 
@@ -45,6 +45,9 @@ class GuardProgram:
 
     def entry(self, key: object, rewritten: Callable[..., Any] | None) -> _runtime.Entry:
         return _runtime.Entry(key, tuple(self.instructions), self.outputs, rewritten)
+
+    def records(self) -> tuple[GuardRecord, ...]:
+        return tuple(guard.record() for guard in self.guards.values())
 
     @property
     def is_stale(self) -> bool:

@@ -74,7 +74,7 @@ class Source:
 
 
 class Argument(Source):
-    """An argument of a function, or a local or stack slot that a resume point is handed."""
+    """An argument of a function, or a local that a resume point is handed."""
 
     operation = "argument"
 
@@ -84,6 +84,10 @@ class Argument(Source):
 
     def describe(self) -> str:
         return f"cell_of_{self.label}" if self.variable else self.label
+
+
+class StackSlot(Argument):
+    """A value that was on the stack at a graph break."""
 
 
 class Function(Source):

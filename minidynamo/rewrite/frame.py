@@ -23,7 +23,7 @@ from minidynamo import _runtime
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Source
-from minidynamo.rewrite.rebuild import Builder, Outlives
+from minidynamo.rewrite.rebuild import Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.rewrite.sites import Site
 from minidynamo.tensors import FakeTensor
@@ -38,16 +38,15 @@ _file_numbers = itertools.count()
 
 
 class RewrittenFrame:
-    """Building one raises `Outlives` if the trace must stop earlier than it did."""
+    """Building one raises `Unsupported` if the trace must stop earlier than it did."""
 
     def __init__(self, site: Site, frame: RootFrame, result: Value | None) -> None:
         self.trace = trace = frame.trace
         self.builder = Builder(trace)
         self.name = self.builder.fresh(site.name)
-        self.step: _runtime.Step | None = None
-        self.refuse_unfinished_business()
+        self.resumes: tuple[str, ...] = ()
         self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
-        if trace.handled[0] is not frame.handled_at_entry:
+        if trace.handled[0] is not trace.handled_at_entry:
             self.builder.lines.append(
                 self.builder.call(_runtime.set_handled_exception, *trace.handled)
             )
@@ -55,13 +54,6 @@ class RewrittenFrame:
         self.replay_switches()
         self.graph = self.finish_graph()
         self.call_lines: list[str] = []
-
-    def refuse_unfinished_business(self) -> None:
-        for generator in self.trace.generators:
-            if generator.has_cleanup:  # Only a real one knows when it is dropped.
-                raise Outlives(self.trace, generator)
-        for mode, _, _ in self.trace.torch_state.inference_modes:
-            raise Outlives(self.trace, mode)
 
     def hand_off(self, site: Site, frame: RootFrame) -> str:
         program = frame.program
@@ -77,8 +69,9 @@ class RewrittenFrame:
         nulls = tuple(value is NULL for value in frame.stack)
         values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
         items = [self.builder.build(value) for value in values]
-        self.step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
-        items.append(self.builder.helper(self.step, f"step_at_line_{frame.instruction.line}"))
+        step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
+        self.resumes = tuple(each.name for each in step.exits if isinstance(each, Site))
+        items.append(self.builder.helper(step, f"step_at_line_{frame.instruction.line}"))
         return f"[{', '.join(items)}]"
 
     def replay_switches(self) -> None:

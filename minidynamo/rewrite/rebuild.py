@@ -19,6 +19,7 @@ from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
+    Deque,
     Dict,
     Identity,
     Iterator,
@@ -54,14 +55,6 @@ def set_field(owner: Any, name: str, value: Any) -> None:
 def delete_field(owner: Any, name: str) -> None:
     set_field(owner, name, None)  # The trace may have both set and deleted it.
     lookup(type(owner), name).__delete__(owner)
-
-
-class Outlives(Unsupported):
-    """A value that exists only inside the tracer is still needed when the trace ends."""
-
-    def __init__(self, trace: Trace, value: Object) -> None:
-        what = "an exception" if value.cls is types.TracebackType else f"a {value.cls.__name__}"
-        super().__init__(Break.PYTHON, f"{what} outlives the graph", trace.step_that_made(value))
 
 
 class Builder:
@@ -127,7 +120,7 @@ class Builder:
             case Identity(of=Object() as target):
                 return f"id({self.build(target)})"
             case Identity():
-                raise Unsupported(Break.PYTHON, "the id() of a constant outlives the graph", -1)
+                raise Unsupported(Break.PYTHON, "the id() of a constant outlives the graph")
         assert isinstance(value, Object)
         if id(value) not in self._names:
             self._names[id(value)] = self.create(value)
@@ -158,7 +151,7 @@ class Builder:
             case Object(base=type() as base):
                 made = f"{self.helper(base)}.__new__({self.constant(cls)})"
             case Iterator():
-                raise Outlives(self.trace, value)
+                raise self.trace.outlives(value)
             case _:
                 made = self.create_builtin(value, {name: x for name, x in fields.items() if x})
         return self.assign(f"new_{cls.__name__}", made)
@@ -186,7 +179,7 @@ class Builder:
             closure = fields.get("__closure__", Constant(None))
             none = Constant(None)
             return self.call(types.FunctionType, fields["__code__"], namespace, none, none, closure)
-        raise Outlives(self.trace, value)
+        raise self.trace.outlives(value)
 
     def finish(self) -> None:
         """Fill the new objects, and then replay what was done to the real ones."""
@@ -204,6 +197,9 @@ class Builder:
         name, lines = self.build(value), []
         if isinstance(value, List):
             lines = self.list_contents(name, value)
+        elif isinstance(value, Deque):
+            items = self.join(value.items)
+            lines = [f"{self.helper(deque)}.__init__({name}, [{items}], {value.items.maxlen})"]
         elif isinstance(value, Dict):
             lines = self.dict_contents(name, value)
         elif (

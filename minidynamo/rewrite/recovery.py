@@ -8,7 +8,7 @@ the right handler, after the right effects.
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch.fx import GraphModule
@@ -52,7 +52,7 @@ class Recovery:
     def __call__(self, error: BaseException, snapshot: Snapshot | None, *inputs: Any) -> Any:
         """Returns RUN_UNCOMPILED, or raises."""
         leave_inference_modes(error)
-        if not isinstance(error, Exception) or not self.undo(snapshot, inputs):
+        if not is_from_an_op(error) or not self.undo(snapshot, inputs):
             self.restore_switches()
             raise error
         if not self.written:
@@ -83,6 +83,12 @@ class Recovery:
         for device, state in snapshot.random_states.items():
             generator_of(device).set_state(state)
         return True
+
+
+def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:
+    """Ctrl-C is not. Nor is what a hook on saved tensors raises to stop a recomputation."""
+    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return isinstance(error, (RuntimeError, IndexError, ValueError) if has_hooks else Exception)
 
 
 def generator_of(device: torch.device) -> torch.Generator:

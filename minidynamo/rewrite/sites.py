@@ -31,8 +31,9 @@ class Version:
     """The compiler that made it."""
     family: tuple[int, ...]
     kin: tuple[int, ...]
-    causes: tuple[str, ...] = ()
+    causes: tuple[str, ...]
     """What had changed, if it is a recompile."""
+    is_compiled: bool
     has_graph: bool = False
     is_last_resort: bool = False
 
@@ -51,6 +52,7 @@ class Site(_runtime.Cache):
     shared: Shared
     point: ResumePoint
     name: str
+    is_resume_point = True
 
     def __init__(self) -> None:
         self.versions: list[Version] = []
@@ -60,9 +62,13 @@ class Site(_runtime.Cache):
         all_sites.add(self)
 
     @property
+    def program(self) -> Program:
+        return self.shared.program
+
+    @property
     def location(self) -> Location:
-        code, instructions = self.shared.program.code, self.shared.program.instructions
-        line = instructions[self.point.index].line if self.point.index else code.co_firstlineno
+        code, instructions = self.program.code, self.program.instructions
+        line = instructions[self.point.index].line if self.is_resume_point else code.co_firstlineno
         return Location(code.co_filename, line, code.co_name)
 
     def set_versions(self, versions: list[Version]) -> None:
@@ -78,14 +84,14 @@ class Site(_runtime.Cache):
     def resume_code(self, throwing: bool) -> CodeType:
         """The resume function. Only the trampoline asks, when the rest must run uncompiled."""
         if throwing not in self._resume_codes:
-            code = encode.resume_code(self.shared.program, self.point, throwing)
+            code = encode.resume_code(self.program, self.point, throwing)
             self._resume_codes[throwing] = code
         return self._resume_codes[throwing]
 
     def step_at(self, point: ResumePoint) -> _runtime.Step:
         """The step that runs the instruction at `point` natively."""
         if point not in self.shared.steps:
-            code, exits = encode.step_code(self.shared.program, point)
+            code, exits = encode.step_code(self.program, point)
             self.shared.steps[point] = _runtime.Step(code, tuple(map(self.resume_site, exits)))
         return self.shared.steps[point]
 
@@ -94,7 +100,7 @@ class Site(_runtime.Cache):
         if point not in sites:
             site = sites[point] = Site()
             site.shared, site.point = self.shared, point
-            function = identifier(self.shared.program.code.co_name)
+            function = identifier(self.program.code.co_name)
             site.name = f"resume_{function}_at_line_{site.location.line}"
             if namesakes := sum(each.location == site.location for each in sites.values()) - 1:
                 site.name += f"_{namesakes + 1}"
@@ -103,6 +109,8 @@ class Site(_runtime.Cache):
 
 class Start(Site):
     """The site that hangs on a code object. Most belong to libraries, and are never decoded."""
+
+    is_resume_point = False
 
     def __init__(self, code: CodeType) -> None:
         super().__init__()
@@ -119,7 +127,7 @@ class Start(Site):
 
     @functools.cached_property
     def point(self) -> ResumePoint:  # type: ignore[override]
-        return ResumePoint(0, self.shared.program.parameters)
+        return ResumePoint(0, self.program.parameters)
 
 
 _runtime.set_cache_factory(Start)

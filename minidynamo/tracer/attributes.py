@@ -9,10 +9,19 @@ import types
 
 import torch
 
-from minidynamo.tracer import calls, exceptions, mappings, objects, reading, torch_callables
+from minidynamo.tracer import (
+    calls,
+    data,
+    exceptions,
+    mappings,
+    objects,
+    reading,
+    registry,
+    torch_callables,
+)
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Tensor, Value, new_object
+from minidynamo.tracer.values import NONE, Constant, Iterator, Tensor, Value, new_object
 
 BOUND_TYPE: dict[type, type] = {
     types.FunctionType: types.MethodType,
@@ -27,8 +36,15 @@ def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
     if isinstance(owner, Tensor) and is_tensor_method(name):
         return bind(trace, Constant(getattr(torch.Tensor, name)), owner, owner.cls)
     try:
-        if objects.class_constant(trace, owner.cls, "__getattribute__") is object.__getattribute__:
+        method = objects.class_constant(trace, owner.cls, "__getattribute__")
+        if method is object.__getattribute__ or isinstance(owner, Iterator):
             return generic_get(trace, owner, name)  # By far the commonest, so skip the dispatch.
+        if method and not registry.knows(method) and isinstance(owner, Constant):
+            if not hasattr(owner.real, name):
+                raise no_attribute(trace, owner, name)
+            if not callable(getattr(owner.real, name)) or name == "__origin__":
+                return data.from_python(getattr(owner.real, name))
+            return generic_get(trace, owner, name)
         return calls.call_special(trace, owner, "__getattribute__", Constant(name))
     except exceptions.Raised as raised:
         if raised.matches(AttributeError):

@@ -30,9 +30,13 @@ class Break(enum.Enum):
     PYTHON = "Move this line out of the compiled function, or say it in plainer Python."
     OUTSIDE_ITERATOR = "Pass a list or a tuple instead of an iterator."
     CHANGING_VALUE = "Use the value only in arithmetic, or make it a tensor."
-    RAISES = "None is needed: the exception is raised as it is without minidynamo."
+    OUTLIVES = "Use it up within the compiled function, or return a list in place of an iterator."
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
+
+    # These two are nothing for the user to mend, and are not reported.
+    RAISES = "None: the exception is raised, as it is without minidynamo."
+    SEQUEL = "None: an earlier break made an object real, and only CPython can advance or drop it."
 
 
 class Unsupported(BaseException):
@@ -51,6 +55,10 @@ class Unsupported(BaseException):
 
 class LeaveUncompiled(BaseException):
     """Raised where no graph break would help."""
+
+    def __init__(self, reason: str, is_users_exception: bool = False) -> None:
+        super().__init__(reason)
+        self.is_users_exception = is_users_exception
 
 
 class Restart(BaseException):

@@ -89,28 +89,23 @@ def call_model(
     trace: Trace, real: Any, model: registry.Model, args: list[Value], kwargs: Keywords
 ) -> Value:
     def convert(value: Value, wanted: Any) -> Any:
-        if wanted is Value or wanted == Value | None:
+        if wanted is Value:
             return value
-        is_symbolic = isinstance(wanted, type) and issubclass(wanted, Value)
+        is_symbolic = type(wanted) is type and issubclass(wanted, Value)
         found = reading.read(trace, value) if is_symbolic else data.to_python(trace, value)
         if wanted is not Any and not isinstance(found, wanted):
             kind = found.cls if is_symbolic else type(found)
             raise unsupported(f"{tensor_ops.name_of(real)}() of a {kind.__name__}")
         return found
 
-    try:
-        bound = model.signature.bind(*args, **kwargs)
-    except TypeError:
-        raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments") from None
-    for name, given in bound.arguments.items():
-        wanted = model.signature.parameters[name].annotation
-        if type(given) is tuple:
-            bound.arguments[name] = tuple(convert(each, wanted) for each in given)
-        elif type(given) is dict:
-            bound.arguments[name] = {key: convert(each, wanted) for key, each in given.items()}
-        else:
-            bound.arguments[name] = convert(given, wanted)
-    return data.from_python(model.function(trace, *bound.args, **bound.kwargs))
+    annotations = model.annotations_for(len(args), tuple(kwargs))
+    if annotations is None:
+        raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments")
+    converted = [
+        convert(*each) for each in zip((*args, *kwargs.values()), annotations, strict=True)
+    ]
+    keywords = dict(zip(kwargs, converted[len(args) :], strict=True))
+    return data.from_python(model.function(trace, *converted[: len(args)], **keywords))
 
 
 def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:

@@ -60,6 +60,8 @@ def from_python(real: Any) -> Value:
     cls = type(real)
     if isinstance(real, Value):
         return real
+    if real is None:
+        return NONE
     if hint_of(real) is not real:
         return numbers.number_value(real)
     if cls is tuple or cls is torch.Size:

@@ -9,6 +9,7 @@ import sys
 import types
 from typing import Any
 
+from minidynamo._runtime import outer_exception
 from minidynamo.guards.sources import Apply
 from minidynamo.tracer import calls, data, objects, reading, sequences
 from minidynamo.tracer.breaks import unsupported
@@ -41,12 +42,11 @@ def error(trace: Trace, cls: type, *args: Any) -> Raised:
 def being_handled(trace: Trace) -> Value:
     """`sys.exception()`: the innermost exception being handled, or None."""
     for exception in reversed(trace.handled):
-        if exception is trace.handled[0] and isinstance(exception, Lazy):
-            if isinstance(exception.source, Apply):  # Still the one from before the frame began.
-                break
+        if exception is trace.handled_at_entry:  # No need to know, and guard, whether it is None.
+            return Lazy(sys.exception(), Apply(sys.exception))
         if not reading.is_none(trace, exception):
             return exception
-    return Lazy(sys.exception(), Apply(sys.exception))
+    return Lazy(outer_exception(), Apply(outer_exception))
 
 
 def throw(trace: Trace, exception: Object) -> Raised:
@@ -59,6 +59,13 @@ def throw(trace: Trace, exception: Object) -> Raised:
         exception.fields["__context__"] = context
     objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
     return Raised(exception)
+
+
+def leave_frame(trace: Trace, exception: Object) -> None:
+    """Even a real exception that is only raised again gains a line of traceback in each caller."""
+    traceback = exception.fields.get("__traceback__")
+    if len(trace.frames) > 1 and (traceback is None or traceback.source):
+        objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
 
 
 def instantiate(trace: Trace, value: Value) -> Object:

@@ -83,6 +83,7 @@ class Frame:
     def unwind(self, raised: "exceptions.Raised") -> None:
         handler = self.instruction.handler
         if handler is None:
+            exceptions.leave_frame(self.trace, raised.exception)
             raise raised
         del self.stack[handler.depth :]
         if handler.pushes_offset:

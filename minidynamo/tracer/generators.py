@@ -3,8 +3,9 @@
 import types
 
 from minidynamo.tracer import exceptions, frame
-from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.values import NONE, Iterator, Object, Value
+from minidynamo.tracer.breaks import Unsupported, unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Iterator, Object, Value, new_tuple, serial_numbers
 
 
 class Generator(Iterator):
@@ -60,3 +61,35 @@ class Generator(Iterator):
             return result
         self.returned = result
         return None
+
+    def close(self) -> None:
+        if self.has_started and not self.is_finished:
+            if self.is_delegating and isinstance(inner := self.frame.stack[-1], Generator):
+                inner.close()
+            if self.has_cleanup:
+                leaving = exceptions.new_exception(GeneratorExit, GeneratorExit, new_tuple(()))
+                try:
+                    if self.resume(NONE, leaving) or self.returned is not NONE:
+                        raise unsupported("a generator that yields or returns a value when closed")
+                except exceptions.Raised as raised:
+                    if not raised.matches(GeneratorExit):
+                        raise
+        self.is_finished = True
+
+
+def close_abandoned(trace: Trace) -> None:
+    """CPython closes a generator when it is dropped, at a moment that the tracer does not know.
+
+    The moment does not matter if closing has no effect. Otherwise the generator has to be real.
+    """
+    before = trace.graph.op_count, trace.torch_state.current()
+    for generator in [each for each in trace.generators if each.has_cleanup]:
+        trace.read_only_before = next(serial_numbers)
+        try:
+            generator.close()
+            is_harmless = (trace.graph.op_count, trace.torch_state.current()) == before
+        except (Unsupported, exceptions.Raised):
+            is_harmless = False
+        if not is_harmless:
+            raise trace.outlives(generator)
+    trace.read_only_before = 0

@@ -1,6 +1,7 @@
 """The FX graph under construction (Dynamo: `OutputGraph` and `SubgraphTracer`)."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -103,7 +104,9 @@ class GraphBuilder:
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Node:
         examples = torch.fx.map_arg(operands, lambda node: node.meta["example_value"])
-        return self.add("call_function", function, operands, {}, calculate(function, *examples))
+        is_misprinted = function is operator.pow and not isinstance(operands[0], Node)  # `-2 ** n`
+        target = pow if is_misprinted else function
+        return self.add("call_function", target, operands, {}, calculate(function, *examples))
 
     def finish(self, outputs: list[Node]) -> GraphModule:
         self.graph.output(tuple(outputs))

@@ -3,11 +3,12 @@
 import itertools
 from collections.abc import Iterator as HostIterator
 
+from minidynamo.guards.sources import StackSlot
 from minidynamo.settings import config
 from minidynamo.tracer import attributes, calls, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Iterator, Object, Sequence, Value
+from minidynamo.tracer.values import Constant, Iterator, Sequence, Value
 
 
 def get_iterator(trace: Trace, iterable: Value) -> Value:
@@ -15,7 +16,8 @@ def get_iterator(trace: Trace, iterable: Value) -> Value:
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Iterator):
         return iterable
-    refuse_outside_iterator(iterable)
+    if is_outside_iterator(iterable):
+        return iterable
     if found := calls.try_special(trace, iterable, "__iter__"):
         return found
     if not objects.class_attribute(trace, iterable.cls, "__getitem__"):
@@ -39,12 +41,17 @@ def by_subscript(trace: Trace, iterable: Value) -> HostIterator[Value]:
             raise
 
 
+def is_outside_iterator(value: Value) -> bool:
+    return bool(value.source) and objects.is_immutable(value.cls) and hasattr(value.cls, "__next__")
+
+
 def refuse_outside_iterator(value: Value) -> None:
     """The position of an iterator written in C can be neither guarded nor replayed."""
-    if isinstance(value, Object) and value.source and objects.is_immutable(value.cls):
-        if hasattr(value.cls, "__next__"):
-            reason = f"a {value.cls.__name__} from outside can only be advanced for real"
-            raise Unsupported(Break.OUTSIDE_ITERATOR, reason)
+    if is_outside_iterator(value):
+        assert value.source
+        is_sequel = isinstance(value.source, StackSlot)
+        reason = f"a {value.cls.__name__} from outside can only be advanced for real"
+        raise Unsupported(Break.SEQUEL if is_sequel else Break.OUTSIDE_ITERATOR, reason)
 
 
 def next_item(trace: Trace, iterator: Value) -> Value | None:
@@ -68,6 +75,14 @@ def iterate(trace: Trace, iterable: Value) -> HostIterator[Value]:
             return
         yield item
     raise Unsupported(Break.LIMIT, "an iterable has more than config.max_container_items items")
+
+
+def unchanging(items: HostIterator[Value]) -> HostIterator[Value]:
+    """The tracer's own dicts and deques notice a change during iteration as the real ones do."""
+    try:
+        yield from items
+    except RuntimeError as error:
+        raise Unsupported(Break.RAISES, str(error)) from None
 
 
 def all_items(trace: Trace, iterable: Value) -> list[Value]:

@@ -6,7 +6,7 @@ globals and every object's attributes are dicts too.
 
 import collections
 import enum
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -64,6 +64,18 @@ def is_plain_key(key: Hashable) -> bool:
     return not isinstance(key, Value)
 
 
+def check_addresses(key: Hashable, others: Iterable[Hashable]) -> None:
+    """An `Identity` cannot be told from an int that an earlier, real call of `id()` gave."""
+
+    def may_be_address(each: Hashable) -> bool:
+        return type(each) is int and each > 1 << 20
+
+    if (type(key) is Identity and any(map(may_be_address, others))) or (
+        may_be_address(key) and Identity in map(type, others)
+    ):
+        raise unsupported("mixing id() with addresses from outside")
+
+
 def base_of(mapping: Dict) -> Any:
     """The class written in C that keeps the entries in order."""
     return collections.OrderedDict if issubclass(mapping.cls, collections.OrderedDict) else dict
@@ -74,6 +86,9 @@ def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
     assert mapping.source
     if is_plain_key(key):
         return dict.get(mapping.real, key, MISSING), Item(mapping.source, Known(key))
+    if isinstance(key, Identity) and isinstance(key.of, Object) and key.of.source:
+        address = Apply(id, key.of.source)
+        return dict.get(mapping.real, id(key.of.real), MISSING), Item(mapping.source, address)
     if not isinstance(key, Object):
         raise unsupported("looking up this kind of key in a dict from outside")
     if key.source is None:
@@ -85,6 +100,7 @@ def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
     key = key_of(trace, key_value)
     if key in mapping.entries:
         return mapping.entries[key][1]
+    check_addresses(key, mapping.entries)
     if mapping.is_complete or key in mapping.absent or not (entry := real_entry(mapping, key)):
         return None
     real, source = entry
@@ -98,6 +114,7 @@ def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
 
 def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
     key = key_of(trace, key_value)
+    check_addresses(key, mapping.entries)
     trace.note_write(mapping)
     mapping.entries[key] = mapping.entries.get(key, (key_value,))[0], value
     mapping.absent.discard(key)
@@ -135,6 +152,7 @@ def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value
     entries = {}
     for real_key, key_value in zip(real_keys, keys, strict=True):
         key = key_of(trace, key_value)
+        check_addresses(key, (*mapping.entries, *mapping.removed) if type(key) is int else ())
         if key in mapping.removed:
             continue
         if key in mapping.entries:

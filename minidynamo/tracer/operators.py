@@ -16,6 +16,7 @@ from minidynamo.tracer import (
     reading,
     registry,
     tensor_ops,
+    torch_callables,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
@@ -57,7 +58,10 @@ def truth(trace: Trace, value: Value) -> bool:
 def is_builtin_constant(value: Value) -> bool:
     """Whether operators on it run no code of the user's, and so can be folded."""
     return isinstance(value, Constant) and (
-        objects.is_immutable(value.cls) or value.cls in reading.GUARDED_BY_IDENTITY
+        objects.is_immutable(value.cls)
+        or value.cls in reading.GUARDED_BY_IDENTITY
+        or value.cls.__module__ == "typing"
+        or torch_callables.is_enum_member(value.real)
     )
 
 
@@ -79,6 +83,8 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
     if is_tensor_arithmetic(name, left, right):
         if in_place and isinstance(left, Tensor) and name != "matmul":
             function = function_of(f"i{name}")
+        if name == "pow" and not issubclass(left.cls, torch.Tensor):  # FX would print `-2 ** x`.
+            function, operands = torch.Tensor.__rpow__, [right, left]
         return tensor_ops.record(trace, function, operands, {})
     if result := numbers.operate(trace, function, left, right):
         return result
@@ -151,8 +157,9 @@ def equal(trace: Trace, left: Value, right: Value) -> bool:
     left, right = reading.read(trace, left), reading.read(trace, right)
     if isinstance(left, Object) and reading.is_same(trace, left, right):
         return True
-    if isinstance(left, Constant) and isinstance(right, Constant) and left.real is right.real:
-        return True
+    if isinstance(left, Constant) and isinstance(right, Constant):
+        if left.real is right.real or left.cls is right.cls is str:
+            return left.real is right.real or left.real == right.real
     return truth(trace, binary(trace, "eq", left, right))
 
 
@@ -160,11 +167,12 @@ def get_item(trace: Trace, container: Value, key: Value) -> Value:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         return tensor_ops.record(trace, operator.getitem, [container, key], {})
-    if isinstance(container, Constant) and container.cls is type:
-        if objects.is_immutable(container.real):  # `list[int]`
-            return data.fold(trace, operator.getitem, [container, key], {})
-        subscript = attributes.get_attribute(trace, container, "__class_getitem__")
-        return calls.call(trace, subscript, [key])
+    if container.cls.__module__ == "typing" and isinstance(container, Constant):
+        return data.fold(trace, operator.getitem, [container, key], {})  # `Optional[int]`
+    if issubclass(container.cls, type):
+        if not objects.class_attribute(trace, container.cls, "__getitem__"):  # `list[int]`
+            subscript = attributes.get_attribute(trace, container, "__class_getitem__")
+            return calls.call(trace, subscript, [key])
     return calls.call_special(trace, container, "__getitem__", key)
 
 
@@ -177,7 +185,7 @@ def set_item(trace: Trace, container: Value, key: Value, value: Value) -> None:
 
 
 def contains(trace: Trace, container: Value, item: Value) -> bool:
-    answer = calls.try_special(trace, container, "__contains__", item)
-    if answer is None:
-        return any(equal(trace, each, item) for each in iteration.iterate(trace, container))
-    return truth(trace, answer)
+    is_sequence = reading.type_of(trace, container) in (list, tuple)  # Spare these the stand-in.
+    if not is_sequence and (answer := calls.try_special(trace, container, "__contains__", item)):
+        return truth(trace, answer)
+    return any(equal(trace, each, item) for each in iteration.iterate(trace, container))

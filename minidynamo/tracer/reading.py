@@ -100,6 +100,8 @@ def is_constant(real: Any) -> bool:
         return True
     if registry.knows(real) or id(real) in markers.allowed_in_graph:
         return True
+    if cls.__module__ == "typing":
+        return True
     if issubclass(cls, type | enum.Enum | numpy.number | numpy.bool | numpy.dtype):
         return True
     return torch_callables.is_op(real) or torch_callables.is_enum_member(real)

@@ -4,19 +4,34 @@
 plain Python to inline instead (Dynamo: `polyfills`). `PURE` callables just run, on constants.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, TypeVar
+
+from minidynamo.tracer.values import Value
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
 class Model:
-    function: Callable[..., Any]
-    signature: inspect.Signature
-    """Without the first parameter, which is the trace."""
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.annotations_for = functools.lru_cache(maxsize=64)(self._annotations_for)
+
+    def _annotations_for(self, count: int, keywords: tuple[str, ...]) -> list[Any] | None:
+        """The annotation that each argument of such a call meets. None if the call does not fit."""
+        signature = inspect.signature(self.function)
+        try:
+            bound = signature.bind(None, *range(count), **{name: name for name in keywords})
+        except TypeError:
+            return None
+        found = {}
+        for name, given in bound.arguments.items():
+            annotation = signature.parameters[name].annotation
+            for each in given if isinstance(given, tuple | dict) else (given,):
+                found[each] = Value if annotation == Value | None else annotation
+        return [found[each] for each in (*range(count), *keywords)]
 
 
 # By id, since not every callable can be hashed. `_targets` keeps the ids valid.
@@ -45,9 +60,7 @@ def model(*targets: Any) -> Callable[[Function], Function]:
     """
 
     def register(function: Function) -> Function:
-        signature = inspect.signature(function)
-        signature = signature.replace(parameters=list(signature.parameters.values())[1:])
-        _register(MODELS, targets, Model(function, signature))
+        _register(MODELS, targets, Model(function))
         return function
 
     return register

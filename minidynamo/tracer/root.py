@@ -6,12 +6,15 @@ whatever turns out to be unsupported, the caller can trace again and stop before
 """
 
 import types
+import weakref
 from typing import Any
 
-from minidynamo import _runtime
+import torch
+
+from minidynamo._runtime import MISSING
 from minidynamo.cpython.instructions import Program, ResumePoint
-from minidynamo.guards.sources import Apply, Argument, Function
-from minidynamo.tracer import calls, exceptions, models, stand_ins  # noqa: F401
+from minidynamo.guards.sources import Argument, Function, StackSlot, lookup
+from minidynamo.tracer import calls, exceptions, generators, models, stand_ins  # noqa: F401
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
@@ -36,10 +39,6 @@ class RootFrame(Frame):
     ) -> None:
         trace = Trace(options)
         trace.graph, trace.torch_state = GraphBuilder(trace), TorchState(trace)
-        self.handled_at_entry = Lazy(
-            _runtime.handled_exception(), Apply(_runtime.handled_exception)
-        )
-        trace.handled = [self.handled_at_entry]
         own = Object(types.FunctionType, Function(), function)
         super().__init__(trace, program, own, calls.closure_of(trace, own, program.code))
 
@@ -56,17 +55,25 @@ class RootFrame(Frame):
     def trace_segment(self) -> Value | None:
         """Returns the function's result, or None if it stopped before the current instruction."""
         try:
-            return self.run()
+            result = self.run()
         except Stopped:
-            return None
+            result = None
         except exceptions.Raised as raised:
             raise self.escaped(raised.exception) from None
-        except Unsupported as failure:
-            if failure.step is None:
-                failure.step = len(self.trace.step_starts) - 1
-            raise
         finally:
             self.trace.frames.append(self)  # What is guarded from now on is blamed on this line.
+        generators.close_abandoned(self.trace)
+        for mode, _, _ in self.trace.torch_state.inference_modes:
+            raise self.trace.outlives(mode)
+        return result
+
+    def where_to_stop(self, failure: Unsupported) -> int:
+        """The step at which the next attempt must stop. Each attempt stops sooner than the last."""
+        latest = len(self.trace.step_starts) - 1
+        if latest == self.stop:
+            latest -= 1
+        assert latest >= 0, f"nowhere to break: {failure.reason}"
+        return latest if failure.step is None else min(failure.step, latest)
 
     def escaped(self, exception: Object) -> Unsupported:
         """An exception leaves the frame: it must be raised for real, where it first was."""
@@ -82,14 +89,31 @@ class RootFrame(Frame):
         steps = self.trace.step_starts
         is_new_turn = bool(steps) and self.next <= self.current
         steps.append(next(serial_numbers))
+        self.trace.step_lines.append(self.program.instructions[self.next].line)
         if len(steps) - 1 == self.stop:
             self.current = self.next
             raise Stopped
         super().advance()
+        if dropped := self.about_to_drop():
+            self.trace.has_dropped |= not isinstance(dropped.real, torch.Tensor | int | float | str)
+            if self.trace.options.is_resumed and has_finaliser(dropped.real):
+                raise Unsupported(Break.SEQUEL, "an object with a finaliser may die here")
         if is_new_turn:
             if self.current in self.trace.options.long_loops:
                 raise super().loop_is_too_long(self.current)
             self.first_turns.setdefault(self.current, (len(steps) - 1, self.trace.graph.op_count))
+
+    def about_to_drop(self) -> Any:
+        """The value that the current instruction lets go of, if the frame was handed it."""
+        match self.instruction.name:
+            case "POP_TOP":
+                dropped: Value | None = self.stack[-1]
+            case "STORE_FAST" | "DELETE_FAST":
+                dropped = self.slots.get(self.instruction.argument)
+            case _:
+                return None
+        is_real = isinstance(dropped, Lazy | Object) and isinstance(dropped.source, Argument)
+        return dropped if is_real else None
 
     def loop_is_too_long(self, header: int) -> BaseException:
         """Compile one turn at a time instead, unless the loop has nothing to compile."""
@@ -103,11 +127,21 @@ class RootFrame(Frame):
         self.trace.options.long_loops.add(header)
         failure: Any = super().loop_is_too_long(header)
         failure.step = step
+        failure.stack = (self.location._replace(line=self.program.instructions[header].line),)
         return failure
+
+
+def has_finaliser(real: Any) -> bool:
+    """Whether its death runs code, as a suspended generator's does."""
+    if issubclass(type(real), type):
+        return False
+    references = (each for each in weakref.getweakrefs(real) if issubclass(type(each), weakref.ref))
+    return lookup(type(real), "__del__") is not MISSING or any(x.__callback__ for x in references)
 
 
 def argument_sources(program: Program, point: ResumePoint) -> list[Argument]:
     """The sources of the values that a segment is handed: its locals, then its stack."""
     cells = program.code.co_cellvars if point.index else ()
-    names = [*point.locals, *(f"stack{slot}" for slot, null in enumerate(point.nulls) if not null)]
-    return [Argument(index, name, name in cells) for index, name in enumerate(names)]
+    named = [Argument(index, name, name in cells) for index, name in enumerate(point.locals)]
+    slots = [slot for slot, is_null in enumerate(point.nulls) if not is_null]
+    return named + [StackSlot(at, f"stack{slot}") for at, slot in enumerate(slots, len(named))]

@@ -38,7 +38,8 @@ def keys_of(trace: Trace, group: Set) -> Any:
 def contains(trace: Trace, group: Set, value: Value) -> bool:
     key = mappings.key_of(trace, value)
     if group.keys is not None or not mappings.is_plain_key(key):
-        return key in keys_of(trace, group)
+        mappings.check_addresses(key, keys_of(trace, group))
+        return key in group.keys
     assert group.source
     test = base_of(group.cls).__contains__
     answer: bool = test(group.real, key)
@@ -66,5 +67,6 @@ def edit(trace: Trace, group: Set) -> Any:
 def add(trace: Trace, group: Set, value: Value) -> None:
     key, keys = mappings.key_of(trace, value), edit(trace, group)
     if key not in keys:
+        mappings.check_addresses(key, keys)
         keys.add(key)
         group.members[key] = value

@@ -5,14 +5,17 @@ from __future__ import annotations
 import bisect
 from collections import defaultdict
 from dataclasses import dataclass, field
+from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from minidynamo._runtime import handled_exception
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
+from minidynamo.guards.sources import Apply
 from minidynamo.libraries import MINIDYNAMO
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.values import Dict, List, Object, Set, Tensor, Value
+from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Value
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -36,8 +39,6 @@ class Options:
 class Trace:
     graph: GraphBuilder
     torch_state: TorchState
-    handled: list[Value]
-    """The exception being handled by the root frame, and by each generator that is running."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -45,6 +46,11 @@ class Trace:
         self.instruction_count = 0
         self.step_starts: list[int] = []
         """For each instruction of the root frame so far, the next serial number at its start."""
+        self.step_lines: list[int] = []
+
+        self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))
+        self.handled: list[Value] = [self.handled_at_entry]
+        """The exception being handled by the root frame, and by each generator that is running."""
 
         self.guards: list[Guard] = []
         self.obstacles: list[Guard] = []
@@ -58,6 +64,8 @@ class Trace:
         self.written: dict[Object, None] = {}
         """The real objects with pending side effects."""
         self.written_class_attributes: set[str] = set()
+        self.has_dropped = False
+        """Whether the root frame has let go of something that it was handed."""
         self.read_only_before = 0
         """Objects with a lower serial number may not be written, during a speculation."""
         self.generators: list[Generator] = []
@@ -89,6 +97,14 @@ class Trace:
 
     def step_that_made(self, value: Object) -> int:
         return max(bisect.bisect(self.step_starts, value.serial) - 1, 0)
+
+    def outlives(self, value: Object) -> Unsupported:
+        """The break for a value that exists only in the tracer, and is needed after the trace."""
+        what = "an exception" if value.cls is TracebackType else f"a {value.cls.__name__}"
+        step = self.step_that_made(value)
+        failure = Unsupported(Break.OUTLIVES, f"{what} is still in use when the graph ends", step)
+        failure.stack = (self.frames[0].location._replace(line=self.step_lines[step]),)
+        return failure
 
     def guard_aliasing(self) -> None:
         """Two objects were traced as two. Where that mattered, they must be two in every call.

@@ -6,6 +6,7 @@ the real class, through Python's own protocols. A function, a cell, an exception
 """
 
 import itertools
+from collections import deque
 from collections.abc import Hashable, Iterable
 from collections.abc import Iterator as HostIterator
 from dataclasses import dataclass
@@ -130,6 +131,15 @@ class Set(Object):
         self.is_rewritten = False
 
 
+class Deque(Object):
+    """A deque that traced code made. One from outside is a plain `Object`, and breaks the graph."""
+
+    def __init__(self, cls: type) -> None:
+        super().__init__(cls)
+        self.items: deque[Value] = deque()
+        self.base = deque
+
+
 class Iterator(Object):
     """An iterator that traced code made. It cannot outlive the trace."""
 
@@ -169,7 +179,7 @@ def reachable(start: Value) -> HostIterator[Value]:
         yield value
         if isinstance(value, Object) and value.source is None:
             parts = [*value.fields.values(), value.attributes]
-            if isinstance(value, Sequence):
+            if isinstance(value, Sequence | Deque):
                 parts += value.items or ()
             elif isinstance(value, Dict):
                 parts += itertools.chain.from_iterable(value.entries.values())

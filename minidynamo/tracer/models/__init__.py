@@ -8,6 +8,7 @@ from minidynamo.tracer.models import (  # noqa: F401
     builtins,
     checkpoint,
     classes,
+    deques,
     descriptors,
     dicts,
     library,

@@ -286,6 +286,7 @@ def join(trace: Trace, separator: str, parts: Value, /) -> Any:
     return data.run(trace, separator.join, texts)
 
 
+pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
 pure(ascii, bin, chr, hash, hex, oct, ord, bytes, sys.intern)
 pure(*methods(type, "__repr__ __or__ __ror__ __subclasscheck__ mro"))
 
@@ -337,16 +338,7 @@ def throw(trace: Trace, iterator: Iterator, thrown: Value, *legacy: Value) -> Va
 
 @model(types.GeneratorType.close)
 def close(trace: Trace, iterator: Iterator, /) -> None:
-    generator = traced_generator(iterator)
-    if generator.has_cleanup or (generator.has_started and generator.is_delegating):
-        try:
-            throw(trace, generator, Constant(GeneratorExit))
-        except exceptions.Raised as raised:
-            if not raised.matches(GeneratorExit):
-                raise unsupported("a generator that does not let GeneratorExit pass") from None
-        else:
-            raise unsupported("a generator that ignores GeneratorExit")
-    generator.is_finished = True
+    traced_generator(iterator).close()
 
 
 @model(*methods((str, bytes, range), "__iter__"))

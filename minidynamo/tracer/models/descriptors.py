@@ -28,6 +28,7 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
     Constant,
+    Deque,
     Lazy,
     Number,
     Object,
@@ -53,6 +54,7 @@ READABLE = (
     *(types.CellType, BaseException, property, functools.partial),
 )
 FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
+PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
@@ -142,6 +144,14 @@ def get_static(trace: Trace, wrapper: Object, instance: Value, cls: Value = NONE
     return objects.field(trace, wrapper, "__func__")
 
 
+@model(*methods(PYBIND_METHOD, "__get__"))
+def get_pybind_method(trace: Trace, wrapper: Object, instance: Value, cls: Value = NONE, /) -> Any:
+    function = objects.field(trace, wrapper, "__func__")
+    if reading.is_none(trace, instance):
+        return function
+    return new_object(types.MethodType, __func__=function, __self__=instance)
+
+
 @model(*methods(classmethod, "__get__"))
 def get_class_method(trace: Trace, wrapper: Object, instance: Value, cls: Value, /) -> Value:
     function = objects.field(trace, wrapper, "__func__") or NONE
@@ -197,6 +207,8 @@ def get_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE
         return own
     if isinstance(owner, Constant | Number):
         return data.run(trace, descriptor.__get__, data.to_python(trace, owner))
+    if isinstance(owner, Deque):
+        return owner.items.maxlen
     if descriptor.__objclass__ is torch._C.TensorBase:
         return tensors.get_property(trace, owner, name)
     is_stored = isinstance(descriptor, types.MemberDescriptorType)

@@ -4,12 +4,10 @@ import collections
 import gc
 import types
 from collections.abc import Callable
-from collections.abc import Iterator as HostIterator
 from typing import Any
 
 from minidynamo.guards.sources import Proxied
-from minidynamo.tracer import calls, exceptions, mappings, reading
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer import calls, exceptions, iteration, mappings, reading
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.stand_ins import primitives
 from minidynamo.tracer.trace import Trace
@@ -91,20 +89,14 @@ def new_proxy(trace: Trace, mapping: Dict, /) -> Value:
     return new_object(types.MappingProxyType, **{".mapping": mapping})
 
 
-def walk(entries: dict[Any, tuple[Value, Value]], keys: Any, part: str) -> HostIterator[Value]:
-    try:
-        for key in keys:
-            yield new_tuple(entries[key]) if part == "items" else entries[key][part == "values"]
-    except RuntimeError:  # The tracer's own dict notices a change just as the real one would.
-        raise Unsupported(Break.RAISES, "a dict changes while it is iterated") from None
-
-
 def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
     @model(*methods(type(example), f"__{direction.__name__}__"))
     def iterate(trace: Trace, owner: Object, /) -> Value:
         mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
         entries = mappings.entries_of(trace, reading.read(trace, mapping))
-        return Iterator(type(direction(example)), walk(entries, direction(entries), part))
+        pairs = direction(entries.values())
+        items = (new_tuple(pair) if part == "items" else pair[part == "values"] for pair in pairs)
+        return Iterator(type(direction(example)), iteration.unchanging(items))
 
 
 def register_view(cls: type, part: str) -> None:

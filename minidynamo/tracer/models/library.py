@@ -4,7 +4,9 @@ import contextvars
 import functools
 import gc
 import os
+import sys
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -55,6 +57,11 @@ def fold(trace: Trace, function: Constant, /, *args: Value, **kwargs: Value) -> 
     return data.fold(trace, function.real, list(args), kwargs)
 
 
+@model(sys.getrecursionlimit)
+def get_recursion_limit(trace: Trace, /) -> Value:
+    return Lazy(sys.getrecursionlimit(), Apply(sys.getrecursionlimit))
+
+
 def source_of(trace: Trace, value: Value) -> tuple[Any, Source]:
     value = reading.read(trace, value)
     if isinstance(value, Object) and value.source:
@@ -77,6 +84,14 @@ def get_context_variable(trace: Trace, variable: Object, default: Value | None =
         return Lazy(variable.real.get(), Apply(contextvars.ContextVar.get, variable.source))
     except LookupError:
         raise Unsupported(Break.RAISES, "a context variable has no value") from None
+
+
+@model(weakref.ref.__call__)
+def dereference(trace: Trace, reference: Object, /) -> Value:
+    if trace.written or trace.has_dropped:
+        raise unsupported("a weak reference, whose target this graph may have let die,")
+    assert reference.source
+    return Lazy(weakref.ref.__call__(reference.real), Apply(weakref.ref.__call__, reference.source))
 
 
 def cached_result(wrapper: Any, *args: Any) -> Any:

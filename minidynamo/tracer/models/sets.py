@@ -22,15 +22,8 @@ model(set.add)(sets.add)
 @model(*methods(SETS, "__iter__"))
 def iterate(trace: Trace, group: Set, /) -> Value:
     items = sets.items_of(trace, group)
-
-    def walk() -> Any:
-        for item in [*items, None]:
-            if len(group.keys) != len(items):
-                raise Unsupported(Break.RAISES, "a set changes while it is iterated")
-            if item:
-                yield item
-
-    return Iterator(type(iter(set())), walk())
+    in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
+    return Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
 
 
 @model(set.discard)

@@ -108,6 +108,18 @@ def call_partial(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self.func(*self.args, *args, **{**self.keywords, **kwargs})
 
 
+@stand_in(functools.cached_property.__get__)
+def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
+    """The real one takes a lock in 3.11, and no longer does in later versions."""
+    if instance is None:
+        return self
+    if self.attrname is None or not hasattr(instance, "__dict__"):
+        give_up("a cached_property that has nowhere to keep its value")
+    if self.attrname not in instance.__dict__:
+        instance.__dict__[self.attrname] = self.func(instance)
+    return instance.__dict__[self.attrname]
+
+
 @stand_in(operator.itemgetter)
 def itemgetter(key: Any, /, *more: Any) -> Any:
     return lambda owner: tuple(owner[each] for each in (key, *more)) if more else owner[key]

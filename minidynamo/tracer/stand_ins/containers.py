@@ -1,6 +1,6 @@
 """The methods of containers that compare, print or copy their items, and so may run any code."""
 
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
 from operator import ge, gt, le, lt
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -227,6 +227,12 @@ def missing(self: Any, key: Any, /) -> Any:
         raise KeyError(key)
     self[key] = value = self.default_factory()
     return value
+
+
+@stand_in(_count_elements)
+def count_elements(counts: Any, iterable: Any, /) -> None:
+    for item in iterable:
+        counts[item] = counts.get(item, 0) + 1
 
 
 @stand_in(SimpleNamespace.__init__)

@@ -168,6 +168,44 @@ def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
         yield tuple([fillvalue if item is Absent else item for item in row])
 
 
+@stand_in(itertools.groupby)
+def groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
+    keyed = ((item if key is None else key(item), item) for item in iterable)
+    ahead: list[Any] = []  # The one item that has been read and not yet given out.
+    groups = 0
+
+    def has_more() -> bool:
+        if not ahead:
+            ahead.extend(islice(keyed, 1))
+        return bool(ahead)
+
+    def group(label: Any, number: int) -> Iterator[Any]:
+        while number == groups and has_more() and ahead[0][0] == label:
+            yield ahead.pop()[1]
+
+    while has_more():
+        label = ahead[0][0]
+        yield label, group(label, groups)
+        groups += 1
+        while has_more() and ahead[0][0] == label:
+            ahead.pop()
+
+
+@stand_in(itertools.tee)
+def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
+    iterator, seen = iter(iterable), []
+
+    def branch() -> Iterator[Any]:
+        for position in count():
+            if position == len(seen):
+                seen.extend(islice(iterator, 1))
+            if position == len(seen):
+                return
+            yield seen[position]
+
+    return tuple([branch() for _ in range(n)])
+
+
 @stand_in(itertools.product)
 def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
     rows: list[tuple[Any, ...]] = [()]
