@@ -53,19 +53,34 @@ class Wrapper:
         """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
         self._allocated: set[Buffer] = set()
-        self._loaded: set[Buffer | None] = {b for each in signatures for b in each.buffers("load")}
-        """The buffers whose strides we rely on."""
-        self._loaded |= set(plan.homes.values())
-        self._loaded |= {
-            plan.schedule.buffer_of(node) for node in module.graph.nodes if _is_restrided(node)
-        }
+        self._strict = self._buffers_whose_strides_matter()
         inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         self.write.listing("def call(", inputs, "):")
         with self.write.indented():
             self._bind_symbols()
+            self._check_saved_tensors()
             for node in module.graph.find_nodes(op="get_attr"):
                 self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
             self._print_steps(kept={*inputs, *self.constants})
+
+    def _buffers_whose_strides_matter(self) -> set[Buffer | None]:
+        graph, buffer_of = self.module.graph, self.plan.schedule.buffer_of
+        return {
+            *(buffer for kernel in self.signatures for buffer in kernel.buffers("load")),
+            *self.plan.homes.values(),
+            *(buffer_of(node) for node in graph.nodes if _is_restrided(node)),
+            *map(buffer_of, graph.output_node().all_input_nodes),
+        }
+
+    def _check_saved_tensors(self) -> None:
+        """No guard covers the inputs of a backward graph, and a hook may have repacked them."""
+        graph = self.module.graph
+        if any(node.meta.get("backward") for node in graph.nodes):
+            for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
+                if buffer is not None and buffer in self._strict and buffer.shape:
+                    self.write(
+                        f"{buffer.name} = with_strides({buffer.name}, {tuple_of(buffer.strides)})"
+                    )
 
     def _bind_symbols(self) -> None:
         bound = set()
@@ -141,7 +156,7 @@ class Wrapper:
             return
         (buffer,) = self.plan.results_of(call) or [None]
         source = self._spell_op(node, buffer)
-        if buffer is not None and buffer in self._loaded and not self._chooses_memory(node, buffer):
+        if buffer is not None and buffer in self._strict and not self._chooses_memory(node, buffer):
             source = f"with_strides({source}, {tuple_of(buffer.strides)})"
         self.write(f"{self.names.of(node)} = {source}" if node.users else source)
 

@@ -5,7 +5,13 @@ from typing import Any
 
 import torch
 from minidynamo.codegen.decompositions.arithmetic import clamp, clamp_between, scaled
-from minidynamo.codegen.decompositions.rules import aten, decomposes, elementwise, promote, widen
+from minidynamo.codegen.decompositions.rules import (
+    aten,
+    decomposes,
+    elementwise,
+    promote,
+    widen_float,
+)
 from minidynamo.codegen.values import Value, apply, where
 
 
@@ -149,4 +155,4 @@ def log_sigmoid(x: Value) -> Value:
 
 @decomposes(aten.native_dropout_backward.default)
 def dropout_backward(out: torch.Tensor, grad: Value, mask: Value, scale: Any) -> Value:
-    return widen(grad) * promote(mask, grad.dtype) * scale
+    return widen_float(grad) * promote(mask, grad.dtype) * scale

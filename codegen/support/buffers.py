@@ -30,8 +30,9 @@ def allocate(
 
 
 def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-    """A result of ATen as kernels expect to find it. They read raw memory, so we make sure."""
-    if tensor.stride() == strides and not tensor.is_neg():
+    """A tensor with the strides that were predicted. Kernels read raw memory, so we make sure."""
+    # ATen may leave out a result that only its own backward op would read.
+    if tensor is None or (tensor.stride() == strides and not tensor.is_neg()):
         return tensor
     sizes = zip(tensor.shape, tensor.stride(), strides, strict=True)
     if all(size < 2 or actual == wanted for size, actual, wanted in sizes) and not tensor.is_neg():
