@@ -81,8 +81,8 @@ def label(
         if isinstance(row, str):
             lines.append(f'{wide} align="{align}">{row}</td>')
         else:
-            left = f'<td align="left" width="{width // 2}">{row[0]}</td>'
-            lines.append(f'{left}<td align="right" width="{width // 2}">{row[1]}</td>')
+            left = f'<td align="left" width="{max(width - 130, 0)}">{row[0]}</td>'
+            lines.append(f'{left}<td align="right" width="{min(width, 130)}">{row[1]}</td>')
     body = "".join(f"<tr>{line}</tr>" for line in lines)
     return f'<<table border="0" cellspacing="0" cellpadding="2">{body}</table>>'
 
@@ -99,6 +99,7 @@ class Diagram(graphviz.Digraph):
     def blank(cls, name: str, direction: str) -> "Diagram":
         font = {"fontname": PROSE, "fontsize": "11", "fontcolor": INK}
         layout = {"rankdir": direction, "nodesep": "0.2", "ranksep": "0.25", "pad": "0.15"}
+        layout["nslimit"] = "4"  # Stop straightening arrows early: GPT-2 takes ten times as long.
         box = {"shape": "box", "margin": "0.07,0.02", "width": "0", "height": "0", "color": INK}
         edge = {"color": FAINT, "arrowsize": "0.7"}
         return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)

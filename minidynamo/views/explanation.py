@@ -1,6 +1,6 @@
 """`explain`: compile a call afresh, and tell what happened (Dynamo: `torch._dynamo.explain`)."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
@@ -41,14 +41,6 @@ def lowered(*levels: str) -> Stage:
     )
 
 
-def primitives(frame: FrameCompiled, record: Sequence[Event]) -> Iterator[str]:
-    for event in record:
-        if isinstance(event, GraphLowered):
-            graph = event  # Its kernels follow it.
-        elif isinstance(event, KernelGenerated):
-            yield text.primitives(event, graph)
-
-
 STAGES: dict[str, Stage] = {
     "graph": lambda _, record: (
         listing(event.name, event.graph_module) for event in of_kind(record, GraphCaptured)
@@ -60,7 +52,7 @@ STAGES: dict[str, Stage] = {
     "forward": lowered("forward"),
     "backward": lowered("backward"),
     "saved": lambda _, record: text.describe_all(record, GraphPartitioned),
-    "primitives": primitives,
+    "primitives": lambda _, record: text.primitives(record),
     "kernels": lambda _, record: (each.source for each in of_kind(record, WrapperGenerated)),
 }
 DIAGRAMS = {"graph": draw_graphs, "guards": draw_guards}

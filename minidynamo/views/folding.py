@@ -5,6 +5,7 @@ are still the same and that nobody has added a hook. These are folded into a cou
 """
 
 import enum
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -28,7 +29,7 @@ TENSOR = re.compile(
 STATIC = re.compile(r".*\.shape == \((?P<sizes>.*?),?\) and .*\.stride\(\) == (?P<strides>.*)")
 DISTINCT = re.compile(r"len\(\{id\(each\) for each in \(.*\)\}\) == (?P<count>\d+)")
 VALUE = re.compile(r" (==|!=|[<>]=?) | is (True|False)$")
-METHOD = re.compile(r" not in vars\(|\.__(code|defaults|kwdefaults)__| is (function|MISSING)$")
+METHOD = re.compile(r" in vars\(|\.__(code|defaults|kwdefaults)__| is (function|MISSING)$")
 NAMESPACE = re.compile(r"^G$|^lookup\(|\.__(globals|builtins)__$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "
@@ -36,12 +37,13 @@ HOLDER = re.compile(
 )
 
 # From the way in which a guard reaches a value, to the way in which the user's line does.
-SHORTHANDS = (
-    (re.compile(r"\._modules\['(\d+)'\]"), r"[\1]"),
-    (re.compile(r"\._(?:modules|parameters|buffers)\['(\w+)'\]"), r".\1"),
-    (re.compile(r"\blookup\((\w+), '(\w+)'\)"), r"\1.\2"),
-    (re.compile(r"\b(?:G|\w[\w.\[\]']*\.__globals__)\['(\w+)'\]"), r"\1"),
-)
+SHORTHANDS = {
+    r"\._modules\['(\d+)'\]": r"[\1]",
+    r"\._(?:modules|parameters|buffers)\['(\w+)'\]": r".\1",
+    r"\blookup\((\w+), '(\w+)'\)": r"\1.\2",
+    r"\b(?:G|\w[\w.\[\]']*\.__globals__)\['(\w+)'\]": r"\1",
+}
+STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
 @dataclass(frozen=True)
@@ -55,8 +57,11 @@ class Shown:
 def shorten(expression: str) -> str:
     """`self._modules['mlp']._parameters['bias']` is what a user knows as `self.mlp.bias`."""
 
-    for pattern, replacement in SHORTHANDS:
-        expression = pattern.sub(replacement, expression)
+    def replace(template: str, found: re.Match[str]) -> str:
+        return found["string"] or found.expand(template)  # The user's strings stay as they are.
+
+    for pattern, template in SHORTHANDS.items():
+        expression = re.sub(f"{pattern}|{STRING}", functools.partial(replace, template), expression)
     return expression
 
 

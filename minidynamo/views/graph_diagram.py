@@ -1,6 +1,7 @@
 """Draw the captured graphs, each op under the user's line, and the breaks that join them."""
 
 import itertools
+import re
 from collections.abc import Sequence
 
 from graphviz import Digraph
@@ -11,12 +12,20 @@ from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured
 from minidynamo.views import drawing
 from minidynamo.views.drawing import Diagram, Row, bold, code, label, note, wrapped
 from minidynamo.views.entries import compiled_entries, of_kind, title
-from minidynamo.views.listings import expression, operation, quote_innermost, stack_of, type_of
+from minidynamo.views.listings import (
+    operation,
+    quote,
+    quote_innermost,
+    stack_of,
+    statement,
+    type_of,
+)
 
 MOST_OPS_DRAWN_SINGLY = 14
 """A larger graph is drawn with one box for each line of source."""
 LINE_WIDTH = 104
 
+HAND_OFF = {"penwidth": "2", "minlen": "2"}
 MEANINGS = {
     drawing.GIVEN: "input",
     drawing.COMPUTED: "ops",
@@ -50,9 +59,15 @@ def draw_graphs(record: Sequence[Event]) -> Diagram:
                     first[0], label([note("no tensor ops")]), **drawing.RETURNED.attributes
                 )
             tops.setdefault(frame.name, {})[f"cluster_{name}"] = first
+    # Entries that stop at the same instruction share its box. Only the first tells the reason.
+    steps: dict[tuple[str, ...], str] = {}
     for number, (frame, events) in enumerate(entries):
+        if frame.resumes and frame.resumes not in steps:
+            step = steps[frame.resumes] = f"break{len(steps)}"
+            draw_break(diagram, step, frame, of_kind(events, GraphBreak), tops)
         if frame.resumes:
-            draw_break(diagram, f"entry{number}", frame, of_kind(events, GraphBreak), tops)
+            tail = {"ltail": f"cluster_entry{number}"}
+            diagram.edge(f"entry{number}.output", steps[frame.resumes], **tail, **HAND_OFF)
     if not entries:
         diagram.node("nothing", "nothing was compiled", **drawing.OMITTED.attributes)
     diagram.add_legend(MEANINGS)
@@ -61,7 +76,7 @@ def draw_graphs(record: Sequence[Event]) -> Diagram:
 
 def draw_break(
     diagram: Diagram,
-    entry: str,
+    step: str,
     frame: FrameCompiled,
     breaks: list[GraphBreak],
     tops: dict[str, dict[str, list[str]]],
@@ -69,19 +84,17 @@ def draw_break(
     """The instruction that runs natively, with an arrow to each place where it may resume."""
     rows = [bold("graph break")]
     for each in breaks:
-        rows += map(drawing.literal, wrapped(each.reason, 48))
-        rows += map(code, wrapped(each.stack[0].source, 48))
-    step = f"{entry}.break"
+        rows += map(drawing.literal, wrapped(each.reason, 56))
+    for line in re.findall(r"\bstep_at_line_(\d+)", frame.rewritten_source)[-1:]:
+        rows += map(source, wrapped(quote(frame.location._replace(line=int(line))), 56))
     diagram.node(step, label(rows), **drawing.STOPPED.attributes)
-    diagram.edge(f"{entry}.output", step, ltail=f"cluster_{entry}", penwidth="2", minlen="2")
     for resume in frame.resumes:
         if resume not in tops:
             rows = [drawing.literal(resume), note("not reached, or left uncompiled")]
             diagram.node(resume, label(rows), **drawing.OMITTED.attributes)
             diagram.edge(step, resume, style="dashed")
         for cluster, (first, *others) in tops.get(resume, {}).items():
-            leaves = cluster != f"cluster_{entry}"  # A loop resumes where it started.
-            diagram.edge(step, first, lhead=cluster if leaves else None, penwidth="2", minlen="2")
+            diagram.edge(step, first, lhead=cluster, **HAND_OFF)
             for other in others:
                 diagram.edge(step, other, style="invis", minlen="2")
 
@@ -95,7 +108,8 @@ class Picture:
         self.boxes = {node: f"{prefix}.{node.name}" for node in graph.nodes}
         """The box in which each node is drawn."""
         self.boxes[graph.output_node()] = f"{prefix}.output"
-        self.width = drawing.width_of(row for op in self.ops for row in source_rows(op, LINE_WIDTH))
+        rows = (row for op in self.ops for row in source_rows(op, LINE_WIDTH))
+        self.width = max(drawing.width_of(rows), 540)
 
     def draw(self) -> list[str]:
         """Returns the boxes that no arrow leads to."""
@@ -121,13 +135,16 @@ class Picture:
             if tail != head:  # A heavy arrow is kept straight.
                 self.cluster.edge(tail, head, weight="9" if (tail, head) in neighbours else "1")
         heads = {head for tail, head in arrows if tail != head}
+        if self.ops and self.boxes[output] not in heads:  # It only writes. Its end still goes last.
+            self.cluster.edge(self.boxes[self.ops[-1]], self.boxes[output], style="invis")
+            heads.add(self.boxes[output])
         return [box for box in dict.fromkeys(self.boxes.values()) if box not in heads]
 
     def draw_ops(self, ops: list[Node]) -> None:
         """A box for each op of one line. The first quotes the line."""
         for op in ops:
             heading = source_rows(op, 48) if op is ops[0] else []
-            rows = [*map(code, wrapped(f"{op.name} = {expression(op)}", 44))]
+            rows = [*map(code, wrapped(statement(op, op.name), 44))]
             lines = [] if heading else [f"line {at.line}" for at in stack_of(op.stack_trace)[-1:]]
             rows += map(note, wrapped(", ".join(filter(None, [type_of(op), *lines])), 48))
             self.add_box(op, label(rows, heading=map(source, heading)))
@@ -139,10 +156,10 @@ class Picture:
             for node in dict.fromkeys(each for op in ops for each in op.all_input_nodes)
             if is_weight(node) and all(user in ops for user in node.users)
         ]
-        first, *others = wrapped(", ".join(map(operation, ops)), 72)
+        first, *others = wrapped(", ".join(map(operation, ops)), 60)
         rows: list[Row] = [(code(first), note(type_of(ops[-1])[:40])), *map(code, others)]
         if weights:
-            rows += map(note, wrapped(f"reads {', '.join(each.name for each in weights)}", 100))
+            rows += map(note, wrapped(f"reads {', '.join(each.name for each in weights)}", 96))
         self.boxes |= dict.fromkeys([*ops, *weights], self.boxes[ops[0]])
         heading = map(source, source_rows(ops[0], LINE_WIDTH))
         self.add_box(ops[0], label(rows, "left", heading, self.width))

@@ -20,7 +20,7 @@ MEANINGS = {
 
 def draw_guards(record: Sequence[Event]) -> Diagram:
     diagram = Diagram.blank("guards", "LR")
-    diagram.attr(nodesep="0.1", ranksep="0.5", ordering="out", splines="false")
+    diagram.attr(nodesep="0.1", ranksep="0.8", ordering="out", splines="false")
     diagram.edge_attr.update(tailport="e", headport="w")
     trees = [Tree(frame, f"entry{n}") for n, (frame, _) in enumerate(compiled_entries(record))]
 

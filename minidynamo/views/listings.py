@@ -5,6 +5,7 @@ FX's own printer imports sympy, which takes longer than compiling most functions
 
 import operator
 import re
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -15,6 +16,11 @@ from minidynamo.guards.sources import INFIX, spell
 from minidynamo.views.entries import is_ours, place
 
 FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
+SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items()} | {
+    operator.matmul: "{} @ {}",
+    operator.neg: "-{}",
+    operator.invert: "~{}",
+}
 
 
 def stack_of(stack_trace: str | None) -> tuple[Location, ...]:
@@ -41,7 +47,7 @@ def type_of(node: Node) -> str:
                 sizes = ", ".join(map(str, value.shape))
                 return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
             case tuple() | list():
-                return f"({', '.join(map(describe, value))})"
+                return f"({', '.join(map(describe, value))}{',' * (len(value) == 1)})"
         return "None" if value is None else type(value).__name__
 
     value = node.meta.get("val", node.meta.get("example_value"))
@@ -53,7 +59,7 @@ def operation(node: Node) -> str:
     target = node.target
     if isinstance(target, str):
         return target
-    known = torch.overrides.resolve_name(target) if type(target).__hash__ else None
+    known = torch.overrides.resolve_name(target) if isinstance(target, Hashable) else None
     name = known or getattr(target, "__name__", type(target).__name__)
     return name.replace("torch.nn.functional.", "F.")
 
@@ -88,20 +94,27 @@ def expression(node: Node) -> str:
     keywords = (f"{name}={argument(value)}" for name, value in node.kwargs.items())
     arguments = [*map(argument, node.args), *keywords]
     if node.op == "get_attr":
-        return f"self.{node.target}"
+        return str(node.target)
     if node.op == "call_method":
         return f"{arguments[0]}.{node.target}({', '.join(arguments[1:])})"
     if node.target is operator.getitem:
         return f"{arguments[0]}[{index(node.args[1])}]"
-    if symbol := next((INFIX[each] for each in INFIX if each is node.target), None):
-        left, right = arguments
-        left = f"({left})" if symbol == "**" and left.startswith("-") else left
-        return f"{left} {symbol} {right}"
+    if node.target is operator.setitem:
+        return f"{arguments[0]}[{index(node.args[1])}] = {arguments[2]}"
+    if node.target is operator.pow and arguments[0].startswith("-"):
+        arguments[0] = f"({arguments[0]})"
+    if spelling := next((SPELLINGS[each] for each in SPELLINGS if each is node.target), None):
+        return spelling.format(*arguments)
     return f"{operation(node)}({', '.join(arguments)})"
 
 
 def declaration(node: Node) -> str:
     return f"{node.name}: {type_of(node)}" if type_of(node) else node.name
+
+
+def statement(node: Node, target: str) -> str:
+    """The node's work, assigned to `target` if there is a result."""
+    return f"{target} = {expression(node)}" if node.users or type_of(node) else expression(node)
 
 
 def listing(name: str, module: GraphModule) -> str:
@@ -114,14 +127,14 @@ def listing(name: str, module: GraphModule) -> str:
     for node in module.graph.nodes:
         if node.op == "output":
             lines.append(f"    return {argument(node.args[0])}")
-        elif node.op != "placeholder":
+        elif node.op not in ("placeholder", "get_attr"):  # A subgraph goes by its own name.
             before, comment = comment, quote_innermost(node.stack_trace)
             if comment and node.meta.get("backward"):
                 comment = f"backward of {comment}"
             if comment and comment != before:
                 lines.append(f"    # {comment}")
             remark = "  # adds up two gradients" if node.meta.get("accumulates") else ""
-            lines.append(f"    {declaration(node)} = {expression(node)}{remark}")
+            lines.append(f"    {statement(node, declaration(node))}{remark}")
     children = module.named_children()
     subgraphs = [listing(key, each) for key, each in children if isinstance(each, GraphModule)]
     return "\n\n".join([*subgraphs, "\n".join(lines)])

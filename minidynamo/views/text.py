@@ -19,7 +19,7 @@ from minidynamo.events.tracing import (
     format_stack,
 )
 from minidynamo.views import folding
-from minidynamo.views.entries import Entry, counted, of_kind, place, title
+from minidynamo.views.entries import Entry, counted, title
 from minidynamo.views.listings import listing, quote, quote_innermost
 
 MOST_GUARDS_SHOWN = 40
@@ -67,11 +67,16 @@ def by_reason(refusals: Iterable[Refusal], prefix: str = "") -> Iterator[str]:
     return (fill(f"{prefix}{', '.join(names)}: {reason}") for reason, names in nodes.items())
 
 
-def primitives(kernel: KernelGenerated, graph: GraphLowered) -> str:
-    """The loops that a kernel's ops were decomposed into, under the lines that they came from."""
-    nodes = (node for node in graph.graph_module.graph.nodes if node.name in kernel.nodes)
-    quotes = filter(None, dict.fromkeys(quote_innermost(node.stack_trace) for node in nodes))
-    return section(f"{kernel.name}:", [*(f"# {each}" for each in quotes), kernel.loops])
+def primitives(events: Sequence[Event]) -> Iterator[str]:
+    """The loops that each kernel's ops were decomposed into, under the lines they came from."""
+    origins: dict[str, str] = {}
+    for event in events:
+        if isinstance(event, GraphLowered):  # Its kernels follow it.
+            nodes = event.graph_module.graph.nodes
+            origins = {node.name: quote_innermost(node.stack_trace) for node in nodes}
+        elif isinstance(event, KernelGenerated):
+            quotes = filter(None, dict.fromkeys(map(origins.get, event.nodes)))
+            yield section(f"{event.name}:", [*(f"# {each}" for each in quotes), event.loops])
 
 
 def describe(event: Event) -> str:
