@@ -11,7 +11,7 @@ BASE := $(VENV)/base.done
 TOOLS := $(VENV)/tools.done
 BUILT := $(VENV)/built.done
 
-.PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench clean
+.PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
 help:
@@ -21,6 +21,7 @@ help:
 	@echo "make test-slow  run the tests that are marked slow"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
 	@echo "make bench      run the benchmarks against eager and torch.compile"
+	@echo "make pictures   redraw docs/images/graph.png"
 	@echo "make clean      remove what was built, but not .venv"
 
 setup: $(BUILT) $(TOOLS)
@@ -56,6 +57,9 @@ lint-c: $(BASE)
 # A benchmark is a script in benchmarks/. The other files there are what the scripts share.
 bench: $(BUILT)
 	set -e; for script in $$(grep -l __main__ benchmarks/*.py); do $(BIN)/python $$script; done
+
+pictures: $(BUILT)
+	$(BIN)/python docs/images/example.py
 
 clean:
 	rm -rf build dist out wheelhouse *.egg-info minidynamo/_runtime.*.so $(BUILT)

@@ -1,0 +1,268 @@
+# %% [markdown]
+# # 1. A tour
+#
+# **How can one line, `compile(f)`, make a PyTorch function faster without changing what it does?**
+#
+# This chapter follows one function through every stage. It assumes that you know Python and have
+# used PyTorch, and takes about twenty minutes. Run it with `python tutorials/01_tour.py`, cell by
+# cell in an editor, or as a notebook with jupytext. At each **Predict**, decide before you run.
+
+# %%
+import inspect
+import timeit
+
+import torch
+
+import minidynamo
+
+torch.manual_seed(0)
+torch.set_num_threads(1)  # So that the timings compare memory traffic, and nothing else.
+
+
+def gelu(x):
+    inner = 0.79788456 * (x + 0.044715 * x * x * x)
+    return 0.5 * x * (1 + torch.tanh(inner))
+
+
+# %% [markdown]
+# ## What is slow
+#
+# PyTorch runs each operation as Python reaches it, and cannot know what comes next. So each
+# operation reads its operands from memory and writes a whole new tensor back.
+#
+# **Predict:** how many tensors does one call of `gelu` write, to return one?
+
+
+# %%
+class CountWrites(torch.overrides.TorchFunctionMode):
+    tensors = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        self.tensors += 1
+        return function(*args, **(kwargs or {}))
+
+
+x = torch.randn(2**22)
+with CountWrites() as written:
+    gelu(x)
+print(f"{written.tensors} tensors of {x.nbytes // 2**20} MiB each")
+
+# %% [markdown]
+# ## A compiler by hand
+#
+# To do better we must see the whole computation before any of it runs. The simplest way is to call
+# the function on an impostor that writes down what is done to it. What it writes is a *graph*.
+
+
+# %%
+class Impostor:
+    def __init__(self, name, lines):
+        self.name, self.lines = name, lines
+
+    def __repr__(self):
+        return self.name
+
+    def record(self, expression):
+        result = Impostor(f"v{len(self.lines)}", self.lines)
+        self.lines.append(f"{result} = {expression}")
+        return result
+
+    def __add__(self, other):
+        return self.record(f"{self} + {other}")
+
+    def __mul__(self, other):
+        return self.record(f"{self} * {other}")
+
+    def __gt__(self, other):
+        return self.record(f"{self} > {other}")
+
+    def sum(self):
+        return self.record(f"{self}.sum()")
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    @classmethod
+    def __torch_function__(cls, function, types, args=(), kwargs=None):
+        return args[0].record(f"torch.{function.__name__}({args[0]})")
+
+
+def trace(function):
+    lines = []
+    result = function(Impostor("x", lines))
+    source = "\n    ".join(["def graph(x):", *lines, f"return {result}"])
+    namespace = {"torch": torch}
+    exec(source, namespace)
+    return source, namespace["graph"]
+
+
+source, graph = trace(gelu)
+print(source)
+
+# %% [markdown]
+# Every line of this graph works element by element. So we may run all of it on a small *tile* of
+# `x`, then on the next. The tensors in between are now small enough to stay in the processor's
+# cache. That is *fusion*.
+#
+# **Predict:** the tiled version does the same arithmetic, plus a Python loop. Is it slower?
+
+
+# %%
+def tiled(x, size=2**15):
+    result = torch.empty_like(x)
+    for start in range(0, len(x), size):
+        result[start : start + size] = graph(x[start : start + size])
+    return result
+
+
+def report(name, function):
+    torch.testing.assert_close(function(x), gelu(x))
+    seconds = min(timeit.repeat(lambda: function(x), number=1, repeat=5))
+    print(f"{name:<12}{seconds * 1e3:7.1f} ms")
+
+
+report("eager", gelu)
+report("by hand", tiled)
+
+# %% [markdown]
+# ## Where the impostor lies
+#
+# The impostor hears of operations on itself, and of nothing else that the function does.
+#
+# **Predict:** `shift` reads a global and branches on its data. What does its graph return for
+# negative input? And after `OFFSET` has changed?
+
+# %%
+OFFSET = 1
+
+
+def shift(x):
+    y = x + OFFSET
+    if x.sum() > 0:
+        return y * 2
+    return y * -1
+
+
+def compare(name, function):
+    global OFFSET
+    for OFFSET, value in [(1, 3.0), (1, -3.0), (10, 3.0)]:
+        expected, actual = shift(torch.tensor(value)), function(torch.tensor(value))
+        verdict = "right" if actual == expected else f"WRONG, should be {expected}"
+        print(f"{name}: OFFSET={OFFSET}, x={value} gives {actual}: {verdict}")
+    OFFSET = 1
+
+
+compare("by hand", trace(shift)[1])
+compare("minidynamo", minidynamo.compile(shift))
+
+# %% [markdown]
+# ## Ours
+#
+# minidynamo does not call the function to trace it. It interprets the function's *bytecode*, so it
+# also sees the read of `OFFSET` and the `if`. It has an answer for each:
+#
+# - A **guard** is a check of something that the graph assumes. Guards run before every call, and
+#   when one fails, the function is compiled again.
+# - A **graph break** ends the graph at something that no graph can hold. Python runs that one
+#   instruction, and tracing **resumes** after it with a new graph.
+#
+# `explain` compiles a call and tells what happened. `again` adds another call to the story.
+#
+# **Predict:** how many graphs does `shift` have after one call? After both sides of the `if` have
+# run? After a third call like the first?
+
+# %%
+positive = torch.ones(4)
+explanation = minidynamo.explain(shift, backend="numpy")(positive)
+print(explanation.summary)
+print(explanation.again(-positive).summary)
+print(explanation.again(positive).summary)
+
+# %% [markdown]
+# Here is the whole story. Find the guard on `OFFSET`, the break, and the two resume points. The
+# *rewritten frame* is what runs in place of your function from now on.
+
+# %%
+print(explanation)
+
+# %% [markdown]
+# A notebook shows the diagram below the cell. From a script, add `.save("graph.svg")`.
+
+# %%
+explanation.diagram("graph")
+
+# %% [markdown]
+# **Predict:** which guard fails when `OFFSET` changes, and which of the graphs is traced again?
+
+# %%
+OFFSET = 10
+explanation.again(positive)
+for recompile in explanation.recompiles:
+    print(f"{recompile.frame}:", *recompile.failures)
+print(explanation.summary)
+OFFSET = 1
+
+# %%
+explanation.diagram("guards")
+
+# %% [markdown]
+# ## From a graph to a kernel
+#
+# The graph goes to a *backend*. Ours lowers it to ATen, the operators that PyTorch itself is made
+# of, takes those apart into loops over primitives, fuses the loops, and prints them as NumPy.
+#
+# **Predict:** how many loops do the operations of `gelu` become?
+
+# %%
+explanation = minidynamo.explain(gelu)(x)
+for stage in ("graph", "aten", "primitives", "kernels"):
+    print(f"\n--- {stage} ---\n{explanation.text(stage)}")
+
+# %% [markdown]
+# This is the tiling that you did by hand, with two refinements: the tiles reuse their scratch
+# memory, and `run_tiles` spreads them over as many threads as torch may use.
+
+# %%
+report("eager", gelu)
+report("by hand", tiled)
+report("minidynamo", minidynamo.compile(gelu))
+
+# %% [markdown]
+# All of these stages are called from one method. Read it for its outline: trace, call the backend,
+# build the guards, and install the result in a cache.
+
+# %%
+print(inspect.getsource(minidynamo.driver.Miss.compile))
+
+# %% [markdown]
+# ## The real thing
+#
+# In PyTorch the tracer is called TorchDynamo, lowering is AOTAutograd, and the code generator is
+# Inductor. A backend has the same signature in both systems, so one function can spy on either.
+#
+# **Predict:** does `torch.compile` cut `shift` in the same places?
+
+
+# %%
+def spy(graph_module, example_inputs):
+    nodes = [node for node in graph_module.graph.nodes if node.op.startswith("call")]
+    print("   ", [getattr(node.target, "__name__", node.target) for node in nodes])
+    return graph_module.forward
+
+
+for system in (minidynamo, torch):
+    print(f"{system.__name__}.compile")
+    compiled = system.compile(shift, backend=spy)
+    for each in (positive, -positive):
+        torch.testing.assert_close(compiled(each), shift(each))
+
+# %% [markdown]
+# ## Things to try
+#
+# 1. Rewrite `shift` with `torch.where`, until `compile(shift, fullgraph=True)` accepts it.
+# 2. Call `explanation.again` on vectors of three different lengths. How many recompiles do you
+#    expect, how many are there, and what happened to the sizes in the graph?
+# 3. Give `tiled` a function that ends in `.sum()`. What must a compiler know about an operation
+#    before it may fuse it?
+#
+# One thing is still unexplained. We never changed `shift`, so how did other code come to run in
+# its place? That is chapter 2.
