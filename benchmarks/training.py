@@ -25,11 +25,11 @@ from harness import (
     print_header,
     print_row,
 )
-from minidynamo.codegen import check_available
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
+from minidynamo.codegen import check_available
 
 WIDTH, HEADS, VOCABULARY = 256, 4, 1024
 
@@ -134,11 +134,11 @@ class ResNet(nn.Module):
 
 
 def tokens() -> Tensor:
-    return torch.randint(VOCABULARY, (8, 257))
+    return torch.randint(VOCABULARY, (4, 257))
 
 
 MODELS: dict[str, Callable[[], tuple[nn.Module, Tensor]]] = {
-    "MLP": lambda: (MLP(), torch.randn(16384, 128)),
+    "MLP": lambda: (MLP(), torch.randn(8192, 128)),
     "GPT": lambda: (LanguageModel(GPTBlock), tokens()),
     "GPT, checkpointed": lambda: (LanguageModel(GPTBlock, checkpointed=True), tokens()),
     "Llama": lambda: (LanguageModel(LlamaBlock), tokens()),
@@ -230,6 +230,7 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder, minidynamo.config.patch(strict=True):
         os.environ.setdefault("MINIDYNAMO_CACHE_DIR", folder)
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints between our rows.
         run(options)
 
 

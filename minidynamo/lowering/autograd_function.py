@@ -55,7 +55,7 @@ class Compiled(torch.autograd.Function):
         stage: CompiledStage = ctx.stage
         replay: Replay = ctx.replay
         saved = ctx.saved_tensors
-        if not torch_private.backward_keeps_graph():
+        if saved and not torch_private.backward_keeps_graph():  # It can never run again.
             ctx.replay = None
         arrived = [each for each in gradients if each is not None]
         if not arrived:

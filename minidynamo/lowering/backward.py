@@ -101,6 +101,7 @@ class Backward:
         tags["backward"] = True
 
         def before_node(node: Any) -> None:
+            mode.shape_env.current_op = node.name()
             forward = self.recording.interpreter.tags_of(node)
             tags.update(stack_trace=forward["stack_trace"], checkpoint=forward["checkpoint"])
 

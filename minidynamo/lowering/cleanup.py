@@ -39,7 +39,7 @@ def _may_merge(node: Node) -> bool:
     effects = effects_at(node)
     if effects.written or effects.random or effects.opaque:
         return False
-    if node.meta.get("result") or node.meta.get("holds_result"):
+    if node.meta.get("result") or node.meta.get("exposed"):
         return False  # Two results must not become one tensor.
     # Sharing an uninitialised tensor would only keep it alive for longer.
     return is_number(node) or "empty" not in operators.name_of(op_behind(node))

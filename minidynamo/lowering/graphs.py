@@ -164,12 +164,15 @@ def owner_of(node: Node) -> Node:
 
 
 def mark_results(nodes: Iterable[Node]) -> None:
-    """The caller gets the memory of these nodes, and may write to it."""
+    """The caller gets these tensors, and may write to them."""
     for node in nodes:
         node.meta["result"] = True
-        while is_view(node) or node.target is operator.getitem:
-            if not is_view(node):
-                node.all_input_nodes[0].meta["holds_result"] = True
-                break
-            node = node.all_input_nodes[0]
-            node.meta["holds_result"] = True
+        if is_view(node) or node.target is operator.getitem:
+            mark_exposed(node.all_input_nodes[0])
+
+
+def mark_exposed(node: Node) -> None:
+    """The memory behind this node may be written to, so nothing else may rely on its contents."""
+    node.meta["exposed"] = True
+    if is_view(node) or node.target is operator.getitem:
+        mark_exposed(node.all_input_nodes[0])

@@ -60,7 +60,7 @@ def choose_saved(
     def cost(node: Node) -> float:
         if graphs.is_free(node) or is_private_to_checkpoint(node):
             return math.inf
-        if not graphs.is_tensor(node) or node.meta.get("holds_result"):
+        if not graphs.is_tensor(node) or node.meta.get("exposed"):
             return math.inf
         if node.op == "placeholder" or node.meta.get("result"):
             # It costs nothing. But unless eager keeps it too, the caller is free to write to it.

@@ -13,7 +13,13 @@ from torch.fx import Node
 
 from minidynamo.lowering import aliases
 from minidynamo.lowering.aliases import Alias, Memory, Step
-from minidynamo.lowering.graphs import CannotLower, GraphBuilder, bytes_of, metadata_of
+from minidynamo.lowering.graphs import (
+    CannotLower,
+    GraphBuilder,
+    bytes_of,
+    mark_exposed,
+    metadata_of,
+)
 from minidynamo.tensors import (
     FakeMode,
     FakeTensor,
@@ -24,6 +30,8 @@ from minidynamo.tensors import (
     torch_private,
 )
 from minidynamo.tensors.operators import aten, map_values, tensors_in, values_in
+from minidynamo.tensors.probes import key_of
+from minidynamo.tensors.size_rules import rule_for
 from minidynamo.tensors.view_rules import permute
 
 # Below this many bytes, copying a whole input costs less than cutting the graph to write into it.
@@ -94,6 +102,7 @@ class Recorder:
     # The kinds of op
 
     def _record_computation(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        self._check_that_grad_mode_is_irrelevant(op, args, kwargs)
         args, kwargs = map_values(self.read, (args, kwargs))
         if operators.is_view(op):
             nodes = self.builder.call(op, *args, **kwargs)
@@ -102,6 +111,16 @@ class Recorder:
         for fake, node in zip(values_in(result), values_in(nodes), strict=True):
             if fake is not None:
                 self._new_memory(fake, node)
+
+    def _check_that_grad_mode_is_irrelevant(self, op: Any, args: Any, kwargs: Any) -> None:
+        """Compiled graphs run without it, and then oneDNN's LSTM keeps nothing for its backward."""
+        if rule_for(op) or op.namespace != "aten" or not torch.is_grad_enabled():
+            return
+        if any(each.requires_grad for each in tensors_in(args)):
+            with_grad = self.mode.infer(op, args, kwargs)
+            with torch.no_grad():
+                if key_of(self.mode.infer(op, args, kwargs)) != key_of(with_grad):
+                    raise CannotLower(f"the results of {op} depend on grad mode")
 
     def _plain_copy(self, fake: FakeTensor | None) -> FakeTensor | None:
         """A value for a node: no later write and no autograd history will change it."""
@@ -199,7 +218,7 @@ class Recorder:
         """Keep the op as it is. It will run by itself, between two compiled pieces of the graph."""
         for target in targets:
             target.memory.is_written = True
-            target.memory.contents.meta["holds_result"] = True
+            mark_exposed(target.memory.contents)
         args, kwargs = map_values(self.read, (args, kwargs))
         self.builder.tags["piece"] += 1
         self.builder.tags["in_place"] = True

@@ -111,7 +111,7 @@ class Replay:
             stack.enter_context(torch.enable_grad())
             # Composite ops and views take other paths for fake tensors. These two select them.
             stack.enter_context(torch_private.replaying_views(True))
-            torch_private.push_dispatch_mode(_PassThrough())
+            torch_private.push_dispatch_mode(_PASS_THROUGH)
             stack.callback(torch_private.pop_dispatch_mode)
             yield
 
@@ -119,6 +119,9 @@ class Replay:
 class _PassThrough:
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **(kwargs or {}))
+
+
+_PASS_THROUGH = _PassThrough()  # torch 2.10 crashes when it pops the last reference to a mode.
 
 
 def _generator(device: torch.device) -> torch.Generator:

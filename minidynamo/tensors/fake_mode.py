@@ -17,7 +17,7 @@ from minidynamo.tensors.inference import infer
 from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, fix, simplified
 from minidynamo.tensors.overlap import refuse_overlapping_write
-from minidynamo.tensors.probes import Outcome, caught_warnings, key_of
+from minidynamo.tensors.probes import Outcome, caught_warnings, key_of, key_of_call
 from minidynamo.tensors.shape_env import ShapeEnv
 from minidynamo.tensors.stand_ins import stand_in_for
 
@@ -136,7 +136,7 @@ class FakeMode:
     def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
         """The metadata of the results of an ATen op, with no tensor made or changed."""
         args, kwargs = operators.map_values(_metadata_of, (args, kwargs))
-        key = (op, key_of(args), key_of(kwargs), torch.get_default_dtype())
+        key = key_of_call(op, args, kwargs)
         outcome = self._outcomes.get(key)
         if outcome is None:
             outcome = self._outcomes[key] = infer(op, args, kwargs)

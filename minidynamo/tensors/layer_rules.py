@@ -223,6 +223,17 @@ def im2col(x: Metadata, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: 
     return (*batch, channels * math.prod(kernel), rows * columns)
 
 
+@size_rule("grid_sampler_2d grid_sampler_3d", miniature=False)
+def grid_sample(x: Metadata, grid: Metadata, *options: Any) -> Size:
+    require(x.size[0] == grid.size[0] and grid.size[-1] == x.rank - 2)
+    return (*x.size[:2], *grid.size[1:-1])
+
+
+@size_rule("grid_sampler_2d_backward grid_sampler_3d_backward", miniature=False)
+def grid_sample_backward(gradient: Metadata, x: Metadata, grid: Metadata, *rest: Any) -> list[Size]:
+    return [x.size, grid.size]
+
+
 # Losses
 
 

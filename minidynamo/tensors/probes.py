@@ -49,9 +49,13 @@ def key_of(value: Any) -> Any:
     raise NeedsData(f"an argument of type {kind.__name__} has state that cannot be faked")
 
 
+def key_of_call(op: Any, args: Any, kwargs: Any) -> Any:
+    return op, key_of(args), key_of(kwargs), torch.get_default_dtype(), torch.is_grad_enabled()
+
+
 def probe(op: Any, args: Any, kwargs: Any) -> Outcome:
     """Run an op whose arguments are concrete, with `Metadata` in place of each tensor."""
-    key = (op, key_of(args), key_of(kwargs), torch.get_default_dtype())
+    key = key_of_call(op, args, kwargs)
     if key not in _remembered:
         if len(_remembered) >= _MAX_REMEMBERED:
             _remembered.clear()

@@ -95,7 +95,13 @@ def like_first(x: Metadata, *rest: Any) -> Size:
     return x.size
 
 
+size_rule("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor normal.Tensor_float")(like_first)
 size_rule("bernoulli.default poisson", may_raise=True)(like_first)
+
+
+@size_rule("masked_scatter", may_raise=True)
+def masked_scatter(x: Metadata, mask: Metadata, source: Metadata) -> Size:
+    return pointwise(x, mask)
 
 
 @size_rule("copy.default")
@@ -146,6 +152,17 @@ def linspace(start: Any, end: Any, steps: Any, *options: Any) -> Size:
     return (steps,)
 
 
+@size_rule("randperm.default", miniature=False)
+def randperm(count: Any, *options: Any) -> Size:
+    return (count,)
+
+
+@size_rule("multinomial", may_raise=True, miniature=False)
+def multinomial(weights: Metadata, count: Any, replacement: bool, generator: None) -> Size:
+    require(weights.rank and (replacement or count <= weights.size[-1]))
+    return (*weights.size[:-1], count)
+
+
 # Reductions
 
 
@@ -172,6 +189,11 @@ def total(x: Metadata, *rest: Any) -> Size:
 def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
     require(correction is None or correction <= 1)  # More would warn on the miniature only.
     return reduction(x, dims, keepdim)
+
+
+@size_rule("count_nonzero.dim_IntList count_nonzero.default")
+def count_nonzero(x: Metadata, dims: Any) -> Size:
+    return reduction(x, dims, keepdim=False)
 
 
 @size_rule("linalg_vector_norm")
@@ -203,6 +225,12 @@ def add_matmul(bias: Metadata, left: Metadata, right: Metadata, *scales: Any) ->
     return size
 
 
+@size_rule("_cdist_forward _euclidean_dist")
+def distances(left: Metadata, right: Metadata, *options: Any) -> Size:
+    require(left.size[-1] == right.size[-1])
+    return (*broadcast(left.size[:-2], right.size[:-2]), left.size[-2], right.size[-2])
+
+
 # Moving elements
 
 
@@ -226,6 +254,15 @@ def repeat(x: Metadata, repeats: Sizes) -> Size:
     require(len(repeats) >= x.rank)
     size = (1,) * (len(repeats) - x.rank) + x.size
     return tuple(length * count for length, count in zip(size, repeats, strict=True))
+
+
+@size_rule("diag_embed", miniature=False)
+def diag_embed(x: Metadata, offset: int, first: int, second: int) -> Size:
+    require(x.rank)
+    size = list(x.size[:-1])
+    for dim in sorted(wrap_dim(each, x.rank + 1) for each in (first, second)):
+        size.insert(dim, x.size[-1] + abs(offset))
+    return tuple(size)
 
 
 def _scatter_into_view(view: Callable[..., Metadata]) -> Callable[..., Size]:
@@ -286,6 +323,13 @@ def index_add(x: Metadata, dim: int, indices: Metadata, source: Metadata, *alpha
 
 
 size_rule("index_fill.int_Scalar index_fill.int_Tensor", may_raise=True)(like_first)
+
+
+@size_rule("searchsorted.Tensor")
+def searchsorted(boundaries: Metadata, values: Metadata, *options: Any) -> Size:
+    require(options[-1] is None)  # With a sorter, it could raise.
+    require(boundaries.rank == 1 or boundaries.size[:-1] == values.size[:-1])
+    return values.size
 
 
 @size_rule("gather.default", may_raise=True)

@@ -6,9 +6,13 @@ not explain a bad argument: it calls `require`, and the real kernel then raises 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+import torch
+
 from minidynamo.tensors.metadata import Metadata, Sizes, contiguous_strides, same
+from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import overloads
 
 VIEW_RULES: dict[Any, Callable[..., Any]] = {}
@@ -184,7 +188,8 @@ def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
 def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
     require(x.rank and length > 0)
     total = x.size[wrap_dim(dim, x.rank)]
-    whole = max(int((total + length - 1) // length), 1) - 1
+    whole = max(hint_of(total) - 1, 0) // hint_of(length)
+    require(total <= (whole + 1) * length and (whole == 0 or total > whole * length))
     return split_with_sizes(x, [length] * whole + [total - length * whole], dim)
 
 
@@ -211,3 +216,24 @@ def unfold(x: Metadata, dim: int, window: Any, step: Any) -> Metadata:
     require(x.rank and 0 <= window <= x.size[dim] and step > 0)
     size = put(x.size, dim, (x.size[dim] - window) // step + 1)
     return x.viewed((*size, window), (*put(x.stride, dim, x.stride[dim] * step), x.stride[dim]))
+
+
+@view_rule("view.dtype")
+def view_dtype(x: Metadata, dtype: torch.dtype) -> Metadata:
+    require(dtype.itemsize == x.dtype.itemsize)
+    return replace(x, dtype=dtype)
+
+
+@view_rule("view_as_real")
+def view_as_real(x: Metadata) -> Metadata:
+    require(x.dtype.is_complex)
+    stride = (*(2 * each for each in x.stride), 1)
+    return Metadata((*x.size, 2), stride, 2 * x.offset, x.dtype.to_real(), x.device)
+
+
+@view_rule("view_as_complex")
+def view_as_complex(x: Metadata) -> Metadata:
+    require(x.dtype in (torch.float32, torch.float64) and x.rank and x.size[-1] == 2)
+    require(x.stride[-1] == 1 and all(each % 2 == 0 for each in (*x.stride[:-1], x.offset)))
+    stride = tuple(each // 2 for each in x.stride[:-1])
+    return Metadata(x.size[:-1], stride, x.offset // 2, x.dtype.to_complex(), x.device)

@@ -336,3 +336,38 @@ def test_adding_a_result_to_its_input_leaks_nothing():
 )
 def test_graph_that_cannot_be_exact_runs_as_it_is(program, reason):
     assert reason in check(program, computed, may_refuse=True).refusals[0]
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, n, r: (x * r, r * x / n, (n - x) * (x + r), r / x),
+        lambda x, n, r: (x.addcmul(x, x, value=r), x.add(x.sin(), alpha=r)),
+        lambda x, n, r: (x.clamp(max=r), x.masked_fill(x > r, n), torch.where(x > 0, x, r), x % r),
+        lambda x, n, r: (x.mean(0) / x.size(0) ** 0.5, x.var(1) * n, F.leaky_relu(x, r)),
+    ],
+)
+def test_numbers_that_change_reach_the_backward_pass(program):
+    compiled = check(program, lambda: (leaf(4, 6), 3, 0.5), symbolic=True)
+    assert not compiled.shape_env.fixed
+    assert_same(program, compiled, lambda: (leaf(5, 7), 4, 0.25))
+
+
+def test_derivative_that_needs_a_plain_number_is_named():
+    compiled = check(lambda x, r: (x.lerp(x.sin(), r),), lambda: (leaf(3), 0.5), symbolic=True)
+    assert [op for _, op in compiled.shape_env.fixed] == ["LerpBackward0"]
+
+
+@pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
+def test_recurrent_layers(kind):
+    layer = kind(4, 3)
+    names = [name for name, _ in layer.named_parameters()]
+
+    def program(x, *weights):
+        return torch.func.functional_call(layer, dict(zip(names, weights)), x)[:1]
+
+    def make_inputs():
+        return torch.randn(5, 2, 4), *(x.detach().requires_grad_() for x in layer.parameters())
+
+    refusals = check(program, make_inputs, may_refuse=True).refusals
+    assert all(kind is torch.nn.LSTM and "grad mode" in each for each in refusals)

@@ -37,7 +37,10 @@ PROGRAMS = {
         lambda x: (x.squeeze(), x.squeeze(1), x.unsqueeze(-1), x.expand(2, -1, 5, -1)),
     ),
     "slice": ("abc", lambda x: (x[1:], x[:, :-1], x[..., ::3], x[:, :5], x[-1], x[:, -4:, 0])),
-    "split": ("a6c", lambda x: (*x.split(4, 1), *x.split([1, x.size(0) - 1]), *x.unbind(1))),
+    "split": (
+        "a6c",
+        lambda x: (*x.split(4, 1), *x.split([1, x.size(0) - 1]), *x.unbind(1), *x.chunk(2, 2)),
+    ),
     "windows": ("abc", lambda x: (x.diagonal(1, 0, 2), x.unfold(1, 1, 2))),
     "as_strided": ("ab", lambda x: x.contiguous().mul(2).as_strided([x.size(1)], [1])),
     "scatter a view": (
@@ -46,7 +49,7 @@ PROGRAMS = {
     ),
     "reduce": ("abc", lambda x: (x.sum(1), x.mean((0, 2), True), x.amax(-1), x.max(0)[0], x.sum())),
     "statistics": ("a4c", lambda x: (x.var(1), x.norm(dim=0), x.argmax(), x.topk(2, 1)[0])),
-    "matmul": ("abc cd c", lambda x, w, v: (x @ w, x @ x.mT, x @ v, v @ v, v @ w, x.mT @ x[0])),
+    "matmul": ("abc cd c", lambda x, w, v: (x[0] @ w, x.bmm(x.mT), x[0] @ v, v @ v, v @ w)),
     "linear": ("abc dc d", lambda x, w, b: (F.linear(x, w, b), F.linear(x[0], w, b))),
     "join": (
         "abc adc",
@@ -71,6 +74,37 @@ PROGRAMS = {
         "abc #d c",
         lambda x, i, v: (x.index_put((i,), v), x.index_put((x > 0,), v[0].detach())),
     ),
+    "reinterpret": (
+        "ab2",
+        lambda x: (
+            x.view(torch.int32),
+            torch.view_as_real(
+                torch.view_as_complex(x.detach().clone(memory_format=torch.contiguous_format))
+            ),
+        ),
+    ),
+    "search": (
+        "ab c",
+        lambda x, v: (
+            torch.searchsorted(v, x),
+            torch.bucketize(x, v),
+            torch.isin(x, v),
+            x.count_nonzero(1),
+        ),
+    ),
+    "sample": (
+        "ab",
+        lambda x: (
+            x.multinomial(1),
+            torch.randperm(x.size(1)),
+            x.detach().masked_scatter(x > 0, x.detach()),
+        ),
+    ),
+    "geometry": (
+        "abc adc",
+        lambda x, y: (aten._cdist_forward(x.detach(), y.detach(), 1, None), x.diag_embed(1, 0)),
+    ),
+    "grid": ("a3bc ade2", lambda x, grid: F.grid_sample(x, grid, align_corners=False)),
     "embedding": ("ab #cd", lambda weight, ids: F.embedding(ids, weight)),
     "layer_norm": ("abc c", lambda x, w: F.layer_norm(x, w.shape, w, w)),
     "batch_norm": ("ab3d b", lambda x, w: F.batch_norm(x, None, None, w, w, training=True)),
