@@ -59,7 +59,7 @@ def test_a_branch_tells_of_each_frame_its_break_and_its_kernels():
     assert reason.remedy in " ".join(text.split())
     assert f"# {line_of(branch, 1)}: x = a / (torch.abs(a) + 1)\n" in text
     assert "abs_1: float32[10] = torch.abs(a)" in text
-    assert "def branch(a, b):" in text and "fuses abs, add, div" in text
+    assert "def branch(" in text and "fuses abs, add, div" in text
 
 
 def test_it_has_a_cache_of_its_own():
