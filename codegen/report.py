@@ -10,7 +10,7 @@ from torch import fx
 
 from minidynamo.events.kernels import KernelGenerated, Refusal
 
-_APART = "other steps have to run between the two"
+_APART = "it needs loops of its own, or other steps have to run between the two"
 
 
 def kernel_event(

@@ -40,6 +40,14 @@ typedef union { float number; uint32_t bits; } Float;
 static inline uint32_t bits_of(float x) { return (Float){.number = x}.bits; }
 static inline float float_of(uint32_t bits) { return (Float){.bits = bits}.number; }
 
+// glibc's vector exp gives up on very negative numbers, of which a masked softmax has many, and
+// takes seven times as long. So it gets 0 for those, and its result for them is cleared.
+static inline float masked_expf(float x) {
+    const uint32_t keep = -(uint32_t)!(x < -104.0f);
+    return float_of(bits_of(expf(float_of(bits_of(x) & keep))) & keep);
+}
+#define expf masked_expf
+
 // A bfloat16 is the upper half of a float. Conversions round to the nearest, and ties to even.
 static inline float from_bfloat16(uint16_t x) { return float_of((uint32_t)x << 16); }
 

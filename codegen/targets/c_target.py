@@ -281,7 +281,8 @@ class _Loops:
             self.write(f"{TYPES[dtype].c} v{number}_total[{self.width}];")
             with self._lane_loop():
                 self.write(f"{self._total(number)} = {identity};")
-        return f"reduction({ {'add': '+', 'mul': '*'}.get(fold.combine, fold.combine) }: v{number}_total)"
+        operator = {"add": "+", "mul": "*"}.get(fold.combine, fold.combine)
+        return f"reduction({operator}: v{number}_total)"
 
     # Statements
 

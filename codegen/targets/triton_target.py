@@ -8,7 +8,6 @@ two kinds persistent and looped reductions.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from minidynamo.codegen.sizes import Symbolic, hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
 
+from minidynamo.codegen.support.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 
 DEVICES = ("cuda", "cpu")
@@ -42,36 +42,9 @@ def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
     write("import triton.language as tl")
     write("from triton.language.extra import libdevice")
     write("from minidynamo.codegen.support import triton_functions as extra")
+    write("from minidynamo.codegen.support.triton_blocks import choose_block")
     write("from minidynamo.codegen.support.triton_launch import index_type, launch")
     return "\n\n".join([str(write), *sources])
-
-
-@dataclass(frozen=True)
-class _Block:
-    rows: int
-    columns: int
-    holds_whole_rows: bool
-
-    @staticmethod
-    def choose(kernel: Kernel, columns: int, is_static: bool) -> "_Block":
-        """A few thousand elements, and as long as may be along the axis that memory runs in."""
-        rows = _power_of_two(kernel.elements(kernel.parallel))
-        if not kernel.reduced:
-            return _Block(min(rows, 1024), 1, True)
-        along_columns = len(kernel.sizes) - 1 in kernel.reduced
-        widest = 8192 if along_columns else 4096 // min(rows, 64)
-        is_whole = is_static and columns <= widest
-        columns = _power_of_two(columns) if is_whole else min(_power_of_two(columns), widest, 2048)
-        most_rows = max(1024 // columns, 1 if along_columns else 64)
-        return _Block(min(rows, most_rows), columns, is_whole)
-
-    @property
-    def warps(self) -> int:
-        return min(max(self.rows * self.columns // 256, 1), 8)
-
-
-def _power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def print_kernel(kernel: Kernel, signature: Signature) -> str:
@@ -120,9 +93,9 @@ class _Program:
         self.reads_partials = bool(partials) and not self.makes_partials
         self.reduced = sorted(kernel.reduced)
         self.length = str(chunks) if self.reads_partials else self.count(self.reduced)
-        columns = chunks if self.reads_partials else kernel.elements(self.reduced) // chunks
-        is_static = all(each.isdigit() for each in self.length.split(" * "))
-        self.block = _Block.choose(kernel, columns, is_static and not self.makes_partials)
+        self.columns_are_adjacent = self.reads_partials or len(kernel.sizes) - 1 in kernel.reduced
+        longest = longest_whole_row(kernel.elements(kernel.parallel), self.columns_are_adjacent)
+        self.loops = self.makes_partials or not self.length.isdigit() or int(self.length) > longest
         self.buffers = [buffer.name for buffer in kernel.buffers("load", "store")]
         self.unit = "[1, 1]" if kernel.reduced else "[1]"
 
@@ -133,7 +106,7 @@ class _Program:
         return " * ".join(factors + [str(fixed)] * (fixed != 1 or not factors))
 
     def print_launch(self, write: Writer) -> None:
-        kernel, block = self.kernel, self.block
+        kernel = self.kernel
         if self.signature.numbers:
             everything = self.count(range(len(kernel.sizes)))
             index = f"index_type({', '.join([everything, *self.buffers])})"
@@ -141,11 +114,17 @@ class _Program:
             ends = [index.extremes(kernel.sizes) or (0, 0) for index in kernel.indices()]
             largest = max(kernel.elements(), *(hint(high) for _, high in ends))
             index = "tl.int32" if largest < 2**30 else "tl.int64"
-        grid = f"triton.cdiv({self.count(kernel.parallel)}, {block.rows})"
-        arguments = [self.name, f"({grid}, {self.chunks if self.makes_partials else 1})"]
-        arguments += [*self.buffers, *self.signature.numbers.values(), f"ROWS={block.rows}"]
-        arguments += [f"COLUMNS={block.columns}"] * bool(kernel.reduced)
-        write.listing("launch(", [*arguments, f"INDEX={index}", f"num_warps={block.warps}"], ")")
+        shape = [self.count(kernel.parallel)]
+        if kernel.reduced:
+            shape.append(self.length + f" // {self.chunks}" * self.makes_partials)
+            shape += ["columns_are_adjacent=False"] * (not self.columns_are_adjacent)
+            shape += ["loops=True"] * self.loops
+        write(f"block = choose_block({', '.join(shape)})")
+        grid = (
+            f'(triton.cdiv({shape[0]}, block["ROWS"]), {self.chunks if self.makes_partials else 1})'
+        )
+        arguments = [self.name, grid, *self.buffers, *self.signature.numbers.values()]
+        write.listing("launch(", [*arguments, f"INDEX={index}", "**block"], ")")
 
     def print(self) -> str:
         kernel, write = self.kernel, self.write
@@ -162,11 +141,10 @@ class _Program:
             write(f"row = tl.program_id(0).to(INDEX) * ROWS + {rows}")
             self._print_counters("row", kernel.parallel, self._wide_count(kernel.parallel))
             if self.makes_partials:
-                write(
-                    f"span = tl.cdiv({self._wide_count(self.reduced)}, {self.chunks} * COLUMNS) * COLUMNS"
-                )
+                length = self._wide_count(self.reduced)
+                write(f"span = tl.cdiv({length}, {self.chunks} * COLUMNS) * COLUMNS")
                 write("chunk = tl.program_id(1).to(INDEX)")
-            if self.block.holds_whole_rows:
+            if not self.loops:
                 self._print_in_one_block()
             else:
                 for current in passes_of(kernel):

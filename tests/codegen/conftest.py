@@ -163,6 +163,19 @@ def check(request, monkeypatch):
 
 
 @pytest.fixture
+def large():
+    """Marks a test with large tensors. The interpreter runs it only once, with the cubins."""
+
+
+def pytest_collection_modifyitems(items):
+    def is_repeated(item):
+        chosen = getattr(item, "callspec", None) and item.callspec.params.get("check")
+        return chosen == ("triton", "cpu") and "large" in item.fixturenames
+
+    items[:] = [item for item in items if not is_repeated(item)]
+
+
+@pytest.fixture
 def checker():
     """For a test that chooses its target: `checker("numpy")(function, *args)`."""
     return Checker

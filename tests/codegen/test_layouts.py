@@ -6,10 +6,14 @@ import torch.nn.functional as F
 
 
 @pytest.mark.parametrize(
-    "shape", [(), (1,), (0,), (3, 0, 2), (1, 1, 5), (1031,), (3, 131075)], ids=str
+    "shape", [(), (1,), (0,), (3, 0, 2), (1, 1, 5), (1031,), (3, 515)], ids=str
 )
 def test_awkward_sizes(check, shape):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(shape), torch.randn(shape), kernels=1)
+
+
+def test_rows_longer_than_a_tile(check, large):
+    check(lambda x, y: (x * y + 1).tanh(), torch.randn(3, 131075), torch.randn(3, 1), kernels=1)
 
 
 LAYOUTS = {

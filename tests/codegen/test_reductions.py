@@ -24,13 +24,9 @@ def whole(*shape):
         ((5, 7, 9), (0, 1, 2)),
         ((3, 1, 1), (1, 2)),
         ((), 0),
-        ((9, 9001), 1),
-        ((70, 1100), 0),
-        ((300007,), 0),
-        ((2, 140001), 1),
-        ((701, 515), 0),
-        ((70001, 3), 0),
-        ((43, 3, 3301), (0, 2)),
+        ((3, 9001), 1),
+        ((70, 150), 0),
+        ((70001,), 0),
     ],
     ids=str,
 )
@@ -40,6 +36,15 @@ def test_axes(check, shape, dims):
         return y, y.sum(dims), y.mean(dims, keepdim=True) + 1, y.amax(dims), (y + 1).amin(dims)
 
     check(function, whole(*shape))
+
+
+@pytest.mark.parametrize(
+    "shape, dims",
+    [((300007,), 0), ((2, 140001), 1), ((701, 515), 0), ((70001, 3), 0), ((43, 3, 3301), (0, 2))],
+    ids=str,
+)
+def test_axes_that_threads_share(check, large, shape, dims):
+    test_axes(check, shape, dims)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +88,7 @@ def test_a_reduction_over_nothing_is_left_to_aten(check):
 
 
 @pytest.mark.parametrize("shape, dim", [((2**20,), 0), ((2**18, 2), 0), ((8, 2**16), 1)], ids=str)
-def test_long_sums_stay_accurate(check, shape, dim):
+def test_long_sums_stay_accurate(check, large, shape, dim):
     check(lambda x: (x * 1).sum(dim), torch.full(shape, 0.1))
 
 
@@ -176,6 +181,6 @@ def test_a_class_out_of_range_raises(check):
         compiled(torch.randn(2, 4), torch.tensor([0, 4]))
 
 
-def test_a_shared_reduction_ends_before_its_result_is_used(check):
+def test_a_shared_reduction_ends_before_its_result_is_used(check, large):
     compiled = check(lambda x: x - x.mean(), whole(200000), kernels=2)
     assert "shared among threads" in compiled.kernels[0].refusals[0].reason

@@ -1,0 +1,157 @@
+"""What holds for whole graphs: events, generated source, the cost model and compile time."""
+
+import importlib
+import linecache
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import minidynamo
+from minidynamo.codegen import check_available, compiler
+from minidynamo.codegen.source import Writer
+from minidynamo.errors import BackendUnavailableError, FallbackWarning
+
+
+def network(x, weight):
+    hidden = (x * 2 + 1).relu()
+    return (hidden @ weight).exp().sum(0)
+
+
+def test_a_kernel_tells_what_it_fused_and_why_it_stopped(check):
+    tensors = check.copies([torch.randn(4, 8), torch.randn(8, 3)])
+    first, second = minidynamo.explain(network, backend=check.target)(*tensors).kernels
+    assert (first.name, first.target) == ("fused_mul_add_relu_0", check.target)
+    assert first.ops == ("aten.mul.Tensor", "aten.add.Tensor", "aten.relu.default")
+    assert list(map(str, first.refusals)) == [
+        "mm (aten.mm.default): it has no decomposition into loops"
+    ]
+    assert (first.bytes_read, first.bytes_written, second.bytes_moved) == (128, 128, 60)
+    assert "test_compiler.py" in first.source and "hidden = (x * 2 + 1).relu()" in first.source
+    assert "# reduced" in second.loops and "sum(" in second.loops
+
+
+def test_the_reason_for_a_boundary_between_kernels_is_recorded(checker):
+    def reasons(function, *tensors):
+        kernels = checker("numpy")(function, *tensors, kernels=2).kernels
+        return " ".join(refusal.reason for refusal in kernels[1].refusals)
+
+    x = torch.randn(6, 6)
+    assert "broadcast" in reasons(lambda x, w: x * w.exp(), x, torch.randn(6))
+    assert "another turn" in reasons(lambda x: (y := x.exp()) + y.t(), x)
+    assert "different axes" in reasons(lambda x: x.softmax(1).sum(0), x)
+
+
+def test_the_source_is_what_runs_and_is_the_same_every_time(checker):
+    tensors = torch.randn(4, 8), torch.randn(8, 3)
+    sources = [checker("numpy").compile(network, *tensors).source for _ in range(2)]
+    assert sources[0] == sources[1]
+    registered = [entry[2] for name, entry in linecache.cache.items() if "minidynamo gen" in name]
+    assert sources[0].splitlines(keepends=True) in registered
+
+
+def test_the_users_text_stays_a_comment(check, tmp_path, monkeypatch):
+    (tmp_path / "odd_é.py").write_text(
+        "def function(double, tile, np, v0):\n"
+        "    y = double * 2  # \"\"\" ''' */ {é} \\N \\x ??/\n"
+        "    y = y + tile  # \f ends in a backslash \\\n"
+        "    return y * np + \\\n        v0.exp()\n",
+        encoding="utf-8",
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "odd_é", raising=False)
+    function = importlib.import_module("odd_é").function
+    tensors = check.copies([torch.randn(5) for _ in range(4)])
+    (kernel,) = minidynamo.explain(function, backend=check.target)(*tensors).kernels
+    assert "\"\"\" ''' */ {é} \\N" in kernel.source
+    compiled = minidynamo.compile(function, backend=check.target)
+    check.assert_same(compiled(*tensors), function(*tensors))
+
+
+def test_long_lists_are_broken_into_lines():
+    write = Writer()
+    write.listing("f(", ["a" * 60, "b" * 60], ")")
+    assert str(write) == f"f(\n    {'a' * 60},\n    {'b' * 60},\n)\n"
+
+
+def test_a_long_chain_becomes_a_few_kernels(checker):
+    def chain(x):
+        for turn in range(600):
+            x = x * 0.999 + turn / 1000
+        return x
+
+    assert len(checker("numpy")(chain, torch.randn(10)).kernels) <= 8
+
+
+def test_a_chain_of_stencils_does_not_repeat_its_work(checker):
+    def smooth(x):
+        for _ in range(20):
+            x = (x[1:] + x[:-1]) * 0.5
+        return x
+
+    assert len(checker("numpy")(smooth, torch.randn(50), kernels=20).source) < 20_000
+
+
+def test_custom_ops_and_complex_numbers_go_to_aten(checker):
+    @torch.library.custom_op("codegen_tests::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return (x * 2).t().contiguous().t()
+
+    double.register_fake(torch.empty_like)  # It predicts the wrong strides.
+
+    def function(x):
+        return double(x + 1).exp(), (torch.complex(x, x) * 2j).conj().imag + 1
+
+    compiled = checker("numpy")(function, torch.randn(3, 4), unfused=None)
+    assert {"codegen_tests.double.default", "aten.complex.default"} <= set(compiled.unfused)
+
+
+class TestAuto:
+    def test_small_tensors_are_left_to_aten(self, checker):
+        unfused = ["mul", "add", "tanh"]
+        checker("auto")(lambda x: (x * 2 + 1).tanh(), torch.randn(100), kernels=0, unfused=unfused)
+
+    def test_a_long_chain_on_a_large_tensor_is_fused(self, checker):
+        checker("auto")(lambda x: ((x * 2 + 1) * x - 3).tanh() * x, torch.randn(2**22), kernels=1)
+
+    def test_a_big_op_that_is_left_is_called_whole(self, checker):
+        compiled = checker("auto")(
+            lambda x: F.layer_norm(x, [512]), torch.randn(512, 512), kernels=0, unfused=None
+        )
+        assert compiled.unfused == ["aten.native_layer_norm.default"]
+
+    def test_ops_that_are_left_reuse_temporaries_and_write_to_inputs(self, checker):
+        def function(x, total):
+            total.add_(x, alpha=2)
+            return ((x @ x).view(-1) * 2 + 1).relu(), F.pad(x, (1, 1)).view(6, 4) * 2
+
+        compiled = checker("auto")(
+            function, torch.randn(4, 4), torch.randn(4, 4), kernels=0, unfused=None
+        )
+        assert compiled.source.count("out=") == 4 and "relu_(" in compiled.source
+        assert ".copy_(" not in compiled.source
+
+
+def test_without_triton_there_is_advice_and_one_warning(monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(BackendUnavailableError, match=r"pip install 'minidynamo\[triton\]'"):
+        check_available("triton")
+    compiler._has_triton.cache_clear()
+    with pytest.warns(FallbackWarning, match="unfused") as caught:
+        assert not compiler._has_triton() and not compiler._has_triton()
+    compiler._has_triton.cache_clear()
+    assert len(caught) == 1
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(ValueError, match="auto, numpy, c, triton"):
+        check_available("fortran")
+
+
+@pytest.mark.slow
+def test_importing_loads_neither_triton_nor_dynamo():
+    code = "import sys, minidynamo.codegen; print({'triton', 'torch._dynamo'} & set(sys.modules))"
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.stdout == "set()\n"

@@ -1,0 +1,101 @@
+"""The kernel suite, part 5: sizes and numbers that are known only at run time, and gradients."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.kernels import KernelGenerated
+
+
+def compare_calls(check, function, calls, graphs=1, kernels=None):
+    minidynamo.reset()
+    compiled = minidynamo.compile(function, backend=check.target, dynamic=True, fullgraph=True)
+    before = minidynamo.stats().graphs
+    with events.recording() as record:
+        for arguments in calls:
+            ours, theirs = check.copies(arguments), check.copies(arguments)
+            check.assert_same([compiled(*ours), ours], [function(*theirs), theirs])
+    generated = [event for event in record if isinstance(event, KernelGenerated)]
+    assert minidynamo.stats().graphs - before <= graphs
+    assert generated if kernels is None else len(generated) == kernels
+
+
+def whole(*shape):
+    return torch.randint(-8, 9, shape).float()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, w: (x * w + x.shape[0]).relu(),
+        lambda x, w: F.layer_norm(x + 1, x.shape[-1:], w).softmax(-1),
+        lambda x, w: (x * w).mean(1) / x.size(-1),
+        lambda x, w: (x + w).view(-1, x.size(-1)).argmax(0),
+        lambda x, w: (x + w).transpose(0, 1).flatten(1) * 2,
+        lambda x, w: torch.cat([x * w, -x], 1) + 1,
+        lambda x, w: x.tril() + torch.arange(x.size(-1), device=x.device),
+    ],
+)
+def test_one_kernel_serves_many_sizes(check, function):
+    shapes = [(3, 5, 7), (2, 9, 4), (6, 3, 300)]
+    calls = [(whole(*shape), whole(shape[-1])) for shape in shapes]
+    compare_calls(check, function, calls, kernels=1)
+
+
+def test_the_kind_of_reduction_that_was_chosen_is_right_at_other_sizes(check, large):
+    calls = [(whole(600, 260),), (whole(2, 3),), (whole(5, 3011),)]
+    for order in (calls, calls[1:] + calls[:1]):
+        compare_calls(check, lambda x: ((x * 2).sum(), x.amax(0), x - x.mean()), order)
+
+
+def test_a_computed_size_may_be_zero(check):
+    calls = [(whole(length, 3),) for length in (9, 6, 2)]
+    compare_calls(check, lambda x: (x[2:] * 2, (x[2:] + 1).sum(0)), calls, graphs=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16], ids=str)
+def test_numbers_are_arguments_of_the_kernel(check, dtype):
+    def step(weight, grad, rate, count):
+        weight.add_(grad * (1 / (1 - 0.9**count)), alpha=-rate)
+        return (weight > rate) * count, weight.clamp(max=rate)
+
+    tensors = torch.randn(40, dtype=dtype), torch.randn(40, dtype=dtype)
+    compare_calls(check, step, [(*tensors, 0.1 / turn, turn + 1) for turn in range(1, 6)], graphs=2)
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.linear = torch.nn.LayerNorm(12), torch.nn.Linear(12, 24)
+
+    def forward(self, x, classes):
+        gate, value = self.linear(self.norm(x)).chunk(2, -1)
+        return F.cross_entropy((F.gelu(gate) * value.softmax(-1) + x).flatten(0, 1), classes)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_backward_graphs_are_fused(check, dynamic):
+    minidynamo.reset()
+    layer = Layer().to(check.device)
+    compiled = minidynamo.compile(layer, backend=check.target, dynamic=dynamic)
+    with events.recording() as record:
+        for length in (5, 7)[: 1 + dynamic]:
+            inputs = check.copies([torch.randn(3, length, 12), torch.randint(12, (3 * length,))])
+            ours, theirs = (
+                torch.autograd.grad(each(*inputs), layer.parameters()) for each in (compiled, layer)
+            )
+            check.assert_same(ours, theirs)
+    fused = {op for event in record if isinstance(event, KernelGenerated) for op in event.ops}
+    assert {"aten.gelu_backward.default", "aten.native_layer_norm_backward.default"} <= fused
+
+
+def test_saved_tensors_may_come_back_with_other_strides(checker):
+    def function(x):
+        return (x.sin() @ x).tanh().sum()
+
+    x = torch.randn(6, 6, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), torch.t):
+        loss = minidynamo.compile(function, backend="numpy")(x)
+    torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(function(x), x))
