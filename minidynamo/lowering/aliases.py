@@ -130,7 +130,8 @@ def _unchanged(builder: GraphBuilder, parent: Alias, view: Alias, value: Node) -
     return value
 
 
-@_inverse("view.default _reshape_alias expand unsqueeze squeeze.default squeeze.dim squeeze.dims")
+@_inverse("""view.default _unsafe_view.default _reshape_alias expand unsqueeze squeeze.default
+    squeeze.dim squeeze.dims""")
 def _reshape(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *rest: Any) -> Node:
     if not metadata_of(value).is_contiguous():
         value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)

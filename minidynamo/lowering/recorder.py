@@ -51,6 +51,7 @@ class Recorder:
         self.constants: dict[Node, torch.Tensor] = {}
         self.inference_modes_of_writes: set[bool] = set()
         self._aliases: dict[int, Alias] = {}
+        self._last_written: dict[Storage, Memory] = {}
 
     def add_input(self, name: str, value: Any) -> Node:
         if not isinstance(value, FakeTensor):
@@ -62,7 +63,10 @@ class Recorder:
     def alias_of(self, fake: Any) -> Alias:
         if id(fake) not in self._aliases:
             raise CannotLower("it uses a tensor that is neither an input nor computed from one")
-        return self._aliases[id(fake)]
+        alias = self._aliases[id(fake)]
+        if self._last_written.get(fake.fake_storage, alias.memory) is not alias.memory:
+            raise CannotLower("it writes through a view that autograd does not know of")
+        return alias
 
     def read(self, value: Any) -> Any:
         """The node that holds the current value of a tensor. Other values pass through."""
@@ -73,6 +77,8 @@ class Recorder:
     def _new_memory(self, fake: FakeTensor, contents: Node) -> Memory:
         memory = Memory(fake, contents)
         self._aliases[id(fake)] = Alias(fake, fake.metadata, memory)
+        if fake.fake_storage in self._last_written:
+            self._last_written[fake.fake_storage] = memory
         return memory
 
     # What the fake mode calls
@@ -91,7 +97,7 @@ class Recorder:
         result = self.mode.run_op(op, args, kwargs)
         if operators.changes_layout(op):
             self._record_layout_change(op, args, kwargs)
-        elif operators.is_view(op) and op is not aten._unsafe_view.default:
+        elif operators.is_view(op) and not _passes_for_new(op, args[0]):
             self._record_view(op, args, kwargs, result)
         elif written := operators.written_tensors(op, args, kwargs):
             self._record_write(op, args, kwargs, written, result)
@@ -156,6 +162,7 @@ class Recorder:
             if alias.memory.placeholder is not None:
                 self.inference_modes_of_writes.add(torch.is_inference_mode_enabled())
         targets = [self.alias_of(fake) for fake in written]
+        self._last_written |= {each.fake.fake_storage: each.memory for each in targets}
         fresh = [each for each in tensors_in(result) if not any(each is fake for fake in written)]
         twin = self._twin_for(op, args, kwargs, targets)
         if twin is None or self._is_small_write_into_big_input(op, targets[0]):
@@ -187,6 +194,8 @@ class Recorder:
             return aten.bernoulli.p
         if effects.is_random(op, args, kwargs) and not first.is_contiguous():
             return None  # Which element gets which number depends on the layout.
+        if 0 < len(operators.out_names(op)) < len(targets):
+            return None
         twin = operators.functional_twin(op)
         if twin is not None and operators.out_names(op) and torch.Tag.pointwise not in twin.tags:
             # `sum(x, out=y)` adds up in the dtype of `y`.
@@ -228,6 +237,11 @@ class Recorder:
         for fake, node in zip(values_in(result), values_in(nodes), strict=True):
             if fake is not None and id(fake) not in self._aliases:
                 self._new_memory(fake, node)
+
+
+def _passes_for_new(op: Any, source: FakeTensor) -> bool:
+    """`matmul` and others reshape a result that nobody else holds. To autograd it is no view."""
+    return op is aten._unsafe_view.default and not source.fake_storage.is_input
 
 
 @functools.cache

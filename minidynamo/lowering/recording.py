@@ -110,6 +110,8 @@ class Recording:
 
     def _check_that_autograd_state_can_be_rebuilt(self) -> None:
         for each in self.inputs:
+            if each.gains_history and not each.memory.is_written:
+                raise CannotLower("it changes the history of an input without writing to it")
             now = each.fake.grad_fn, each.fake.requires_grad
             if not each.gains_history and now != (each.grad_fn, each.required_grad):
                 raise CannotLower("it changes whether an input requires grad")

@@ -160,7 +160,8 @@ class FakeMode:
         results = self.infer(op, args, kwargs)
         if not written:
             return operators.map_values(self._new_tensor, results)
-        if operators.name_of(op).startswith("_foreach_"):  # Their kernels do this themselves.
+        if operators.name_of(op).startswith("_foreach_") or operators.out_names(op):
+            # Some of these leave it to their kernels, which we do not run.
             torch.autograd.graph.increment_version(written)
         names, arguments = operators.returned_names(op), operators.bind(op, args, kwargs)
         returned = [
@@ -206,7 +207,7 @@ def _metadata_of(value: Any) -> Any:
 
 
 def _update(op: Any, fake: Any, metadata: Metadata) -> FakeTensor:
-    if isinstance(fake, FakeTensor) and metadata.key[:-3] != fake.metadata.key[:-3]:
+    if operators.changes_layout(op) or metadata.size != fake.metadata.size:
         if fake.fake_storage.is_input and not torch_private.is_view(fake):
             raise NeedsData(f"{op} changes the shape of a tensor that the caller can see")
         fake.change_layout(metadata)

@@ -97,11 +97,12 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
         number = shrink if rule.miniature and name in _SIZE_ARGUMENTS else hint_of
         return operators.map_values(lambda each: examples.get(id(each)) or number(each), value)
 
-    outcome = probe(
-        op,
-        tuple(example(name, value) for name, value in zip(arguments, args, strict=False)),
-        {name: example(name, value) for name, value in kwargs.items()},
-    )
+    args = tuple(example(name, value) for name, value in zip(arguments, args, strict=False))
+    try:
+        outcome = probe(op, args, {name: example(name, value) for name, value in kwargs.items()})
+    except Exception:
+        raise Declined from None  # Only the real sizes can tell whether eager would complain.
+    require(not outcome.warned)
     several = isinstance(outcome.results, tuple | list)
     results = []
     for place, probed in enumerate(outcome.results if several else [outcome.results]):
@@ -119,7 +120,7 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
             results.append(
                 probed and _enlarge(probed, size, [(examples[id(x)], x) for x in tensors])
             )
-    return Outcome(tuple(results) if several else results[0], outcome.warned)
+    return Outcome(tuple(results) if several else results[0])
 
 
 def _enlarge(probed: Metadata, size: Any, inputs: list[tuple[Metadata, Metadata]]) -> Metadata:

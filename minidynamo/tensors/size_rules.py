@@ -187,7 +187,6 @@ def total(x: Metadata, *rest: Any) -> Size:
 
 @size_rule("var.correction std.correction var_mean.correction std_mean.correction")
 def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
-    require(correction is None or correction <= 1)  # More would warn on the miniature only.
     return reduction(x, dims, keepdim)
 
 

@@ -35,7 +35,6 @@ def levels(record):
 def test_gradients_in_train_mode(name):
     model, make_inputs = build(name)
     twin = copy.deepcopy(model)
-    minidynamo.reset()
     compiled = minidynamo.compile(twin, backend="numpy", fullgraph=True)
     with events.recording() as record:
         assert_same_step(model.train(), twin.train(), compiled, make_inputs(2, 40))
@@ -50,7 +49,6 @@ def test_gradients_in_train_mode(name):
 def test_one_graph_serves_many_sizes(name):
     model, make_inputs = build(name)
     twin = copy.deepcopy(model)
-    minidynamo.reset()
     compiled = minidynamo.compile(twin, backend="aten", fullgraph=True, dynamic=True)
     with events.recording() as record:
         for batch, length in [(2, 40), (3, 33), (5, 64), (7, 18)]:

@@ -16,11 +16,6 @@ from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphParti
 from minidynamo.lowering import lower
 
 
-@pytest.fixture(autouse=True)
-def fresh_cache():
-    minidynamo.reset()
-
-
 def of_kind(record, kind):
     return [each for each in record if isinstance(each, kind)]
 

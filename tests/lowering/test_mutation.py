@@ -66,7 +66,8 @@ def out_arguments(x, y):
     torch.mul(x, y, out=grown)
     torch.add(x, 1, out=y)
     torch.max(grown, 1, out=(x[:, 0], indices))
-    return grown, indices
+    joined = torch.cat([grown, y], out=torch.empty(8, 6))
+    return grown, indices, joined
 
 
 def layout_changes_in_place(x, y):
@@ -239,3 +240,13 @@ def test_custom_op_that_writes_runs_between_compiled_pieces():
         return z + twin, z
 
     assert len(check(program, matrices).graphs("aten")) == 2
+
+
+@pytest.mark.parametrize("into_input", [False, True])
+def test_write_through_a_view_that_passes_for_a_new_tensor(into_input):
+    def program(x, y):
+        target = y if into_input else y * 2
+        torch.ops.aten._unsafe_view(target, [24]).add_(x.view(-1))
+        return (target + 1,)
+
+    assert bool(check(program, matrices, may_refuse=True).refusals) != into_input

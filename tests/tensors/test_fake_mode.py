@@ -55,7 +55,9 @@ def test_writes_name_the_storage_behind_a_view(mode):
     row, effects = mode.run(operator.getitem, (x, 0))
     assert storage_of(row) is storage_of(x) and not effects.written
     assert mode.run(operator.iadd, (row, y))[1].written == {storage_of(x)}
-    assert mode.run(F.batch_norm, (x, y, y + 1), {"training": True})[1].written > {storage_of(y)}
+    assert mode.run(F.batch_norm, (x, y, mode.from_real(y)), {"training": True})[1].written > {
+        storage_of(y)
+    }
     assert not mode.run(F.batch_norm, (x, y, y))[1].written
 
 

@@ -86,8 +86,8 @@ PROGRAMS = {
     "search": (
         "ab c",
         lambda x, v: (
-            torch.searchsorted(v, x),
-            torch.bucketize(x, v),
+            torch.searchsorted(v, x.contiguous()),
+            torch.bucketize(x.contiguous(), v),
             torch.isin(x, v),
             x.count_nonzero(1),
         ),
