@@ -60,7 +60,7 @@ def race(name, eager, *inputs):
     compiled = minidynamo.compile(eager)
     torch.testing.assert_close(compiled(*inputs), eager(*inputs), rtol=1e-4, atol=1e-4)
     seconds = {eager: [], compiled: []}
-    for _ in range(9):
+    for _ in range(7):
         for function, samples in seconds.items():
             start = time.perf_counter()
             function(*inputs)

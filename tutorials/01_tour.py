@@ -231,7 +231,7 @@ report("minidynamo", minidynamo.compile(gelu))
 # build the guards, and install the result in a cache.
 
 # %%
-print(inspect.getsource(minidynamo.driver.Miss.compile))
+print(inspect.getsource(minidynamo.driver.Compiler.compile))
 
 # %% [markdown]
 # ## The real thing

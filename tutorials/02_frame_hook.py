@@ -215,10 +215,12 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # ## Ours
 #
 # minidynamo's callback differs from yours in that it derives the guards and the replacement from
-# the bytecode. Before that, it decides whether the frame is worth the trouble.
+# the bytecode. Before that, it decides whether the frame is worth the trouble. And if it
+# fails, the frame still runs, uncompiled.
 
 # %%
-print(inspect.getsource(minidynamo.driver.Miss.resolve))
+print(inspect.getsource(minidynamo.driver.Compiler.entry_for))
+print(inspect.getsource(minidynamo.misses.Miss.settle_without_compiling))
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a
