@@ -22,10 +22,10 @@ from harness import (
     print_header,
     print_row,
 )
-from minidynamo.codegen import check_available
 from programs import PROGRAMS, WIDTH, Block
 
 import minidynamo
+from minidynamo.codegen import check_available
 from minidynamo.errors import BackendUnavailableError
 
 ROWS = {"cpu": {"cache-sized": 512, "large": 16384}, "cuda": {"cache-sized": 2048, "large": 65536}}

@@ -6,11 +6,7 @@ which matters for small tensors. So the common ops go through the bindings that 
 
 from typing import Any
 
-import torch
-
 from minidynamo.tensors.operators import name_of, overloads
-
-aten = torch.ops.aten
 
 # Each reads an element before it writes the same one, so `out=` may be an input.
 ELEMENTWISE = frozenset(
@@ -23,16 +19,23 @@ ELEMENTWISE = frozenset(
     )
 )
 
-IN_PLACE = {aten.relu.default: "torch.relu_"}
+IN_PLACE = frozenset(overloads("relu.default masked_fill.Scalar"))
 """Ops whose `out=` makes a copy, but which can overwrite their first argument."""
 
 PRODUCTS = frozenset(overloads("mm.default addmm.default bmm.default baddbmm.default"))
 
-_FUNCTIONS = (ELEMENTWISE | PRODUCTS) | frozenset(
+TAKE_OUT = (
+    ELEMENTWISE
+    | PRODUCTS
+    | frozenset(overloads("_softmax.default _log_softmax.default where.self"))
+)
+"""Ops whose `out=` costs nothing."""
+
+_FUNCTIONS = TAKE_OUT | frozenset(
     overloads(
-        "relu.default abs.default cat.default stack.default where.self embedding.default "
+        "relu.default abs.default cat.default stack.default embedding.default "
         "convolution.default native_layer_norm.default native_batch_norm.default "
-        "native_group_norm.default _softmax.default _log_softmax.default sum.default "
+        "native_group_norm.default sum.default "
         "sum.dim_IntList mean.default mean.dim amax.default rsub.Scalar"
     )
 )

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from torch import fx
+
 from minidynamo.codegen import cost, report
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.memory import MemoryPlan
@@ -17,8 +19,6 @@ from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.values import Value
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
-from torch import fx
-
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated

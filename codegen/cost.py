@@ -7,43 +7,49 @@ in nanoseconds, and rough: they were fitted on one machine, and only their ratio
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 
 import torch
+from torch import fx
+
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import hint, product, shape_of, strides_of
 from minidynamo.codegen.support.tiles import TILE
 from minidynamo.codegen.translation import fakes_of
-from torch import fx
-
 from minidynamo.tensors.operators import name_of
 
-SMALL = 2**15
+Results = Sequence[values.Value | None]
+
+SMALL = 2**16
 """Below this many elements, starting a kernel takes longer than it can save."""
 
 MARGIN = 0.95
 """A kernel is kept if it is expected to take less than this share of ATen's time."""
 
-_ATEN_CALL, _KERNEL_CALL, _NUMPY_CALL = 4_000, 30_000, 1_500
+_ATEN_CALL, _NUMPY_CALL = 4_000, 1_000
+_KERNEL_CALL, _THREADS_START = 50_000, 70_000
 _FOLD = 0.25
+_CACHED_BYTE = 0.016
+"""Moving a byte to or from the last level of the cache, which all threads do at once."""
 
 # Per element, for the ops whose ATen kernels are slower than their primitives suggest.
 _SLOW_IN_ATEN = {
-    **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 4.0),
-    **dict.fromkeys(["where", "masked_fill"], 1.5),
-    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf"], 0.5),
+    **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 6.0),
+    "where": 2.5,
+    "masked_fill": 1.5,
+    "binary_cross_entropy_with_logits": 1.5,
+    **dict.fromkeys(["eq", "ne", "lt", "le", "gt", "ge", "isnan", "isinf"], 0.8),
     **dict.fromkeys(["argmax", "argmin", "any", "all", "tril", "triu"], 1.0),
-    **dict.fromkeys(["binary_cross_entropy_with_logits", "logsumexp"], 0.8),
-    **dict.fromkeys(["mse_loss", "smooth_l1_loss", "huber_loss"], 0.2),
+    **dict.fromkeys(["logsumexp", "mse_loss", "smooth_l1_loss", "huber_loss"], 0.1),
 }
 
 
 def _memory_time(size: int, is_fresh: bool = False) -> float:
     """Moving a tensor of `size` bytes, on top of what the cache would take. The largest come
     straight from the operating system, which has to clear each page on its first use."""
-    rate = 0.0 if size < 2**21 else 0.015 if size < 2**23 else 0.04
+    rate = 0.0 if size < 2**22 else 0.02 if size < 2**23 else 0.04
     return size * (rate + 0.08 * (is_fresh and size >= 2**25))
 
 
@@ -57,9 +63,9 @@ def _elements(node: fx.Node) -> int:
     return max(math.prod(map(hint, shape_of(fake))) for fake in fakes)
 
 
-def _primitives(results: Iterable[values.Value]) -> list[tuple[str, int, torch.dtype]]:
+def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
     """The op, number of elements and dtype of each primitive in one decomposition."""
-    found, pending = [], list(results)
+    found, pending = [], [result for result in results if result is not None]
     seen = set(pending)
     while pending:
         value = pending.pop()
@@ -85,16 +91,16 @@ def _numpy_threads(elements: int) -> float:
     return threads / (1 + 0.2 * (threads - 1))
 
 
-def aten_time(node: fx.Node, results: Iterable[values.Value | None]) -> float:
+def aten_time(node: fx.Node, results: Results) -> float:
     work = _SLOW_IN_ATEN.get(name_of(node.target), 0) * _elements(node)
     if node.kwargs.get("approximate") == "tanh":  # ATen computes a tanh where we use an exp.
         work += (OPS["tanh"].aten_cost - OPS["exp"].aten_cost + 0.4) * _elements(node)
-    for op, elements, dtype in _primitives(result for result in results if result is not None):
-        rate = OPS[op].aten_cost if op in OPS else 0.06
+    for op, elements, dtype in _primitives(results):
+        rate = OPS[op].aten_cost if op in OPS else 0.03
         work += rate * elements * (2 if dtype.itemsize == 8 else 1)
     read = [_bytes(fake) for fake in fakes_of(node.all_input_nodes)]
     written = [_bytes(fake) for fake in fakes_of([node])]
-    work += 0.02 * sum(read + written)
+    work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
     threads = min(torch.get_num_threads(), max(_elements(node) // 2**15, 1))
     return _ATEN_CALL + work / threads + memory
@@ -118,16 +124,16 @@ def numpy_time(kernel: Kernel) -> float:
             calls += 4
         calls += rate > 0
         work += rate * kernel.elements(axes) + _short_row_time(kernel, number, axes)
-    accesses = [(each.op, each.detail) for each in kernel.body if each.op in ("load", "store")]
-    memory = sum(
-        _memory_time(
-            kernel.elements(access.index.axes) * access.buffer.dtype.itemsize, op == "store"
-        )
-        for op, access in accesses
-    )
+    memory = 0.0
+    for op in ("load", "store"):
+        for access in kernel.accesses(op):
+            size = kernel.elements(access.index.axes) * access.buffer.dtype.itemsize
+            memory += _memory_time(size, is_fresh=op == "store")
+            work += _CACHED_BYTE * size
+    threads = _numpy_threads(kernel.elements())
+    start = _KERNEL_CALL * (1 + kernel.is_split) + _THREADS_START * (threads > 1)
     calls *= math.ceil(kernel.elements() / TILE)
-    time = work / _numpy_threads(kernel.elements()) + calls * _NUMPY_CALL / 2 + memory
-    return time + _KERNEL_CALL * (1 + kernel.is_split)
+    return start + calls * _NUMPY_CALL + work / threads + memory
 
 
 def _short_row_time(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
@@ -153,15 +159,20 @@ def _short_row_time(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
     return time
 
 
-def veto(node: fx.Node, results: list[values.Value]) -> str | None:
+def veto(node: fx.Node, results: Results) -> str | None:
     """A reason to leave one op to ATen, whatever it could be fused with."""
     elements = _elements(node)
     if elements < SMALL and not _is_beside_large_ops(node):
         return "its tensors are too small for a NumPy kernel to pay"
-    work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
-    if elements >= SMALL and work / _numpy_threads(elements) > 2 * aten_time(node, results):
+    if elements >= SMALL and _slowdown(node, results) > 2:
         return "ATen's kernel for it is much faster than NumPy's passes"
     return None
+
+
+def _slowdown(node: fx.Node, results: Results) -> float:
+    """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
+    work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
+    return work / _numpy_threads(_elements(node)) / aten_time(node, results)
 
 
 def _is_beside_large_ops(node: fx.Node, steps: int = 6) -> bool:
@@ -174,7 +185,9 @@ def _is_beside_large_ops(node: fx.Node, steps: int = 6) -> bool:
     )
 
 
-def unprofitable(kernels: list[Kernel], decomposed: dict[fx.Node, list]) -> dict[fx.Node, str]:
+def unprofitable(
+    kernels: list[Kernel], decomposed: Mapping[fx.Node, Results]
+) -> dict[fx.Node, str]:
     """The ops that ATen should run after all. Kernels that share an op stand or fall together."""
     groups: dict[fx.Node, tuple[set[fx.Node], list[Kernel]]] = {}
     for kernel in kernels:
@@ -189,5 +202,7 @@ def unprofitable(kernels: list[Kernel], decomposed: dict[fx.Node, list]) -> dict
         theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
         if ours > MARGIN * theirs:
             reason = f"a NumPy kernel would take about {ours / theirs:.1f} times as long as ATen"
-            losers.update(dict.fromkeys(nodes, reason))
+            # If some ops are to blame, the others get another chance without them.
+            slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]
+            losers.update(dict.fromkeys(slow or nodes, reason))
     return losers

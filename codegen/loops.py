@@ -20,9 +20,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import fx
+
 from minidynamo.codegen.ops import FOLDS, type_name
 from minidynamo.codegen.sizes import Index, Shape, Size, hint, product
-from torch import fx
 
 
 @dataclass(eq=False)

@@ -13,6 +13,8 @@ from collections import defaultdict
 from typing import Any
 
 import torch
+from torch import fx
+
 from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
@@ -20,8 +22,6 @@ from minidynamo.codegen.scheduler import Call, Schedule, Step
 from minidynamo.codegen.sizes import product
 from minidynamo.codegen.translation import base_of, fakes_of, op_of
 from minidynamo.codegen.values import Tensor, View
-from torch import fx
-
 from minidynamo.tensors import storage_of
 from minidynamo.tensors.effects import effects_of
 

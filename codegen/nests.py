@@ -16,13 +16,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
+from torch import fx
+
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import HALVES, OPS
 from minidynamo.codegen.sizes import Index, Shape, Size, Symbolic, divide, dot, hint, is_at_least
 from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import Value
-from torch import fx
 
 MAX_NESTS = 16
 """How many pieces the loops of one value may be cut into."""

@@ -26,7 +26,7 @@ class Op:
     numpy_cost: float = 0.17
     """Nanoseconds per float32 element on one core, with the operands in the cache."""
 
-    aten_cost: float = 0.02
+    aten_cost: float = 0.01
     """The same inside one of ATen's vectorized loops, where loads and stores are counted apart."""
 
     gives_bool: bool = False

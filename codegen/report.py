@@ -3,11 +3,11 @@
 import operator
 from collections.abc import Iterator
 
+from torch import fx
+
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.translation import Translation, base_of, is_number, op_of, readers_of
-from torch import fx
-
 from minidynamo.events.kernels import KernelGenerated, Refusal
 
 _APART = "it needs loops of its own, or other steps have to run between the two"

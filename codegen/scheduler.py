@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from typing import cast
 
 import torch
+from torch import fx
+
 from minidynamo.codegen import values
 from minidynamo.codegen.decompositions import Checked
 from minidynamo.codegen.fusion import Refused, merge
@@ -29,7 +31,6 @@ from minidynamo.codegen.translation import (
     readers_of,
 )
 from minidynamo.codegen.values import Value
-from torch import fx
 
 MAX_INLINED = 48
 """How many ops a value may drag into its reader, and how deeply ops may nest there."""
@@ -135,8 +136,9 @@ class Schedule:
             name = self.names.of(value.node)
         else:
             name = self.names.fresh("buffer")
-        is_laid_out = isinstance(value, values.Tensor)
-        strides = value.strides if is_laid_out else contiguous_strides(value.shape)
+        strides = (
+            value.strides if isinstance(value, values.Tensor) else contiguous_strides(value.shape)
+        )
         self.realized[value] = Buffer(name, value.shape, strides, value.dtype, device)
         return self.realized[value]
 

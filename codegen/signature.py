@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.sizes import Size, Symbolic
-
 from minidynamo.tensors.expressions import Symbol
 
 

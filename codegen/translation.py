@@ -8,12 +8,12 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import torch
+from torch import fx
+
 from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
 from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
 from minidynamo.codegen.values import SYMBOLIC, Tensor, Unsupported, Value, View, cast
-from torch import fx
-
 from minidynamo.tensors.operators import overloads, tensors_in
 
 # The views that differ from their base in nothing but sizes, strides and offset.
@@ -97,9 +97,7 @@ class Translation:
             return
         try:
             self._check_tensors(node)
-            args, kwargs = fx.node.map_arg(
-                (node.args, node.kwargs), lambda arg: self.values.get(arg, arg.meta.get("val"))
-            )
+            args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
             result = RULES[node.target](node.meta["val"], *args, **kwargs)
             results = _conform(node, result.result if isinstance(result, Checked) else result)
             if reason := self._veto(node, [each for each in results if each is not None]):
@@ -110,6 +108,9 @@ class Translation:
         self.decomposed[node] = results
         if isinstance(result, Checked):
             self.checks[node] = result
+
+    def _argument(self, node: fx.Node) -> Any:
+        return self.values.get(node, node.meta.get("val"))
 
     def _check_tensors(self, node: fx.Node) -> None:
         if node.target not in RULES:

@@ -15,6 +15,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import fx
+
 from minidynamo.codegen.ops import HALVES, OPS, TYPES, arithmetic_type, type_name
 from minidynamo.codegen.sizes import (
     Index,
@@ -25,7 +27,6 @@ from minidynamo.codegen.sizes import (
     is_at_least,
     size_of,
 )
-from torch import fx
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

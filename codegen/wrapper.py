@@ -10,7 +10,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, METHODS, PRODUCTS, spell_call
+from torch import fx
+
+from minidynamo.codegen.aten_calls import IN_PLACE, METHODS, TAKE_OUT, spell_call
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.scheduler import Call, Step
@@ -19,9 +21,8 @@ from minidynamo.codegen.sizes import Symbolic, size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.translation import base_of, is_number, is_view, op_of
-from torch import fx
-
 from minidynamo.tensors.expressions import Symbol
+from minidynamo.tensors.operators import name_of
 
 
 def symbol_sources(graph: fx.Graph) -> Iterator[tuple[str, fx.Node, str]]:
@@ -154,7 +155,7 @@ class Wrapper:
             checked = self._spell(node.args[call.check.argument])
             self.write(f"{call.check.check}({', '.join([checked, *map(str, call.check.limits)])})")
             return
-        (buffer,) = self.plan.results_of(call) or [None]
+        buffer = self.plan.schedule.buffer_of(node)
         source = self._spell_op(node, buffer)
         if buffer is not None and buffer in self._strict and not self._chooses_memory(node, buffer):
             source = f"with_strides({source}, {tuple_of(buffer.strides)})"
@@ -163,7 +164,7 @@ class Wrapper:
     def _chooses_memory(self, node: fx.Node, result: Buffer) -> bool:
         """Whether we tell ATen where to put a result: in old memory, or in huge pages."""
         is_huge = result.device.type == "cpu" and result.elements * result.dtype.itemsize >= HUGE
-        return result in self.plan.homes or (is_huge and node.target in PRODUCTS | ELEMENTWISE)
+        return result in self.plan.homes or (is_huge and node.target in TAKE_OUT)
 
     def _spell_op(self, node: fx.Node, result: Buffer | None) -> str:
         op: Any = node.target
@@ -176,7 +177,7 @@ class Wrapper:
         if op is torch.ops.aten.copy.default and result is not None:
             return f"{self._memory_for(result)}.copy_({', '.join(arguments[1:])})"
         if result in self.plan.homes and op in IN_PLACE:
-            return f"{IN_PLACE[op]}({self._memory_for(result)})"
+            return f"{self._memory_for(result)}.{name_of(op)}_({', '.join(arguments[1:])})"
         if result is not None and self._chooses_memory(node, result):
             arguments.append(f"out={self._memory_for(result)}")
         return spell_call(op, arguments, bool(node.args) and isinstance(node.args[0], fx.Node))

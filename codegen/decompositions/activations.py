@@ -4,6 +4,7 @@ import math
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.arithmetic import clamp, clamp_between, scaled
 from minidynamo.codegen.decompositions.rules import (
     aten,

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.rules import (
     Checked,
     aten,

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.activations import log_sigmoid
 from minidynamo.codegen.decompositions.reductions import count, mean
 from minidynamo.codegen.decompositions.rules import (

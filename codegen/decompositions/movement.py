@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.arithmetic import choose
 from minidynamo.codegen.decompositions.rules import aten, constant, decomposes, dims_of, fitting
 from minidynamo.codegen.sizes import Shape, Size, hint, is_at_least, shape_of, size_of

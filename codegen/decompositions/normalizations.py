@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.activations import exp
 from minidynamo.codegen.decompositions.arithmetic import rsqrt
 from minidynamo.codegen.decompositions.reductions import mean

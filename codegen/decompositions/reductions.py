@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+
 from minidynamo.codegen.decompositions.arithmetic import is_infinite, is_nan
 from minidynamo.codegen.decompositions.rules import (
     aten,

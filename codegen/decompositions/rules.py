@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+
 from minidynamo.codegen.ops import arithmetic_type, type_name
 from minidynamo.codegen.sizes import Size
 from minidynamo.codegen.values import SYMBOLIC, Unsupported, Value, cast

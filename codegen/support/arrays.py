@@ -42,7 +42,7 @@ def borrow(tensor: torch.Tensor, dtype: type, shape: Shape, steps: Shape, offset
     `tensor.numpy()` would forbid resizing the tensor ever after, and refuses one with a gradient.
     """
     size = tensor.element_size()
-    memory = _Memory.from_address(tensor.data_ptr())
+    memory: Any = _Memory.from_address(tensor.data_ptr())
     return np.ndarray(shape, dtype, memory, offset * size, [step * size for step in steps])
 
 
@@ -83,26 +83,21 @@ def select(condition: Any, if_true: Any, if_false: Any, out: Array) -> None:
         np.bitwise_xor(result, b, out=result)
 
 
-@functools.lru_cache(maxsize=16)
-def _repeated(bits: bytes, dtype: np.dtype, length: int) -> Array:
-    return np.frombuffer(bits * length, dtype)
+def maximum(a: Any, b: Any, out: Array) -> None:
+    """Against a number, NumPy vectorizes `clip` and not `maximum`."""
+    array, other = (a, b) if np.ndim(a) else (b, a)
+    if out.dtype.kind == "f" and np.ndim(array) and not np.ndim(other):
+        array.clip(other, np.inf, out=out)
+    else:
+        np.maximum(a, b, out=out)
 
 
-def _extreme(function: np.ufunc, a: Any, b: Any, out: Array) -> None:
-    """NumPy vectorizes these only between two arrays, so a number becomes one."""
-
-    def widened(operand: Any) -> Any:
-        if np.ndim(operand) or not 1024 <= out.size <= 2**18:
-            return operand
-        length = 1 << (out.size - 1).bit_length()
-        filled = _repeated(np.asarray(operand, out.dtype).tobytes(), out.dtype, length)
-        return filled[: out.size].reshape(out.shape)
-
-    function(widened(a), widened(b), out=out)
-
-
-maximum = functools.partial(_extreme, np.maximum)
-minimum = functools.partial(_extreme, np.minimum)
+def minimum(a: Any, b: Any, out: Array) -> None:
+    array, other = (a, b) if np.ndim(a) else (b, a)
+    if out.dtype.kind == "f" and np.ndim(array) and not np.ndim(other):
+        array.clip(-np.inf, other, out=out)
+    else:
+        np.minimum(a, b, out=out)
 
 
 def truncated_quotient(a: Any, b: Any, out: Array) -> None:

@@ -20,7 +20,6 @@ from typing import Any
 
 from minidynamo.codegen.support.c_prelude import PRELUDE
 from minidynamo.codegen.support.threads import openmp_threads
-
 from minidynamo.errors import BackendUnavailableError
 
 FLAGS = (
@@ -42,7 +41,7 @@ SPEED_FLAGS = (
     (),
 )
 
-_NUMBERS = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
+_NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
 
 def find_compiler() -> tuple[str, ...]:
@@ -76,8 +75,8 @@ class Library:
     def kernel(self, name: str, tensors: int, numbers: Sequence[str] = ()) -> Callable[..., None]:
         """A function of some tensors, then some numbers. It releases the GIL while it runs."""
         function = self._library[name]
-        pointers: list[Any] = [ctypes.c_void_p] * tensors
-        function.argtypes = [*pointers, *(_NUMBERS[each] for each in numbers), ctypes.c_int]
+        types = [_NUMBERS[each] for each in numbers]
+        function.argtypes = [*[ctypes.c_void_p] * tensors, *types, ctypes.c_int]
 
         def call(*arguments: Any) -> None:
             addresses = [tensor.data_ptr() for tensor in arguments[:tensors]]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+
 from minidynamo.codegen.support.threads import in_parallel
 
 TILE = 2**17
@@ -39,7 +40,7 @@ def run_tiles(
     threads = torch.get_num_threads()
     shapes = tuple([array.shape for array in arrays])
     plan = _plan(shape, shapes, reduced, len(partials), threads)
-    results = [np.empty(plan.partial_shape, dtype) for dtype in partials]
+    results: list[np.ndarray] = [np.empty(plan.partial_shape, dtype) for dtype in partials]
     arrays, kinds, parts = arrays + results, tuple(scratch), min(threads, len(plan.tiles))
 
     def work(part: int) -> None:
@@ -47,6 +48,9 @@ def run_tiles(
         first, last = (len(plan.tiles) * each // parts for each in (part, part + 1))
         arena = _take_arena()
         with np.errstate(all="ignore"):  # Like torch, and unlike NumPy, 1 / 0 is no event.
+            if len(shape) > 1 and 512 <= shape[-1] < 8192:
+                # Or NumPy copies a broadcast operand to fill its buffer. The block undoes this.
+                np.setbufsize(shape[-1] // 16 * 16)
             for tile_shape, places in plan.tiles[first:last]:
                 tiles = [array[place] for array, place in zip(arrays, places, strict=True)]
                 function(*tiles, *arena.arrays(kinds, tile_shape))

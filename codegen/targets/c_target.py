@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+
 from minidynamo.codegen.loops import Access, Buffer, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.passes import Pass, loop_body, passes_of
@@ -21,7 +22,7 @@ from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support import c_library
 
-DEVICES = ("cpu",)
+DEVICES: tuple[str, ...] = ("cpu",)
 
 GRAIN = 2**15
 """The number of cheap elements from which it pays to wake other threads."""

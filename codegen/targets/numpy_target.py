@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES
 from minidynamo.codegen.signature import Signature
@@ -20,7 +21,7 @@ from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support import arrays
 
-DEVICES = ("cpu",)
+DEVICES: tuple[str, ...] = ("cpu",)
 
 
 def check_available() -> None:
@@ -41,11 +42,9 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
     write = Writer()
     write.listing(f"def {signature.name}(", signature.parameters, "):")
     with write.indented():
-        for number in kernel.numbers_of("argument"):
-            name, dtype = _argument_name(kernel.body[number], signature), kernel.body[number].dtype
-            write(
-                f"{name} = scalar({signature.spell(kernel.body[number].detail)}, {TYPES[dtype].numpy})"
-            )
+        for argument in (statement for statement in kernel.body if statement.op == "argument"):
+            given, dtype = signature.spell(argument.detail), TYPES[argument.dtype].numpy
+            write(f"{_argument_name(argument, signature)} = scalar({given}, {dtype})")
         if kernel.is_split:
             stages = split(kernel)
             _Tile(stages.first, signature, stages.partials).print(write, "tile")

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.passes import Pass, loop_body, passes_of
@@ -18,11 +19,10 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
-
 from minidynamo.codegen.support.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 
-DEVICES = ("cuda", "cpu")
+DEVICES: tuple[str, ...] = ("cuda", "cpu")
 
 
 def check_available() -> None:

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from minidynamo.codegen import compile_graph
 from torch import fx
 
 from minidynamo import events
+from minidynamo.codegen import compile_graph
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.lowering import lower
 from minidynamo.tensors.operators import tensors_in
@@ -120,9 +120,10 @@ class Checker:
 def build_cubins(kernel, grid, arguments, constants):
     """Compile a launch for two generations of GPU, which needs neither a GPU nor a driver."""
     import triton
-    from minidynamo.codegen.support.triton_launch import GPU_OPTIONS
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
+
+    from minidynamo.codegen.support.triton_launch import GPU_OPTIONS
 
     constants = dict(constants)
     options = {"num_warps": constants.pop("num_warps"), **GPU_OPTIONS}
