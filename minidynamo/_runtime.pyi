@@ -30,9 +30,7 @@ class Entry:
         rewritten: Callable[..., Any] | None,
         /,
     ) -> Self: ...
-    def diagnose(
-        self, function: object, values: tuple[object, ...], /
-    ) -> list[bool | tuple[Any, ...] | None]: ...
+    def diagnose(self, function: object, values: tuple[object, ...], /) -> dict[int, Any]: ...
 
 class Step:
     code: CodeType

@@ -180,27 +180,30 @@ int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result) {
     return status != 0;
 }
 
-/* Entry.diagnose(function, values) goes on past failures, to explain a miss. It returns one item
- * for each instruction: True if it went well, None if it could not run, and else its operands. */
+/* Entry.diagnose(function, values) goes on past failures, to explain a miss. It returns a dict
+ * of the instructions that could run: for a load its value, and for a check whether it passed. */
 static PyObject *entry_diagnose(Entry *self, PyObject *args) {
     PyObject *function, *values;
     if (!PyArg_ParseTuple(args, "OO!", &function, &PyTuple_Type, &values)) return NULL;
     Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyTuple_GET_SIZE(values)};
     PyObject **registers = PyMem_Calloc(self->instruction_count + 1, sizeof(PyObject *));
-    PyObject *report = registers ? PyList_New(self->instruction_count) : PyErr_NoMemory();
+    PyObject *report = registers ? PyDict_New() : PyErr_NoMemory();
     for (Py_ssize_t number = 0; report && number < self->instruction_count; number++) {
         Instruction *instruction = &self->instructions[number];
-        bool can_run = true;
+        bool can_run = true, is_check = instruction->operation >= FIRST_CHECK;
         for (Py_ssize_t i = 0; i < instruction->count; i++) can_run = can_run && OPERAND(i);
-        int status = can_run ? execute(self, number, registers, inputs) : 1;
-        PyObject *outcome = status == 0 ? PyTuple_New(instruction->count) : Py_NewRef(can_run ? Py_True : Py_None);
-        PyList_SET_ITEM(report, number, outcome);
-        if (status < 0 || !outcome) Py_CLEAR(report);
-        if (status != 0 || !outcome) continue;
-        for (Py_ssize_t i = 0; i < instruction->count; i++) PyTuple_SET_ITEM(outcome, i, Py_NewRef(OPERAND(i)));
-        /* What lies behind an object of the wrong type must not be read. */
-        Instruction *loader = instruction->count ? &self->instructions[instruction->operands[0]] : NULL;
-        if (instruction->operation == SAME && loader->operation == TYPE) Py_CLEAR(registers[loader->operands[0]]);
+        int status = can_run ? execute(self, number, registers, inputs) : 0;
+        if (status == 0 && !(can_run && is_check)) continue;
+
+        PyObject *key = status < 0 ? NULL : PyLong_FromSsize_t(number);
+        PyObject *outcome = !is_check ? registers[number] : status ? Py_True : Py_False;
+        if (!key || PyDict_SetItem(report, key, outcome) < 0) Py_CLEAR(report);
+        Py_XDECREF(key);
+        if (status == 0 && instruction->operation == SAME) {
+            /* What lies behind an object of the wrong type must not be read. */
+            Instruction *subject = &self->instructions[instruction->operands[0]];
+            if (subject->operation == TYPE) Py_CLEAR(registers[subject->operands[0]]);
+        }
     }
     for (Py_ssize_t i = 0; registers && i < self->instruction_count; i++) Py_XDECREF(registers[i]);
     PyMem_Free(registers);

@@ -98,12 +98,12 @@ JUMP_CONDITIONS: dict[str, bool | str] = {
     "NONE": "None",
     "NOT_NONE": "not None",
 }
-FUNCTION_PARTS = {
+FUNCTION_PARTS = {  # By flag, in the order in which they are pushed.
     1: "__defaults__",
     2: "__kwdefaults__",
     4: "__annotations__",
-    8: "__closure__",
     16: "__annotate__",
+    8: "__closure__",
 }
 
 _programs: dict[int, tuple[weakref.ref[CodeType], Program]] = {}

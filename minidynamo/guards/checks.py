@@ -3,8 +3,9 @@
 Each class is one check instruction of runtime/guards.c. Dynamo: `GuardBuilder` in `guards.py`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import MethodDescriptorType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from minidynamo.tensors import refusal
 
 # What changed, what it was and what it is now.
 Difference = tuple[str, str, str]
+Reader = Callable[[Source], Any]
 
 
 class Check:
@@ -37,8 +39,8 @@ class Check:
         """Python source that is true exactly when the check passes."""
         raise NotImplementedError
 
-    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
-        """Say why the check failed on these values of its sources."""
+    def differences(self, value_of: Reader) -> Iterator[Difference]:
+        """Say why the check failed, given the present value of each source."""
         raise NotImplementedError
 
 
@@ -57,13 +59,16 @@ class Same(Check):
             return left.name if right.constant is True else f"not ({left.name})"
         return f"{left.name} is {right.name}"
 
-    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+    def differences(self, value_of: Reader) -> Iterator[Difference]:
         left, right = self.sources
         if not isinstance(right, Known):
             yield left.name, f"the same object as {right.name}", "another"
+        elif isinstance(left, Apply) and left.symbol:
+            for name, number in {each.name: each for each in numbers_in(left)}.items():
+                yield name, f"such that {left.name}", show(value_of(number))
         else:
-            new = show(actual[0])
-            yield left.name, show(actual[1]), f"another {new}" if new == show(actual[1]) else new
+            old, new = show(value_of(right)), show(value_of(left))
+            yield left.name, old, f"another {new}" if new == old else new
 
 
 class Distinct(Check):
@@ -87,13 +92,17 @@ class Distinct(Check):
             return " is not ".join(names)
         return f"len({{id(each) for each in ({', '.join(names)})}}) == {len(names)}"
 
-    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
+    def differences(self, value_of: Reader) -> Iterator[Difference]:
         if isinstance(self.sources[1], Known):
-            yield self.sources[0].name, f"not {show(actual[1])}", show(actual[0])
+            yield (
+                self.sources[0].name,
+                f"not {show(value_of(self.sources[1]))}",
+                show(value_of(self.sources[0])),
+            )
             return
         first: dict[int, Source] = {}
-        for source, value in zip(self.sources, actual, strict=True):
-            if (other := first.setdefault(id(value), source)) is not source:
+        for source in self.sources:
+            if (other := first.setdefault(id(value_of(source)), source)) is not source:
                 yield source.name, f"distinct from {other.name}", "the same object"
 
 
@@ -116,8 +125,8 @@ class Equal(Check):
             return comparison
         return f"type({source.name}) is {type(expected).__name__} and {comparison}"
 
-    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
-        yield self.sources[0].name, show(self.constant), show(actual[0])
+    def differences(self, value_of: Reader) -> Iterator[Difference]:
+        yield self.sources[0].name, show(self.constant), show(value_of(self.sources[0]))
 
 
 class TensorMatch(Check):
@@ -152,8 +161,8 @@ class TensorMatch(Check):
         parts.append(f"{'' if requires_grad else 'not '}{name}.requires_grad")
         return " and ".join(parts)
 
-    def differences(self, actual: Sequence[Any]) -> Iterator[Difference]:
-        name, tensor = self.sources[0].name, actual[0]
+    def differences(self, value_of: Reader) -> Iterator[Difference]:
+        name, tensor = self.sources[0].name, value_of(self.sources[0])
         if reason := refusal(tensor):
             yield name, "an ordinary tensor", reason
             return
@@ -178,6 +187,16 @@ def has_type(source: Source, cls: type) -> Check:
 
 def is_present(source: Source, present: bool) -> Check:
     return (Distinct if present else Same)(source, Known(MISSING))
+
+
+def numbers_in(expression: Source) -> Iterator[Source]:
+    """The sizes and numbers from which an expression is computed."""
+    function = expression.operands[0].constant if isinstance(expression, Apply) else None
+    if function is None or isinstance(function, MethodDescriptorType):
+        yield from () if isinstance(expression, Known) else (expression,)
+    else:
+        for operand in expression.operands[1:]:
+            yield from numbers_in(operand)
 
 
 def presence(source: Source, present: bool) -> str:

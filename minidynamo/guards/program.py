@@ -19,7 +19,7 @@ class GuardProgram:
     def __init__(self, guards: Iterable[Guard], outputs: Sequence[Source] = ()) -> None:
         self.instructions: list[tuple[str, tuple[int, ...], Any]] = []
         self.guards: dict[int, Guard] = {}
-        self.sources: dict[int, Source] = {}
+        self.registers: dict[Source, int] = {}
         self._numbers: dict[object, int] = {}
         for guard in without_implied(list(guards)):
             check = guard.check
@@ -37,11 +37,9 @@ class GuardProgram:
         return self._numbers[key]
 
     def load(self, source: Source) -> int:
-        if source not in self._numbers:
-            number = self.add(source.operation, source.operands, source.constant)
-            self._numbers[source] = number
-            self.sources.setdefault(number, source)
-        return self._numbers[source]
+        if source not in self.registers:
+            self.registers[source] = self.add(source.operation, source.operands, source.constant)
+        return self.registers[source]
 
     def entry(self, key: object, rewritten: Callable[..., Any] | None) -> _runtime.Entry:
         return _runtime.Entry(key, tuple(self.instructions), self.outputs, rewritten)
@@ -54,18 +52,19 @@ class GuardProgram:
         """Whether an object that the guards name has died, so that they can never pass again."""
         return any(name == "weak" and target() is None for name, _, target in self.instructions)
 
-    def distance(self, report: Sequence[Any]) -> int:
+    def distance(self, report: dict[int, Any]) -> int:
         """How many guards failed or could not be tried, given a report from `Entry.diagnose`."""
-        return sum(report[number] is not True for number in (*self.guards, *self.outputs))
+        failed = sum(not report.get(number) for number in self.guards)
+        return failed + sum(number not in report for number in self.outputs)
 
-    def failures(self, report: Sequence[Any]) -> list[GuardFailure]:
+    def failures(self, report: dict[int, Any]) -> list[GuardFailure]:
         found = [
             GuardFailure(guard.record(), *difference)
             for number, guard in self.guards.items()
-            if isinstance(report[number], tuple)
-            for difference in guard.check.differences(report[number])
+            if report.get(number) is False
+            for difference in guard.check.differences(lambda at: report[self.registers[at]])
         ]
-        untried = [guard for number, guard in self.guards.items() if report[number] is None]
+        untried = [guard for number, guard in self.guards.items() if number not in report]
         if untried and not found:  # A load failed, and no check had said why.
             subject = untried[0].check.sources[0].name
             found.append(GuardFailure(untried[0].record(), subject, "readable", "gone"))

@@ -175,8 +175,8 @@ class Field(Source):
 
     def describe(self) -> str:
         (owner,) = self.operands
-        if isinstance(owner, Function) and self.constant == "__globals__":
-            return "G"
+        if isinstance(owner, Function) and self.has_fixed_type:
+            return "G" if self.constant == "__globals__" else "__builtins__"
         return owner.variable or f"{owner.name}.{self.constant}"
 
 

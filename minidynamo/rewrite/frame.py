@@ -23,13 +23,13 @@ from minidynamo import _runtime
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Source
-from minidynamo.rewrite.rebuild import Builder
+from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.rewrite.sites import Site
 from minidynamo.tensors import FakeTensor
 from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.root import RootFrame
-from minidynamo.tracer.values import NULL, Constant, Iterator, Number, Tensor, Value, reachable
+from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Value, reachable
 
 # Through these, code can keep or change the dict of its locals, which belongs to one real frame.
 NEED_ONE_FRAME = frozenset({"locals", "exec"})
@@ -152,9 +152,12 @@ def keeps_something_alive(value: Value) -> bool:
     """Whether a local that nobody reads again must be kept all the same.
 
     An object from outside may have a finaliser, as a temporary directory does, and eager would
-    not run that before the function returns. Intermediate tensors and constants can go.
+    not run that before the function returns. Tensors, numbers and strings can go.
     """
     parts = list(reachable(value))
     if any(isinstance(part, Iterator) for part in parts):
         return False
-    return any(part.source and not isinstance(part, Constant | Number | Tensor) for part in parts)
+    kinds = (
+        type(part.real) if isinstance(part, Lazy) else part.cls for part in parts if part.source
+    )
+    return any(kind not in (*LITERALS, torch.Tensor) for kind in kinds)

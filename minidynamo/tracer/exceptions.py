@@ -5,16 +5,13 @@ outlives the trace would need a traceback, which only a real `raise` can give it
 gives it a stand-in that cannot be rebuilt, and the graph then breaks where it was raised.
 """
 
-import sys
 import types
 from typing import Any
 
-from minidynamo._runtime import outer_exception
-from minidynamo.guards.sources import Apply
 from minidynamo.tracer import calls, data, objects, reading, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, TRUE, Constant, Lazy, Object, Tuple, Value, new_object
+from minidynamo.tracer.values import NONE, TRUE, Constant, Object, Tuple, Value, new_object
 
 
 class Raised(BaseException):
@@ -43,10 +40,10 @@ def being_handled(trace: Trace) -> Value:
     """`sys.exception()`: the innermost exception being handled, or None."""
     for exception in reversed(trace.handled):
         if exception is trace.handled_at_entry:  # No need to know, and guard, whether it is None.
-            return Lazy(sys.exception(), Apply(sys.exception))
+            return trace.innermost_at_entry
         if not reading.is_none(trace, exception):
             return exception
-    return Lazy(outer_exception(), Apply(outer_exception))
+    return trace.handled_further_out
 
 
 def throw(trace: Trace, exception: Object) -> Raised:

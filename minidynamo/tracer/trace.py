@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
-from minidynamo._runtime import handled_exception
+from minidynamo._runtime import handled_exception, outer_exception
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
 from minidynamo.guards.sources import Apply
@@ -48,7 +49,10 @@ class Trace:
         """For each instruction of the root frame so far, the next serial number at its start."""
         self.step_lines: list[int] = []
 
-        self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))
+        # Read now: later, the tracer may be handling an exception of its own.
+        self.handled_at_entry, self.handled_further_out, self.innermost_at_entry = (
+            Lazy(get(), Apply(get)) for get in (handled_exception, outer_exception, sys.exception)
+        )
         self.handled: list[Value] = [self.handled_at_entry]
         """The exception being handled by the root frame, and by each generator that is running."""
 

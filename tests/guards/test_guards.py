@@ -1,3 +1,4 @@
+import builtins
 import functools
 import math
 
@@ -50,6 +51,13 @@ def test_every_failing_guard_is_recorded():
     )
     assert [subject for subject, *_ in found] == ["x.dtype", "n", "len(mode)"]
     assert found[1:] == [("n", "1", "2"), ("len(mode)", "1", "0")]
+
+
+def test_a_failed_condition_gives_the_new_size():
+    found = failures_after(
+        lambda x: x + 1 if len(x) % 2 else x - 1, [torch.ones(4)], [torch.ones(7)], dynamic=True
+    )
+    assert found == [("x.size(0)", "such that x.size(0) % 2 == 0", "7")]
 
 
 def test_aliasing_among_inputs():
@@ -195,6 +203,7 @@ def test_the_expressions_say_what_the_machine_checks():
         report = version.entry.diagnose(function, values)
         names = dict(zip(function.__code__.co_varnames, values, strict=True))
         names |= {"G": globals(), "this_function": function, "torch": torch}
+        names["__builtins__"] = vars(builtins)
         for number, guard in version.guards.guards.items():
             parts = (part for source in guard.check.sources for part in source.walk())
             known = {part.name: part.value for part in parts if isinstance(part, Known)}
@@ -204,7 +213,7 @@ def test_the_expressions_say_what_the_machine_checks():
                 )
             except (KeyError, AttributeError):
                 holds = False
-            if report[number] is not None:
-                assert holds == (report[number] is True), (changes, guard.check.expression)
+            if number in report:
+                assert holds == report[number], (changes, guard.check.expression)
                 verdicts.add((guard.check.operation, holds))
     assert len(verdicts) == 8  # Each of the four checks has both passed and failed.

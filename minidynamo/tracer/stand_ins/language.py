@@ -98,7 +98,7 @@ def reduce_ordered(self: Any, /) -> Any:
     return type(self), (), self.__getstate__(), None, iter(self.items())
 
 
-@stand_in(Function.apply.__func__)  # type: ignore[attr-defined]
+@stand_in(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # In C from 2.14.
 def apply(cls: Any, *args: Any) -> Any:
     """Where no gradient is wanted, only `forward` matters. Otherwise autograd runs it for real."""
     needs_grad = tuple([isinstance(each, Tensor) and each.requires_grad for each in args])
