@@ -29,7 +29,7 @@ def compile(
 
     Nothing happens until the first call. `backend` is a name from `list_backends()`, or a callable
     `(graph_module, example_inputs) -> callable`. With `fullgraph`, a graph break is an error.
-    `dynamic` says which sizes are symbolic: None for those that change, True for all, False for none.
+    `dynamic` says which sizes are symbolic: those that change (None), all (True) or none (False).
     """
     function = check_options(backend, fullgraph, dynamic, unknown)
     again = functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic)

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from minidynamo import codegen, lowering
+from minidynamo.codegen import TARGETS, check_available, compile_graph
+from minidynamo.lowering import lower
 
 Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
 
@@ -21,17 +22,17 @@ def eager(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
 
 def aten(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     """Run the lowered graph unfused, which tells a fault of lowering from one of a kernel."""
-    return lowering.lower(graph, example_inputs, lambda lowered: lowered.forward)
+    return lower(graph, example_inputs, lambda lowered: lowered.forward)
 
 
 def generate(target: str, graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     """Lower the graph, fuse it, and generate kernels for a target."""
-    compiler = functools.partial(codegen.compile_graph, target=target)
-    return lowering.lower(graph, example_inputs, compiler)
+    compiler = functools.partial(compile_graph, target=target)
+    return lower(graph, example_inputs, compiler)
 
 
 BUILTIN: dict[str, Backend] = {
-    **{target: functools.partial(generate, target) for target in codegen.TARGETS},
+    **{target: functools.partial(generate, target) for target in TARGETS},
     "aten": aten,
     "eager": eager,
 }
@@ -67,6 +68,6 @@ def find_backend(backend: str | Backend) -> Backend:
         raise TypeError(f"a backend cannot be of type {type(backend).__name__}; {valid}")
     if backend not in list_backends():
         raise ValueError(f"unknown backend {backend!r}; {valid}")
-    if backend in codegen.TARGETS:
-        codegen.check_available(backend)
+    if backend in TARGETS:
+        check_available(backend)
     return (BUILTIN | _registered)[backend]

@@ -44,5 +44,5 @@ def mark_dynamic(tensor: torch.Tensor, dim: int) -> None:
         raise TypeError(f"dim must be an int, not {type(dim).__name__}")
     if not -tensor.dim() <= dim < tensor.dim():
         raise IndexError(f"dim {dim} is out of range for a tensor of {tensor.dim()} dimensions")
-    marked = getattr(tensor, DYNAMIC_DIMENSIONS, frozenset())
+    marked: frozenset[int] = getattr(tensor, DYNAMIC_DIMENSIONS, frozenset())
     setattr(tensor, DYNAMIC_DIMENSIONS, marked | {dim % tensor.dim()})

@@ -48,19 +48,14 @@ def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeTyp
     if throwing:
         assembler.load_and_forget(".extra")
         handler = program.instructions[point.index].handler
-        assembler.protected(
-            [Instr("RAISE_VARARGS", 1)], handler, handler and labels[handler.target]
-        )
+        assembler.protected([Instr("RAISE_VARARGS", 1)], handler, labels)
     else:
         assembler.emit("DELETE_FAST", ".extra")
         assembler.emit("JUMP_FORWARD", labels[point.index])
     for label, instruction in zip(labels, program.instructions, strict=True):
         target = labels[instruction.argument.target] if instruction.name in JUMPS else None
-        handler = instruction.handler
         assembler.items.append(label)
-        assembler.protected(
-            native(instruction, target), handler, handler and labels[handler.target]
-        )
+        assembler.protected(native(instruction, target), instruction.handler, labels)
     return assembler.finish()
 
 
@@ -81,7 +76,7 @@ def step_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[Resu
 
     assembler.emit("DELETE_FAST", ".extra")
     body = native(instruction, jumped, forward=True)
-    assembler.protected(body, handler and Handler(0, handler.depth, False), raised)
+    assembler.protected(body, handler and Handler(0, handler.depth, False), [raised])
     if instruction.name not in NEVER_FALL_THROUGH:
         leave(point_after(instruction, point, jump=False))
     if instruction.name in JUMPS:
@@ -201,12 +196,12 @@ class Assembler:
         self.emit("BUILD_LIST", len(point.locals) + point.nulls.count(False) + 1)
         self.emit("RETURN_VALUE")
 
-    def protected(self, body: list[Any], handler: Handler | None, label: Label | None) -> None:
-        """Add `body`, with its exceptions going to `label` if there is a handler."""
-        if handler is None or label is None:
+    def protected(self, body: list[Any], handler: Handler | None, labels: list[Label]) -> None:
+        """Add `body`. If there is a handler, exceptions go to the label of its target."""
+        if handler is None:
             self.items += body
             return
-        begin = TryBegin(label, handler.pushes_offset, handler.depth)
+        begin = TryBegin(labels[handler.target], handler.pushes_offset, handler.depth)
         self.items += [begin, *body, TryEnd(begin)]
 
     def finish(self) -> CodeType:

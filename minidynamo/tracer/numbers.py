@@ -146,6 +146,6 @@ def collect_guards(trace: Trace, may_break: bool = True) -> None:
         for symbol in expression.symbols() if may_break else ():
             if not symbol.is_size:
                 refuse_if_volatile(trace, trace.symbols[symbol.name].source.name, symbol.hint)
-        condition = f"{source_of(trace, expression).name} == {expression.hint}"
-        events.emit(SizeFixed(condition, operation, trace.user_stack()[-1]))
+        equation = f"{source_of(trace, expression).name} == {expression.hint}"
+        events.emit(SizeFixed(equation, operation, trace.user_stack()[-1]))
     trace.shape_guards_seen, trace.fixed_seen = len(shape_env.guards), len(shape_env.fixed)

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -30,7 +30,7 @@ from minidynamo.tracer.values import (
     Value,
 )
 
-ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()  # noqa: SIM905
+ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
 MIRRORED = {"eq": "eq", "ne": "ne", "lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 
 
@@ -42,7 +42,7 @@ def truth(trace: Trace, value: Value) -> bool:
     """`bool(value)`"""
     value = reading.read(trace, value)
     if is_builtin_constant(value):
-        return bool(value.real)  # type: ignore[attr-defined]
+        return bool(value.real)
     if isinstance(value, Number):
         return numbers.truth(trace, value)
     if issubclass(value.cls, torch.Tensor):
@@ -55,7 +55,7 @@ def truth(trace: Trace, value: Value) -> bool:
     return length is None or truth(trace, length)
 
 
-def is_builtin_constant(value: Value) -> bool:
+def is_builtin_constant(value: Value) -> TypeGuard[Constant]:
     """Whether operators on it run no code of the user's, and so can be folded."""
     return isinstance(value, Constant) and (
         objects.is_immutable(value.cls)

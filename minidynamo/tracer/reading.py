@@ -127,7 +127,7 @@ def unbound(method: Any) -> Any:
     owner = method.__self__
     for cls in (type(owner), owner) if issubclass(type(owner), type) else (type(owner),):
         for base in cls.__mro__:
-            descriptor = base.__dict__.get(method.__name__)
+            descriptor: Any = base.__dict__.get(method.__name__)
             match type(descriptor):
                 case types.MethodDescriptorType | types.WrapperDescriptorType if cls is not owner:
                     return descriptor if descriptor.__get__(owner) == method else None

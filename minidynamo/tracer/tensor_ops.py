@@ -118,7 +118,8 @@ def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Val
     trace.torch_state.bring_graph_up_to_date()
     method = callables.method_name(function)
     kind, target = ("call_method", method) if method else ("call_function", function)
-    node = trace.graph.add(kind, target, *arguments.nodes((fake_args, fake_kwargs)), result)
+    node_args, node_kwargs = arguments.nodes((fake_args, fake_kwargs))
+    node = trace.graph.add(kind, target, node_args, node_kwargs, result)
     return wrap_result(trace, result, node, arguments.tensors)
 
 

@@ -18,7 +18,7 @@ OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshif
 WITHOUT_AN_ATEN_NAME = frozenset(
     """tensor as_tensor asarray new_tensor float double half bfloat16 long int short char byte bool
     cfloat cdouble cpu cuda __getitem__ __setitem__ __neg__ __pos__ __abs__ __invert__ __eq__
-    __ne__ __lt__ __le__ __gt__ __ge__ __reversed__""".split()  # noqa: SIM905
+    __ne__ __lt__ __le__ __gt__ __ge__ __reversed__""".split()
     + [f"__{side}{name}__" for name in OPERATORS.split() for side in ("", "r", "i")]
 )
 
@@ -26,21 +26,21 @@ WITHOUT_AN_ATEN_NAME = frozenset(
 QUESTIONS = frozenset(
     """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_same_size get_device result_type __len__
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 # These are ATen ops, but what they do to a tensor's identity or history has no place in a graph.
 NEVER_RECORDED = frozenset(
     """backward retain_grad requires_grad_ detach_ set_ resize_ resize_as_ record_stream pin_memory
     is_pinned is_set_to storage_offset is_inference manual_seed from_file rename rename_ new
-    refine_names align_to save warn wait""".split()  # noqa: SIM905
+    refine_names align_to save warn wait""".split()
 )
 
 
 @functools.cache
 def candidates() -> dict[int, tuple[str, Any, bool]]:
     """By id: the name of a callable, the callable, and whether it is a method of Tensor."""
-    found = {}
+    found: dict[int, tuple[str, Any, bool]] = {}
     for namespace in (getattr(torch._C, name) for name in C_NAMESPACES):
         for name in dir(namespace):
             if type(function := getattr(namespace, name)) is types.BuiltinFunctionType:

@@ -45,7 +45,7 @@ def set_autocast_nesting(depth: int) -> None:
 
 
 def default_device() -> torch.device | None:
-    """The device of the one mode that `torch.set_default_device` installs, if no other is active."""
+    """The device of the mode that `torch.set_default_device` installs, if no other is active."""
     match torch.overrides._get_current_function_mode_stack():
         case [mode] if type(mode).__name__ == "DeviceContext" and mode.device.type != "meta":
             return mode.device

@@ -104,7 +104,7 @@ def type_(trace: Trace, value: Value, /) -> type:
 def any_class(trace: Trace, classes: Value, check: str, subject: Value) -> bool:
     classes = reading.read(trace, classes)
     if classes.cls is types.UnionType:
-        classes = data.from_python(classes.real.__args__)  # type: ignore[attr-defined]
+        classes = data.from_python(classes.real.__args__)
     if isinstance(classes, Tuple):
         options = sequences.items_of(trace, classes)
         return any(any_class(trace, option, check, subject) for option in options)
@@ -246,7 +246,7 @@ def object_order(trace: Trace, left: Value, right: Value, /) -> Value:
 
 def text(trace: Trace, value: Value, method: str, *args: Value) -> Value:
     value = reading.read(trace, value)
-    if operators.is_builtin_constant(value) and not callable(value.real):  # type: ignore[attr-defined]
+    if operators.is_builtin_constant(value) and not callable(value.real):
         return data.fold(trace, getattr(value.cls, method), [value, *args], {})
     if issubclass(value.cls, torch.Tensor):
         raise Unsupported(Break.TENSOR_DATA, "the text of a tensor shows its data")

@@ -46,7 +46,7 @@ ORDINARY = (
     *(types.CodeType, types.BuiltinFunctionType, types.MethodWrapperType, types.TracebackType),
     *(types.MethodDescriptorType, types.WrapperDescriptorType, types.MemberDescriptorType),
     *(types.GetSetDescriptorType, threading.local, contextvars.ContextVar),
-    *(type(view) for view in ({}.keys(), {}.values(), {}.items())),
+    *(type({}.keys()), type({}.values()), type({}.items())),
 )
 # The computed fields of these classes depend on nothing but the object.
 READABLE = (

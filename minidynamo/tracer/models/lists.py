@@ -123,7 +123,7 @@ def walk(items: list[Value], index: int, step: int) -> HostIterator[Value]:
 
 @model(*methods(SEQUENCES, "__iter__"))
 def iterate(trace: Trace, sequence: Sequence, /) -> Value:
-    cls = type(iter([] if isinstance(sequence, List) else ()))
+    cls: type = type(iter([] if isinstance(sequence, List) else ()))
     return Iterator(cls, walk(sequences.items_of(trace, sequence), 0, 1))
 
 

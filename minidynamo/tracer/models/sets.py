@@ -10,8 +10,8 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NOT_IMPLEMENTED, Iterator, Set, Value
 
 SETS = (set, frozenset)
-QUESTIONS = """union intersection difference symmetric_difference issubset issuperset isdisjoint copy
-    __len__ __or__ __and__ __sub__ __xor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
+QUESTIONS = """union intersection difference symmetric_difference issubset issuperset isdisjoint
+    copy __len__ __or__ __and__ __sub__ __xor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
 UPDATES = """__init__ update intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
 

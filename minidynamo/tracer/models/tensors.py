@@ -16,7 +16,7 @@ from minidynamo.tracer.values import NONE, Constant, Object, Tensor, Value, new_
 
 METADATA = frozenset(
     """shape ndim dtype device layout requires_grad itemsize is_cpu is_cuda is_mps is_xpu is_xla
-    is_meta is_sparse is_sparse_csr is_mkldnn is_nested is_quantized""".split()  # noqa: SIM905
+    is_meta is_sparse is_sparse_csr is_mkldnn is_nested is_quantized""".split()
 )
 VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 
@@ -124,7 +124,7 @@ for _name in """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autoca
     get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
     _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
     _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
-    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device""".split():  # noqa: SIM905
+    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device""".split():
     register_getter(getattr(torch._C, _name))
 
 

@@ -12,7 +12,7 @@ from minidynamo.tracer.stand_ins.primitives import Absent, fold, give_up, underl
 
 SEQUENCES = (list, tuple)
 DICTS = (dict, OrderedDict)
-KEYS, VALUES, ITEMS = (type(view) for view in ({}.keys(), {}.values(), {}.items()))
+KEYS, VALUES, ITEMS = type({}.keys()), type({}.values()), type({}.items())
 
 
 def stored(sequence: Any) -> list[Any]:
@@ -264,5 +264,5 @@ def proxy_method(name: str) -> None:
     )
 
 
-for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items".split():  # noqa: SIM905
+for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items".split():
     proxy_method(_name)

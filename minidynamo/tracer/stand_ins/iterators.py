@@ -193,7 +193,8 @@ def groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
 
 @stand_in(itertools.tee)
 def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
-    iterator, seen = iter(iterable), []
+    iterator = iter(iterable)
+    seen: list[Any] = []
 
     def branch() -> Iterator[Any]:
         for position in count():
