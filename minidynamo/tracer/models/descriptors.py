@@ -39,7 +39,7 @@ from minidynamo.tracer.values import (
 )
 
 # Each of these has a `__getattribute__` of its own that does just what `object`'s does.
-ORDINARY = (
+ORDINARY: tuple[type, ...] = (
     *(object, int, float, complex, str, bytes, range, slice, tuple, list, dict, set, frozenset),
     *(property, BaseException, functools.partial, collections.defaultdict, collections.deque),
     *(types.SimpleNamespace, types.MappingProxyType, types.GeneratorType, types.CellType),

@@ -12,7 +12,7 @@ from minidynamo.tracer.stand_ins.primitives import Absent, fold, give_up, underl
 
 SEQUENCES = (list, tuple)
 DICTS = (dict, OrderedDict)
-KEYS, VALUES, ITEMS = type({}.keys()), type({}.values()), type({}.items())
+KEYS, VALUES, ITEMS = (type(getattr({}, part)()) for part in ("keys", "values", "items"))
 
 
 def stored(sequence: Any) -> list[Any]:
