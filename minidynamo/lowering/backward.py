@@ -38,6 +38,9 @@ class Stage:
     """The gradients that go out. None where the derivative is undefined."""
     piece: int = 0
 
+    def gradients(self) -> list[Node]:
+        return [node for node in self.exits.values() if node is not None]
+
 
 class Backward:
     def __init__(self, recording: Recording) -> None:
@@ -140,7 +143,7 @@ class Backward:
                         arriving.setdefault(edge, like)
         if not stage.exits:
             raise CannotLower("a result requires grad, but no input leads to it")
-        graphs.mark_results(graphs.owner_of(node) for node in stage.exits.values() if node)
+        graphs.mark_results(map(graphs.owner_of, stage.gradients()))
 
     def _is_returned_view(self, node: Any) -> bool:
         """The wrapper makes those views with real ops, and so real autograd differentiates them."""

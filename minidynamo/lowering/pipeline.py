@@ -2,11 +2,13 @@
 
 recording.py   run the graph on fakes (interpreter.py), and record it without mutation
                (recorder.py, aliases.py)
-training.py    if gradients are needed: record the backward pass too (backward.py), and
-               choose what to save for it (partition.py)
+training.py    if gradients are needed: record the backward pass too (backward.py), choose what
+               to save for it (partition.py), and split the joint graph (joint.py)
 cleanup.py     remove dead and repeated nodes
 pieces.py      copy out the graphs for the compiler
 wrapper.py     write the function that calls them and rebuilds what the caller can observe
+
+On each call, run_time.py, autograd_function.py and replay.py do the rest.
 """
 
 import itertools

@@ -5,28 +5,26 @@ gets a graph of its own, and the wrapper ties the stages into the real autograd 
 """
 
 import functools
-import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from minidynamo import events
 from minidynamo.errors import FallbackWarning
-from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.lowering import cleanup, graphs, partition, pieces, run_time
+from minidynamo.events.lowering import GraphLowered
+from minidynamo.lowering import cleanup, graphs, joint, pieces, run_time
 from minidynamo.lowering.autograd_function import Compiled, CompiledStage, Tangent
 from minidynamo.lowering.autograd_graph import Edge
 from minidynamo.lowering.backward import Backward, Stage
-from minidynamo.lowering.graphs import CannotLower, Compiler, effects_at, metadata_of
+from minidynamo.lowering.graphs import CannotLower, Compiler, metadata_of
 from minidynamo.lowering.recording import Input, Recording
-from minidynamo.lowering.replay import Replay, ReplayPlan, StagePlan
+from minidynamo.lowering.replay import Replay, plan_replay
 from minidynamo.lowering.wrapper import Wrapper
 from minidynamo.settings import config
 from minidynamo.tensors import torch_private
-from minidynamo.tensors.operators import tensors_in
 
 
 def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
@@ -35,55 +33,10 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
         with_gradients = functools.partial(torch_private.InferenceMode, False)
         with with_gradients():
             return run_time.inside(with_gradients, compile_for_training(recording, compiler))
-    if recording.has_in_place_ops:
-        raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
     backward = Backward(recording)
     if recording.has_in_place_ops:
-        raise CannotLower("its backward pass writes with an op that has no functional twin")
-    graph, symbols = recording.builder.graph, list(recording.builder.symbols.values())
-    results = list(recording.results.values())
-    gradients = [node for stage in backward.stages for node in stage.exits.values() if node]
-    output = graph.output((*results, *gradients, *symbols))
-    cleanup.clean(graph)
-    _follow_merges(backward, output.args[0][len(results) :])
-
-    bodies: dict[int, dict[Node, None]] = {each.piece: {} for each in backward.stages} | {0: {}}
-    for node in graph.nodes:
-        if node.op == "call_function" and not graphs.is_free(node):
-            bodies[node.meta["piece"]][node] = None
-    forward_body = bodies.pop(0)
-    backward_nodes = [node for body in bodies.values() for node in body]
-    gradients = [node for stage in backward.stages for node in stage.exits.values() if node]
-    written = {each.placeholder for each in recording.inputs if each.memory.is_written}
-    saved = dict.fromkeys(partition.choose_saved(forward_body, backward_nodes, gradients, written))
-
-    def may_repeat(node: Node) -> bool:
-        return node.op != "placeholder" and node not in saved
-
-    backward_pieces = []
-    for stage in backward.stages:
-        exits = [graphs.owner_of(node) for node in stage.exits.values() if node]
-        outputs = [node for node in dict.fromkeys(exits) if may_repeat(node)]
-        backward_pieces.append(
-            pieces.extract(recording.mode, bodies[stage.piece], outputs, symbols, may_repeat)
-        )
-    kept = [node for node in saved if node in forward_body and node not in results]
-    needed = pieces.missing_ancestors(
-        [*results, *kept, *filter(cleanup.must_run, forward_body)], lambda node: False
-    )
-    forward_body = dict.fromkeys(filter(set(needed).__contains__, forward_body))
-    inputs = [*recording.placeholders, *recording.recorder.constants]
-    forward = pieces.extract(
-        recording.mode, forward_body, [*results, *kept], inputs, graphs.is_free
-    )
-
-    if events.watching():
-        _report(
-            recording,
-            saved,
-            backward_pieces,
-            partition.forward_values_used(backward_nodes, gradients),
-        )
+        raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
+    forward, backward_pieces = joint.split(recording, backward)
     events.emit(GraphLowered("forward", forward.graph_module))
     compiled_forward = compiler(forward.graph_module)
     stages = [
@@ -92,19 +45,11 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
     ]
 
     wrapper = Wrapper.for_recording(recording)
-    replay = wrapper.call(
-        "replay", functools.partial(Replay, _plan_replay(backward)), *wrapper.inputs
-    )
+    remember_call = functools.partial(Replay, plan_replay(backward))
+    replay = wrapper.call("replay", remember_call, *wrapper.inputs)
     wrapper.call_piece(compiled_forward, forward)
     _attach(wrapper, backward, replay, stages)
     return wrapper.finish()
-
-
-def _follow_merges(backward: Backward, merged: Any) -> None:
-    """Cleaning may have replaced the node of a gradient with an equal one."""
-    remaining = iter(merged)
-    for stage in backward.stages:
-        stage.exits = {edge: node and next(remaining) for edge, node in stage.exits.items()}
 
 
 def _compile_stage(
@@ -113,7 +58,7 @@ def _compile_stage(
     """The stage as it runs, and the tensors that are saved for it."""
     events.emit(GraphLowered("backward", piece.graph_module))
     symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
-    used = [*piece.inputs, *(graphs.owner_of(node) for node in stage.exits.values() if node)]
+    used = [*piece.inputs, *map(graphs.owner_of, stage.gradients())]
     saved = [
         node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *piece.outputs)
     ]
@@ -207,75 +152,3 @@ def _attach(
                     wrapper.graph.call_method("copy_", (wrapper.roots[alias.memory], tokens[edge]))
                 else:
                     wrapper.roots[alias.memory] = tokens[edge]
-
-
-def _plan_replay(backward: Backward) -> ReplayPlan:
-    recording = backward.recording
-    places = {node: place for place, node in enumerate(backward.nodes)}
-
-    def plan(stage: Stage) -> StagePlan:
-        sources = {
-            edge: (places[node], n)
-            for node in stage.nodes
-            for n, edge in enumerate(backward.nodes[node])
-        }
-        return StagePlan(
-            tuple(places[node] for node in stage.nodes),
-            tuple((places[node], place) for node, place in stage.tangents),
-            tuple(sources[edge] for edge in stage.exits),
-        )
-
-    def positions(test: Callable[[Input], Any]) -> tuple[int, ...]:
-        return tuple(each.position for each in recording.inputs if test(each))
-
-    nodes = recording.builder.graph.nodes
-    drawn = tensors_in([node.meta["val"] for node in nodes if effects_at(node).random])
-    device_types = sorted({each.fake.device.type for each in recording.inputs})
-    return ReplayPlan(
-        recording.graph_module.forward,
-        tuple(map(plan, backward.stages)),
-        len(backward.nodes),
-        written=positions(lambda each: each.memory.is_written),
-        with_history=positions(operator.attrgetter("gains_history")),
-        exposed=positions(
-            lambda x: (
-                not x.memory.is_written
-                and (x.grad_fn or (not x.required_grad and x.fake.is_floating_point()))
-            )
-        ),
-        random_devices=tuple(dict.fromkeys(each.device for each in drawn)),
-        autocast=tuple(
-            (d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in device_types
-        ),
-    )
-
-
-def _report(
-    recording: Recording,
-    saved: dict[Node, None],
-    backward_pieces: list[pieces.Piece],
-    plain: list[Node],
-) -> None:
-    joint = Graph()
-    joint.output(joint.graph_copy(recording.builder.graph, {}))
-    events.emit(GraphLowered("joint", pieces.as_module(recording.mode, joint)))
-
-    def describe(node: Node) -> SavedTensor:
-        x = metadata_of(node)
-        description = f"{str(x.dtype).removeprefix('torch.')}{list(x.size)}"
-        is_input = node.op == "placeholder"
-        return SavedTensor(
-            node.name, description, graphs.bytes_of(node), is_input, node.stack_trace
-        )
-
-    recomputed = [
-        node.name
-        for piece in backward_pieces
-        for node in piece.graph_module.graph.nodes
-        if node.op == "call_function" and not node.meta.get("backward") and not graphs.is_free(node)
-    ]
-    in_order = [node for node in recording.builder.graph.nodes if node in saved]
-    without = sum(graphs.bytes_of(node) for node in plain if node.op != "placeholder")
-    events.emit(
-        GraphPartitioned(tuple(map(describe, in_order)), tuple(dict.fromkeys(recomputed)), without)
-    )

@@ -19,7 +19,11 @@ from minidynamo.lowering.aliases import Alias, Memory, Step
 from minidynamo.lowering.recording import Recording
 from minidynamo.tensors import FakeTensor, expression_of, torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
-from minidynamo.tensors.operators import map_values
+from minidynamo.tensors.operators import aten, map_values, name_of, overloads
+
+# Calling a method takes a third of the time of calling through `torch.ops`.
+_SAME_AS_METHOD = "view.default t transpose.int permute select.int unsqueeze detach unbind.int"
+_METHODS = {op: name_of(op) for op in overloads(_SAME_AS_METHOD)} | {aten.sym_size.int: "size"}
 
 
 class Wrapper:
@@ -75,12 +79,16 @@ class Wrapper:
         if not isinstance(node, Node):
             return node
         for missing in pieces.missing_ancestors([node], self.values.__contains__):
-            if missing.target is torch.ops.aten.sym_size.int:  # The method is five times as fast.
-                arguments = map_values(self.value, missing.args)
-                self.values[missing] = self.graph.call_method("size", arguments)
-            else:
-                self.values[missing] = self.graph.node_copy(missing, self.values.__getitem__)
+            args, kwargs = map_values(self.value, (missing.args, missing.kwargs))
+            self.values[missing] = self._call_op(missing.target, args, kwargs)
         return self.values[node]
+
+    def _call_op(self, op: Any, args: Any, kwargs: Any) -> Node:
+        if op is aten._reshape_alias.default:
+            op, args = aten.view.default, args[:2]
+        if op in _METHODS and not kwargs:
+            return self.graph.call_method(_METHODS[op], args)
+        return self.graph.call_function(op, args, kwargs)
 
     def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
         compiled = self._below_autograd(compiled) if self._is_forward else compiled
@@ -117,21 +125,18 @@ class Wrapper:
             step = view.step
             assert step is not None
             if step not in self._steps:
-                op = step.op
-                if step.grad_enabled != torch.is_grad_enabled():
-                    op = run_time.inside(
-                        torch.enable_grad if step.grad_enabled else torch.no_grad, op
-                    )
-                args, kwargs = map_values(self.value, (step.args, step.kwargs))
-                self._steps[step] = self.call(
-                    step.op.overloadpacket.__name__, op, node, *args, **kwargs
-                )
-            node = (
-                self._steps[step]
-                if view.index is None
-                else self.item(self._steps[step], view.index)
-            )
+                self._steps[step] = self._take_step(step, node)
+            node = self._steps[step]
+            if view.index is not None:
+                node = self.item(node, view.index)
         return node
+
+    def _take_step(self, step: Step, parent: Node) -> Node:
+        args, kwargs = map_values(self.value, (step.args, step.kwargs))
+        if step.grad_enabled == torch.is_grad_enabled():
+            return self._call_op(step.op, (parent, *args), kwargs)
+        grad_mode = torch.enable_grad if step.grad_enabled else torch.no_grad
+        return self.call("view", run_time.inside(grad_mode, step.op), parent, *args, **kwargs)
 
     def finish(self) -> Callable[..., Any]:
         def output(value: Any) -> Any:

@@ -98,7 +98,13 @@ def _dimensions_indexed(item: Any) -> int:
 
 def _getitem(tensor: Any, index: Any) -> Any:
     selected, rest = _select_symbolic(tensor, index)
-    return selected if selected is not tensor and not rest else selected[rest]
+    if selected is not tensor and all(each is ... or _is_whole(each) for each in rest):
+        return selected
+    return selected[rest]
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
 
 
 def _setitem(tensor: Any, index: Any, value: Any) -> None:
@@ -148,7 +154,8 @@ def _interpolate(
 ) -> Any:
     """Torch works out the new size in C++ that knows no symbolic sizes."""
     options = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    if not input.metadata.is_symbolic or mode == "area" or recompute_scale_factor or antialias:
+    is_symbolic = isinstance(input, FakeTensor) and input.metadata.is_symbolic
+    if not is_symbolic or mode == "area" or recompute_scale_factor or antialias:
         return torch.nn.functional.interpolate(input, *options)
     # Torch checks the arguments, and autocast picks the dtype, on an example without symbols.
     with type(input.fake_mode)() as unobserved:

@@ -54,7 +54,11 @@ def test_gradcheck_and_gradgradcheck(dynamic):
     @minidynamo.compile(backend="numpy", fullgraph=True, dynamic=dynamic)
     def layer(x, weight):
         hidden = F.layer_norm(F.silu(x @ weight), (4,))
-        return hidden[1:, x.size(0) - 2], hidden.softmax(-1).square().sum()
+        return (
+            hidden[1:, x.size(0) - 2],
+            hidden[:, x.size(0) - 1],
+            hidden.softmax(-1).square().sum(),
+        )
 
     inputs = leaf(3, 2), leaf(2, 4)
     assert torch.autograd.gradcheck(layer, inputs)
@@ -212,3 +216,20 @@ def test_backward_graph_is_compiled_on_first_use_and_survives_a_fault():
     with minidynamo.config.patch(strict=False), pytest.warns(FallbackWarning):
         loss.backward()
     torch.testing.assert_close(x.grad, x.cos())
+
+
+def test_double_backward_through_a_checkpoint():
+    def step(module):
+        x = torch.randn(8, 16, requires_grad=True)
+        torch.autograd.grad(module(x), x, create_graph=True)[0].square().sum().backward()
+
+    train_both(Blocks(checkpointed=True), step, fullgraph=True)
+
+
+def test_double_backward_through_ops_on_lists():
+    def program(x, y):
+        first, second = torch._foreach_mul([x, y], [y, x.sin()])
+        return (first * second).sum()
+
+    inputs = leaf(3), leaf(3)
+    assert torch.autograd.gradgradcheck(minidynamo.compile(program, fullgraph=True), inputs)

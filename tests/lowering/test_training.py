@@ -371,3 +371,11 @@ def test_recurrent_layers(kind):
 
     refusals = check(program, make_inputs, may_refuse=True).refusals
     assert all(kind is torch.nn.LSTM and "grad mode" in each for each in refusals)
+
+
+def test_double_backward_refuses_an_input_that_has_changed_since():
+    x, bias = leaves()
+    (loss,) = lowered(lambda x, bias: ((x + bias).sin().sum(),), x, bias)(x, bias)
+    bias.detach().add_(1)
+    with pytest.raises(RuntimeError, match="inplace operation"):
+        torch.autograd.grad(loss, x, create_graph=True)

@@ -1,0 +1,99 @@
+"""Split the joint graph into one forward graph and a backward graph for each stage."""
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from minidynamo import events
+from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
+from minidynamo.lowering import cleanup, graphs, partition, pieces
+from minidynamo.lowering.backward import Backward, Stage
+from minidynamo.lowering.graphs import metadata_of
+from minidynamo.lowering.pieces import Piece
+from minidynamo.lowering.recording import Recording
+
+Nodes = dict[Node, None]
+"""A set that keeps its order."""
+
+
+def split(recording: Recording, backward: Backward) -> tuple[Piece, list[Piece]]:
+    _clean(recording, backward)
+    bodies: dict[int, Nodes] = {0: {}} | {stage.piece: {} for stage in backward.stages}
+    for node in recording.builder.graph.nodes:
+        if node.op == "call_function" and not graphs.is_free(node):
+            bodies[node.meta["piece"]][node] = None
+    forward_nodes = bodies.pop(0)
+    backward_nodes = [node for body in bodies.values() for node in body]
+    gradients = [node for stage in backward.stages for node in stage.gradients()]
+    written = {each.placeholder for each in recording.inputs if each.memory.is_written}
+    saved = dict.fromkeys(partition.choose_saved(forward_nodes, backward_nodes, gradients, written))
+
+    stages = [
+        _backward_piece(recording, each, bodies[each.piece], saved) for each in backward.stages
+    ]
+    if events.watching():
+        _report(recording, saved, stages, partition.forward_values_used(backward_nodes, gradients))
+    return _forward_piece(recording, forward_nodes, saved), stages
+
+
+def _clean(recording: Recording, backward: Backward) -> None:
+    builder = recording.builder
+    gradients = [node for stage in backward.stages for node in stage.gradients()]
+    output: Any = builder.graph.output(
+        (*gradients, *recording.results.values(), *builder.symbols.values())
+    )
+    cleanup.clean(builder.graph)
+    # A gradient's node may have been merged with an equal one.
+    merged = iter(output.args[0])
+    for stage in backward.stages:
+        stage.exits = {edge: node and next(merged) for edge, node in stage.exits.items()}
+
+
+def _forward_piece(recording: Recording, nodes: Nodes, saved: Nodes) -> Piece:
+    outputs = [*dict.fromkeys([*recording.results.values(), *filter(nodes.__contains__, saved)])]
+    # What only the backward pass needs, and recomputes, is not computed here.
+    needed = set(
+        pieces.missing_ancestors([*outputs, *filter(cleanup.must_run, nodes)], lambda _: False)
+    )
+    body = dict.fromkeys(node for node in nodes if node in needed)
+    return pieces.extract(recording.mode, body, outputs, recording.placeholders, graphs.is_free)
+
+
+def _backward_piece(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Piece:
+    def may_repeat(node: Node) -> bool:
+        return node.op != "placeholder" and node not in saved
+
+    outputs = list(filter(may_repeat, dict.fromkeys(map(graphs.owner_of, stage.gradients()))))
+    symbols = list(recording.builder.symbols.values())
+    return pieces.extract(recording.mode, body, outputs, symbols, may_repeat)
+
+
+def _report(
+    recording: Recording,
+    saved: Nodes,
+    backward_pieces: list[Piece],
+    plain: list[Node],
+) -> None:
+    joint = Graph()
+    joint.output(joint.graph_copy(recording.builder.graph, {}))
+    events.emit(GraphLowered("joint", pieces.as_module(recording.mode, joint)))
+
+    def describe(node: Node) -> SavedTensor:
+        x = metadata_of(node)
+        description = f"{str(x.dtype).removeprefix('torch.')}{list(x.size)}"
+        is_input = node.op == "placeholder"
+        return SavedTensor(
+            node.name, description, graphs.bytes_of(node), is_input, node.stack_trace
+        )
+
+    recomputed = [
+        node.name
+        for piece in backward_pieces
+        for node in piece.graph_module.graph.nodes
+        if node.op == "call_function" and not node.meta.get("backward") and not graphs.is_free(node)
+    ]
+    in_order = [node for node in recording.builder.graph.nodes if node in saved]
+    without = sum(graphs.bytes_of(node) for node in plain if node.op != "placeholder")
+    events.emit(
+        GraphPartitioned(tuple(map(describe, in_order)), tuple(dict.fromkeys(recomputed)), without)
+    )
