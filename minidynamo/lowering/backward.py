@@ -104,9 +104,9 @@ class Backward:
         tags["backward"] = True
 
         def before_node(node: Any) -> None:
-            mode.shape_env.current_op = node.name()
             forward = self.recording.interpreter.tags_of(node)
             tags.update(stack_trace=forward["stack_trace"], checkpoint=forward["checkpoint"])
+            mode.shape_env.blame(node.name(), forward["stack_trace"])
 
         def accumulate(total: Any, gradient: Any) -> Any:
             total = total + gradient

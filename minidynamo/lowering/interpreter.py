@@ -11,6 +11,7 @@ from minidynamo import tensors
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.tensors import torch_private
+from minidynamo.tensors.numbers import SYMBOLIC
 
 _STATE_CHANGES = (
     torch_private.set_grad_enabled,
@@ -67,7 +68,12 @@ class Interpreter:
             return function(*args, **kwargs)
         if function is tensors.checkpoint:
             return self._run_checkpoint(args[0], args[1:])
+        if node.op == "call_function" and _computes_number(node, args):
+            return tensors.calculate(function, *args)
         self.tags["stack_trace"] = node.stack_trace
+        self.recorder.mode.shape_env.blame(
+            getattr(function, "__name__", function), node.stack_trace
+        )
         self._starts.append(torch_private.next_autograd_sequence_number())
         self._tags_from_start.append(dict(self.tags))
         if node.op == "call_method":
@@ -82,3 +88,9 @@ class Interpreter:
         results = self.run(body, args)
         self.tags["checkpoint"] = None
         return results
+
+
+def _computes_number(node: Node, args: Any) -> bool:
+    """Whether this is a function such as `math.sqrt`, which would fix a symbolic argument."""
+    values = (node.meta.get("example_value"), *args)
+    return not node.kwargs and all(isinstance(each, (int, float, *SYMBOLIC)) for each in values)

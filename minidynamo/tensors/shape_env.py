@@ -31,7 +31,10 @@ class ShapeEnv:
         self.guards: list[Expr] = []
         self.fixed: list[tuple[Expr, str]] = []
         """Each expression that was tied to one value, and the op that needed that."""
+        self.fixed_at: dict[int, str] = {}
+        """The user's stack for the entries of `fixed` where it is known, by their index."""
         self.current_op = "Python code"
+        self._current_stack_trace: str | None = None
         self.replacements: dict[Expr, Expr] = {}
         """What guards have shown to be equal to a constant, or to an older symbol."""
         self._assumed: set[Expr] = set()
@@ -45,6 +48,10 @@ class ShapeEnv:
             if (repr(known.hint), known.is_size) != (repr(hint), is_size):
                 raise ValueError(f"there is already another symbol called {name}")
         return numbers.wrap(self, self.symbols.setdefault(name, Symbol(name, hint, is_size)))
+
+    def blame(self, op: str, stack_trace: str | None) -> None:
+        """Name the op that runs next, in case it fixes something."""
+        self.current_op, self._current_stack_trace = op, stack_trace
 
     def compute(self, function: Function, *operands: Expr) -> Expr:
         """`function(*operands)`, with guards that it does not raise or change its type."""
@@ -166,6 +173,8 @@ class ShapeEnv:
         self.replacements[old] = new
         self._built.clear()
         if isinstance(new, Constant) and not _is_relation(old):
+            if self._current_stack_trace:
+                self.fixed_at[len(self.fixed)] = self._current_stack_trace
             self.fixed.append((old, self.current_op))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import math
 
 import pytest
 import torch
@@ -233,3 +234,13 @@ def test_double_backward_through_ops_on_lists():
 
     inputs = leaf(3), leaf(3)
     assert torch.autograd.gradgradcheck(minidynamo.compile(program, fullgraph=True), inputs)
+
+
+def test_functions_of_sizes_stay_symbolic():
+    def program(x):
+        return (x / math.sqrt(x.size(0)) * math.log(x.size(0)) + round(x.size(0) / 3)).sin().sum()
+
+    compiled = minidynamo.compile(program, backend="numpy", dynamic=True, fullgraph=True)
+    for x in (leaf(4), leaf(7), leaf(11)):
+        torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, program)))
+    assert minidynamo.stats().graphs == 1

@@ -356,6 +356,7 @@ def test_numbers_that_change_reach_the_backward_pass(program):
 def test_derivative_that_needs_a_plain_number_is_named():
     compiled = check(lambda x, r: (x.lerp(x.sin(), r),), lambda: (leaf(3), 0.5), symbolic=True)
     assert [op for _, op in compiled.shape_env.fixed] == ["LerpBackward0"]
+    assert "test.py" in compiled.shape_env.fixed_at[0]
 
 
 @pytest.mark.parametrize("kind", [torch.nn.LSTM, torch.nn.GRU])
