@@ -34,7 +34,7 @@ Compiler = Callable[[Any], Any]
 
 
 def choose_rivals(options: argparse.Namespace) -> dict[str, Compiler]:
-    compile = functools.partial(minidynamo.compile, fullgraph=True, dynamic=options.dynamic)
+    compile = functools.partial(minidynamo.compile, fullgraph=True, dynamic=False)
     rivals: dict[str, Compiler] = {"default": compile}
     if options.device == "cpu":
         try:
@@ -42,9 +42,11 @@ def choose_rivals(options: argparse.Namespace) -> dict[str, Compiler]:
             rivals["C"] = functools.partial(compile, backend="c")
         except BackendUnavailableError as error:
             print(f"Without C or Inductor: {error}")
-            return rivals
+            options.peer = False
+    for name in list(rivals) if options.dynamic else ():
+        rivals[f"{name}, dynamic"] = functools.partial(rivals[name], dynamic=True)
     if options.peer:
-        rivals["Inductor"] = functools.partial(torch.compile, dynamic=options.dynamic)
+        rivals["Inductor"] = functools.partial(torch.compile, dynamic=False)
     return rivals
 
 
@@ -52,6 +54,7 @@ def race(
     function: Any, inputs: tuple[torch.Tensor, ...], rivals: dict[str, Compiler], seconds: float
 ) -> dict[str, float]:
     """Each rival's speed over eager's, and eager's own time under "eager"."""
+    minidynamo.reset()
     functions = {"eager": function} | {name: compile(function) for name, compile in rivals.items()}
     expected = None
     for name, each in functions.items():
@@ -108,7 +111,7 @@ def main() -> None:
     parser.add_argument("--device", choices=list(ROWS), default="cpu")
     parser.add_argument("--only", default="", help="a part of the names of the programs to run")
     parser.add_argument("--no-peer", dest="peer", action="store_false", help="skip torch.compile")
-    parser.add_argument("--dynamic", action="store_true", help="compile with symbolic sizes")
+    parser.add_argument("--dynamic", action="store_true", help="add rivals with symbolic sizes")
     parser.add_argument("--seconds", type=float, default=1.0, help="how long each race lasts")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():

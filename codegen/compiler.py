@@ -17,7 +17,6 @@ from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.support import arrays
 from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.translation import Translation, fakes_of
-from minidynamo.codegen.values import Value
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
 from minidynamo.events import emit
@@ -41,32 +40,11 @@ _RESERVED = {
     *_HEADER.replace(",", " ").split(),
     *arrays.__all__,
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
-    *(
-        "call",
-        "np",
-        "run_tiles",
-        "tile",
-        "finish",
-        "library",
-        "threads",
-        "chunk",
-        "fabsf",
-        "masked_expf",
-    ),
-    *(
-        "tl",
-        "triton",
-        "libdevice",
-        "launch",
-        "extra",
-        "index_type",
-        "block",
-        "choose_block",
-        "Library",
-        "start",
-        "span",
-    ),
-    *("row", "row_mask", "column", "column_mask", "failed", "malloc", "free", "llabs", "fabs"),
+    *("call", "np", "run_tiles", "tile", "finish"),
+    *("library", "Library", "threads", "chunk", "start", "failed", "malloc", "free"),
+    *("fabs", "fabsf", "llabs", "masked_expf"),
+    *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),
+    *("row", "row_mask", "column", "column_mask", "span"),
 }
 
 
@@ -126,22 +104,16 @@ def _has_triton() -> bool:
 
 def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
     """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
-    losers: dict[fx.Node, str] = {}
+    losers = cost.too_small(graph) if weighs_costs else {}
     symbols = {name for name, _, _ in symbol_sources(graph)}
-
-    def veto(node: fx.Node, results: list[Value]) -> str | None:
-        if not weighs_costs or fakes_of([node])[0].device.type != "cpu":
-            return None
-        return losers.get(node) or cost.veto(node, results)
-
     while True:
-        translation = Translation(graph, veto, devices=languages.keys())
+        translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)
         schedule = Schedule(graph, translation, Names(_RESERVED | symbols))
         kernels = [s for s in schedule.steps if isinstance(s, Kernel) and s.device.type == "cpu"]
         found = cost.unprofitable(kernels, translation.decomposed) if weighs_costs else {}
         if not found:
             return schedule
-        losers |= found
+        losers = translation.unfused | found
 
 
 def _name(kernel: Kernel, number: int) -> str:

@@ -31,6 +31,7 @@ MARGIN = 0.95
 _ATEN_CALL, _NUMPY_CALL = 4_000, 1_000
 _KERNEL_CALL, _THREADS_START = 50_000, 70_000
 _FOLD = 0.25
+_NEAR = 6
 _CACHED_BYTE = 0.016
 """Moving a byte to or from the last level of the cache, which all threads do at once."""
 
@@ -159,12 +160,24 @@ def _short_row_time(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
     return time
 
 
+def too_small(graph: fx.Graph) -> dict[fx.Node, str]:
+    """The ops on small tensors, but for the few after a large one, as in `rsqrt(mean + eps)`."""
+    distances: dict[fx.Node, int] = {}
+    losers = {}
+    for node in graph.nodes:
+        if node.op != "call_function" or not (fakes := fakes_of([node])):
+            continue
+        nearest = min((distances.get(each, _NEAR) for each in node.all_input_nodes), default=_NEAR)
+        distances[node] = 0 if _elements(node) >= SMALL else nearest + 1
+        if distances[node] > _NEAR and fakes[0].device.type == "cpu":
+            losers[node] = "its tensors are too small for a NumPy kernel to pay"
+    return losers
+
+
 def veto(node: fx.Node, results: Results) -> str | None:
     """A reason to leave one op to ATen, whatever it could be fused with."""
-    elements = _elements(node)
-    if elements < SMALL and not _is_beside_large_ops(node):
-        return "its tensors are too small for a NumPy kernel to pay"
-    if elements >= SMALL and _slowdown(node, results) > 2:
+    is_on_cpu = fakes_of([node])[0].device.type == "cpu"
+    if is_on_cpu and _elements(node) >= SMALL and _slowdown(node, results) > 2:
         return "ATen's kernel for it is much faster than NumPy's passes"
     return None
 
@@ -173,16 +186,6 @@ def _slowdown(node: fx.Node, results: Results) -> float:
     """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
     work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
     return work / _numpy_threads(_elements(node)) / aten_time(node, results)
-
-
-def _is_beside_large_ops(node: fx.Node, steps: int = 6) -> bool:
-    """Whether a small op may work on the result of a reduction, as in `rsqrt(mean + eps)`."""
-    producers = [each for each in node.all_input_nodes if each.op == "call_function"]
-    return steps > 0 and any(
-        _elements(each) >= SMALL or _is_beside_large_ops(each, steps - 1)
-        for each in producers[:2]
-        if fakes_of([each])
-    )
 
 
 def unprofitable(

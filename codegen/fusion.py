@@ -10,7 +10,7 @@ from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Index, Size, divide, hint, row_major
 
-MAX_STATEMENTS = 400
+MAX_STATEMENTS = 300
 MAX_ACCESSES = 40
 
 Counters = dict[int, Index]
@@ -31,7 +31,10 @@ def merge(first: Kernel, second: Kernel) -> Kernel:
         merged, of_second, of_first = _common_loops(second, first)
     else:
         merged, of_first, of_second = _common_loops(first, second)
-    first.copy_into(merged, counters=of_first)
+    if (merged.sizes, merged.reduced) == (first.sizes, first.reduced):
+        merged = first.copy()  # The usual case, and far quicker.
+    else:
+        first.copy_into(merged, counters=of_first)
     stored = {each.detail: each.operands[0] for each in merged.body if each.op == "store"}
     written = first.buffers("store")
 

@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import fx
 
@@ -157,6 +158,8 @@ class Kernel:
 
         `rewrite` may replace each, or give the number of one there that has the same value.
         """
+        if counters is not None and all(Index.along(old) == new for old, new in counters.items()):
+            counters = None
         moved: dict[int, int] = {}
         for number in range(len(self.body)) if numbers is None else numbers:
             old = self.body[number]
@@ -170,6 +173,12 @@ class Kernel:
             moved[number] = new if isinstance(new, int) else other.add(new)
         other.origins |= self.origins
         return other
+
+    def copy(self) -> Kernel:
+        lists = self.body.copy(), self.axes.copy(), self.passes.copy()
+        return Kernel(
+            self.sizes, self.reduced, self.device, *lists, {*self.origins}, {**self._numbers}
+        )
 
     def blank(self) -> Kernel:
         return Kernel(self.sizes, self.reduced, self.device)
@@ -247,7 +256,8 @@ def _spell(number: int, statement: Statement) -> str:
         case "position", index:
             value = index.spell(bracketed)
         case "constant" | "argument", known:
-            value = repr(known)
+            is_single = statement.dtype == torch.float32 and isinstance(known, float)
+            value = str(np.float32(known)) if is_single else repr(known)
         case op, _:
             value = f"{op}({operands})"
     return f"v{number}: {type_name(statement.dtype)} = {value}"

@@ -20,9 +20,9 @@ from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.scheduler import Call, Schedule, Step
 from minidynamo.codegen.sizes import product
-from minidynamo.codegen.translation import base_of, fakes_of, op_of
+from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import Tensor, View
-from minidynamo.tensors import storage_of
+from minidynamo.tensors import operators
 from minidynamo.tensors.effects import effects_of
 
 aten = torch.ops.aten
@@ -60,8 +60,7 @@ class MemoryPlan:
         return [buffer] if buffer else []
 
     def _storage(self, buffer: Buffer) -> object:
-        """Buffers share a storage when ATen made one a view of the other, as `view(dtype)` does."""
-        return storage_of(self._nodes[buffer].meta["val"]) if buffer in self._nodes else buffer
+        return _owner(self._nodes[buffer]) if buffer in self._nodes else buffer
 
     def _record(self, place: int, step: Step) -> None:
         for buffer in self.results_of(step):
@@ -69,7 +68,7 @@ class MemoryPlan:
         if isinstance(step, Kernel):
             storages = {self._storage(buffer) for buffer in step.buffers("load")}
         else:
-            storages = set(map(storage_of, fakes_of(step.inputs)))
+            storages = set(map(_owner, step.inputs))
             if step.check or _may_raise(step.node):
                 self._last_that_may_raise = place
         for storage in storages:
@@ -153,8 +152,18 @@ class MemoryPlan:
             and _covers(values[each], old)
             and _same_layout(values[each], new)
             for each in step.inputs
-            if each in values and storage_of(base_of(each).meta["val"]) is storage
+            if each in values and _owner(each) is storage
         )
+
+
+def _owner(node: fx.Node) -> fx.Node:
+    """The node whose memory this one is. Unlike `base_of`, it also sees through the views that
+    ATen runs, such as `view(dtype)`, and through the input that `copy_` returns."""
+    while hasattr(op := op_of(node).target, "namespace") and (
+        operators.is_view(op) or op is aten.copy_.default
+    ):
+        node = op_of(node).all_input_nodes[0]
+    return node
 
 
 def _may_raise(node: fx.Node) -> bool:

@@ -290,7 +290,11 @@ class _Builder:
         match index.terms:
             case ((axis, 1),) if self.may_cut and axis not in self.kernel.reduced:
                 size = self.kernel.sizes[axis]
-                for at in (start - index.offset for start in starts[1:]):
-                    if 0 < hint(at) < hint(size) and is_at_least(at, 0) and is_at_least(size, at):
+                # No piece has a negative length, so a loop that runs to the end passes each start.
+                is_to_the_end = index.offset in starts and index.offset + size == concat.shape[dim]
+                later = starts[starts.index(index.offset) + 1 :] if is_to_the_end else starts[1:]
+                for at in (start - index.offset for start in later):
+                    is_inside = is_to_the_end or (is_at_least(at, 0) and is_at_least(size, at))
+                    if 0 < hint(at) < hint(size) and is_inside:
                         raise _Cut(axis, at)
         raise _Realize(concat, origin, "the loops cannot be cut where its pieces meet")

@@ -17,7 +17,8 @@ from torch import fx
 class Names:
     """Gives out identifiers that clash with nothing in Python, in C, or in a kernel."""
 
-    _LOCAL = re.compile(r"([vtinp]\d+(_\w+)?|_.*|[A-Z_\d]+|.*_t)")
+    # The local variables of kernels, and C's macros and types.
+    _LOCAL = re.compile(r"[vtinp]\d+(_total)?|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16")
     _C_WORDS = (
         "asm auto case char const default do double enum extern goto inline linux long register "
         "restrict short signed sizeof static struct switch typedef typeof union unix unsigned "
@@ -31,10 +32,9 @@ class Names:
 
     def of(self, node: fx.Node) -> str:
         if node not in self._nodes:
-            name = re.sub(r"[^A-Za-z0-9_]", "_", node.name).lstrip("_") or "value"
-            name = f"x_{name}x" if self._LOCAL.fullmatch(name) or name[0].isdigit() else name
-            while name in self._taken:
-                name += "_"
+            name = re.sub(r"[^A-Za-z0-9_]", "_", node.name).lstrip("_0123456789") or "value"
+            if name in self._taken or self._LOCAL.fullmatch(name):
+                name = self.fresh(f"{name}_")
             self._taken.add(name)
             self._nodes[node] = name
         return self._nodes[node]

@@ -4,7 +4,7 @@ Inductor's counterpart is `GraphLowering`.
 """
 
 import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -27,7 +27,7 @@ VIEWS = frozenset(
 
 _ALLOCATIONS = frozenset(overloads("empty empty_like empty_strided new_empty new_empty_strided"))
 
-Veto = Callable[[fx.Node, list[Value]], str | None]
+Veto = Callable[[fx.Node, list[Value | None]], str | None]
 """Given an op and its decomposed results, a reason to leave it to ATen after all."""
 
 
@@ -64,17 +64,28 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def fakes_of(nodes: Any) -> list[Any]:
-    return tensors_in([node.meta.get("val") for node in nodes])
+    fakes = []
+    for node in nodes:
+        value = node.meta.get("val")
+        fakes += [value] if isinstance(value, torch.Tensor) else tensors_in(value)
+    return fakes
 
 
 class Translation:
-    def __init__(self, graph: fx.Graph, veto: Veto, devices: Container[str]) -> None:
+    def __init__(
+        self,
+        graph: fx.Graph,
+        devices: Container[str],
+        left: Mapping[fx.Node, str],
+        veto: Veto | None,
+    ) -> None:
+        """Kernels are made for `devices`, and not for the ops that are `left` to ATen."""
         self.values: dict[fx.Node, Value] = {}
         self.decomposed: dict[fx.Node, list[Any]] = {}
         """The results of each op that kernels will compute."""
         self.checks: dict[fx.Node, Checked] = {}
         self.unfused: dict[fx.Node, str] = {}
-        self._veto, self._devices = veto, devices
+        self._devices, self._left, self._veto = devices, left, veto
         for node in graph.nodes:
             if node.op == "call_function" and node is op_of(node):
                 self._decompose(node)
@@ -96,11 +107,11 @@ class Translation:
         if is_view(node) or is_number(node):
             return
         try:
-            self._check_tensors(node)
+            self._check_op(node)
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
             result = RULES[node.target](node.meta["val"], *args, **kwargs)
             results = _conform(node, result.result if isinstance(result, Checked) else result)
-            if reason := self._veto(node, [each for each in results if each is not None]):
+            if reason := self._veto and self._veto(node, results):
                 raise Unsupported(reason)
         except Unsupported as unsupported:
             self.unfused[node] = str(unsupported)
@@ -112,9 +123,11 @@ class Translation:
     def _argument(self, node: fx.Node) -> Any:
         return self.values.get(node, node.meta.get("val"))
 
-    def _check_tensors(self, node: fx.Node) -> None:
+    def _check_op(self, node: fx.Node) -> None:
         if node.target not in RULES:
             raise Unsupported("it has no decomposition into loops")
+        if node in self._left:
+            raise Unsupported(self._left[node])
         fakes = fakes_of([node, *node.all_input_nodes])
         if len({fake.device for fake in fakes}) != 1:
             raise Unsupported("its tensors are on different devices")

@@ -55,7 +55,7 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
         stages = split(kernel)
         partials = stages.partials
         # Enough programs to fill a GPU, each with enough to do.
-        chunks = min(max(kernel.elements() // 2**15, 2), kernel.elements(kernel.reduced) // 64, 512)
+        chunks = max(min(kernel.elements() // 2**15, kernel.elements(kernel.reduced) // 64, 512), 2)
         programs = [
             _Program(stages.first, signature, "kernel", partials, chunks),
             _Program(stages.second, signature, "finish", partials, chunks),

@@ -102,7 +102,7 @@ def test_custom_ops_and_complex_numbers_go_to_aten(checker):
     double.register_fake(torch.empty_like)  # It predicts the wrong strides.
 
     def function(x):
-        return double(x + 1).exp(), (torch.complex(x, x) * 2j).conj().imag + 1
+        return double(x + 1).exp().sum(0), (torch.complex(x, x) * 2j).imag + 1
 
     compiled = checker("numpy")(function, torch.randn(3, 4), unfused=None)
     assert {"codegen_tests.double.default", "aten.complex.default"} <= set(compiled.unfused)
@@ -132,6 +132,15 @@ class TestAuto:
         )
         assert compiled.source.count("out=") == 4 and "relu_(" in compiled.source
         assert ".copy_(" not in compiled.source
+
+
+@pytest.mark.parametrize("target", ["auto", "numpy"])
+def test_a_temporary_lives_while_a_view_of_its_merged_duplicate_is_read(checker, target):
+    def function(x):
+        first = (x @ x).view(-1) * 2
+        return first.cumsum(0), (x @ x).t() @ x, (x @ x).view(torch.int32).cumsum(0)
+
+    checker(target)(function, torch.randn(4, 4), kernels=int(target == "numpy"), unfused=None)
 
 
 def test_without_triton_there_is_advice_and_one_warning(monkeypatch):
