@@ -25,7 +25,7 @@ class Handler:
 class Instruction:
     name: str
     argument: Any
-    """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes.py explain the others."""
+    """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes/ explain the others."""
     line: int
     handler: Handler | None
     native: tuple[Instr, ...]

@@ -96,7 +96,7 @@ class Builder:
         return self._helpers[id(value)]
 
     def constant(self, real: Any) -> str:
-        if type(real) in LITERALS:
+        if type(real) in LITERALS and real == real:  # Containers find a NaN by its identity.
             return spell(real)
         if isinstance(real, type) and not objects.is_immutable(real):
             return self.parameter(self._known.setdefault(id(real), Known(real)))  # Held weakly.
@@ -207,8 +207,9 @@ class Builder:
         ):
             members = self.join(value.members[key] for key in value.keys)
             lines = [f"{self.helper(set)}.__init__({name}, [{members}])"]
-        if arguments := value.fields.get(".initialised with"):
-            lines.append(f"{self.helper(value.base)}.__init__({name}, *{self.build(arguments)})")
+        if arguments := value.fields.get(".initial args"):
+            initialiser = self.join([value.fields[".initialiser"]])
+            lines.append(f"{initialiser}({name}, *{self.build(arguments)})")
         for field in self.stored_fields(value):
             if content := value.fields[field]:
                 lines.append(self.call(set_field, value, Constant(field), content))

@@ -3,7 +3,7 @@
 A reading order:
 
     values, trace       what the interpreter computes with, and the state of one run
-    frame, opcodes      the loop, and one handler for each instruction
+    frame, opcodes/     the loop, and one handler for each instruction
     reading, objects    how real values come in, and are guarded as they do
     calls, attributes, operators, iteration, exceptions
                         Python's own protocols, each written once

@@ -31,9 +31,16 @@ def new_exception(cls: type, base: type, args: Value) -> Object:
     return made
 
 
+def initialise(exception: Object, initialiser: Any, args: Value) -> None:
+    """Each builtin `__init__` sets fields of its own, so it is called again on the real object."""
+    exception.fields |= {"args": args, ".initialiser": Constant(initialiser), ".initial args": args}
+
+
 def error(trace: Trace, cls: type, *args: Any) -> Raised:
     """Raise a builtin exception. Its arguments must be exactly those that CPython would give it."""
-    return throw(trace, new_exception(cls, cls, data.from_python(args)))
+    made = new_exception(cls, cls, data.from_python(args))
+    initialise(made, cls.__init__, data.from_python(args))  # type: ignore[misc]
+    return throw(trace, made)
 
 
 def being_handled(trace: Trace) -> Value:

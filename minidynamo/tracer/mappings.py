@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from minidynamo._runtime import MISSING
-from minidynamo.guards.checks import Equal, is_present
+from minidynamo.guards.checks import Equal, Same, is_present
 from minidynamo.guards.sources import Apply, Item, Known, Source
 from minidynamo.tracer import numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import unsupported
@@ -52,9 +52,13 @@ def key_of(trace: Trace, value: Value) -> Hashable:
 
 
 def by_identity(trace: Trace, value: Object) -> Object:
-    if value.source:
-        trace.compared[value] = None
-    return value
+    if value.source is None:
+        return value
+    known = trace.objects.setdefault(id(value.real), value)  # Tuples are only entered here.
+    if known is not value and known.source:
+        trace.guard(Same(value.source, known.source))
+    trace.compared[known] = None
+    return known
 
 
 def is_plain_key(key: Hashable) -> bool:

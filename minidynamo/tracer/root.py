@@ -5,9 +5,10 @@ break is simply a step number at which to stop: tracing is repeatable and change
 whatever turns out to be unsupported, the caller can trace again and stop before it.
 """
 
+import gc
 import types
 import weakref
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -20,7 +21,7 @@ from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
-from minidynamo.tracer.values import NULL, Lazy, Object, Value, serial_numbers
+from minidynamo.tracer.values import NULL, Lazy, Object, Value, reachable, serial_numbers
 
 
 class Stopped(BaseException):
@@ -58,6 +59,8 @@ class RootFrame(Frame):
             result = self.run()
         except Stopped:
             result = None
+        except RecursionError:  # As with an object whose `__call__` is the object itself.
+            raise Unsupported(Break.LIMIT, "special methods call each other without end") from None
         except exceptions.Raised as raised:
             raise self.escaped(raised.exception) from None
         finally:
@@ -94,26 +97,29 @@ class RootFrame(Frame):
             self.current = self.next
             raise Stopped
         super().advance()
-        if dropped := self.about_to_drop():
-            self.trace.has_dropped |= not isinstance(dropped.real, torch.Tensor | int | float | str)
-            if self.trace.options.is_resumed and has_finaliser(dropped.real):
+        for real in self.about_to_drop():
+            self.trace.has_dropped |= not issubclass(type(real), torch.Tensor | int | float | str)
+            if self.trace.options.is_resumed and has_finaliser(real):
                 raise Unsupported(Break.SEQUEL, "an object with a finaliser may die here")
         if is_new_turn:
             if self.current in self.trace.options.long_loops:
                 raise super().loop_is_too_long(self.current)
             self.first_turns.setdefault(self.current, (len(steps) - 1, self.trace.graph.op_count))
 
-    def about_to_drop(self) -> Any:
-        """The value that the current instruction lets go of, if the frame was handed it."""
+    def about_to_drop(self) -> list[Any]:
+        """What the current instruction lets go of, among the real objects that were handed in."""
         match self.instruction.name:
             case "POP_TOP":
                 dropped: Value | None = self.stack[-1]
             case "STORE_FAST" | "DELETE_FAST":
                 dropped = self.slots.get(self.instruction.argument)
             case _:
-                return None
-        is_real = isinstance(dropped, Lazy | Object) and isinstance(dropped.source, Argument)
-        return dropped if is_real else None
+                return []
+        is_explicit = self.instruction.name == "DELETE_FAST"  # Worth a look into containers.
+        parts = reachable(dropped) if dropped and is_explicit else [dropped]
+        found = [each.real for each in parts if is_handed_in(each)]
+        containers = [each for each in found if is_explicit and type(each) in (list, tuple, dict)]
+        return found + gc.get_referents(*containers)[:100]
 
     def loop_is_too_long(self, header: int) -> BaseException:
         """Compile one turn at a time instead, unless the loop has nothing to compile."""
@@ -129,6 +135,10 @@ class RootFrame(Frame):
         failure.step = step
         failure.stack = (self.location._replace(line=self.program.instructions[header].line),)
         return failure
+
+
+def is_handed_in(value: Value | None) -> TypeGuard[Lazy | Object]:
+    return isinstance(value, Lazy | Object) and isinstance(value.source, Argument)
 
 
 def has_finaliser(real: Any) -> bool:

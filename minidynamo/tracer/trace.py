@@ -50,9 +50,9 @@ class Trace:
         self.step_lines: list[int] = []
 
         # Read now: later, the tracer may be handling an exception of its own.
-        self.handled_at_entry, self.handled_further_out, self.innermost_at_entry = (
-            Lazy(get(), Apply(get)) for get in (handled_exception, outer_exception, sys.exception)
-        )
+        self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))
+        self.handled_further_out = Lazy(outer_exception(), Apply(outer_exception))
+        self.innermost_at_entry = Lazy(sys.exception(), Apply(sys.exception))
         self.handled: list[Value] = [self.handled_at_entry]
         """The exception being handled by the root frame, and by each generator that is running."""
 

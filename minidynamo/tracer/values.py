@@ -69,7 +69,8 @@ class Object(Value):
         self.serial = next(serial_numbers)
         """Tells in which order objects were made."""
         self.fields: dict[str, Value | None] = {}
-        """What C keeps outside `__dict__`, such as slots or a cell's contents. None if empty."""
+        """What C keeps outside `__dict__`, such as slots or a cell's contents. None if empty.
+        A name that starts with a dot is for what C keeps and Python cannot see."""
         self.written_fields: dict[str, None] = {}
         self.attributes: Dict | None = None
         self.base: type | None = None

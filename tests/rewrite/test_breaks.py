@@ -216,6 +216,21 @@ def test_del_frees_an_object_where_eager_does():
     assert log == ["before", "freed", "after"]
 
 
+def test_the_callers_exception_is_still_handled_after_a_break():
+    def function(x):
+        try:
+            raise KeyError
+        except KeyError:
+            graph_break()
+        return x + 1, sys.exception()
+
+    try:
+        raise ValueError
+    except ValueError as outer:
+        assert minidynamo.compile(function)(torch.ones(1))[1] is outer
+        assert minidynamo.compile(function)(torch.ones(1))[1] is outer is sys.exception()
+
+
 def test_compiling_keeps_no_argument_alive():
     x = torch.ones(3)
     reference = weakref.ref(x)

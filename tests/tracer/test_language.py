@@ -43,6 +43,7 @@ class Access(enum.IntFlag):
     WRITE = 2
 
 
+SIZES = SAME_SIZES = (1, 2)
 Pair = collections.namedtuple("Pair", "left right", defaults=[7])
 
 
@@ -519,6 +520,20 @@ def values_that_leave_the_graph(x):
     cyclic = [x + 1]
     cyclic.append({"self": cyclic})
     return (cyclic[1]["self"] is cyclic, cyclic[0]), slice(1, 2), Failure(1, hint=x), later(x)
+
+
+@program
+def exceptions_that_are_made_and_returned(x):
+    nan = float("nan")
+    return x + 1, SystemExit("why"), StopIteration(2).value, [nan, nan].count(nan)
+
+
+@program
+def annotations_and_identities(x):
+    def inner(y: typing.Optional[torch.Tensor], z: list[int] | None = None) -> tuple[int, ...]:
+        return typing.cast(typing.List[int], y)
+
+    return inner(x) + 1, id(SIZES) == id(SAME_SIZES)
 
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=name_of)

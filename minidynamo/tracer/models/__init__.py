@@ -11,6 +11,7 @@ from minidynamo.tracer.models import (  # noqa: F401
     deques,
     descriptors,
     dicts,
+    iterators,
     library,
     lists,
     numeric,

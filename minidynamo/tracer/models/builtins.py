@@ -17,7 +17,6 @@ from minidynamo.tracer import (
     calls,
     data,
     exceptions,
-    generators,
     iteration,
     mappings,
     objects,
@@ -33,7 +32,6 @@ from minidynamo.tracer.values import (
     NOT_IMPLEMENTED,
     Constant,
     Identity,
-    Iterator,
     Object,
     Tuple,
     Value,
@@ -161,6 +159,10 @@ def super_(trace: Trace, cls: Value | None = None, owner: Value | None = None, /
         cls, owner = implicit_super_arguments(trace)
     if cls is None or owner is None:
         raise unsupported("super() without a class and an instance")
+    after, subject = data.to_python(trace, cls), reading.read(trace, owner)
+    is_class = isinstance(subject, Constant) and isinstance(subject.real, type)
+    if after not in (*subject.cls.__mro__, *(subject.real.__mro__ if is_class else ())):
+        raise unsupported("super() with an object that is not of that class")
     return new_object(super, __thisclass__=cls, __self__=owner)
 
 
@@ -289,67 +291,6 @@ def join(trace: Trace, separator: str, parts: Value, /) -> Any:
 pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
 pure(ascii, bin, chr, hash, hex, oct, ord, bytes, sys.intern)
 pure(*methods(type, "__repr__ __or__ __ror__ __subclasscheck__ mro"))
-
-
-# Iterators and generators
-
-
-@model(next)
-def next_(trace: Trace, iterator: Value, default: Value | None = None, /) -> Value:
-    iterator = reading.read(trace, iterator)
-    if default is None and not isinstance(iterator, Iterator):
-        iteration.refuse_outside_iterator(iterator)
-        return calls.call_special(trace, iterator, "__next__")
-    if item := iteration.next_item(trace, iterator) or default:
-        return item
-    raise stop_iteration(trace, iterator)
-
-
-def stop_iteration(trace: Trace, iterator: Value) -> BaseException:
-    returned = getattr(iterator, "returned", NONE)
-    args = () if reading.is_none(trace, returned) else (returned,)
-    return exceptions.error(trace, StopIteration, *args)
-
-
-def traced_generator(value: Iterator) -> "generators.Generator":
-    assert isinstance(value, generators.Generator)
-    return value
-
-
-@model(*methods(types.GeneratorType, "send __next__"))
-def send(trace: Trace, generator: Iterator, sent: Value = NONE, /) -> Value:
-    if item := traced_generator(generator).resume(NONE if reading.is_none(trace, sent) else sent):
-        return item
-    raise stop_iteration(trace, generator)
-
-
-@model(types.GeneratorType.throw)
-def throw(trace: Trace, iterator: Iterator, thrown: Value, *legacy: Value) -> Value:
-    generator = traced_generator(iterator)
-    if legacy and reading.type_of(trace, legacy[0]) is not data.to_python(trace, thrown):
-        raise unsupported("throw() with a class and separate arguments")
-    if generator.is_finished or (generator.has_started and generator.is_delegating):
-        raise unsupported("throw() into a generator that has finished, or is in `yield from`,")
-    exception = exceptions.instantiate(trace, legacy[0] if legacy else thrown)
-    if item := generator.resume(NONE, exception):
-        return item
-    raise stop_iteration(trace, generator)
-
-
-@model(types.GeneratorType.close)
-def close(trace: Trace, iterator: Iterator, /) -> None:
-    traced_generator(iterator).close()
-
-
-@model(*methods((str, bytes, range), "__iter__"))
-def iterate_constant(trace: Trace, constant: Constant, /) -> Value:
-    items = iter(constant.real)
-    return Iterator(type(items), map(Constant, items))
-
-
-@model(range.__reversed__)
-def reverse_range(trace: Trace, numbers: range, /) -> Value:
-    return iterate_constant(trace, Constant(numbers[::-1]))
 
 
 # Exceptions

@@ -50,8 +50,7 @@ def construct(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Valu
     new = attributes.get_attribute(trace, Constant(cls), "__new__")
     instance = calls.call(trace, new, [Constant(cls), *args], kwargs)
     if cls in reading.type_of(trace, instance).__mro__:
-        has_init = objects.class_constant(trace, cls, "__init__") is not object.__init__
-        if has_init or reading.inherits(cls, "__new__", object):
+        if objects.class_constant(trace, cls, "__init__") is not object.__init__:
             result = calls.call_special(trace, instance, "__init__", *args, **kwargs)
             if not reading.is_none(trace, result):
                 raise Unsupported(Break.RAISES, "__init__() returns something")
@@ -76,7 +75,10 @@ def new_instance(base: type, made: Object) -> Object:
 
 @model(object.__new__)
 def new_plain(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
-    if (args or kwargs) and not reading.inherits(cls, "__new__", object):
+    is_for_init = reading.inherits(cls, "__new__", object) and (
+        objects.class_constant(trace, cls, "__init__") is not object.__init__
+    )
+    if (args or kwargs) and not is_for_init:
         raise Unsupported(Break.RAISES, "object.__new__() takes no arguments")
     return new_instance(object, Object(cls))
 
@@ -135,17 +137,19 @@ def register_exception(base: type) -> None:
         return new_instance(base, exceptions.new_exception(cls, base, new_tuple(args)))
 
 
+def register_initialiser(initialiser: Any) -> None:
+    @model(initialiser)
+    def initialise(trace: Trace, exception: Object, /, *args: Value) -> None:
+        if exception.source:
+            raise unsupported("initialising an exception again")
+        exceptions.initialise(exception, initialiser, new_tuple(args))
+
+
 for _cls in EXCEPTIONS:
     if "__new__" in vars(_cls):
         register_exception(_cls)
-
-
-@model(*methods(tuple(EXCEPTIONS), "__init__"))
-def initialise_exception(trace: Trace, exception: Object, /, *args: Value) -> None:
-    if exception.source:
-        raise unsupported("initialising an exception again")
-    exception.fields["args"] = new_tuple(args)
-    exception.fields[".initialised with"] = exception.fields["args"]
+    if "__init__" in vars(_cls):
+        register_initialiser(vars(_cls)["__init__"])
 
 
 @model(functools.partial)

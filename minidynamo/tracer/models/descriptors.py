@@ -252,8 +252,8 @@ def default_field(trace: Trace, owner: Object, name: str) -> Any:
             cells = tuple(types.CellType() for _ in code.co_freevars)
             return getattr(types.FunctionType(code, {}, closure=cells), name)
     if owner.source is None and issubclass(owner.cls, StopIteration) and name == "value":
-        args = sequences.items_of(trace, reading.read(trace, owner.fields["args"] or NONE))
-        return args[0] if args else None
+        args = owner.fields.get(".initial args")
+        return args.items[0] if isinstance(args, Sequence) and args.items else None
     if owner.source is None and name == "default_factory":
         return None
     raise unsupported(f"reading {name} of this {owner.cls.__name__}")

@@ -1,0 +1,9 @@
+"""One handler for each neutral instruction. Each docstring gives its effect on the stack.
+
+A handler is registered under its own name, and returns a value only to leave the frame with it.
+"""
+
+from minidynamo.tracer.opcodes import control, expressions, statements, variables  # noqa: F401
+from minidynamo.tracer.opcodes.table import HANDLERS
+
+__all__ = ["HANDLERS"]

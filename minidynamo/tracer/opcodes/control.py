@@ -1,0 +1,147 @@
+"""Instructions for jumps, calls and generators."""
+
+from __future__ import annotations
+
+import types
+from typing import TYPE_CHECKING, Any
+
+from minidynamo.cpython.instructions import Branch
+from minidynamo.tracer import (
+    calls,
+    generators,
+    iteration,
+    mappings,
+    objects,
+    operators,
+    reading,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.opcodes.expressions import must_iterate, push_dict
+from minidynamo.tracer.opcodes.table import opcode, peek
+from minidynamo.tracer.values import (
+    NONE,
+    NULL,
+    Value,
+    new_object,
+)
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+
+
+@opcode
+def native(frame: Frame, purpose: str) -> None:
+    """An instruction that only the real interpreter runs."""
+    raise unsupported(purpose)
+
+
+# Control flow
+
+
+@opcode
+def jump(frame: Frame, branch: Branch) -> None:
+    """--"""
+    frame.jump(branch.target)
+
+
+@opcode
+def pop_jump_if(frame: Frame, branch: Branch) -> None:
+    """value --"""
+    if isinstance(branch.when, bool):
+        taken = operators.truth(frame.trace, frame.pop()) == branch.when
+    else:
+        taken = reading.is_none(frame.trace, frame.pop()) == (branch.when == "None")
+    if taken:
+        frame.jump(branch.target)
+
+
+@opcode
+def get_iter(frame: Frame, _: None) -> None:
+    """iterable -- iterator"""
+    frame.push(iteration.get_iterator(frame.trace, frame.pop()))
+
+
+@opcode
+def for_iter(frame: Frame, branch: Branch) -> None:
+    """iterator -- iterator, item. At the end: iterator --, and jump."""
+    if item := iteration.next_item(frame.trace, frame.stack[-1]):
+        frame.push(item)
+    else:
+        frame.pop()
+        frame.jump(branch.target)
+
+
+@opcode
+def return_value(frame: Frame, _: None) -> Value:
+    """value --"""
+    return frame.pop()
+
+
+# Functions and generators
+
+
+@opcode
+def call(frame: Frame, argument: tuple[int, tuple[str, ...]]) -> None:
+    """callable and NULL (or callable, first argument), arguments -- result"""
+    count, names = argument
+    callee, *args = (each for each in frame.pop_many(count + 2) if each is not NULL)
+    split = len(args) - len(names)
+    keywords = dict(zip(names, args[split:], strict=True))
+    frame.push(calls.call(frame.trace, callee, args[:split], keywords))
+
+
+@opcode
+def call_function_ex(frame: Frame, has_keywords: bool) -> None:
+    """callable and NULL, arguments, perhaps keywords -- result"""
+    trace = frame.trace
+    callee, args, *rest = (each for each in frame.pop_many(3 + has_keywords) if each is not NULL)
+    positional = iteration.all_items(trace, must_iterate(frame, args))
+    pairs = mappings.entries_of(trace, reading.read(trace, rest[0])).items() if rest else ()
+    keywords: dict[Any, Value] = {name: value for name, (_, value) in pairs}
+    if not all(type(name) is str for name in keywords):
+        raise Unsupported(Break.RAISES, "a keyword is not a string")
+    frame.push(calls.call(trace, callee, positional, keywords))
+
+
+@opcode
+def make_function(frame: Frame, parts: tuple[str, ...]) -> None:
+    """parts such as defaults and closure, code -- function"""
+    *values, code = frame.pop_many(len(parts) + 1)
+    function = new_object(
+        types.FunctionType, __code__=code, **dict(zip(parts, values, strict=True))
+    )
+    function.fields[".globals of"] = frame.globals_of
+    if "__annotations__" in parts:  # They come as a flat tuple of names and values.
+        items = iteration.all_items(frame.trace, values[parts.index("__annotations__")])
+        push_dict(frame, items[::2], items[1::2])
+        function.fields["__annotations__"] = frame.pop()
+    frame.push(function)
+
+
+@opcode
+def return_generator(frame: Frame, _: None) -> Value:
+    """--"""
+    return generators.Generator(frame)
+
+
+@opcode
+def yield_value(frame: Frame, _: None) -> Value:
+    """value -- what is sent back"""
+    return frame.pop()
+
+
+@opcode
+def send(frame: Frame, branch: Branch) -> None:
+    """iterator, sent -- iterator, item. At the end: iterator, sent -- returned, and jump."""
+    sent, inner = frame.pop(), peek(frame, 1)
+    if isinstance(inner, generators.Generator):
+        item = inner.resume(sent)
+    elif sent is NONE and inner.source is None and objects.is_immutable(inner.cls):
+        item = iteration.next_item(frame.trace, inner)
+    else:
+        raise unsupported(f"`yield from` a {inner.cls.__name__}")
+    if item:
+        frame.push(item)
+    else:
+        frame.stack[-1] = getattr(inner, "returned", NONE)
+        frame.jump(branch.target)

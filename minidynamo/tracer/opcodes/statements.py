@@ -1,0 +1,141 @@
+"""Instructions for `raise`, `try`, `with` and `match`."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    exceptions,
+    objects,
+    reading,
+)
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.opcodes.table import apply, opcode, peek
+from minidynamo.tracer.stand_ins import language
+from minidynamo.tracer.values import (
+    NONE,
+    Constant,
+    Object,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+
+
+SEQUENCE_FLAG, MAPPING_FLAG = 1 << 5, 1 << 6
+
+# Exceptions and `with`
+
+
+@opcode
+def raise_varargs(frame: Frame, count: int) -> None:
+    """perhaps an exception, perhaps its cause --"""
+    trace = frame.trace
+    if count == 0:
+        current = reading.read(trace, exceptions.being_handled(trace))
+        if not isinstance(current, Object):
+            raise Unsupported(Break.RAISES, "there is no exception to raise again")
+        raise exceptions.Raised(current)
+    raised, *cause = frame.pop_many(count)
+    exception = exceptions.instantiate(trace, raised)
+    for each in cause:
+        is_none = reading.is_none(trace, each)
+        exceptions.set_cause(
+            trace, exception, NONE if is_none else exceptions.instantiate(trace, each)
+        )
+    raise exceptions.throw(trace, exception)
+
+
+@opcode
+def reraise(frame: Frame, _: None) -> None:
+    """exception --"""
+    raise exceptions.Raised(reading.read(frame.trace, frame.pop()))
+
+
+@opcode
+def push_exc_info(frame: Frame, _: None) -> None:
+    """exception -- the exception handled until now, exception"""
+    exception = frame.pop()
+    frame.push(frame.trace.handled[-1], exception)
+    frame.trace.handled[-1] = exception
+
+
+@opcode
+def pop_except(frame: Frame, _: None) -> None:
+    """the exception handled before --"""
+    frame.trace.handled[-1] = frame.pop()
+
+
+@opcode
+def check_exc_match(frame: Frame, _: None) -> None:
+    """exception, pattern -- exception, bool"""
+    frame.push(Constant(exceptions.matches(frame.trace, frame.stack[-2], frame.pop())))
+
+
+def special_method(frame: Frame, owner: Value, name: str) -> Value:
+    cls = reading.type_of(frame.trace, owner)
+    method = objects.class_attribute(frame.trace, cls, name)
+    if method is None:
+        raise Unsupported(Break.RAISES, f"a {cls.__name__} is not a context manager")
+    return attributes.bind(frame.trace, method, owner, cls)
+
+
+@opcode
+def load_special(frame: Frame, name: str) -> None:
+    """owner -- bound method"""
+    frame.push(special_method(frame, frame.pop(), name))
+
+
+@opcode
+def before_with(frame: Frame, _: None) -> None:
+    """manager -- its __exit__, what its __enter__ returns"""
+    manager = frame.pop()
+    enter, leave = (special_method(frame, manager, name) for name in ("__enter__", "__exit__"))
+    frame.push(leave, calls.call(frame.trace, enter, []))
+
+
+@opcode
+def with_except_start(frame: Frame, depth: int) -> None:
+    """__exit__, ..., exception -- the same, and what __exit__ returns"""
+    exception = peek(frame, 1)
+    traceback = objects.field(frame.trace, exception, "__traceback__") or NONE
+    args = [Constant(exception.cls), exception, traceback]
+    frame.push(calls.call(frame.trace, frame.stack[-depth], args))
+
+
+# `match`
+
+
+@opcode
+def get_len(frame: Frame, _: None) -> None:
+    """subject -- subject, its length"""
+    frame.push(apply(frame, len, frame.stack[-1]))
+
+
+@opcode
+def match_sequence(frame: Frame, _: None) -> None:
+    """subject -- subject, bool"""
+    flags = reading.type_of(frame.trace, frame.stack[-1]).__flags__
+    frame.push(Constant(bool(flags & SEQUENCE_FLAG)))
+
+
+@opcode
+def match_mapping(frame: Frame, _: None) -> None:
+    """subject -- subject, bool"""
+    flags = reading.type_of(frame.trace, frame.stack[-1]).__flags__
+    frame.push(Constant(bool(flags & MAPPING_FLAG)))
+
+
+@opcode
+def match_keys(frame: Frame, _: None) -> None:
+    """subject, keys -- subject, keys, their values or None"""
+    frame.push(apply(frame, language.match_keys, *frame.stack[-2:]))
+
+
+@opcode
+def match_class(frame: Frame, positional: int) -> None:
+    """subject, class, keyword names -- the attributes or None"""
+    frame.push(apply(frame, language.match_class, *frame.pop_many(3), Constant(positional)))

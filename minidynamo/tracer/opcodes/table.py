@@ -1,0 +1,34 @@
+"""The table of handlers, and what they all use."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from minidynamo.tracer import (
+    calls,
+    reading,
+)
+from minidynamo.tracer.values import (
+    Constant,
+    Value,
+)
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+
+
+HANDLERS: dict[str, Callable[[Frame, Any], Value | None]] = {}
+
+
+def opcode(handler: Callable[[Frame, Any], Value | None]) -> Callable[[Frame, Any], Value | None]:
+    HANDLERS[handler.__name__.rstrip("_").upper()] = handler
+    return handler
+
+
+def apply(frame: Frame, function: Any, *args: Value) -> Value:
+    return calls.call(frame.trace, Constant(function), list(args))
+
+
+def peek(frame: Frame, depth: int) -> Any:
+    return reading.read(frame.trace, frame.stack[-depth])
