@@ -25,10 +25,10 @@ Results = Sequence[values.Value | None]
 SMALL = 2**16
 """Below this many elements, starting a kernel takes longer than it can save."""
 
-MARGIN = 0.95
+MARGIN = 1.0
 """A kernel is kept if it is expected to take less than this share of ATen's time."""
 
-_ATEN_CALL, _NUMPY_CALL = 4_000, 1_000
+_ATEN_CALL, _NUMPY_CALL = 8_000, 1_000
 _KERNEL_CALL, _THREADS_START = 50_000, 70_000
 _FOLD = 0.25
 _NEAR = 6
@@ -50,7 +50,7 @@ _SLOW_IN_ATEN = {
 def _memory_time(size: int, is_fresh: bool = False) -> float:
     """Moving a tensor of `size` bytes, on top of what the cache would take. The largest come
     straight from the operating system, which has to clear each page on its first use."""
-    rate = 0.0 if size < 2**22 else 0.02 if size < 2**23 else 0.04
+    rate = 0.0 if size < 2**22 else 0.012 if size < 2**24 else 0.04
     return size * (rate + 0.08 * (is_fresh and size >= 2**25))
 
 
@@ -104,7 +104,7 @@ def aten_time(node: fx.Node, results: Results) -> float:
     work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
     threads = min(torch.get_num_threads(), max(_elements(node) // 2**15, 1))
-    return _ATEN_CALL + work / threads + memory
+    return _ATEN_CALL + work / max(0.8 * threads, 1) + memory
 
 
 def numpy_time(kernel: Kernel) -> float:

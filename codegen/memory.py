@@ -30,6 +30,9 @@ aten = torch.ops.aten
 _FRESH = PRODUCTS | {aten.convolution.default, aten.embedding.default}
 """Besides the ops that have a decomposition, those known to return memory that nobody shares."""
 
+_LONGEST_CHAIN = 100
+"""Of updates in place, so that following one back cannot exhaust the stack."""
+
 
 class MemoryPlan:
     def __init__(self, schedule: Schedule) -> None:
@@ -84,23 +87,37 @@ class MemoryPlan:
         if destination.op != "placeholder" or not isinstance(source, fx.Node) or step.node.users:
             return False
         home, buffer = self.schedule.buffer_of(destination), self.schedule.buffer_of(source)
-        if home is None or buffer is None or buffer in self.homes or not self._is_own(buffer):
+        if home is None or buffer is None:
             return False
         if not _covers(values[source], buffer) or not _same_layout(values[source], home):
             return False
         end = len(self.schedule.steps) - 1
-        first, *others = self._writers[buffer]
         readers = [each for each in self._readers[self._storage(home)] if each not in (place, end)]
-        if (
-            others
-            or first <= self._last_that_may_raise
-            or max(readers, default=-1) > first
-            or end in self._readers[self._storage(buffer)]
-            or not self._can_overwrite(first, home, buffer)
-        ):
+        is_returned = end in self._readers[self._storage(buffer)]
+        return not is_returned and self._move_into_input(buffer, home, max(readers, default=-1))
+
+    def _move_into_input(self, buffer: Buffer, home: Buffer, last_read: int) -> bool:
+        """`last_read` is the last step that needs the old contents of the input."""
+        if buffer in self.homes or not self._is_own(buffer) or len(self._writers[buffer]) > 1:
+            return False
+        (place,) = self._writers[buffer]
+        if place <= self._last_that_may_raise or place < last_read:
+            return False
+        if not self._can_overwrite(place, home, buffer):
             return False
         self.homes[buffer] = home
         self.inputs.add(buffer)
+        # In `x.mul_(2).add_(1)` the product can be in `x` too, if ATen runs both.
+        step = self.schedule.steps[place]
+        for old in self.schedule.reads(step) if isinstance(step, Call) else ():
+            if (
+                _same_layout(old, home)
+                and self._readers[self._storage(old)][-1] == place
+                and self._can_overwrite(place, old, buffer)
+                and place - last_read < _LONGEST_CHAIN
+                and self._move_into_input(old, home, last_read)
+            ):
+                break
         return True
 
     def _move_into_temporary(self, buffer: Buffer, place: int) -> None:

@@ -106,7 +106,7 @@ OPS: dict[str, Op] = {
     "hypot": _libm("hypot", "np.hypot", 6.0, 2.0, arity=2),
     "sinh": _libm("sinh", "np.sinh", 15.0, 5.0),
     "cosh": _libm("cosh", "np.cosh", 10.0, 5.0),
-    "tanh": _libm("tanh", "np.tanh", 3.2, 3.6),
+    "tanh": _libm("tanh", "np.tanh", 3.2, 3.9),
     "asinh": _libm("asinh", "np.arcsinh", 18.0, 18.0),
     "acosh": _libm("acosh", "np.arccosh", 12.0, 12.0),
     "atanh": _libm("atanh", "np.arctanh", 18.0, 4.0),

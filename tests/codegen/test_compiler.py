@@ -124,13 +124,17 @@ class TestAuto:
 
     def test_ops_that_are_left_reuse_temporaries_and_write_to_inputs(self, checker):
         def function(x, total):
-            total.add_(x, alpha=2)
+            total.mul_(3).add_(x, alpha=2)
             return ((x @ x).view(-1) * 2 + 1).relu(), F.pad(x, (1, 1)).view(6, 4) * 2
 
         compiled = checker("auto")(
             function, torch.randn(4, 4), torch.randn(4, 4), kernels=0, unfused=None
         )
-        assert compiled.source.count("out=") == 4 and "relu_(" in compiled.source
+        assert (
+            compiled.source.count("out=arg1") == 2
+            and compiled.source.count("out=") == 5
+            and "relu_(" in compiled.source
+        )
         assert ".copy_(" not in compiled.source
 
 
