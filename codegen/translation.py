@@ -64,7 +64,7 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def fakes_of(nodes: Any) -> list[Any]:
-    fakes = []
+    fakes: list[Any] = []
     for node in nodes:
         value = node.meta.get("val")
         fakes += [value] if isinstance(value, torch.Tensor) else tensors_in(value)

@@ -229,8 +229,12 @@ class _Program:
         masks += ["column_mask"] * bool(axes & self.kernel.reduced)
         if is_store and not masks:  # A block of values needs a block of addresses.
             index, masks = "row" if index == "0" else f"{index} + row", ["row_mask"]
-        offset = "" if index == "0" else f" + ({index})" if " + " in index else f" + {index}"
-        return access.buffer.name + offset, " & ".join(masks)
+        elif (
+            not masks
+        ):  # Every value is a block: the interpreter mistypes scalars that it compares.
+            index = f"tl.full({self.unit}, {index}, INDEX)"
+        offset = f"({index})" if " + " in index else index
+        return f"{access.buffer.name} + {offset}", " & ".join(masks)
 
     def _is_literal(self, number: int) -> bool:
         """Triton takes a bare number for a float32, and only an operator accepts one."""

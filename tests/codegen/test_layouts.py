@@ -12,6 +12,14 @@ def test_awkward_sizes(check, shape):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(shape), torch.randn(shape), kernels=1)
 
 
+def test_a_lone_number_in_a_tensor_is_compared_and_combined(check):
+    def function(x, limit):
+        inside = limit.isfinite() & (limit.clamp(0, 6) < x)
+        return inside, F.relu6(limit), (x * x[1, 2].clamp(max=limit)).sum(1)
+
+    check(function, torch.randn(3, 5), torch.tensor(0.25))
+
+
 def test_rows_longer_than_a_tile(check, large):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(3, 131075), torch.randn(3, 1), kernels=1)
 
