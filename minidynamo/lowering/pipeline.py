@@ -50,14 +50,13 @@ def _lower(
 ) -> Callable[..., Any]:
     try:
         recording = Recording(graph_module, mode, examples, in_place=True)
-        if recording.has_in_place_ops and (
-            recording.differentiable or recording.may_raise_after_writing
-        ):
+        must_be_functional = recording.differentiable or recording.may_raise_after_writing
+        if recording.has_in_place_ops and must_be_functional:
             recording = Recording(graph_module, mode, examples, in_place=False)
-        compile_recording = (
-            compile_for_training if recording.differentiable else _compile_for_inference
-        )
-        function = compile_recording(recording, compiler)
+        if recording.differentiable:
+            function = compile_for_training(recording, compiler)
+        else:
+            function = _compile_for_inference(recording, compiler)
     except CannotLower as reason:
         events.emit(GraphNotLowered(*reason.args))
         return graph_module.forward
@@ -81,9 +80,8 @@ def _compile_for_inference(recording: Recording, compiler: Compiler) -> Callable
             wrapper.call_in_place(first)
             continue
         needed_later = [node for node in body if _is_used_outside(node, body)]
-        outputs = list(
-            dict.fromkeys([*(n for n in recording.results.values() if n in body), *needed_later])
-        )
+        results = [node for node in recording.results.values() if node in body]
+        outputs = list(dict.fromkeys(results + needed_later))
         inputs = recording.placeholders if number == 0 else symbols
         piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
         events.emit(GraphLowered("aten", piece.graph_module))

@@ -70,6 +70,7 @@ class Recording:
         """The memories that the compiled graph must return, with their final contents."""
         graphs.mark_results(self.results.values())
         self._check_that_autograd_state_can_be_rebuilt()
+        self.inference_mode = self._choose_inference_mode()
         self._write_inputs_back()
 
     @property
@@ -86,8 +87,7 @@ class Recording:
         """Those from which the caller can start a backward pass."""
         return [*tensors_in(self.outputs), *(x.fake for x in self.inputs if x.gains_history)]
 
-    @property
-    def inference_mode(self) -> bool:
+    def _choose_inference_mode(self) -> bool:
         """The inference mode in which the compiled graph has to run."""
         modes = {memory.root.is_inference() for memory in self.results}
         modes |= self.recorder.inference_modes_of_writes

@@ -24,6 +24,9 @@ aten = torch.ops.aten
 
 # Arguments that hold sizes, and so shrink with the tensors.
 _SIZE_ARGUMENTS = {"size", "normalized_shape", "repeats", "num_weights"}
+# They return nothing, and would fail on made-up data.
+_CHECKS = operators.overloads("_linalg_check_errors _assert_async")
+_SCATTERS = operators.overloads("slice_scatter.default select_scatter.default")
 # The sizes of their results depend on data, though no tag says so.
 _UNTAGGED = {"_pack_padded_sequence", "_unique", "_nested_tensor_from_mask", "_print", "set_"}
 
@@ -36,24 +39,24 @@ def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
         if op in VIEW_RULES:
             return Outcome(VIEW_RULES[op](*operators.bind(op, args, kwargs).values()))
         rule = rule_for(op)
+        if rule is not None and op in _SCATTERS and not args[0].repeats_elements():
+            # Filling a tensor row by row makes many of these. None may cost a full-size run.
+            rule.sizes(*operators.bind(op, args, kwargs).values())
+            return Outcome(replace(args[0], offset=0))
         if rule is not None and (rule.miniature or _is_symbolic((args, kwargs))):
             return _follow_rule(rule, op, args, kwargs)
     except Declined:
         pass
     if operators.changes_layout(op):
         raise NeedsData(f"{op} changes the memory behind a tensor")
-    if op is aten._linalg_check_errors.default or op in operators.overloads("_assert_async"):
+    if op in _CHECKS:
         return Outcome(None)
     try:
         return probe(op, *_map_numbers(fix, (args, kwargs)))
     except RuntimeError as error:
         # The values in a tensor of lengths or counts must fit the other arguments, and ours do not.
-        tensors = [
-            each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)
-        ]
-        has_counts = rule_for(op) is None and any(
-            x.dtype in (torch.int32, torch.int64) for x in tensors
-        )
+        dtypes = {each.dtype for each in _tensors_in((args, kwargs))}
+        has_counts = rule_for(op) is None and dtypes & {torch.int32, torch.int64}
         if has_counts or isinstance(error, torch.linalg.LinAlgError):
             raise NeedsData(f"{op} fails on made-up data: {error}") from error
         raise
@@ -68,6 +71,10 @@ def _refuse_if_data_decides(op: Any, args: Any, kwargs: Any) -> None:
         dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
     if dynamic or operators.name_of(op) in _UNTAGGED:
         raise NeedsData(f"the shape of the result of {op} depends on data")
+
+
+def _tensors_in(arguments: Any) -> list[Metadata]:
+    return [each for each in operators.values_in(arguments) if isinstance(each, Metadata)]
 
 
 def _is_symbolic(arguments: Any) -> bool:
@@ -87,7 +94,7 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
     arguments = operators.bind(op, args, kwargs)
     outs = operators.out_names(op)
     sizes = rule.sizes(*(value for name, value in arguments.items() if name not in outs))
-    tensors = [each for each in operators.values_in(arguments) if isinstance(each, Metadata)]
+    tensors = _tensors_in(arguments)
     # Shrinking guards all that the layout of the results can depend on, so it is always done.
     examples = {id(each): each.miniature() for each in tensors}
     if not rule.miniature:
@@ -104,22 +111,16 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
         raise Declined from None  # Only the real sizes can tell whether eager would complain.
     require(not outcome.warned)
     several = isinstance(outcome.results, tuple | list)
-    results = []
+    results, pairs = [], [(examples[id(each)], each) for each in tensors]
     for place, probed in enumerate(outcome.results if several else [outcome.results]):
         size = sizes[place] if isinstance(sizes, list) else sizes
         if written := operators.returned_names(op)[place]:
             require(arguments[written].size == size)
             results.append(arguments[written])
-        elif (
-            probed is not None
-            and "stride" in arguments
-            and operators.name_of(op).endswith("strided")
-        ):
+        elif operators.name_of(op) in ("empty_strided", "new_empty_strided"):
             results.append(probed.viewed(size, arguments["stride"]))
         else:
-            results.append(
-                probed and _enlarge(probed, size, [(examples[id(x)], x) for x in tensors])
-            )
+            results.append(probed and _enlarge(probed, size, pairs))
     return Outcome(tuple(results) if several else results[0])
 
 
