@@ -99,11 +99,20 @@ class Recorder:
             self._record_layout_change(op, args, kwargs)
         elif operators.is_view(op) and not _passes_for_new(op, args[0]):
             self._record_view(op, args, kwargs, result)
+        elif op is aten.copy_.default and self._stores_itself(*args[:2]):
+            pass
         elif written := operators.written_tensors(op, args, kwargs):
             self._record_write(op, args, kwargs, written, result)
         else:
             self._record_computation(op, args, kwargs, result)
         return result
+
+    def _stores_itself(self, target: FakeTensor, source: Any) -> bool:
+        """`x[i] += y` adds in place, and then assigns `x[i]` to itself."""
+        if not isinstance(source, FakeTensor) or source.metadata.key != target.metadata.key:
+            return False
+        memory = self.alias_of(target).memory
+        return memory.is_written and memory is self.alias_of(source).memory
 
     # The kinds of op
 

@@ -250,3 +250,11 @@ def test_write_through_a_view_that_passes_for_a_new_tensor(into_input):
         return (target + 1,)
 
     assert bool(check(program, matrices, may_refuse=True).refusals) != into_input
+
+
+def test_augmented_assignment_writes_once():
+    def program(x, y):
+        x[0] += y[1]
+        return ()
+
+    assert check(program, matrices).ops("aten").count("select_scatter") == 1
