@@ -34,8 +34,8 @@ from minidynamo.tensors.probes import key_of
 from minidynamo.tensors.size_rules import rule_for
 from minidynamo.tensors.view_rules import permute
 
-# Below this many bytes, copying a whole input costs less than cutting the graph to write into it.
-_BIG_INPUT = 1 << 16
+# Below this many bytes, copying a whole tensor costs less than cutting the graph to write into it.
+_BIG = 1 << 16
 _WRITES_AT_INDICES = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_"}
 _WRITES_AT_INDICES |= {"scatter_", "scatter_add_", "scatter_reduce_"}
 # They overwrite their first argument without reading it.
@@ -47,7 +47,7 @@ class Recorder:
         self.mode = mode
         self.builder = GraphBuilder(mode)
         self.write_in_place = write_in_place
-        """Whether a small write into a big input may be left as the in-place op that it is."""
+        """Whether a small write into a big tensor may be left as the in-place op that it is."""
         self.constants: dict[Node, torch.Tensor] = {}
         self.inference_modes_of_writes: set[bool] = set()
         self._aliases: dict[int, Alias] = {}
@@ -174,7 +174,7 @@ class Recorder:
         self._last_written |= {each.fake.fake_storage: each.memory for each in targets}
         fresh = [each for each in tensors_in(result) if not any(each is fake for fake in written)]
         twin = self._twin_for(op, args, kwargs, targets)
-        if twin is None or self._is_small_write_into_big_input(op, targets[0]):
+        if twin is None or self._is_small_write_into_big_tensor(op, targets[0]):
             self._record_in_place(op, args, kwargs, targets, result)
             return
         kwargs = {
@@ -224,13 +224,17 @@ class Recorder:
             aten.permute.default, mask, [order.index(d) for d in range(x.rank)]
         )
 
-    def _is_small_write_into_big_input(self, op: Any, target: Alias) -> bool:
-        memory = target.memory
-        if not self.write_in_place or memory.contents is not memory.placeholder:
+    def _is_small_write_into_big_tensor(self, op: Any, target: Alias) -> bool:
+        if not self.write_in_place:
             return False
-        is_part = 2 * hint_of(target.metadata.numel) <= hint_of(memory.root.numel())
-        is_big = bytes_of(memory.contents) >= _BIG_INPUT or memory.root.metadata.is_symbolic
-        return is_big and (is_part or operators.name_of(op) in _WRITES_AT_INDICES)
+        memory = target.memory
+        part, whole = hint_of(target.metadata.numel), hint_of(memory.root.numel())
+        is_big = bytes_of(memory.contents) >= _BIG
+        if memory.contents is not memory.placeholder:
+            # A few large parts of a new tensor are better fused with what computes them.
+            return is_big and 16 * part <= whole
+        is_small = 2 * part <= whole or operators.name_of(op) in _WRITES_AT_INDICES
+        return is_small and (is_big or memory.root.metadata.is_symbolic)
 
     def _record_in_place(self, op: Any, args: Any, kwargs: Any, targets: Any, result: Any) -> None:
         """Keep the op as it is. It will run by itself, between two compiled pieces of the graph."""

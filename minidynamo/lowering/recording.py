@@ -105,7 +105,7 @@ class Recording:
         for node in self.builder.graph.nodes:
             if written and effects_at(node).may_raise:
                 return True
-            written = written or bool(node.meta.get("in_place"))
+            written = written or any(each.is_input for each in effects_at(node).written)
         return False
 
     def _check_that_autograd_state_can_be_rebuilt(self) -> None:

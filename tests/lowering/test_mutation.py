@@ -9,6 +9,7 @@ from lowering.checks import assert_same, check, lowered
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
+from minidynamo.lowering import recorder
 
 
 def matrices():
@@ -149,7 +150,10 @@ def _random_view(rng, x):
 
 @pytest.mark.parametrize("needs_grad", [False, True])
 @pytest.mark.parametrize("seed", range(25))
-def test_random_programs_of_views_and_writes(seed, needs_grad):
+def test_random_programs_of_views_and_writes(seed, needs_grad, monkeypatch):
+    if seed % 3 == 0:
+        monkeypatch.setattr(recorder, "_BIG", 0)
+
     def program(x, y):
         rng, pool = random.Random(seed), [x, y, x - 2 * y]
         for _ in range(12):
@@ -168,10 +172,10 @@ def test_random_programs_of_views_and_writes(seed, needs_grad):
         x, y = (torch.randn(3, 4, 5, dtype=torch.double, requires_grad=needs_grad) for _ in "xy")
         return x * 1, (y * 1).transpose(0, 2).contiguous().transpose(0, 2)
 
-    def program_without_repeats(x, y):
+    def with_or_without_writing_to_x(x, y):
         return program(x.clone(), y) if needs_grad and seed % 2 else program(x, y)
 
-    check(program_without_repeats, make_inputs)
+    check(with_or_without_writing_to_x, make_inputs)
 
 
 def test_small_write_into_a_big_input_copies_nothing():
@@ -258,3 +262,20 @@ def test_augmented_assignment_writes_once():
         return ()
 
     assert check(program, matrices).ops("aten").count("select_scatter") == 1
+
+
+def test_filling_a_big_tensor_row_by_row_never_copies_it():
+    def program(x, where):
+        out, untouched = torch.zeros(20, 1024), torch.zeros(20, 1024)
+        for row in range(20):
+            out[row] = x * row + out[row - 1]
+        return out, out[where] + untouched[where]
+
+    compiled = check(program, lambda: (torch.randn(1024), torch.tensor([3])))
+    assert "select_scatter" not in compiled.ops("aten")
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_same_as_eager_when_every_tensor_counts_as_big(program, monkeypatch):
+    monkeypatch.setattr(recorder, "_BIG", 0)
+    check(program, matrices)
