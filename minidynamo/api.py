@@ -64,9 +64,9 @@ def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> 
         known = _compilers.setdefault(backend, {})
     except TypeError:  # It can be neither hashed nor weakly referred to.
         return Compiler(lambda: backend, fullgraph, dynamic)
-    return known.setdefault(
-        (fullgraph, dynamic), Compiler(weakref.ref(backend), fullgraph, dynamic)
-    )
+    if (fullgraph, dynamic) not in known:
+        known[fullgraph, dynamic] = Compiler(weakref.ref(backend), fullgraph, dynamic)
+    return known[fullgraph, dynamic]
 
 
 def disable(fn: Callable[..., Any] | None = None) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import inspect
 import sys
 import types
 import weakref
@@ -37,7 +38,10 @@ class CompiledFunction(_runtime.Hooked):
         return self
 
     def __get__(self, instance: Any, cls: type | None = None) -> Any:
-        if instance is None or not isinstance(self.__wrapped__, types.FunctionType | type(self)):
+        binds = hasattr(type(self.__wrapped__), "__get__") and not inspect.ismethod(
+            self.__wrapped__
+        )
+        if instance is None or not binds:
             return self
         return types.MethodType(self, instance)
 
@@ -80,8 +84,18 @@ class CompiledModule:
         """The module's own class must not hear of this subclass, and register it."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:
-        """`self.__class__(...)`, as in a slice of a Sequential, makes an ordinary module."""
+        """`type(self)(...)` makes an ordinary module."""
         return cls.__bases__[1](*args, **kwargs)
+
+    @property
+    def __class__(self) -> type:
+        return type(self._original_module)
+
+    @__class__.setter
+    def __class__(self, cls: type) -> None:
+        """Parametrizations work by changing a module's class."""
+        self._original_module.__class__ = cls
+        vars(object)["__class__"].__set__(self, compiled_class(cls))
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._compiled_forward._remake, (self._original_module,)
@@ -91,6 +105,16 @@ class CompiledModule:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return self._compiled_forward._remake(copy.deepcopy(self._original_module, memo))
+
+
+# As a slot, `__call__` is the compiled function itself, with no Python frame in between.
+SLOTS = ("__call__", "_compiled_forward", "_original_module")
+
+
+class CompiledModuleWithSlots(CompiledModule):
+    """An object can only change to a class that has its slots from the same base."""
+
+    __slots__ = SLOTS
 
 
 _compiled_classes: weakref.WeakValueDictionary[int, type] = weakref.WeakValueDictionary()
@@ -105,15 +129,17 @@ def compiled_class(cls: Any) -> Any:
 
     with contextlib.suppress(AttributeError):  # Callers may inspect its signature.
         functools.update_wrapper(forward, cls.forward)
-    # As a slot, `__call__` is the compiled function itself, with no Python frame in between.
-    slots = ("__call__", "_compiled_forward", "_original_module")
+    has_own_layout = cls.__basicsize__ != torch.nn.Module.__basicsize__
+    mixin, slots = (CompiledModule, SLOTS) if has_own_layout else (CompiledModuleWithSlots, ())
     namespace = {"__slots__": slots, "__module__": cls.__module__, "forward": forward}
-    made = type.__new__(type(cls), cls.__name__, (CompiledModule, cls), namespace)
+    made = type.__new__(type(cls), cls.__name__, (mixin, cls), namespace)
     _compiled_classes[id(cls)] = made
     return made
 
 
 def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> Any:
+    if isinstance(fn, staticmethod):
+        return staticmethod(wrap(fn.__func__, compiler, remake))
     if isinstance(fn, CompiledModule):
         fn = fn._original_module
     elif isinstance(fn, CompiledFunction) and fn._compiler:
@@ -121,15 +147,11 @@ def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> An
     if not isinstance(fn, torch.nn.Module):
         return CompiledFunction(fn, compiler, remake)
 
-    @functools.wraps(fn.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return fn.forward(*args, **kwargs)
-
     module = object.__new__(compiled_class(type(fn)))
     parts = {
         "__dict__": vars(fn),
         "__call__": CompiledFunction(fn, compiler, remake),
-        "_compiled_forward": CompiledFunction(forward, compiler, remake),
+        "_compiled_forward": CompiledFunction(fn.forward, compiler, remake),
         "_original_module": fn,
     }
     for name, part in parts.items():

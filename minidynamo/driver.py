@@ -107,7 +107,7 @@ class Compiler:
             except Restart:
                 continue
             except Unsupported as failure:
-                if self.fullgraph and failure.kind is Break.RAISES:
+                if self.fullgraph and failure.is_users_exception:
                     miss.obstacles += frame.trace.guards
                     raise LeaveUncompiled(failure.reason, is_users_exception=True) from None
                 if stop is None:  # A later failure only moves the same break further up.

@@ -27,7 +27,7 @@ def is_compiling() -> bool:
 def allow_in_graph(fn: Function) -> Function:
     """Record calls of `fn` as single nodes of the graph, without tracing into it.
 
-    `fn` must take and return only tensors and plain data, and depend on nothing else: it is not
+    `fn` must return tensors, and depend only on tensors and plain values that it is given: it is not
     guarded, it also runs on tensors without data while compiling, and lowering looks inside it.
     """
     if not callable(fn):

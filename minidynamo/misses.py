@@ -16,6 +16,7 @@ from minidynamo.errors import GraphBreakError, RecompileLimitWarning
 from minidynamo.events.tracing import Fallback, FrameSkipped, Recompiled
 from minidynamo.guards.checks import Check, Guard, has_type
 from minidynamo.guards.program import GuardProgram
+from minidynamo.libraries import MINIDYNAMO
 from minidynamo.rewrite.sites import Site, Version
 from minidynamo.settings import config
 from minidynamo.tracer.root import argument_sources
@@ -90,8 +91,11 @@ class Miss:
         """Past the limit, calls that miss run uncompiled. What they call is still compiled."""
         counts = Counter(self.causes + sum((version.causes for version in versions), ()))
         ranking = "".join(f"\n  {count} x {cause}" for cause, count in counts.most_common(10))
+        subject = f"{self.site.name} ({self.site.location})"
+        if self.site.location.filename.startswith(MINIDYNAMO) and self.family.members:
+            subject = f"The compiled {type(self.family.members[0][0]).__name__}"
         message = (
-            f"{self.site.name} ({self.site.location}) has reached config.recompile_limit "
+            f"{subject} has reached config.recompile_limit "
             f"({config.recompile_limit}); calls that fit none of its compiled versions now run "
             f"uncompiled. What kept changing:{ranking}"
         )
@@ -106,8 +110,8 @@ class Miss:
     def skip(self, reason: str) -> _runtime.Entry:
         """Leave uncompiled the calls that meet the same obstacles, or else have the same types."""
         events.emit(FrameSkipped(self.site.name, reason))
-        types = [has_type(source, type(real)) for real, source in self.inputs]
-        return self.install(GuardProgram(self.obstacles or self.guards_of(types)), None)
+        checks = [has_type(source, type(real)) for real, source in self.inputs]
+        return self.install(GuardProgram(self.obstacles or self.guards_of(checks)), None)
 
     def give_up(self) -> _runtime.Entry:
         """Leave uncompiled every call of this family that no other entry fits."""

@@ -47,6 +47,7 @@ static PyObject *load_item(PyObject *container, PyObject *key) {
     }
     if (PyList_Check(container) || PyTuple_Check(container)) {
         Py_ssize_t index = PyLong_AsSsize_t(key);
+        if (index < 0 && !PyErr_Occurred()) index += Py_SIZE(container);
         if (index < 0 || index >= Py_SIZE(container)) return NULL;
         return Py_NewRef(PySequence_Fast_ITEMS(container)[index]);
     }

@@ -7,6 +7,12 @@ os.environ["MINIDYNAMO_STRICT"] = "1"
 import minidynamo
 
 
+@pytest.fixture(autouse=True, scope="session")
+def private_kernel_caches(tmp_path_factory):
+    for name in ("MINIDYNAMO_CACHE_DIR", "TRITON_CACHE_DIR"):
+        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+
+
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     minidynamo.reset()

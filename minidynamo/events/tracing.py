@@ -1,6 +1,7 @@
 """The events of the front end: frames, guards, graphs, breaks and recompiles."""
 
 import linecache
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +27,12 @@ class Location(NamedTuple):
 def format_stack(stack: Iterable[Location]) -> str:
     """The lines of a Python traceback, outermost frame first."""
     return "".join(f"  {location}\n    {location.source}\n" for location in stack)
+
+
+def parse_stack(text: str | None) -> tuple[Location, ...]:
+    """The reverse of `format_stack`."""
+    frames = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text or "", re.MULTILINE)
+    return tuple(Location(filename, int(line), function) for filename, line, function in frames)
 
 
 @dataclass(frozen=True)

@@ -202,6 +202,8 @@ def numbers_in(expression: Source) -> Iterator[Source]:
 def presence(source: Source, present: bool) -> str:
     if isinstance(source, Item):
         container, key = source.operands
+        if type(key.constant) is int and present:  # A list's `in` would look at its items.
+            return f"{source.name} is not MISSING"
         return f"{key.name} {'in' if present else 'not in'} {container.name}"
     if isinstance(source, Field):
         return f"{'' if present else 'not '}hasattr({source.operands[0].name}, {source.constant!r})"

@@ -12,6 +12,7 @@ Dynamo writes it as bytecode. Ours is Python source, so what you can read is wha
 
 import itertools
 import linecache
+import math
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,14 +23,14 @@ from torch.fx import GraphModule
 from minidynamo import _runtime
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
-from minidynamo.guards.sources import Source
+from minidynamo.guards.sources import Argument, Source
 from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.rewrite.sites import Site
 from minidynamo.tensors import FakeTensor
 from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.root import RootFrame
-from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Value, reachable
+from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Tensor, Value, reachable
 
 # Through these, code can keep or change the dict of its locals, which belongs to one real frame.
 NEED_ONE_FRAME = frozenset({"locals", "exec"})
@@ -64,7 +65,7 @@ class RewrittenFrame:
             name
             for name, value in frame.slots.items()
             if name in (*program.code.co_varnames, *program.code.co_cellvars)
-            and (name in live or keeps_something_alive(value))
+            and (name in live or keeps_something_alive(value, frame.stack))
         )
         nulls = tuple(value is NULL for value in frame.stack)
         values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
@@ -130,12 +131,14 @@ class RewrittenFrame:
 
     @property
     def parameters(self) -> list[Source]:
-        return list(self.builder.parameters)
+        """The frame's own arguments first, in their order."""
+        sources = self.builder.parameters
+        return sorted(sources, key=lambda at: at.constant if isinstance(at, Argument) else math.inf)
 
     @property
     def source(self) -> str:
         body = [*self.call_lines, *self.builder.lines, f"return {self.exit}"]
-        header = f"def {self.name}({', '.join(self.builder.parameters.values())}):\n"
+        header = f"def {self.name}({', '.join(map(self.builder.parameter, self.parameters))}):\n"
         return header + "".join(f"    {line}\n" for line in body)
 
     def function(self) -> Callable[..., Any]:
@@ -148,12 +151,17 @@ class RewrittenFrame:
         return function
 
 
-def keeps_something_alive(value: Value) -> bool:
+def keeps_something_alive(value: Value, stack: list[Value]) -> bool:
     """Whether a local that nobody reads again must be kept all the same.
 
     An object from outside may have a finaliser, as a temporary directory does, and eager would
-    not run that before the function returns. Tensors, numbers and strings can go.
+    not run that before the function returns. Numbers and strings can go. So can a tensor, unless
+    it has a weak reference, or the instruction at the break might give it one.
     """
+    if isinstance(value, Tensor) and any(value is each for each in stack):
+        return True
+    if isinstance(value, Lazy) and type(value.real) is torch.Tensor:
+        return weakref.getweakrefcount(value.real) > 0 or any(value is each for each in stack)
     parts = list(reachable(value))
     if any(isinstance(part, Iterator) for part in parts):
         return False

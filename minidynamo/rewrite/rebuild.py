@@ -48,12 +48,12 @@ CONSTRUCTORS: dict[type, tuple[Any, tuple[str, ...]]] = {
 }
 
 
-def set_field(owner: Any, name: str, value: Any) -> None:
+def store_field(owner: Any, name: str, value: Any) -> None:
     lookup(type(owner), name).__set__(owner, value)
 
 
 def delete_field(owner: Any, name: str) -> None:
-    set_field(owner, name, None)  # The trace may have both set and deleted it.
+    store_field(owner, name, None)  # The trace may have both set and deleted it.
     lookup(type(owner), name).__delete__(owner)
 
 
@@ -202,17 +202,17 @@ class Builder:
             lines = [f"{self.helper(deque)}.__init__({name}, [{items}], {value.items.maxlen})"]
         elif isinstance(value, Dict):
             lines = self.dict_contents(name, value)
-        elif (
-            isinstance(value, Set) and value.base is not frozenset and (value.keys or value.source)
-        ):
+        elif isinstance(value, Set) and (value.is_rewritten or value.base is set):
             members = self.join(value.members[key] for key in value.keys)
             lines = [f"{self.helper(set)}.__init__({name}, [{members}])"]
+        elif isinstance(value, Set) and value.added:
+            lines = [f"{self.helper(set)}.update({name}, [{self.join(value.added.values())}])"]
         if arguments := value.fields.get(".initial args"):
             initialiser = self.join([value.fields[".initialiser"]])
             lines.append(f"{initialiser}({name}, *{self.build(arguments)})")
         for field in self.stored_fields(value):
             if content := value.fields[field]:
-                lines.append(self.call(set_field, value, Constant(field), content))
+                lines.append(self.call(store_field, value, Constant(field), content))
             elif value.source:
                 lines.append(self.call(delete_field, value, Constant(field)))
         return lines

@@ -1,6 +1,7 @@
 """Why a graph ends early, and what the user can do about it (Dynamo: `exc.unimplemented`)."""
 
 import enum
+import re
 
 from minidynamo.events.tracing import Location
 
@@ -31,6 +32,7 @@ class Break(enum.Enum):
     OUTSIDE_ITERATOR = "Pass a list or a tuple instead of an iterator."
     CHANGING_VALUE = "Use the value only in arithmetic, or make it a tensor."
     OUTLIVES = "Use it up within the compiled function, or return a list in place of an iterator."
+    AUTOGRAD = "Call backward() or autograd.grad() after the compiled function has returned."
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
 
@@ -47,7 +49,9 @@ class Unsupported(BaseException):
 
     def __init__(self, kind: Break, reason: str, step: int | None = None) -> None:
         super().__init__(reason)
-        self.kind, self.reason = kind, reason
+        self.kind, self.reason = kind, re.sub(r"\ba (?=[aeioAEIO][a-z])", "an ", reason)
+        self.is_users_exception = kind is Break.RAISES
+        """Whether the instruction would raise in eager too, which `fullgraph` lets it do."""
         self.step = step
         """How many instructions of the root frame come before the break. None means: up to now."""
         self.stack: tuple[Location, ...] = ()

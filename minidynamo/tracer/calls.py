@@ -60,6 +60,7 @@ def call(trace: Trace, callee: Value, args: list[Value], kwargs: Keywords | None
 def unknown_call(real: Any) -> Unsupported:
     owner = getattr(real, "__objclass__", None)
     name = getattr(real, "__qualname__", None) or type(real).__name__
+    name = name.rpartition(".")[2] if name.startswith(("pybind11", "PyCapsule")) else name
     if owner is not None and owner.__name__ == "TensorBase":
         return Unsupported(Break.TENSOR_DATA, f"Tensor.{real.__name__}() needs the real tensor")
     return Unsupported(Break.UNKNOWN_CALL, f"{name}() is written in C and may have side effects")
@@ -112,7 +113,7 @@ def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwarg
     """Call a special method, which Python looks up on the class and never on the instance."""
     result = try_special(trace, owner, name, *args, **kwargs)
     if result is None:
-        raise unsupported(f"{name} of a {reading.type_of(trace, owner).__name__}, which has none,")
+        raise Unsupported(Break.RAISES, f"a {reading.type_of(trace, owner).__name__} has no {name}")
     return result
 
 
@@ -132,18 +133,7 @@ def try_special(
 def inline(trace: Trace, function: Value, args: list[Value], kwargs: Keywords) -> Value:
     """Trace a Python function's own bytecode, into the same graph."""
     code = data.to_python(trace, part_of(trace, function, "__code__"))
-    if is_off_limits(code.co_filename) and code.co_name != "is_compiling":
-        is_request = code.co_name in ("graph_break", "_fn", "nonrecursive_disable_wrapper")
-        reason = (
-            "graph_break() was called"
-            if code.co_name == "graph_break"
-            else (
-                "a function is excluded by torch.compiler.disable"
-                if is_request
-                else f"{code.co_qualname}() is never traced"
-            )
-        )
-        raise Unsupported(Break.REQUESTED if is_request else Break.UNKNOWN_CALL, reason)
+    refuse_if_off_limits(code)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise unsupported("async code")
     if not code.co_flags & inspect.CO_OPTIMIZED:
@@ -152,6 +142,22 @@ def inline(trace: Trace, function: Value, args: list[Value], kwargs: Keywords) -
         raise Unsupported(Break.LIMIT, "calls are nested deeper than config.max_inline_depth")
     slots = bind_arguments(trace, function, code, args, kwargs) | closure_of(trace, function, code)
     return frame.Frame(trace, decode(code), function, slots).run()
+
+
+def refuse_if_off_limits(code: types.CodeType) -> None:
+    """Dynamo's markers are known by their file and name, because we never import it."""
+    if not is_off_limits(code.co_filename):
+        return
+    match code.co_name:
+        case "is_compiling":
+            return
+        case "graph_break":
+            raise Unsupported(Break.REQUESTED, "graph_break() was called")
+        case "_fn" | "nonrecursive_disable_wrapper":
+            raise Unsupported(Break.REQUESTED, "a function is excluded by torch.compiler.disable")
+        case "_engine_run_backward":
+            raise Unsupported(Break.AUTOGRAD, "a backward pass needs the real tensors")
+    raise Unsupported(Break.UNKNOWN_CALL, f"{code.co_qualname}() is never traced")
 
 
 def part_of(trace: Trace, function: Value, name: str) -> Value:

@@ -6,14 +6,16 @@ guarded. Only then does it matter which value it had.
 """
 
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from minidynamo import events
-from minidynamo.events.tracing import SizeFixed
+from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
 from minidynamo.guards.sources import Apply, Argument, Known, Source, identifier
+from minidynamo.settings import config
 from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
@@ -34,13 +36,24 @@ class Symbol:
 def observe(trace: Trace, name: str, real: Any) -> int:
     """How many different values have been seen under this name, this one included."""
     seen = trace.options.history.setdefault(name, set())
-    if len(seen) <= MOST_VALUES:
+    if len(seen) <= max(MOST_VALUES, config.recompile_limit):
         seen.add(repr(real) if type(real) is float else hash((real, real == -1)))
     return len(seen)
 
 
-def refuse_if_volatile(trace: Trace, name: str, real: Any) -> None:
-    if trace.options.is_resumed and observe(trace, name, real) > MOST_VALUES:
+def refuse_if_volatile(trace: Trace, name: str, real: Any, is_number: bool = False) -> None:
+    """Break here rather than compile for yet another value.
+
+    At a function's start only a number does so, and only when the recompile limit draws near:
+    there a break costs a graph that would otherwise be whole.
+    """
+    options = trace.options
+    if options.fullgraph or not (
+        options.is_resumed or (is_number and options.dynamic is not False)
+    ):
+        return
+    most = MOST_VALUES if options.is_resumed else max(MOST_VALUES, config.recompile_limit - 2)
+    if observe(trace, name, real) > most:
         reason = f"{name} keeps changing, and here it would have to be a constant"
         raise Unsupported(Break.CHANGING_VALUE, reason)
 
@@ -99,9 +112,12 @@ def operate(trace: Trace, function: Callable[..., Any], *operands: Any) -> Value
             return None
     except (ArithmeticError, TypeError, ValueError):
         return None
-    result = calculate(function, *plain)
+    result = number_value(calculate(function, *plain))
     collect_guards(trace)
-    return number_value(result)
+    may_raise = function is operator.pow or function.__module__ != "_operator"
+    if may_raise and isinstance(result, Number):  # Even if nothing uses it: `math.log(0)`.
+        trace.guard(has_type(source_of_number(trace, result), result.cls))
+    return result
 
 
 def truth(trace: Trace, number: Number) -> bool:
@@ -142,10 +158,13 @@ def collect_guards(trace: Trace, may_break: bool = True) -> None:
     shape_env = trace.fake_mode.shape_env
     for condition in shape_env.guards[trace.shape_guards_seen :]:
         trace.guard(is_exactly(source_of(trace, condition), True))
-    for expression, operation in shape_env.fixed[trace.fixed_seen :]:
+    for index in range(trace.fixed_seen, len(shape_env.fixed)):
+        expression, operation = shape_env.fixed[index]
         for symbol in expression.symbols() if may_break else ():
             if not symbol.is_size:
-                refuse_if_volatile(trace, trace.symbols[symbol.name].source.name, symbol.hint)
+                name = trace.symbols[symbol.name].source.name
+                refuse_if_volatile(trace, name, symbol.hint, is_number=True)
         equation = f"{source_of(trace, expression).name} == {expression.hint}"
-        events.emit(SizeFixed(equation, operation, trace.user_stack()[-1]))
+        stack = parse_stack(shape_env.fixed_at.get(index)) or trace.user_stack()
+        events.emit(SizeFixed(equation, operation, stack[-1]))
     trace.shape_guards_seen, trace.fixed_seen = len(shape_env.guards), len(shape_env.fixed)

@@ -66,8 +66,8 @@ def look_at(trace: Trace, real: Any, source: Source) -> Value:
     if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
         return number
     if is_constant(real):
-        if type(real) is str:
-            numbers.refuse_if_volatile(trace, source.name, real)
+        if type(real) is str or issubclass(type(real), numpy.number):
+            numbers.refuse_if_volatile(trace, source.name, real, is_number=type(real) is not str)
         trace.guard(constant_check(real, source))
         return Constant(real, source)
     if seen := trace.objects.get(id(real)):

@@ -5,23 +5,22 @@ break is simply a step number at which to stop: tracing is repeatable and change
 whatever turns out to be unsupported, the caller can trace again and stop before it.
 """
 
-import gc
 import types
-import weakref
-from typing import Any, TypeGuard
+from typing import Any
 
 import torch
 
-from minidynamo._runtime import MISSING
 from minidynamo.cpython.instructions import Program, ResumePoint
-from minidynamo.guards.sources import Argument, Function, StackSlot, lookup
-from minidynamo.tracer import calls, exceptions, generators, models, stand_ins  # noqa: F401
+from minidynamo.guards.sources import Argument, Function, StackSlot
+from minidynamo.tracer import calls, exceptions, generators, lifetimes, models, stand_ins  # noqa: F401
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
-from minidynamo.tracer.values import NULL, Lazy, Object, Value, reachable, serial_numbers
+from minidynamo.tracer.values import NULL, Lazy, Object, Value, serial_numbers
+
+PLAIN = (torch.Tensor, int, float, bool, str, types.NoneType)
 
 
 class Stopped(BaseException):
@@ -50,6 +49,9 @@ class RootFrame(Frame):
         self.stack = [NULL if is_null else next(inputs) for is_null in point.nulls]
         self.current = self.next = point.index
         self.stop = stop
+        # At a function's start, the caller still holds what it passed.
+        handed = (*self.stack, *self.slots.values()) if options.is_resumed else ()
+        self.mortals = lifetimes.held_by(filter(lifetimes.is_mortal, handed))
         self.first_turns: dict[int, tuple[int, int]] = {}
         """For each loop, the step and the size of the graph when its second turn began."""
 
@@ -90,6 +92,8 @@ class RootFrame(Frame):
 
     def advance(self) -> None:
         steps = self.trace.step_starts
+        if self.mortals and not self.mortals <= lifetimes.held_by(self.stack, self.slots.values()):
+            raise Unsupported(Break.SEQUEL, "an object whose death can be seen is dropped here")
         is_new_turn = bool(steps) and self.next <= self.current
         steps.append(next(serial_numbers))
         self.trace.step_lines.append(self.program.instructions[self.next].line)
@@ -97,29 +101,13 @@ class RootFrame(Frame):
             self.current = self.next
             raise Stopped
         super().advance()
-        for real in self.about_to_drop():
-            self.trace.has_dropped |= not issubclass(type(real), torch.Tensor | int | float | str)
-            if self.trace.options.is_resumed and has_finaliser(real):
-                raise Unsupported(Break.SEQUEL, "an object with a finaliser may die here")
+        if self.instruction.name in ("STORE_FAST", "DELETE_FAST"):
+            dropped = self.slots.get(self.instruction.argument)
+            self.trace.has_dropped |= isinstance(dropped, Lazy) and type(dropped.real) not in PLAIN
         if is_new_turn:
             if self.current in self.trace.options.long_loops:
                 raise super().loop_is_too_long(self.current)
             self.first_turns.setdefault(self.current, (len(steps) - 1, self.trace.graph.op_count))
-
-    def about_to_drop(self) -> list[Any]:
-        """What the current instruction lets go of, among the real objects that were handed in."""
-        match self.instruction.name:
-            case "POP_TOP":
-                dropped: Value | None = self.stack[-1]
-            case "STORE_FAST" | "DELETE_FAST":
-                dropped = self.slots.get(self.instruction.argument)
-            case _:
-                return []
-        is_explicit = self.instruction.name == "DELETE_FAST"  # Worth a look into containers.
-        parts = reachable(dropped) if dropped and is_explicit else [dropped]
-        found = [each.real for each in parts if is_handed_in(each)]
-        containers = [each for each in found if is_explicit and type(each) in (list, tuple, dict)]
-        return found + gc.get_referents(*containers)[:100]
 
     def loop_is_too_long(self, header: int) -> BaseException:
         """Compile one turn at a time instead, unless the loop has nothing to compile."""
@@ -135,18 +123,6 @@ class RootFrame(Frame):
         failure.step = step
         failure.stack = (self.location._replace(line=self.program.instructions[header].line),)
         return failure
-
-
-def is_handed_in(value: Value | None) -> TypeGuard[Lazy | Object]:
-    return isinstance(value, Lazy | Object) and isinstance(value.source, Argument)
-
-
-def has_finaliser(real: Any) -> bool:
-    """Whether its death runs code, as a suspended generator's does."""
-    if issubclass(type(real), type):
-        return False
-    references = (each for each in weakref.getweakrefs(real) if issubclass(type(each), weakref.ref))
-    return lookup(type(real), "__del__") is not MISSING or any(x.__callback__ for x in references)
 
 
 def argument_sources(program: Program, point: ResumePoint) -> list[Argument]:

@@ -1,8 +1,9 @@
 """The items of lists and tuples, read from the real ones only when they are needed."""
 
 import operator
+from typing import Any
 
-from minidynamo.guards.checks import Equal
+from minidynamo.guards.checks import Equal, is_present
 from minidynamo.guards.sources import Item, Known, Length
 from minidynamo.settings import config
 from minidynamo.tracer import numbers, reading
@@ -44,6 +45,20 @@ def length_of(trace: Trace, sequence: Sequence) -> Value:
     length = reading.read(trace, Lazy(list.__len__(sequence.real), Length(sequence.source)))
     added = Constant(len(sequence.appended))
     return numbers.operate(trace, operator.add, length, added) or Constant(length.real + added.real)
+
+
+def item_alone(trace: Trace, sequence: Sequence, index: Any) -> Value | None:
+    """One item of a real list, such as `history[-1]`, with no guard on the length. Or None."""
+    if not isinstance(sequence, List) or sequence.items is not None or type(index) is not int:
+        return None
+    assert sequence.source
+    if index < 0 and (index := index + len(sequence.appended)) >= 0:
+        return sequence.appended[index]
+    if not -list.__len__(sequence.real) <= index < list.__len__(sequence.real):
+        return None
+    source = Item(sequence.source, Known(index))
+    trace.guard(is_present(source, True))
+    return Lazy(list.__getitem__(sequence.real, index), source)
 
 
 def append(trace: Trace, sequence: List, item: Value) -> None:

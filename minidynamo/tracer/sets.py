@@ -32,6 +32,8 @@ def keys_of(trace: Trace, group: Set) -> Any:
             group.members[mappings.key_of(trace, member)] = member
         is_plain = group.cls is base and all(map(mappings.is_plain_key, group.members))
         group.keys = base.copy(group.real) if is_plain else base(group.members)
+        for member in group.added.values():
+            add(trace, group, member)
     return group.keys
 
 
@@ -40,6 +42,8 @@ def contains(trace: Trace, group: Set, value: Value) -> bool:
     if group.keys is not None or not mappings.is_plain_key(key):
         mappings.check_addresses(key, keys_of(trace, group))
         return key in group.keys
+    if key in group.added:
+        return True
     assert group.source
     test = base_of(group.cls).__contains__
     answer: bool = test(group.real, key)
@@ -65,7 +69,12 @@ def edit(trace: Trace, group: Set) -> Any:
 
 
 def add(trace: Trace, group: Set, value: Value) -> None:
-    key, keys = mappings.key_of(trace, value), edit(trace, group)
+    key = mappings.key_of(trace, value)
+    if group.keys is None and mappings.is_plain_key(key):
+        trace.note_write(group)
+        group.added.setdefault(key, value)
+        return
+    keys = edit(trace, group)
     if key not in keys:
         mappings.check_addresses(key, keys)
         keys.add(key)

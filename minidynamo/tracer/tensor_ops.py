@@ -132,7 +132,14 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
     except Exception as error:
         # Never the user's exception: run for real, the op raises its own, or proves us wrong.
         reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"
-        raise Unsupported(Break.TENSOR_OP, reason) from None
+        failure = Unsupported(Break.TENSOR_OP, reason)
+        failure.is_users_exception = type(error) in (
+            RuntimeError,
+            IndexError,
+            ValueError,
+            TypeError,
+        )
+        raise failure from None
     if effects.warned:
         raise Unsupported(Break.TENSOR_OP, f"{name} gives a warning")
     numbers.collect_guards(trace)
@@ -145,6 +152,11 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
             raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
         # An op that returns its argument gives the same object, not an equal one.
         tensor = arguments.get(id(result)) or Tensor(torch.Tensor, result)
+        is_new_storage = all(
+            storage_of(x.fake) is not storage_of(result) for x in arguments.values()
+        )
+        if trace.torch_state.inference_modes and is_new_storage:
+            trace.torch_state.inference_storages.add(storage_of(result))
         if id(result) not in arguments or (tensor.node and tensor.node.graph is node.graph):
             tensor.node = node
         return tensor
@@ -166,7 +178,9 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
 
 def note_effects(trace: Trace, function: Any, effects: Effects) -> None:
     """Keep the graph able to start over: if it raises, its segment is run again uncompiled."""
-    graph = trace.graph
+    graph, state = trace.graph, trace.torch_state
+    if effects.written & state.inference_storages and not state.inference_modes:
+        raise Unsupported(Break.RAISES, "it writes to an inference tensor")
     for storage in effects.written - graph.written_inputs.keys():
         for each in trace.objects.values() if storage.is_input else ():
             if isinstance(each, Tensor) and storage_of(each.fake) is storage:

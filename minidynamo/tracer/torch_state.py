@@ -14,6 +14,7 @@ import torch
 
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
+from minidynamo.tensors import Storage
 from minidynamo.tracer import reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -74,6 +75,7 @@ class TorchState:
         self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
+        self.inference_storages: set[Storage] = set()
 
     def guarded(self, getter: Callable[..., Any], *args: Any) -> Any:
         """Call a getter. Unless the traced code set what it gets, guard the answer."""

@@ -69,7 +69,7 @@ class Trace:
         """The real objects with pending side effects."""
         self.written_class_attributes: set[str] = set()
         self.has_dropped = False
-        """Whether the root frame has let go of something that it was handed."""
+        """Whether the root frame has let go of an object that it was handed."""
         self.read_only_before = 0
         """Objects with a lower serial number may not be written, during a speculation."""
         self.generators: list[Generator] = []

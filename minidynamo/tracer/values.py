@@ -129,6 +129,8 @@ class Set(Object):
         self.keys: Any = None if source else set()
         """A real set of keys, so that it iterates in the order that eager's would."""
         self.members: dict[Hashable, Value] = {}
+        self.added: dict[Hashable, Value] = {}
+        """Adding to a real set needs none of its members."""
         self.is_rewritten = False
 
 

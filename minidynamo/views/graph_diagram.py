@@ -8,7 +8,7 @@ from graphviz import Digraph
 from torch.fx import Graph, Node
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured
+from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured, parse_stack
 from minidynamo.views import drawing
 from minidynamo.views.drawing import Diagram, Row, bold, code, label, note, wrapped
 from minidynamo.views.entries import compiled_entries, of_kind, title
@@ -16,7 +16,6 @@ from minidynamo.views.listings import (
     operation,
     quote,
     quote_innermost,
-    stack_of,
     statement,
     type_of,
 )
@@ -145,7 +144,9 @@ class Picture:
         for op in ops:
             heading = source_rows(op, 48) if op is ops[0] else []
             rows = [*map(code, wrapped(statement(op, op.name), 44))]
-            lines = [] if heading else [f"line {at.line}" for at in stack_of(op.stack_trace)[-1:]]
+            lines = (
+                [] if heading else [f"line {at.line}" for at in parse_stack(op.stack_trace)[-1:]]
+            )
             rows += map(note, wrapped(", ".join(filter(None, [type_of(op), *lines])), 48))
             self.add_box(op, label(rows, heading=map(source, heading)))
 

@@ -4,28 +4,21 @@ FX's own printer imports sympy, which takes longer than compiling most functions
 """
 
 import operator
-import re
 from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
-from minidynamo.events.tracing import Location
+from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.guards.sources import INFIX, spell
 from minidynamo.views.entries import is_ours, place
 
-FRAME = re.compile(r'^  File "(.*)", line (\d+), in (.*)$', re.MULTILINE)
 SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items()} | {
     operator.matmul: "{} @ {}",
     operator.neg: "-{}",
     operator.invert: "~{}",
 }
-
-
-def stack_of(stack_trace: str | None) -> tuple[Location, ...]:
-    frames = FRAME.findall(stack_trace or "")
-    return tuple(Location(filename, int(line), function) for filename, line, function in frames)
 
 
 def quote(location: Location) -> str:
@@ -35,7 +28,7 @@ def quote(location: Location) -> str:
 
 
 def quote_innermost(stack_trace: str | None) -> str:
-    return "".join(map(quote, stack_of(stack_trace)[-1:]))
+    return "".join(map(quote, parse_stack(stack_trace)[-1:]))
 
 
 def type_of(node: Node) -> str:

@@ -1,4 +1,5 @@
 import copy
+import functools
 import inspect
 import io
 import pickle
@@ -108,6 +109,25 @@ def test_a_compiled_module_is_still_the_module():
     assert minidynamo.stats().graphs == 3
     sequence = minidynamo.compile(nn.Sequential(block, nn.Tanh()))
     assert len(sequence) == 2 and type(sequence[:1]) is nn.Sequential
+
+
+def test_a_compiled_module_can_be_patched_and_parametrized():
+    compiled, x = minidynamo.compile(nn.Linear(2, 2)), torch.ones(2)
+    want = compiled(x)
+    nn.utils.parametrizations.weight_norm(compiled)
+    assert_same((compiled(x), compiled.weight.shape), (want, torch.Size((2, 2))))
+    inner = compiled.forward
+    compiled.forward = lambda x: inner(x) * 2
+    assert_same(compiled(x), want * 2)
+    assert minidynamo.stats().graphs == 3
+
+
+def test_compiling_over_other_descriptors():
+    class Holder:
+        cached = minidynamo.compile(functools.cache(lambda self, n: n + 1))
+        static = minidynamo.compile(staticmethod(lambda x: x + 1), fullgraph=True)
+
+    assert (Holder().cached(1), Holder().static(torch.ones(()))) == (2, 2)
 
 
 def through_torch_save(value):

@@ -231,6 +231,64 @@ def test_the_callers_exception_is_still_handled_after_a_break():
         assert minidynamo.compile(function)(torch.ones(1))[1] is outer is sys.exception()
 
 
+def rows(log):
+    try:
+        with torch.no_grad():
+            yield from range(3)
+    finally:
+        log.append("closed")
+
+
+def left_by_break(x, log):
+    for _ in enumerate(zip(rows(log), "abc")):
+        if x.sum() > 0:
+            break
+    log.append("after")
+    return x * 2
+
+
+def left_by_exception(x, log):
+    try:
+        for _ in rows(log):
+            {}["key"]
+    except KeyError:
+        log.append("handler")
+    return x * 2
+
+
+class Temporary:
+    def __init__(self, log):
+        self.log = log
+
+    def __del__(self):
+        self.log.append("freed")
+
+
+def dropped_temporaries(x, log):
+    Temporary(log).log.append("first")
+    held = [Temporary(log)]
+    log.append("second")
+    held = None
+    log.append("third")
+    return x * 2
+
+
+def weakly_held_tensor(x, log):
+    y = x + 1
+    reference = weakref.ref(y)
+    graph_break()
+    return reference() is not None
+
+
+@pytest.mark.parametrize(
+    "function",
+    [left_by_break, left_by_exception, dropped_temporaries, weakly_held_tensor],
+    ids=name_of,
+)
+def test_objects_die_when_eager_lets_them(function):
+    check(function, torch.ones(2, requires_grad=True), [], graphs=None, breaks=None)
+
+
 def test_compiling_keeps_no_argument_alive():
     x = torch.ones(3)
     reference = weakref.ref(x)

@@ -75,6 +75,23 @@ def test_fullgraph_lets_the_users_own_exception_through():
     assert minidynamo.stats().graphs == 1
 
 
+def test_fullgraph_lets_an_ops_own_error_through():
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        minidynamo.compile(lambda x: x @ torch.ones(3), fullgraph=True)(torch.ones(2, 2))
+
+
+def test_writing_to_a_new_inference_tensor_reaches_the_handler():
+    def function(x):
+        with torch.inference_mode():
+            y = x * 2
+        try:
+            y.add_(1)
+        except RuntimeError:
+            return "refused"
+
+    check(function, torch.ones(2), backend="numpy")
+
+
 def test_an_interrupt_while_compiling_a_resume_point_runs_finally(monkeypatch):
     def function(x, log):
         try:

@@ -149,6 +149,16 @@ def test_a_growing_log_does_not_recompile():
     assert len(log) == 20 and minidynamo.stats().frames == 1
 
 
+def test_growing_containers_that_are_read_in_part_do_not_recompile():
+    def function(x, history, seen):
+        history.append(x + history[-1] if history else x)
+        seen.add(len(history) > 3)
+        return history[-1] + history[0], True in seen
+
+    check(function, torch.ones(1), [], {*range(2, 9)}, calls=20, graphs=1)
+    assert minidynamo.stats().frames <= 4
+
+
 def test_closures_and_cycles_can_be_returned():
     def function(x):
         y, cycle = x + 1, []

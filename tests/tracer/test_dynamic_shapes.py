@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -59,6 +60,29 @@ def test_a_step_counter_and_a_learning_rate_become_inputs(backend):
         )
     assert_same(ours, theirs)
     assert minidynamo.stats().graphs == 2
+
+
+def test_an_unused_result_can_still_raise():
+    def function(x, n):
+        try:
+            math.log(n)
+        except ValueError:
+            return x - 1
+        return x + 1
+
+    compiled = minidynamo.compile(function, fullgraph=True)
+    assert [compiled(torch.ones(()), n).item() for n in (2.0, 3.0, 5.0, 0.0)] == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize("kind", [int, np.int64])
+def test_a_number_that_must_be_constant_breaks_before_the_limit(kind):
+    def function(x, step):
+        return x * 2, f"step {step}"
+
+    compiled = minidynamo.compile(function)
+    for step in range(30):
+        assert compiled(torch.ones(1), kind(step))[1] == f"step {step}"
+    assert minidynamo.stats().graph_breaks and not minidynamo.stats().fallbacks
 
 
 def test_a_branch_on_a_size_is_a_readable_guard():

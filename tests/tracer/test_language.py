@@ -369,6 +369,25 @@ def builtins(x):
 
 
 @program
+def sorting_what_is_not_plain_data(x):
+    named = {"b": x + 1, "c": x, "a": x * 2}
+    ranks = [Frozen(2, "p"), Frozen(1), Frozen(2, "o"), Frozen(0)]
+    return (
+        sorted(named.items()),
+        sorted(ranks, key=lambda each: (each.rank,), reverse=True),
+        max(ranks),
+    )
+
+
+@program
+def odds_and_ends(x):
+    items, ordered, frozen = [1], collections.OrderedDict(a=1, b=2), frozenset("a")
+    items *= 2
+    facts = ordered == collections.OrderedDict(b=2, a=1), ("a", 1) in ordered.items()
+    return x.type(torch.DoubleTensor) / np.prod(x.shape), items, facts, frozenset(frozen) is frozen
+
+
+@program
 def itertools_module(x):
     it = itertools
     return x + 1, [

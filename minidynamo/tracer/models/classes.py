@@ -110,6 +110,8 @@ def new_set(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
 
 @model(frozenset.__new__)
 def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+    if items and cls is frozenset and reading.type_of(trace, items) is frozenset:
+        return items
     collected: Set = calls.call(trace, Constant(set), [items] if items else [])  # type: ignore[assignment]
     return new_instance(frozenset, sets.new_set(cls, frozenset(collected.keys), collected.members))
 

@@ -194,7 +194,7 @@ def get_tuple_field(trace: Trace, getter: Constant, instance: Value, cls: Value 
 
 
 @model(*methods(FIELDS, "__get__"))
-def get_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Any:
+def get_through_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Any:
     descriptor, owner = getter.real, reading.read(trace, instance)
     name = descriptor.__name__
     if owner is NONE and name != "__class__":
@@ -260,7 +260,9 @@ def default_field(trace: Trace, owner: Object, name: str) -> Any:
 
 
 @model(*methods(FIELDS, "__set__ __delete__"))
-def set_field(trace: Trace, setter: Constant, owner: Object, value: Value | None = None, /) -> None:
+def set_through_field(
+    trace: Trace, setter: Constant, owner: Object, value: Value | None = None, /
+) -> None:
     descriptor = setter.real
     name, base = descriptor.__name__, descriptor.__objclass__
     if base is torch._C.TensorBase:

@@ -36,6 +36,8 @@ def like(sequence: Sequence, items: list[Value]) -> Value:
 
 @model(*methods(SEQUENCES, "__getitem__"))
 def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Value:
+    if item := sequences.item_alone(trace, sequence, index):
+        return item
     items = sequences.items_of(trace, sequence)
     container = items if isinstance(sequence, List) else tuple(items)  # For the error message.
     found = data.run(trace, operator.getitem, container, index)
@@ -90,11 +92,11 @@ def copy(trace: Trace, sequence: List, /) -> Value:
     return new_list(sequences.items_of(trace, sequence))
 
 
-def joined(trace: Trace, model: Sequence, left: Value, right: Value) -> Value:
+def joined(trace: Trace, pattern: Sequence, left: Value, right: Value) -> Value:
     first, second = reading.read(trace, left), reading.read(trace, right)
     if type(first) is not type(second):
         return NOT_IMPLEMENTED
-    return like(model, sequences.items_of(trace, first) + sequences.items_of(trace, second))
+    return like(pattern, sequences.items_of(trace, first) + sequences.items_of(trace, second))
 
 
 @model(*methods(SEQUENCES, "__add__"))

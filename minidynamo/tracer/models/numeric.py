@@ -34,6 +34,7 @@ for _cls in IMMUTABLE:
                 pure(_method)
 
 pure(range, complex, pow, slice.indices, torch.device, torch.finfo, torch.iinfo, *NUMPY_SCALARS)
+pure(numpy.prod, numpy.sum, numpy.mean, numpy.min, numpy.max, numpy.round, numpy.clip)
 pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
 pure(*(each for each in vars(numpy).values() if isinstance(each, numpy.ufunc)))
 

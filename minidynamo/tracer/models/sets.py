@@ -66,6 +66,8 @@ def register(method: Any, is_update: bool) -> None:
             result = method(own, *arguments)
         except TypeError as error:
             raise Unsupported(Break.RAISES, str(error)) from None
+        if method is frozenset.copy and group.cls is frozenset:
+            return group
         if is_update:
             group.members = members
             return None if result is None else group

@@ -62,6 +62,10 @@ def iterate(trace: Trace, tensor: Object, /) -> Value:
 def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     if dtype is None:
         return traceable(tensor).fake.type()
+    if type(dtype) is type(torch.FloatTensor) and not (dtype.is_cuda or dtype.is_sparse):
+        return tensor_ops.record(
+            trace, torch.Tensor.to, [tensor, *map(Constant, ("cpu", dtype.dtype))], {}
+        )
     if not isinstance(dtype, torch.dtype):
         raise unsupported("Tensor.type() with a legacy tensor type")
     return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})

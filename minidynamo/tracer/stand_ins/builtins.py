@@ -35,7 +35,7 @@ def sum_(iterable: Any, /, start: Any = 0) -> Any:
         total = total + item
         items.append(item)
     # From 3.12 on, the real one makes up for rounding errors.
-    return fold(sum, items, start) if type(total) is float and len(items) > 2 else total
+    return fold(sum, items, start) if type(total) is float and len(items) > 1 else total
 
 
 @stand_in(math.prod)
@@ -79,7 +79,18 @@ pure(sorted_positions)
 def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = list(iterable)
     keys = items if key is None else [key(item) for item in items]
-    return [items[position] for position in sorted_positions(keys, reverse)]
+    if all(type(each) in (int, float, str) for each in keys):
+        return [items[position] for position in sorted_positions(keys, reverse)]
+    order: list[int] = []  # A binary insertion sort, as CPython's is for a short list.
+    for position in reversed(range(len(keys))) if reverse else range(len(keys)):
+        low, high = 0, len(order)
+        while low < high:
+            middle = (low + high) // 2
+            low, high = (
+                (low, middle) if keys[position] < keys[order[middle]] else (middle + 1, high)
+            )
+        order.insert(low, position)
+    return [items[position] for position in (order[::-1] if reverse else order)]
 
 
 @stand_in(divmod)

@@ -57,6 +57,12 @@ def remove(self: Any, wanted: Any, /) -> None:
     list.__delitem__(self, index(self, wanted))
 
 
+@stand_in(list.__imul__)
+def repeat_in_place(self: Any, times: int, /) -> Any:
+    list.__setitem__(self, slice(None), stored(self) * times)
+    return self
+
+
 @stand_in(list.sort)
 def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
     list.__setitem__(self, slice(None), sorted(stored(self), key=key, reverse=reverse))
@@ -203,6 +209,14 @@ def dicts_equal(self: Any, other: Any, /) -> Any:
     )
 
 
+@stand_in(OrderedDict.__eq__)
+def ordered_dicts_equal(self: Any, other: Any, /) -> Any:
+    answer = dicts_equal(self, other)
+    return (
+        list(self) == list(other) if answer is True and isinstance(other, OrderedDict) else answer
+    )
+
+
 @stand_in(dict.__ne__)
 def dicts_differ(self: Any, other: Any, /) -> Any:
     return not dicts_equal(self, other) if isinstance(other, dict) else NotImplemented
@@ -249,6 +263,14 @@ stand_in(*methods(KEYS, "__and__ __rand__"))(lambda self, other: set(self).inter
 stand_in(*methods(KEYS, "__or__"))(lambda self, other: set(self).union(other))
 stand_in(*methods(KEYS, "__sub__"))(lambda self, other: set(self).difference(other))
 stand_in(*methods(KEYS, "__rsub__"))(lambda self, other: set(other).difference(self))
+
+
+@stand_in(*methods(ITEMS, "__contains__"))
+def has_item(self: Any, pair: Any, /) -> bool:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        return False
+    found = dict.get(underlying(self), pair[0], Absent)
+    return found is not Absent and same(found, pair[1])
 
 
 @stand_in(*methods(KEYS, "__eq__"))

@@ -6,7 +6,7 @@ stand-ins here are a function that returns a generator.
 
 import itertools
 from collections.abc import Iterator
-from operator import add
+from operator import add, index
 from typing import Any
 
 from minidynamo.tracer.registry import methods, pure, stand_in
@@ -45,7 +45,7 @@ def filter_(test: Any, iterable: Any, /) -> Iterator[Any]:
 
 @stand_in(enumerate)
 def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
-    return numbered(iter(iterable), start)
+    return numbered(iter(iterable), index(start))
 
 
 def numbered(iterator: Any, number: int) -> Iterator[Any]:
@@ -60,7 +60,7 @@ def reversed_(sequence: Any, /) -> Any:
         return type(sequence).__reversed__(sequence)
     if not hasattr(type(sequence), "__getitem__"):
         give_up("reversed() of what is not a sequence")
-    return (sequence[index] for index in range(len(sequence) - 1, -1, -1))
+    return (sequence[at] for at in range(len(sequence) - 1, -1, -1))
 
 
 @stand_in(itertools.chain)
