@@ -27,8 +27,8 @@ def is_compiling() -> bool:
 def allow_in_graph(fn: Function) -> Function:
     """Record calls of `fn` as single nodes of the graph, without tracing into it.
 
-    `fn` must return tensors, and depend only on tensors and plain values that it is given: it is not
-    guarded, it also runs on tensors without data while compiling, and lowering looks inside it.
+    `fn` must return tensors, and depend only on the tensors and plain values that it is given. It
+    is not guarded, it also runs on tensors without data while compiling, and lowering looks inside.
     """
     if not callable(fn):
         raise TypeError(f"allow_in_graph() takes a function, not {type(fn).__name__}")

@@ -32,8 +32,8 @@ def keys_of(trace: Trace, group: Set) -> Any:
             group.members[mappings.key_of(trace, member)] = member
         is_plain = group.cls is base and all(map(mappings.is_plain_key, group.members))
         group.keys = base.copy(group.real) if is_plain else base(group.members)
-        for member in group.added.values():
-            add(trace, group, member)
+        for pending in group.added.values():
+            add(trace, group, pending)
     return group.keys
 
 
