@@ -244,3 +244,25 @@ def test_functions_of_sizes_stay_symbolic():
     for x in (leaf(4), leaf(7), leaf(11)):
         torch.testing.assert_close(*(torch.autograd.grad(f(x), x) for f in (compiled, program)))
     assert minidynamo.stats().graphs == 1
+
+
+@pytest.mark.parametrize(
+    "op, dtype, good, bad",
+    [
+        (lambda x, number: x.masked_fill(x > 0, number), torch.half, 2.5, -1e9),
+        (lambda x, number: F.threshold(x, 0, number), torch.int8, 2, 300),
+        (lambda x, number: torch.full_like(x, number), torch.int32, 2, 2**40),
+        (lambda x, number: x**number, torch.int64, 2, -2),
+    ],
+)
+def test_symbolic_number_out_of_range_raises_even_if_the_result_is_unused(op, dtype, good, bad):
+    def function(x, number):
+        op(x, number)
+        return x + 1
+
+    x = torch.ones(4, dtype=dtype)
+    compiled = minidynamo.compile(function, backend="numpy", dynamic=True)
+    for number in (good, good + 1):
+        assert torch.equal(compiled(x, number), x + 1)
+    with pytest.raises(RuntimeError, match=r"overflow|negative"):
+        compiled(x, bad)

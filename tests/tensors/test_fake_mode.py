@@ -69,6 +69,8 @@ def test_writes_name_the_storage_behind_a_view(mode):
         (lambda x, n: F.scaled_dot_product_attention(*[x[None, None]] * 3), False, False),
         (lambda x, n: n // n, False, True),
         (lambda x, n: x[n], False, True),
+        (lambda x, n: x.masked_fill(x > 0, x.sum()), False, False),
+        (lambda x, n: x.half().masked_fill(x > 0, x.sum()), False, True),
         (lambda x, n: F.embedding(n, x), False, True),
         (lambda x, n: torch.linalg.inv(x), False, True),
         (lambda x, n: F.dropout(x), True, False),
