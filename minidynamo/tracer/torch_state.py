@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.checks import Equal
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
 from minidynamo.tensors import Storage
 from minidynamo.tracer import reading
@@ -110,7 +110,7 @@ class TorchState:
     def guard_forward_ad_level(self) -> int:
         forward_ad = torch.autograd.forward_ad
         level: Source = Item(InstanceDict(Known(forward_ad)), Known("_current_level"))
-        self.trace.guard(is_exactly(level, forward_ad._current_level))
+        self.trace.guard(Equal(level, forward_ad._current_level))
         return forward_ad._current_level
 
     def set(self, switch: Switch, value: Any) -> None:
