@@ -1,6 +1,7 @@
 """`compile`, `disable`, `reset` and `stats`."""
 
 import functools
+import types
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -60,13 +61,16 @@ def check_callable(caller: str, fn: Any) -> None:
 
 def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> Compiler:
     """The one compiler for these options, so that like functions and modules share their code."""
+    is_method = isinstance(backend, types.MethodType)  # A new object each time it is named.
     try:
         known = _compilers.setdefault(backend, {})
+        reference: Any = (weakref.WeakMethod if is_method else weakref.ref)(backend)
     except TypeError:  # It can be neither hashed nor weakly referred to.
         return Compiler(lambda: backend, fullgraph, dynamic)
-    if (fullgraph, dynamic) not in known:
-        known[fullgraph, dynamic] = Compiler(weakref.ref(backend), fullgraph, dynamic)
-    return known[fullgraph, dynamic]
+    shared = known.get((fullgraph, dynamic))
+    if shared is None or not (is_method or shared.backend() is backend):
+        shared = known[fullgraph, dynamic] = Compiler(reference, fullgraph, dynamic)
+    return shared
 
 
 def disable(fn: Callable[..., Any] | None = None) -> Any:

@@ -197,6 +197,14 @@ def test_a_registered_backend_gets_the_graph_and_real_inputs(monkeypatch):
     assert seen[0] is x and "mine" in minidynamo.list_backends()
 
 
+def test_a_bound_method_as_a_backend_outlives_its_first_user():
+    graphs = Graphs()
+    first = minidynamo.compile(abs, backend=graphs.__call__)
+    second = minidynamo.compile(lambda x: x + 1, backend=graphs.__call__)
+    del first
+    assert second(torch.ones(())) == 2 and len(graphs) == 1
+
+
 @pytest.mark.parametrize("strict", [True, False])
 @pytest.mark.parametrize("when", ["compiling", "running"])
 def test_an_error_of_the_users_backend_is_passed_on(strict, when):

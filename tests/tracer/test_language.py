@@ -384,7 +384,13 @@ def odds_and_ends(x):
     items, ordered, frozen = [1], collections.OrderedDict(a=1, b=2), frozenset("a")
     items *= 2
     facts = ordered == collections.OrderedDict(b=2, a=1), ("a", 1) in ordered.items()
-    return x.type(torch.DoubleTensor) / np.prod(x.shape), items, facts, frozenset(frozen) is frozen
+    return (
+        x.type(torch.DoubleTensor) / np.prod(x.shape),
+        items,
+        facts,
+        frozenset(frozen) is frozen,
+        f"{Frozen(1)}",
+    )
 
 
 @program

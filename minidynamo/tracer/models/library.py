@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import sys
+import threading
 import types
 import weakref
 from typing import Any
@@ -57,9 +58,14 @@ def fold(trace: Trace, function: Constant, /, *args: Value, **kwargs: Value) -> 
     return data.fold(trace, function.real, list(args), kwargs)
 
 
-@model(sys.getrecursionlimit)
-def get_recursion_limit(trace: Trace, /) -> Value:
-    return Lazy(sys.getrecursionlimit(), Apply(sys.getrecursionlimit))
+def register_reading(getter: Any) -> None:
+    @model(getter)
+    def read(trace: Trace, /) -> Value:
+        return Lazy(getter(), Apply(getter))
+
+
+for _getter in (sys.getrecursionlimit, threading.get_ident):
+    register_reading(_getter)
 
 
 def source_of(trace: Trace, value: Value) -> tuple[Any, Source]:
