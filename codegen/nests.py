@@ -93,6 +93,8 @@ def build_nests(
     realize: Callable[[Value, fx.Node | None, str], object],
 ) -> list[Kernel]:
     """The kernels that together store `value` in `buffer`."""
+    if 0 in value.shape:
+        return [_empty_nest(buffer, origin)]
     pending, kernels = _first_regions(value), list[Kernel]()
     while pending:
         region = pending.pop(0).without_single_turns()
@@ -109,6 +111,19 @@ def build_nests(
             realize(needed.value, needed.origin, needed.reason)
             pending.insert(0, region)
     return kernels
+
+
+def _empty_nest(buffer: Buffer, origin: fx.Node | None) -> Kernel:
+    """It reads nothing: an empty tensor's strides are arbitrary, and a load could be hoisted."""
+    zero = values.number(0, buffer.dtype)
+    builder = _Builder(Kernel((0,), frozenset(), buffer.device), {}, zero)
+    kernel, access = builder.kernel, Access(buffer, Index.along(0))
+    kernel.add(
+        Statement("store", buffer.dtype, (builder.element(zero, (), origin),), access, origin)
+    )
+    if origin is not None:
+        kernel.origins.add(origin)
+    return kernel
 
 
 def _first_regions(value: Value) -> list[Region]:

@@ -117,7 +117,8 @@ class Translation:
             self.unfused[node] = str(unsupported)
             return
         self.decomposed[node] = results
-        if isinstance(result, Checked):
+        # ATen looks at no element of its arguments if the result has none.
+        if isinstance(result, Checked) and 0 not in shape_of(fakes_of([node])[0]):
             self.checks[node] = result
 
     def _argument(self, node: fx.Node) -> Any:

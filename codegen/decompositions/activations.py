@@ -10,6 +10,7 @@ from minidynamo.codegen.decompositions.rules import (
     aten,
     decomposes,
     elementwise,
+    fitting,
     promote,
     widen_float,
 )
@@ -25,9 +26,10 @@ def relu(x: Value) -> Value:
     return apply("maximum", 0, x)
 
 
-@elementwise(aten.threshold.default)
-def threshold(x: Value, limit: Any, value: Any) -> Value:
-    return where(x <= limit, value, x)
+@decomposes(aten.threshold.default)
+def threshold(out: torch.Tensor, x: Value, limit: Any, value: Any) -> Value:
+    x = promote(x, out.dtype)
+    return where(x <= fitting(limit, x.dtype), fitting(value, out.dtype), x)
 
 
 @elementwise(aten.threshold_backward.default)

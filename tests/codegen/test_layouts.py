@@ -121,3 +121,12 @@ def test_pieces(check):
         )
 
     check(function, torch.randn(4, 5), torch.randn(4, 3))
+
+
+def test_an_empty_result_reads_nothing(check):
+    def function(x):
+        return F.leaky_relu(x.expand(2, *x.shape)).any(0), x.flip(0) / 3
+
+    check(function, torch.randn(4, 0, 8))
+    check(lambda x, y: x * y, torch.empty_strided((2, 0, 2), (1, 0, 0)), torch.randn(2))
+    check(lambda x, y: x // y, torch.ones(0, 2).long(), torch.zeros(2).long())
