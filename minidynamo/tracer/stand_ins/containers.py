@@ -11,6 +11,7 @@ from minidynamo.tracer.registry import methods, stand_in
 from minidynamo.tracer.stand_ins.primitives import Absent, fold, give_up, underlying
 
 SEQUENCES = (list, tuple)
+COMPARED = (*SEQUENCES, Size)  # In some versions of torch, Size has comparisons of its own.
 DICTS = (dict, OrderedDict)
 KEYS, VALUES, ITEMS = (type(getattr({}, part)()) for part in ("keys", "values", "items"))
 
@@ -72,7 +73,7 @@ def is_comparable(self: Any, other: Any) -> bool:
     return isinstance(other, list) if isinstance(self, list) else isinstance(other, tuple)
 
 
-@stand_in(*methods(SEQUENCES, "__eq__"))
+@stand_in(*methods(COMPARED, "__eq__"))
 def equal(self: Any, other: Any, /) -> Any:
     if not is_comparable(self, other):
         return NotImplemented
@@ -85,7 +86,7 @@ def equal(self: Any, other: Any, /) -> Any:
     return True
 
 
-@stand_in(*methods(SEQUENCES, "__ne__"))
+@stand_in(*methods(COMPARED, "__ne__"))
 def not_equal(self: Any, other: Any, /) -> Any:
     return not equal(self, other) if is_comparable(self, other) else NotImplemented
 
@@ -99,10 +100,10 @@ def order(compare: Any, self: Any, other: Any) -> Any:
     return compare(len(self), len(other))
 
 
-stand_in(*methods(SEQUENCES, "__lt__"))(lambda self, other: order(lt, self, other))
-stand_in(*methods(SEQUENCES, "__le__"))(lambda self, other: order(le, self, other))
-stand_in(*methods(SEQUENCES, "__gt__"))(lambda self, other: order(gt, self, other))
-stand_in(*methods(SEQUENCES, "__ge__"))(lambda self, other: order(ge, self, other))
+stand_in(*methods(COMPARED, "__lt__"))(lambda self, other: order(lt, self, other))
+stand_in(*methods(COMPARED, "__le__"))(lambda self, other: order(le, self, other))
+stand_in(*methods(COMPARED, "__gt__"))(lambda self, other: order(gt, self, other))
+stand_in(*methods(COMPARED, "__ge__"))(lambda self, other: order(ge, self, other))
 
 
 @stand_in(*methods(SEQUENCES, "__repr__"))
