@@ -4,7 +4,6 @@ Between two neutral instructions the stack is exactly CPython's own, NULLs inclu
 a graph break can stop before any of them and let the real interpreter carry on.
 """
 
-import inspect
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -52,10 +51,6 @@ class Program:
     """A copy. Caches hang on the original and refer to its program, so they would keep it alive."""
     instructions: tuple[Instruction, ...]
     parameters: tuple[str, ...]
-
-    @property
-    def is_generator(self) -> bool:
-        return bool(self.code.co_flags & inspect.CO_GENERATOR)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 from minidynamo.tracer import calls, data, objects, reading, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, TRUE, Constant, Object, Tuple, Value, new_object
+from minidynamo.tracer.values import FALSE, NONE, TRUE, Constant, Object, Tuple, Value, new_object
 
 
 class Raised(BaseException):
@@ -26,7 +26,7 @@ class Raised(BaseException):
 
 def new_exception(cls: type, base: type, args: Value) -> Object:
     made = new_object(cls, args=args, __cause__=NONE, __context__=NONE, __traceback__=NONE)
-    made.fields["__suppress_context__"] = Constant(False)
+    made.fields["__suppress_context__"] = FALSE
     made.base = base
     return made
 

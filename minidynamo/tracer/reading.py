@@ -32,6 +32,7 @@ from minidynamo.tracer.values import (
     Value,
 )
 
+TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 GUARDED_BY_VALUE = frozenset({int, float, str, bytes, torch.device})
 GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo})
 GUARDED_BY_IDENTITY = frozenset(
@@ -39,7 +40,7 @@ GUARDED_BY_IDENTITY = frozenset(
         *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType, types.CodeType),
         *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType),
         *(types.MemberDescriptorType, types.GetSetDescriptorType, types.BuiltinFunctionType),
-        type(collections.namedtuple("Pair", "first").first),  # type: ignore[attr-defined]
+        TUPLE_FIELD,
         *(types.UnionType, types.GenericAlias, re.Pattern, re.Match, numpy.ufunc),
         *(torch.dtype, torch.layout, torch.memory_format),
     }

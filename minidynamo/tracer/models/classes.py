@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from minidynamo._runtime import MISSING
+from minidynamo.guards.sources import lookup
 from minidynamo.tracer import (
     attributes,
     calls,
@@ -173,7 +175,7 @@ def new_partial(trace: Trace, function: Value, /, *args: Value, **keywords: Valu
 
 
 def callable_type(cls: type) -> bool:
-    return any("__call__" in vars(base) for base in cls.__mro__)
+    return lookup(cls, "__call__") is not MISSING
 
 
 @model(types.MethodType)

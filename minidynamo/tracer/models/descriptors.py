@@ -55,7 +55,6 @@ READABLE = (
 )
 FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
 PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
-TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 
 
 @model(*methods(ORDINARY, "__getattribute__"))
@@ -184,7 +183,7 @@ def set_property(trace: Trace, descriptor: Object, instance: Value, /, *value: V
     calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
 
 
-@model(*methods(TUPLE_FIELD, "__get__"))
+@model(*methods(reading.TUPLE_FIELD, "__get__"))
 def get_tuple_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Value:
     owner = reading.read(trace, instance)
     if not isinstance(owner, Sequence):
