@@ -4,8 +4,10 @@ import math
 import os
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,39 @@ import torch
 
 BATCH_SECONDS = 0.02
 """A rival is called for about this long before the next takes its turn."""
+
+
+@dataclass(frozen=True)
+class Row:
+    """One line of the table of targets. Each benchmark script offers `rows()`, which gives some."""
+
+    measure: str
+
+    ours: str
+    peer: str
+    """What was measured, with its unit. The peer also has its name: "Dynamo: 18 µs"."""
+
+    ratio: float
+    """How many times better we are than the peer, so that more is always better."""
+
+    target: float
+    """The least ratio that is good enough."""
+
+    @property
+    def met(self) -> bool:
+        return self.ratio >= self.target
+
+
+def print_rows(rows: Iterable[Row]) -> None:
+    print_header(["measure", "minidynamo", "peer", "times better", "target", "met"], text_columns=3)
+    for row in rows:
+        figures = f"{row.ratio:.2f}", f"{row.target:g}", "yes" if row.met else "**no**"
+        print_row([row.measure, row.ours, row.peer, *figures])
+
+
+def progress(text: str) -> None:
+    """Say what is running, apart from the tables, which go to the standard output."""
+    print(f"... {text}", file=sys.stderr, flush=True)
 
 
 def interleave(
