@@ -69,6 +69,8 @@ class Frame:
         self.trace.instruction_count += 1
         if self.trace.instruction_count > config.max_instructions:
             raise Unsupported(Break.LIMIT, "the trace has reached config.max_instructions")
+        if self.trace.recorder:
+            self.trace.recorder.before_instruction(self)
 
     def jump(self, target: int) -> None:
         if target <= self.current:

@@ -41,9 +41,14 @@ class GraphBuilder:
 
     def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
         node = self.graph.create_node(kind, target, tuple(args), kwargs)
+        self.op_count += 1
+        return self.annotate(node, example)
+
+    def annotate(self, node: Node, example: Any) -> Node:
         node.meta["example_value"] = example
         node.stack_trace = stack_trace_of(self.trace.user_stack())
-        self.op_count += 1
+        if self.trace.recorder and not self.parent:
+            self.trace.recorder.nodes.append(node.name)
         return node
 
     def placeholder(self, name: str, example: Any) -> Node:
@@ -51,10 +56,8 @@ class GraphBuilder:
         with self.graph.inserting_after(last) if last else self.graph.inserting_before(None):
             node = self.graph.placeholder("self_" if name == "self" else name)
         node.target = node.name  # FX makes names unique, but not targets.
-        node.meta["example_value"] = example
-        node.stack_trace = stack_trace_of(self.trace.user_stack())
         self._last_placeholder = node
-        return node
+        return self.annotate(node, example)
 
     def add_input(self, source: Source, real: Any, example: Any) -> Node:
         node = self.placeholder(numbers.short_name(source), example)

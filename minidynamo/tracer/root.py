@@ -10,12 +10,15 @@ from typing import Any
 
 import torch
 
+from minidynamo import events
 from minidynamo.cpython.instructions import Program, ResumePoint
+from minidynamo.events.steps import SegmentTraced
 from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import calls, exceptions, generators, lifetimes, models, stand_ins  # noqa: F401
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
+from minidynamo.tracer.steps import listing_of
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
 from minidynamo.tracer.values import NULL, Lazy, Object, Value, serial_numbers
@@ -48,7 +51,7 @@ class RootFrame(Frame):
         self.slots.update(zip(point.locals, inputs, strict=False))
         self.stack = [NULL if is_null else next(inputs) for is_null in point.nulls]
         self.current = self.next = point.index
-        self.stop = stop
+        self.start, self.stop, self.has_stopped = point.index, stop, False
         # At a function's start, the caller still holds what it passed.
         handed = (*self.stack, *self.slots.values()) if options.is_resumed else ()
         self.mortals = lifetimes.held_by(filter(lifetimes.is_mortal, handed))
@@ -60,7 +63,7 @@ class RootFrame(Frame):
         try:
             result = self.run()
         except Stopped:
-            result = None
+            result, self.has_stopped = None, True
         except RecursionError:  # As with an object whose `__call__` is the object itself.
             raise Unsupported(Break.LIMIT, "special methods call each other without end") from None
         except exceptions.Raised as raised:
@@ -71,6 +74,12 @@ class RootFrame(Frame):
         for mode, _, _ in self.trace.torch_state.inference_modes:
             raise self.trace.outlives(mode)
         return result
+
+    def emit_steps(self, name: str) -> None:
+        if recorder := self.trace.recorder:
+            recorder.close_step(self)
+            listing, stop = listing_of(self.program), self.current if self.has_stopped else None
+            events.emit(SegmentTraced(name, listing, self.start, stop, tuple(recorder.steps)))
 
     def where_to_stop(self, failure: Unsupported) -> int:
         """The step at which the next attempt must stop. Each attempt stops sooner than the last."""

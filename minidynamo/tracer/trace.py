@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
+from minidynamo import events
 from minidynamo._runtime import handled_exception, outer_exception
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
@@ -16,6 +17,7 @@ from minidynamo.guards.sources import Apply
 from minidynamo.libraries import MINIDYNAMO
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.steps import StepRecorder
 from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Value
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class Trace:
         self.step_starts: list[int] = []
         """For each instruction of the root frame so far, the next serial number at its start."""
         self.step_lines: list[int] = []
+        self.recorder = StepRecorder() if events.watching() else None
 
         # Read now: later, the tracer may be handling an exception of its own.
         self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))
