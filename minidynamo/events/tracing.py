@@ -1,5 +1,6 @@
 """The events of the front end: frames, guards, graphs, breaks and recompiles."""
 
+import enum
 import linecache
 import re
 from collections.abc import Iterable
@@ -35,6 +36,28 @@ def parse_stack(text: str | None) -> tuple[Location, ...]:
     return tuple(Location(filename, int(line), function) for filename, line, function in frames)
 
 
+class GuardKind(enum.Enum):
+    """What a guard asks."""
+
+    TENSOR = "a tensor's dtype, device, sizes and strides"
+    TYPE = "an object's class"
+    VALUE = "a constant, such as a number, a string, True or None"
+    LENGTH = "a container's length"
+    CONDITION = "a relation among symbolic sizes and numbers"
+    IDENTITY = "that it is one fixed object, such as a function's code"
+    PRESENCE = "whether a key or an attribute is there"
+    ALIASING = "whether paths lead to the same object"
+
+
+class GuardOrigin(enum.Enum):
+    """What kind of place the guarded object is read from."""
+
+    INPUT = "an argument or closure variable, or what it holds"
+    NAMESPACE = "a global, a builtin or an attribute of a class or Python module, or what it holds"
+    FUNCTION = "the code or the defaults of a function that was inlined"
+    STATE = "global state, such as grad mode"
+
+
 @dataclass(frozen=True)
 class GuardRecord:
     expression: str
@@ -45,9 +68,52 @@ class GuardRecord:
     """The user's line that was being traced."""
     in_library: bool
     """Whether library code that this line called, rather than the line itself, read the value."""
+    kind: GuardKind = GuardKind.VALUE
+    origin: GuardOrigin = GuardOrigin.INPUT
+    expected: str = ""
+    """What it wants in short, without the subject: a class, a value, a tensor's description."""
 
     def __str__(self) -> str:
         return self.expression
+
+
+class BytecodeLine(NamedTuple):
+    """One real instruction of generated code."""
+
+    offset: int
+    name: str
+    argument: str
+    line: int | None
+    target: int | None
+    """The offset to which it may jump."""
+
+    def __str__(self) -> str:
+        return f"{self.offset:>4} {self.name:<22} {self.argument}".rstrip()
+
+
+@dataclass(frozen=True)
+class ResumeRecord:
+    """A resume point, and the resume function that runs from there if nothing compiled does."""
+
+    name: str
+    location: Location
+    live: tuple[str, ...]
+    """The names of the values that it is handed: locals, then slots of the stack."""
+    source: str
+    """The original function's source, with comments that mark the entry point and live values."""
+    bytecode: tuple[BytecodeLine, ...]
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """The one instruction that runs natively at a graph break."""
+
+    name: str
+    location: Location
+    instruction: str
+    bytecode: tuple[BytecodeLine, ...]
+    exits: tuple[tuple[str, ResumeRecord], ...]
+    """Each way out ("next", "jump" or "exception"), and where it leads."""
 
 
 @dataclass(frozen=True)
@@ -65,6 +131,19 @@ class FrameCompiled(Event):
     """The name of its graph, if it has one."""
     resumes: tuple[str, ...]
     """The names of the resume points that it may hand off to."""
+    site: str = ""
+    """A name that no other place has. For a resume point it is `name`."""
+    serial: int = 0
+    """A number that no other entry has. It is for looking up, and not for showing."""
+    is_earlier: bool = False
+    """Whether it was compiled before the recording began, and is told because a call tried it."""
+
+    # Like the guards, these are only filled in while somebody is watching.
+    rewritten_bytecode: tuple[BytecodeLine, ...] = ()
+    start: ResumeRecord | None = None
+    """The resume point at which it starts. None for a function's start."""
+    step: StepRecord | None = None
+    """The step to which it hands off. None if it returns."""
 
 
 @dataclass(frozen=True)
