@@ -6,12 +6,15 @@ Each kind of thing has an outline of its own. Colour only repeats it, so greysca
 import html
 import os
 import textwrap
+import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import graphviz
+
+from minidynamo.events.tracing import Location
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
@@ -50,6 +53,11 @@ def literal(text: str) -> str:
     """Text that Graphviz shows as it is. It reads both HTML and escapes like `\\N` in a label."""
     visible = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
     return html.escape(visible).replace("\\", "\\\\").replace("]", "&#93;") or " "
+
+
+def line_class(location: Location) -> str:
+    """The SVG class of each box that comes from this line, by which a page can link the two."""
+    return f"line-{zlib.crc32(os.fsencode(location.filename))}-{location.line}"
 
 
 def code(text: str, size: int = 11, color: str = INK) -> str:

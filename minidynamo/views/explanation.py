@@ -1,5 +1,7 @@
 """`explain`: compile a call afresh, and tell what happened (Dynamo: `torch._dynamo.explain`)."""
 
+import importlib
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -154,6 +156,19 @@ class Explanation:
     def diagram(self, stage: str) -> Diagram:
         """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture."""
         return choose(DIAGRAMS, stage)(self.events)
+
+    @property
+    def steps(self) -> Any:
+        """The state of the tracer at each instruction."""
+        return importlib.import_module("minidynamo.views.steps").steps_of(self.events)
+
+    def save(self, path: str | os.PathLike[str]) -> Any:
+        """Write the report: one HTML page that needs no network."""
+        return importlib.import_module("minidynamo.views.report").save(self, path)
+
+    def diff(self, other: "Explanation") -> Any:
+        """The nodes, kernels and bytes moved that differ in `other`."""
+        return importlib.import_module("minidynamo.views.diff").diff(self, other)
 
     def __str__(self) -> str:
         stories = filter(None, map(text.describe_entry, entries_of(self.events)))
