@@ -1,0 +1,48 @@
+"""Running generated source so that tracebacks and debuggers can read it (Inductor: `PyCodeCache`).
+
+As a rule the source lives in `linecache`. Inside `minidynamo.dump` it is a real file, because that
+is what a debugger's breakpoints refer to.
+"""
+
+import contextvars
+import itertools
+import linecache
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+writer: contextvars.ContextVar[Callable[[str, str], str] | None] = contextvars.ContextVar(
+    "minidynamo dump", default=None
+)
+"""Inside `dump`, a function that takes a name for a file and its text, and returns its path."""
+
+_numbers = itertools.count()
+
+
+class Source:
+    """Keeps a text in `linecache` for as long as it is itself among the globals of its code."""
+
+    def __init__(self, filename: str, text: str) -> None:
+        lines = [f"{line}\n" for line in text.split("\n")]  # `splitlines` splits at more.
+        linecache.cache[filename] = (len(text), None, lines, filename)
+        weakref.finalize(self, linecache.cache.pop, filename, None).atexit = False
+
+
+def is_dumping() -> bool:
+    """Whether a debugger may want to stop in generated code, which it cannot on other threads."""
+    return writer.get() is not None
+
+
+def write(filename: str, text: str) -> str | None:
+    """Inside `dump`, write a file and return its path."""
+    to_folder = writer.get()
+    return to_folder(filename, text) if to_folder else None
+
+
+def execute(name: str, text: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """Run a module's source in `namespace`. `name` says what it is, such as "kernels"."""
+    path = write(f"{name}.py", text)
+    filename = path or f"<minidynamo {name} {next(_numbers)}>"
+    namespace["__generated__"] = path or Source(filename, text)
+    exec(compile(text, filename, "exec"), namespace)
+    return namespace
