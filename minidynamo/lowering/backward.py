@@ -105,7 +105,7 @@ class Backward:
 
         def before_node(node: Any) -> None:
             forward = self.recording.interpreter.tags_of(node)
-            tags.update(stack_trace=forward["stack_trace"], checkpoint=forward["checkpoint"])
+            tags.update({key: forward[key] for key in ("stack_trace", "modules", "checkpoint")})
             mode.shape_env.blame(node.name(), forward["stack_trace"])
 
         def accumulate(total: Any, gradient: Any) -> Any:

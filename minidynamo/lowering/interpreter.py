@@ -70,7 +70,7 @@ class Interpreter:
             return self._run_checkpoint(args[0], args[1:])
         if node.op == "call_function" and _computes_number(node, args):
             return tensors.calculate(function, *args)
-        self.tags["stack_trace"] = node.stack_trace
+        self.tags.update(stack_trace=node.stack_trace, modules=node.meta.get("modules", ()))
         self.recorder.mode.shape_env.blame(
             getattr(function, "__name__", function), node.stack_trace
         )
