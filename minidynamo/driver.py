@@ -14,6 +14,7 @@ from typing import Any
 from minidynamo import _runtime, events, fallbacks
 from minidynamo.backends import BUILTIN, Backend
 from minidynamo.errors import GraphBreakError, MinidynamoError
+from minidynamo.events.timing import timed
 from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured
 from minidynamo.guards.program import GuardProgram
 from minidynamo.misses import Miss
@@ -70,6 +71,7 @@ class Compiler:
             return miss.give_up()
         raise error
 
+    @timed("guards")  # All that is not one of the phases inside it.
     def compile(self, miss: Miss) -> _runtime.Entry:
         rewritten = self.trace(miss)
         trace, site, graph_name = rewritten.trace, miss.site, None
@@ -94,6 +96,7 @@ class Compiler:
         events.emit(compiled)
         return entry
 
+    @timed("tracing")
     def trace(self, miss: Miss) -> RewrittenFrame:
         """Trace until something is unsupported; then trace again, and stop before that."""
         site, stop = miss.site, None
@@ -103,7 +106,9 @@ class Compiler:
         while True:
             frame = RootFrame(site.program, site.point, miss.function, miss.values, options, stop)
             try:
-                return RewrittenFrame(site, frame, frame.trace_segment())
+                rewritten = RewrittenFrame(site, frame, frame.trace_segment())
+                frame.emit_steps(site.name)
+                return rewritten
             except Restart:
                 continue
             except Unsupported as failure:
@@ -127,6 +132,7 @@ class Compiler:
             self.reported_breaks.add(key)
             events.emit(event)
 
+    @timed("backend")
     def call_backend(
         self, rewritten: RewrittenFrame
     ) -> tuple[Callable[..., Any], Callable[[Exception], None]]:
