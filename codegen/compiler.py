@@ -21,6 +21,7 @@ from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
+from minidynamo.events.timing import timed
 from minidynamo.tensors.operators import name_of
 
 TARGETS = ("auto", "numpy", "c", "triton")
@@ -56,6 +57,7 @@ def check_available(target: str) -> None:
         PRINTERS[target].check_available()
 
 
+@timed("code generation")
 def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[Any, ...]]:
     """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)

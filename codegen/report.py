@@ -8,7 +8,8 @@ from torch import fx
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.translation import Translation, base_of, is_number, op_of, readers_of
-from minidynamo.events.kernels import KernelGenerated, Refusal
+from minidynamo.events import watching
+from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal
 
 _APART = "it needs loops of its own, or other steps have to run between the two"
 
@@ -27,7 +28,19 @@ def kernel_event(
         bytes_read=kernel.bytes_moved("load"),
         bytes_written=kernel.bytes_moved("store"),
         loops=str(kernel),
+        sizes=tuple(map(str, kernel.sizes)),
+        reduced=kernel.reduced,
+        statements=tuple(_statements(kernel)) if watching() else (),
     )
+
+
+def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
+    texts = str(kernel).splitlines()[len(kernel.sizes) :]
+    for text, each, axes, passes in zip(
+        texts, kernel.body, kernel.axes, kernel.passes, strict=True
+    ):
+        node = each.origin.name if each.origin else None
+        yield LoopStatement(text.strip(), each.op, each.operands, axes, passes, node)
 
 
 def unfused(translation: Translation) -> tuple[Refusal, ...]:

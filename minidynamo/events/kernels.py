@@ -20,6 +20,24 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class LoopStatement:
+    text: str
+    op: str
+
+    operands: tuple[int, ...]
+    """The numbers of earlier statements."""
+
+    axes: frozenset[int]
+    """The loops that it varies along."""
+
+    passes: int
+    """How many passes over the reduced loops must end before it is known."""
+
+    node: str | None
+    """The name in the ATen graph of the op that it is a part of."""
+
+
+@dataclass(frozen=True)
 class KernelGenerated(Event):
     name: str
 
@@ -41,7 +59,11 @@ class KernelGenerated(Event):
     """The memory traffic of one call, at the sizes that were traced."""
 
     loops: str
-    """The loop IR that `source` was printed from."""
+    """The loop IR that `source` was printed from. The next three fields hold it as data."""
+
+    sizes: tuple[str, ...] = ()
+    reduced: frozenset[int] = frozenset()
+    statements: tuple[LoopStatement, ...] = ()
 
     @property
     def bytes_moved(self) -> int:

@@ -19,6 +19,7 @@ from torch.fx import GraphModule, Node
 
 from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
+from minidynamo.events.timing import timed
 from minidynamo.lowering import cleanup, graphs, pieces, run_time
 from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recording import Recording
@@ -27,6 +28,7 @@ from minidynamo.lowering.wrapper import Wrapper
 from minidynamo.tensors import FakeMode
 
 
+@timed("lowering")
 def lower(
     graph_module: GraphModule, example_inputs: Sequence[Any], compiler: Compiler
 ) -> Callable[..., Any]:
