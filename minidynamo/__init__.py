@@ -3,6 +3,10 @@
 Start with `driver.py`, which is the whole pipeline in order, or with docs/architecture.md.
 """
 
+import importlib
+import os
+from typing import TYPE_CHECKING
+
 from minidynamo.cpython.version import require_runtime
 
 require_runtime()
@@ -19,8 +23,32 @@ from minidynamo.errors import (
 )
 from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
 from minidynamo.settings import config
-from minidynamo.views.explanation import Explanation, explain
-from minidynamo.views.logs import set_logs
+
+# These load on first use, each from its module: compiling needs none of them.
+_LAZY = {
+    "Explanation": "views.explanation",
+    "explain": "views.explanation",
+    "set_logs": "views.logs",
+}
+
+if TYPE_CHECKING:
+    from minidynamo.views.explanation import Explanation, explain
+    from minidynamo.views.logs import set_logs
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
+        value = globals()[name] = getattr(module, name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_LAZY})
+
+
+if os.environ.get("MINIDYNAMO_LOGS"):
+    importlib.import_module("minidynamo.views.logs")
 
 __version__ = "0.1.0"
 
