@@ -9,11 +9,41 @@ from collections.abc import Sequence
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Index, Size, divide, hint, row_major
+from minidynamo.settings import switches
 
 MAX_STATEMENTS = 300
 MAX_ACCESSES = 40
 
 Counters = dict[int, Index]
+
+
+def default_policy(first: Kernel, second: Kernel) -> bool | str:
+    """Whether two kernels should be one: True, or else False or the reason why not.
+
+    A policy only says what is wanted. Whether it is possible is for `merge` to find out.
+    """
+    accesses = first.accesses("load") + second.accesses("load")
+    if len(first.body) + len(second.body) > MAX_STATEMENTS or len(set(accesses)) > MAX_ACCESSES:
+        return "the kernel would be too long"
+    return True
+
+
+def may_inline() -> bool:
+    """Otherwise each op starts as a kernel of its own, and a policy hears of every fusion."""
+    return switches().fusion and switches().fusion_policy is None
+
+
+def _verdict(first: Kernel, second: Kernel) -> bool | str:
+    policy = switches().fusion_policy
+    if may_inline() or first.origins & second.origins:  # The parts of one op are no fusion.
+        return default_policy(first, second)
+    if not switches().fusion or policy is None:
+        return "config.fusion is off"
+    if policy:
+        verdict = policy(first, second)
+        if not isinstance(verdict, bool | str):
+            raise TypeError(f"it must return True, False or a reason, not {verdict!r}")
+    return verdict
 
 
 class Refused(Exception):
@@ -24,9 +54,8 @@ def merge(first: Kernel, second: Kernel) -> Kernel:
     """One kernel that does the work of both. `second` may read what `first` writes."""
     if first.device != second.device:
         raise Refused("they are on different devices")
-    accesses = first.accesses("load") + second.accesses("load")
-    if len(first.body) + len(second.body) > MAX_STATEMENTS or len(set(accesses)) > MAX_ACCESSES:
-        raise Refused("the kernel would be too long")
+    if (verdict := _verdict(first, second)) is not True:
+        raise Refused(verdict or "the fusion policy says no")
     if second.reduced and not first.reduced:
         merged, of_second, of_first = _common_loops(second, first)
     else:

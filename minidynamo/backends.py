@@ -39,6 +39,11 @@ BUILTIN: dict[str, Backend] = {
 _registered: dict[str, Backend] = {}
 
 
+def is_ours(backend: Backend) -> bool:
+    """Whether a failure of it is a fault in minidynamo. The user's own errors are passed on."""
+    return any(backend is each for each in BUILTIN.values())
+
+
 def list_backends() -> list[str]:
     """The names that `compile(backend=...)` accepts."""
     return sorted(BUILTIN | _registered)

@@ -1,10 +1,43 @@
 """`minidynamo.config`: the limits and switches of the compiler (Dynamo: `config.py`)."""
 
 import contextlib
+import contextvars
 import dataclasses
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from minidynamo.markers import graph_break
+
+
+class Switches(NamedTuple):
+    """The options that are a part of the cache key. `Config` says what each means."""
+
+    inlining: bool
+    fusion: bool
+    cse: bool
+    recomputation: bool
+    fusion_policy: Callable[..., Any] | None
+
+    def differences(self, other: "Switches") -> list[tuple[str, str, str]]:
+        """Each switch that differs, with its value here and there."""
+        return [
+            (f"config.{name}", name_of(old), name_of(new))
+            for name, old, new in zip(self._fields, self, other, strict=True)
+            if old != new
+        ]
+
+
+def name_of(value: Any) -> str:
+    """What messages call the value of a switch, or a function of the user's."""
+    if not callable(value):
+        return repr(value)
+    return getattr(getattr(value, "func", value), "__name__", type(value).__name__)
+
+
+on_switch: list[Callable[[], None]] = []
+"""Called after a switch has changed. So the caches can follow, and no call has to check."""
 
 
 @dataclass
@@ -30,19 +63,46 @@ class Config:
     max_container_items: int = 10_000
     """The size of the largest list, tuple, dict or set whose items are traced and guarded."""
 
+    inlining: bool = True
+    """Trace into the user's functions. Otherwise each call is a break, and a frame of its own."""
+
+    fusion: bool = True
+    """Let one kernel compute several ops."""
+
+    cse: bool = True
+    """Compute a common subexpression once."""
+
+    recomputation: bool = True
+    """Let the backward pass compute cheap values again, instead of saving them."""
+
+    fusion_policy: Callable[..., Any] | None = None
+    """Decides whether two kernels become one, in place of `fusion.default_policy`."""
+
     def __setattr__(self, name: str, value: object) -> None:
         kinds = {field.name: field.type for field in dataclasses.fields(self)}
         if name not in kinds:
             raise AttributeError(f"unknown option {name!r}; the options are {', '.join(kinds)}")
-        if type(value) is not kinds[name] or (type(value) is int and value < 1):
-            expected = "True or False" if kinds[name] is bool else "a positive int"
+        if kinds[name] is bool:
+            expected, fits = "True or False", type(value) is bool
+        elif kinds[name] is int:
+            expected, fits = "a positive int", type(value) is int and value > 0
+        else:
+            expected, fits = "a function or None", value is None or callable(value)
+        if not fits:
             raise ValueError(f"config.{name} must be {expected}, not {value!r}")
+        if name not in Switches._fields:
+            return super().__setattr__(name, value)
+        graph_break()  # Compiled code that throws a switch has to do it for real.
         super().__setattr__(name, value)
+        global _current
+        _current = Switches(*(getattr(self, each) for each in Switches._fields))
+        for follow in on_switch:
+            follow()
 
     @contextlib.contextmanager
     def patch(self, **options: object) -> Iterator[None]:
         """Change options for the length of a `with` block."""
-        before = dataclasses.asdict(self)
+        before = dict(vars(self))
         try:
             for name, value in options.items():
                 setattr(self, name, value)
@@ -52,4 +112,22 @@ class Config:
                 setattr(self, name, before[name])
 
 
+_current: Switches
 config = Config()
+
+_pinned: contextvars.ContextVar[Switches | None] = contextvars.ContextVar("switches", default=None)
+
+
+def switches() -> Switches:
+    """Those that hold for what this thread is compiling."""
+    return _pinned.get() or _current
+
+
+@contextlib.contextmanager
+def pinned(chosen: Switches) -> Iterator[None]:
+    """Compile under the switches of an earlier time, as a backward graph does."""
+    token = _pinned.set(chosen)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)

@@ -5,11 +5,16 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from minidynamo.lowering.graphs import effects_at, is_free, is_number, op_behind
+from minidynamo.settings import switches
 from minidynamo.tensors import operators
 
 
 def clean(graph: Graph) -> None:
     _merge_repeated(graph)
+    remove_dead(graph)
+
+
+def remove_dead(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not must_run(node):
             graph.erase_node(node)
@@ -36,6 +41,8 @@ def _merge_repeated(graph: Graph) -> None:
 
 
 def _may_merge(node: Node) -> bool:
+    if not (switches().cse or is_free(node)):
+        return False
     effects = effects_at(node)
     if effects.written or effects.random or effects.opaque:
         return False
