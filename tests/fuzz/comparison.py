@@ -1,0 +1,99 @@
+"""Run a random program compiled and in eager, and compare all that it could see afterwards."""
+
+import contextlib
+import io
+import types
+from pathlib import Path
+
+import torch
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.tracing import Fallback, GraphCaptured
+
+FILENAME = "<program>"
+PRELUDE = compile(Path(__file__).with_name("prelude.py").read_text(), "<prelude>", "exec")
+
+
+def snapshot(value, seen):
+    """`value` as plain data. An object or a storage that was met before is told by its number."""
+    if value is None or isinstance(value, int | float | str):
+        return repr(value)
+    if isinstance(value, tuple):
+        return tuple(snapshot(each, seen) for each in value)
+    if id(value) in seen:
+        return f"object {seen[id(value)][0]}"
+    seen[id(value)] = len(seen), value
+    match value:
+        case torch.Tensor():
+            storage = seen.setdefault(("storage", value.untyped_storage().data_ptr()), (len(seen),))
+            parts = repr((value.tolist(), value.dtype, value.stride(), storage))
+        case list():
+            parts = tuple(value)
+        case dict():
+            parts = tuple(value.items())
+        case set():
+            parts = tuple(sorted(value))
+        case types.FunctionType():
+            parts = tuple(cell.cell_contents for cell in value.__closure__ or ())
+        case BaseException():
+            chain = value.__cause__, value.__context__, value.__suppress_context__
+            parts = value.args, tuple(lines_of(value.__traceback__)), chain
+        case _:
+            parts = getattr(value, "__dict__", None)
+    return type(value).__name__, snapshot(parts, seen)
+
+
+def lines_of(traceback):
+    while traceback:
+        code = traceback.tb_frame.f_code
+        if code.co_filename in (FILENAME, "<prelude>"):
+            yield code.co_name, traceback.tb_lineno
+        traceback = traceback.tb_next
+
+
+def observe(code, wrap):
+    """What each call returned or raised, what it printed, and the state that it left."""
+    names = {"__name__": "program"}
+    exec(PRELUDE, names)
+    exec(code, names)
+    function = wrap(names["function"])
+    calls = []
+
+    def call(*arguments):
+        seen = {}
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            try:
+                result = function(*arguments)
+            except minidynamo.MinidynamoError:
+                raise
+            except Exception as error:
+                result = error
+        state = {name: names[name] for name in ("G", "LOG", "TABLE", "KEPT", "tick")}
+        state |= {"result": result, "arguments": arguments, "shared": names["Box"].shared}
+        state |= {"printed": printed.getvalue(), "grad mode": torch.is_grad_enabled()}
+        calls.append({name: snapshot(value, seen) for name, value in state.items()})
+        names["KEPT"].clear()
+
+    torch.default_generator.manual_seed(0)
+    with torch.enable_grad():
+        names["main"](call)
+    return [*calls, {"random stream": torch.rand(1).item()}]
+
+
+def compare(source):
+    """Assert that the program does the same both ways. Return how many graphs it compiled."""
+    code = compile(source, FILENAME, "exec")
+    wanted = observe(code, lambda function: function)
+    minidynamo.reset()
+    # The limit is not what is tested here, and a helper in a loop could reach it.
+    with minidynamo.config.patch(strict=True, recompile_limit=100):
+        got = observe(code, lambda function: minidynamo.compile(function, backend="eager"))
+    for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
+        for name in theirs:
+            assert ours[name] == theirs[name], (
+                f"{name} differs\nin call {number}\ncompiled: {ours[name]}\neager:    {theirs[name]}"
+            )
+    assert not events.counts[Fallback], "a frame fell back to eager"
+    assert events.counts[GraphCaptured], "no graph was captured"
+    return events.counts[GraphCaptured]
