@@ -86,7 +86,7 @@ def main():
     parser.add_argument("stop", type=int, help="the seed after the last")
     options = parser.parse_args()
     faulthandler.enable()
-    gc.freeze()  # Or each full collection walks all of torch.
+    gc.freeze()  # Or each collection below would walk all of torch.
     failures, started = 0, time.process_time()
     for count, seed in enumerate(range(options.first, options.stop), 1):
         source = write_program(random.Random(seed))
@@ -95,6 +95,8 @@ def main():
             if failure[0][0] != "TooSlow":
                 source = shrink(source, failure[0])
             print(f"FAILED seed {seed}\n{source}\n{(failure_of(source) or failure)[1]}", flush=True)
+        if count % 20 == 0:
+            gc.collect()  # Dead programs are full of cycles, and `reset` visits those that linger.
         if count % 500 == 0 or seed + 1 == options.stop:
             each = (time.process_time() - started) / count * 1000
             done = f"seeds {options.first} to {seed}: {count} programs, {failures} failed"

@@ -70,7 +70,7 @@ def observe(code, wrap):
             except Exception as error:
                 result = error
         state = {name: names[name] for name in ("G", "LOG", "TABLE", "KEPT", "tick")}
-        state |= {"result": result, "arguments": arguments, "shared": names["Box"].shared}
+        state |= {"arguments": arguments, "result": result, "shared": names["Box"].shared}
         state |= {"printed": printed.getvalue(), "grad mode": torch.is_grad_enabled()}
         calls.append({name: snapshot(value, seen) for name, value in state.items()})
         names["KEPT"].clear()
@@ -91,9 +91,8 @@ def compare(source):
         got = observe(code, lambda function: minidynamo.compile(function, backend="eager"))
     for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
         for name in theirs:
-            assert ours[name] == theirs[name], (
-                f"{name} differs\nin call {number}\ncompiled: {ours[name]}\neager:    {theirs[name]}"
-            )
+            both = f"compiled: {ours[name]}\neager:    {theirs[name]}"
+            assert ours[name] == theirs[name], f"{name} differs\nin call {number}\n{both}"
     assert not events.counts[Fallback], "a frame fell back to eager"
     assert events.counts[GraphCaptured], "no graph was captured"
     return events.counts[GraphCaptured]

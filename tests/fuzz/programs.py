@@ -99,7 +99,7 @@ COMPOUNDS = [
     "for item, m in zip(<iterable>, range(2)):\n    <loop>",
     "turns$ = 0\nwhile turns$ < 2 and <test>:\n    turns$ += 1\n    <loop>",
     "try:\n    <block>\nexcept <caught>:\n    <block>",
-    "try:\n    <block>\n    <leave>\nexcept <caught> as error:\n    <block>\n    KEPT.append(error)",
+    "try:\n    <block>\n    <leave>\nexcept <caught> as kept:\n    <block>\n    KEPT.append(kept)",
     "try:\n    <block>\nexcept <caught>:\n    <block>\n    raise\nelse:\n    <block>",
     "try:\n    <block>\nexcept <caught> as error:\n    raise <error>(<text>) from error",
     "try:\n    <block>\nfinally:\n    <block>",

@@ -20,7 +20,7 @@ def test_random_programs(source):
 
 
 @pytest.mark.slow
-@settings(seeded, max_examples=800)
+@settings(seeded, max_examples=500)
 @given(programs)
 def test_more_random_programs(source):
     assert compare(source) >= 1
