@@ -64,9 +64,11 @@ def _elements_read(node: fx.Node) -> int:
     )
 
 
-class Schedule:
-    def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
-        self.graph, self.translation, self.names = graph, translation, names
+class Placement:
+    """The steps so far. It knows values and kernels, and so serves NumPy's graphs as well."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
         self.realized: dict[Value, Buffer] = {}
         self.boundaries: dict[fx.Node | None, str] = {}
         """For an op whose result passes from one kernel to another, the reason."""
@@ -74,62 +76,13 @@ class Schedule:
         self._slots: list[Step | None] = []
         self._ready: dict[Buffer, int] = {}
         """The slot of the last step that writes each buffer."""
-        self._depths: dict[fx.Node, int] = {}
-        for node in graph.nodes:
-            self._visit(node)
-        self.steps = self._without_unread_stores()
-
-    def buffer_of(self, node: fx.Node) -> Buffer | None:
-        """The buffer that a node is, or is a view of."""
-        value = self.translation.values.get(base_of(node))
-        return None if value is None else self.realized.get(value)
 
     def reads(self, step: Step) -> list[Buffer]:
-        if isinstance(step, Kernel):
-            return step.buffers("load")
-        return [buffer for node in step.inputs if (buffer := self.buffer_of(node))]
+        assert isinstance(step, Kernel)
+        return step.buffers("load")
 
-    def _visit(self, node: fx.Node) -> None:
-        if is_view(node) or is_number(node):
-            return  # Neither takes a step: each is spelled out where it is used.
-        if op_of(node) not in self.translation.decomposed:
-            self._call(node)
-            return
-        if check := self.translation.checks.get(node):
-            checked = node.args[check.argument]
-            self._append(Call(node, [checked] if isinstance(checked, fx.Node) else [], check))
-        if node in self.translation.values and self._deserves_memory(node):
-            self._realize(self.translation.values[node], op_of(node))
-
-    def _deserves_memory(self, node: fx.Node) -> bool:
-        value, readers = self.translation.values[node], set(readers_of(node))
-        if any(reader not in self.translation.decomposed for reader in readers):
-            return True
-        ops, _ = inlined_work(value, self.realized)
-        depth = 1 + max(
-            (self._depths.get(base_of(n), 0) for n in op_of(node).all_input_nodes), default=0
-        )
-        if max(len(ops), depth) > MAX_INLINED or not FOLDS.keys().isdisjoint(ops):
-            return bool(readers)
-        if _elements_read(node) > _elements(node) and not is_cheap(value, self.realized):
-            return True
-        self._depths[node] = depth
-        return False
-
-    def _call(self, node: fx.Node) -> None:
-        if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.
-            self._append(Call(node, [cast(fx.Node, node.args[1])]))
-        elif node.op in ("call_function", "output"):
-            self._append(Call(node, node.all_input_nodes))
-        value = self.translation.values.get(node)
-        if isinstance(value, values.Tensor):
-            self._ready[self._new_buffer(value, node.meta["val"].device)] = len(self._slots) - 1
-
-    def _append(self, call: Call) -> None:
-        for base in map(base_of, call.inputs):
-            if base in self.translation.values:
-                self._realize(self.translation.values[base], op_of(base))
-        self._slots.append(call)
+    def _device_of(self, origin: fx.Node) -> torch.device:
+        return torch.device("cpu")
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         if isinstance(value, values.Tensor) and value.node is not None:
@@ -148,9 +101,7 @@ class Schedule:
         if isinstance(value, values.Tensor) and value.node is not None:
             origin = op_of(value.node)
         assert origin is not None
-        fake = origin.meta["val"]
-        fake = fake if isinstance(fake, torch.Tensor) else next(f for f in fake if f is not None)
-        buffer = self._new_buffer(value, fake.device)
+        buffer = self._new_buffer(value, self._device_of(origin))
         self._origins[buffer] = origin
         if reason:
             self.boundaries[origin] = reason
@@ -212,6 +163,75 @@ class Schedule:
             for buffer in set(first.buffers("store")) & set(second.buffers("load")):
                 self.boundaries.setdefault(self._origins[buffer], str(refused))
             raise
+
+
+class Schedule(Placement):
+    """The steps of an ATen graph."""
+
+    def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
+        super().__init__(names)
+        self.graph, self.translation = graph, translation
+        self._depths: dict[fx.Node, int] = {}
+        for node in graph.nodes:
+            self._visit(node)
+        self.steps = self._without_unread_stores()
+
+    def buffer_of(self, node: fx.Node) -> Buffer | None:
+        """The buffer that a node is, or is a view of."""
+        value = self.translation.values.get(base_of(node))
+        return None if value is None else self.realized.get(value)
+
+    def reads(self, step: Step) -> list[Buffer]:
+        if isinstance(step, Kernel):
+            return step.buffers("load")
+        return [buffer for node in step.inputs if (buffer := self.buffer_of(node))]
+
+    def _device_of(self, origin: fx.Node) -> torch.device:
+        fake = origin.meta["val"]
+        fake = fake if isinstance(fake, torch.Tensor) else next(f for f in fake if f is not None)
+        return fake.device
+
+    def _visit(self, node: fx.Node) -> None:
+        if is_view(node) or is_number(node):
+            return  # Neither takes a step: each is spelled out where it is used.
+        if op_of(node) not in self.translation.decomposed:
+            self._call(node)
+            return
+        if check := self.translation.checks.get(node):
+            checked = node.args[check.argument]
+            self._append(Call(node, [checked] if isinstance(checked, fx.Node) else [], check))
+        if node in self.translation.values and self._deserves_memory(node):
+            self._realize(self.translation.values[node], op_of(node))
+
+    def _deserves_memory(self, node: fx.Node) -> bool:
+        value, readers = self.translation.values[node], set(readers_of(node))
+        if any(reader not in self.translation.decomposed for reader in readers):
+            return True
+        ops, _ = inlined_work(value, self.realized)
+        depth = 1 + max(
+            (self._depths.get(base_of(n), 0) for n in op_of(node).all_input_nodes), default=0
+        )
+        if max(len(ops), depth) > MAX_INLINED or not FOLDS.keys().isdisjoint(ops):
+            return bool(readers)
+        if _elements_read(node) > _elements(node) and not is_cheap(value, self.realized):
+            return True
+        self._depths[node] = depth
+        return False
+
+    def _call(self, node: fx.Node) -> None:
+        if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.
+            self._append(Call(node, [cast(fx.Node, node.args[1])]))
+        elif node.op in ("call_function", "output"):
+            self._append(Call(node, node.all_input_nodes))
+        value = self.translation.values.get(node)
+        if isinstance(value, values.Tensor):
+            self._ready[self._new_buffer(value, node.meta["val"].device)] = len(self._slots) - 1
+
+    def _append(self, call: Call) -> None:
+        for base in map(base_of, call.inputs):
+            if base in self.translation.values:
+                self._realize(self.translation.values[base], op_of(base))
+        self._slots.append(call)
 
     def _without_unread_stores(self) -> list[Step]:
         """Most buffers were only the way from one kernel to another that it has merged with."""
