@@ -25,6 +25,7 @@ from torch import fx
 
 from minidynamo.codegen.ops import FOLDS, type_name
 from minidynamo.codegen.sizes import Index, Shape, Size, hint, product
+from minidynamo.settings import switches
 
 
 @dataclass(eq=False)
@@ -89,6 +90,8 @@ class Kernel:
         """Append a statement, unless the same one is there already, and return its number."""
         op, operands, detail = statement.op, statement.operands, statement.detail
         key = (op, statement.dtype, operands, repr(detail) if op == "constant" else detail)
+        if operands and not switches().cse:  # Then two ops share nothing but loads and constants.
+            key = (*key[:3], (detail, statement.origin))
         if key not in self._numbers:
             self._numbers[key] = len(self.body)
             self.body.append(statement)

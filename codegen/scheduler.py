@@ -15,7 +15,7 @@ from torch import fx
 
 from minidynamo.codegen import values
 from minidynamo.codegen.decompositions import Checked
-from minidynamo.codegen.fusion import Refused, merge
+from minidynamo.codegen.fusion import Refused, may_inline, merge
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests, inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
@@ -207,6 +207,8 @@ class Schedule(Placement):
         value, readers = self.translation.values[node], set(readers_of(node))
         if any(reader not in self.translation.decomposed for reader in readers):
             return True
+        if not may_inline():
+            return bool(readers)
         ops, _ = inlined_work(value, self.realized)
         depth = 1 + max(
             (self._depths.get(base_of(n), 0) for n in op_of(node).all_input_nodes), default=0

@@ -1,11 +1,11 @@
-"""The languages that a kernel can be printed in. To add one, add a module and an entry here."""
+"""The languages that a kernel can be printed in. To add one, add a module `<name>_target`."""
 
+import importlib
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, cast
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.targets import c_target, numpy_target, triton_target
 
 
 class Target(Protocol):
@@ -23,4 +23,10 @@ class Target(Protocol):
         """Python that imports what the printed kernels need, and defines a function for each."""
 
 
-PRINTERS: dict[str, Target] = {"numpy": numpy_target, "c": c_target, "triton": triton_target}
+class _Printers(dict[str, Target]):
+    def __missing__(self, name: str) -> Target:
+        """A target that is not used is never imported."""
+        return cast(Target, importlib.import_module(f"{__name__}.{name}_target"))
+
+
+PRINTERS = _Printers()

@@ -15,6 +15,7 @@ from torch.fx import Node
 
 from minidynamo.lowering import graphs
 from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
+from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import pointwise, rule_for
 
@@ -50,6 +51,8 @@ def choose_saved(
     def may_recompute(node: Node) -> bool:
         if graphs.is_free(node) or is_private_to_checkpoint(node):
             return True
+        if not (switches().recomputation or node.meta.get("exposed")):  # That cannot be saved.
+            return False
         if not _is_cheap(node) or _is_drawn(node) or node.meta.get("result"):
             return False
         arguments = _tensor_arguments(node)

@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import events
-from minidynamo.errors import FallbackWarning
+from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import cleanup, graphs, joint, pieces, run_time
 from minidynamo.lowering.autograd_function import Compiled, CompiledStage, Tangent
@@ -86,7 +86,7 @@ def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Callable[..
         try:
             return compiler(graph_module)
         except Exception as error:
-            if config.strict:
+            if config.strict or isinstance(error, MinidynamoError):
                 raise
             warnings.warn(
                 f"a backward graph runs unfused: {error!r}", FallbackWarning, stacklevel=2
