@@ -1,11 +1,13 @@
 """The C runtime, whose source is in runtime/."""
 
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import CodeType
 from typing import Any, Self
 
 MISSING: Any
 RUN_UNCOMPILED: Any
+observer: ContextVar[Any]
 
 class Hooked:
     _function: Callable[..., Any]
@@ -30,6 +32,7 @@ class Entry:
         rewritten: Callable[..., Any] | None,
         /,
     ) -> Self: ...
+    def run(self, function: object, values: tuple[object, ...], /) -> Any: ...
     def diagnose(self, function: object, values: tuple[object, ...], /) -> dict[int, Any]: ...
 
 class Step:

@@ -4,6 +4,7 @@ trace the frame -> rewrite it -> hand its graph to the backend -> cache it behin
 """
 
 import contextlib
+import copy
 import gc
 import itertools
 import threading
@@ -12,20 +13,27 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from minidynamo import _runtime, events, fallbacks
-from minidynamo.backends import BUILTIN, Backend
+from minidynamo.backends import Backend, is_ours
 from minidynamo.errors import GraphBreakError, MinidynamoError
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured
 from minidynamo.guards.program import GuardProgram
 from minidynamo.misses import Miss
+from minidynamo.rewrite import records
 from minidynamo.rewrite.frame import RewrittenFrame
-from minidynamo.rewrite.sites import Site
+from minidynamo.rewrite.sites import Site, Version
 from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Restart, Unsupported
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.trace import Options
 
 _lock = threading.RLock()
+
+# The events that an entry keeps. They hold only text, and the graph that the entry needs anyway.
+STORY = (GraphCaptured, KernelGenerated, WrapperGenerated)
+# Breaks that are nothing for the user to mend.
+UNREPORTED = (Break.RAISES.name, Break.SEQUEL.name)
 
 
 class BackendFailed(BaseException):
@@ -48,14 +56,26 @@ class Compiler:
         self.graph_numbers = itertools.count()
         self.reported_breaks: set[object] = set()
 
+    def twin(self) -> "Compiler":
+        """A compiler with the same options and a cache of its own."""
+        twin = copy.copy(self)
+        twin.key = object()
+        twin.reset()
+        return twin
+
     def __call__(
         self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
     ) -> _runtime.Entry:
         """The frame hook calls this. It returns the entry to run, which is now in the cache."""
-        with _lock, collecting_afterwards():
-            return self.entry_for(Miss(self, site, function, values, hooked._root_code))
+        return self.version_for(hooked, site, function, values).entry
 
-    def entry_for(self, miss: Miss) -> _runtime.Entry:
+    def version_for(
+        self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
+    ) -> Version:
+        with _lock, collecting_afterwards():
+            return self.settle(Miss(self, site, function, values, hooked._root_code))
+
+    def settle(self, miss: Miss) -> Version:
         try:
             return miss.settle_without_compiling() or self.compile(miss)
         except LeaveUncompiled as refusal:
@@ -68,38 +88,50 @@ class Compiler:
             raise
         except Exception as fault:
             fallbacks.report_fault(miss.site.name, fault)
-            return miss.give_up()
+            return miss.give_up("minidynamo failed on it")
         raise error
 
     @timed("guards")  # All that is not one of the phases inside it.
-    def compile(self, miss: Miss) -> _runtime.Entry:
-        rewritten = self.trace(miss)
-        trace, site, graph_name = rewritten.trace, miss.site, None
+    def compile(self, miss: Miss) -> Version:
+        rewritten, graph_break = self.trace(miss)
+        trace, site, step, graph_name = rewritten.trace, miss.site, rewritten.step, None
+        told: list[events.Event] = []
         if rewritten.graph:
             graph_name = f"graph_{next(self.graph_numbers)}"
-            events.emit(GraphCaptured(graph_name, site.name, rewritten.graph))
-            rewritten.call_graph(graph_name, *self.call_backend(rewritten))
+            with events.listening(told.append, is_watching=False):
+                events.emit(GraphCaptured(graph_name, site.name, rewritten.graph))
+                rewritten.call_graph(graph_name, *self.call_backend(rewritten))
         numbers.collect_guards(trace, may_break=False)  # The backend may have asked about sizes.
         trace.guard_aliasing()
 
-        guards = GuardProgram([*trace.guards, *miss.obstacles], rewritten.parameters)
-        entry = miss.install(guards, rewritten.function(), has_graph=bool(graph_name))
         compiled = FrameCompiled(
             name=site.name,
             location=site.location,
-            entry=len(miss.earlier),
-            guards=guards.records() if events.watching() else (),
+            entry=miss.entry_number,
+            guards=(),
             rewritten_source=rewritten.source,
             graph=graph_name,
-            resumes=rewritten.resumes,
+            resumes=tuple(each.name for each in step.exits) if step else (),
+            site=site.unique_name,
+            serial=miss.serial,
+            graph_break=graph_break,
         )
-        events.emit(compiled)
-        return entry
+        story = [each for each in told if isinstance(each, STORY)]
+        is_reported = graph_break and graph_break.kind not in UNREPORTED
+        version = miss.install(
+            GuardProgram([*trace.guards, *miss.obstacles], rewritten.parameters),
+            rewritten=rewritten.function(f"rewritten_{compiled.site}_{compiled.entry}"),
+            step=step,
+            compiled=compiled,
+            story=(graph_break, *story) if is_reported else tuple(story),
+        )
+        events.emit(records.in_full(site, version) if events.watching() else compiled)
+        return version
 
     @timed("tracing")
-    def trace(self, miss: Miss) -> RewrittenFrame:
+    def trace(self, miss: Miss) -> tuple[RewrittenFrame, GraphBreak | None]:
         """Trace until something is unsupported; then trace again, and stop before that."""
-        site, stop = miss.site, None
+        site, stop, graph_break = miss.site, None, None
         options = Options(
             self.fullgraph, self.dynamic, site.is_resume_point, miss.history, site.shared.long_loops
         )
@@ -108,7 +140,7 @@ class Compiler:
             try:
                 rewritten = RewrittenFrame(site, frame, frame.trace_segment())
                 frame.emit_steps(site.name)
-                return rewritten
+                return rewritten, graph_break if rewritten.step else None
             except Restart:
                 continue
             except Unsupported as failure:
@@ -116,21 +148,22 @@ class Compiler:
                     miss.obstacles += frame.trace.guards
                     raise LeaveUncompiled(failure.reason, is_users_exception=True) from None
                 if stop is None:  # A later failure only moves the same break further up.
-                    self.report_break(failure, frame)
+                    graph_break = self.report_break(failure, frame)
                 stop = frame.where_to_stop(failure)
             finally:
                 miss.obstacles += frame.trace.obstacles
                 frame.trace.torch_state.restore()
 
-    def report_break(self, failure: Unsupported, frame: RootFrame) -> None:
+    def report_break(self, failure: Unsupported, frame: RootFrame) -> GraphBreak:
         stack = failure.stack or (frame.location,)
         event = GraphBreak(failure.kind.name, failure.reason, failure.kind.value, stack)
         if self.fullgraph:
             raise GraphBreakError(f"fullgraph=True, but the graph breaks: {event}") from None
-        key = (stack[-1], failure.reason)
-        if key not in self.reported_breaks and failure.kind not in (Break.RAISES, Break.SEQUEL):
+        key = event.key
+        if key not in self.reported_breaks and event.kind not in UNREPORTED:
             self.reported_breaks.add(key)
             events.emit(event)
+        return event
 
     @timed("backend")
     def call_backend(
@@ -139,7 +172,7 @@ class Compiler:
         """The compiled graph, and what to do if it fails where the traced graph does not."""
         backend = self.backend()
         assert backend is not None and rewritten.graph
-        if any(backend is each for each in BUILTIN.values()):
+        if is_ours(backend):
             compiled = backend(rewritten.graph, rewritten.example_inputs)
             return compiled, fallbacks.reporting_once(rewritten.name)
         try:

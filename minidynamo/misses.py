@@ -6,19 +6,26 @@ Dynamo: `cache_size.py`, and the reasons for recompiling in `guards.py`.
 import types
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from minidynamo import _runtime, events, fallbacks, families
+from minidynamo import events, fallbacks, families
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
-from minidynamo.events.tracing import Fallback, FrameSkipped, Recompiled
+from minidynamo.events.tracing import (
+    Fallback,
+    FrameSkipped,
+    GuardFailure,
+    GuardOrigin,
+    GuardRecord,
+    Recompiled,
+)
 from minidynamo.guards.checks import Check, Guard, has_type
 from minidynamo.guards.program import GuardProgram
 from minidynamo.libraries import MINIDYNAMO
-from minidynamo.rewrite.sites import Site, Version
-from minidynamo.settings import config
+from minidynamo.rewrite.sites import Site, Version, serials
+from minidynamo.settings import config, switches
 from minidynamo.tracer.root import argument_sources
 
 # All the families of one site together may have this many times the recompile limit.
@@ -37,9 +44,9 @@ class Miss:
         self.compiler, self.site, self.function, self.values = compiler, site, function, values
         self.is_requested = site.is_resume_point or function.__code__ is root_code
         """False for a frame that uncompiled code merely happens to call."""
-        site.set_versions([v for v in site.versions if v.owner() and not v.guards.is_stale])
-        self.earlier = [version for version in site.versions if version.owner() is compiler]
+        self.earlier = site.versions_of(compiler)
         self.family = families.Family([])
+        self.serial, self.switches = next(serials), switches()
         self.causes: tuple[str, ...] = ()
         self.obstacles: list[Guard] = []
         """Guards from attempts at tracing that were given up, on what made them fail."""
@@ -50,14 +57,19 @@ class Miss:
         return list(zip(self.values, sources, strict=True))
 
     @property
+    def entry_number(self) -> int:
+        return max((each.compiled.entry + 1 for each in self.earlier if each.compiled), default=0)
+
+    @property
     def history(self) -> dict[str, set[Any]]:
         return self.site.histories.setdefault(self.compiler, {}).setdefault(self.family.kin, {})
 
-    def settle_without_compiling(self) -> _runtime.Entry | None:
+    def settle_without_compiling(self) -> Version | None:
         self.family = families.family_of(self.function, self.inputs)
-        if entry := self.diagnose():
-            return entry
-        own = [version for version in self.earlier if version.family == self.family.key]
+        if version := self.diagnose():
+            return version
+        key = self.family.key, self.switches
+        own = [version for version in self.earlier if (version.family, version.switches) == key]
         if len(self.earlier) >= config.recompile_limit * FAMILIES_PER_SITE:
             self.family = families.Family([])
             return self.reach_limit(self.earlier)
@@ -67,27 +79,39 @@ class Miss:
             return self.skip("it has nothing to do with tensors")
         return None
 
-    def diagnose(self) -> _runtime.Entry | None:
+    def diagnose(self) -> Version | None:
         """Record why the nearest entry missed. One may fit after all, if another thread made it."""
         nearest = None
-        for number, version in enumerate(self.earlier):
+        for version in self.earlier:
             with torch._C.DisableTorchFunction():  # This goes on where the guard on modes stops.
                 report = version.entry.diagnose(self.function, self.values)
-            distance = version.guards.distance(report)
+            distance = version.guards.distance(report) + (version.switches != self.switches)
             if distance == 0:
-                return version.entry
-            is_comparable = version.kin == self.family.kin and version.is_compiled
-            if is_comparable and (nearest is None or distance <= nearest[0]):
-                nearest = distance, number, version, report
+                return version
+            is_nearer = nearest is None or distance <= nearest[0]
+            if version.compiled and version.kin == self.family.kin and is_nearer:
+                nearest = distance, version.compiled.entry, version, report
         if nearest:
             _, number, version, report = nearest
             with torch._C.DisableTorchFunction():
-                failures = tuple(version.guards.failures(report))
+                failures = (*self.switched_since(version), *version.guards.failures(report))
             self.causes = tuple(dict.fromkeys(failure.subject for failure in failures))
-            events.emit(Recompiled(self.site.name, number, failures))
+            events.emit(Recompiled(self.site.name, number, failures, self.site.unique_name))
         return None
 
-    def reach_limit(self, versions: list[Version]) -> _runtime.Entry:
+    def switched_since(self, version: Version) -> Iterator[GuardFailure]:
+        for name, old, new in version.switches.differences(self.switches):
+            guard = GuardRecord(
+                f"{name} is {old}",
+                (name,),
+                self.site.location,
+                False,
+                origin=GuardOrigin.STATE,
+                expected=old,
+            )
+            yield GuardFailure(guard, name, old, new)
+
+    def reach_limit(self, versions: list[Version]) -> Version:
         """Past the limit, calls that miss run uncompiled. What they call is still compiled."""
         counts = Counter(self.causes + sum((version.causes for version in versions), ()))
         ranking = "".join(f"\n  {count} x {cause}" for cause, count in counts.most_common(10))
@@ -101,36 +125,43 @@ class Miss:
         )
         if self.compiler.fullgraph:
             raise GraphBreakError(f"fullgraph=True, but {message}")
-        entry = self.give_up()
-        if self.is_requested or any(version.has_graph for version in versions):
+        last_resort = self.give_up("it has reached config.recompile_limit")
+        if self.is_requested or any(each.compiled and each.compiled.graph for each in versions):
             events.emit(Fallback(self.site.name, message))
             fallbacks.warn(message, RecompileLimitWarning)
-        return entry
+        return last_resort
 
-    def skip(self, reason: str) -> _runtime.Entry:
+    def skip(self, reason: str) -> Version:
         """Leave uncompiled the calls that meet the same obstacles, or else have the same types."""
-        events.emit(FrameSkipped(self.site.name, reason))
+        events.emit(FrameSkipped(self.site.name, reason, self.site.unique_name))
         checks = [has_type(source, type(real)) for real, source in self.inputs]
-        return self.install(GuardProgram(self.obstacles or self.guards_of(checks)), None)
+        return self.install(GuardProgram(self.obstacles or self.guards_of(checks)), reason=reason)
 
-    def give_up(self) -> _runtime.Entry:
+    def give_up(self, reason: str) -> Version:
         """Leave uncompiled every call of this family that no other entry fits."""
         guards = GuardProgram(self.guards_of(self.family.checks()))
-        return self.install(guards, None, is_last_resort=True)
+        return self.install(guards, reason=reason, is_last_resort=True)
 
     def guards_of(self, checks: list[Check]) -> list[Guard]:
         return [Guard(check, self.site.location, False) for check in checks]
 
-    def install(
-        self, guards: GuardProgram, rewritten: Callable[..., Any] | None, **flags: bool
-    ) -> _runtime.Entry:
+    def install(self, guards: GuardProgram, **fields: Any) -> Version:
+        rewritten = fields.get("rewritten")
         entry = guards.entry(self.compiler.key, rewritten)
         if rewritten and guards.distance(report := entry.diagnose(self.function, self.values)):
             failures = ", ".join(map(str, guards.failures(report)))
             raise AssertionError(f"guards fail on the call that they were made for: {failures}")
-        owner, family, is_compiled = weakref.ref(self.compiler), self.family, bool(rewritten)
+        owner, family = weakref.ref(self.compiler), self.family
         version = Version(
-            entry, guards, owner, family.key, family.kin, self.causes, is_compiled, **flags
+            entry,
+            guards,
+            owner,
+            family.key,
+            family.kin,
+            self.causes,
+            self.serial,
+            self.switches,
+            **fields,
         )
         self.site.set_versions([*self.site.versions, version])
-        return entry
+        return version

@@ -181,6 +181,14 @@ int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result) {
     return status != 0;
 }
 
+/* Entry.run(function, values) is for a witness, which searches the cache itself. */
+static PyObject *entry_run(Entry *self, PyObject *args) {
+    PyObject *function, *values, *result;
+    if (!PyArg_ParseTuple(args, "OO!", &function, &PyTuple_Type, &values)) return NULL;
+    Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyTuple_GET_SIZE(values)};
+    return run_if_guards_pass(self, inputs, &result) ? result : Py_NewRef(RUN_UNCOMPILED);
+}
+
 /* Entry.diagnose(function, values) goes on past failures, to explain a miss. It returns a dict
  * of the instructions that could run: for a load its value, and for a check whether it passed. */
 static PyObject *entry_diagnose(Entry *self, PyObject *args) {
@@ -285,6 +293,7 @@ static void entry_dealloc(Entry *self) {
 }
 
 static PyMethodDef entry_methods[] = {
+    {"run", (PyCFunction)entry_run, METH_VARARGS, NULL},
     {"diagnose", (PyCFunction)entry_diagnose, METH_VARARGS, NULL},
     {0},
 };

@@ -16,6 +16,8 @@
 #define MAX_HOOKED_DEPTH 200
 /* A function that calls its own compiled self nests C calls whatever the hook does. */
 #define MAX_COMPILED_CALL_DEPTH 4000
+/* The tracer recurses once for each inlined call. That is not the user's recursion. */
+#define FRAMES_FOR_THE_COMPILER 3000
 #define ARGUMENTS_ON_STACK 16
 
 static _Thread_local Hooked *current; /* borrowed from the call that is running it */
@@ -45,17 +47,30 @@ Hooked *switch_hook(Hooked *hooked) {
     return before;
 }
 
+/* Call a method of minidynamo's own Python. `format` builds the tuple of its arguments. */
+PyObject *call_unhooked(PyObject *object, const char *method, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *callable = arguments ? PyObject_GetAttrString(object, method) : NULL;
+    Hooked *hooked = switch_hook(NULL);
+    extend_recursion_limit(PyThreadState_Get(), FRAMES_FOR_THE_COMPILER);
+    PyObject *result = callable ? PyObject_Call(callable, arguments, NULL) : NULL;
+    extend_recursion_limit(PyThreadState_Get(), -FRAMES_FOR_THE_COMPILER);
+    Py_XDECREF(callable);
+    Py_XDECREF(arguments);
+    switch_hook(hooked);
+    return result;
+}
+
 /* The cache that hangs on a code object (borrowed), made by Python the first time. */
 static Cache *cache_of(PyObject *code) {
     void *cache = NULL;
     if (PyUnstable_Code_GetExtra(code, cache_slot, &cache) < 0) return NULL;
     if (cache) return cache;
 
-    Hooked *hooked = switch_hook(NULL);
-    extend_recursion_limit(PyThreadState_Get(), 50);
-    PyObject *made = PyObject_CallOneArg(cache_factory, code);
-    extend_recursion_limit(PyThreadState_Get(), -50);
-    switch_hook(hooked);
+    PyObject *made = call_unhooked(cache_factory, "__call__", "(O)", code);
     if (!made) return NULL;
     if (!PyObject_TypeCheck(made, &CacheType)) {
         PyErr_SetString(PyExc_TypeError, "the cache factory must return a Cache");
@@ -73,7 +88,7 @@ static bool is_plain_function(PyCodeObject *code) {
 }
 
 /* Run compiled code in place of a fresh frame, whose arguments are its first locals. */
-static PyObject *replace_frame(Hooked *hooked, Cache *cache, _PyInterpreterFrame *frame) {
+static PyObject *replace_frame(Call *call, Cache *cache, _PyInterpreterFrame *frame) {
     PyCodeObject *code = frame_code(frame);
     int count = code->co_argcount + code->co_kwonlyargcount + !!(code->co_flags & CO_VARARGS) +
                 !!(code->co_flags & CO_VARKEYWORDS);
@@ -82,14 +97,13 @@ static PyObject *replace_frame(Hooked *hooked, Cache *cache, _PyInterpreterFrame
     if (!arguments) return PyErr_NoMemory();
     for (int i = 0; i < count; i++) arguments[i] = frame_argument(frame, i);
 
-    PyObject *function = frame_function(frame);
-    PyObject *result = run_segment(hooked, cache, (Inputs){function, arguments, count});
+    PyObject *result = run_segment(call, cache, (Inputs){call->function, arguments, count});
     if (arguments != few) PyMem_Free(arguments);
     if (!is_handoff(result)) return result;
 
     /* The hand-off now holds the locals. If this frame held them too, `del` would free nothing. */
     for (int i = 0; i < count; i++) frame_release_argument(frame, i);
-    return follow_handoffs(hooked, function, result);
+    return follow_handoffs(call, result);
 }
 
 static PyObject *evaluate_unhooked(PyThreadState *thread, _PyInterpreterFrame *frame) {
@@ -97,6 +111,34 @@ static PyObject *evaluate_unhooked(PyThreadState *thread, _PyInterpreterFrame *f
     PyObject *result = previous_evaluator(thread, frame, 0);
     switch_hook(hooked);
     return result;
+}
+
+/* If somebody watches this thread, give the call a witness. Returns false on an error. */
+static bool start_witness(Call *call, Cache *cache) {
+    PyObject *watcher;
+    if (PyContextVar_Get(observer, NULL, &watcher) < 0) return false;
+    if (!watcher) return true;
+    call->witness = call_unhooked(watcher, "__call__", "(O)", cache);
+    Py_DECREF(watcher);
+    return call->witness != NULL;
+}
+
+/* Passes on `result` and any pending exception, unless the witness is itself interrupted. */
+static PyObject *end_witness(PyObject *witness, PyObject *result) {
+    PyObject *type, *value, *traceback;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *done = call_unhooked(witness, "end", "(O)", type ? type : Py_None);
+    Py_DECREF(witness);
+    if (done) {
+        Py_DECREF(done);
+        PyErr_Restore(type, value, traceback);
+        return result;
+    }
+    Py_XDECREF(type);
+    Py_XDECREF(value);
+    Py_XDECREF(traceback);
+    Py_XDECREF(result);
+    return NULL;
 }
 
 static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInterpreterFrame *frame) {
@@ -107,13 +149,15 @@ static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInter
         if (cache->is_off_limits) return evaluate_unhooked(thread, frame);
         if (cache->is_library) return previous_evaluator(thread, frame, 0);
     }
-    PyObject *result = cache ? replace_frame(hooked, cache, frame) : NULL;
+    Call call = {hooked, frame_function(frame), NULL};
+    PyObject *result = cache && start_witness(&call, cache) ? replace_frame(&call, cache, frame) : NULL;
     if (result == RUN_UNCOMPILED) {
         Py_DECREF(result);
-        return previous_evaluator(thread, frame, 0);
+        result = previous_evaluator(thread, frame, 0);
+    } else {
+        frame_discard(thread, frame);
     }
-    frame_discard(thread, frame);
-    return result;
+    return call.witness ? end_witness(call.witness, result) : result;
 }
 
 static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {

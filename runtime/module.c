@@ -1,7 +1,7 @@
 /* The module minidynamo._runtime. minidynamo/_runtime.pyi describes it for Python. */
 #include "runtime.h"
 
-PyObject *MISSING, *RUN_UNCOMPILED;
+PyObject *MISSING, *RUN_UNCOMPILED, *observer;
 
 /* What PUSH_EXC_INFO saves. Unlike sys.exception(), it does not look past a generator. */
 static PyObject *handled_exception(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
@@ -50,6 +50,8 @@ PyMODINIT_FUNC PyInit__runtime(void) {
     if (!module || hook_init() < 0 || tensor_init() < 0 ||
         PyModule_AddType(module, &HookedType) < 0 || PyModule_AddType(module, &CacheType) < 0 ||
         PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &StepType) < 0 ||
+        !(observer = PyContextVar_New("minidynamo observer", NULL)) ||
+        PyModule_AddObjectRef(module, "observer", observer) < 0 ||
         add_sentinel(module, "MISSING", &MISSING) < 0 ||
         add_sentinel(module, "RUN_UNCOMPILED", &RUN_UNCOMPILED) < 0) {
         Py_XDECREF(module);

@@ -61,20 +61,29 @@ typedef struct {
     Py_ssize_t count;
 } Inputs;
 
+/* One frame, on its way through its segments. */
+typedef struct {
+    Hooked *hooked;
+    PyObject *function;
+    PyObject *witness; /* NULL, or while somebody watches, a `Call` of minidynamo/watching.py */
+} Call;
+
 typedef struct TensorSpec TensorSpec;
 
 extern PyTypeObject HookedType, CacheType, EntryType, StepType;
 extern PyObject *MISSING, *RUN_UNCOMPILED;
+extern PyObject *observer; /* a context variable */
 
 /* hook.c */
 int hook_init(void);
 Hooked *switch_hook(Hooked *hooked);
+PyObject *call_unhooked(PyObject *object, const char *method, const char *format, ...);
 PyObject *set_cache_factory(PyObject *module, PyObject *factory);
 
 /* trampoline.c */
-PyObject *run_segment(Hooked *hooked, Cache *cache, Inputs inputs);
+PyObject *run_segment(Call *call, Cache *cache, Inputs inputs);
 bool is_handoff(PyObject *result);
-PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *handoff);
+PyObject *follow_handoffs(Call *call, PyObject *handoff);
 
 /* guards.c */
 int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result);

@@ -8,20 +8,18 @@
 #include "cpython.h"
 #include "runtime.h"
 
-/* The tracer recurses once for each inlined call. That is not the user's recursion. */
-#define FRAMES_FOR_THE_COMPILER 3000
-
-static PyObject *compile_and_run(Hooked *hooked, Cache *cache, Inputs inputs) {
+/* Both the compiler and a witness take (hooked, cache, function, values). */
+static PyObject *ask(PyObject *object, const char *method, Hooked *hooked, Cache *cache, Inputs inputs) {
     PyObject *values = PyTuple_New(inputs.count);
     if (!values) return NULL;
     for (Py_ssize_t i = 0; i < inputs.count; i++) {
         PyTuple_SET_ITEM(values, i, Py_NewRef(inputs.values[i]));
     }
-    extend_recursion_limit(PyThreadState_Get(), FRAMES_FOR_THE_COMPILER);
-    PyObject *entry =
-        PyObject_CallFunctionObjArgs(hooked->compiler, hooked, cache, inputs.function, values, NULL);
-    extend_recursion_limit(PyThreadState_Get(), -FRAMES_FOR_THE_COMPILER);
-    Py_DECREF(values);
+    return call_unhooked(object, method, "(OOON)", hooked, cache, inputs.function, values);
+}
+
+static PyObject *compile_and_run(Hooked *hooked, Cache *cache, Inputs inputs) {
+    PyObject *entry = ask(hooked->compiler, "__call__", hooked, cache, inputs);
     if (!entry) return NULL;
 
     PyObject *result = NULL;
@@ -34,7 +32,9 @@ static PyObject *compile_and_run(Hooked *hooked, Cache *cache, Inputs inputs) {
 
 /* Run the first entry whose guards pass, or else compile one. Returns the function's result, a
  * hand-off or RUN_UNCOMPILED. The hook is off meanwhile: none of this is the user's code. */
-PyObject *run_segment(Hooked *hooked, Cache *cache, Inputs inputs) {
+PyObject *run_segment(Call *call, Cache *cache, Inputs inputs) {
+    Hooked *hooked = call->hooked;
+    if (call->witness) return ask(call->witness, "run_segment", hooked, cache, inputs);
     PyObject *result = NULL;
     bool found = false;
     switch_hook(NULL);
@@ -57,7 +57,7 @@ static PyObject *last_item(PyObject *list) {
 
 bool is_handoff(PyObject *result) {
     return result && PyList_CheckExact(result) && PyList_GET_SIZE(result) > 0 &&
-           Py_IS_TYPE(last_item(result), &StepType);
+           PyObject_TypeCheck(last_item(result), &StepType);
 }
 
 /* Call generated code with the globals and closure of `function`. The code empties `values`. */
@@ -74,14 +74,10 @@ static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
 
 /* Run the rest of the function natively, in its resume function. A pending exception is raised
  * in there: raised here, it would skip the `finally` and `with` blocks that are open. */
-static PyObject *finish_uncompiled(Hooked *hooked, Cache *cache, PyObject *function, PyObject *values) {
+static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *values) {
     bool throwing = PyErr_Occurred();
     if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
-    switch_hook(NULL);
-    extend_recursion_limit(PyThreadState_Get(), FRAMES_FOR_THE_COMPILER);
-    PyObject *code = PyObject_CallMethod((PyObject *)cache, "resume_code", "N", PyBool_FromLong(throwing));
-    extend_recursion_limit(PyThreadState_Get(), -FRAMES_FOR_THE_COMPILER);
-    switch_hook(hooked);
+    PyObject *code = call_unhooked((PyObject *)cache, "resume_code", "(N)", PyBool_FromLong(throwing));
     if (!code) return NULL;
     PyObject *result = call_as(function, code, values);
     Py_DECREF(code);
@@ -89,7 +85,8 @@ static PyObject *finish_uncompiled(Hooked *hooked, Cache *cache, PyObject *funct
 }
 
 /* Takes over the reference to `result`. */
-PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *result) {
+PyObject *follow_handoffs(Call *call, PyObject *result) {
+    PyObject *function = call->function;
     while (is_handoff(result)) {
         Step *step = (Step *)Py_NewRef(last_item(result));
         PyObject *values = call_as(function, step->code, result);
@@ -99,9 +96,9 @@ PyObject *follow_handoffs(Hooked *hooked, PyObject *function, PyObject *result) 
         } else if (values) {
             Cache *cache = (Cache *)PyTuple_GET_ITEM(step->exits, PyLong_AsLong(last_item(values)));
             Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyList_GET_SIZE(values) - 1};
-            result = run_segment(hooked, cache, inputs);
+            result = run_segment(call, cache, inputs);
             if (!result || result == RUN_UNCOMPILED) {
-                Py_XSETREF(result, finish_uncompiled(hooked, cache, function, values));
+                Py_XSETREF(result, finish_uncompiled(cache, function, values));
             }
             Py_DECREF(values);
         }
@@ -147,7 +144,7 @@ PyTypeObject CacheType = {
     .tp_members = cache_members,
 };
 
-/* The type Step. */
+/* The type Step. Python subclasses it to give it a name. */
 
 static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *code, *exits;
@@ -187,7 +184,7 @@ PyTypeObject StepType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "minidynamo._runtime.Step",
     .tp_basicsize = sizeof(Step),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = step_new,
     .tp_traverse = (traverseproc)step_traverse,
     .tp_dealloc = (destructor)step_dealloc,

@@ -25,12 +25,15 @@ counts: Counter[type[Event]] = Counter()
 _listeners: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
     "minidynamo listeners", default=()
 )
+_bystanders: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
+    "minidynamo bystanders", default=()
+)
 _subscribers: tuple[Listener, ...] = ()
 
 
 def emit(event: Event) -> None:
     counts[type(event)] += 1
-    for listener in _subscribers + _listeners.get():
+    for listener in _subscribers + _listeners.get() + _bystanders.get():
         listener(event)
 
 
@@ -51,11 +54,19 @@ def unsubscribe(listener: Listener) -> None:
 
 
 @contextlib.contextmanager
+def listening(listener: Listener, is_watching: bool = True) -> Iterator[None]:
+    """Pass this thread's events to `listener`. If it is not watching, none is made for its sake."""
+    group = _listeners if is_watching else _bystanders
+    token = group.set((*group.get(), listener))
+    try:
+        yield
+    finally:
+        group.reset(token)
+
+
+@contextlib.contextmanager
 def recording() -> Iterator[list[Event]]:
     """Collect the events that this thread emits inside the block."""
     record: list[Event] = []
-    token = _listeners.set((*_listeners.get(), record.append))
-    try:
+    with listening(record.append):
         yield record
-    finally:
-        _listeners.reset(token)

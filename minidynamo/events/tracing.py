@@ -109,6 +109,7 @@ class StepRecord:
     """The one instruction that runs natively at a graph break."""
 
     name: str
+    """As in the rewritten frame. No other step of that function has it."""
     location: Location
     instruction: str
     bytecode: tuple[BytecodeLine, ...]
@@ -137,6 +138,8 @@ class FrameCompiled(Event):
     """A number that no other entry has. It is for looking up, and not for showing."""
     is_earlier: bool = False
     """Whether it was compiled before the recording began, and is told because a call tried it."""
+    graph_break: "GraphBreak | None" = None
+    """Why it hands off, even if that break has been reported before."""
 
     # Like the guards, these are only filled in while somebody is watching.
     rewritten_bytecode: tuple[BytecodeLine, ...] = ()
@@ -166,6 +169,11 @@ class GraphBreak(Event):
     remedy: str
     stack: tuple[Location, ...]
 
+    @property
+    def key(self) -> tuple[Location, str]:
+        """The same for a break in a callee, whether that was inlined or had a frame of its own."""
+        return self.stack[-1], self.reason
+
     def __str__(self) -> str:
         return f"{self.reason}\n{format_stack(self.stack)}  Remedy: {self.remedy}"
 
@@ -188,6 +196,7 @@ class Recompiled(Event):
     frame: str
     nearest_entry: int
     failures: tuple[GuardFailure, ...]
+    site: str = ""
 
 
 @dataclass(frozen=True)
@@ -196,6 +205,7 @@ class FrameSkipped(Event):
 
     frame: str
     reason: str
+    site: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 Each class is one check instruction of runtime/guards.c. Dynamo: `GuardBuilder` in `guards.py`.
 """
 
+import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import MethodDescriptorType
@@ -11,10 +12,13 @@ from typing import Any
 import torch
 
 from minidynamo._runtime import MISSING
-from minidynamo.events.tracing import GuardRecord, Location
+from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
 from minidynamo.guards.sources import (
     Apply,
+    Argument,
+    ClassAttribute,
     Field,
+    Function,
     Item,
     Known,
     Length,
@@ -39,6 +43,11 @@ class Check:
         """Python source that is true exactly when the check passes."""
         raise NotImplementedError
 
+    @property
+    def summary(self) -> tuple[GuardKind, str]:
+        """What it asks, and the answer that it wants."""
+        raise NotImplementedError
+
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         """Say why the check failed, given the present value of each source."""
         raise NotImplementedError
@@ -58,6 +67,20 @@ class Same(Check):
         if isinstance(left, Apply) and left.symbol:
             return left.name if right.constant is True else f"not ({left.name})"
         return f"{left.name} is {right.name}"
+
+    @property
+    def summary(self) -> tuple[GuardKind, str]:
+        left, right = self.sources
+        if not isinstance(right, Known):
+            return GuardKind.ALIASING, f"the same as {right.name}"
+        if right.constant is MISSING:
+            return GuardKind.PRESENCE, "absent"
+        if isinstance(left, TypeOf):
+            return GuardKind.TYPE, right.name
+        if isinstance(left, Apply) and left.symbol:
+            return GuardKind.CONDITION, right.name
+        is_value = issubclass(type(right.value), bool | enum.Enum | torch.dtype | None)
+        return GuardKind.VALUE if is_value else GuardKind.IDENTITY, right.name
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         left, right = self.sources
@@ -92,6 +115,16 @@ class Distinct(Check):
             return " is not ".join(names)
         return f"len({{id(each) for each in ({', '.join(names)})}}) == {len(names)}"
 
+    @property
+    def summary(self) -> tuple[GuardKind, str]:
+        if self.asks_for_presence:
+            return GuardKind.PRESENCE, "present"
+        if isinstance(self.sources[1], Known):
+            return GuardKind.IDENTITY, f"not {self.sources[1].name}"
+        if len(self.sources) == 2:
+            return GuardKind.ALIASING, f"distinct from {self.sources[1].name}"
+        return GuardKind.ALIASING, f"distinct from {len(self.sources) - 1} others"
+
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         if isinstance(self.sources[1], Known):
             yield (
@@ -124,6 +157,11 @@ class Equal(Check):
         if isinstance(source, Length | Apply) or type(expected) not in (int, float):
             return comparison
         return f"type({source.name}) is {type(expected).__name__} and {comparison}"
+
+    @property
+    def summary(self) -> tuple[GuardKind, str]:
+        is_length = isinstance(self.sources[0], Length)
+        return GuardKind.LENGTH if is_length else GuardKind.VALUE, show(self.constant)
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         yield self.sources[0].name, show(self.constant), show(value_of(self.sources[0]))
@@ -160,6 +198,13 @@ class TensorMatch(Check):
         parts += [f"{name}.dtype == {dtype}", f"{name}.device == {spell(device)}"]
         parts.append(f"{'' if requires_grad else 'not '}{name}.requires_grad")
         return " and ".join(parts)
+
+    @property
+    def summary(self) -> tuple[GuardKind, str]:
+        dtype, device, requires_grad, sizes, strides = self.constant
+        layout = f"{list(sizes)}, strides {strides}".replace("None", "any")
+        text = f"{dtype}{layout}, {device}".removeprefix("torch.")
+        return GuardKind.TENSOR, text + ", requires grad" * requires_grad
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         name, tensor = self.sources[0].name, value_of(self.sources[0])
@@ -227,4 +272,23 @@ class Guard:
         subject = self.check.sources[0]
         if isinstance(subject, TypeOf | Length):
             subject = subject.operands[0]
-        return GuardRecord(self.check.expression, subject.path, self.location, self.in_library)
+        kind, expected = self.check.summary
+        facts = (self.location, self.in_library, kind, origin_of(subject), expected)
+        return GuardRecord(self.check.expression, subject.path, *facts)
+
+
+def origin_of(source: Any) -> GuardOrigin:
+    """The last step of the path that tells."""
+    while source is not None:
+        match source:
+            case Field(constant="__code__" | "__defaults__" | "__kwdefaults__"):
+                return GuardOrigin.FUNCTION
+            case Field(constant="__globals__" | "__builtins__") | ClassAttribute():
+                return GuardOrigin.NAMESPACE
+            case Argument() | Function():
+                return GuardOrigin.INPUT
+        root, source = source, source.parent
+    is_state = isinstance(root, Apply) and not any(
+        issubclass(type(getattr(each, "value", None)), type) for each in root.operands[1:]
+    )
+    return GuardOrigin.STATE if is_state else GuardOrigin.NAMESPACE

@@ -27,6 +27,7 @@ class GuardProgram:
             self.guards.setdefault(number, guard)
         self.outputs = tuple(map(self.load, outputs))
         self._numbers.clear()
+        self._weak = [target for name, _, target in self.instructions if name == "weak"]
 
     def add(self, operation: str, sources: Iterable[Source], constant: Any) -> int:
         operands = tuple(map(self.load, sources))
@@ -50,7 +51,7 @@ class GuardProgram:
     @property
     def is_stale(self) -> bool:
         """Whether an object that the guards name has died, so that they can never pass again."""
-        return any(name == "weak" and target() is None for name, _, target in self.instructions)
+        return any(target() is None for target in self._weak)
 
     def distance(self, report: dict[int, Any]) -> int:
         """How many guards failed or could not be tried, given a report from `Entry.diagnose`."""

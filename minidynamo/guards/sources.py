@@ -67,9 +67,13 @@ class Source:
             yield from operand.walk()
 
     @property
+    def parent(self) -> "Source | None":
+        return next((each for each in self.operands if not isinstance(each, Known)), None)
+
+    @property
     def path(self) -> tuple[str, ...]:
         """The names of the objects on the way to this one, and its own."""
-        parent = next((each for each in self.operands if not isinstance(each, Known)), None)
+        parent = self.parent
         return (*parent.path, self.name) if parent else (self.name,)
 
 

@@ -10,23 +10,22 @@ Dynamo writes it as bytecode. Ours is Python source, so what you can read is wha
         return [b, x, lt, step_at_line_3]
 """
 
-import itertools
-import linecache
 import math
 import weakref
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from minidynamo import _runtime
+from minidynamo import _runtime, generated
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Argument, Source
 from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
-from minidynamo.rewrite.sites import Site
+from minidynamo.rewrite.sites import Site, Step
 from minidynamo.tensors import FakeTensor
 from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.root import RootFrame
@@ -34,8 +33,6 @@ from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Tensor, Val
 
 # Through these, code can keep or change the dict of its locals, which belongs to one real frame.
 NEED_ONE_FRAME = frozenset({"locals", "exec"})
-
-_file_numbers = itertools.count()
 
 
 class RewrittenFrame:
@@ -45,7 +42,7 @@ class RewrittenFrame:
         self.trace = trace = frame.trace
         self.builder = Builder(trace)
         self.name = self.builder.fresh(site.name)
-        self.resumes: tuple[str, ...] = ()
+        self.step: Step | None = None
         self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
         if trace.handled[0] is not trace.handled_at_entry:
             self.builder.lines.append(
@@ -70,9 +67,8 @@ class RewrittenFrame:
         nulls = tuple(value is NULL for value in frame.stack)
         values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
         items = [self.builder.build(value) for value in values]
-        step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
-        self.resumes = tuple(each.name for each in step.exits if isinstance(each, Site))
-        items.append(self.builder.helper(step, f"step_at_line_{frame.instruction.line}"))
+        self.step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
+        items.append(self.builder.helper(self.step, self.step.name))
         return f"[{', '.join(items)}]"
 
     def replay_switches(self) -> None:
@@ -141,14 +137,8 @@ class RewrittenFrame:
         header = f"def {self.name}({', '.join(map(self.builder.parameter, self.parameters))}):\n"
         return header + "".join(f"    {line}\n" for line in body)
 
-    def function(self) -> Callable[..., Any]:
-        source, filename = self.source, f"<minidynamo frame {next(_file_numbers)}: {self.name}>"
-        namespace = self.builder.namespace
-        exec(compile(source, filename, "exec"), namespace)
-        function = namespace.pop(self.name)
-        linecache.cache[filename] = (len(source), None, source.splitlines(True), filename)
-        weakref.finalize(function, linecache.cache.pop, filename, None).atexit = False
-        return function
+    def function(self, file: str) -> FunctionType:
+        return generated.execute(file, self.source, self.builder.namespace).pop(self.name)
 
 
 def keeps_something_alive(value: Value, stack: list[Value]) -> bool:

@@ -5,20 +5,31 @@ is keyed on the original code and a position in it, so there are never copies of
 """
 
 import functools
+import itertools
 import weakref
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, FunctionType
 from typing import Any
 
-from minidynamo import _runtime, libraries
+from minidynamo import _runtime, libraries, settings
 from minidynamo.cpython import encode
 from minidynamo.cpython.decode import decode
-from minidynamo.cpython.instructions import Program, ResumePoint
-from minidynamo.events.tracing import Location
+from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
+from minidynamo.events import Event
+from minidynamo.events.tracing import FrameCompiled, Location, ResumeRecord
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import identifier
 
 all_sites: weakref.WeakSet["Site"] = weakref.WeakSet()
+_named: weakref.WeakValueDictionary[str, "Site"] = weakref.WeakValueDictionary()
+serials = itertools.count(1)
+
+
+class Step(_runtime.Step):
+    name: str
+    location: Location
+    instruction: Instruction
+    exits: tuple["Site", ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +44,18 @@ class Version:
     kin: tuple[int, ...]
     causes: tuple[str, ...]
     """What had changed, if it is a recompile."""
-    is_compiled: bool
-    has_graph: bool = False
+    serial: int
+    switches: settings.Switches
+
+    reason: str = ""
+    """Why calls that fit it run uncompiled. Otherwise the fields from `rewritten` on are set."""
     is_last_resort: bool = False
+
+    rewritten: FunctionType | None = None
+    step: Step | None = None
+    compiled: FrameCompiled | None = None
+    story: tuple[Event, ...] = ()
+    """Its break, graph and kernels, for whoever begins to watch later."""
 
 
 @dataclass(eq=False)
@@ -44,7 +64,7 @@ class Shared:
 
     program: Program
     sites: dict[ResumePoint, "Site"] = field(default_factory=dict)
-    steps: dict[ResumePoint, _runtime.Step] = field(default_factory=dict)
+    steps: dict[ResumePoint, Step] = field(default_factory=dict)
     long_loops: set[int] = field(default_factory=set)
 
 
@@ -53,6 +73,8 @@ class Site(_runtime.Cache):
     point: ResumePoint
     name: str
     is_resume_point = True
+    record: ResumeRecord | None = None
+    namesakes = 1
 
     def __init__(self) -> None:
         self.versions: list[Version] = []
@@ -71,40 +93,72 @@ class Site(_runtime.Cache):
         line = instructions[self.point.index].line if self.is_resume_point else code.co_firstlineno
         return Location(code.co_filename, line, code.co_name)
 
+    @property
+    def function_name(self) -> str:
+        """Such as `MLP_forward`."""
+        return identifier(self.program.code.co_qualname.rpartition("<locals>.")[2])
+
+    @functools.cached_property
+    def unique_name(self) -> str:
+        """A name that no other living site has. A number tells it from earlier namesakes."""
+        name = wanted = self.function_name
+        if self.is_resume_point:
+            name = wanted = f"resume_{wanted}_at_line_{self.location.line}"
+        first = _named.setdefault(wanted, self)
+        while _named.setdefault(name, self) is not self:
+            first.namesakes += 1
+            name = f"{wanted}_{first.namesakes}"
+        return name
+
+    def versions_of(self, compiler: Any) -> list[Version]:
+        """The entries of one compiler. Those that can never fit again are dropped."""
+        alive = [each for each in self.versions if each.owner() and not each.guards.is_stale]
+        if len(alive) != len(self.versions):
+            self.set_versions(alive)
+        return [version for version in self.versions if version.owner() is compiler]
+
     def set_versions(self, versions: list[Version]) -> None:
         self.versions = sorted(versions, key=lambda version: version.is_last_resort)
-        self.entries[:] = [version.entry for version in self.versions]
+        switches = settings.switches()  # The hook sees no entry that was compiled under others.
+        self.entries[:] = [each.entry for each in self.versions if each.switches == switches]
 
     def clear(self) -> None:
         self.set_versions([])
         self.histories.clear()
         if "shared" in vars(self):
             self.shared.long_loops.clear()
+            self.shared.steps.clear()
+            self.shared.sites.clear()
+        _named.pop(vars(self).pop("unique_name", ""), None)
+        self.namesakes = 1
 
     def resume_code(self, throwing: bool) -> CodeType:
-        """The resume function. Only the trampoline asks, when the rest must run uncompiled."""
+        """The resume function. The trampoline asks for it when the rest must run uncompiled."""
         if throwing not in self._resume_codes:
             code = encode.resume_code(self.program, self.point, throwing)
             self._resume_codes[throwing] = code
         return self._resume_codes[throwing]
 
-    def step_at(self, point: ResumePoint) -> _runtime.Step:
+    def step_at(self, point: ResumePoint) -> Step:
         """The step that runs the instruction at `point` natively."""
-        if point not in self.shared.steps:
+        steps = self.shared.steps
+        if point not in steps:
             code, exits = encode.step_code(self.program, point)
-            self.shared.steps[point] = _runtime.Step(code, tuple(map(self.resume_site, exits)))
-        return self.shared.steps[point]
+            step = Step(code, tuple(map(self.resume_site, exits)))
+            step.instruction = self.program.instructions[point.index]
+            step.location = self.location._replace(line=step.instruction.line)
+            namesakes = sum(each.location == step.location for each in steps.values())
+            step.name = f"step_at_line_{step.location.line}" + f"_{namesakes + 1}" * (namesakes > 0)
+            steps[point] = step
+        return steps[point]
 
     def resume_site(self, point: ResumePoint) -> "Site":
-        sites = self.shared.sites
-        if point not in sites:
-            site = sites[point] = Site()
+        if point not in self.shared.sites:
+            site = Site()
             site.shared, site.point = self.shared, point
-            function = identifier(self.program.code.co_name)
-            site.name = f"resume_{function}_at_line_{site.location.line}"
-            if namesakes := sum(each.location == site.location for each in sites.values()) - 1:
-                site.name += f"_{namesakes + 1}"
-        return sites[point]
+            site.name = site.unique_name
+            self.shared.sites[point] = site
+        return self.shared.sites[point]
 
 
 class Start(Site):
@@ -130,4 +184,10 @@ class Start(Site):
         return ResumePoint(0, self.program.parameters)
 
 
+def follow_switches() -> None:
+    for site in list(all_sites):
+        site.set_versions(site.versions)
+
+
 _runtime.set_cache_factory(Start)
+settings.on_switch.append(follow_switches)
