@@ -3,11 +3,12 @@
 Each kind of thing has an outline of its own. Colour only repeats it, so greyscale loses nothing.
 """
 
+import contextlib
 import html
 import os
 import textwrap
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from minidynamo.events.tracing import Location
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
-INK, FAINT = "#1f2933", "#59636e"
+INK, FAINT, LINE = "#1f2933", "#59636e", "#9aa5b1"
+PLAIN_PANEL = {"color": LINE, "style": "solid", "penwidth": "1"}
 
 
 @dataclass(frozen=True)
@@ -26,27 +28,38 @@ class Style:
     fill: str
     outline: str = "solid"
     border: int = 1
+    is_double: bool = False
 
     @property
     def attributes(self) -> dict[str, str]:
         style = f"filled,{self.outline}"
-        return {"style": style, "fillcolor": self.fill, "penwidth": str(self.border)}
+        found = {"style": style, "fillcolor": self.fill, "penwidth": str(self.border)}
+        return found | {"peripheries": "2"} if self.is_double else found
 
     @property
     def sample(self) -> str:
         outline = "" if self.outline == "solid" else f' style="{self.outline}"'
         frame = f'bgcolor="{self.fill}" color="{INK}" border="{self.border}"{outline}'
-        return f'<table {frame}><tr><td border="0" width="18" height="8"></td></tr></table>'
+        cell = f'<td border="{self.is_double:d}" width="18" height="8"></td>'
+        return f"<table {frame}><tr>{cell}</tr></table>"
 
 
 GIVEN = Style("#d6e7fa", "rounded")
-"""What compiled code is given: an input of a graph, or an object that guards look at."""
-COMPUTED = Style("white")
+"""What compiled code is given: an input, a load, or an object that guards look at."""
+COMPUTED = Style("#ffffff")
+"""What the tracer captured."""
 RETURNED = Style("#d9f0da", "rounded", border=2)
+FOLDED = Style("#efeafa", is_double=True)
+"""Many things in one box."""
+KERNEL = Style("#fff5cf", border=2)
 STOPPED = Style("#fbd9c6", border=3)
 """Where the fast path ends: a graph break, or a guard that failed."""
-OMITTED = Style("white", "dashed")
+OMITTED = Style("#fcfcfc", "dashed")
+"""What the compiler never saw, or left alone."""
 SOURCE = Style("#e9ecef", border=0)
+
+HAND_OFF = {"penwidth": "2", "color": INK}
+NOT_TAKEN = {"style": "dashed"}
 
 
 def literal(text: str) -> str:
@@ -72,27 +85,59 @@ def bold(text: str) -> str:
     return f"<b>{literal(text)}</b>"
 
 
-def wrapped(text: str, width: int) -> list[str]:
-    return textwrap.wrap(text, width, break_on_hyphens=False, max_lines=4, placeholder=" ...")
+def wrapped(text: str, width: int, lines: int = 4) -> list[str]:
+    return textwrap.wrap(text, width, break_on_hyphens=False, max_lines=lines, placeholder=" ...")
 
 
+def clipped(text: str, width: int) -> str:
+    return text if len(text) <= width else f"{text[: width - 4]} ..."
+
+
+class Band(str):
+    """A row of source code, which has a grey ground."""
+
+
+def source(text: str) -> Band:
+    return Band(code(text, size=10))
+
+
+TIMES = "\N{MULTIPLICATION SIGN}"
+RULE = "<hr/>"
 Row = str | tuple[str, str]
 
 
-def label(
-    rows: Iterable[Row], align: str = "center", heading: Iterable[str] = (), width: int = 0
-) -> str:
-    """A table of marked-up rows below a heading of source. A pair goes to the left and right."""
-    wide = f'<td colspan="2" width="{width}"'
-    lines = [f'{wide} align="left" bgcolor="{SOURCE.fill}">{row}</td>' for row in heading]
+def label(rows: Iterable[Row], align: str = "center", width: int = 0, padding: int = 2) -> str:
+    """A table of marked-up rows. A pair goes to the left and right."""
+    lines = []
     for row in rows:
-        if isinstance(row, str):
-            lines.append(f'{wide} align="{align}">{row}</td>')
-        else:
+        ground = f' bgcolor="{SOURCE.fill}"' * isinstance(row, Band)
+        if isinstance(row, tuple):
             left = f'<td align="left" width="{max(width - 130, 0)}">{row[0]}</td>'
-            lines.append(f'{left}<td align="right" width="{min(width, 130)}">{row[1]}</td>')
-    body = "".join(f"<tr>{line}</tr>" for line in lines)
-    return f'<<table border="0" cellspacing="0" cellpadding="2">{body}</table>>'
+            cells = f'{left}<td align="right" width="{min(width, 130)}">{row[1]}</td>'
+        else:
+            side = "left" if ground else align
+            cells = f'<td colspan="2" width="{width}" align="{side}"{ground}>{row}</td>'
+        lines.append(RULE if row == RULE else f"<tr>{cells}</tr>")
+    frame = f'border="0" cellspacing="0" cellpadding="{padding}" color="{LINE}"'
+    return f"<<table {frame}>{''.join(lines)}</table>>"
+
+
+def add_box(
+    graph: graphviz.Digraph, name: str, table: str, style: Style, lines: Iterable[Location] = ()
+) -> None:
+    classes = " ".join(dict.fromkeys(map(line_class, lines)))
+    graph.node(name, table, **style.attributes, **({"class": classes} if classes else {}))
+
+
+@contextlib.contextmanager
+def panel(
+    graph: graphviz.Digraph, name: str, heading: Iterable[Row], style: Style | None = None
+) -> Iterator[graphviz.Digraph]:
+    """A frame with a heading, around the boxes that are added to it."""
+    looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
+    with graph.subgraph(name=f"cluster_{name}") as cluster:
+        cluster.attr(label=label(heading, "left", padding=1), labeljust="l", margin="9", **looks)
+        yield cluster
 
 
 def width_of(texts: Iterable[str]) -> int:
@@ -110,16 +155,27 @@ class Diagram(graphviz.Digraph):
         layout["nslimit"] = "4"  # Stop straightening arrows early: GPT-2 takes ten times as long.
         box = {"shape": "box", "margin": "0.07,0.02", "width": "0", "height": "0", "color": INK}
         edge = {"color": FAINT, "arrowsize": "0.7"}
+        layout |= {"id": name, "compound": "true"}  # The id keeps SVGs on one page apart.
         return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)
 
-    def add_legend(self, meanings: dict[Style, str]) -> None:
-        """Below the picture, a sample of each style with what it means here."""
-        cells = "".join(
+    def tile(self, columns: int) -> None:
+        """Set the parts that no arrow joins in rows, in the order in which they were drawn."""
+        self.graph_attr.update(pack="14", packmode=f"array_{'t' if columns > 1 else 'l'}i{columns}")
+
+    def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
+        """Add the legend: a sample of each style that was used, with what it means here."""
+        if not self.body:
+            add_box(self, "nothing", literal(f"nothing reached the stage {self.name}"), OMITTED)
+            return self
+        drawn = "".join(self.body)
+        cells = [
             f'<td>{style.sample}</td><td align="left">{note(f"{text}   ")}</td>'
             for style, text in meanings.items()
-        )
-        table = f'<table border="0" cellspacing="2"><tr><td> </td></tr><tr>{cells}</tr></table>'
-        self.attr(label=f"<{table}>", labelloc="b")
+            if f'color="{style.fill}"' in drawn
+        ]
+        samples = f'<table border="0" cellspacing="2"><tr>{"".join(cells)}</tr></table>'
+        self.attr(label=label([" ", samples, *map(note, remarks)], padding=1), labelloc="b")
+        return self
 
     def pipe(self, format: str | None = None, *, encoding: str | None = None, **_: Any) -> Any:
         """The picture as bytes, or with an `encoding` as text. Jupyter calls this."""

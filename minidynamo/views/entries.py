@@ -7,7 +7,9 @@ from typing import TypeVar
 
 from minidynamo import libraries
 from minidynamo.events import Event
+from minidynamo.events.calls import CallEvent
 from minidynamo.events.lowering import RanEagerly
+from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, Location
 
 Kind = TypeVar("Kind", bound=Event)
@@ -33,7 +35,7 @@ def entries_of(record: Iterable[Event]) -> list[Entry]:
         if isinstance(event, FrameCompiled | FrameSkipped | Fallback | RanEagerly):
             entries.append(Entry(event, tuple(pending)))
             pending.clear()
-        else:
+        elif not isinstance(event, CallEvent | PhaseTimed):
             pending.append(event)
     return [*entries, Entry(None, tuple(pending))] if pending else entries
 
@@ -54,13 +56,28 @@ def place(location: Location) -> str:
     return f"{os.path.basename(location.filename)}:{location.line}"
 
 
-def title(frame: FrameCompiled) -> str:
-    name = f"{frame.name} ({place(frame.location)})"
+def title(frame: FrameCompiled, with_place: bool = True) -> str:
+    name = f"{frame.name} ({place(frame.location)})" if with_place else frame.name
     if is_ours(frame.location):
         classes = (guard.expression.partition("type(self) is ")[2] for guard in frame.guards)
         name = f"{frame.name} of {next(filter(None, classes), 'the compiled object')}"
     return f"{name}, entry {frame.entry}" if frame.entry else name
 
 
+def why_it_breaks(frame: FrameCompiled) -> str:
+    """The reason, and where it lies if that is in a function which the frame calls."""
+    if not (cause := frame.graph_break):
+        return ""
+    return (f"in {cause.stack[-1].function}: " if cause.stack[1:] else "") + cause.reason
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def in_bytes(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5 or unit == "GB":
+            break
+        count /= 1000
+    return f"{count:.3g} {unit}"

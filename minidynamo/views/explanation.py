@@ -1,20 +1,26 @@
-"""`explain`: compile a call afresh, and tell what happened (Dynamo: `torch._dynamo.explain`)."""
+"""`explain` compiles a call afresh, `watch` looks on, and both offer the views of their record.
 
+Dynamo: `torch._dynamo.explain`.
+"""
+
+import contextlib
 import importlib
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
 
-from minidynamo import events
 from minidynamo.api import check_callable, check_options
 from minidynamo.backends import Backend
 from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
+from minidynamo.events.calls import CallStarted
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
+from minidynamo.events.steps import SegmentTraced
+from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     FrameCompiled,
     GraphBreak,
@@ -24,40 +30,50 @@ from minidynamo.events.tracing import (
     SizeFixed,
 )
 from minidynamo.views import text
+from minidynamo.views.calls import Call, calls_of, stories
+from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.drawing import Diagram
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
-from minidynamo.views.graph_diagram import draw_graphs
-from minidynamo.views.guard_diagram import draw_guards
 from minidynamo.views.listings import listing
+from minidynamo.watching import recording_calls
 
 View = TypeVar("View")
-Stage = Callable[[FrameCompiled, Sequence[Event]], Iterable[str]]
-"""The text that one cache entry, and the events that led to it, add to a stage."""
+Stage = Callable[[Sequence[Event]], Iterable[str]]
+
+
+def for_each_entry(view: Callable[[FrameCompiled, Sequence[Event]], Iterable[str]]) -> Stage:
+    """`view` is given a cache entry, and the events that led to it."""
+    return lambda record: (part for entry in compiled_entries(record) for part in view(*entry))
 
 
 def lowered(*levels: str) -> Stage:
-    return lambda frame, record: (
-        listing(f"{frame.graph}_{event.level}", event.graph_module)
-        for event in of_kind(record, GraphLowered)
-        if event.level in levels
+    return for_each_entry(
+        lambda frame, record: (
+            listing(f"{frame.graph}_{event.level}", event.graph_module)
+            for event in of_kind(record, GraphLowered)
+            if event.level in levels
+        )
     )
 
 
 STAGES: dict[str, Stage] = {
-    "graph": lambda _, record: (
+    "calls": lambda record: stories(calls_of(record)),
+    "trace": lambda record: text.describe_all(record, SegmentTraced),
+    "graph": lambda record: (
         listing(event.name, event.graph_module) for event in of_kind(record, GraphCaptured)
     ),
-    "guards": lambda frame, _: [text.all_guards(frame)],
-    "rewritten": lambda frame, _: [frame.rewritten_source.rstrip()],
+    "guards": lambda record: map(text.all_guards, of_kind(record, FrameCompiled)),
+    "rewritten": for_each_entry(lambda frame, _: [frame.rewritten_source.rstrip()]),
+    "bytecode": for_each_entry(lambda frame, _: [text.bytecode(frame)]),
     "aten": lowered("aten", "forward", "backward"),
     "joint": lowered("joint"),
     "forward": lowered("forward"),
     "backward": lowered("backward"),
-    "saved": lambda _, record: text.describe_all(record, GraphPartitioned),
-    "primitives": lambda _, record: text.primitives(record),
-    "kernels": lambda _, record: (each.source for each in of_kind(record, WrapperGenerated)),
+    "saved": lambda record: text.describe_all(record, GraphPartitioned),
+    "primitives": text.primitives,
+    "kernels": lambda record: (each.source for each in of_kind(record, WrapperGenerated)),
+    "timing": lambda record: filter(None, [text.timing(of_kind(record, PhaseTimed))]),
 }
-DIAGRAMS = {"graph": draw_graphs, "guards": draw_guards}
 
 
 def choose(views: Mapping[str, View], stage: str) -> View:
@@ -66,29 +82,19 @@ def choose(views: Mapping[str, View], stage: str) -> View:
     return views[stage]
 
 
-class Explanation:
-    """What compiling a call did. Print it, or ask for one stage with `text` or `diagram`."""
+class Views:
+    """The views of a record. Print it, or ask for one stage with `text` or `diagram`."""
 
-    def __init__(self, compiled: Callable[..., Any], record: list[Event], result: Any) -> None:
-        self._compiled = compiled
+    def __init__(self, record: list[Event]) -> None:
         self.events = record
-        self.result = result
-        """What the last call returned."""
-
-    def again(self, /, *args: Any, **kwargs: Any) -> "Explanation":
-        """Call once more with the same cache, and add that to this explanation, which is returned.
-
-        This shows the other side of a branch, or a recompile.
-        """
-        with events.recording() as record:
-            try:
-                self.result = self._compiled(*args, **kwargs)
-            finally:
-                self.events += record
-        return self
 
     def of_kind(self, kind: type[Kind]) -> list[Kind]:
         return of_kind(self.events, kind)
+
+    @property
+    def calls(self) -> list[Call]:
+        """What each call really ran."""
+        return calls_of(self.events)
 
     @property
     def graphs(self) -> list[GraphModule]:
@@ -149,13 +155,17 @@ class Explanation:
 
     def text(self, stage: str) -> str:
         """One stage of the pipeline in full. `STAGES` has their names."""
-        view = choose(STAGES, stage)
-        parts = [part for entry in compiled_entries(self.events) for part in view(*entry)]
-        return "\n\n".join(parts) or f"# Nothing reached the stage {stage!r}."
+        return (
+            "\n\n".join(choose(STAGES, stage)(self.events))
+            or f"# Nothing reached the stage {stage!r}."
+        )
 
-    def diagram(self, stage: str) -> Diagram:
-        """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture."""
-        return choose(DIAGRAMS, stage)(self.events)
+    def diagram(self, stage: str, *, fold: bool = True) -> Diagram:
+        """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture.
+
+        Without `fold`, it has every op, guard and instruction, however many there are.
+        """
+        return choose(DIAGRAMS, stage)(self.events, fold)
 
     @property
     def steps(self) -> Any:
@@ -166,16 +176,58 @@ class Explanation:
         """Write the report: one HTML page that needs no network."""
         return importlib.import_module("minidynamo.views.report").save(self, path)
 
-    def diff(self, other: "Explanation") -> Any:
+    def diff(self, other: "Views") -> Any:
         """The nodes, kernels and bytes moved that differ in `other`."""
         return importlib.import_module("minidynamo.views.diff").diff(self, other)
 
     def __str__(self) -> str:
-        stories = filter(None, map(text.describe_entry, entries_of(self.events)))
-        return "\n\n".join([self.summary, *stories])
+        entries = filter(None, map(text.describe_entry, entries_of(self.events)))
+        return "\n\n".join([self.summary, *entries])
 
     def __repr__(self) -> str:
-        return f"<Explanation: {self.summary}>"
+        return f"<{type(self).__name__}: {self.summary}>"
+
+
+class Explanation(Views):
+    """What compiling a call did."""
+
+    def __init__(self, compiled: Callable[..., Any], record: list[Event], result: Any) -> None:
+        super().__init__(record)
+        self._compiled = compiled
+        self.result = result
+        """What the last call returned."""
+
+    def again(self, /, *args: Any, **kwargs: Any) -> "Explanation":
+        """Call once more with the same cache, and add that to this explanation, which is returned.
+
+        This shows the other side of a branch, or a recompile.
+        """
+        with recording_calls(self.events):
+            self.result = self._compiled(*args, **kwargs)
+        return self
+
+
+class Watch(Views):
+    """What the calls inside a `watch()` block ran. It is also the sequence of those calls."""
+
+    def __len__(self) -> int:
+        return sum(event.caller is None for event in self.of_kind(CallStarted))
+
+    def __iter__(self) -> Iterator[Call]:
+        return iter(self.calls)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self.calls[index]
+
+    def __str__(self) -> str:
+        return "\n\n".join([f"{counted(len(self), 'call')}: {self.summary}", *stories(self.calls)])
+
+
+@contextlib.contextmanager
+def watch() -> Iterator[Watch]:
+    """Record every call of compiled code that this thread makes inside the block."""
+    with recording_calls() as record:
+        yield Watch(record)
 
 
 def explain(

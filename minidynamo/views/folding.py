@@ -7,11 +7,11 @@ are still the same and that nobody has added a hook. These are folded into a cou
 import enum
 import functools
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from minidynamo.events.tracing import GuardRecord
+from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
 from minidynamo.views.entries import counted
 
 
@@ -21,16 +21,7 @@ class Fold(enum.Enum):
     STATE = "on global state, such as grad mode"
 
 
-# The forms that `guards/checks.py` and `guards/sources.py` print.
-TENSOR = re.compile(
-    r"(?P<layout>.*) and .*\.dtype == torch\.(?P<dtype>\w+) and "
-    r".*\.device == torch\.device\('(?P<device>.*)'\) and (?P<frozen>not )?.*\.requires_grad"
-)
-STATIC = re.compile(r".*\.shape == \((?P<sizes>.*?),?\) and .*\.stride\(\) == (?P<strides>.*)")
-DISTINCT = re.compile(r"len\(\{id\(each\) for each in \(.*\)\}\) == (?P<count>\d+)")
-VALUE = re.compile(r" (==|!=|[<>]=?) | is (True|False)$")
-METHOD = re.compile(r" in vars\(|\.__(code|defaults|kwdefaults)__| is (function|MISSING)$")
-NAMESPACE = re.compile(r"^G$|^lookup\(|\.__(globals|builtins)__$")
+LAYER = re.compile(r"\._modules\['(\d+)'\]$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "
     r"|\.(__closure__(\[\d+\])?|__globals__|_modules|_parameters|_buffers)$"
@@ -48,10 +39,21 @@ STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 @dataclass(frozen=True)
 class Shown:
-    """A guard that is worth a line, in short."""
+    """A line that stands for one guard, or for the same guard on each of several layers."""
 
-    guard: GuardRecord
+    guards: tuple[GuardRecord, ...]
     text: str
+    path: tuple[str, ...]
+    """The objects on the way to the guarded one, without the dicts and cells that hold them."""
+
+    @property
+    def location(self) -> Location:
+        return self.guards[0].location
+
+    @property
+    def brief(self) -> str:
+        is_tensor = self.guards[0].kind is GuardKind.TENSOR
+        return self.text.partition(", strides")[0] if is_tensor else self.text
 
 
 def shorten(expression: str) -> str:
@@ -65,61 +67,71 @@ def shorten(expression: str) -> str:
     return expression
 
 
-def visible_path(guard: GuardRecord) -> tuple[str, ...]:
-    """The objects on the way to the guarded one, without the dicts and cells that hold them."""
-    steps = [step for step in guard.path if not HOLDER.search(step)] or guard.path[-1:]
-    return tuple(map(shorten, steps))
-
-
 def fold_of(guard: GuardRecord) -> Fold | None:
-    root, expression = guard.path[0], guard.expression
-    if TENSOR.fullmatch(expression) or DISTINCT.fullmatch(expression):
+    kind, origin = guard.kind, guard.origin
+    if kind is GuardKind.TENSOR or (kind is GuardKind.ALIASING and origin is GuardOrigin.INPUT):
         return None
-    if not root.isidentifier() and not root.startswith("lookup("):
-        return Fold.STATE  # It starts from a call, and not from anything that the frame was given.
-    is_global = any(map(NAMESPACE.search, guard.path))
-    is_value = VALUE.search(expression) or (
-        expression.endswith(" is None") and not guard.in_library
-    )
-    if METHOD.search(expression) or (is_global and not is_value):
+    if origin is GuardOrigin.STATE:
+        return Fold.STATE
+    is_value = kind in (GuardKind.VALUE, GuardKind.CONDITION)
+    is_value = is_value and not (guard.in_library and guard.expected == "None")
+    is_method = " in vars(" in guard.expression or guard.expression.endswith(" is MISSING")
+    if is_method or origin is GuardOrigin.FUNCTION or guard.expected == "function":
         return Fold.NAMES
-    if guard.in_library and (is_global or not is_value or expression.startswith("len(")):
+    if origin is GuardOrigin.NAMESPACE and not is_value and kind is not GuardKind.LENGTH:
+        return Fold.NAMES
+    if guard.in_library and (origin is GuardOrigin.NAMESPACE or not is_value):
         return Fold.LIBRARY
     return None
 
 
-def in_short(guard: GuardRecord, classes: dict[str, str]) -> str:
+def in_short(guard: GuardRecord, classes: dict[str, str]) -> Shown:
     subject = guard.path[-1]
-    if distinct := DISTINCT.fullmatch(guard.expression):
-        return f"{subject} and {int(distinct['count']) - 1} others are distinct objects"
-    if not (tensor := TENSOR.fullmatch(guard.expression)):
-        return re.sub(rf"^type\({re.escape(subject)}\) is \w+ and ", "", guard.expression)
-    if static := STATIC.fullmatch(tensor["layout"]):
-        layout = f"[{static['sizes']}], strides {static['strides']}"
+    if guard.kind is GuardKind.TENSOR:
+        text = f"{subject}: {classes.get(subject, 'Tensor')} {guard.expected}"
+    elif guard.kind is GuardKind.ALIASING:
+        text = f"{subject} is {guard.expected}"
     else:
-        layout = ", " + tensor["layout"].replace(f"{subject}.", "").replace(" and", ",")
-    rest = tensor["device"] + ("" if tensor["frozen"] else ", requires grad")
-    return f"{subject}: {classes.get(subject, 'Tensor')} {tensor['dtype']}{layout}, {rest}"
+        text = re.sub(rf"^type\({re.escape(subject)}\) is \w+ and ", "", guard.expression)
+    steps = [step for step in guard.path if not HOLDER.search(step)] or guard.path[-1:]
+    return Shown((guard,), shorten(text), tuple(map(shorten, steps)))
+
+
+def across_layers(lines: list[Shown]) -> list[Shown]:
+    """The same guard on `h[0]`, `h[1]` and so on to `h[11]` becomes one on `h[0..11]`."""
+    alike: dict[object, list[tuple[Shown, str, int]]] = defaultdict(list)
+    for line in lines:
+        if found := next(filter(None, map(LAYER.search, line.guards[0].path)), None):
+            layer = shorten(found.string)
+            key = (line.location, layer.rpartition("[")[0], line.text.replace(layer, ""))
+            alike[key].append((line, layer, int(found[1])))
+    merged: dict[Shown, Shown | None] = {}
+    for group in alike.values():
+        (first, layer, start), end = group[0], group[-1][2]
+        if len(group) > 2:
+            is_range = [number for _, _, number in group] == [*range(start, end + 1)]
+            numbers = f"{start}..{end}" if is_range else ", ".join(str(n) for _, _, n in group)
+            layers = f"{layer.rpartition('[')[0]}[{numbers}]"
+            guards = tuple(line.guards[0] for line, _, _ in group)
+            path = tuple(step.replace(layer, layers) for step in first.path)
+            merged |= dict.fromkeys(line for line, _, _ in group)
+            merged[first] = Shown(guards, first.text.replace(layer, layers), path)
+    return [*filter(None, (merged.get(line, line) for line in lines))]
 
 
 def fold(guards: Sequence[GuardRecord]) -> tuple[list[Shown], Counter[Fold]]:
     """The guards to show, in the order of tracing, and how many of each other kind there are."""
-    tensors = {guard.path[-1] for guard in guards if TENSOR.fullmatch(guard.expression)}
-    classes = {}
-    for guard in guards:
-        before, _, cls = guard.expression.partition(f"type({guard.path[-1]}) is ")
-        if not before and cls.isidentifier():
-            classes[guard.path[-1]] = cls
+    tensors = {guard.path[-1] for guard in guards if guard.kind is GuardKind.TENSOR}
+    classes = {guard.path[-1]: guard.expected for guard in guards if guard.kind is GuardKind.TYPE}
     shown, folded = [], Counter[Fold]()
     for guard in guards:
-        subject = guard.path[-1]
-        if subject in tensors and guard.expression == f"type({subject}) is {classes.get(subject)}":
+        if guard.kind is GuardKind.TYPE and guard.path[-1] in tensors:
             continue  # The tensor's own line says it.
         if kind := fold_of(guard):
             folded[kind] += 1
         else:
-            shown.append(Shown(guard, shorten(in_short(guard, classes))))
-    return shown, folded
+            shown.append(in_short(guard, classes))
+    return across_layers(shown), folded
 
 
 def summaries(folded: Counter[Fold]) -> Iterable[str]:

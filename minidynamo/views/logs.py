@@ -8,6 +8,8 @@ from typing import Any
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
+from minidynamo.events.steps import SegmentTraced
+from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
     FrameCompiled,
@@ -18,20 +20,23 @@ from minidynamo.events.tracing import (
     SizeFixed,
 )
 from minidynamo.views.entries import title
-from minidynamo.views.text import describe, folded_guards
+from minidynamo.views.text import bytecode, describe, folded_guards
 
 # For each channel, the kinds of event that it tells of, and in which words.
 CHANNELS: dict[str, tuple[tuple[type[events.Event], ...], Callable[[Any], str]]] = {
+    "trace": ((SegmentTraced,), describe),
     "graph": ((GraphCaptured,), lambda event: f"{event.frame}: {describe(event)}"),
     "guards": ((FrameCompiled,), lambda event: f"{title(event)}: {folded_guards(event)}"),
     "graph_breaks": ((GraphBreak,), describe),
     "recompiles": ((Recompiled,), describe),
     "rewritten": ((FrameCompiled,), describe),
+    "bytecode": ((FrameCompiled,), bytecode),
     "sizes": ((SizeFixed,), describe),
     "aten": ((GraphLowered, GraphPartitioned), describe),
     "fusion": ((KernelGenerated, WrapperGenerated), describe),
     "kernels": ((WrapperGenerated,), lambda event: f"Generated code\n{event.source.rstrip()}"),
     "uncompiled": ((FrameSkipped, Fallback, GraphNotLowered, RanEagerly), describe),
+    "timing": ((PhaseTimed,), describe),
 }
 
 _enabled: list[str] = []

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
+from minidynamo.events.steps import SegmentTraced
+from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
     FrameCompiled,
@@ -42,7 +44,7 @@ def under_their_lines(pairs: Iterable[tuple[Location, str]]) -> Iterator[str]:
 
 def folded_guards(frame: FrameCompiled) -> str:
     shown, folded = folding.fold(frame.guards)
-    pairs = [(each.guard.location, each.text) for each in shown]
+    pairs = [(each.location, each.text) for each in shown]
     lines = [*under_their_lines(pairs[:MOST_GUARDS_SHOWN])]
     if rest := pairs[MOST_GUARDS_SHOWN:]:
         lines.append(f"+ {len(rest):,} more like these")
@@ -79,11 +81,53 @@ def primitives(events: Sequence[Event]) -> Iterator[str]:
             yield section(f"{event.name}:", [*(f"# {each}" for each in quotes), event.loops])
 
 
+def trace(event: SegmentTraced) -> Iterator[str]:
+    """Each instruction of the user's code, with what it added. Those of libraries are counted."""
+    line = None
+    for is_library, group in itertools.groupby(
+        event.steps, lambda step: step.listing.is_library and step.depth > 0
+    ):
+        steps = [*group]
+        for each in [steps] if is_library else ([step] for step in steps):
+            step, indent = each[0], "  " * each[0].depth
+            if is_library:
+                work = f"{counted(len(each), 'instruction')} in {step.listing.qualified_name}"
+            else:
+                if line != step.location:
+                    yield f"{indent}# {quote(line := step.location)}"
+                work = f"{step.at:>3} {step.instruction!s:<28} [{', '.join(step.stack)}]"
+            added = [name for step in each for name in step.nodes]
+            guards = sum(len(step.guards) for step in each)
+            added += [counted(guards, "guard")] * bool(guards)
+            yield indent + work + f"  + {', '.join(added)}" * bool(added)
+    if event.stop is not None:
+        yield f"{event.stop:>3} {event.listing.instructions[event.stop]!s:<28} graph break"
+
+
+def bytecode(frame: FrameCompiled) -> str:
+    parts = [section(f"Rewritten bytecode of {title(frame)}", map(str, frame.rewritten_bytecode))]
+    if frame.step:
+        parts.append(section(f"Bytecode of {frame.step.name}", map(str, frame.step.bytecode)))
+    return "\n".join(parts)
+
+
+def timing(phases: Iterable[PhaseTimed]) -> str:
+    seconds: dict[str, float] = {}
+    for each in phases:
+        seconds[each.phase] = seconds.get(each.phase, 0) + each.seconds
+    lines = [f"{1000 * time:9.1f} ms  {phase}" for phase, time in seconds.items()]
+    return section(f"Compile time: {1000 * sum(seconds.values()):.1f} ms", lines) if lines else ""
+
+
 def describe(event: Event) -> str:
     match event:
         case GraphCaptured():
             heading = f"Graph ({counted(event.op_count, 'op')})"
             return section(heading, [listing(event.name, event.graph_module)])
+        case SegmentTraced():
+            return section(f"Trace of {event.frame}, with the stack before each step", trace(event))
+        case PhaseTimed():
+            return f"{event.phase}: {1000 * event.seconds:.1f} ms"
         case GraphBreak():
             stack = textwrap.dedent(format_stack(event.stack)).rstrip()
             return section(f"Graph break: {event.reason}", [stack, fill(f"Remedy: {event.remedy}")])

@@ -1,0 +1,147 @@
+"""Sort the events of run time into a story for each call: what was tried, and what really ran."""
+
+import textwrap
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+
+from minidynamo.events import Event
+from minidynamo.events.calls import (
+    Attempt,
+    CallEnded,
+    CallStarted,
+    SegmentAbandoned,
+    SegmentRan,
+    StepRan,
+)
+from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location, StepRecord
+from minidynamo.views.entries import is_ours, place
+from minidynamo.views.folding import shorten
+from minidynamo.views.listings import quote
+
+MOST_FAILURES_TOLD = 3
+
+
+@dataclass(eq=False)
+class Segment:
+    """A stretch of a call: from its start or a resume point, to its end or the next break."""
+
+    name: str
+    location: Location
+    tried: tuple[Attempt, ...]
+    """The entries whose guards were checked, each with those that failed."""
+    entry: FrameCompiled | None = field(repr=False)
+    """The entry that ran, or None if the rest of the call ran uncompiled."""
+    is_hit: bool
+    """False if the compiler had to be called."""
+    reason: str
+    """Why it ran uncompiled."""
+    step: StepRecord | None = field(default=None, repr=False)
+    """The instruction that it left to CPython, if it ended in a graph break."""
+    callees: list["Call"] = field(default_factory=list, repr=False)
+    """What that instruction, or the uncompiled code, called."""
+    is_abandoned: bool = False
+    """Whether its graph raised, so that the call went on uncompiled from the segment's start."""
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.entry is not None and not self.is_abandoned
+
+    @property
+    def failures(self) -> list[GuardFailure]:
+        return [failure for attempt in self.tried for failure in attempt.failures]
+
+    @property
+    def outcome(self) -> str:
+        if self.entry is None:
+            return f"ran uncompiled: {self.reason}".removesuffix(": ")
+        found = "hit" if self.is_hit else "compiled"
+        ran = f"ran {self.entry.graph}" if self.entry.graph else "no tensor ops"
+        after = ", which raised, so it ran again uncompiled" * self.is_abandoned
+        return f"{found} entry {self.entry.entry}, {ran}{after}"
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.name}: {self.outcome}"
+        for attempt in self.tried:
+            for failure in attempt.failures[:MOST_FAILURES_TOLD]:
+                yield f"    entry {attempt.entry} missed: {shorten(str(failure))}"
+            if rest := attempt.failures[MOST_FAILURES_TOLD:]:
+                yield f"    entry {attempt.entry} missed on {len(rest)} more"
+        if self.step:
+            yield f"graph break at {quote(self.step.location)}"
+        yield from (textwrap.indent(str(callee), "    ") for callee in self.callees)
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a function under the frame hook. Print it for its story."""
+
+    name: str
+    location: Location
+    segments: list[Segment] = field(default_factory=list)
+    raised: str | None = None
+    """The name of the exception's class, if it did not return."""
+
+    @property
+    def resumes(self) -> list[str]:
+        """The resume points that it entered, in order."""
+        return [segment.name for segment in self.segments[1:]]
+
+    @property
+    def is_compiled(self) -> bool:
+        """Whether all its segments ran compiled. Its callees speak for themselves."""
+        return bool(self.segments) and all(segment.is_compiled for segment in self.segments)
+
+    def walk(self) -> Iterator["Call"]:
+        """This call, and all that it led to."""
+        yield self
+        for segment in self.segments:
+            for callee in segment.callees:
+                yield from callee.walk()
+
+    def __str__(self) -> str:
+        where = "" if is_ours(self.location) else f" ({place(self.location)})"
+        lines = [line for segment in self.segments for line in segment.lines()]
+        lines += [f"raised {self.raised}"] * bool(self.raised)
+        return "\n".join([f"{self.name}{where}", *(textwrap.indent(x, "    ") for x in lines)])
+
+
+def calls_of(record: Iterable[Event]) -> list[Call]:
+    """The calls that the user made. Those that they made in turn hang on their segments."""
+    outermost: list[Call] = []
+    calls: dict[int | None, Call] = {}
+    entries: dict[int | None, FrameCompiled] = {}
+    for event in record:
+        match event:
+            case FrameCompiled():
+                entries[event.serial] = event
+            case CallStarted():
+                call = calls[event.call] = Call(event.site, event.location)
+                caller = calls.get(event.caller)
+                (caller.segments[-1].callees if caller and caller.segments else outermost).append(
+                    call
+                )
+            case SegmentRan():
+                entry = entries.get(event.serial)
+                calls[event.call].segments.append(
+                    Segment(
+                        event.site, event.location, event.tried, entry, event.is_hit, event.reason
+                    )
+                )
+            case StepRan():
+                segment = calls[event.call].segments[-1]
+                segment.step = segment.entry.step if segment.entry else None
+            case SegmentAbandoned():
+                calls[event.call].segments[-1].is_abandoned = True
+            case CallEnded():
+                calls[event.call].raised = event.raised
+    return outermost
+
+
+def stories(calls: list[Call]) -> Iterator[str]:
+    """Calls in a row that went the same way are told once."""
+    first, told = 0, [*map(str, calls), None]
+    for number, story in enumerate(told):
+        if story != told[first]:
+            which = f"Call {number}" if number == first + 1 else f"Calls {first + 1} to {number}"
+            yield f"{which}: {told[first]}"
+            first = number

@@ -1,0 +1,179 @@
+"""Draw each function's control flow, with the parts that were traced and the breaks."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from graphviz import Digraph
+
+from minidynamo.events import Event
+from minidynamo.events.steps import Listing, SegmentTraced
+from minidynamo.events.tracing import GraphCaptured, Location
+from minidynamo.views import drawing
+from minidynamo.views.drawing import (
+    Diagram,
+    Row,
+    add_box,
+    bold,
+    clipped,
+    code,
+    label,
+    literal,
+    note,
+    panel,
+    source,
+    wrapped,
+)
+from minidynamo.views.entries import (
+    compiled_entries,
+    counted,
+    is_ours,
+    of_kind,
+    place,
+    why_it_breaks,
+)
+
+MOST_INSTRUCTIONS = 90
+"""A longer function is drawn line by line."""
+MOST_LINES = 22
+MOST_INLINED = 3
+MEANINGS = {
+    drawing.COMPUTED: "traced",
+    drawing.STOPPED: "graph break: runs natively",
+    drawing.OMITTED: "not traced",
+    drawing.SOURCE: "your line",
+}
+
+
+@dataclass
+class Function:
+    """What all traces together did in one code object. The keys are indices of instructions."""
+
+    listing: Listing
+    traced: set[int] = field(default_factory=set)
+    starts: dict[int, str] = field(default_factory=dict)
+    breaks: dict[int, str] = field(default_factory=dict)
+    nodes: dict[int, list[str]] = field(default_factory=dict)
+    """The ops that an instruction added to a graph, the first time that it added any."""
+    inlined: dict[int, str] = field(default_factory=dict)
+
+    def line(self, index: int) -> Location:
+        return self.listing.location._replace(line=self.listing.instructions[index].line)
+
+    def blocks(self, by_line: bool) -> list[range]:
+        """Basic blocks, cut at the breaks too. By line, only breaks and resume points cut."""
+        instructions = self.listing.instructions
+        firsts = {0, *self.starts, *self.breaks, *(index + 1 for index in self.breaks)}
+        for index, each in enumerate([] if by_line else instructions):
+            firsts |= {at for at in (each.target, each.handler) if at is not None}
+            is_last_traced = index in self.traced and index + 1 not in self.traced
+            if each.target is not None or not each.falls_through or is_last_traced:
+                firsts.add(index + 1)
+        return [range(*ends) for ends in itertools.pairwise(sorted({*firsts, len(instructions)}))]
+
+    def remark(self, indices: Sequence[int]) -> str:
+        nodes = [name for index in indices for name in self.nodes.get(index, [])]
+        made = ", ".join(nodes) if len(nodes) <= 2 else counted(len(nodes), "op")
+        return f"  → {made}" if nodes else ""
+
+    def instruction_rows(self, block: range) -> Iterator[Row]:
+        for line, indices in itertools.groupby(block, self.line):
+            yield source(clipped(f"{line.line}: {line.source}", 40))
+            for index in indices:
+                text = clipped(f"{index:>2} {self.listing.instructions[index]}", 32)
+                inlined = f"  inlines {self.inlined[index]}" if index in self.inlined else ""
+                yield code(text, 10), note(self.remark([index]) or clipped(inlined, 24))
+
+    def line_rows(self, block: range) -> Iterator[Row]:
+        lines: dict[Location, list[int]] = defaultdict(list)
+        for index in block:
+            if index in self.traced or index in self.breaks:
+                lines[self.line(index)].append(index)
+        busy = [line for line, indices in lines.items() if self.remark(indices)]
+        shown = sorted(lines if len(lines) <= MOST_LINES else busy[:MOST_LINES])
+        for line in shown:
+            yield (
+                code(clipped(f"{line.line}: {line.source}", 48), 10),
+                note(self.remark(lines[line])),
+            )
+        traced = sum(map(len, lines.values()))
+        others = f"; {counted(len(lines) - len(shown), 'more line')}" * (len(shown) < len(lines))
+        yield note(f"{traced} of {counted(len(block), 'instruction')} traced{others}")
+
+    def draw(self, canvas: Digraph, name: str, by_line: bool) -> None:
+        blocks = self.blocks(by_line)
+        boxes = {index: f"{name}_{block.start}" for block in blocks for index in block}
+        arrows: dict[tuple[str, str], tuple[str, bool]] = {}
+        for block in blocks:
+            first = block.start
+            style = drawing.OMITTED if self.traced.isdisjoint(block) else drawing.COMPUTED
+            rows: list[Row] = [bold(self.starts[first])] if first in self.starts else []
+            rows += self.line_rows(block) if by_line else self.instruction_rows(block)
+            if first in self.breaks:
+                style = drawing.STOPPED
+                rows += map(literal, wrapped(self.breaks[first], 26, 5))
+            table = label(rows, "left", padding=1)
+            add_box(canvas, boxes[first], table, style, map(self.line, block))
+            for index in block:
+                each = self.listing.instructions[index]
+                ways = {"jump": each.target, "": index + 1 if each.falls_through else None}
+                for way, target in ({"exception": each.handler} | ways).items():
+                    is_inside = target in block and (by_line or way != "jump")
+                    if target is not None and target in boxes and not is_inside:
+                        is_taken = {index, target} <= self.traced | {*self.breaks}
+                        arrows[boxes[index], boxes[target]] = way, is_taken
+        for (tail, head), (way, is_taken) in arrows.items():
+            canvas.edge(tail, head, f"<{note(way)}>", **({} if is_taken else drawing.NOT_TAKEN))
+
+
+def functions_of(record: Sequence[Event]) -> list[Function]:
+    functions: dict[Listing, Function] = {}
+
+    def function(listing: Listing) -> Function:
+        return functions.get(listing) or functions.setdefault(listing, Function(listing))
+
+    for frame, events in compiled_entries(record):
+        for segment in of_kind(events, SegmentTraced):
+            root = function(segment.listing)
+            root.starts[segment.start] = frame.name if frame.start else "start"
+            if segment.stop is not None:
+                root.breaks[segment.stop] = why_it_breaks(frame)
+            graphs = (each.graph_module.graph for each in of_kind(events, GraphCaptured))
+            inputs = {node.name for x in graphs for node in x.find_nodes(op="placeholder")}
+            running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
+            for step in segment.steps:
+                del running[step.depth :]
+                if running and not step.listing.is_library:
+                    running[-1][0].inlined[running[-1][1]] = step.listing.location.function
+                running.append((function(step.listing), step.at, []))
+                running[-1][0].traced.add(step.at)
+                for name in step.nodes:
+                    for caller, index, made in running * (name not in inputs):
+                        made.append(name)
+                        caller.nodes.setdefault(index, made)
+    return [*functions.values()]
+
+
+def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
+    functions = [each for each in functions_of(record) if not is_ours(each.listing.location)]
+    inlined = [each for each in functions if each.nodes and not each.starts]
+    inlined = [each for each in inlined if not each.listing.is_library] or inlined
+    busiest = sorted(inlined, key=lambda each: (-len(each.nodes), len(each.listing.instructions)))
+    if any(
+        each.starts for each in functions
+    ):  # The user's function is there, so leave out torch's.
+        busiest = [each for each in busiest if not each.listing.is_library]
+    chosen = [each.listing for each in (busiest[:MOST_INLINED] if fold else busiest)]
+    functions = [each for each in functions if each.starts or each.listing in chosen]
+    is_long = [fold and len(each.listing.instructions) > MOST_INSTRUCTIONS for each in functions]
+
+    diagram = Diagram.blank("bytecode", "TB" if any(is_long) else "LR")
+    diagram.graph_attr["ranksep"] = "0.1"
+    for number, (each, by_line) in enumerate(zip(functions, is_long, strict=True)):
+        where = place(each.listing.location) + ("" if each.starts else ", inlined")
+        heading: list[Row] = [(bold(each.listing.qualified_name), note(f"  {where}"))]
+        with panel(diagram, f"function{number}", heading) as cluster:
+            each.draw(cluster, f"function{number}", by_line)
+    diagram.tile(3 if any(is_long) else 1)
+    return diagram.finish(MEANINGS, "→ names the ops that went into the graph")

@@ -1,0 +1,311 @@
+"""Draw ops and the tensors that flow between them. The graph, ATen and fusion stages share this.
+
+A large graph becomes an overview, and beside it a lettered panel for the inside of some boxes.
+"""
+
+import itertools
+import string
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+from graphviz import Digraph
+
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.tracing import Location
+from minidynamo.views import drawing
+from minidynamo.views.diagrams.outline import Op, Part, is_pick, outline, singly
+from minidynamo.views.drawing import Row, add_box, bold, code, label, note, panel, source, wrapped
+from minidynamo.views.entries import counted, in_bytes, place
+from minidynamo.views.folding import shorten
+from minidynamo.views.listings import expression, operation, type_of
+from minidynamo.views.text import short_op
+
+WIDTH = 40
+"""Of a box, in characters."""
+MOST_ARROWS = 6
+"""From the inputs, or to the output. Past that, boxes name what they read and return."""
+MOST_OPS_IN_OPEN_KERNELS = 24
+
+MEANINGS = {
+    drawing.GIVEN: "input",
+    drawing.COMPUTED: "op",
+    drawing.FOLDED: "folded ops",
+    drawing.KERNEL: "kernel",
+    drawing.RETURNED: "output",
+    drawing.SOURCE: "your line",
+    drawing.STOPPED: "graph break",
+    drawing.OMITTED: "not traced",
+}
+
+
+@dataclass
+class Picture:
+    """One graph: its overview, and the panels that show what its folded boxes hold."""
+
+    name: str
+    ops: list[Op]
+    filename: str
+    """The file whose lines go by their number alone."""
+    weights: frozenset[str] = frozenset()
+    remarks: dict[str, str] = field(default_factory=dict)
+    """Words to add to the boxes of some nodes."""
+    saved: dict[str, int] = field(default_factory=dict)
+    is_joint: bool = False
+    opens_all_kernels: bool = False
+    most_panels: int = 3
+    letters: dict[Hashable, str] = field(default_factory=dict)
+    opened: list[Part] = field(default_factory=list)
+
+    def draw(self, canvas: Digraph, heading: list[Row], parts: list[Part]) -> "Panel":
+        overview = Panel(self, self.name, parts)
+        overview.draw(canvas, heading)
+        return overview
+
+    def draw_insides(self, canvas: Digraph) -> None:
+        """Drawing a panel may open more parts, which then come later in the list."""
+        for letter, part in zip(string.ascii_uppercase, self.opened, strict=False):
+            parts, prefix = part.inside(), ""
+            if part.kind == "module":
+                prefix = shorten(part.module[0])
+                parts = parts + self.backward_of(part)
+            heading: list[Row] = [bold(f"{letter}: inside {title_of(part, '')}")]
+            Panel(self, f"{self.name}_{letter}", parts, prefix).draw(canvas, heading)
+
+    def backward_of(self, part: Part) -> list[Part]:
+        """In a joint graph, the ops that differentiate a module."""
+        path = part.ops[0].modules[: part.depth + 1]
+        ops = [op for op in self.ops if op.is_backward and op.modules[: len(path)] == path]
+        return outline(singly(ops), len(path)) if self.is_joint else []
+
+    def letter_for(self, part: Part) -> str | None:
+        """The panel that shows the inside of a part, or of one just like it."""
+        part = part.children[0] if part.kind == "repeat" else part
+        is_rich = part.kind == "stretch" or (part.kind == "module" and len(part.ops) > 6)
+        is_twin = self.is_joint and part.ops[0].is_backward
+        has_room = len(self.opened) < self.most_panels
+        if is_rich and has_room and not is_twin and part.signature not in self.letters:
+            self.letters[part.signature] = string.ascii_uppercase[len(self.opened)]
+            self.opened.append(part)
+        return self.letters.get(part.signature)
+
+
+class Panel:
+    """Some parts, with what they read from elsewhere and what they give back."""
+
+    def __init__(self, picture: Picture, name: str, parts: list[Part], prefix: str = "") -> None:
+        self.picture, self.name, self.prefix = picture, name, prefix
+        self.output = f"{name}_output"
+        self.parts = parts
+        is_small = sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS
+        self.opens_kernels = is_small or picture.opens_all_kernels
+        self.boxes: dict[Op, str] = {}
+        for number, part in enumerate(parts):
+            for place_in_part, op in enumerate(part.ops):
+                is_open = part.kernel and self.opens_kernels
+                self.boxes[op] = f"{name}_{number}" + f"_{place_in_part}" * bool(is_open)
+        self.own = dict.fromkeys(self.boxes)
+        self.is_joint = picture.is_joint and len({op.is_backward for op in self.own}) == 2
+        self.inputs = self.choose_inputs()
+        self.boxes |= {op: f"{name}_input{number}" for number, op in enumerate(self.inputs)}
+        self.results = [op for op in self.own if any(each not in self.own for each in op.users)]
+        self.ends = self.results
+        if len({self.boxes[op] for op in self.results}) > MOST_ARROWS // 2 and len(parts) > 4:
+            read = {self.boxes[tail] for tail, _ in self.arrows().values() if tail in self.own}
+            self.ends = [op for op in self.results if self.boxes[op] not in read][-MOST_ARROWS:]
+        self.last_line: tuple[Location, ...] = ()
+
+    def choose_inputs(self) -> list[Op]:
+        """The inputs that get boxes."""
+        inputs = [*dict.fromkeys(x for op in self.own for x in op.inputs if x not in self.own)]
+        if len(inputs) > MOST_ARROWS or any(part.children for part in self.parts):
+            inputs = [op for op in inputs if op.node.name not in self.picture.weights]
+        if len(inputs) > MOST_ARROWS:
+            first = {each for op in self.parts[0].ops for each in op.inputs}
+            is_gradient = [op for op in inputs if op.is_backward and self.is_joint]
+            inputs = [*filter(first.__contains__, inputs)][: MOST_ARROWS // 2] + is_gradient[:1]
+        return inputs
+
+    def arrows(self) -> dict[tuple[str, str], tuple[Op, Op]]:
+        pairs = ((tail, head) for head in self.own for tail in head.inputs if tail in self.boxes)
+        found = {(self.boxes[tail], self.boxes[head]): (tail, head) for tail, head in pairs}
+        return {(tail, head): ops for (tail, head), ops in found.items() if tail != head}
+
+    @property
+    def tops(self) -> list[str]:
+        """The boxes that no arrow leads to."""
+        heads = {head for _, head in self.arrows()}
+        return [box for box in dict.fromkeys(self.boxes.values()) if box not in heads] or [
+            self.output
+        ]
+
+    def draw(self, canvas: Digraph, heading: list[Row]) -> None:
+        with panel(canvas, self.name, heading) as frame:
+            if self.is_joint:
+                for is_backward, side in enumerate(("forward ↓", "backward ↑")):
+                    with panel(frame, f"{self.name}_side{is_backward}", [note(side)]) as half:
+                        self.draw_boxes(half, {bool(is_backward)})
+            else:
+                self.draw_boxes(frame, {False, True})
+            neighbours = set(itertools.pairwise(dict.fromkeys(self.boxes.values())))
+            for (tail, head), (first, second) in self.arrows().items():
+                if self.is_joint and first.is_backward != second.is_backward:
+                    frame.edge(tail, head, constraint="false", **drawing.NOT_TAKEN)
+                else:  # A heavy arrow is kept straight.
+                    weight = "9" if (tail, head) in neighbours else "1"
+                    self.arrow(frame, tail, head, second.is_backward, weight=weight)
+
+    def arrow(self, canvas: Digraph, tail: str, head: str, is_backward: bool, **looks: str) -> None:
+        """Gradients flow upwards, so that each op faces the one that it differentiates."""
+        if self.is_joint and is_backward:
+            canvas.edge(head, tail, dir="back", **looks)
+        else:
+            canvas.edge(tail, head, **looks)
+
+    def draw_boxes(self, canvas: Digraph, sides: set[bool]) -> None:
+        self.last_line = ()
+        for op in self.inputs:
+            if op.is_backward in sides:
+                rows = [code(op.node.name), *map(note, wrapped(type_of(op.node), WIDTH, 1))]
+                add_box(canvas, self.boxes[op], label(rows), drawing.GIVEN, op.stack)
+        parts = [part for part in self.parts if part.ops[0].is_backward in sides]
+        for part in parts:
+            if part.kernel and self.opens_kernels:
+                name, heading = self.boxes[part.ops[0]], kernel_heading(part.kernel)
+                with panel(canvas, name, heading, drawing.KERNEL) as cluster:
+                    for each in singly(part.ops):
+                        self.draw_part(cluster, each)
+            else:
+                self.draw_part(canvas, part)
+
+        is_backward = sides == {True}
+        output = self.output + "_gradients" * is_backward
+        names = [op.node.name for op in self.results if op.is_backward in sides]
+        ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
+        rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH))]
+        add_box(canvas, output, label(rows), drawing.RETURNED)
+        for end in ends:
+            self.arrow(canvas, end, output, is_backward)
+        if parts and not ends:  # It only writes. Its end still goes last.
+            self.arrow(canvas, self.boxes[parts[-1].ops[-1]], output, is_backward, style="invis")
+
+    def draw_part(self, canvas: Digraph, part: Part) -> None:
+        ops, style = part.ops, drawing.FOLDED
+        rows: list[Row] = []
+        if part.kind in ("op", "line") and (line := ops[0].stack[-1:]) != self.last_line:
+            self.last_line = line
+            for each in line:
+                rows += map(source, wrapped(self.quote(each), WIDTH + 6, 2))
+        if part.kind == "op":
+            style = drawing.COMPUTED
+            rows += map(code, wrapped(statement_of(ops[0]), WIDTH, 3))
+        elif part.kernel:
+            style = drawing.KERNEL
+            rows += kernel_heading(part.kernel)
+        elif part.kind != "line":
+            letter = self.picture.letter_for(part)
+            rows.append(bold(title_of(part, self.prefix) + (f"  ▸ {letter}" if letter else "")))
+        if part.kind == "repeat":
+            rows += map(code, wrapped(span_of(part, self.prefix), WIDTH, 2))
+        elif part.kind in ("line", "kernel") or (part.kind != "op" and len(ops) <= 6):
+            rows += map(code, wrapped(summary_of(ops), WIDTH, 2))
+        rows += map(note, self.notes_on(part))
+        lines = (line for op in ops for line in op.stack)
+        add_box(canvas, self.boxes[ops[0]], label(rows, padding=1), style, lines)
+
+    def notes_on(self, part: Part) -> Iterable[str]:
+        picture, ops = self.picture, part.ops
+        hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
+        weights = sum(op.node.name in picture.weights for op in hidden)
+        facts = [drawing.clipped(type_of(ops[-1].node), WIDTH)]
+        if part.kind != "op":
+            facts += [counted(len(ops), "op")] * (len(ops) > 6)
+            facts += [counted(weights, "weight")] * bool(weights)
+            facts += [counted(len(hidden) - weights, "more input")] * (len(hidden) > weights)
+        if (part.kind in ("op", "line") and not self.is_joint) or part.kernel:
+            if returned := sum(op in self.results and op not in self.ends for op in ops):
+                facts.append("returned" if len(ops) == 1 else f"{returned} returned")
+        yield from wrapped(", ".join(filter(None, facts)), WIDTH + 12)
+        nodes = [each for op in ops for each in (op.node, *filter(is_pick, op.node.users))]
+        if saved := sum(picture.saved.get(node.name, 0) for node in nodes):
+            yield f"■ saves {in_bytes(saved)}"
+        if part.kind == "op":
+            yield from wrapped(picture.remarks.get(ops[0].node.name, ""), WIDTH + 6, 2)
+        elif kernels := [*kernels_in(part)]:
+            moved = in_bytes(sum(each.bytes_moved for each in kernels))
+            yield f"{counted(len(kernels), 'kernel')}, which move {moved}"
+
+    def quote(self, line: Location) -> str:
+        is_home = line.filename == self.picture.filename
+        return f"{line.line if is_home else place(line)}: {line.source}".removesuffix(": ")
+
+
+def folded(ops: list[Op], fold: bool, is_joint: bool = False) -> list[Part]:
+    """The parts of a whole graph. The two passes of a joint graph fold separately."""
+    parts = singly(ops)
+    if not fold:
+        return parts
+    sides = ([part for part in parts if part.ops[0].is_backward == side] for side in (False, True))
+    return [each for side in (sides if is_joint else [parts]) for each in outline(side)]
+
+
+def kernels_in(part: Part) -> Iterable[KernelGenerated]:
+    for child in part.children:
+        yield from [child.kernel] if child.kernel else kernels_in(child)
+
+
+def kernel_heading(kernel: KernelGenerated) -> list[Row]:
+    traffic = f"reads {in_bytes(kernel.bytes_read)}, writes {in_bytes(kernel.bytes_written)}"
+    return [*map(bold, wrapped(kernel.name, WIDTH)), drawing.literal(f"{kernel.target}: {traffic}")]
+
+
+def statement_of(op: Op) -> str:
+    node = op.node
+    names = [each.name for each in node.users if is_pick(each)] or [node.name]
+    work = expression(node).replace(operation(node), name_of(op), 1)
+    return f"{', '.join(names)} = {work}" if node.users or type_of(node) else work
+
+
+def name_of(op: Op) -> str:
+    """Without the overload: `aten.add`."""
+    name = operation(op.node)
+    return f"aten.{short_op(name)}" if name.startswith("aten.") else name
+
+
+def summary_of(ops: list[Op]) -> str:
+    counts = Counter(short_op(operation(op.node)) for op in ops)
+    return ", ".join(name + f" {drawing.TIMES}{n}" * (n > 1) for name, n in counts.items())
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 4 else f"{names[0]} and {len(names) - 1} more"
+
+
+def path_of(part: Part, prefix: str) -> str:
+    """A module's name, as seen from the module `prefix`."""
+    return shorten(part.module[0]).removeprefix(f"{prefix or 'self'}.")
+
+
+def title_of(part: Part, prefix: str) -> str:
+    first = part.children[0] if part.children else part
+    match part.kind:
+        case "module":
+            return f"{path_of(part, prefix)}: {part.module[1]}".removeprefix(": ")
+        case "repeat":
+            what = first.module[1] if first.kind == "module" else title_of(first, prefix)
+            return f"{len(part.children)} {drawing.TIMES} {what}"
+        case "stretch" if len(part.children) <= 3 and {x.kind for x in part.children} == {"module"}:
+            return ", ".join(each.module[1] for each in part.children)
+        case "stretch":
+            return counted(len(part.children), "step")
+    return drawing.clipped(summary_of(part.ops), WIDTH)
+
+
+def span_of(part: Part, prefix: str) -> str:
+    """From which module, or else from which node, to which."""
+    first, last = part.children[0], part.children[-1]
+    if first.kind == last.kind == "module":
+        ends = path_of(first, prefix), path_of(last, prefix).rpartition(".")[2]
+    else:
+        ends = first.ops[0].node.name, last.ops[-1].node.name
+    return " to ".join(ends)

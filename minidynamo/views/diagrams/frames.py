@@ -1,0 +1,204 @@
+"""Draw what really ran: a card for each cache entry, joined by the hand-offs between them."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from graphviz import Digraph
+
+from minidynamo.events import Event
+from minidynamo.events.steps import SegmentTraced
+from minidynamo.events.tracing import (
+    FrameCompiled,
+    GraphCaptured,
+    Location,
+    Recompiled,
+    StepRecord,
+    parse_stack,
+)
+from minidynamo.views import drawing, folding
+from minidynamo.views.calls import Call, Segment, calls_of
+from minidynamo.views.drawing import (
+    RULE,
+    TIMES,
+    Diagram,
+    Row,
+    add_box,
+    bold,
+    clipped,
+    code,
+    label,
+    literal,
+    note,
+    panel,
+    source,
+    wrapped,
+)
+from minidynamo.views.entries import (
+    compiled_entries,
+    counted,
+    is_ours,
+    of_kind,
+    place,
+    title,
+    why_it_breaks,
+)
+from minidynamo.views.listings import operation, statement
+
+WIDTH = 46
+MOST_ROWS = 5
+"""In each section of a card."""
+MEANINGS = {
+    drawing.COMPUTED: "compiled: source, guards, graph",
+    drawing.STOPPED: "graph break: one instruction runs natively",
+    drawing.OMITTED: "not compiled",
+}
+
+Entries = list[tuple[FrameCompiled, tuple[Event, ...]]]
+
+
+def shown_entries(record: Sequence[Event]) -> Entries:
+    """Without the frames that `compile` lends to a module, where they only pass the call on."""
+    entries = compiled_entries(record)
+    return [each for each in entries if each[0].graph or not is_ours(each[0].location)] or entries
+
+
+def steps_of(entries: Entries) -> dict[str, tuple[StepRecord, list[FrameCompiled]]]:
+    """A box for each step, which the entries that stop at it share."""
+    steps: dict[object, tuple[StepRecord, list[FrameCompiled]]] = {}
+    for frame, _ in entries:
+        if step := frame.step:
+            steps.setdefault((step.location, step.name, frame.resumes), (step, []))[1].append(frame)
+    return {f"break{number}": each for number, each in enumerate(steps.values())}
+
+
+def draw_step(canvas: Digraph, name: str, step: StepRecord, frames: list[FrameCompiled]) -> None:
+    rows: list[Row] = [bold(f"graph break at line {step.location.line}")]
+    for reason in dict.fromkeys(map(why_it_breaks, frames)):
+        rows += map(literal, wrapped(reason, WIDTH + 4, 3))
+    add_box(canvas, name, label(rows, padding=1), drawing.STOPPED, [step.location])
+
+
+def capped(texts: Sequence[str], most: int = MOST_ROWS) -> list[str]:
+    shown = (
+        texts if len(texts) <= most else [*texts[: most - 1], f"... {len(texts) - most + 1} more"]
+    )
+    return [clipped(each, WIDTH) for each in shown]
+
+
+def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
+    """The lines of its own function that an entry covers, as far as the record tells."""
+    graphs = (event.graph_module.graph for event in of_kind(events, GraphCaptured))
+    lines = [
+        x for graph in graphs for node in graph.nodes for x in parse_stack(node.stack_trace)[:1]
+    ]
+    for traced in of_kind(events, SegmentTraced):
+        lines += (step.location for step in traced.steps if step.depth == 0)
+    lines += [frame.location] + ([frame.step.location] if frame.step else [])
+    return sorted({each for each in lines if each.source and not is_ours(each)})
+
+
+def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[Row]:
+    name = title(frame, with_place=False)
+    yield bold(clipped(name, WIDTH)), literal(f"  ran {runs}{TIMES}")
+    yield from map(source, capped([f"{at.line}: {at.source}" for at in lines_of(frame, events)]))
+    for event in of_kind(events, Recompiled):
+        yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(event.failures[0]))}", 40))
+    shown, _ = folding.fold(frame.guards)
+    yield note(counted(len(frame.guards), "guard") + ", among them" * bool(shown))
+    yield from (code(each, 10) for each in capped([each.brief for each in shown[:3]]))
+    yield RULE
+    if not frame.graph:
+        yield note("no tensor ops" + ("" if frame.step else "; returns"))
+    for event in of_kind(events, GraphCaptured):
+        ops = [node for node in event.graph_module.graph.nodes if node.op.startswith("call")]
+        yield note(f"{event.name}, {counted(len(ops), 'op')}" + ("" if frame.step else "; returns"))
+        if len(ops) <= MOST_ROWS:
+            texts = capped([statement(node, node.name) for node in ops])
+        else:
+            common = Counter(map(operation, ops)).most_common()
+            texts = wrapped(", ".join(f"{x} {TIMES}{n}" if n > 1 else x for x, n in common), WIDTH)
+        yield from (code(each, 10) for each in texts)
+
+
+class Frames:
+    def __init__(self, record: Sequence[Event]) -> None:
+        self.entries = shown_entries(record)
+        self.steps = steps_of(self.entries)
+        self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
+        self.step_boxes = {x.serial: box for box, (_, frames) in self.steps.items() for x in frames}
+        self.uncompiled: dict[str, tuple[str, Segment]] = {}
+        self.functions: dict[str, tuple[Location, dict[str, None]]] = {}
+        """For each function, where it is and the boxes that belong to it."""
+        self.runs: Counter[str] = Counter()
+        self.arrows: Counter[tuple[str, str, str]] = Counter()
+        for call in calls_of(record):
+            self.follow(call, None)
+
+    def box_of(self, segment: Segment) -> str | None:
+        if segment.entry:
+            return self.cards.get(segment.entry.serial)
+        new = f"uncompiled{len(self.uncompiled)}", segment
+        return self.uncompiled.setdefault(segment.name, new)[0]
+
+    def follow(self, call: Call, caller: str | None) -> None:
+        last, way = caller, "calls"
+        for segment, following in itertools.zip_longest(call.segments, call.segments[1:]):
+            if box := self.box_of(segment):
+                boxes = self.functions.setdefault(call.name, (call.location, {}))[1]
+                boxes[box] = None
+                self.runs[box] += 1
+                if last:
+                    self.arrows[last, box, way] += 1
+                last = box
+                if segment.step and segment.entry:
+                    last = self.step_boxes[segment.entry.serial]
+                    boxes[last] = None
+                    self.arrows[box, last, ""] += 1
+                    ways = {resume.name: each for each, resume in segment.step.exits}
+                    way = ways.get(following.name, "") if following else ""
+            for callee in segment.callees:
+                self.follow(callee, last)
+
+    def draw(self, diagram: Diagram) -> None:
+        homes = {box: name for name, (_, boxes) in self.functions.items() for box in boxes}
+        for number, (name, (location, _)) in enumerate(self.functions.items()):
+            heading: list[Row] = [(bold(name), note(f"  {place(location)}"))]
+            with panel(diagram, f"function{number}", heading) as lane:
+                self.draw_boxes(lane, {box for box, home in homes.items() if home == name})
+        for (tail, head, way), count in self.arrows.items():
+            looks = drawing.HAND_OFF | ({"penwidth": "1", "weight": "0"} if way == "calls" else {})
+            words = f"<{literal(f' {way} {count}{TIMES}')}>" if way else ""
+            diagram.edge(tail, head, words, **looks)
+
+    def draw_boxes(self, lane: Digraph, boxes: set[str]) -> None:
+        for frame, events in self.entries:
+            if (box := self.cards[frame.serial]) in boxes:
+                table = label(card(frame, events, self.runs[box]), "left", padding=1)
+                add_box(lane, box, table, drawing.COMPUTED, lines_of(frame, events))
+        for box, segment in self.uncompiled.values():
+            if box in boxes:
+                rows: list[Row] = [(bold(segment.name), literal(f"  ran {self.runs[box]}{TIMES}"))]
+                rows += map(note, wrapped(f"uncompiled: {segment.reason}", WIDTH, 3))
+                add_box(lane, box, label(rows, "left"), drawing.OMITTED, [segment.location])
+        for box, (step, frames) in self.steps.items():
+            if box in boxes:
+                draw_step(lane, box, step, frames)
+                taken = {way for tail, _, way in self.arrows if tail == box}
+                for way, resume in step.exits:
+                    if way not in taken:
+                        at = resume.location
+                        rows = [
+                            bold(resume.name),
+                            source(clipped(f"{at.line}: {at.source}", WIDTH)),
+                        ]
+                        table = label([*rows, note("never reached, so never compiled")], "left")
+                        add_box(lane, f"{box}_{way}", table, drawing.OMITTED, [at])
+                        lane.edge(box, f"{box}_{way}", f" {way} 0{TIMES}", **drawing.NOT_TAKEN)
+
+
+def draw_frames(record: Sequence[Event], fold: bool) -> Diagram:
+    diagram = Diagram.blank("frames", "TB")
+    diagram.graph_attr.update(ranksep="0.12", nodesep="0.3")
+    Frames(record).draw(diagram)
+    return diagram.finish(MEANINGS)

@@ -1,0 +1,82 @@
+"""Draw what the generated code runs: kernels around their ops, and the calls left to ATen."""
+
+from collections.abc import Iterator, Sequence
+
+from torch.fx import Graph, Node
+
+from minidynamo.events import Event
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.lowering import GraphLowered
+from minidynamo.views import drawing
+from minidynamo.views.diagrams.dataflow import MEANINGS
+from minidynamo.views.diagrams.graphs import picture_of
+from minidynamo.views.diagrams.outline import Op, Part, shortened
+from minidynamo.views.drawing import Diagram, Row, bold, note
+from minidynamo.views.entries import compiled_entries, counted, in_bytes, title
+
+MOST_STEPS_UNFOLDED = 12
+
+
+def generated(
+    events: Sequence[Event],
+) -> Iterator[tuple[GraphLowered, list[KernelGenerated], WrapperGenerated]]:
+    """A graph that goes to the compiler is followed by its kernels, and then by its wrapper."""
+    lowered, kernels = None, []
+    for event in events:
+        if isinstance(event, GraphLowered):
+            lowered, kernels = event, []
+        elif isinstance(event, KernelGenerated):
+            kernels.append(event)
+        elif isinstance(event, WrapperGenerated) and lowered:
+            yield lowered, kernels, event
+            lowered = None
+
+
+def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> list[Part]:
+    """A part for each kernel and call. Views cost nothing, so arrows pass through them."""
+    nodes = {node.name: node for node in graph.nodes}
+    outside = {
+        x: Op(x) for x in graph.nodes if x.name in calls or x.op in ("placeholder", "output")
+    }
+    inside = [{nodes[x]: Op(nodes[x]) for x in kernel.nodes if x in nodes} for kernel in kernels]
+    makers = {node: op for ops in reversed(inside) for node, op in ops.items()}
+    for kernel, ops in zip(kernels, inside, strict=True):  # A cheap op may be in several kernels.
+        stored = {each.node for each in kernel.statements if each.op == "store"}
+        makers |= {node: op for node, op in ops.items() if node.name in stored}
+    makers |= outside
+
+    def producers(node: Node) -> Iterator[Node]:
+        for each in node.all_input_nodes:
+            while each not in makers and each.all_input_nodes:
+                each = each.all_input_nodes[0]
+            yield from [each] * (each in makers)
+
+    for ops in (outside, *inside):
+        for node, op in ops.items():
+            for each in dict.fromkeys(producers(node)):
+                op.reads(ops.get(each) or makers[each])
+    parts = [Part("op", ops=[op]) for node, op in outside.items() if node.name in calls]
+    pairs = zip(kernels, inside, strict=True)
+    parts += [Part("kernel", ops=[*ops.values()], kernel=kernel) for kernel, ops in pairs if ops]
+    order = {node: number for number, node in enumerate(graph.nodes)}
+    return sorted(parts, key=lambda part: order[part.ops[-1].node])
+
+
+def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
+    diagram = Diagram.blank("fusion", "TB")
+    for number, (frame, events) in enumerate(compiled_entries(record)):
+        for place, (lowered, kernels, wrapper) in enumerate(generated(events)):
+            reasons = {each.node: f"not fused: {each.reason}" for each in wrapper.unfused}
+            parts = steps_in(lowered.graph_module.graph, kernels, set(reasons))
+            picture = picture_of(f"entry{number}_{place}", [], frame, events)
+            picture.remarks, picture.opens_all_kernels = reasons, not fold
+            moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
+            calls = counted(len(reasons), "library call")
+            heading: list[Row] = [bold(f"{frame.graph}: {lowered.level}"), note(title(frame))]
+            heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
+            is_long = fold and len(parts) > MOST_STEPS_UNFOLDED
+            picture.draw(diagram, heading, shortened(parts) if is_long else parts)
+            picture.draw_insides(diagram)
+    diagram.tile(4)
+    meanings = MEANINGS | {drawing.FOLDED: "folded steps"}
+    return diagram.finish(meanings, "an arrow into or out of a kernel goes through memory")

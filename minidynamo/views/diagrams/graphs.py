@@ -1,0 +1,94 @@
+"""The stages that are FX graphs: the captured ones with their breaks, ATen's, and the joint."""
+
+from collections.abc import Sequence
+
+from minidynamo.events import Event
+from minidynamo.events.lowering import GraphLowered, GraphPartitioned
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured, parse_stack
+from minidynamo.views import drawing
+from minidynamo.views.diagrams.dataflow import MEANINGS, Panel, Picture, folded
+from minidynamo.views.diagrams.frames import draw_step, shown_entries, steps_of
+from minidynamo.views.diagrams.outline import Op, ops_of
+from minidynamo.views.drawing import Diagram, Row, add_box, bold, label, literal, note
+from minidynamo.views.entries import compiled_entries, counted, in_bytes, is_ours, of_kind, title
+
+
+def picture_of(name: str, ops: list[Op], frame: FrameCompiled, events: Sequence[Event]) -> Picture:
+    """An input of a lowered graph has the name that it had in the captured one."""
+    captured = (event.graph_module.graph for event in of_kind(events, GraphCaptured))
+    nodes = [node for graph in captured for node in graph.nodes]
+    holders = ("._parameters[", "._buffers[")
+    weights = (x.name for x in nodes if any(each in x.meta.get("source", "") for each in holders))
+    filename = frame.location.filename
+    if is_ours(frame.location) and nodes:
+        filename = "".join(each.filename for each in parse_stack(nodes[-2].stack_trace)[:1])
+    return Picture(name, ops, filename, frozenset(weights))
+
+
+def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
+    diagram = Diagram.blank("graph", "TB")
+    entries = shown_entries(record)
+    panels: dict[int, Panel] = {}
+    for number, (frame, events) in enumerate(entries):
+        graphs = of_kind(events, GraphCaptured)
+        ops = ops_of(graphs[0].graph_module.graph) if graphs else []
+        picture = picture_of(f"entry{number}", ops, frame, events)
+        heading: list[Row] = [bold(frame.graph or "no tensor ops"), note(title(frame))]
+        panels[frame.serial] = picture.draw(diagram, heading, folded(ops, fold))
+    for name, (step, frames) in steps_of(entries).items():
+        draw_step(diagram, name, step, frames)
+        for tail in (panels[frame.serial] for frame in frames):
+            looks = {"ltail": f"cluster_{tail.name}", "minlen": "2", **drawing.HAND_OFF}
+            diagram.edge(tail.output, name, **looks)
+        for number, (_, resume) in enumerate(step.exits):
+            heads = [panels[frame.serial] for frame, _ in entries if frame.site == resume.name]
+            if not heads:
+                rows = [literal(resume.name), note("not reached, or left uncompiled")]
+                add_box(diagram, f"{name}_{number}", label(rows), drawing.OMITTED)
+                diagram.edge(name, f"{name}_{number}", **drawing.NOT_TAKEN)
+            for head in heads:
+                first, *others = head.tops
+                looks = {"lhead": f"cluster_{head.name}", "minlen": "2", **drawing.HAND_OFF}
+                diagram.edge(name, first, **looks)
+                for other in others:
+                    diagram.edge(name, other, style="invis", minlen="2")
+    for each in panels.values():
+        each.picture.draw_insides(diagram)
+    diagram.tile(4)
+    return diagram.finish(MEANINGS)
+
+
+def draw_aten(record: Sequence[Event], fold: bool) -> Diagram:
+    diagram = Diagram.blank("aten", "TB")
+    for number, (frame, events) in enumerate(compiled_entries(record)):
+        for place, event in enumerate(of_kind(events, GraphLowered)):
+            if event.level != "joint":
+                ops = ops_of(event.graph_module.graph)
+                picture = picture_of(f"entry{number}_{place}", ops, frame, events)
+                heading: list[Row] = [bold(f"{frame.graph}: {event.level}"), note(title(frame))]
+                picture.draw(diagram, heading, folded(ops, fold))
+                picture.draw_insides(diagram)
+    diagram.tile(4)
+    return diagram.finish(MEANINGS)
+
+
+def draw_joint(record: Sequence[Event], fold: bool) -> Diagram:
+    diagram = Diagram.blank("joint", "TB")
+    diagram.graph_attr["newrank"] = "true"
+    for number, (frame, events) in enumerate(compiled_entries(record)):
+        joints = [event for event in of_kind(events, GraphLowered) if event.level == "joint"]
+        for joint, split in zip(joints, of_kind(events, GraphPartitioned), strict=False):
+            ops = ops_of(joint.graph_module.graph)
+            picture = picture_of(f"entry{number}", ops, frame, events)
+            picture.is_joint, picture.most_panels = True, 1
+            picture.saved = {each.name: each.bytes for each in split.saved if not each.is_input}
+            picture.remarks = dict.fromkeys(split.recomputed, "□ computed again, not saved")
+            for node in joint.graph_module.graph.nodes:
+                if node.meta.get("accumulates"):
+                    picture.remarks[node.name] = "adds up two gradients"
+            saved = f"saves {counted(len(picture.saved), 'tensor')}, {in_bytes(split.saved_bytes)}"
+            heading: list[Row] = [bold(f"{frame.graph}: joint"), note(f"{title(frame)}; {saved}")]
+            picture.draw(diagram, heading, folded(ops, fold, is_joint=True))
+            picture.draw_insides(diagram)
+    diagram.tile(2)
+    return diagram.finish(MEANINGS, "dashed arrow: a value that the backward pass needs")

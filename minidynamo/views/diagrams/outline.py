@@ -1,0 +1,153 @@
+"""Fold the ops of a large graph into a few parts: by module, by line, and where they repeat."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from torch.fx import Graph, Node
+
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.tracing import Location, parse_stack
+from minidynamo.views.listings import operation, type_of
+
+MOST_OPS_DRAWN_SINGLY = 16
+MOST_PARTS = 18
+LONGEST_PERIOD = 100
+
+stack_of = functools.lru_cache(maxsize=1024)(parse_stack)
+
+
+@dataclass(eq=False)
+class Op:
+    """A node as it is drawn. One that several kernels compute is drawn in each of them."""
+
+    node: Node
+    inputs: list["Op"] = field(default_factory=list)
+    users: list["Op"] = field(default_factory=list)
+
+    def reads(self, other: "Op") -> None:
+        self.inputs.append(other)
+        other.users.append(self)
+
+    @property
+    def stack(self) -> tuple[Location, ...]:
+        return stack_of(self.node.stack_trace)
+
+    @property
+    def modules(self) -> tuple[tuple[str, str], ...]:
+        return self.node.meta.get("modules", ())
+
+    @property
+    def is_backward(self) -> bool:
+        return bool(self.node.meta.get("backward"))
+
+
+@dataclass(eq=False)
+class Part:
+    """What one box stands for."""
+
+    kind: Literal["op", "kernel", "line", "module", "repeat", "stretch"]
+    children: list["Part"] = field(default_factory=list)
+    """The rounds of a repeat; for other folded parts, what they were made of."""
+    ops: list[Op] = field(default_factory=list)
+    depth: int = 0
+    """For a module, its place in `Op.modules`."""
+    kernel: KernelGenerated | None = None
+
+    def __post_init__(self) -> None:
+        self.ops = self.ops or [op for child in self.children for op in child.ops]
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for parts that do the same ops on the same types."""
+        return tuple((operation(op.node), type_of(op.node)) for op in self.ops)
+
+    @property
+    def module(self) -> tuple[str, str]:
+        return self.ops[0].modules[self.depth]
+
+    def inside(self) -> list["Part"]:
+        return outline(self.children, self.depth + 1) if self.kind == "module" else self.children
+
+
+def is_pick(node: Node) -> bool:
+    """Whether it only takes one result from an op that has several."""
+    tail = node.args[0] if node.target is operator.getitem else None
+    return isinstance(tail, Node) and tail.op != "placeholder" and type_of(tail).startswith("(")
+
+
+def ops_of(graph: Graph) -> list[Op]:
+    """With the inputs and the output. An op's box also stands for the picks from its results."""
+    ops: dict[Node, Op] = {}
+    for node in graph.nodes:
+        if is_pick(node):
+            ops[node] = ops[node.all_input_nodes[0]]
+        elif node.op != "get_attr":  # A subgraph goes by its name.
+            ops[node] = Op(node)
+            for each in filter(ops.__contains__, node.all_input_nodes):
+                ops[node].reads(ops[each])
+    return list(dict.fromkeys(ops.values()))
+
+
+def singly(ops: list[Op]) -> list[Part]:
+    return [Part("op", ops=[op]) for op in ops if op.node.op not in ("placeholder", "output")]
+
+
+def outline(parts: list[Part], depth: int = 0) -> list[Part]:
+    """Parts of one op each, folded. They all lie inside the first `depth` of their modules."""
+    is_flat = all(len(part.ops[0].modules) <= depth for part in parts)
+    if len(parts) <= MOST_OPS_DRAWN_SINGLY and (depth == 0 or (is_flat and len(parts) <= 8)):
+        return parts
+    return shortened(list(by_module_and_line(parts, depth)))
+
+
+def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
+    def home(part: Part) -> tuple[bool, object]:
+        op = part.ops[0]
+        return (True, op.modules[depth]) if len(op.modules) > depth else (False, op.stack)
+
+    groups = [(key[0], [*group]) for key, group in itertools.groupby(parts, home)]
+    for is_module, group in groups:
+        if not is_module and len(groups) == 1:  # One line has it all, so there is nothing to gain.
+            yield from group
+        elif not is_module:
+            yield Part("line", group) if len(group) > 1 else group[0]
+        elif len(group) > 0.7 * len(parts):  # A box for nearly everything would tell nothing.
+            yield from by_module_and_line(group, depth + 1)
+        else:
+            yield Part("module", group, depth=depth)
+
+
+def shortened(parts: list[Part]) -> list[Part]:
+    """Fold what repeats. If that leaves too many parts, fold even stretches of them."""
+    parts = list(with_repeats(parts))
+    if len(parts) <= MOST_PARTS:
+        return parts
+    length = max(8, -(-len(parts) // MOST_PARTS))
+    stretches = (parts[start : start + length] for start in range(0, len(parts), length))
+    return [Part("stretch", shortened(each)) if each[1:] else each[0] for each in stretches]
+
+
+def with_repeats(parts: list[Part]) -> Iterator[Part]:
+    """Fold the layers of a model and the turns of an unrolled loop, the longest run first."""
+    numbers: dict[Hashable, int] = {}
+    keys = [numbers.setdefault(part.signature, len(numbers)) for part in parts]
+    covered, start, period = 0, 0, 0
+    for step in range(1, min(len(keys) // 2, LONGEST_PERIOD) + 1):
+        matches = 0  # How many in a row have been equal to the one `step` before.
+        for end in range(step, len(keys)):
+            matches = matches + 1 if keys[end] == keys[end - step] else 0
+            length, first = (matches // step + 1) * step, end - matches - step + 1
+            is_layer = length == 2 and len(parts[first].ops) > MOST_OPS_DRAWN_SINGLY // 2
+            if length > max(covered, step) and (length > 3 or is_layer):
+                covered, start, period = length, first, step
+    if not covered:
+        yield from parts
+        return
+    rounds = [parts[at : at + period] for at in range(start, start + covered, period)]
+    yield from with_repeats(parts[:start])
+    yield Part("repeat", [Part("stretch", each) if period > 1 else each[0] for each in rounds])
+    yield from with_repeats(parts[start + covered :])
