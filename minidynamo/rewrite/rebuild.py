@@ -18,6 +18,7 @@ from minidynamo.tracer import calls, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
+    Computed,
     Constant,
     Deque,
     Dict,
@@ -27,7 +28,6 @@ from minidynamo.tracer.values import (
     Number,
     Object,
     Set,
-    Tensor,
     Tuple,
     Value,
 )
@@ -130,7 +130,7 @@ class Builder:
     def create(self, value: Object) -> str:
         cls, fields = value.cls, value.fields
         match value:
-            case Tensor():
+            case Computed():
                 assert value.node
                 if value.node not in self.outputs:
                     self.outputs[value.node] = self.fresh(value.node.name)

@@ -19,7 +19,7 @@ from minidynamo.tracer.torch_state import Switch
 
 @dataclass(frozen=True)
 class Snapshot:
-    copies: dict[int, torch.Tensor]
+    copies: dict[int, Any]
     versions: dict[int, int]
     random_states: dict[torch.device, torch.Tensor]
 
@@ -41,13 +41,19 @@ class Recovery:
 
     def snapshot(self, *inputs: Any) -> Snapshot:
         return Snapshot(
-            {position: inputs[position].detach().clone() for position in self.saved},
+            {position: copy_of(inputs[position]) for position in self.saved},
             self.versions(inputs),
             {device: generator_of(device).get_state() for device in self.random_devices},
         )
 
     def versions(self, inputs: tuple[Any, ...]) -> dict[int, int]:
-        return {at: inputs[at]._version for at in self.written if not inputs[at].is_inference()}
+        tensors = (at for at in self.written if isinstance(inputs[at], torch.Tensor))
+        return {at: inputs[at]._version for at in tensors if not inputs[at].is_inference()}
+
+    def may_have_written_unseen(self) -> bool:
+        """NumPy counts no writes. But an op that is known to fail comes before all of them."""
+        writes = any(node.meta.get("written") for node in self.graph.graph.nodes)
+        return bool(self.written and writes and not self.graph.meta["may_raise"])
 
     def __call__(self, error: BaseException, snapshot: Snapshot | None, *inputs: Any) -> Any:
         """Returns RUN_UNCOMPILED, or raises."""
@@ -76,13 +82,20 @@ class Recovery:
         self.restore_switches()
         if snapshot is None:
             return True
-        if self.versions(inputs) != snapshot.versions:
+        if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
             return False
         for position, copy in snapshot.copies.items():
-            inputs[position].data.copy_(copy)
+            if isinstance(copy, torch.Tensor):
+                inputs[position].data.copy_(copy)
+            else:
+                inputs[position][...] = copy
         for device, state in snapshot.random_states.items():
             generator_of(device).set_state(state)
         return True
+
+
+def copy_of(value: Any) -> Any:
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
 
 
 def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:

@@ -7,9 +7,11 @@ is inlined, which finds the parameter in `self._parameters`.
 import functools
 import types
 
+import numpy
 import torch
 
 from minidynamo.tracer import (
+    array_ops,
     calls,
     data,
     exceptions,
@@ -21,7 +23,7 @@ from minidynamo.tracer import (
 )
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Iterator, Tensor, Value, new_object
+from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Tensor, Value, new_object
 
 BOUND_TYPE: dict[type, type] = {
     types.FunctionType: types.MethodType,
@@ -35,8 +37,12 @@ def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
     owner = reading.read(trace, owner)
     if isinstance(owner, Tensor) and is_tensor_method(name):
         return bind(trace, Constant(getattr(torch.Tensor, name)), owner, owner.cls)
+    if isinstance(owner, Array):
+        return array_ops.get_property(trace, owner, name) or generic_get(trace, owner, name)
     try:
         method = objects.class_constant(trace, owner.cls, "__getattribute__")
+        if owner.cls in (numpy.finfo, numpy.iinfo) and hasattr(owner.real, name):  # Immutable.
+            return data.from_python(getattr(owner.real, name))
         if method is object.__getattribute__ or isinstance(owner, Iterator):
             return generic_get(trace, owner, name)  # By far the commonest, so skip the dispatch.
         if method and not registry.knows(method) and isinstance(owner, Constant):

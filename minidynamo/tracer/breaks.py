@@ -11,18 +11,23 @@ class Break(enum.Enum):
 
     REQUESTED = "Remove the call of graph_break() or disable() if the break is not wanted."
     DATA_BRANCH = (
-        "Compute both sides and choose with torch.where, or move the branch out of the "
+        "Compute both sides and choose with torch.where or numpy.where, or move the branch out of the "
         "compiled function."
     )
     TENSOR_DATA = (
-        "Keep the value in a tensor, with a shape that does not depend on data, or read it "
+        "Keep the value in a tensor or array, with a shape that does not depend on data, or read it "
         "after the compiled function has returned."
     )
-    TENSOR_KIND = "Convert it to an ordinary dense tensor before the call, if it need not be one."
+    TENSOR_KIND = "Convert it to an ordinary dense tensor or numeric array before the call."
     TENSOR_OP = (
         "If the op fails without minidynamo too, mend its arguments. Otherwise move it out of "
         "the compiled function."
     )
+    ARRAY_OP = (
+        "If the call fails without minidynamo too, mend its arguments. Otherwise use one of the "
+        "NumPy functions that are recorded, or move it out of the compiled function."
+    )
+    OVERLAP = "Pass the whole array and slice it inside the compiled function, or pass a copy."
     ERROR_AFTER_WRITE = "Write to the input after the last op that can fail, or write to a copy."
     UNKNOWN_CALL = (
         "Move the call out of the compiled function, skip it when minidynamo.is_compiling(), or "

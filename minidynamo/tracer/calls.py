@@ -4,13 +4,17 @@ import inspect
 import types
 from typing import Any
 
+import numpy
+
 from minidynamo import markers
+from minidynamo.arrays import functions
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
 from minidynamo.guards.sources import ClosureCell, Known
 from minidynamo.libraries import is_off_limits
 from minidynamo.settings import config
 from minidynamo.tracer import (
+    array_ops,
     attributes,
     data,
     frame,
@@ -26,6 +30,7 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
+    Array,
     Constant,
     Dict,
     Lazy,
@@ -63,6 +68,10 @@ def unknown_call(real: Any) -> Unsupported:
     name = name.rpartition(".")[2] if name.startswith(("pybind11", "PyCapsule")) else name
     if owner is not None and owner.__name__ == "TensorBase":
         return Unsupported(Break.TENSOR_DATA, f"Tensor.{real.__name__}() needs the real tensor")
+    if owner is numpy.ndarray:
+        return Unsupported(Break.TENSOR_DATA, f"ndarray.{real.__name__}() needs the real array")
+    if type(real) is type(numpy.sum):
+        return Unsupported(Break.ARRAY_OP, f"{real.__module__}.{name}() is not recorded")
     return Unsupported(Break.UNKNOWN_CALL, f"{name}() is written in C and may have side effects")
 
 
@@ -79,7 +88,11 @@ def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> 
         if isinstance(result, generators.Generator) and isinstance(real, type):
             result.cls = real  # The stand-in for `zip` gives a generator that says it is a zip.
         return result
+    if key in functions.LISTED:
+        return array_ops.record(trace, functions.LISTED[key], args, kwargs)
     if key in markers.allowed_in_graph or torch_callables.is_op(real):
+        if key in functions.TO_TENSOR and args and isinstance(reading.read(trace, args[0]), Array):
+            return array_ops.record(trace, functions.TO_TENSOR[key], args, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
     if key in registry.PURE:
         return data.fold(trace, real, args, kwargs)

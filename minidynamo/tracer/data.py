@@ -8,11 +8,21 @@ import numpy
 import torch
 
 from minidynamo.tensors import hint_of
-from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences, sets
+from minidynamo.tracer import (
+    array_inputs,
+    exceptions,
+    mappings,
+    numbers,
+    objects,
+    reading,
+    sequences,
+    sets,
+)
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
+    Array,
     Constant,
     Dict,
     Identity,
@@ -40,6 +50,8 @@ def to_python(trace: Trace, value: Value) -> Any:
             return value.real
         case Number() | Identity():
             return to_python(trace, numbers.as_constant(trace, value))
+        case Array():
+            return array_inputs.fix(trace, value)
         case Sequence() if value.cls in (tuple, list, torch.Size):
             return value.cls(to_python(trace, item) for item in sequences.items_of(trace, value))
         case Dict() if value.cls is dict:

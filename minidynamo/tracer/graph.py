@@ -5,15 +5,19 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import format_stack
-from minidynamo.guards.sources import Source
+from minidynamo.guards.sources import Source, identifier
+from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
 from minidynamo.tracer import numbers
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Tensor
+from minidynamo.tracer.values import Computed, Tensor
 
 stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
 
@@ -24,7 +28,8 @@ class GraphBuilder:
     def __init__(self, trace: Trace, parent: "GraphBuilder | None" = None) -> None:
         self.trace, self.parent = trace, parent
         self.graph = Graph()
-        self.submodules: dict[str, GraphModule] = {}
+        self.submodules: dict[str, Any] = {}
+        """What `get_attr` nodes load: subgraphs, and constants that FX cannot print."""
         self.inputs: dict[Node, tuple[Source, Any]] = {}
         """For each placeholder of the root graph, its source and its real value."""
         self.lifted: dict[Node, Node] = {}
@@ -34,10 +39,23 @@ class GraphBuilder:
         self._number_nodes: dict[Expr, Any] = {}
 
         # What it would take to undo a run of the graph that failed half way.
-        self.written_inputs: dict[Storage, Tensor] = parent.written_inputs if parent else {}
-        self.saved_inputs: dict[Storage, Tensor] = parent.saved_inputs if parent else {}
+        self.written_inputs: dict[Storage, Computed] = parent.written_inputs if parent else {}
+        self.saved_inputs: dict[Storage, Computed] = parent.saved_inputs if parent else {}
         self.written: set[Storage] = set()
         self.is_random = self.may_raise = False
+
+        self.borrowed: dict[Storage, tuple[Storage, int]] = {}
+        """For each tensor that was made from an array, whose memory it has, and from which byte."""
+        self.has_arrays = False
+        self.apart: set[frozenset[Computed]] = set()
+        """The pairs of inputs that are guarded not to overlap."""
+
+    def memory_of(self, storage: Storage) -> tuple[Storage, int]:
+        return (
+            self.parent.memory_of(storage)
+            if self.parent
+            else self.borrowed.get(storage, (storage, 0))
+        )
 
     def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
         node = self.graph.create_node(kind, target, tuple(args), kwargs)
@@ -71,16 +89,32 @@ class GraphBuilder:
             self.lifted[node] = self.placeholder(node.name, node.meta["example_value"])
         return self.lifted[node]
 
-    def node_of(self, tensor: Tensor) -> Node:
+    def node_of(self, tensor: Computed) -> Node:
         if tensor.node is not None and tensor.node.graph is self.graph:
             return tensor.node
         if self.parent:
             return self.lift(self.parent.node_of(tensor))
         assert tensor.source
-        # A second fake, because in-place ops may change the first.
-        at_entry = self.trace.fake_mode.from_real(tensor.real, tensor.symbolic_sizes)
+        at_entry = tensor.fake
+        if isinstance(tensor, Tensor):  # A second fake, because in-place ops may change the first.
+            at_entry = self.trace.fake_mode.from_real(tensor.real, tensor.symbolic_sizes)
         tensor.node = self.add_input(tensor.source, tensor.real, at_entry)
         return tensor.node
+
+    def node_of_constant(self, real: Any) -> Node:
+        """For a dtype, a NumPy scalar or a ufunc."""
+        label = getattr(real, "__name__", None) or str(getattr(real, "dtype", real))
+        name = f"{identifier(label)}_{len(self.submodules)}"
+        self.submodules[name] = real
+        node = self.annotate(self.graph.get_attr(name), real)
+        if isinstance(real, numpy.generic):
+            node.meta["example_value"] = FakeArray.of(real, Storage())
+        node.meta.update(written=frozenset(), may_raise=False)
+        return node
+
+    def refuse_if_full(self) -> None:
+        if self.op_count >= config.max_graph_nodes:
+            raise Unsupported(Break.LIMIT, "the graph has reached config.max_graph_nodes")
 
     def node_of_number(self, symbolic: Any) -> Any:
         """The node that computes a symbolic number, or the number if it has become a constant."""
@@ -115,4 +149,5 @@ class GraphBuilder:
         self.graph.output(tuple(outputs))
         module = GraphModule(self.submodules, self.graph)
         module.meta["fake_mode"] = self.trace.fake_mode
+        module.meta["may_raise"] = self.may_raise
         return module

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
+
 from minidynamo import events
 from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
@@ -37,7 +39,9 @@ def observe(trace: Trace, name: str, real: Any) -> int:
     """How many different values have been seen under this name, this one included."""
     seen = trace.options.history.setdefault(name, set())
     if len(seen) <= max(MOST_VALUES, config.recompile_limit):
-        seen.add(repr(real) if type(real) is float else hash((real, real == -1)))
+        seen.add(
+            repr(real) if isinstance(real, float | numpy.inexact) else hash((real, real == -1))
+        )
     return len(seen)
 
 

@@ -7,6 +7,8 @@ from typing import Any, TypeGuard
 import torch
 
 from minidynamo.tracer import (
+    array_inputs,
+    array_ops,
     attributes,
     calls,
     data,
@@ -22,6 +24,7 @@ from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NOT_IMPLEMENTED,
+    Array,
     Constant,
     Identity,
     Number,
@@ -47,6 +50,10 @@ def truth(trace: Trace, value: Value) -> bool:
         return numbers.truth(trace, value)
     if issubclass(value.cls, torch.Tensor):
         raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of a tensor")
+    if isinstance(value, Array):
+        if not array_inputs.can_be_fixed(value):
+            raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of an array")
+        return bool(array_inputs.fix(trace, value))
     if answer := calls.try_special(trace, value, "__bool__"):
         if reading.type_of(trace, answer) is not bool:
             raise unsupported("a __bool__ that does not return a bool")
@@ -69,6 +76,8 @@ def unary(trace: Trace, name: str, operand: Value) -> Value:
     operand, function = reading.read(trace, operand), function_of(name)
     if isinstance(operand, Tensor):
         return tensor_ops.record(trace, function, [operand], {})
+    if isinstance(operand, Array):
+        return array_ops.record_syntax(trace, function, operand)
     if isinstance(operand, Number):
         return numbers.operate(trace, function, operand) or data.fold(
             trace, function, [operand], {}
@@ -86,6 +95,15 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
         if name == "pow" and not issubclass(left.cls, torch.Tensor):  # FX would print `-2 ** x`.
             function, operands = torch.Tensor.__rpow__, [right, left]
         return tensor_ops.record(trace, function, operands, {})
+    if array_ops.is_arithmetic(left, right):
+        if in_place and not hasattr(left.cls, f"__i{name}__"):  # It is immutable.
+            in_place = False
+        if not in_place:  # FX would print `-2 ** x`.
+            is_misprinted = name == "pow" and not isinstance(left, Array)
+            return array_ops.record_syntax(trace, pow if is_misprinted else function, left, right)
+        if isinstance(left, Array):
+            function = function_of(f"i{name}")
+            return array_ops.record_syntax(trace, function, left, right, in_place=True)
     if result := numbers.operate(trace, function, left, right):
         return result
     if all(is_builtin_constant(each) or isinstance(each, Number) for each in operands):
@@ -123,6 +141,8 @@ def is_tensor_arithmetic(name: str, left: Value, right: Value) -> bool:
     other = right if isinstance(left, Tensor) else left
     if not isinstance(left, Tensor) and not isinstance(right, Tensor):
         return False
+    if isinstance(other, Array):
+        return array_inputs.can_be_fixed(other)
     return issubclass(other.cls, torch.Tensor) or (
         isinstance(other, Number | Constant) and is_numeric(other)
     )
@@ -167,6 +187,8 @@ def get_item(trace: Trace, container: Value, key: Value) -> Value:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         return tensor_ops.record(trace, operator.getitem, [container, key], {})
+    if isinstance(container, Array):
+        return array_ops.record_syntax(trace, operator.getitem, container, key)
     if container.cls.__module__ == "typing" and isinstance(container, Constant):
         return data.fold(trace, operator.getitem, [container, key], {})  # `Optional[int]`
     if issubclass(container.cls, type):
@@ -180,6 +202,8 @@ def set_item(trace: Trace, container: Value, key: Value, value: Value) -> None:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         tensor_ops.record(trace, operator.setitem, [container, key, value], {})
+    elif isinstance(container, Array):
+        array_ops.record_syntax(trace, operator.setitem, container, key, value)
     else:
         calls.call_special(trace, container, "__setitem__", key, value)
 

@@ -15,9 +15,10 @@ import torch
 
 from minidynamo import markers
 from minidynamo._runtime import MISSING
+from minidynamo.arrays.functions import LISTED
 from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source, lookup
-from minidynamo.tracer import numbers, registry, tensor_inputs, torch_callables
+from minidynamo.tracer import array_inputs, numbers, registry, tensor_inputs, torch_callables
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
@@ -34,14 +35,15 @@ from minidynamo.tracer.values import (
 
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 GUARDED_BY_VALUE = frozenset({int, float, str, bytes, torch.device})
-GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo})
+GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo, numpy.iinfo})
 GUARDED_BY_IDENTITY = frozenset(
     {
         *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType, types.CodeType),
         *(types.MethodDescriptorType, types.ClassMethodDescriptorType, types.WrapperDescriptorType),
         *(types.MemberDescriptorType, types.GetSetDescriptorType, types.BuiltinFunctionType),
         TUPLE_FIELD,
-        *(types.UnionType, types.GenericAlias, re.Pattern, re.Match, numpy.ufunc),
+        *(types.UnionType, types.GenericAlias, re.Pattern, re.Match),
+        *(numpy.ufunc, type(numpy.sum), numpy.finfo),
         *(torch.dtype, torch.layout, torch.memory_format),
     }
 )
@@ -66,6 +68,9 @@ def read(trace: Trace, value: Value) -> Any:
 def look_at(trace: Trace, real: Any, source: Source) -> Value:
     if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
         return number
+    if issubclass(type(real), numpy.inexact):
+        if scalar := array_inputs.read_scalar(trace, real, source):
+            return scalar
     if is_constant(real):
         if type(real) is str or issubclass(type(real), numpy.number):
             numbers.refuse_if_volatile(trace, source.name, real, is_number=type(real) is not str)
@@ -81,6 +86,8 @@ def look_at(trace: Trace, real: Any, source: Source) -> Value:
         trace.guard(has_type(source, cls))
     if issubclass(cls, torch.Tensor):
         value = tensor_inputs.read_tensor(trace, real, source)
+    elif issubclass(cls, numpy.ndarray):
+        value = array_inputs.read_array(trace, real, source)
     else:
         kind = next((kind for base, kind in CONTAINERS if issubclass(cls, base)), Object)
         value = kind(cls, source, real)
@@ -99,7 +106,7 @@ def is_constant(real: Any) -> bool:
         return unbound(real) is None
     if cls in GUARDED_BY_VALUE or cls in GUARDED_BY_TEXT or cls in GUARDED_BY_IDENTITY:
         return True
-    if registry.knows(real) or id(real) in markers.allowed_in_graph:
+    if registry.knows(real) or id(real) in LISTED or id(real) in markers.allowed_in_graph:
         return True
     if cls.__module__ == "typing":
         return True
@@ -110,7 +117,7 @@ def is_constant(real: Any) -> bool:
 
 def constant_check(real: Any, source: Source) -> Check:
     cls = type(real)
-    if cls in GUARDED_BY_VALUE:
+    if cls in GUARDED_BY_VALUE or (issubclass(cls, numpy.dtype) and real.kind in "biufc"):
         return Equal(source, real)
     if cls in GUARDED_BY_TEXT or issubclass(cls, numpy.generic):
         return Equal(Apply(exact_text, source), exact_text(real))

@@ -15,6 +15,7 @@ from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import show
 from minidynamo.libraries import is_library
 from minidynamo.tracer.values import (
+    Array,
     Constant,
     Dict,
     Identity,
@@ -119,6 +120,10 @@ def describe(value: Value, depth: int = 1) -> str:
         case Tensor(fake=fake):
             name = value.node.name if value.node else value.source and value.source.name
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
+        case Array(fake=fake):
+            return (
+                f"{value.node.name if value.node else value.source and value.source.name}: {fake}"
+            )
         case Sequence(items=list() as items) if depth:
             shown = [describe(item, depth - 1) for item in items[:MOST_ITEMS]]
             return f"{value.cls.__name__}({', '.join(shown + ['...'] * (len(items) > MOST_ITEMS))})"

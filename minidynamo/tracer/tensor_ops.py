@@ -11,16 +11,15 @@ import numpy
 import torch
 from torch.fx import Node
 
-from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Apply, Field
-from minidynamo.settings import config
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, hint_of, storage_of
 from minidynamo.tracer import data, numbers, objects, reading, sequences, tensor_inputs
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.effects import note_tensor_op
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
+    Array,
     Constant,
     List,
     Number,
@@ -37,9 +36,6 @@ PRINTABLE = (int, float, bool, complex, str, type(None), type(...), range)
 TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
 INFER_DTYPE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
-
-# An input up to this size is copied before the graph runs, if an op might fail after writing it.
-LARGEST_SAVED_INPUT = 1 << 16
 
 
 class Arguments:
@@ -60,6 +56,8 @@ class Arguments:
                 return data.to_python(self.trace, number)
             case Constant(real=real):
                 return self.constant(real)
+            case Array(fake=fake) as scalar if fake.is_scalar:
+                return self.constant(data.to_python(self.trace, scalar))
             case Sequence() as sequence if sequences.is_plain(sequence):
                 items = [self.fake(item) for item in sequences.items_of(self.trace, sequence)]
                 return items if isinstance(sequence, List) else tuple(items)
@@ -103,8 +101,7 @@ def name_of(function: Any) -> str:
 
 def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
     trace.torch_state.guard_entry()
-    if trace.graph.op_count >= config.max_graph_nodes:
-        raise Unsupported(Break.LIMIT, "the graph has reached config.max_graph_nodes")
+    trace.graph.refuse_if_full()
     arguments = Arguments(trace, function)
     fake_args = tuple(map(arguments.fake, args))
     fake_kwargs = {name: arguments.fake(value) for name, value in kwargs.items()}
@@ -113,7 +110,7 @@ def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Val
         return data.from_python(result)
     if result is None and not (effects.written or effects.may_raise):
         raise Unsupported(Break.TENSOR_OP, f"{name_of(function)} gives no tensor")
-    note_effects(trace, function, effects)
+    note_tensor_op(trace, function, effects)
 
     trace.torch_state.bring_graph_up_to_date()
     method = callables.method_name(function)
@@ -168,47 +165,14 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
     for index, item in enumerate(result):
         part = trace.graph.add("call_function", operator.getitem, (node, index), {}, item)
         items.append(wrap_result(trace, item, part, arguments))
+    return like(result, items)
+
+
+def like(result: Any, items: list[Value]) -> Value:
+    """A list or tuple of the same class as the one that an op returned."""
     if isinstance(result, list):
         return new_list(items)
     made = new_tuple(items, type(result))
     if hasattr(result, "n_fields"):  # One of torch.return_types.
         made.fields = dict(zip(result.__match_args__, items, strict=True))  # type: ignore[attr-defined]
     return made
-
-
-def note_effects(trace: Trace, function: Any, effects: Effects) -> None:
-    """Keep the graph able to start over: if it raises, its segment is run again uncompiled."""
-    graph, state = trace.graph, trace.torch_state
-    if effects.written & state.inference_storages and not state.inference_modes:
-        raise Unsupported(Break.RAISES, "it writes to an inference tensor")
-    for storage in effects.written - graph.written_inputs.keys():
-        for each in trace.objects.values() if storage.is_input else ():
-            if isinstance(each, Tensor) and storage_of(each.fake) is storage:
-                guard_writable(trace, each)
-                graph.written_inputs[storage] = each
-    graph.written |= effects.written
-    graph.is_random |= effects.random
-    graph.may_raise |= effects.may_raise
-    if effects.may_raise and len(graph.saved_inputs) < len(graph.written_inputs):
-        for storage, tensor in graph.written_inputs.items():
-            is_small = tensor.real.nbytes <= LARGEST_SAVED_INPUT or trace.options.fullgraph
-            has_history = tensor.fake.grad_fn is not None
-            if has_history or not is_small:
-                assert tensor.source
-                reason = f"{name_of(function)} might fail after {tensor.source.name} is written"
-                raise Unsupported(Break.ERROR_AFTER_WRITE, reason)
-            graph.saved_inputs[storage] = tensor
-
-
-def guard_writable(trace: Trace, tensor: Tensor) -> None:
-    """Whether torch allows a write depends on more than the usual guard checks."""
-    assert tensor.source
-    real = tensor.real
-    if real.requires_grad:
-        trace.guard(is_exactly(Field(tensor.source, "is_leaf"), real.is_leaf))
-    if not torch.is_inference_mode_enabled():
-        is_inference = Apply(torch.Tensor.is_inference, tensor.source)
-        guard = trace.guard(is_exactly(is_inference, real.is_inference()))
-        if real.is_inference():
-            trace.obstacles.append(guard)
-            raise Unsupported(Break.TENSOR_KIND, "it writes to an inference tensor")

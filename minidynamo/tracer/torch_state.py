@@ -3,10 +3,12 @@
 `torch.no_grad` and its kin are ordinary classes, inlined down to the C functions that get and
 set a switch. A get is a guarded read. A set really happens, because fake tensors obey the
 switches, and is undone when the trace ends. The graph repeats the sets that its ops need and
-leaves all as it found it; what was changed for good is replayed as a side effect.
+leaves all as it found it; what was changed for good is replayed as a side effect. NumPy's
+floating-point error modes are switches too.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +78,8 @@ class TorchState:
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
         self.inference_storages: set[Storage] = set()
+        self.raised_at_entry: bool | None = None
+        """Whether NumPy's floating-point errors were exceptions, once that has been guarded."""
 
     def guarded(self, getter: Callable[..., Any], *args: Any) -> Any:
         """Call a getter. Unless the traced code set what it gets, guard the answer."""
@@ -144,6 +148,14 @@ class TorchState:
 
     def current(self) -> dict[Switch, Any]:
         return {switch: switch.get() for switch in self.at_entry}
+
+    @contextlib.contextmanager
+    def as_at_entry(self) -> Iterator[None]:
+        present = self.current()
+        self.restore()
+        yield
+        for switch, value in present.items():
+            switch.set(value)
 
     def restore(self) -> None:
         for switch, value in self.at_entry.items():

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
+from minidynamo.arrays import FakeArray
 from minidynamo.guards.sources import Source
+from minidynamo.tensors import Storage, storage_of
 
 serial_numbers = itertools.count()
 
@@ -83,13 +85,33 @@ def new_object(cls: type, **fields: Value | None) -> Object:
     return made
 
 
-class Tensor(Object):
+class Computed(Object):
+    """What a graph computes with."""
+
     def __init__(self, cls: type, fake: Any, source: Source | None = None, real: Any = None):
         super().__init__(cls, source, real)
         self.fake = fake
         self.node: torch.fx.Node | None = None
-        """The last node that gave this tensor. An input has none until an op uses it."""
+        """The last node that gave this value. An input has none until an op uses it."""
+
+    @property
+    def storage(self) -> Storage:
+        return self.fake.storage if isinstance(self, Array) else storage_of(self.fake)
+
+
+class Tensor(Computed):
+    def __init__(self, cls: type, fake: Any, source: Source | None = None, real: Any = None):
+        super().__init__(cls, fake, source, real)
         self.symbolic_sizes: dict[int, Any] = {}
+
+
+class Array(Computed):
+    """A NumPy array, or a NumPy scalar that is not a constant."""
+
+    def __init__(self, fake: FakeArray, source: Source | None = None, real: Any = None) -> None:
+        super().__init__(fake.cls, fake, source, real)
+        self.recipe: tuple[Any, list[Value], dict[str, Value]] | None = None
+        """For a scalar made from numbers alone, the call that made it: it can yet be folded."""
 
 
 class Sequence(Object):

@@ -63,6 +63,8 @@ def test_dynamic_shapes(case, dynamic):
     assert minidynamo.stats().kernels
 
 
+@pytest.mark.parametrize("backend", ["auto", "numpy", "c"])
 @pytest.mark.parametrize("case", cases_in(tensor_semantics, "numpy_"), ids=name_of)
-def test_numpy_programs_keep_their_meaning(case):
-    compare(case)
+def test_numpy_programs_keep_their_meaning(case, backend):
+    compare(case, backend=backend)
+    assert minidynamo.stats().graphs

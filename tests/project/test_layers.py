@@ -12,11 +12,12 @@ FOR_EVERYONE = {"events", "errors", "settings", "markers", "libraries", "_runtim
 MAY_IMPORT = {
     "cpython": set(),
     "tensors": set(),
+    "arrays": {"tensors"},
     "guards": {"tensors"},
-    "tracer": {"cpython", "tensors", "guards"},
-    "rewrite": {"cpython", "tensors", "guards", "tracer"},
+    "tracer": {"cpython", "tensors", "arrays", "guards"},
+    "rewrite": {"cpython", "tensors", "arrays", "guards", "tracer"},
     "lowering": {"tensors"},
-    "codegen": {"tensors", "lowering"},
+    "codegen": {"tensors", "arrays", "lowering"},
 }
 REAL_COMPILER = (
     "torch._dynamo",

@@ -5,6 +5,7 @@ in ../stand_ins if it is easier to say in plain Python. Importing this package r
 """
 
 from minidynamo.tracer.models import (  # noqa: F401
+    arrays,
     builtins,
     checkpoint,
     classes,

@@ -9,16 +9,16 @@ from typing import Any
 import numpy
 import torch
 
+from minidynamo.arrays.functions import SCALAR_TYPES
 from minidynamo.tracer import calls, data, iteration, numbers, reading, registry
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import model, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Number, Object, Value, new_list, new_object
 
-NUMPY_SCALARS = [cls for cls in numpy.sctypeDict.values() if issubclass(cls, numpy.number)]
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, re.Pattern, re.Match),
-    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, numpy.generic, *NUMPY_SCALARS),
+    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, numpy.generic, *SCALAR_TYPES),
 )
 METHOD_TYPES = (
     types.MethodDescriptorType,
@@ -33,10 +33,8 @@ for _cls in IMMUTABLE:
             if not registry.knows(_method):
                 pure(_method)
 
-pure(range, complex, pow, slice.indices, torch.device, torch.finfo, torch.iinfo, *NUMPY_SCALARS)
-pure(numpy.prod, numpy.sum, numpy.mean, numpy.min, numpy.max, numpy.round, numpy.clip)
+pure(range, complex, pow, slice.indices, torch.device, torch.finfo, torch.iinfo)
 pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
-pure(*(each for each in vars(numpy).values() if isinstance(each, numpy.ufunc)))
 
 
 def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:

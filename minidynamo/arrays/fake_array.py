@@ -1,0 +1,69 @@
+"""An array or a NumPy scalar with everything but data."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy
+
+from minidynamo.tensors import Storage
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FakeArray:
+    dtype: numpy.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    storage: Storage
+    """Shared with its views, and with the tensor that it was made from."""
+    offset: int = 0
+    """In bytes, as the strides are, from the first element of the array that the storage began as."""
+    writeable: bool = True
+    is_scalar: bool = False
+    """A `numpy.float32`, for example, which is not the same as an array without dimensions."""
+
+    @staticmethod
+    def of(real: Any, storage: Storage, offset: int = 0) -> "FakeArray":
+        is_scalar = isinstance(real, numpy.generic)
+        writeable = not is_scalar and real.flags.writeable
+        return FakeArray(
+            real.dtype, real.shape, real.strides, storage, offset, writeable, is_scalar
+        )
+
+    @property
+    def cls(self) -> type:
+        return self.dtype.type if self.is_scalar else numpy.ndarray
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def bounds(self) -> tuple[int, int]:
+        """The bytes that it spans, counted from its first element. Strides may be negative."""
+        reaches = [max(n - 1, 0) * step for n, step in zip(self.shape, self.strides, strict=True)]
+        low, high = (sum(side(each, 0) for each in reaches) for side in (min, max))
+        return low, high + self.itemsize
+
+    def __repr__(self) -> str:
+        return f"numpy.{self.dtype}{'' if self.is_scalar else list(self.shape)}"
+
+
+def refusal(real: Any) -> str | None:
+    """Why no fake array can stand for this array or scalar, or None if one can."""
+    if type(real) not in (numpy.ndarray, real.dtype.type):
+        return f"it is a {type(real).__name__}, a subclass"
+    if real.dtype.kind not in "biufc" or not real.dtype.isnative or real.dtype.metadata:
+        return f"its dtype is {real.dtype}"
+    return None if real.flags.aligned else "it is not aligned"

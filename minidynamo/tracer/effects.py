@@ -1,0 +1,131 @@
+"""What recorded ops do to the inputs of their graph.
+
+If a graph raises, its segment is run again uncompiled. So no op may fail after a write to an
+input, unless that write can be undone. `rewrite/recovery.py` does the undoing.
+"""
+
+from typing import Any
+
+import numpy
+import torch
+
+from minidynamo.arrays.error_modes import arithmetic_may_raise
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply, Field
+from minidynamo.tensors import Effects
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Array, Computed, Tensor
+
+# An input up to this size is copied before the graph runs, if an op might fail after writing it.
+LARGEST_SAVED_INPUT = 1 << 16
+
+
+def note_tensor_op(trace: Trace, function: Any, effects: Effects) -> None:
+    state = trace.torch_state
+    if effects.written & state.inference_storages and not state.inference_modes:
+        raise Unsupported(Break.RAISES, "it writes to an inference tensor")
+    for each in note_writes(trace, effects):
+        if isinstance(each, Tensor):
+            guard_writable(trace, each)
+    trace.graph.is_random |= effects.random
+    if effects.may_raise:
+        prepare_for_failure(trace, function)
+    keep_arrays_apart(trace)
+
+
+def note_array_op(trace: Trace, function: Any, effects: Effects) -> None:
+    trace.graph.has_arrays = True
+    note_writes(trace, effects)
+    if effects.may_raise or (trace.graph.written_inputs and floating_point_may_raise(trace)):
+        prepare_for_failure(trace, function)
+    keep_arrays_apart(trace)
+
+
+def floating_point_may_raise(trace: Trace) -> bool:
+    """The guard sees the modes at the call. Traced code may have changed some since."""
+    state = trace.torch_state
+    if state.raised_at_entry is None:
+        with state.as_at_entry():
+            state.raised_at_entry = state.guarded(arithmetic_may_raise)
+    return state.raised_at_entry or arithmetic_may_raise()
+
+
+def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
+    """Returns the inputs that had not been written before."""
+    graph = trace.graph
+    graph.written |= effects.written
+    new = {graph.memory_of(each)[0] for each in effects.written} - graph.written_inputs.keys()
+    if not any(storage.is_input for storage in new):
+        return []
+    found = [x for x in trace.objects.values() if isinstance(x, Computed) and x.storage in new]
+    graph.written_inputs.update({each.storage: each for each in found})
+    return found
+
+
+def prepare_for_failure(trace: Trace, function: Any) -> None:
+    graph = trace.graph
+    graph.may_raise = True
+    if len(graph.saved_inputs) == len(graph.written_inputs):
+        return
+    for storage, written in graph.written_inputs.items():
+        is_small = written.real.nbytes <= LARGEST_SAVED_INPUT or trace.options.fullgraph
+        has_history = isinstance(written, Tensor) and written.fake.grad_fn is not None
+        if has_history or not is_small:
+            assert written.source
+            name = getattr(function, "__name__", "an op")
+            reason = f"{name} might fail after {written.source.name} is written"
+            raise Unsupported(Break.ERROR_AFTER_WRITE, reason)
+        graph.saved_inputs[storage] = written
+
+
+def guard_writable(trace: Trace, tensor: Tensor) -> None:
+    """Whether torch allows a write depends on more than the usual guard checks."""
+    assert tensor.source
+    real = tensor.real
+    if real.requires_grad:
+        trace.guard(is_exactly(Field(tensor.source, "is_leaf"), real.is_leaf))
+    if not torch.is_inference_mode_enabled():
+        is_inference = Apply(torch.Tensor.is_inference, tensor.source)
+        guard = trace.guard(is_exactly(is_inference, real.is_inference()))
+        if real.is_inference():
+            trace.obstacles.append(guard)
+            raise Unsupported(Break.TENSOR_KIND, "it writes to an inference tensor")
+
+
+def keep_arrays_apart(trace: Trace) -> None:
+    """Kernels take two inputs for two pieces of memory. If one is written, they must be.
+
+    A graph of tensors alone needs no guard for that: its compiled form checks on each call.
+    """
+    graph = trace.graph
+    if not (graph.written_inputs and graph.has_arrays):
+        return
+    inputs = (x for x in trace.objects.values() if isinstance(x, Computed))
+    for other in (x for x in inputs if not (isinstance(x, Array) and x.fake.is_scalar)):
+        for written in graph.written_inputs.values():
+            if other is written or frozenset((written, other)) in graph.apart:
+                continue
+            assert written.source and other.source
+            overlap = may_overlap(written.real, other.real)
+            check = is_exactly(Apply(may_overlap, written.source, other.source), overlap)
+            guard = trace.guard(check)
+            if overlap:
+                trace.obstacles.append(guard)
+                reason = f"{written.source.name} is written, and may overlap {other.source.name}"
+                raise Unsupported(Break.OVERLAP, reason)
+            graph.apart.add(frozenset((written, other)))
+
+
+def may_overlap(first: Any, second: Any) -> bool:
+    if type(first) is numpy.ndarray and type(second) is numpy.ndarray:
+        return numpy.may_share_memory(first, second)
+    (start, end), (other_start, other_end) = bounds_of(first), bounds_of(second)
+    return start < other_end and other_start < end
+
+
+def bounds_of(real: Any) -> tuple[int, int]:
+    if isinstance(real, numpy.ndarray):
+        return numpy.lib.array_utils.byte_bounds(real)
+    storage = real.untyped_storage()
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
