@@ -5,6 +5,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
+C_FILES := $(wildcard runtime/*.[ch] runtime/*/*.[ch])
 
 # Each of these empty files records when a step of the set-up was last done.
 BASE := $(VENV)/base.done
@@ -50,19 +51,20 @@ lint-types: $(TOOLS)
 lint-c: $(BASE)
 	mkdir -p build/lint
 	set -e; include=$$($(BIN)/python -c "import sysconfig; print(sysconfig.get_path('include'))"); \
-	for file in runtime/*.c; do \
-	    $(CC) -O2 -Wall -Wextra -Werror -isystem "$$include" -c $$file -o build/lint/object.o; \
+	numpy=$$($(BIN)/python -c "import numpy; print(numpy.get_include())"); \
+	for file in $(filter %.c,$(C_FILES)); do \
+	    $(CC) -O2 -Wall -Wextra -Werror -isystem "$$include" -isystem "$$numpy" \
+	        -c $$file -o build/lint/object.o; \
 	done
 
-# A benchmark is a script in benchmarks/. The other files there are what the scripts share.
-bench: $(BUILT)
-	set -e; for script in $$(grep -l __main__ benchmarks/*.py); do $(BIN)/python $$script; done
+bench: setup
+	$(BIN)/python benchmarks/run.py $(ARGS)
 
 pictures: $(BUILT)
 	$(BIN)/python docs/images/example.py
 
 clean:
-	rm -rf build dist out wheelhouse *.egg-info minidynamo/_runtime.*.so $(BUILT)
+	rm -rf build dist out wheelhouse *.egg-info minidynamo/*.so $(BUILT)
 
 $(BIN)/python:
 	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info[:2] <= (3, 14) or sys.exit( \
@@ -79,6 +81,6 @@ $(TOOLS): requirements/test.txt requirements/triton.txt $(BASE)
 	touch $@
 
 # The folder itself is listed so that removing a file from it also counts as a change.
-$(BUILT): runtime $(wildcard runtime/*.c runtime/*.h) setup.py pyproject.toml $(BASE)
+$(BUILT): runtime $(C_FILES) setup.py pyproject.toml $(BASE)
 	$(INSTALL) --no-build-isolation --no-deps --editable .
 	touch $@

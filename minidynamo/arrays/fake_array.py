@@ -17,7 +17,7 @@ class FakeArray:
     storage: Storage
     """Shared with its views, and with the tensor that it was made from."""
     offset: int = 0
-    """In bytes, as the strides are, from the first element of the array that the storage began as."""
+    """In bytes, as the strides are. It is 0 for the array that the storage began as."""
     writeable: bool = True
     is_scalar: bool = False
     """A `numpy.float32`, for example, which is not the same as an array without dimensions."""

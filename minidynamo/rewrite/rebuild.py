@@ -85,7 +85,7 @@ class Builder:
 
     def parameter(self, source: Source) -> str:
         if source not in self.parameters:
-            self.parameters[source] = self.fresh(numbers.short_name(source))
+            self.parameters[source] = self.fresh(self.trace.graph.name_of(source))
         return self.parameters[source]
 
     def helper(self, value: Any, hint: str = "") -> str:

@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 from minidynamo._runtime import RUN_UNCOMPILED
+from minidynamo.errors import MinidynamoError
 from minidynamo.tracer.torch_state import Switch
 
 
@@ -100,6 +101,8 @@ def copy_of(value: Any) -> Any:
 
 def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:
     """Ctrl-C is not. Nor is what a hook on saved tensors raises to stop a recomputation."""
+    if isinstance(error, MinidynamoError):  # As from check mode.
+        return False
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     return isinstance(error, (RuntimeError, IndexError, ValueError) if has_hooks else Exception)
 

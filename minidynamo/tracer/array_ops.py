@@ -245,7 +245,7 @@ def wrap_result(arguments: Arguments, answer: Any, node: Node) -> Value:
 
 
 def new_tensor(trace: Trace, layout: FakeArray) -> Tensor:
-    """torch gives each tensor that it makes from an array a storage of its own, over that memory."""
+    """torch gives each tensor that it makes from an array a storage of its own."""
     trace.torch_state.guard_entry()
     dtype = torch.from_numpy(numpy.empty(0, layout.dtype)).dtype
     strides = tuple(stride // layout.itemsize for stride in layout.strides)

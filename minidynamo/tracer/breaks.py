@@ -11,12 +11,12 @@ class Break(enum.Enum):
 
     REQUESTED = "Remove the call of graph_break() or disable() if the break is not wanted."
     DATA_BRANCH = (
-        "Compute both sides and choose with torch.where or numpy.where, or move the branch out of the "
-        "compiled function."
+        "Compute both sides and choose with torch.where or numpy.where, or move the branch out "
+        "of the compiled function."
     )
     TENSOR_DATA = (
-        "Keep the value in a tensor or array, with a shape that does not depend on data, or read it "
-        "after the compiled function has returned."
+        "Keep the value in a tensor or array, with a shape that does not depend on data, or "
+        "read it after the compiled function has returned."
     )
     TENSOR_KIND = "Convert it to an ordinary dense tensor or numeric array before the call."
     TENSOR_OP = (
@@ -39,6 +39,7 @@ class Break(enum.Enum):
     OUTLIVES = "Use it up within the compiled function, or return a list in place of an iterator."
     AUTOGRAD = "Call backward() or autograd.grad() after the compiled function has returned."
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
+    INLINING = "Set config.inlining back to True."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
 
     # These two are nothing for the user to mend, and are not reported.

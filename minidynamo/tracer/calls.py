@@ -11,7 +11,7 @@ from minidynamo.arrays import functions
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
 from minidynamo.guards.sources import ClosureCell, Known
-from minidynamo.libraries import is_off_limits
+from minidynamo.libraries import is_library, is_off_limits
 from minidynamo.settings import config
 from minidynamo.tracer import (
     array_ops,
@@ -153,8 +153,17 @@ def inline(trace: Trace, function: Value, args: list[Value], kwargs: Keywords) -
         raise unsupported("module-level code")
     if len(trace.frames) > config.max_inline_depth:
         raise Unsupported(Break.LIMIT, "calls are nested deeper than config.max_inline_depth")
+    if not config.inlining and is_call_within_users_code(trace, code):
+        raise Unsupported(Break.INLINING, f"{code.co_qualname}() is not inlined")
     slots = bind_arguments(trace, function, code, args, kwargs) | closure_of(trace, function, code)
     return frame.Frame(trace, decode(code), function, slots).run()
+
+
+def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:
+    """Comprehensions and generators do not count, since they cannot be frames of their own."""
+    if code.co_flags & inspect.CO_GENERATOR or code.co_name.endswith("comp>"):
+        return False
+    return not is_library(code.co_filename) and not all(each.is_library for each in trace.frames)
 
 
 def refuse_if_off_limits(code: types.CodeType) -> None:

@@ -17,9 +17,17 @@ from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
 from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Computed, Tensor
+from minidynamo.tracer.values import Computed, Lazy, Tensor, Value
+
+MODULE_CALL = "Module._wrapped_call_impl"
+"""The function behind `Module.__call__`."""
 
 stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
+
+
+def describe_module(value: Value) -> tuple[str, str]:
+    cls = type(value.real) if isinstance(value, Lazy) else value.cls
+    return value.source.name if value.source else "", cls.__name__
 
 
 class GraphBuilder:
@@ -32,6 +40,7 @@ class GraphBuilder:
         """What `get_attr` nodes load: subgraphs, and constants that FX cannot print."""
         self.inputs: dict[Node, tuple[Source, Any]] = {}
         """For each placeholder of the root graph, its source and its real value."""
+        self.names: dict[Source, str] = {}
         self.lifted: dict[Node, Node] = {}
         """For each node of the parent that a subgraph uses, its placeholder."""
         self.op_count = 0
@@ -65,9 +74,15 @@ class GraphBuilder:
     def annotate(self, node: Node, example: Any) -> Node:
         node.meta["example_value"] = example
         node.stack_trace = stack_trace_of(self.trace.user_stack())
-        if self.trace.recorder and not self.parent:
-            self.trace.recorder.nodes.append(node.name)
+        if self.trace.recorder:
+            node.meta["modules"] = self.modules_being_called()
+            self.trace.recorder.nodes += [] if self.parent else [node.name]
         return node
+
+    def modules_being_called(self) -> tuple[tuple[str, str], ...]:
+        """The source and class of each, outermost first (Dynamo: `nn_module_stack`)."""
+        calls = (each for each in self.trace.frames if each.program.code.co_qualname == MODULE_CALL)
+        return tuple(describe_module(frame.slots["self"]) for frame in calls)
 
     def placeholder(self, name: str, example: Any) -> Node:
         last = self._last_placeholder
@@ -78,9 +93,17 @@ class GraphBuilder:
         return self.annotate(node, example)
 
     def add_input(self, source: Source, real: Any, example: Any) -> Node:
-        node = self.placeholder(numbers.short_name(source), example)
+        if source.path[0] in ("args", "kwargs"):  # A callee has a better name than `args_0`.
+            slots = (slot for frame in self.trace.frames for slot in frame.slots.items())
+            if name := next((key for key, value in slots if value.source is source), None):
+                self.names[source] = identifier(name)
+        node = self.placeholder(self.name_of(source), example)
+        node.meta["source"] = source.name
         self.inputs[node] = source, real
         return node
+
+    def name_of(self, source: Source) -> str:
+        return self.names.get(source) or numbers.short_name(source)
 
     def lift(self, node: Any) -> Any:
         if not isinstance(node, Node) or node.graph is self.graph:

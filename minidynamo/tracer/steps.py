@@ -16,6 +16,7 @@ from minidynamo.guards.checks import show
 from minidynamo.libraries import is_library
 from minidynamo.tracer.values import (
     Array,
+    Computed,
     Constant,
     Dict,
     Identity,
@@ -24,7 +25,6 @@ from minidynamo.tracer.values import (
     Number,
     Object,
     Sequence,
-    Tensor,
     Value,
 )
 
@@ -117,13 +117,11 @@ def describe(value: Value, depth: int = 1) -> str:
             return f"{value.cls.__name__} {value.symbolic}"
         case Identity():
             return "an id()"
-        case Tensor(fake=fake):
+        case Computed(fake=fake):
             name = value.node.name if value.node else value.source and value.source.name
+            if isinstance(value, Array):
+                return f"{name}: {fake}"
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
-        case Array(fake=fake):
-            return (
-                f"{value.node.name if value.node else value.source and value.source.name}: {fake}"
-            )
         case Sequence(items=list() as items) if depth:
             shown = [describe(item, depth - 1) for item in items[:MOST_ITEMS]]
             return f"{value.cls.__name__}({', '.join(shown + ['...'] * (len(items) > MOST_ITEMS))})"

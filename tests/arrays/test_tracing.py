@@ -163,9 +163,9 @@ def test_what_depends_on_data_breaks(program):
     assert_same(*(observe(f, matrix(3)) for f in (minidynamo.compile(program), program)))
 
 
-class Doubling(np.ndarray):
+class Subclass(np.ndarray):
     def __add__(self, other):
-        return np.asarray(self) * 2
+        return "not a sum"
 
 
 @pytest.mark.parametrize(
@@ -174,7 +174,7 @@ class Doubling(np.ndarray):
         np.array([1, 2.5], dtype=object),
         np.array(["a", "b"]),
         np.ma.masked_array([1, 2], mask=[0, 1]),
-        np.arange(2).view(Doubling),
+        np.arange(2).view(Subclass),
         np.arange(2, dtype=">i4"),
     ],
     ids=["object", "string", "masked", "subclass", "big-endian"],
@@ -206,9 +206,9 @@ def test_a_changing_number_is_an_input(kind):
         return x * np.exp(-rate * 0.5) + rate
 
     compiled = minidynamo.compile(decay, fullgraph=True)
-    for rate in map(kind, range(2, 5 if kind is int else 20)):
+    for rate in map(kind, range(2, 20)):
         assert_same(compiled(matrix(), rate), decay(matrix(), rate))
-    assert minidynamo.stats().graphs == (3 if kind is int else 2)
+    assert minidynamo.stats().graphs == 2
 
 
 @pytest.mark.parametrize("kind", [float, np.float64])

@@ -8,7 +8,16 @@ import pytest
 
 CHECKOUT = Path(__file__).parents[2]
 
-FOR_EVERYONE = {"events", "errors", "settings", "markers", "libraries", "_runtime"}
+FOR_EVERYONE = {
+    "events",
+    "errors",
+    "settings",
+    "markers",
+    "libraries",
+    "generated",
+    "_runtime",
+    "_tiles",
+}
 MAY_IMPORT = {
     "cpython": set(),
     "tensors": set(),
