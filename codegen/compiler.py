@@ -37,7 +37,7 @@ aten = torch.ops.aten
 """
 
 # What generated code uses itself, in any language, so that no variable may have the name.
-_RESERVED = {
+RESERVED = {
     *_HEADER.replace(",", " ").split(),
     *arrays.__all__,
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
@@ -110,7 +110,7 @@ def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) ->
     symbols = {name for name, _, _ in symbol_sources(graph)}
     while True:
         translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)
-        schedule = Schedule(graph, translation, Names(_RESERVED | symbols))
+        schedule = Schedule(graph, translation, Names(RESERVED | symbols))
         kernels = [s for s in schedule.steps if isinstance(s, Kernel) and s.device.type == "cpu"]
         found = cost.unprofitable(kernels, translation.decomposed) if weighs_costs else {}
         if not found:

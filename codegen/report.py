@@ -1,7 +1,7 @@
 """Describe kernels for the record of events: what each fused, and why it stopped there."""
 
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from torch import fx
 
@@ -18,13 +18,20 @@ def kernel_event(
     kernel: Kernel, name: str, target: str, source: str, schedule: Schedule
 ) -> KernelGenerated:
     nodes = sorted(kernel.origins)
+    ops = [str(node.target) for node in nodes]
+    return describe(kernel, name, target, source, ops, _refusals(nodes, schedule))
+
+
+def describe(
+    kernel: Kernel, name: str, target: str, source: str, ops: list[str], refusals: Iterable[Refusal]
+) -> KernelGenerated:
     return KernelGenerated(
         name=name,
         target=target,
         source=source,
-        ops=tuple(str(node.target) for node in nodes),
-        nodes=tuple(node.name for node in nodes),
-        refusals=tuple(dict.fromkeys(_refusals(nodes, schedule))),
+        ops=tuple(ops),
+        nodes=tuple(node.name for node in sorted(kernel.origins)),
+        refusals=tuple(dict.fromkeys(refusals)),
         bytes_read=kernel.bytes_moved("load"),
         bytes_written=kernel.bytes_moved("store"),
         loops=str(kernel),

@@ -29,10 +29,11 @@ _LAZY = {
     "Explanation": "views.explanation",
     "explain": "views.explanation",
     "set_logs": "views.logs",
+    "watch": "views.explanation",
 }
 
 if TYPE_CHECKING:
-    from minidynamo.views.explanation import Explanation, explain
+    from minidynamo.views.explanation import Explanation, explain, watch
     from minidynamo.views.logs import set_logs
 else:
 
@@ -74,4 +75,5 @@ __all__ = [
     "reset",
     "set_logs",
     "stats",
+    "watch",
 ]
