@@ -12,7 +12,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minidynamo import _runtime, events, fallbacks
+from minidynamo import _runtime, events, fallbacks, generated
 from minidynamo.backends import Backend, is_ours
 from minidynamo.errors import GraphBreakError, MinidynamoError
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
@@ -77,7 +77,10 @@ class Compiler:
 
     def settle(self, miss: Miss) -> Version:
         try:
-            return miss.settle_without_compiling() or self.compile(miss)
+            if version := miss.settle_without_compiling():
+                return version
+            with generated.for_entry(f"{miss.site.unique_name}_{miss.entry_number}"):
+                return self.compile(miss)
         except LeaveUncompiled as refusal:
             if self.fullgraph and not refusal.is_users_exception:
                 raise GraphBreakError(f"{miss.site.name} cannot be compiled: {refusal}") from None
@@ -120,7 +123,7 @@ class Compiler:
         is_reported = graph_break and graph_break.kind not in UNREPORTED
         version = miss.install(
             GuardProgram([*trace.guards, *miss.obstacles], rewritten.parameters),
-            rewritten=rewritten.function(f"rewritten_{compiled.site}_{compiled.entry}"),
+            rewritten=rewritten.function(),
             step=step,
             compiled=compiled,
             story=(graph_break, *story) if is_reported else tuple(story),

@@ -14,8 +14,9 @@ from minidynamo.settings import config
 
 def warn(message: str, category: type[Warning]) -> None:
     """Warn at the user's nearest line."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe())]
-    ours = (is_library(file) or file.startswith("<minidynamo") for file in files)
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    ours = [is_library(at.f_code.co_filename) or "__generated__" in at.f_globals for at in frames]
+    del frames  # It holds this frame, which would hold it.
     depth = next((index for index, is_ours in enumerate(ours) if not is_ours), 0)
     warnings.warn(message, category, stacklevel=depth + 1)
 

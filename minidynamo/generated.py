@@ -4,11 +4,12 @@ As a rule the source lives in `linecache`. Inside `minidynamo.dump` it is a real
 is what a debugger's breakpoints refer to.
 """
 
+import contextlib
 import contextvars
 import itertools
 import linecache
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 writer: contextvars.ContextVar[Callable[[str, str], str] | None] = contextvars.ContextVar(
@@ -16,6 +17,7 @@ writer: contextvars.ContextVar[Callable[[str, str], str] | None] = contextvars.C
 )
 """Inside `dump`, a function that takes a name for a file and its text, and returns its path."""
 
+_prefix = contextvars.ContextVar("minidynamo entry", default="")
 _numbers = itertools.count()
 
 
@@ -33,16 +35,31 @@ def is_dumping() -> bool:
     return writer.get() is not None
 
 
+@contextlib.contextmanager
+def for_entry(label: str) -> Iterator[None]:
+    """Begin the names of the files that are made inside the block with a cache entry's label."""
+    token = _prefix.set(f"{label}_")
+    try:
+        yield
+    finally:
+        _prefix.reset(token)
+
+
+def comment(text: str) -> str:
+    """A Python comment. Nothing in the user's text can end it."""
+    return "# " + "".join(each if each.isprintable() else " " for each in text).rstrip()
+
+
 def write(filename: str, text: str) -> str | None:
     """Inside `dump`, write a file and return its path."""
     to_folder = writer.get()
-    return to_folder(filename, text) if to_folder else None
+    return to_folder(_prefix.get() + filename, text) if to_folder else None
 
 
 def execute(name: str, text: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Run a module's source in `namespace`. `name` says what it is, such as "kernels"."""
     path = write(f"{name}.py", text)
-    filename = path or f"<minidynamo {name} {next(_numbers)}>"
+    filename = path or f"<minidynamo {_prefix.get()}{name} {next(_numbers)}>"
     namespace["__generated__"] = path or Source(filename, text)
     exec(compile(text, filename, "exec"), namespace)
     return namespace

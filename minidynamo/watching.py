@@ -62,7 +62,9 @@ class Debugger(Protocol):
     """What `dump` changes about running."""
 
     def compiler_for(self, compiler: Compiler) -> Compiler: ...
-    def admits(self, version: Version, function: FunctionType, values: tuple[Any, ...]) -> bool: ...
+    def admits(
+        self, site: Site, version: Version, function: FunctionType, values: tuple[Any, ...]
+    ) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -114,7 +116,7 @@ class Call:
         if version is None:
             version = compiler.version_for(hooked, site, function, values)
             if self.debugger:  # As the guard machine does, check a new entry before it runs.
-                self.debugger.admits(version, function, values)
+                self.debugger.admits(site, version, function, values)
         serial = version.serial if version.compiled else None
         self.introduce(site, version)
         self.tell(
@@ -138,7 +140,7 @@ class Call:
     ) -> bool:
         if version.entry not in site.entries:
             return False  # It was compiled under other switches.
-        is_admitted = not self.debugger or self.debugger.admits(version, function, values)
+        is_admitted = not self.debugger or self.debugger.admits(site, version, function, values)
         with torch._C.DisableTorchFunction():  # This goes on where the guard on modes stops.
             report = version.entry.diagnose(function, values)
             if version.compiled and self.numbers:

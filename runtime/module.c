@@ -24,8 +24,14 @@ static PyObject *set_handled_exception(PyObject *Py_UNUSED(module), PyObject *ex
     Py_RETURN_NONE;
 }
 
+/* Like vars(), but no `__getattribute__` hears of it. */
+static PyObject *instance_dict(PyObject *Py_UNUSED(module), PyObject *owner) {
+    return PyObject_GenericGetDict(owner, NULL);
+}
+
 static PyMethodDef functions[] = {
     {"set_cache_factory", set_cache_factory, METH_O, NULL},
+    {"instance_dict", instance_dict, METH_O, NULL},
     {"handled_exception", handled_exception, METH_NOARGS, NULL},
     {"outer_exception", outer_exception, METH_NOARGS, NULL},
     {"set_handled_exception", set_handled_exception, METH_O, NULL},

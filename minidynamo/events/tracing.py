@@ -148,6 +148,10 @@ class FrameCompiled(Event):
     step: StepRecord | None = None
     """The step to which it hands off. None if it returns."""
 
+    @property
+    def label(self) -> str:
+        return f"{self.site}_{self.entry}"
+
 
 @dataclass(frozen=True)
 class GraphCaptured(Event):

@@ -12,6 +12,7 @@ import keyword
 import operator
 import re
 import types
+import unicodedata
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -257,8 +258,17 @@ def lookup(cls: type, attribute: str) -> Any:
 
 def identifier(text: str) -> str:
     """The nearest valid Python name."""
+    text = unicodedata.normalize("NFKC", text)  # As the parser does.
     name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
     return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def short_name(source: Source) -> str:
+    """A variable name for a value: `self_fc_weight` for `self._modules['fc']...['weight']`."""
+    name = source.name.removeprefix("G[")
+    for noise in ("._modules[", "._parameters[", "._buffers["):
+        name = name.replace(noise, "[")
+    return identifier(name[-60:])
 
 
 def spell(value: Any) -> str:

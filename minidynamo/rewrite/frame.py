@@ -137,8 +137,8 @@ class RewrittenFrame:
         header = f"def {self.name}({', '.join(map(self.builder.parameter, self.parameters))}):\n"
         return header + "".join(f"    {line}\n" for line in body)
 
-    def function(self, file: str) -> FunctionType:
-        return generated.execute(file, self.source, self.builder.namespace).pop(self.name)
+    def function(self) -> FunctionType:
+        return generated.execute("rewritten", self.source, self.builder.namespace).pop(self.name)
 
 
 def keeps_something_alive(value: Value, stack: list[Value]) -> bool:

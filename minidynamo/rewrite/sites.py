@@ -96,7 +96,7 @@ class Site(_runtime.Cache):
     @property
     def function_name(self) -> str:
         """Such as `MLP_forward`."""
-        return identifier(self.program.code.co_qualname.rpartition("<locals>.")[2])
+        return identifier(self.program.code.co_qualname.rpartition("<locals>.")[2]).strip("_")
 
     @functools.cached_property
     def unique_name(self) -> str:
@@ -182,6 +182,11 @@ class Start(Site):
     @functools.cached_property
     def point(self) -> ResumePoint:  # type: ignore[override]
         return ResumePoint(0, self.program.parameters)
+
+
+def drop_dead_entries() -> None:
+    for site in list(all_sites):
+        site.versions_of(None)
 
 
 def follow_switches() -> None:

@@ -1,0 +1,67 @@
+"""The folder that `dump` writes to. It replaces its own files, and never one of the user's."""
+
+import itertools
+import linecache
+import os
+import tempfile
+import zlib
+from pathlib import Path
+
+from minidynamo import fallbacks
+from minidynamo.errors import FallbackWarning
+
+MAX_NAME_BYTES = 200  # File systems allow 255.
+
+
+def signed(text: bytes, suffix: str) -> bytes:
+    """Add a last line by which a later dump knows that nobody has edited the file."""
+    mark = "#" if suffix == ".py" else "//"
+    return text + f"\n{mark} Written by minidynamo.dump ({zlib.crc32(text):08x}).\n".encode()
+
+
+def may_replace(path: Path) -> bool:
+    if path.is_symlink() or not path.is_file():
+        return not os.path.lexists(path)
+    found = path.read_bytes()
+    return found == signed(found[:-1].rpartition(b"\n")[0], path.suffix)
+
+
+class Folder:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"dump() takes the path of a folder, not {type(path).__name__}")
+        if not os.fspath(path):
+            raise ValueError("dump() takes the path of a folder, not an empty string")
+        self.path = Path(os.path.abspath(path))  # The program may change its directory.
+        self.taken: set[str] = set()
+        self.has_warned = False
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.path).close()
+        except FileExistsError:
+            raise NotADirectoryError(f"dump() needs a folder, but {self.path} is a file") from None
+        except OSError as error:
+            raise type(error)(f"dump() cannot write to {self.path}: {error.strerror}") from None
+
+    def write(self, filename: str, text: str) -> str | None:
+        """Returns the file's path, or None after a warning: the call must not fail for this."""
+        try:
+            path = self.free_path(filename)
+            path.write_bytes(signed(text.encode(errors="backslashreplace"), path.suffix))
+        except (OSError, UnicodeError) as error:
+            if not self.has_warned:
+                self.has_warned = True
+                fallbacks.warn(f"dump() cannot write {filename}: {error}", FallbackWarning)
+            return None
+        linecache.cache.pop(str(path), None)
+        return str(path)
+
+    def free_path(self, filename: str) -> Path:
+        stem, suffix = os.path.splitext(filename)
+        stem = stem.encode()[-MAX_NAME_BYTES:].decode(errors="ignore")
+        for number in itertools.count(1):
+            name = f"{stem}_{number}{suffix}" if number > 1 else stem + suffix
+            if name.casefold() not in self.taken and may_replace(self.path / name):
+                break
+        self.taken.add(name.casefold())  # Some file systems ignore case.
+        return self.path / name

@@ -1,0 +1,257 @@
+import ast
+import collections
+import io
+import os
+import pdb
+import re
+import shutil
+import sys
+
+import pytest
+import torch
+from harness import assert_same, check, observe, of_kind
+from torch import nn
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.calls import SegmentRan
+from minidynamo.views.dump import Debugger, dump
+from minidynamo.watching import recording_calls
+
+
+def toy(a, b):
+    x = a / (torch.abs(a) + 1)
+    if b.sum() < 0:
+        b = b * -1
+    return x * b
+
+
+A, B = torch.arange(4.0), torch.ones(4)
+
+
+def contents(folder):
+    return {path.name: path.read_text("utf-8") for path in folder.iterdir() if path.is_file()}
+
+
+def line_of(path, text):
+    lines = path.read_text("utf-8").split("\n")
+    return next(n for n, line in enumerate(lines, 1) if re.search(text, line.partition("#")[0]))
+
+
+def debug(commands, function, *args):
+    """Run a real pdb session. Returns the result, each stop's file, and all that pdb printed."""
+    output, before = io.StringIO(), sys.gettrace()
+    script = io.StringIO("".join(f"{command}\n" for command in commands))
+    session = pdb.Pdb(stdin=script, stdout=output, nosigint=True, readrc=False)
+    try:
+        result = session.runcall(function, *args)
+    finally:
+        session.clear_all_breaks()
+        sys.settrace(before)
+    stops = re.findall(r"> (\S.*?)\(\d+\)\S+\(\)", output.getvalue())
+    return result, [os.path.basename(each) for each in stops[1:]], output.getvalue()
+
+
+def test_every_stage_is_written_as_python_even_if_it_was_compiled_before(tmp_path):
+    compiled = minidynamo.compile(toy, backend="numpy")
+    compiled(A, B)
+    with dump(tmp_path / "new" / "folder") as folder:
+        assert_same(compiled(A, B), toy(A, B))
+    files, first = contents(folder), toy.__code__.co_firstlineno
+    stages = ("guards", "rewritten", "graph", "aten", "kernels")
+    entries = ("toy_0", f"resume_toy_at_line_{first + 4}_0")
+    assert set(files) >= {f"{entry}_{stage}.py" for entry in entries for stage in stages}
+    for text in files.values():
+        ast.parse(text)
+    untaken = files[f"resume_toy_at_line_{first + 3}.py"]
+    assert "#     live locals: b, x\n        b = b * -1\n    return x * b\n" in untaken
+
+    frames = minidynamo.stats().frames
+    shutil.rmtree(folder)
+    assert_same(compiled(A, B), toy(A, B))
+    assert minidynamo.stats().frames == frames and not folder.exists()
+
+
+@pytest.mark.parametrize(
+    "backend, file, statement",
+    [
+        ("eager", "toy_0_graph.py", r"truediv = "),
+        ("aten", "toy_0_aten.py", r"div\w* = "),
+        ("numpy", "toy_0_kernels.py", r"np\.(true_)?divide\("),
+    ],
+)
+def test_pdb_stops_in_the_files_as_they_run(tmp_path, backend, file, statement):
+    compiled = minidynamo.compile(toy, backend=backend)
+    places = {"toy_0_guards.py": "return True", "toy_0_rewritten.py": "graph_0", file: statement}
+    with dump(tmp_path):
+        compiled(A, B)
+        commands = [f"break {tmp_path / at}:{line_of(tmp_path / at, places[at])}" for at in places]
+        commands += ["continue", "p a.tolist()", "continue", "continue", "continue"]
+        result, stops, output = debug(commands, lambda: compiled(A, B))
+    assert stops == list(places), output
+    assert "[0.0, 1.0, 2.0, 3.0]" in output
+    assert_same(result, toy(A, B))
+
+
+def test_the_tiles_of_a_large_kernel_run_where_the_debugger_sees_them(tmp_path):
+    compiled = minidynamo.compile(lambda x: x.sin() + 1, backend="numpy")
+    x, seen = torch.ones(1 << 22), []
+
+    def trace(frame, event, argument):
+        if "kernels" in frame.f_code.co_filename:
+            seen.append(frame.f_code.co_name)
+
+    with dump(tmp_path):
+        compiled(x)
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            result = compiled(x)
+        finally:
+            sys.settrace(before)
+    assert_same(result, x.sin() + 1)
+    assert max(collections.Counter(seen).values()) > 4
+
+
+def test_a_breakpoint_shows_which_guard_fails(tmp_path):
+    compiled = minidynamo.compile(lambda x, mode: x + len(mode), backend="eager")
+    with dump(tmp_path):
+        compiled(A, "old")
+        path = tmp_path / "lambda_0_guards.py"
+        commands = [f"tbreak {path}:{line_of(path, 'old') + 1}", "continue", "p mode", "continue"]
+        result, stops, output = debug(commands, lambda: compiled(A, "newer"))
+    assert stops == [path.name] and "'newer'" in output
+    assert_same(result, A + 5)
+
+
+class Loud(dict):
+    def __getitem__(self, key):
+        print("read", key)
+        return super().__getitem__(key)
+
+
+class Slotted:
+    __slots__ = ("gain",)
+
+
+def test_the_rendering_agrees_with_the_machine_and_runs_nothing_of_the_users(tmp_path, monkeypatch):
+    def function(x, y, n, table, layer, slotted, extra):
+        if x.size(0) % 2 == 0 and n > -3 and x is not y:
+            x = x + table["a"] * getattr(slotted, "gain", 0.0) + len(extra[-1])
+        return layer(x) * n
+
+    def arguments(rows=4, n=2, table=None, gain=0.0, bias=True, alias=False, extra=("ab",)):
+        x, slotted = torch.ones(rows, 3), Slotted()
+        if gain is not None:
+            slotted.gain = gain
+        layer = layers[bias]
+        return x, x if alias else x + 1, n, table or Loud(a=1.5), layer, slotted, extra
+
+    def admits(self, site, version, function, values):
+        verdict = original(self, site, version, function, values)
+        verdicts.append(verdict)
+        assert verdict == (version.guards.distance(version.entry.diagnose(function, values)) == 0)
+        return verdict
+
+    layers, verdicts, original = [nn.Linear(3, 2, False), nn.Linear(3, 2)], [], Debugger.admits
+    monkeypatch.setattr(Debugger, "admits", admits)
+    compiled = minidynamo.compile(function, backend="eager", dynamic=True)
+    with dump(tmp_path), minidynamo.config.patch(recompile_limit=50):
+        for changes in (
+            *({}, {}, {"rows": 6}, {"rows": 5}, {"n": -5}, {"n": 2.0}, {"alias": True}),
+            *({"table": Loud(b=1)}, {"table": Loud(a=2.5)}, {"gain": -0.0}, {"gain": None}),
+            *({"gain": float("nan")}, {"bias": False}, {"extra": ()}, {"extra": ("a",)}, {}),
+        ):
+            got, want = (observe(each, *arguments(**changes)) for each in (compiled, function))
+            assert_same((got["value"], got["stdout"]), (want["value"], want["stdout"]))
+    assert verdicts.count(True) > 10 and verdicts.count(False) > 10
+
+
+def test_tracebacks_point_to_the_users_lines(tmp_path):
+    def function(x, index):
+        minidynamo.graph_break()
+        return (x + 1)[index]
+
+    with dump(tmp_path):
+        check(function, A, torch.tensor([9]), backend="numpy", breaks=1, raises=True)
+
+
+def test_a_backward_pass_and_a_watch_inside_a_dump(tmp_path):
+    x = torch.ones(4, requires_grad=True)
+    with dump(tmp_path), recording_calls() as record:
+        minidynamo.compile(lambda x: (x * x).sum(), backend="numpy")(x).backward()
+    assert x.grad.tolist() == [2] * 4 and len(of_kind(record, SegmentRan)) == 1
+    assert any(name.endswith("backward.py") for name in contents(tmp_path))
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_the_c_source_is_written(tmp_path):
+    with dump(tmp_path):
+        assert_same(minidynamo.compile(lambda x: x * 2 + 1, backend="c")(A), A * 2 + 1)
+    assert "for (" in contents(tmp_path)["lambda_0_kernels.c"]
+
+
+def test_a_second_dump_replaces_its_own_files_and_no_others(tmp_path):
+    def write():
+        with dump(tmp_path):
+            minidynamo.compile(lambda x: x + 1, backend="eager")(A)
+        minidynamo.reset()
+        return contents(tmp_path)
+
+    first = write()
+    assert write() == first
+    mine = {
+        "lambda_0_graph.py": "mine = 1\n",
+        "lambda_0_guards.py": "# A note.\n" + first["lambda_0_guards.py"],
+    }
+    for name, text in mine.items():
+        (tmp_path / name).write_text(text)
+    renamed = {name.replace(".py", "_2.py"): first[name] for name in mine}
+    assert write() == first | mine | renamed
+
+
+def test_a_folder_that_cannot_be_used_is_refused_at_once(tmp_path):
+    (tmp_path / "file").write_text("mine")
+    for folder, error, words in (
+        (tmp_path / "file", NotADirectoryError, "is a file"),
+        (tmp_path / "file" / "below", OSError, "cannot write to .*below"),
+        ("", ValueError, "empty"),
+        (3, TypeError, "not int"),
+    ):
+        with pytest.raises(error, match=words), dump(folder):
+            pass
+    assert contents(tmp_path) == {"file": "mine"} and not events.watching()
+
+
+def test_a_folder_that_vanishes_costs_one_warning_and_no_result(tmp_path):
+    with dump(tmp_path / "gone") as folder, pytest.warns(minidynamo.FallbackWarning) as caught:
+        folder.rmdir()
+        assert_same(minidynamo.compile(toy, backend="numpy")(A, B), toy(A, B))
+    assert [each.filename for each in caught] == [__file__]
+    assert minidynamo.stats().kernels
+
+
+def test_odd_names_and_text_stay_text(tmp_path):
+    odd = "</script> \"\"\" ''' {0} \\ é \x0c \u2028 # coding: nothing"
+    source = (
+        f"def größe(item, torch, text):\n"
+        f"    item = item + len(text)  # {odd}\n"
+        f"    note = f'''first\n{{print(end='')}}'''\n"
+        f"    return item + \\\n        (print(end='') or torch) * len(note)\n"
+    )
+    path, namespace = tmp_path / "coding=a b.py", {}
+    path.write_text(source, "utf-8")
+    exec(compile(source, str(path), "exec"), namespace)
+    function = namespace["größe"]
+    function.__code__ = function.__code__.replace(co_qualname="../" + "é" * 300)
+    with dump(tmp_path / "ou t é") as folder:
+        check(function, A, B, odd, backend="numpy", graphs=None, breaks=None)
+    files = contents(folder)
+    for name in files:
+        ast.parse((folder / name).read_bytes())
+    assert any(repr(odd) in text for text in files.values())
+    views = [text for text in files.values() if "==>" in text]
+    assert len(views) == 2
+    assert all(
+        ast.dump(ast.parse(text).body[1]) == ast.dump(ast.parse(source).body[0]) for text in views
+    )
