@@ -11,10 +11,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy
 import torch
 
 from minidynamo.guards.checks import Check, is_exactly
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
+
+LIBRARIES = frozenset({"torch", "numpy"})
 
 
 @dataclass(frozen=True)
@@ -69,22 +72,22 @@ def may_touch_tensors(function: Any, values: tuple[Any, ...]) -> bool:
     """A quick look, which spares the logging and parsing that uncompiled code calls a trace."""
     named = (function.__globals__.get(name) for name in function.__code__.co_names)
     layer = [*values, *(function.__closure__ or ())]
-    if any(map(is_from_torch, named)) or "torch" in function.__code__.co_names:
+    if any(map(is_numerical, named)) or LIBRARIES.intersection(function.__code__.co_names):
         return True
     for _ in range(4):
-        if any(map(is_from_torch, layer)):
+        if any(map(is_numerical, layer)):
             return True
         layer = list(itertools.islice(itertools.chain.from_iterable(map(parts_of, layer)), 500))
     return False
 
 
-def is_from_torch(real: Any) -> bool:
+def is_numerical(real: Any) -> bool:
     cls = type(real)
     if cls is types.ModuleType:
-        return vars(real).get("__name__", "").partition(".")[0] == "torch"
+        return vars(real).get("__name__", "").partition(".")[0] in LIBRARIES
     if cls in (types.FunctionType, types.BuiltinFunctionType):
-        return str(real.__module__).partition(".")[0] == "torch"
-    return issubclass(cls, torch.Tensor | torch.nn.Module)
+        return str(real.__module__).partition(".")[0] in LIBRARIES
+    return issubclass(cls, torch.Tensor | torch.nn.Module | numpy.ndarray)
 
 
 def parts_of(real: Any) -> Iterator[Any]:

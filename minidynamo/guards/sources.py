@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 
 from minidynamo._runtime import MISSING
@@ -286,6 +287,8 @@ def spell(value: Any) -> str:
         return repr(value)
     if kind is torch.device:
         return f"torch.device({str(value)!r})"
+    if issubclass(kind, numpy.dtype):
+        return f"numpy.dtype({str(value)!r})"
     if kind is tuple:
         return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
     if kind is types.CodeType:
