@@ -1,0 +1,107 @@
+"""Whole programs on a GPU. The kernel suite runs there too: `pytest tests -k cuda`."""
+
+import copy
+
+import pytest
+import torch
+from cases import tensor_semantics
+from cases.test_cases import cases_in, compare
+from harness import assert_same, check, name_of, of_kind
+from torch import nn
+
+import minidynamo
+from minidynamo.events.kernels import KernelGenerated
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def ran_triton(record):
+    return {kernel.target for kernel in of_kind(record, KernelGenerated)} >= {"triton"}
+
+
+def gated(x):
+    return (torch.tanh(x) * x + 1).softmax(-1)
+
+
+@pytest.mark.parametrize("prefix", ["tensor_", "grad_", "shape_"])
+@pytest.mark.parametrize("part", range(4))
+def test_cases_with_cuda_as_the_default_device(prefix, part):
+    for case in cases_in(tensor_semantics, prefix)[part::4]:
+        with torch.device("cuda"):
+            compare(case)
+    assert minidynamo.stats().kernels
+
+
+def test_a_graph_may_mix_devices():
+    def mixed(x, scale):
+        return (x * scale.sum() + 1).cpu().sin() * 2, gated(scale.cuda())
+
+    assert ran_triton(check(mixed, torch.randn(64, 64).cuda(), torch.randn(8), backend="auto"))
+
+
+def test_the_device_is_guarded():
+    compiled, x = minidynamo.compile(gated), torch.randn(64, 64)
+    for each in (x, x.cuda(), x):
+        assert_same(compiled(each), gated(each))
+    assert minidynamo.stats().graphs == 2
+
+
+def test_random_numbers_are_eagers():
+    def noisy(x):
+        return nn.functional.dropout(gated(x), 0.3) * torch.rand_like(x) + 1
+
+    assert ran_triton(check(noisy, torch.randn(64, 64).cuda(), backend="auto"))
+
+
+def test_kernels_run_on_the_current_stream_and_can_be_captured():
+    compiled, x = minidynamo.compile(gated), torch.randn(256, 256).cuda()
+    compiled(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = compiled(x)
+    x.normal_()
+    graph.replay()
+    assert_same(result, gated(x))
+    assert minidynamo.stats().kernels
+
+
+def test_a_view_that_is_not_aligned_shares_the_kernel():
+    compiled, memory = minidynamo.compile(gated), torch.randn(4100).cuda()
+    for start in range(4):
+        x = memory[start : start + 4096].view(64, 64)
+        assert_same(compiled(x), gated(x))
+    assert (minidynamo.stats().graphs, minidynamo.stats().kernels) == (1, 1)
+
+
+def test_more_elements_than_32_bits_can_count():
+    x = torch.ones(2**31 + 5, dtype=torch.int8, device="cuda")
+    doubled, total = minidynamo.compile(lambda x: (x * 2 + 1, (x + 1).sum()))(x)
+    assert doubled[-3:].tolist() == [3] * 3 and total.item() == 2 * x.numel()
+    assert minidynamo.stats().kernels
+
+
+def transformer():
+    layer = nn.TransformerEncoderLayer(64, 4, 128, 0.0, "gelu", batch_first=True, norm_first=True)
+    return nn.Sequential(layer, nn.LayerNorm(64), nn.Linear(64, 10)), (4, 32, 64)
+
+
+def convolutions():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.SiLU(), nn.MaxPool2d(2), nn.GroupNorm(2, 8)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(8 * 49, 10)), (4, 3, 16, 16)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("build", [transformer, convolutions], ids=name_of)
+def test_training(build, dtype, dynamic):
+    model, shape = build()
+    twin, x = copy.deepcopy(model.cuda()), torch.randn(shape).cuda()
+    sides = []
+    for module in (minidynamo.compile(twin, fullgraph=True, dynamic=dynamic), model):
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = module(x).float().square().mean()
+        loss.backward()
+        sides.append([loss, *(each.grad for each in module.parameters()), *module.buffers()])
+    tolerance = 1e-3 if dtype is None else 3e-2
+    torch.testing.assert_close(*sides, rtol=tolerance, atol=tolerance)
+    assert minidynamo.stats().kernels
