@@ -1,4 +1,4 @@
-"""What pyproject.toml cannot say: the C extension, and where `minidynamo.codegen` lives."""
+"""What pyproject.toml cannot say: the C extensions, and where `minidynamo.codegen` lives."""
 
 import sys
 import sysconfig
@@ -15,7 +15,10 @@ if (
         f"(not the free-threaded builds); this is {sys.implementation.name} {sys.version}"
     )
 
+import numpy
 from setuptools import Extension, find_packages, setup
+
+WARNINGS = [] if sys.platform == "win32" else ["-Wall", "-Wextra"]
 
 
 def runtime_files(pattern: str) -> list[str]:
@@ -28,13 +31,22 @@ setup(
         *find_packages(include=["minidynamo*"]),
         *(f"minidynamo.{name}" for name in find_packages(include=["codegen*"])),
     ],
-    package_data={"minidynamo": ["py.typed", "*.pyi"]},
+    package_data={"minidynamo": ["py.typed", "*.pyi"], "minidynamo.codegen.support": ["*.h"]},
     ext_modules=[
         Extension(
             "minidynamo._runtime",
             sources=runtime_files("*.c"),
             depends=runtime_files("*.h"),
-            extra_compile_args=[] if sys.platform == "win32" else ["-Wall", "-Wextra"],
-        )
+            extra_compile_args=WARNINGS,
+        ),
+        Extension(
+            "minidynamo._tiles",
+            sources=runtime_files("tiles/*.c"),
+            depends=[*runtime_files("tiles/*.h"), "codegen/support/halves.h"],
+            include_dirs=[numpy.get_include()],
+            libraries=["m"],
+            # Without traps the compiler may vectorize a choice. No value changes.
+            extra_compile_args=[*WARNINGS, "-O3", "-g0", "-fno-trapping-math"],
+        ),
     ],
 )

@@ -237,6 +237,15 @@ class Kernel:
         first = min(self.reduced, default=0)
         return length * min(self.elements(a for a in self.parallel if a > first), 256) > 2**17
 
+    @property
+    def needs_second_pass(self) -> bool:
+        """Whether a loop over the reduced axes uses the result of an earlier one."""
+        return any(
+            passes > (statement.op in FOLDS)
+            and (statement.op in FOLDS or self.is_per_element(number))
+            for number, (statement, passes) in enumerate(zip(self.body, self.passes, strict=True))
+        )
+
     def __str__(self) -> str:
         lines = [
             f"{'    ' * axis}for i{axis} in range({size}):{'  # reduced' * (axis in self.reduced)}"

@@ -62,8 +62,8 @@ OPS: dict[str, Op] = {
     "neg": Op("np.negative", "-{0}", "extra.negate({0})"),
     "abs": Op("np.absolute", "ABS({0})", "tl.abs({0})"),
     # Both give NaN if either operand is NaN.
-    "maximum": Op("maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.22),
-    "minimum": Op("minimum", "MINIMUM({0}, {1})", "extra.minimum({0}, {1})", 0.22),
+    "maximum": Op("np.maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.22),
+    "minimum": Op("np.minimum", "MINIMUM({0}, {1})", "extra.minimum({0}, {1})", 0.22),
     "where": Op("select", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", 0.7, 0.1),
     "eq": _comparison("np.equal", "=="),
     "ne": _comparison("np.not_equal", "!="),
@@ -111,11 +111,10 @@ OPS: dict[str, Op] = {
     "acosh": _libm("acosh", "np.arccosh", 12.0, 12.0),
     "atanh": _libm("atanh", "np.arctanh", 18.0, 4.0),
     "pow": _libm("pow", "np.power", 8.3, 7.0, arity=2),
-    # NumPy has no erf, and vectorizes the other two for AVX-512 alone, so ATen does the tile.
     "erf": _libm("erf", "erf", 2.0, 1.7),
     "erfc": _libm("erfc", "erfc", 3.0, 2.7),
-    "log1p": _libm("log1p", "log1p", 2.1, 1.9),
-    "expm1": _libm("expm1", "expm1", 2.9, 2.7),
+    "log1p": _libm("log1p", "np.log1p", 2.1, 1.9),
+    "expm1": _libm("expm1", "np.expm1", 2.9, 2.7),
 }
 
 

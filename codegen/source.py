@@ -4,7 +4,6 @@ import builtins
 import contextlib
 import hashlib
 import keyword
-import linecache
 import os
 import re
 from collections import Counter
@@ -12,6 +11,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import fx
+
+from minidynamo import generated
 
 
 class Names:
@@ -113,8 +114,5 @@ def tuple_of(items: Iterable[object]) -> str:
 def run_module(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Execute generated source so that tracebacks, debuggers and Triton can read it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:12]
-    filename = f"<minidynamo generated {digest}>"
-    linecache.cache[filename] = (len(source), None, source.splitlines(keepends=True), filename)
     namespace["__name__"] = f"minidynamo.generated_{digest}"
-    exec(compile(source, filename, "exec"), namespace)
-    return namespace
+    return generated.execute("kernels", source, namespace)

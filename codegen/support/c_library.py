@@ -18,6 +18,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from minidynamo import generated
 from minidynamo.codegen.support.c_prelude import PRELUDE
 from minidynamo.codegen.support.threads import openmp_threads
 from minidynamo.errors import BackendUnavailableError
@@ -67,6 +70,7 @@ def cache_folder() -> Path:
 
 class Library:
     def __init__(self, source: str) -> None:
+        generated.write("kernels.c", source)
         compiler = find_compiler()
         facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
         entry = cache_folder() / _digest(repr(facts).encode())
@@ -79,11 +83,15 @@ class Library:
         function.argtypes = [*[ctypes.c_void_p] * tensors, *types, ctypes.c_int]
 
         def call(*arguments: Any) -> None:
-            addresses = [tensor.data_ptr() for tensor in arguments[:tensors]]
+            addresses = map(_address_of, arguments[:tensors])
             if function(*addresses, *arguments[tensors:], openmp_threads()):
                 raise MemoryError(f"{name} could not allocate its partial results")
 
         return call
+
+
+def _address_of(memory: Any) -> int:
+    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
 
 
 def _digest(data: bytes) -> str:

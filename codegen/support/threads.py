@@ -1,32 +1,31 @@
-"""Run a Python function on several threads at once.
+"""The threads that kernels run on, and the floating-point errors that they meet.
 
 After each parallel op, torch's OpenMP workers spin for some milliseconds in wait for the next.
 Threads of our own would have to fight them for the cores, and took half as long again when we
-measured it. So where torch uses OpenMP, we hand our work to those very workers.
+measured it. So we hand our work to those very workers.
 """
 
 import ctypes
 import os
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.py_object)
+from minidynamo import _tiles
 
 
-def _find_openmp() -> Any:
-    """`GOMP_parallel`, the function that a compiler turns `#pragma omp parallel` into."""
+def _find_openmp() -> int:
+    """The address of `GOMP_parallel` in the OpenMP that torch uses, or 0."""
     try:
         start = ctypes.CDLL(torch._C.__file__).GOMP_parallel
     except (OSError, AttributeError):
-        return None
-    start.argtypes, start.restype = [_Task, ctypes.py_object, ctypes.c_uint, ctypes.c_uint], None
-    return start
+        return 0
+    return ctypes.cast(start, ctypes.c_void_p).value or 0
 
 
 _openmp = _find_openmp()
+_tiles.use_openmp(_openmp)
 _is_forked = False
 
 
@@ -45,32 +44,14 @@ def openmp_threads() -> int:
     return 1 if _is_forked else torch.get_num_threads()
 
 
-@_Task
-def _call(function: Callable[[], None]) -> None:
-    function()
+def tile_threads() -> int:
+    """How many threads will share the tiles of a NumPy kernel."""
+    return openmp_threads() if _openmp else 1
 
 
-def in_parallel(work: Callable[[int], None], parts: int) -> None:
-    """Call `work(0)` to `work(parts - 1)`, each on a thread of its own if there are enough."""
-    waiting = iter(range(parts))
-    errors: list[BaseException] = []
-
-    def worker() -> None:
-        try:
-            for part in waiting:
-                work(part)
-        except BaseException as error:
-            errors.append(error)
-
-    if _openmp is not None and not _is_forked:
-        # Always the whole team: OpenMP ends the workers that a smaller one leaves out.
-        _openmp(_call, worker, torch.get_num_threads(), 0)
-    else:
-        helpers = [threading.Thread(target=worker) for _ in range(parts - 1)]
-        for helper in helpers:
-            helper.start()
-        worker()
-        for helper in helpers:
-            helper.join()
-    if errors:
-        raise errors[0]
+def float_errors(kernel: Callable[..., int | None], *arguments: Any) -> int:
+    """Call a kernel, and return the errors that it met on any thread, in NumPy's coding: 1 for a
+    division by zero, 2 for an overflow and 8 for an invalid operation. Some may be spurious."""
+    _tiles.take_float_errors(openmp_threads())
+    reported = kernel(*arguments)  # NumPy kernels report them. C kernels leave the flags set.
+    return _tiles.take_float_errors(openmp_threads()) if reported is None else reported

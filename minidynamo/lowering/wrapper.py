@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from minidynamo import generated
 from minidynamo.lowering import graphs, pieces, run_time
 from minidynamo.lowering.aliases import Alias, Memory, Step
 from minidynamo.lowering.recording import Recording
@@ -154,6 +155,5 @@ class Wrapper:
             return getattr(self.objects, call.target)  # There is nothing to add.
         self.graph.output(outputs)
         code = self.graph.python_code("self")
-        namespace = dict(code.globals)
-        exec(compile(code.src, "<minidynamo wrapper>", "exec"), namespace)
+        namespace = generated.execute("wrapper", code.src, dict(code.globals))
         return types.MethodType(namespace["forward"], self.objects)

@@ -9,6 +9,7 @@ from torch import fx
 
 from minidynamo import events
 from minidynamo.codegen import compile_graph
+from minidynamo.codegen.support.tiles import Tiled
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.lowering import lower
 from minidynamo.tensors.operators import tensors_in
@@ -141,6 +142,7 @@ def build_cubins(kernel, grid, arguments, constants):
 @pytest.fixture(
     params=[
         pytest.param(("numpy", "cpu"), id="numpy"),
+        pytest.param(("python", "cpu"), id="python", marks=pytest.mark.slow),
         pytest.param(("c", "cpu"), id="c"),
         pytest.param(("triton", "cpu"), id="triton", marks=needs_triton),
         pytest.param(("cubin", "cpu"), id="cubin", marks=[needs_triton, pytest.mark.slow]),
@@ -150,7 +152,12 @@ def build_cubins(kernel, grid, arguments, constants):
 def check(request, monkeypatch):
     """The kernel suite: each test that takes this fixture runs on every target."""
     target, device = request.param
-    if target == "cubin":
+    if target == "python":  # The NumPy source as it stands, without the tile runner.
+        monkeypatch.setattr(Tiled, "program", None)
+        target = "numpy"
+    elif target == "numpy":  # A tile that the runner cannot run raises the reason.
+        monkeypatch.setattr(Tiled, "run_in_python", lambda tile, *_: tile.trace())
+    elif target == "cubin":
         from minidynamo.codegen.support import triton_launch
 
         interpret, target = triton_launch._interpret, "triton"

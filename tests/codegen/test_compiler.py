@@ -46,10 +46,11 @@ def test_the_reason_for_a_boundary_between_kernels_is_recorded(checker):
 
 def test_the_source_is_what_runs_and_is_the_same_every_time(checker):
     tensors = torch.randn(4, 8), torch.randn(8, 3)
-    sources = [checker("numpy").compile(network, *tensors).source for _ in range(2)]
+    compiled = [checker("numpy").compile(network, *tensors) for _ in range(2)]
+    sources = [each.source for each in compiled]
     assert sources[0] == sources[1]
-    registered = [entry[2] for name, entry in linecache.cache.items() if "minidynamo gen" in name]
-    assert sources[0].splitlines(keepends=True) in registered
+    registered = [entry[2] for name, entry in linecache.cache.items() if "<minidynamo" in name]
+    assert sources[0].strip() in ["".join(lines).strip() for lines in registered]
 
 
 def test_the_users_text_stays_a_comment(check, tmp_path, monkeypatch):

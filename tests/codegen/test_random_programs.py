@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.support import tiles
+from minidynamo.codegen.support import tile_programs
 
 SHAPES = [(24,), (4, 6), (6, 4), (2, 12), (2, 3, 4), (4, 3, 2), (2, 2, 6)]
 
@@ -68,8 +68,8 @@ def program(seed):
 @pytest.fixture(params=["whole", "split"])
 def as_if_large(request, monkeypatch):
     """Tiny tensors take the paths of large ones: many tiles, and perhaps split reductions."""
-    monkeypatch.setattr(tiles, "TILE", 10)
-    monkeypatch.setattr(tiles, "_plan", tiles._plan.__wrapped__)
+    for name, value in {"TILE_BYTES": 0, "LEAST_TILE": 10, "GRAIN": 1}.items():
+        monkeypatch.setattr(tile_programs, name, value)
     if request.param == "split":
         monkeypatch.setattr(Kernel, "is_split", property(lambda kernel: bool(kernel.reduced)))
 

@@ -11,9 +11,8 @@ import pytest
 import torch
 
 from minidynamo.codegen import check_available
-from minidynamo.codegen.support import c_library, threads
+from minidynamo.codegen.support import c_library
 from minidynamo.codegen.support.c_prelude import PRELUDE
-from minidynamo.codegen.support.tiles import run_tiles
 from minidynamo.errors import BackendUnavailableError
 
 on_the_cpu = pytest.mark.parametrize("target", ["numpy", "c"])
@@ -61,24 +60,6 @@ def test_numpy_kernels_never_warn(checker):
     with warnings.catch_warnings(), np.errstate(all="raise"):
         warnings.simplefilter("error")
         checker("numpy")(lambda x: (1 / x, x.log(), x * x, (x * 1e-38) * 1e-30, x.int() * 0), x)
-
-
-@pytest.mark.parametrize("uses_openmp", [True, False])
-def test_an_error_on_any_thread_reaches_the_caller(monkeypatch, uses_openmp):
-    if not uses_openmp:
-        monkeypatch.setattr(threads, "_openmp", None)
-    done = []
-    threads.in_parallel(done.append, 5)
-    assert sorted(done) == [0, 1, 2, 3, 4]
-    with pytest.raises(ZeroDivisionError):
-        threads.in_parallel(lambda part: 1 / (part - 1), 2)
-
-
-@pytest.mark.parametrize("shape", [(), (1,), (400003,), (3, 200003), (70, 90, 41), (0, 5)], ids=str)
-def test_tiles_cover_each_element_once(shape, three_threads):
-    visits = np.zeros(shape, np.int8)
-    run_tiles(lambda tile: np.add(tile, 1, out=tile), shape, [visits])
-    assert (visits == 1).all()
 
 
 class TestC:

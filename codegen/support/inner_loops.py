@@ -1,0 +1,99 @@
+"""Find the C function that does the work of a NumPy call on one row of elements.
+
+Most are taken out of NumPy's own ufuncs. For `exp`, `tanh` and their like, glibc's vector math is
+several times faster where it exists, and is what the C target calls too. The rest are written in
+`runtime/tiles/loops.c`.
+"""
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from minidynamo import _tiles
+from minidynamo.codegen.support import arrays
+
+Loop = tuple[int, int]
+"""The address of the function, and of the data that it is called with."""
+
+_C_NAMES = {"power": "pow"}
+_VECTOR_MATH = frozenset(
+    "exp exp2 expm1 log log2 log10 log1p erf erfc pow hypot "
+    "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
+)
+
+
+def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
+    """For operands of `dtypes`, of which the last is the result."""
+    codes = [dtype.str[1:] for dtype in dtypes]  # "f4" is float32, and "b1" is bool.
+    match function:
+        case np.copyto if codes[0] == codes[1]:
+            return _own(f"copy_u{dtypes[0].itemsize}")
+        case np.copyto:
+            return _own(f"cast_{codes[0].replace('b1', 'u1')}_{codes[1]}")
+        case arrays.select if codes == ["b1", *[codes[-1]] * 3]:
+            return _own(f"select_u{dtypes[-1].itemsize}")
+        case arrays.convert_half:
+            return _own(f"from_{codes[0]}" if codes[1] == "f4" else f"to_{codes[1]}")
+        case arrays.truncated_quotient if len(set(codes)) == 1:
+            return _own(f"quotient_{codes[0]}")
+        case arrays.erf | arrays.erfc if codes[0] == codes[1]:
+            name = function.__name__
+            return vector_math(name, 1, codes[0]) or _scalar_math(name, codes[0])
+        case np.add if codes == ["f8", "f4", "f8"]:
+            return _own("add_f8_f4")
+        case np.ufunc():
+            return _ufunc_loop(function, dtypes)
+    return None
+
+
+def _own(name: str, data: int = 0) -> Loop | None:
+    loop = _tiles.own_loop(name)
+    return (loop, data) if loop else None
+
+
+def _ufunc_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Loop | None:
+    *operands, result = (dtype.char for dtype in dtypes)
+    types, code = f"{''.join(operands)}->{result}", dtypes[-1].str[1:]
+    if ufunc.signature or types not in ufunc.types:
+        return None
+    loop = _tiles.ufunc_loop(ufunc, ufunc.types.index(types))
+    if loop is None or getattr(np, ufunc.__name__, None) is not ufunc:
+        return loop
+    if ufunc in (np.maximum, np.minimum):  # Ours hand all but one case on to NumPy's.
+        return _own(f"{ufunc.__name__}_{code}", loop[0]) or loop
+    name = _C_NAMES.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
+    return vector_math(name, ufunc.nin, code) or loop
+
+
+@functools.cache
+def _library(name: str | None) -> ctypes.CDLL | None:
+    try:
+        return ctypes.CDLL(name)
+    except OSError:
+        return None
+
+
+def _address(library: str | None, name: str) -> int | None:
+    function = getattr(_library(library), name, None)
+    return function and ctypes.cast(function, ctypes.c_void_p).value
+
+
+@functools.cache
+def vector_math(name: str, arity: int, code: str) -> Loop | None:
+    """glibc's version of a function of the C library for AVX2's vectors, if both exist here."""
+    if name not in _VECTOR_MATH or code not in ("f4", "f8"):
+        return None
+    lanes, suffix = (8, "f") if code == "f4" else (4, "")
+    address = _address("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
+    shape = "unary" if arity == 1 else "binary"
+    return (
+        (_own(f"{name}_{code}", address) or _own(f"{shape}_{code}", address)) if address else None
+    )
+
+
+def _scalar_math(name: str, code: str) -> Loop | None:
+    address = _address(None, name + "f" * (code == "f4"))
+    return _own(f"scalar_{code}", address) if address else None

@@ -1,0 +1,33 @@
+"""The tile runner, in runtime/tiles/. Loops and their data are addresses."""
+
+from typing import Any
+
+import numpy as np
+
+MAX_AXES: int
+
+class Program:
+    def __init__(
+        self,
+        kinds: list[tuple[int, int]],
+        given: int,
+        constants: tuple[np.ndarray, ...],
+        instructions: list[tuple[int, ...]],
+        whole: int,
+        tile: int,
+        grain: int,
+        reports_errors: bool,
+    ) -> None:
+        """The arrays are those `given` to each run, the constants, and then scratch. `kinds` has
+        the itemsize and the axes of each. An instruction is a loop, its data and its operands."""
+
+    def run(self, threads: int, sizes: tuple[int, ...], layouts: tuple[Any, ...], /) -> int:
+        """Returns the floating-point errors, if it was asked to report them."""
+
+def ufunc_loop(ufunc: np.ufunc, place: int, /) -> tuple[int, int] | None:
+    """The loop and the data for the types `ufunc.types[place]`."""
+
+def own_loop(name: str, /) -> int | None: ...
+def use_openmp(parallel: int, /) -> None: ...
+def take_float_errors(threads: int, /) -> int:
+    """Clear the flags of this thread and of its OpenMP workers, and return those that were set."""

@@ -1,0 +1,201 @@
+/* The inner loops that NumPy lacks, or has only without vector instructions.
+ *
+ * A loop is named by its function and the types of its operands, as `support/inner_loops.py` asks
+ * for it. Each is compiled twice: for any processor, and for one with AVX2.
+ */
+#include "../../codegen/support/halves.h"
+#include "tiles.h"
+
+#if defined(__x86_64__)
+#define WIDE __attribute__((target("avx2")))
+bool has_wide_vectors(void) { return __builtin_cpu_supports("avx2"); }
+#else
+#define WIDE
+bool has_wide_vectors(void) { return false; }
+#endif
+
+typedef bool b1;
+typedef uint8_t u1;
+typedef uint16_t u2, f2;
+typedef uint32_t u4;
+typedef uint64_t u8;
+typedef int8_t i1;
+typedef int16_t i2;
+typedef int32_t i4;
+typedef int64_t i8;
+typedef float f4;
+typedef double f8;
+
+#define PARAMETERS char **operands, const intptr_t *count, const intptr_t *steps, void *data
+#define LOOP(name, ...)                                                                           \
+    static void name##_plain(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }   \
+    WIDE static void name##_wide(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }
+
+#define EACH for (intptr_t i = 0; i < n; i++)
+
+/* Three ways to reach element i of an operand. The compiler vectorizes the first two. */
+#define ROW(type, operand) type *const row##operand = (type *)operands[operand]
+#define FIXED(type, operand) const type fixed##operand = *(type *)operands[operand]
+#define AT(type, operand) (*(type *)(operands[operand] + i * steps[operand]))
+#define IS_ROW(type, operand) (steps[operand] == sizeof(type))
+
+#define UNARY(name, In, Out, formula) LOOP(name,                                                  \
+    ROW(In, 0); ROW(Out, 1); FIXED(In, 0);                                                        \
+    if (IS_ROW(Out, 1) && IS_ROW(In, 0)) EACH row1[i] = formula(row0[i]);                         \
+    else if (IS_ROW(Out, 1) && !steps[0]) EACH row1[i] = formula(fixed0);                         \
+    else EACH AT(Out, 1) = formula(AT(In, 0));)
+
+/* Copies and casts */
+
+#define SAME(x) (x)
+UNARY(copy_u1, u1, u1, SAME)
+UNARY(copy_u2, u2, u2, SAME)
+UNARY(copy_u4, u4, u4, SAME)
+UNARY(copy_u8, u8, u8, SAME)
+UNARY(from_f2, f2, f4, from_float16)
+UNARY(to_f2, f4, f2, to_float16)
+UNARY(from_u2, u2, f4, from_bfloat16)
+UNARY(to_u2, f4, u2, to_bfloat16)
+
+#define CAST(In, Out) LOOP(cast_##In##_##Out,                                                     \
+    ROW(In, 0); ROW(Out, 1);                                                                      \
+    if (IS_ROW(In, 0) && IS_ROW(Out, 1)) EACH row1[i] = (Out)row0[i];                             \
+    else EACH AT(Out, 1) = (Out)AT(In, 0);)
+#define FOR_TARGETS(F, In) F(In, b1) F(In, u1) F(In, i1) F(In, i2) F(In, i4) F(In, i8) F(In, f4) F(In, f8)
+#define FOR_CASTS(F) FOR_TARGETS(F, u1) FOR_TARGETS(F, i1) FOR_TARGETS(F, i2) FOR_TARGETS(F, i4)  \
+    FOR_TARGETS(F, i8) FOR_TARGETS(F, f4) FOR_TARGETS(F, f8)
+FOR_CASTS(CAST)
+
+/* An array of positions has no memory: the address of an element is its value. */
+LOOP(positions,
+    const i8 first = (intptr_t)operands[0], step = steps[0];
+    ROW(i8, 1);
+    if (IS_ROW(i8, 1)) EACH row1[i] = first + i * step;
+    else EACH AT(i8, 1) = first + i * step;)
+
+/* Choices. They work on the bits, since a branch that cannot be predicted takes ten times as long. */
+
+#define BLEND(T, condition, a, b) ((b) ^ (((a) ^ (b)) & -(T)((condition) != 0)))
+#define SELECT(T) LOOP(select_##T,                                                                \
+    ROW(u1, 0); ROW(T, 1); ROW(T, 2); ROW(T, 3); FIXED(u1, 0); FIXED(T, 1); FIXED(T, 2);          \
+    const bool is_dense = IS_ROW(u1, 0) && IS_ROW(T, 3);                                          \
+    const int chosen = fixed0 ? 1 : 2;                                                            \
+    if (!steps[0]) copy_##T##_plain((char *[]){operands[chosen], operands[3]}, count, (intptr_t[]){steps[chosen], steps[3]}, NULL); \
+    else if (is_dense && IS_ROW(T, 1) && IS_ROW(T, 2)) EACH row3[i] = BLEND(T, row0[i], row1[i], row2[i]); \
+    else if (is_dense && IS_ROW(T, 1) && !steps[2]) EACH row3[i] = BLEND(T, row0[i], row1[i], fixed2); \
+    else if (is_dense && !steps[1] && IS_ROW(T, 2)) EACH row3[i] = BLEND(T, row0[i], fixed1, row2[i]); \
+    else if (is_dense && !steps[1] && !steps[2]) EACH row3[i] = BLEND(T, row0[i], fixed1, fixed2); \
+    else EACH AT(T, 3) = BLEND(T, AT(u1, 0), AT(T, 1), AT(T, 2));)
+SELECT(u1)
+SELECT(u2)
+SELECT(u4)
+SELECT(u8)
+
+/* NumPy vectorizes these between two rows, but not against a number, as in a ReLU. */
+#define EXTREME(name, T, beats) LOOP(name##_##T,                                                  \
+    const int row = steps[0] ? 0 : 1;                                                             \
+    const T *const x = (T *)operands[row], limit = *(T *)operands[1 - row];                       \
+    ROW(T, 2);                                                                                    \
+    if (!steps[1 - row] && IS_ROW(T, row) && IS_ROW(T, 2) && limit == limit) EACH row2[i] = limit beats x[i] ? limit : x[i]; \
+    else ((Loop *)data)(operands, count, steps, NULL);)
+EXTREME(maximum, f4, >)
+EXTREME(maximum, f8, >)
+EXTREME(minimum, f4, <)
+EXTREME(minimum, f8, <)
+
+/* Arithmetic */
+
+#define QUOTIENT(T) LOOP(quotient_##T, EACH AT(T, 2) = AT(T, 0) / AT(T, 1);)
+QUOTIENT(u1)
+QUOTIENT(i1)
+QUOTIENT(i2)
+QUOTIENT(i4)
+QUOTIENT(i8)
+
+/* Add float32 terms to float64 totals. A short stretch of a row is exact enough in float32. */
+#define LANES 32
+#define STRETCH (32 * LANES)
+LOOP(add_f8_f4,
+    ROW(f4, 1); ROW(f8, 2);
+    intptr_t done = 0;
+    while (!steps[2] && IS_ROW(f4, 1) && n - done >= LANES) {
+        f4 lanes[LANES] = {0};
+        for (const intptr_t end = done + STRETCH; done < end && n - done >= LANES; done += LANES) {
+            for (int lane = 0; lane < LANES; lane++) lanes[lane] += row1[done + lane];
+        }
+        f8 totals[4] = {0};
+        for (int lane = 0; lane < LANES; lane += 4) {
+            for (int each = 0; each < 4; each++) totals[each] += lanes[lane + each];
+        }
+        *row2 += (totals[0] + totals[2]) + (totals[1] + totals[3]);
+    }
+    if (!steps[2]) {
+        f8 total = *row2;
+        for (intptr_t i = done; i < n; i++) total += AT(f4, 1);
+        *row2 = total;
+    }
+    else if (IS_ROW(f4, 1) && IS_ROW(f8, 2)) EACH row2[i] += row1[i];
+    else EACH AT(f8, 2) += AT(f4, 1);)
+
+/* Functions of the C library, which `data` points to */
+
+#define SCALAR_MATH(T) LOOP(scalar_##T, EACH AT(T, 1) = ((T (*)(T))data)(AT(T, 0));)
+SCALAR_MATH(f4)
+SCALAR_MATH(f8)
+
+#if defined(__x86_64__)
+typedef f4 f4_vector __attribute__((vector_size(32), aligned(4)));
+typedef f8 f8_vector __attribute__((vector_size(32), aligned(8)));
+typedef i4 Mask __attribute__((vector_size(32)));
+
+/* Where a row has gaps or ends, the lanes are filled one by one, with the last element to spare. */
+#define VECTOR_MATH(name, T, arity, call) WIDE static void name(PARAMETERS) {                     \
+    const intptr_t n = *count, width = sizeof(T##_vector) / sizeof(T), last = arity - 1;          \
+    T##_vector x = {0}, y __attribute__((unused)) = {0};                                          \
+    ROW(T, 0); ROW(T, arity);                                                                     \
+    intptr_t done = 0;                                                                            \
+    if (IS_ROW(T, 0) && IS_ROW(T, arity) && (IS_ROW(T, last) || !steps[last])) {                  \
+        for (int lane = 0; lane < width; lane++) y[lane] = *(T *)operands[last];                  \
+        for (; done + width <= n; done += width) {                                                \
+            x = *(T##_vector *)(row0 + done);                                                     \
+            if (last && steps[last]) y = *(T##_vector *)((T *)operands[last] + done);             \
+            *(T##_vector *)(row##arity + done) = call;                                            \
+        }                                                                                         \
+    }                                                                                             \
+    for (; done < n; done += width) {                                                             \
+        for (intptr_t lane = 0, i = done; lane < width; lane++, i += i + 1 < n) {                 \
+            x[lane] = AT(T, 0), y[lane] = AT(T, last);                                            \
+        }                                                                                         \
+        const T##_vector result = call;                                                           \
+        for (intptr_t i = done; i < n && i < done + width; i++) AT(T, arity) = result[i - done];  \
+    }                                                                                             \
+}
+VECTOR_MATH(unary_f4, f4, 1, ((f4_vector (*)(f4_vector))data)(x))
+VECTOR_MATH(unary_f8, f8, 1, ((f8_vector (*)(f8_vector))data)(x))
+VECTOR_MATH(binary_f4, f4, 2, ((f4_vector (*)(f4_vector, f4_vector))data)(x, y))
+VECTOR_MATH(binary_f8, f8, 2, ((f8_vector (*)(f8_vector, f8_vector))data)(x, y))
+
+/* As `masked_expf` in the C target's prelude: very negative numbers never reach glibc. */
+WIDE static inline f4_vector masked_exp(f4_vector (*function)(f4_vector), f4_vector x) {
+    const Mask keep = ~(x < -104.0f);
+    return (f4_vector)((Mask)function((f4_vector)((Mask)x & keep)) & keep);
+}
+VECTOR_MATH(exp_f4, f4, 1, masked_exp(data, x))
+#endif
+
+#define ENTRY(name) {#name, name##_plain, name##_wide}
+#define CAST_ENTRY(In, Out) ENTRY(cast_##In##_##Out),
+const NamedLoop own_loops[] = {
+    ENTRY(copy_u1), ENTRY(copy_u2), ENTRY(copy_u4), ENTRY(copy_u8),
+    FOR_CASTS(CAST_ENTRY) ENTRY(positions),
+    ENTRY(from_f2), ENTRY(to_f2), ENTRY(from_u2), ENTRY(to_u2),
+    ENTRY(select_u1), ENTRY(select_u2), ENTRY(select_u4), ENTRY(select_u8),
+    ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
+    ENTRY(quotient_u1), ENTRY(quotient_i1), ENTRY(quotient_i2), ENTRY(quotient_i4), ENTRY(quotient_i8),
+    ENTRY(add_f8_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
+#if defined(__x86_64__)
+    {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8}, {"exp_f4", NULL, exp_f4},
+    {"binary_f4", NULL, binary_f4}, {"binary_f8", NULL, binary_f8},
+#endif
+    {0},
+};
