@@ -2,12 +2,12 @@
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import fx
 
-from minidynamo.codegen import cost, report
+from minidynamo.codegen import cost, loop_passes, report
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.ops import OPS
@@ -19,7 +19,7 @@ from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
-from minidynamo.events import emit
+from minidynamo.events import Listener, emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.tensors.operators import name_of
@@ -49,6 +49,10 @@ RESERVED = {
 }
 
 
+HELPERS: dict[str, Callable[..., Any]] = {}
+"""The functions that spell the user's own primitives in NumPy."""
+
+
 def check_available(target: str) -> None:
     """Raise `BackendUnavailableError`, with a remedy, if a target cannot work on this machine."""
     if target not in TARGETS:
@@ -58,11 +62,24 @@ def check_available(target: str) -> None:
 
 
 @timed("code generation")
-def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[Any, ...]]:
-    """Fuse an ATen graph into kernels, and return the function that calls them."""
+def compile_graph(
+    module: fx.GraphModule,
+    target: str,
+    passes: Sequence[Callable[[Kernel], Any]] = (),
+    left: Sequence[fx.Node] = (),
+    emit: Listener = emit,
+) -> Callable[..., tuple[Any, ...]]:
+    """Fuse an ATen graph into kernels, and return the function that calls them.
+
+    Check mode looks for a wrong kernel by having some nodes `left` to ATen, with nobody listening.
+    """
     check_available(target)
     languages = _languages(module.graph, target)
-    schedule = _schedule(module.graph, languages, weighs_costs=target == "auto")
+    schedule = _schedule(module.graph, languages, left, weighs_costs=target == "auto")
+    schedule.steps = [
+        loop_passes.run_passes(step, passes) if isinstance(step, Kernel) else step
+        for step in schedule.steps
+    ]
     plan = MemoryPlan(schedule)
 
     signatures: dict[Kernel, Signature] = {}
@@ -82,7 +99,7 @@ def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[An
     source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
     names = tuple(signature.name for signature in signatures.values())
     emit(WrapperGenerated(source, names, report.unfused(schedule.translation)))
-    return run_module(source, wrapper.constants)["call"]
+    return run_module(source, wrapper.constants | HELPERS)["call"]
 
 
 def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
@@ -104,20 +121,38 @@ def _has_triton() -> bool:
     return True
 
 
-def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
+def _schedule(
+    graph: fx.Graph, languages: dict[str, str], left: Sequence[fx.Node], weighs_costs: bool
+) -> Schedule:
     """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
     losers = cost.too_small(graph) if weighs_costs else {}
+    losers |= dict.fromkeys(left, "check mode tries without it")
     symbols = {name for name, _, _ in symbol_sources(graph)}
     while True:
         translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)
         schedule = Schedule(graph, translation, Names(RESERVED | symbols))
-        kernels = [s for s in schedule.steps if isinstance(s, Kernel) and s.device.type == "cpu"]
-        found = cost.unprofitable(kernels, translation.decomposed) if weighs_costs else {}
+        kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
+        found = _unspelled(kernels, languages)
+        if weighs_costs and not found:
+            on_cpu = [kernel for kernel in kernels if kernel.device.type == "cpu"]
+            found = cost.unprofitable(on_cpu, translation.decomposed)
         if not found:
             return schedule
         losers = translation.unfused | found
 
 
+def _unspelled(kernels: list[Kernel], languages: dict[str, str]) -> dict[fx.Node, str]:
+    """The ops that use a primitive of the user's, which the target has no spelling for."""
+    return {
+        each.origin: f"the primitive {each.op} has no spelling in {language}"
+        for kernel in kernels
+        for language in [languages[kernel.device.type]]
+        for each in kernel.body
+        if each.origin and each.op in OPS and not getattr(OPS[each.op], language)
+    }
+
+
 def _name(kernel: Kernel, number: int) -> str:
-    ops = dict.fromkeys(name_of(node.target).strip("_") for node in sorted(kernel.origins))
+    names = (name_of(node.target).rpartition("::")[2] for node in sorted(kernel.origins))
+    ops = dict.fromkeys(name.strip("_") for name in names)
     return "_".join(["fused", *list(ops)[:4], str(number)])

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Index, Size, divide, hint, row_major
+from minidynamo.errors import blaming
 from minidynamo.settings import switches
 
 MAX_STATEMENTS = 300
@@ -39,7 +40,7 @@ def _verdict(first: Kernel, second: Kernel) -> bool | str:
         return default_policy(first, second)
     if not switches().fusion or policy is None:
         return "config.fusion is off"
-    if policy:
+    with blaming("the fusion policy", policy):
         verdict = policy(first, second)
         if not isinstance(verdict, bool | str):
             raise TypeError(f"it must return True, False or a reason, not {verdict!r}")

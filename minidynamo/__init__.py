@@ -13,8 +13,11 @@ require_runtime()
 
 from minidynamo.api import Stats, compile, disable, reset, stats
 from minidynamo.backends import list_backends, register_backend
+from minidynamo.conditions import depends_on, guard
 from minidynamo.errors import (
     BackendUnavailableError,
+    CheckError,
+    ExtensionError,
     FallbackWarning,
     GraphBreakError,
     InternalError,
@@ -27,17 +30,24 @@ from minidynamo.settings import config
 # These load on first use, each from its module: compiling needs none of them.
 _LAZY = {
     "Explanation": "views.explanation",
+    "dump": "views.dump",
     "explain": "views.explanation",
+    "get_backend": "interop",
     "set_logs": "views.logs",
     "watch": "views.explanation",
 }
 
 if TYPE_CHECKING:
+    from minidynamo import extend
+    from minidynamo.interop import get_backend
+    from minidynamo.views.dump import dump
     from minidynamo.views.explanation import Explanation, explain, watch
     from minidynamo.views.logs import set_logs
 else:
 
     def __getattr__(name: str) -> object:
+        if name == "extend":
+            return importlib.import_module("minidynamo.extend")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
@@ -45,7 +55,7 @@ else:
         return value
 
     def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+        return sorted({*globals(), *__all__})
 
 
 if os.environ.get("MINIDYNAMO_LOGS"):
@@ -55,7 +65,9 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BackendUnavailableError",
+    "CheckError",
     "Explanation",
+    "ExtensionError",
     "FallbackWarning",
     "GraphBreakError",
     "InternalError",
@@ -65,9 +77,14 @@ __all__ = [
     "allow_in_graph",
     "compile",
     "config",
+    "depends_on",
     "disable",
+    "dump",
     "explain",
+    "extend",
+    "get_backend",
     "graph_break",
+    "guard",
     "is_compiling",
     "list_backends",
     "mark_dynamic",

@@ -3,19 +3,20 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minidynamo import events
-from minidynamo.backends import Backend, find_backend
+from minidynamo.backends import Backend, Pipeline, find_backend, with_options
 from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Fallback, FrameCompiled, GraphBreak, GraphCaptured, Recompiled
+from minidynamo.passes import Pass, Passes
 from minidynamo.rewrite.sites import all_sites
 
-_compilers: weakref.WeakKeyDictionary[Backend, dict[Any, Compiler]] = weakref.WeakKeyDictionary()
+_compilers: dict[Any, Compiler] = {}
 
 
 def compile(
@@ -24,6 +25,8 @@ def compile(
     backend: str | Backend = "auto",
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    passes: Mapping[str, Pass | Sequence[Pass]] | None = None,
+    check: bool = False,
     **unknown: Any,
 ) -> Any:
     """Compile a function, method or `nn.Module`. Without one, return a decorator.
@@ -31,24 +34,34 @@ def compile(
     Nothing happens until the first call. `backend` is a name from `list_backends()`, or a callable
     `(graph_module, example_inputs) -> callable`. With `fullgraph`, a graph break is an error.
     `dynamic` says which sizes are symbolic: those that change (None), all (True) or none (False).
+    `passes` maps the levels "torch", "aten" and "loops" to functions that edit what is compiled.
+    With `check`, each call is compared with eager, and a difference raises `CheckError`.
     """
-    function = check_options(backend, fullgraph, dynamic, unknown)
-    again = functools.partial(compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic)
+    extras: dict[str, Any] = {"passes": Passes.of(passes)._asdict(), "check": check}
+    function = check_options(backend, fullgraph, dynamic, unknown | extras)
+    again = functools.partial(
+        compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic, **extras
+    )
     if fn_or_module is None:
         return again
     check_callable("compile", fn_or_module)
     return wrap(fn_or_module, shared_compiler(function, fullgraph, dynamic), again)
 
 
-def check_options(backend: Any, fullgraph: Any, dynamic: Any, unknown: dict[str, Any]) -> Backend:
-    if unknown:
-        names = ", ".join(map(repr, unknown))
-        raise TypeError(f"unknown option {names}; the options are backend, fullgraph and dynamic")
-    if not isinstance(fullgraph, bool):
-        raise TypeError(f"fullgraph must be True or False, not {fullgraph!r}")
+def check_options(backend: Any, fullgraph: Any, dynamic: Any, others: dict[str, Any]) -> Backend:
+    """The backend to call, with the `passes` and `check` among the `others` built in."""
+    if unknown := [name for name in others if name not in ("passes", "check")]:
+        raise TypeError(
+            f"unknown option {', '.join(map(repr, unknown))}; "
+            "the options are backend, fullgraph, dynamic, passes and check"
+        )
+    check = others.get("check", False)
+    for name, value in (("fullgraph", fullgraph), ("check", check)):
+        if not isinstance(value, bool):
+            raise TypeError(f"{name} must be True or False, not {value!r}")
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
-    return find_backend(backend)
+    return with_options(find_backend(backend), Passes.of(others.get("passes")), check)
 
 
 def check_callable(caller: str, fn: Any) -> None:
@@ -60,17 +73,37 @@ def check_callable(caller: str, fn: Any) -> None:
 
 
 def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> Compiler:
-    """The one compiler for these options, so that like functions and modules share their code."""
-    is_method = isinstance(backend, types.MethodType)  # A new object each time it is named.
+    """The one compiler for these options, so that like functions and modules share their code.
+
+    It holds the user's backend and passes weakly, and is forgotten when one of them dies.
+    """
+    parts = backend if isinstance(backend, Pipeline) else Pipeline(backend, Passes(), False)
+    groups, check = ((parts.backend,), *parts.passes), parts.check
+    key = (*(tuple(map(identity_of, group)) for group in groups), check, fullgraph, dynamic)
+    if known := _compilers.get(key):
+        return known
+
+    def weakly(function: Any) -> Any:
+        kind = weakref.WeakMethod if isinstance(function, types.MethodType) else weakref.ref
+        return kind(function, lambda _, forget=_compilers.pop: forget(key, None))  # type: ignore[misc]
+
+    def assembled() -> Backend:
+        (inner,), *passes = (tuple(each() for each in group) for group in references)
+        return with_options(inner, Passes(*passes), check)
+
     try:
-        known = _compilers.setdefault(backend, {})
-        reference: Any = (weakref.WeakMethod if is_method else weakref.ref)(backend)
-    except TypeError:  # It can be neither hashed nor weakly referred to.
-        return Compiler(lambda: backend, fullgraph, dynamic)
-    shared = known.get((fullgraph, dynamic))
-    if shared is None or not (is_method or shared.backend() is backend):
-        shared = known[fullgraph, dynamic] = Compiler(reference, fullgraph, dynamic)
-    return shared
+        references = [[*map(weakly, group)] for group in groups]
+    except TypeError:  # One of them cannot be weakly referred to.
+        return Compiler(
+            functools.partial(with_options, parts.backend, parts.passes, check), fullgraph, dynamic
+        )
+    return _compilers.setdefault(key, Compiler(assembled, fullgraph, dynamic))
+
+
+def identity_of(function: Any) -> object:
+    """A bound method is a new object each time that it is named."""
+    is_method = isinstance(function, types.MethodType)
+    return (id(function.__self__), id(function.__func__)) if is_method else id(function)
 
 
 def disable(fn: Callable[..., Any] | None = None) -> Any:
@@ -85,9 +118,8 @@ def reset() -> None:
     """Forget all compiled code, and set the counts of `stats()` to zero."""
     for site in list(all_sites):
         site.clear()
-    for known in list(_compilers.values()):
-        for compiler in known.values():
-            compiler.reset()
+    for compiler in list(_compilers.values()):
+        compiler.reset()
     events.counts.clear()
 
 

@@ -4,44 +4,115 @@ A backend is any callable `(torch.fx.GraphModule, example_inputs) -> callable`.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
+from minidynamo import events, settings
+from minidynamo.arrays import is_array_node
 from minidynamo.codegen import TARGETS, check_available, compile_graph
-from minidynamo.lowering import lower
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.lowering import edits, lower
+from minidynamo.passes import Pass, Passes, run_passes
 
-Backend = Callable[[GraphModule, list[Any]], Callable[..., Any]]
+Function = Callable[..., Any]
+Backend = Callable[[GraphModule, list[Any]], Function]
+
+NO_PASSES = Passes()
 
 
-def eager(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+def eager(graph: GraphModule, example_inputs: list[Any]) -> Function:
     """Run the graph as it was traced."""
     return graph.forward
 
 
-def aten(graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    """Run the lowered graph unfused, which tells a fault of lowering from one of a kernel."""
-    return lower(graph, example_inputs, lambda lowered: lowered.forward)
-
-
-def generate(target: str, graph: GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Lowering:
     """Lower the graph, fuse it, and generate kernels for a target."""
-    compiler = functools.partial(compile_graph, target=target)
-    return lower(graph, example_inputs, compiler)
+
+    target: str | None
+    """Without one, the lowered graphs run unfused, which tells a fault of lowering from one of a
+    kernel."""
+    passes: Passes = NO_PASSES
+    check: bool = False
+
+    def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
+        if any(map(is_array_node, graph.graph.nodes)):
+            return graph.forward
+        compiler = functools.partial(self.compile_aten, switches=settings.switches())
+        return lower(graph, example_inputs, compiler)
+
+    def compile_aten(self, graph: GraphModule, switches: settings.Switches) -> Function:
+        """A backward graph gets here on its first use, when `config` may have changed."""
+        with settings.pinned(switches):
+            history = run_passes(graph, "aten", self.passes.aten)
+            loops, target = self.passes.loops, self.target
+            compiled = compile_graph(graph, target, loops) if target else graph.forward
+        if not self.check:
+            return compiled
+        from minidynamo import check  # Most programs never need it.
+
+        def generate(passes: Sequence[Pass], left: Sequence[Node]) -> tuple[Function, list[Any]]:
+            record: list[events.Event] = []
+            with settings.pinned(switches):
+                again = compile_graph(graph, str(target), passes, left, record.append)
+            return again, [each for each in record if isinstance(each, KernelGenerated)]
+
+        blame = check.blame_kernels(graph, generate, loops)
+        return check.checked("aten", history, compiled, blame if target else None)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Any backend, with the user's passes and perhaps in check mode."""
+
+    backend: Backend
+    passes: Passes
+    check: bool
+
+    def __post_init__(self) -> None:
+        is_lowered = isinstance(self.backend, Lowering)
+        has_loops = isinstance(self.backend, Lowering) and self.backend.target
+        for level, is_reached in (("aten", is_lowered), ("loops", has_loops)):
+            if getattr(self.passes, level) and not is_reached:
+                raise ValueError(
+                    f"this backend never reaches the level {level!r}, so those passes would not "
+                    f"run; use one of {', '.join(map(repr, TARGETS))}"
+                )
+
+    def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
+        history, backend = run_passes(graph, "torch", self.passes.torch), self.backend
+        what = f"the backend {settings.name_of(backend)}"
+        if isinstance(backend, Lowering):
+            backend, what = Lowering(backend.target, self.passes, self.check), "the lowered graph"
+        if not self.check:
+            return backend(graph, example_inputs)
+        from minidynamo import check
+
+        history[-1] = history[-1][0], edits.copy_of(graph)  # The backend may edit it too.
+        if not callable(compiled := backend(graph, example_inputs)):
+            return compiled
+        return check.checked("torch", history, compiled, check.blame_backend(history[-1][1], what))
 
 
 BUILTIN: dict[str, Backend] = {
-    **{target: functools.partial(generate, target) for target in TARGETS},
-    "aten": aten,
+    **{target: Lowering(target) for target in TARGETS},
+    "aten": Lowering(None),
     "eager": eager,
 }
 _registered: dict[str, Backend] = {}
 
 
+def with_options(backend: Backend, passes: Passes, check: bool) -> Backend:
+    return Pipeline(backend, passes, check) if check or any(passes) else backend
+
+
 def is_ours(backend: Backend) -> bool:
     """Whether a failure of it is a fault in minidynamo. The user's own errors are passed on."""
-    return any(backend is each for each in BUILTIN.values())
+    inner = backend.backend if isinstance(backend, Pipeline) else backend
+    return any(inner is each for each in BUILTIN.values())
 
 
 def list_backends() -> list[str]:

@@ -1,0 +1,258 @@
+"""Do two functions agree on these inputs, as far as rounding allows?
+
+No fixed tolerance can tell. A rounding error may cancel into a large one, or flip a comparison.
+So when results differ, the reference runs again with a little noise on the operands of every op.
+Each element may then be off by as much as that moved it (stochastic arithmetic, as in CESTAC).
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy
+import torch
+
+from minidynamo.errors import MinidynamoError
+from minidynamo.rewrite.recovery import generator_of
+from minidynamo.tensors import operators, torch_private
+from minidynamo.tensors.metadata import Metadata
+
+Outcome = dict[str, Any]
+"""All that a call did, by description: its results, its writes, its draws, its gradients."""
+
+# The relative size of the noise: many roundings of a wide float, or one of a narrow one.
+NOISE = {torch.float64: 2**-44, torch.float32: 2**-18, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+MARGIN = 4
+NOISY_PAIRS = 4
+
+
+class Reference:
+    """What a function does with copies of the inputs. Nothing that the caller can see changes."""
+
+    def __init__(
+        self, function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], grads: bool
+    ) -> None:
+        self.function, self.inputs, self.names, self.grads = function, inputs, names, grads
+        self.expected = self._try(function)
+        """None if it raises, which leaves nothing to compare."""
+
+    def disagreement(self, candidate: Callable[..., Any]) -> str | None:
+        if self.expected is None:
+            return None
+        try:
+            outcome = self.run(candidate, grads="gradients" in self.expected)
+        except MinidynamoError:
+            raise
+        except Exception as error:
+            return f"it raises {type(error).__name__}: {error}"
+        for what, expected in self.expected.items():
+            if difference(outcome.get(what), expected):
+                noisy, *others = ([run.get(what) for run in runs] for runs in self._variations)
+                if found := difference(outcome.get(what), expected, noisy, *others):
+                    return f"{what} {found}"
+        return None
+
+    @functools.cached_property
+    def _variations(self) -> tuple[list[Outcome], list[Outcome]]:
+        """Noise comes in opposite pairs, so that one of each pushes a value across a threshold."""
+        noises = [_Noise(seed, sign) for seed in range(NOISY_PAIRS) for sign in (1, -1)]
+        noisy, poisoned = (
+            [self._try(self.function, x) for x in xs] for xs in (noises, [_Poison()])
+        )
+        return [*filter(None, noisy)], [*filter(None, poisoned)]
+
+    def _try(self, function: Callable[..., Any], mode: Any = None) -> Outcome | None:
+        for grads in dict.fromkeys((self.grads, False)):  # Only the backward pass may be failing.
+            with contextlib.suppress(Exception):
+                return self.run(function, grads, mode)
+        return None
+
+    def run(self, function: Callable[..., Any], grads: bool = False, mode: Any = None) -> Outcome:
+        inputs, leaves = [*map(clone, self.inputs)], {}
+        for place, given in enumerate(self.inputs):
+            if self.grads and isinstance(given, torch.Tensor) and given.requires_grad:
+                leaf = leaves[self.names[place]] = inputs[place].requires_grad_()
+                if not given.is_leaf:  # Unlike a leaf, it may be written to.
+                    with torch_private.InferenceMode(False):
+                        inputs[place] = _Computed.apply(leaf)
+            elif isinstance(given, numpy.ndarray) and isinstance(mode, _Noise):
+                mode.shake_array(inputs[place])
+        devices = {torch.device("cpu"), *(each.device for each in operators.tensors_in(inputs))}
+        generators = {device: generator_of(device) for device in devices}
+        with _isolated([*generators.values()]), _inside(mode):
+            results = operators.values_in(function(*inputs))
+            outcome = {f"result {place}": each for place, each in enumerate(results)}
+            outcome |= {f"the input {n}": x for n, x in zip(self.names, inputs, strict=True)}
+            ends = [each for each in operators.tensors_in(outcome) if each.grad_fn is not None]
+            for device, generator in generators.items():
+                outcome[f"the random generator of {device}"] = bytes(generator.get_state().numpy())
+            if grads and leaves:
+                outcome["gradients"] = None
+                gradients = zip(leaves, _gradients(ends, [*leaves.values()]), strict=True)
+                outcome |= {f"the gradient of {name}": each for name, each in gradients}
+        return outcome
+
+
+def difference(
+    got: Any, expected: Any, noisy: Sequence[Any] = (), poisoned: Sequence[Any] = ()
+) -> str | None:
+    """How `got` differs from `expected` by more than rounding, given variations of `expected`."""
+    ours, theirs = _as_tensor(got), _as_tensor(expected)
+    if theirs is None:
+        is_alike = not isinstance(expected, bytes | numpy.ndarray) or numpy.all(got == expected)
+        return None if is_alike else "differs"
+    if ours is None or (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        kinds = [None if x is None else f"{x.dtype}{list(x.shape)}" for x in (ours, theirs)]
+        return f"is {kinds[0]}, and should be {kinds[1]}"
+    wrong = _unequal(ours, theirs)
+    if not wrong.any():
+        return None
+    for other in map(_as_tensor, poisoned):
+        wrong &= ~_unequal(other, theirs)
+    if theirs.dtype not in NOISE:
+        for other in map(_as_tensor, noisy):
+            wrong &= ~_unequal(other, theirs)
+    else:
+        exact = theirs.double()
+        sizes = exact.abs().nan_to_num(0, 0, 0)
+        typical = sizes[sizes > 0].median().nan_to_num(0)
+        allowed = NOISE[theirs.dtype] * (sizes + typical) + torch.finfo(theirs.dtype).tiny
+        for other in map(_as_tensor, noisy):
+            allowed = allowed.maximum((other.double() - exact).abs().nan_to_num(0, 0, 0))
+            # The edge of a domain, or of the range of the dtype, is within reach of rounding.
+            wrong &= other.isfinite().eq(exact.isfinite()) | (ours.isfinite() & exact.isfinite())
+        wrong &= ~((ours.double() - exact).abs() <= MARGIN * allowed)
+    if not wrong.any():
+        return None
+    at = tuple(wrong.nonzero()[0].tolist())
+    return (
+        f"differs in {int(wrong.sum()):,} of {wrong.numel():,} elements; at {list(at)} it is "
+        f"{ours[at].item():.8g}, and should be {theirs[at].item():.8g}"
+    )
+
+
+def _unequal(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
+    return (first != second) & ((first == first) | (second == second))
+
+
+def _as_tensor(value: Any) -> Any:
+    if isinstance(value, numpy.ndarray | numpy.generic | int | float | complex):
+        with contextlib.suppress(TypeError):
+            value = torch.from_numpy(numpy.array(value))
+    if not isinstance(value, torch.Tensor):
+        return None
+    value = value.detach().to_dense().resolve_conj()
+    return torch.view_as_real(value) if value.is_complex() else value
+
+
+def clone(value: Any) -> Any:
+    """A copy with the same strides, which compiled code counts on."""
+    if isinstance(value, torch.Tensor):
+        extent = Metadata.of(value).extent() if value.numel() else 0
+        memory = value.detach().as_strided([extent], [1]).clone()
+        return memory.as_strided(value.shape, value.stride()).data
+    if not isinstance(value, numpy.ndarray) or value.dtype.hasobject:
+        return value
+    low, high = numpy.lib.array_utils.byte_bounds(value)
+    offset = value.__array_interface__["data"][0] - low
+    copy = numpy.ndarray(value.shape, value.dtype, bytearray(high - low), offset, value.strides)
+    copy[...] = value
+    return copy
+
+
+def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+    """For random tangents: with ones, a wrong gradient of softmax would still add up to zero."""
+
+    def tangent(end: torch.Tensor) -> torch.Tensor:
+        generator = torch.Generator().manual_seed(ends_seen.setdefault(id(end), len(ends_seen)))
+        return torch.randn(end.shape, generator=generator, device="cpu").to(end)
+
+    ends_seen: dict[int, int] = {}
+    with torch_private.without_autocast():
+        found: Any = [None] * len(leaves)
+        if ends:
+            found = torch.autograd.grad(ends, leaves, [*map(tangent, ends)], allow_unused=True)
+    return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+
+
+class _Computed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
+        return clone(leaf)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+@contextlib.contextmanager
+def _isolated(generators: list[torch.Generator]) -> Iterator[None]:
+    """Draw what the real call will, and save nothing with the hooks of an enclosing checkpoint."""
+    states = [each.get_state() for each in generators]
+    ignored = torch_private.ignore_saved_tensors_hooks(True)
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled()):
+            yield
+    finally:
+        torch_private.ignore_saved_tensors_hooks(ignored)
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+
+@contextlib.contextmanager
+def _inside(mode: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        if mode is not None:
+            torch_private.push_dispatch_mode(mode)
+            stack.callback(torch_private.pop_dispatch_mode)
+        yield
+
+
+class _Noise:
+    """A dispatch mode in which each op gets operands that are slightly off."""
+
+    def __init__(self, seed: int, sign: int) -> None:
+        self.generator, self.sign = torch.Generator().manual_seed(seed), sign
+
+    def shake(self, tensor: torch.Tensor) -> torch.Tensor:
+        noise = torch.rand(tensor.shape, generator=self.generator, device="cpu").double() - 0.5
+        size = self.sign * NOISE[tensor.dtype.to_real()]
+        shaken = (tensor * (1 + size * (noise + noise.sign() / 2)).to(tensor.device)).to(tensor)
+        return tensor.copy_(shaken.where(shaken.isfinite(), tensor))
+
+    def shake_array(self, array: numpy.ndarray) -> None:
+        """No mode sees NumPy's ops, so only the inputs of the graph can be shaken."""
+        if self.is_inexact(tensor := _as_tensor(array)) and array.dtype.kind == "f":
+            array[...] = self.shake(tensor).numpy()
+
+    def is_inexact(self, value: Any) -> bool:
+        is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        return is_dense and value.dtype.to_real() in NOISE
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        written = operators.written_tensors(op, args, kwargs or {})
+
+        def shaken(value: Any) -> Any:
+            if not self.is_inexact(value):
+                return value
+            if any(value is each for each in written):
+                return self.shake(value)
+            value = clone(value)
+            self.shake(value.as_strided([value.untyped_storage().nbytes() // value.itemsize], [1]))
+            return value
+
+        if not (operators.is_view(op) or operators.changes_layout(op)):
+            args = operators.map_values(shaken, args)
+        return op(*args, **(kwargs or {}))
+
+
+class _Poison:
+    """A dispatch mode that shows which elements come from memory that was never written."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = op(*args, **(kwargs or {}))
+        if "empty" in operators.name_of(op).split("_") and op.namespace == "aten":
+            is_whole = not (result.is_floating_point() or result.is_complex())
+            result.fill_(113 if is_whole else torch.nan)
+        return result

@@ -1,0 +1,239 @@
+"""Make a graph whole again after a pass has edited it (Inductor: `FakeTensorUpdater`).
+
+So a pass only has to rewire nodes. Here its new nodes get fake values and source lines, what it
+left unused goes, and what it broke is found while the pass can still be named.
+"""
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
+
+from minidynamo.lowering import graphs, pieces
+from minidynamo.lowering.graphs import CannotLower, GraphBuilder, effects_at, value_of
+from minidynamo.lowering.interpreter import Interpreter
+from minidynamo.lowering.recorder import Recorder
+from minidynamo.lowering.recording import Recording
+from minidynamo.tensors import Effects, FakeMode, NeedsData, calculate, hint_of, torch_private
+from minidynamo.tensors.effects import effects_of
+from minidynamo.tensors.operators import aten, values_in
+
+_TAGS = ("stack_trace", "piece", "checkpoint", "backward")
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    """A graph that later edits leave alone. Its nodes have the same names and fake values."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = GraphModule(module, graph)
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copy, name, copy_of(child))
+    copy.meta.update(module.meta)
+    return copy
+
+
+def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:
+    """For the nodes of `after`, the one in `before` that has its name, or whose place it took."""
+    named = {node.name: node for node in before.nodes}
+    found = {node: named[node.name] for node in after.nodes if node.name in named}
+    found[after.output_node()] = before.output_node()
+    for node in reversed(after.nodes):
+        if node in found and node.target == found[node].target:
+            for new, old in zip(values_in(node.args), values_in(found[node].args), strict=False):
+                if isinstance(new, Node) and isinstance(old, Node):
+                    found.setdefault(new, old)
+    return found
+
+
+def call_of(node: Node, name: Any = lambda node: node.name) -> tuple[Any, str]:
+    """What a node computes, in a form that can be compared with that of another graph's."""
+    return node.target, repr(map_arg((node.args, node.kwargs), name))
+
+
+def repair(before: GraphModule, after: GraphModule, is_aten: bool) -> None:
+    graph, key = after.graph, "val" if is_aten else "example_value"
+    graph.lint()
+    old_inputs, inputs = (each.graph.find_nodes(op="placeholder") for each in (before, after))
+    if len(inputs) != len(old_inputs):
+        raise ValueError("the graph must keep its inputs")
+    for node, old in zip(inputs, old_inputs, strict=True):
+        node.meta.update(old.meta)
+    matches = counterparts(before.graph, graph)
+    for node in reversed(graph.nodes):
+        for model in filter(None, (matches.get(node), *node.users, node.prev)):
+            node.meta = {tag: model.meta[tag] for tag in _TAGS if tag in model.meta} | node.meta
+
+    mode = before.meta.get("fake_mode")
+    if is_aten:
+        with torch.no_grad(), torch_private.without_autocast():
+            _infer_aten(after, before.meta["fake_mode"], matches)
+    if is_aten or (mode and _infer_torch(after, mode)):
+        _compare_results(before.graph, graph, key)
+        if is_aten:
+            _restore_layouts(before.graph, graph, before.meta["fake_mode"])
+        _remove_replaced(graph, {node.name for node in before.graph.nodes if not node.users})
+    after.recompile()
+
+
+def _remove_replaced(graph: Graph, never_used: set[str]) -> None:
+    for node in reversed(graph.nodes):
+        effects = effects_at(node)
+        is_kept = node.name in never_used or effects.written or effects.random or effects.opaque
+        has_value = node.meta.get("val", node.meta.get("example_value")) is not None
+        if node.op.startswith("call") and has_value and not (node.users or is_kept):
+            graph.erase_node(node)
+
+
+def _compare_results(before: Graph, after: Graph, key: str) -> None:
+    def describe(result: Any) -> str:
+        value = result.meta.get(key) if isinstance(result, Node) else result
+        if not isinstance(value, torch.Tensor):
+            return "no tensor"
+        return f"{value.dtype}{[hint_of(size) for size in value.shape]} on {value.device}"
+
+    old, new = ([*map(describe, values_in(each.output_node().args))] for each in (before, after))
+    if old != new:
+        raise ValueError(f"the graph must still return {old}, but returns {new}")
+
+
+# At the torch level
+
+
+class _Annotator(Interpreter):
+    def _run_node(self, graph_module: GraphModule, node: Node, values: dict[Node, Any]) -> Any:
+        run = super()._run_node
+        if node.op == "get_attr":
+            return run(graph_module, node, values)
+        result: tuple[Any, Effects] = self.recorder.mode.run(
+            lambda: run(graph_module, node, values), ()
+        )
+        node.meta["example_value"], node.meta["effects"] = result
+        return result[0]
+
+
+def _infer_torch(module: GraphModule, mode: FakeMode) -> bool:
+    """False if fake tensors cannot run the graph, through no fault of the pass."""
+    examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
+    fakes = [mode.from_real(x) if isinstance(x, torch.Tensor) else x for x in examples]
+    try:
+        _Annotator(Recorder(mode, write_in_place=False)).run(module, fakes)
+    except (CannotLower, NeedsData):
+        return False
+    return True
+
+
+# At the ATen level
+
+
+def _infer_aten(module: GraphModule, mode: FakeMode, matches: dict[Node, Node]) -> None:
+    def is_new(node: Node) -> bool:
+        calls = (call_of(each, name=lambda _: ...) for each in (node, matches.get(node, node)))
+        return node not in matches or operator.ne(*calls)
+
+    def is_symbolic(node: Node) -> bool:
+        if graphs.is_tensor(node):
+            return graphs.metadata_of(node).is_symbolic
+        return hint_of(value_of(node)) is not value_of(node)
+
+    symbolic = [*filter(is_symbolic, module.graph.find_nodes(op="placeholder"))]
+    for node in module.graph.nodes:
+        if node.op == "get_attr":
+            node.meta["val"] = mode.from_real(operator.attrgetter(node.target)(module))
+        elif node.op == "call_module":
+            raise ValueError(f"an ATen graph cannot call the module {node.target}")
+        elif node.op.startswith("call"):
+            if is_new(node) and not _is_bookkeeping(node):
+                _record_again(node, symbolic, mode)
+            else:
+                _infer(node, mode)
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Picking from a tuple, computing a size, or the final write to an input."""
+    if node.target is operator.getitem:
+        return not graphs.is_tensor(node.args[0])
+    if node.target is aten.copy_.default:
+        return node.all_input_nodes[0].op == "placeholder"
+    if isinstance(node.target, torch_private.OpOverload):
+        return node.target is aten.sym_size.int
+    return getattr(node.target, "__module__", "") in ("_operator", "math") and all(
+        map(graphs.is_number, node.all_input_nodes)
+    )
+
+
+def _infer(node: Node, mode: FakeMode) -> None:
+    op: Any = node.target
+    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    if op is operator.getitem:
+        node.meta["val"] = op(*args)
+    elif op is aten.sym_size.int:
+        node.meta["val"] = graphs.metadata_of(node.all_input_nodes[0]).size[args[1]]  # type: ignore[index]
+    elif isinstance(op, torch_private.OpOverload):
+        node.meta.update(val=mode.run_op(op, args, kwargs), effects=effects_of(op, args, kwargs))
+    else:
+        node.meta["val"] = calculate(op, *args)
+
+
+def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
+    """A pass may call `torch.square`, or leave out defaults. Put in the ATen ops behind it."""
+    inputs, alone = list(dict.fromkeys([*symbolic, *node.all_input_nodes])), Graph()
+    stand_ins = {each: alone.placeholder(each.name) for each in inputs}
+    alone.output(alone.node_copy(node, stand_ins.__getitem__))
+    recording = Recording(pieces.as_module(mode, alone), mode, [*map(value_of, inputs)], False)
+    if any(each.memory.is_written for each in recording.inputs) or recording.recorder.constants:
+        raise ValueError(f"{node.name} writes in place or makes a constant tensor")
+    results = [*map(recording.recorder.read, values_in(recording.outputs))]
+    results = [*map(recording.builder.number, results)]
+
+    graph, copies = node.graph, dict(zip(recording.placeholders, inputs, strict=True))
+    wanted = [each for each in results if isinstance(each, Node)]
+    with graph.inserting_before(node):
+        for step in pieces.missing_ancestors(wanted, copies.__contains__):
+            copies[step] = graph.node_copy(step, copies.__getitem__)
+            copies[step].meta = {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
+            _infer(copies[step], mode)
+    is_tuple = isinstance(recording.outputs, tuple | list)
+    for old in [*node.users] if is_tuple else [node]:
+        new = map_arg(results[old.args[1] if is_tuple else 0], copies.__getitem__)  # type: ignore[index]
+        for user in [*old.users]:
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), _swapping(old, new))
+        graph.erase_node(old)
+        if isinstance(new, Node) and new not in inputs:
+            new.name = old.name
+    if is_tuple:
+        graph.erase_node(node)
+
+
+def _swapping(old: Node, new: Any) -> Any:
+    return lambda node: new if node is old else node
+
+
+def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
+    """The caller counts on the strides of each result, and on which of them share memory."""
+
+    def sharing(graph: Graph) -> list[int]:
+        inputs = graph.find_nodes(op="placeholder")
+        owners = [*inputs, *map(_owner_of, values_in(graph.output_node().args))]
+        return [*map(owners.index, owners[len(inputs) :])]
+
+    output, builder = graph.output_node(), GraphBuilder(mode)
+    builder.graph, results = graph, [*values_in(output.args)]
+    olds = zip(values_in(before.output_node().args), sharing(before), sharing(graph), strict=True)
+    with graph.inserting_before(output):
+        builder.find_symbols(graph.find_nodes(op="placeholder"))
+        for place, (old, shared, shares) in enumerate(olds):
+            if graphs.is_tensor(old):
+                wanted, given = graphs.metadata_of(old), graphs.metadata_of(results[place])
+                if shared != shares or wanted.key != given.key:
+                    builder.tags["stack_trace"] = old.stack_trace
+                    empty = builder.empty_like(wanted)
+                    results[place] = builder.call(aten.copy.default, empty, results[place])
+    output.args = (tuple(results),)
+
+
+def _owner_of(node: Node) -> Node:
+    while graphs.is_view(node):
+        node = node.all_input_nodes[0]
+    return node

@@ -1,0 +1,206 @@
+"""`before.diff(after)`: the nodes, kernels and memory traffic in which two explanations differ."""
+
+import difflib
+import operator
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from minidynamo.events import Event
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphLowered, GraphPartitioned
+from minidynamo.events.tracing import GraphCaptured, Location, parse_stack
+from minidynamo.lowering import graphs
+from minidynamo.lowering.edits import call_of
+from minidynamo.settings import name_of
+from minidynamo.tensors import hint_of
+from minidynamo.tensors.operators import tensors_in, values_in
+from minidynamo.views.entries import counted, of_kind, place
+
+LEVELS = ("torch", "aten", "forward", "backward")
+SHOWN = 40
+"""How many lines of each part are printed. The attributes of a `Diff` hold everything."""
+
+
+@dataclass(frozen=True)
+class ChangedNode:
+    level: str
+    """One of `LEVELS`."""
+    name: str
+    op: str
+    text: str
+    location: Location | None
+
+    def __str__(self) -> str:
+        return self.text + (f"  # {place(self.location)}" if self.location else "")
+
+
+@dataclass(frozen=True)
+class Diff:
+    removed_nodes: tuple[ChangedNode, ...]
+    added_nodes: tuple[ChangedNode, ...]
+    removed_kernels: tuple[KernelGenerated, ...]
+    added_kernels: tuple[KernelGenerated, ...]
+    """A node or kernel that changed is both removed and added. New names are no change."""
+    bytes_before: int
+    bytes_after: int
+    """What kernels and the ops left to ATen read and write, if each graph runs once."""
+    saved_before: int
+    saved_after: int
+    """The bytes that are kept for the backward pass."""
+
+    def __bool__(self) -> bool:
+        changed = self.removed_nodes, self.added_nodes, self.removed_kernels, self.added_kernels
+        counts = (self.bytes_before, self.saved_before), (self.bytes_after, self.saved_after)
+        return any(changed) or operator.ne(*counts)
+
+    def __str__(self) -> str:
+        parts = []
+        for level in LEVELS:
+            signed = (("-", self.removed_nodes), ("+", self.added_nodes))
+            lines = [[f"{s} {n}" for n in nodes if n.level == level] for s, nodes in signed]
+            parts += _section(f"Nodes of the {level} graphs", *lines)
+        parts += _section("Kernels", [*self._kernel_lines()])
+        parts.append(_change("Bytes moved", self.bytes_before, self.bytes_after))
+        if self.saved_before or self.saved_after:
+            parts.append(_change("Bytes saved for backward", self.saved_before, self.saved_after))
+        return "\n".join(parts if self else ["No node or kernel differs.", *parts])
+
+    __repr__ = __str__
+
+    def _kernel_lines(self) -> Iterator[str]:
+        def heading(kernel: KernelGenerated) -> str:
+            sizes = f"{counted(len(kernel.ops), 'op')}, {counted(kernel.bytes_moved, 'byte')}"
+            return f"{kernel.name} ({kernel.target}, {sizes})"
+
+        if len(self.removed_kernels) != len(self.added_kernels):
+            yield from (f"- {heading(each)}" for each in self.removed_kernels)
+            yield from (f"+ {heading(each)}" for each in self.added_kernels)
+            return
+        for old, new in zip(self.removed_kernels, self.added_kernels, strict=True):
+            yield from (f"- {heading(old)}", f"+ {heading(new)}")
+            lines = difflib.unified_diff(old.loops.splitlines(), new.loops.splitlines(), n=0)
+            yield from (f"{x[0]}     {x[1:].strip()}" for x in [*lines][2:] if x[0] != "@")
+
+
+def _section(title: str, *groups: list[str]) -> list[str]:
+    lines = []
+    for group in groups:
+        lines += group[:SHOWN] + [f"  and {len(group) - SHOWN:,} more"] * (len(group) > SHOWN)
+    return [title, *(f"  {line}" for line in lines)] if lines else []
+
+
+def _change(title: str, old: int, new: int) -> str:
+    if old == new:
+        return f"{title}: {old:,}, as before"
+    return f"{title}: {old:,} -> {new:,}" + (f" ({new / old - 1:+.0%})" if old else "")
+
+
+def diff(before: Any, after: Any) -> Diff:
+    """Compare two explanations, or anything else that has a record of `events`."""
+    for each in (before, after):
+        if not hasattr(each, "events"):
+            raise TypeError(f"diff() takes an Explanation, not {type(each).__name__}")
+    old, new = before.events, after.events
+    removed, added = list[ChangedNode](), list[ChangedNode]()
+    for level in LEVELS:
+        gone, fresh = _unmatched(_nodes(old, level), _nodes(new, level))
+        removed += [_describe(node, level) for node in gone]
+        added += [_describe(node, level) for node in fresh]
+    saved = (sum(x.saved_bytes for x in of_kind(each, GraphPartitioned)) for each in (old, new))
+    kernels = _kernels_only_in(old, new), _kernels_only_in(new, old)
+    return Diff(tuple(removed), tuple(added), *kernels, _bytes(old), _bytes(new), *saved)
+
+
+def _nodes(record: Iterable[Event], level: str) -> list[Node]:
+    modules = [
+        event.graph_module
+        for event in record
+        if isinstance(event, GraphCaptured | GraphLowered)
+        and getattr(event, "level", "torch") == level
+    ]
+    parts = (part for module in modules for part in module.modules() if hasattr(part, "graph"))
+    return [node for part in parts for node in part.graph.nodes]
+
+
+def _unmatched(old: list[Node], new: list[Node]) -> tuple[list[Node], list[Node]]:
+    """Nodes match if they do the same, to inputs that match or that are themselves new."""
+
+    def key(node: Node) -> tuple[str, ...]:
+        tensors = tensors_in(node.meta.get("val", node.meta.get("example_value")))
+        kinds = [f"{each.dtype}{[*each.shape]}" for each in tensors]
+        if node.op == "placeholder":
+            return node.op, *kinds
+        return node.op, _op(node), call_of(node, name=lambda _: ...)[1], *kinds
+
+    matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)
+    blocks = matcher.get_matching_blocks()
+    pairs = {old[a + n]: new[b + n] for a, b, size in blocks for n in range(size)}
+    taken = set(pairs.values())
+
+    def is_rewired(first: Node, second: Node) -> bool:
+        arguments = (values_in((each.args, each.kwargs)) for each in (first, second))
+        return any(
+            isinstance(a, Node) and a in pairs and b in taken and pairs[a] is not b
+            for a, b in zip(*arguments, strict=True)
+        )
+
+    same = {node for pair in pairs.items() if not is_rewired(*pair) for node in pair}
+    gone, fresh = (
+        [n for n in side if n not in same and n.op.startswith("call")] for side in (old, new)
+    )
+    return gone, fresh
+
+
+def _op(node: Node) -> str:
+    is_named = isinstance(node.target, str) or hasattr(node.target, "namespace")
+    return str(node.target) if is_named else name_of(node.target)
+
+
+def _describe(node: Node, level: str) -> ChangedNode:
+    arguments = [*map(repr, node.args), *(f"{key}={each!r}" for key, each in node.kwargs.items())]
+    text = f"{node.name} = {_op(node)}({', '.join(arguments)})"
+    location = next(reversed(parse_stack(node.stack_trace)), None)
+    return ChangedNode(level, node.name, _op(node), text, location)
+
+
+def _kernels_only_in(record: list[Event], other: list[Event]) -> tuple[KernelGenerated, ...]:
+    def key(kernel: KernelGenerated) -> tuple[str, str]:
+        return kernel.target, re.sub(r"\b(load|store) \w+", r"\1", kernel.loops)
+
+    spare, found = Counter(map(key, of_kind(other, KernelGenerated))), []
+    for kernel in of_kind(record, KernelGenerated):
+        spare[key(kernel)] -= 1
+        found += [kernel] * (spare[key(kernel)] < 0)
+    return tuple(found)
+
+
+def _bytes(record: list[Event]) -> int:
+    """The kernels of a graph are told of after it, so the record is read backwards."""
+    total, fused = 0, set[str]()
+    for event in reversed(record):
+        if isinstance(event, KernelGenerated):
+            total += event.bytes_moved
+            fused.update(event.nodes)
+        elif isinstance(event, GraphLowered) and event.level != "joint":
+            total += sum(
+                _bytes_in_aten(n) for n in event.graph_module.graph.nodes if n.name not in fused
+            )
+            fused.clear()
+    return total
+
+
+def _bytes_in_aten(node: Node) -> int:
+    op = graphs.op_behind(node)
+    if op is not node.target or graphs.is_view(node) or graphs.is_number(node):
+        return 0
+    if "empty" in str(op) or op is torch.ops.aten.copy_.default:  # That is mostly planned away.
+        return 0
+    tensors = tensors_in([each.meta["val"] for each in (node, *node.all_input_nodes)])
+    layouts = (each.metadata.map(hint_of) for each in tensors)
+    return sum(min(each.numel, each.extent()) * each.dtype.itemsize for each in layouts)
