@@ -11,13 +11,21 @@ C_FILES := $(wildcard runtime/*.[ch] runtime/*/*.[ch])
 BASE := $(VENV)/base.done
 TOOLS := $(VENV)/tools.done
 BUILT := $(VENV)/built.done
+DOCS := $(VENV)/docs.done
+JUPYTER := $(VENV)/jupyter.done
 
+NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
+
+.PHONY: notebooks site catalogue
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
 help:
 	@echo "make setup      create .venv, install everything and build the C runtime"
 	@echo "make demo       compile a transformer block and a branch, and show every stage"
+	@echo "make notebooks  open the tutorials in JupyterLab"
+	@echo "make site       run the tutorials, and build them and the manual into build/site"
+	@echo "make catalogue  write docs/graph_breaks.md from the code"
 	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
 	@echo "make test-slow  run the tests that are marked slow"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
@@ -33,8 +41,24 @@ demo: $(BUILT)
 test: setup
 	$(PYTEST) -m "not slow" $(ARGS)
 
-test-slow: setup
+test-slow: setup $(DOCS)
 	$(PYTEST) -m slow $(ARGS)
+
+notebooks: setup $(JUPYTER) $(NOTEBOOKS)
+	$(BIN)/jupyter lab --ServerApp.root_dir=. $(ARGS) $(firstword $(NOTEBOOKS))
+
+# A notebook is the reader's own copy, so one that exists is never made again.
+tutorials/%.ipynb: | $(DOCS)
+	$(BIN)/jupytext --quiet --to ipynb --set-kernel python3 --output $@ tutorials/$*.py
+
+# A chapter is not run again if `make test-slow`, or this target, has run it on the same sources.
+site: setup $(DOCS)
+	$(BIN)/python -m sphinx --fresh-env --fail-on-warning --conf-dir docs/site \
+	    --doctree-dir build/doctrees . build/site
+	@echo "Open build/site/index.html"
+
+catalogue: $(BUILT)
+	$(BIN)/python docs/site/catalogue.py
 
 lint: lint-python lint-types lint-c
 
@@ -78,6 +102,14 @@ $(BASE): requirements/base.txt | $(BIN)/python
 $(TOOLS): requirements/test.txt requirements/triton.txt $(BASE)
 	$(INSTALL) -r requirements/test.txt
 	$(BIN)/python -m pip show torch | grep -q "^Requires:.*triton" || $(INSTALL) -r requirements/triton.txt
+	touch $@
+
+$(DOCS): requirements/docs.txt $(BASE)
+	$(INSTALL) -r requirements/docs.txt
+	touch $@
+
+$(JUPYTER): requirements/notebooks.txt $(DOCS)
+	$(INSTALL) -r requirements/notebooks.txt
 	touch $@
 
 # The folder itself is listed so that removing a file from it also counts as a change.
