@@ -1,0 +1,75 @@
+"""The report: one HTML page that needs no network (Dynamo's nearest counterpart is tlparse).
+
+Python turns the record into plain data, and the page's scripts draw it. The user's text travels as
+JSON and reaches the page only as text nodes, so nothing in it can become markup.
+
+sources.py     numbers the lines of source, which link everything else together
+overview.py    breaks, recompiles, calls and compile time        overview.js
+stages.py      bytecode, guards, graphs and kernels, as rows     stages.js
+stepper.py     each traced instruction                           stepper.js
+               the diagrams                                      diagrams.js
+page.html, page.css and page.js hold these four tabs, and rows.js draws their rows of code.
+"""
+
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from minidynamo.events import Event
+from minidynamo.views.drawing import Diagram
+from minidynamo.views.entries import entries_of
+from minidynamo.views.explanation import DIAGRAMS
+from minidynamo.views.report.overview import overview_of
+from minidynamo.views.report.sources import Sources
+from minidynamo.views.report.stages import Stages
+from minidynamo.views.report.stepper import stepper_of
+from minidynamo.views.steps import steps_by_entry
+
+
+class Record(Protocol):
+    """What `explain` and `watch` both give."""
+
+    @property
+    def events(self) -> Sequence[Event]: ...
+    @property
+    def summary(self) -> str: ...
+    def diagram(self, stage: str) -> Diagram: ...
+
+
+def save(record: Record, path: str | os.PathLike[str]) -> str:
+    """Write the report, and return its path."""
+    file = Path(path)
+    page = page_of(data_of(record))
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(page, encoding="utf-8")
+    return os.fspath(file)
+
+
+def data_of(record: Record) -> dict[str, Any]:
+    events, sources = list(record.events), Sources()
+    traces = list(zip(entries_of(events), steps_by_entry(events), strict=True))
+    stages = Stages(traces, sources)
+    return {
+        "summary": record.summary,
+        "overview": overview_of(events, sources),
+        "stages": stages.as_data(),
+        "stepper": stepper_of(traces, sources),
+        "diagrams": {
+            stage: record.diagram(stage).pipe("svg", encoding="utf-8") for stage in DIAGRAMS
+        },
+        "sources": sources.as_data(),  # Last, when all the lines that are needed are known.
+    }
+
+
+def page_of(data: dict[str, Any]) -> str:
+    """`page.html`, with the data and each file in the place of its `{{name}}`."""
+
+    def read(name: str) -> str:
+        if name == "data":  # Without a "<", no text can end its script element.
+            return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+        return Path(__file__).with_name(name).read_text(encoding="utf-8")
+
+    return re.sub(r"\{\{([\w.]+)\}\}", lambda found: read(found[1]), read("page.html"))

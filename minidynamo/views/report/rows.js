@@ -1,0 +1,90 @@
+// What all tabs share: the data, the lines of source, and rows of coloured code.
+
+const $ = (selector, within = document) => within.querySelector(selector);
+const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
+const data = JSON.parse($("#data").textContent);
+
+/** Each line of source, by the number that rows refer to it with. */
+const lines = [];
+for (const file of data.sources) {
+  for (const line of file.lines) lines[line.id] = Object.assign(line, { file });
+}
+
+/** An element such as "p.note". Strings among the children become text, never markup. */
+function make(name, children = [], properties = {}) {
+  const [tag, ...classes] = name.split(".");
+  const element = Object.assign(document.createElement(tag), properties);
+  element.classList.add(...classes.filter(Boolean));
+  return fill(element, children);
+}
+
+function fill(element, children) {
+  element.replaceChildren();
+  for (const child of [children].flat(2)) if (child) element.append(child);
+  return element;
+}
+
+const number = (count) => count.toLocaleString("en");
+const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+const placeOf = (line) => `${line.file.name}:${line.number}`;
+const empty = (text) => make("p.empty", text);
+
+const KEYWORDS = `and as assert async await break class const continue def del elif else except
+  False finally for from global if import in is lambda None nonlocal not or pass raise return
+  static True try void while with yield`.split(/\s+/);
+const TOKEN = new RegExp(
+  [
+    /(?<string>"""[^]*?(?:"""|$)|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')/.source,
+    /(?<comment>#.*|^\s*\/\/ .*)/.source,
+    /(?<type>\b(?:b?float|u?int|complex|bool)\d*\[[^\]]*\])/.source,
+    /(?<number>\b\d[\d.]*(?:e[-+]?\d+)?)/.source,
+    `(?<keyword>\\b(?:${KEYWORDS.join("|")})\\b)`,
+  ].join("|"),
+  "g",
+);
+
+/** One line of Python or C, as plain text and coloured spans. */
+function coloured(text) {
+  const parts = [];
+  let end = 0;
+  for (const token of text.matchAll(TOKEN)) {
+    const kind = Object.keys(token.groups).find((name) => token.groups[name] !== undefined);
+    parts.push(text.slice(end, token.index), make(`span.${kind}`, token[0]));
+    end = token.index + token[0].length;
+  }
+  return [...parts, text.slice(end)];
+}
+
+function codeRow(text, gutter = "", kind = "") {
+  const code = make("code", kind ? text : coloured(text));
+  return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);
+}
+
+/** A row for each of some lines of one file. `row.line` is its line. */
+function sourceRows(some) {
+  let inDocstring = false;
+  return some.map((line, index) => {
+    const kind = line.text === null ? "faint" : inDocstring ? "string" : "";
+    const row = codeRow(line.text ?? "(Python keeps no source for this line)", line.number, kind);
+    if (line.text?.split('"""').length % 2 === 0) inDocstring = !inDocstring;
+    row.classList.toggle("after-gap", index > 0 && some[index - 1].number !== line.number - 1);
+    return Object.assign(row, { line });
+  });
+}
+
+/** Scroll a row's own pane, and only if the row is out of sight. */
+function reveal(row) {
+  const pane = row?.closest(".pane > div");
+  if (!pane) return;
+  const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
+  if (top < 28 || top + row.offsetHeight > pane.clientHeight - 8) {
+    pane.scrollTop += top - Math.max(pane.clientHeight / 3, 28);
+  }
+}
+
+/** A line of source that leads to the Stages tab. */
+function lineLink(id) {
+  const line = lines[id];
+  const parts = [make("span.place", placeOf(line)), make("code", coloured(line.text?.trim() ?? ""))];
+  return make("button.line-link", parts, { title: line.file.path, onclick: () => showLine(id) });
+}

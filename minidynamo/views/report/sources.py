@@ -1,0 +1,68 @@
+"""The source that the report shows. Each line has a number, by which all else refers to it."""
+
+import ast
+import linecache
+import os
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+from minidynamo.events.tracing import Location
+from minidynamo.views.drawing import line_class
+from minidynamo.views.entries import is_ours
+
+
+class Sources:
+    def __init__(self) -> None:
+        self.files: dict[str, dict[int, int]] = {}
+        """For each file, the report's number for each of its lines that is needed."""
+        self.count = 0
+        self.linked: set[str] = set()
+        """The files that guards, nodes or breaks point to. The rest were only stepped through."""
+
+    def line(self, location: Location) -> int:
+        lines = self.files.setdefault(location.filename, {})
+        if location.line not in lines:
+            lines[location.line] = self.count
+            self.count += 1
+        return lines[location.line]
+
+    def link(self, stack: Iterable[Location]) -> list[int]:
+        """The lines that something comes from, with the innermost last."""
+        locations = [each for each in stack if not is_ours(each)]
+        self.linked.update(each.filename for each in locations)
+        return [self.line(each) for each in locations]
+
+    def as_data(self) -> list[dict[str, Any]]:
+        return [self.file_as_data(filename) for filename in self.files]
+
+    def file_as_data(self, filename: str) -> dict[str, Any]:
+        """The whole of each function that has a needed line, and nothing else of the file."""
+        texts, needed = linecache.getlines(filename), self.files[filename]
+        shown, spans = set(needed), function_spans(texts)
+        for number in needed:
+            shown.update(min((span for span in spans if number in span), key=len, default=()))
+        lines = []
+        for number in sorted(shown):
+            location = Location(filename, number, "")
+            has_text = 0 < number <= len(texts)
+            line = {"number": number, "text": texts[number - 1].rstrip() if has_text else None}
+            if number in needed:
+                line["svgClass"] = line_class(location)
+            lines.append(line | {"id": self.line(location)})
+        name, is_linked = os.path.basename(filename), filename in self.linked
+        return {"name": name, "path": filename, "isLinked": is_linked, "lines": lines}
+
+
+def function_spans(texts: list[str]) -> list[range]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
+            tree = ast.parse("".join(texts))
+    except (SyntaxError, ValueError):  # It has been edited since, or it is a cell with magics.
+        return []
+    spans = []
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = min(each.lineno for each in [node, *node.decorator_list])
+            spans.append(range(first, (node.end_lineno or first) + 1))
+    return spans

@@ -1,0 +1,193 @@
+// The third tab: the tracer, one instruction at a time.
+//
+// All cache entries lie on one timeline. A moment on it is the state just before an instruction,
+// or the end of an entry's trace, where it returns or breaks the graph.
+
+const { segments, listings, words, groups, effects } = data.stepper;
+const timeline = [];
+for (const segment of segments) {
+  segment.start = timeline.length;
+  const latest = [];
+  segment.steps.forEach(([listing, at, depth, stack, locals], index) => {
+    const [step, caller] = [segment.first + index, latest[depth - 1]];
+    latest[depth] = { segment, step, listing: listings[listing], at, depth, stack, locals, caller };
+    timeline.push(Object.assign(latest[depth], { position: timeline.length }));
+  });
+  const at = segment.stop ?? latest[0]?.at ?? 0;
+  const end = { segment, step: Infinity, listing: listings[segment.listing], at, depth: 0 };
+  timeline.push(Object.assign(end, { position: timeline.length, isEnd: true }));
+}
+
+let now = null;
+
+const lineOf = (moment) => moment.listing.instructions[moment.at][2];
+const isShown = (moment) => moment.isEnd || !($("#skip").checked && moment.listing.isLibrary);
+const positionOfLine = (id) => timeline.find((each) => lineOf(each) === id)?.position;
+
+/** The first moment that shows what a step made. An instruction's own row wants the one before. */
+function positionAfterStep(step) {
+  const moment = timeline.find((each) => each.step === step);
+  const isInstruction = selected.row?.closest("#pane-bytecode");
+  return moment && moment.position + (isInstruction ? 0 : 1);
+}
+
+/** Go to the nearest moment in that direction that fits, or else as far as there are any. */
+function seek(direction, fits = () => true) {
+  let found = now;
+  for (let at = now.position + direction; timeline[at]; at += direction) {
+    if (isShown(timeline[at]) && fits((found = timeline[at]))) break;
+  }
+  goTo(found.position);
+}
+
+function untilGrown(kind) {
+  const steps = now.segment[kind].map((row) => row.step).filter((step) => step >= now.step);
+  const next = steps.reduce((least, step) => Math.min(least, step), Infinity);
+  seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
+}
+
+const MOVES = {
+  step: () => seek(1),
+  back: () => seek(-1),
+  over: () => seek(1, (each) => each.depth <= now.depth || each.segment !== now.segment),
+  "back-over": () => seek(-1, (each) => each.depth <= now.depth),
+  out: () => seek(1, (each) => each.depth < now.depth || each.isEnd),
+  line: () => seek(1, (each) => lineOf(each) !== lineOf(now) || each.isEnd),
+  node: () => untilGrown("nodes"),
+  guard: () => untilGrown("guards"),
+  first: () => goTo(0),
+  last: () => goTo(timeline.length - 1),
+};
+
+/** Show the first moment from this position on that is not skipped. */
+function goTo(position) {
+  const before = now;
+  now = timeline.find((each) => each.position >= position && isShown(each));
+  const { segment, listing } = now;
+  if (segment !== before?.segment) drawSegment(segment);
+  if (listing !== before?.listing) drawListing(listing);
+  $("#segment").value = segments.indexOf(segment);
+  Object.assign($("#slider"), { max: timeline.length - 1, value: now.position });
+  $("#position").textContent = now.isEnd ? "end" : `step ${number(now.step)}`;
+  markCurrent("#now-source", (row) => row.line.id === lineOf(now));
+  markCurrent("#now-bytecode", (_, index) => index === now.at);
+  narrate();
+  drawValues();
+
+  // What is new is what was added since the last moment shown, or else since the one before this.
+  const isOnward = before?.segment === segment && before.position < now.position;
+  const last = isOnward ? before : timeline.findLast((each) => each.position < now.position && isShown(each));
+  const since = last?.segment === segment ? last.step : -1;
+  grow("#now-graph", "node", since);
+  grow("#now-guards", "guard", since);
+  remember(`stepper/${now.position}`);
+}
+
+function drawSegment(segment) {
+  const draw = ({ text, kind, step }) =>
+    Object.assign(codeRow(text, "", kind), {
+      step: step ?? Number.MAX_VALUE, // It was added after the last instruction.
+      onclick: () => step !== undefined && goTo(segment.start + step - segment.first + 1),
+    });
+  fill($("#now-graph > div"), segment.nodes.map(draw));
+  fill($("#now-guards > div"), segment.guards.map(draw));
+}
+
+function drawListing(listing) {
+  const used = listing.instructions.map(([, , id]) => lines[id].number);
+  const { file } = lines[listing.instructions[0][2]];
+  let [first, last] = [Math.min(...used), Math.max(...used)];
+  first = Math.min(first, lines[listing.line].number);
+  const rows = sourceRows(file.lines.filter((line) => first <= line.number && line.number <= last));
+  for (const row of rows) row.onclick = () => runTo((each) => lineOf(each) === row.line.id);
+  fill($("#now-source > div"), rows);
+  $("#now-source small").textContent = file.name + (listing.isLibrary ? ", library code" : "");
+  const instruction = ([name, argument], at) => {
+    const row = codeRow(`${name} ${argument}`, at);
+    row.onclick = () => runTo((each) => each.listing === listing && each.at === at);
+    return row;
+  };
+  fill($("#now-bytecode > div"), listing.instructions.map(instruction));
+  $("#now-bytecode small").textContent = listing.name;
+}
+
+/** The next moment that fits, or else the first. */
+function runTo(fits) {
+  const found = timeline.find((each) => each.position > now.position && fits(each)) ?? timeline.find(fits);
+  if (found && getSelection().isCollapsed) goTo(found.position);
+}
+
+function markCurrent(pane, isCurrent) {
+  const isBreak = now.isEnd && now.segment.stop !== null;
+  $$(`${pane} .row`).forEach((row, index) => {
+    row.classList.toggle("linked", isCurrent(row, index) && !isBreak);
+    row.classList.toggle("stop", isCurrent(row, index) && isBreak);
+  });
+  reveal($(`${pane} :is(.linked, .stop)`));
+}
+
+function narrate() {
+  const [name, argument] = now.listing.instructions[now.at];
+  const instruction = make("code", `${name} ${argument}`.trim());
+  const { stop, reason, resumes } = now.segment;
+  const onward = resumes.length ? `, and hands off to ${resumes.join(" or ")}.` : ".";
+  let parts = [make("b", "Next "), instruction, make("span.note", effects[name] ?? "")];
+  if (now.isEnd && stop === null) parts = [make("b", "Done. "), "The function has returned."];
+  else if (now.isEnd) parts = [make("b", "Graph break: "), `${reason}. CPython runs `, instruction, onward];
+  fill($("#narration"), parts).className = !now.isEnd ? "" : stop === null ? "done" : "stop";
+}
+
+function drawValues() {
+  const values = (group) => (groups[group] ?? []).map((each) => words[each]);
+  const value = (text) => make(/^(unread |NULL$)/.test(text) ? "code.faint" : "code", coloured(text));
+  const slot = (text) => make("div.slot", value(text));
+  const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
+  fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
+  fill($("#now-locals > div"), values(now.locals).map(local));
+  const calls = [];
+  for (let each = now; each; each = each.caller) {
+    const { position, listing } = each;
+    const parts = [make("code", listing.name), make("span.place", placeOf(lines[lineOf(each)]))];
+    if (isShown(each)) calls.push(make("button.line-link", parts, { onclick: () => goTo(position) }));
+  }
+  fill($("#now-calls > div"), calls);
+}
+
+/** Show the rows that earlier steps made, and mark the new ones. */
+function grow(pane, noun, since) {
+  let [count, newest] = [0, null];
+  for (const row of $(`${pane} > div`).children) {
+    const isMade = row.step < now.step;
+    if (row.hidden === isMade) row.hidden = !isMade;
+    row.classList.toggle("new", isMade && row.step >= since);
+    if (isMade && row.step >= (newest?.step ?? 0)) newest = row;
+    count += isMade;
+  }
+  $(`${pane} small`).textContent = counted(count, noun);
+  reveal(newest);
+}
+
+function drawStepper() {
+  if (!timeline.length) return fill($("#stepper"), empty("Nothing was traced while this was recorded."));
+  segments.forEach((segment, index) => $("#segment").add(new Option(segment.title, index)));
+  $("#segment").onchange = (event) => goTo(segments[event.target.value].start);
+  $("#slider").oninput = (event) => goTo(Number(event.target.value));
+  $("#skip").checked = listings.some((listing) => !listing.isLibrary);
+  $("#skip").onchange = () => goTo(now.position);
+  for (const button of $$("[data-move]")) button.onclick = MOVES[button.dataset.move];
+  goTo(0);
+}
+
+const STEPPER_KEYS = timeline.length && {
+  ArrowRight: MOVES.step,
+  ArrowLeft: MOVES.back,
+  ArrowDown: MOVES.over,
+  ArrowUp: MOVES["back-over"],
+  o: MOVES.out,
+  l: MOVES.line,
+  n: MOVES.node,
+  g: MOVES.guard,
+  Home: MOVES.first,
+  End: MOVES.last,
+  s: () => $("#skip").click(),
+};
