@@ -117,7 +117,9 @@ class Steps(Sequence[TracedStep]):
 
     def __repr__(self) -> str:
         rest = len(self) - MOST_ROWS
-        return f"{self[:MOST_ROWS]}\n... and {counted(rest, 'step')} more" if rest > 0 else str(self)
+        return (
+            f"{self[:MOST_ROWS]}\n... and {counted(rest, 'step')} more" if rest > 0 else str(self)
+        )
 
 
 def steps_by_entry(record: Iterable[Event]) -> Iterator[Steps]:

@@ -1,9 +1,12 @@
 """Run a random program compiled and in eager, and compare all that it could see afterwards."""
 
+import collections
 import contextlib
 import io
+import sys
 import types
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -13,6 +16,7 @@ from minidynamo.events.tracing import Fallback, GraphCaptured
 
 FILENAME = "<program>"
 PRELUDE = compile(Path(__file__).with_name("prelude.py").read_text(), "<prelude>", "exec")
+STATE = "G LOG TABLE KEPT ORDERED COUNTS QUEUE LAYER SLOTS PROXY tick".split()
 
 
 def snapshot(value, seen):
@@ -27,8 +31,9 @@ def snapshot(value, seen):
     match value:
         case torch.Tensor():
             storage = seen.setdefault(("storage", value.untyped_storage().data_ptr()), (len(seen),))
-            parts = repr((value.tolist(), value.dtype, value.stride(), storage))
-        case list():
+            parts = repr((value.tolist(), value.dtype, value.stride(), value.requires_grad))
+            parts = parts, storage
+        case list() | collections.deque():
             parts = tuple(value)
         case dict():
             parts = tuple(value.items())
@@ -39,8 +44,10 @@ def snapshot(value, seen):
         case BaseException():
             chain = value.__cause__, value.__context__, value.__suppress_context__
             parts = value.args, tuple(lines_of(value.__traceback__)), chain
+        case torch.nn.Module():
+            parts = value.training, value.total
         case _:
-            parts = getattr(value, "__dict__", None)
+            parts = getattr(value, "__dict__", None) or getattr(value, "first", None)
     return type(value).__name__, snapshot(parts, seen)
 
 
@@ -52,12 +59,14 @@ def lines_of(traceback):
         traceback = traceback.tb_next
 
 
-def observe(code, wrap):
+def observe(code, is_compiled):
     """What each call returned or raised, what it printed, and the state that it left."""
     names = {"__name__": "program"}
     exec(PRELUDE, names)
     exec(code, names)
-    function = wrap(names["function"])
+    function = names["function"]
+    if is_compiled:
+        function = minidynamo.compile(function, backend="eager", dynamic=names["DYNAMIC"])
     calls = []
 
     def call(*arguments):
@@ -69,14 +78,14 @@ def observe(code, wrap):
                 raise
             except Exception as error:
                 result = error
-        state = {name: names[name] for name in ("G", "LOG", "TABLE", "KEPT", "tick")}
+        state = {name: names[name] for name in STATE}
         state |= {"arguments": arguments, "result": result, "shared": names["Box"].shared}
         state |= {"printed": printed.getvalue(), "grad mode": torch.is_grad_enabled()}
         calls.append({name: snapshot(value, seen) for name, value in state.items()})
         names["KEPT"].clear()
 
     torch.default_generator.manual_seed(0)
-    with torch.enable_grad():
+    with torch.enable_grad(), mock.patch.object(sys, "unraisablehook", lambda _: None):
         names["main"](call)
     return [*calls, {"random stream": torch.rand(1).item()}]
 
@@ -84,11 +93,11 @@ def observe(code, wrap):
 def compare(source):
     """Assert that the program does the same both ways. Return how many graphs it compiled."""
     code = compile(source, FILENAME, "exec")
-    wanted = observe(code, lambda function: function)
+    wanted = observe(code, is_compiled=False)
     minidynamo.reset()
     # The limit is not what is tested here, and a helper in a loop could reach it.
     with minidynamo.config.patch(strict=True, recompile_limit=100):
-        got = observe(code, lambda function: minidynamo.compile(function, backend="eager"))
+        got = observe(code, is_compiled=True)
     for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
         for name in theirs:
             both = f"compiled: {ours[name]}\neager:    {theirs[name]}"

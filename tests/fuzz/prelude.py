@@ -1,35 +1,53 @@
 """What every random program can use. It is run afresh for each side of each comparison."""
 
+# ruff: noqa: F401
+
+import collections
 import contextlib
-import functools  # noqa: F401
-import itertools  # noqa: F401
+import copy
+import functools
+import itertools
+import math
+import operator
+import sys
 
 import torch
+from fuzz.fixed import Countdown, Layer, Pair, Point, Problem, Proxy, Scope, Slots
 
 from minidynamo import graph_break
 
+DYNAMIC = None
 G = 1
 FLAG = True
 LOG = [2]
 TABLE = {"j": 3}
 KEPT = []
-
-
-class Problem(ValueError):
-    pass
+ORDERED = collections.OrderedDict(k=1, j=2)
+COUNTS = collections.defaultdict(int)
+QUEUE = collections.deque([1, 2], maxlen=3)
+LAYER, SLOTS = Layer(), Slots()
 
 
 class Box:
     shared = 2
 
     def __init__(self, weight, items):
-        self.weight, self.items, self.count = weight, items, 0
+        self.weight, self.items, self.count, self.table = weight, items, 0, {}
 
     def __call__(self, x):
         return x * self.weight
 
     def __add__(self, other):
         return other + self.count
+
+    def __len__(self):
+        return len(self.items)
+
+    def __getitem__(self, index):
+        return self.items[index]
+
+    def __setitem__(self, index, value):
+        self.items[index] = value
 
     @property
     def doubled(self):
@@ -46,17 +64,7 @@ class Child(Box):
         return super().bump() + 1
 
 
-class Scope:
-    def __init__(self, log, swallow):
-        self.log, self.swallow = log, swallow
-
-    def __enter__(self):
-        self.log.append(8)
-        return len(self.log)
-
-    def __exit__(self, kind, error, traceback):
-        self.log.append(9 if kind is None else 10)
-        return self.swallow
+PROXY = Proxy(Box(None, []))
 
 
 @contextlib.contextmanager
@@ -74,6 +82,40 @@ def counted(items):
         yield from items[:2]
     finally:
         LOG.append(7)
+
+
+def echo(log, value):
+    """A generator that has been started, and takes what is sent or thrown."""
+
+    def run(value):
+        for _ in range(3):
+            try:
+                value = (yield value) is None
+            except ValueError:
+                log.append(6)
+
+    generator = run(value)
+    next(generator)
+    return generator
+
+
+def remember(value, earlier=[]):
+    earlier.append(value)
+    return len(earlier)
+
+
+def logging(function):
+    @functools.wraps(function)
+    def wrapper(*args, **kwargs):
+        LOG.append(len(args))
+        return function(*args, **kwargs)
+
+    return wrapper
+
+
+@logging
+def logged(value):
+    return value
 
 
 def make_counter():

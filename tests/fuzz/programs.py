@@ -1,4 +1,4 @@
-"""Write a random Python program: a function, its helpers, and a `main` that calls it three times.
+"""Write a random Python program: a function, its helpers, and a `main` that calls it a few times.
 
 A program is a tree of templates. `<kind>` in a template is replaced by a random template of that
 kind, and a line that holds only `<block>` by a few statements. Names have fixed types, so that most
@@ -17,11 +17,12 @@ LEAVES = {
     "float": "0.5; rate; -1.5",
     "text": "'k'; 'j'; label",
     "list": "a; b; o.items; LOG",
-    "dict": "d; TABLE",
+    "dict": "d; d; TABLE; ORDERED; COUNTS; o.table",
     "box": "o; p",
     "value": "n; x; m; y; 1; 2.5; True",
     "test": "n > 1; m; a; FLAG; a is b; o is p; x is y; x.sum() > 0; n == m; 'k' in d",
     "iterable": "range(2); a[:2]; (x, y); (n, m); sorted(s)[:2]; list(d.values())[:2]",
+    "generator": "(stream := stream or echo(a, n)); (stream := stream or counted(b))",
     "error": "ValueError; KeyError; Problem; IndexError",
     "caught": "Exception; ValueError; LookupError; Problem; (ZeroDivisionError, KeyError)",
     "operator": "+; -; *",
@@ -40,38 +41,60 @@ BRANCHES = {
         torch.where(<tensor> > 0, <tensor>, 1.0); (<tensor> * <float>); <box>(<tensor>)
         <tensor>[torch.tensor([0, <int>, 1])]; (<tensor> if <test> else <tensor>); noisy(<tensor>)
         torch.stack([<tensor>, <tensor>]).sum(0); (<tensor> + torch.rand(3)); (<box> + <tensor>)
-        scale(<tensor>, by=<int>); scale(*[<tensor>], **{'by': <int>})""",
+        scale(<tensor>, by=<int>); scale(*[<tensor>], **{'by': <int>}); LAYER(<tensor>)
+        <tensor>.double(); <tensor>.detach(); <tensor>.view(-1); torch.full((3,), <int> * 1.0)
+        (<tensor> / <float>); <tensor>.data; <tensor>[:1].repeat(3); <tensor>.roll(<int>)""",
     "int": """
         (<int> + <int>); (<int> - <int>); (<int> * 2); (<int> // <int>); (<int> % <int>)
         max(<int>, <int>); abs(<int>); len(<list>); len(<dict>); len(s); len(<text>); int(<test>)
         int(<tensor>.sum().sign().item()); <box>.doubled; <box>.bump(); tick(); noisy(<int>)
         (<int> and <int>); (<int> or <int>); (<int_name> := <int>); checked(<int>); int(<float>)
-        sum(1 for item in <iterable> if <test>); depth(<int> % 3); getattr(<box>, 'extra', 4)""",
-    "float": "(<float> + <int>); (<int> / <int>); (<float> * 0.5); float(<int>)",
-    "text": "f'v{n}{m:2}'; str(<int>); (<text> + 'z'); '%s' % <int>; type(<value>).__name__",
+        sum(1 for item in <iterable> if <test>); depth(<int> % 3); getattr(<box>, 'extra', 4)
+        (<int> >> 1); (<int> & <int>); (-<int>); divmod(<int>, <int>)[1]; round(<float>)
+        (<int> % 3) ** 2; min(<int>, <int>, key=noisy); remember(<value>); len(QUEUE); SLOTS.first
+        <tensor>.numel(); <list>.count(<int>); len(vars(<box>)); <text>.find('z'); sum(s); PROXY.count""",
+    "float": """
+        (<float> + <int>); (<int> / <int>); (<float> * 0.5); float(<int>); (<float> % <float>); -0.0
+        <tensor>.mean().item(); math.sqrt(<int>); max(<float>, <float>); (<float> // <int>)""",
+    "text": """
+        f'v{n}{m:2}'; str(<int>); (<text> + 'z'); ('%s' % <int>); type(<value>).__name__
+        repr(sys.exc_info()[1]); next(iter(<dict>), 'k'); <text>[:<int>]; '-'.join(<dict>)[:5]
+        '{:.1f}'.format(<float>); repr((<int>, <text>)); <text>.upper()""",
     "list": """
         [<value>, <value>]; []; list(<iterable>); <list>[1:3]; <list>[::-1][:3]; noisy(<list>)
         [<value> for item in <iterable>]; [item + <value> for item in <iterable> if <test>]
-        [*<iterable>, <value>]; <box>.items; (<list> or <list>); (<list>[:2] + <list>[:2])""",
+        [*<iterable>, <value>]; <box>.items; (<list> or <list>); (<list>[:2] + <list>[:2])
+        copy.copy(<list>); (<list>[:1] * 2); sorted(<iterable>, key=lambda item: <int>); list(QUEUE)
+        [each() for each in [lambda: item for item in <iterable>]]; <list>[<int>:<int>]""",
     "dict": """
         {<text>: <value>}; dict(<dict>); {**<dict>, <text>: <value>}; (<dict> | <dict>)
-        {str(key): item for key, item in enumerate(<iterable>)}; dict(k=<value>)""",
-    "box": "Box(<tensor>, <list>); Child(<tensor>, <list>); noisy(<box>); (o if <test> else p)",
+        {str(key): item for key, item in enumerate(<iterable>)}; dict(k=<value>); <dict>.copy()
+        dict(zip(<dict>, <iterable>)); dict.fromkeys('kj', <value>); <box>.table""",
+    "box": """
+        Box(<tensor>, <list>); Child(<tensor>, <list>); noisy(<box>); (o if <test> else p)
+        copy.copy(<box>); (<box> or <box>); type(<box>)(<tensor>, <list>)""",
     "value": """
         <int>; <tensor>; <int>; <tensor>; <float>; <list>[<index>]; <list>.pop(); <dict>[<text>]
         <dict>.get(<text>, 0); <dict>.setdefault(<text>, <value>); <dict>.pop(<text>, 1)
         helper(<arguments>); sum(<iterable>); next(iter(<iterable>), 0); next(iter(stream), 0)
-        (lambda item=<value>: item + <value>)(); functools.partial(scale, by=<int>)(<value>)""",
+        (lambda item=<value>: item + <value>)(); functools.partial(scale, by=<int>)(<value>)
+        next(iter(stream), 0); QUEUE.popleft(); <box>[<index>]; Pair(<value>, <value>).second
+        Point(<value>).moved(<value>).across; functools.reduce(operator.add, <iterable>, 0)
+        (<value> <operator> <value>); (<value> if <test> else <value>); logged(<value>)""",
     "test": """
         <int> <comparison> <int>; 0 <comparison> <int> <comparison> 3; (not <test>); <int> in s
         (<test> and <test>); (<test> or <test>); <tensor>.sum() <comparison> <int>
         isinstance(<value>, int); <text> in <dict>; <list> is <list>; hasattr(<box>, 'extra')
-        any(<test> for item in <iterable>); <tensor> is <tensor>; torch.is_grad_enabled()""",
+        any(<test> for item in <iterable>); <tensor> is <tensor>; torch.is_grad_enabled()
+        bool(<box>); <float> <comparison> <int>; (n, m) <comparison> (<int>, <int>); s <= {1, 2}
+        <list> == <list>; <dict> is <dict>; <dict>.keys() == <dict>.keys(); type(n) is bool""",
     "iterable": """
         range(<int> % 3); tuple(<list>[:2]); reversed(<list>[:2]); produce(<arguments>)
         (item + <value> for item in <iterable>); map(noisy, <iterable>); counted(<list>)
         itertools.islice(<list>, 3); itertools.chain(<iterable>, [<value>]); <tensor>[:2]
-        filter(lambda item: <test>, <iterable>)""",
+        filter(lambda item: <test>, <iterable>); itertools.islice(<dict>.values(), 3); stream
+        itertools.islice(<box>, 2); itertools.accumulate(<iterable>); Pair(<value>, <value>)
+        (item for item, _ in zip(<list>, range(3))); Countdown(<int> % 3); produce(<arguments>)""",
 }
 
 STATEMENTS = """
@@ -87,7 +110,14 @@ STATEMENTS = """
     <box>.extra = <int>; del <box>.extra; Box.shared = <int>; G = <int>; G += 1; LOG.append(item)
     label = <text>; rate = <float>; assert <test>, <text>; x = x + item; print(<text>, <int>)
     stream = iter(<iterable>); helper(<arguments>); KEPT.append(<box>); KEPT.append(<list>)
-    KEPT.append(lambda: (<any_name>, item))"""
+    KEPT.append(lambda: (<any_name>, item)); del <any_name>; item = next(iter(stream), 0)
+    stream = produce(<arguments>); stream = echo(<list>, <value>); item = <generator>.send(<value>)
+    <generator>.close(); <generator>.throw(<error>); QUEUE.append(<value>); QUEUE.rotate(<int>)
+    PROXY.count = <int>; SLOTS.first = <int>; del SLOTS.first; COUNTS[<text>] += <value>
+    ORDERED.move_to_end(<text>); <dict>.clear(); <box>.table = <dict>; <box>[<index>] = <value>
+    vars(<box>)['count'] = <int>; <list>.sort(key=lambda item: <int>); <list>.remove(<int>)
+    LAYER.train(bool(<test>)); LAYER.total = <tensor>; torch.set_grad_enabled(bool(<test>))
+    <tensor>[1:] += <value>; <tensor>.copy_(<tensor>); n = m = <int>; KEPT.append(<dict>)"""
 
 COMPOUNDS = [
     "if <test>:\n    <block>",
@@ -110,6 +140,12 @@ COMPOUNDS = [
     "with torch.no_grad():\n    <block>",
     "with contextlib.suppress(<error>):\n    <block>",
     "def inner$():\n    nonlocal $NAMES\n    global G\n    <function>\n<block>\ninner$()",
+    "match <box>:\n    case Child(count=0 | 1):\n        <block>\n"
+    "    case Box(count=m):\n        <block>",
+    "try:\n    <block>\nexcept:\n    <block>\nfinally:\n    <leave>",
+    "with bumped(<box>), Scope(<list>, swallow=<test>):\n    <block>\n    <leave>",
+    "with contextlib.ExitStack() as exits$:\n    exits$.callback(tick)\n    <block>",
+    "for label, _ in zip(<dict>, range(3)):\n    <loop>",
     "match <list>:\n    case []:\n        <block>\n    case [item, *_] if <test>:\n        <block>",
 ]
 
@@ -118,7 +154,10 @@ CHANGES = """
     x = x + 1; x.neg_(); x = x.double(); o.items = a; o.weight = x; o.count += 1; o.extra = 2
     p = Child(y, b); d['j'] = y; d.pop('k', 0); d = TABLE; a = LOG; s.add(n); G += 1; n = True
     FLAG = not FLAG; Box.shared += 1; Box.bump = lambda self: 7; scale.__defaults__ = (5,); tick()
-    TABLE['k'] = 4; LOG.clear(); n = -n"""
+    TABLE['k'] = 4; LOG.clear(); n = -n; n += 1; n, m = m + 2, n; n, m = n + 3, m - 1; n += 2
+    x = torch.arange(6.0)[::2]; x, y = torch.ones(4), torch.arange(4.0); o.table = d; m = 2.5
+    d = ORDERED; COUNTS.clear(); QUEUE.append(n); LAYER.eval(); p.__class__ = Child; o = p
+    x = x.detach().clone().requires_grad_(); y = x.flip(0); a[:1] = [n]; o.count = n; G = n"""
 
 
 def split(text):
@@ -197,8 +236,9 @@ class Writer:
         if any("produce(" in part for part in parts):
             parts.append(self.function("produce", "", "yield n", [*EXITS, "yield <value>"], 2))
         lines = ["global G, FLAG", f"{ARGUMENTS} = arguments()"]
-        for _ in range(3):
+        for _ in range(self.random.randint(2, 4)):
             lines += [self.fill(self.choose(CHANGES)), f"call({ARGUMENTS})"]
+        parts.append(f"DYNAMIC = {self.choose(['None', 'None', 'True', 'False'])}")
         parts.append("def main(call):\n" + textwrap.indent("\n".join(lines), "    "))
         return "\n\n".join(parts) + "\n"
 

@@ -14,14 +14,12 @@ page.html, page.css and page.js hold these four tabs, and rows.js draws their ro
 import json
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
-from minidynamo.events import Event
-from minidynamo.views.drawing import Diagram
+from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.entries import entries_of
-from minidynamo.views.explanation import DIAGRAMS
+from minidynamo.views.explanation import Views
 from minidynamo.views.report.overview import overview_of
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Stages
@@ -29,17 +27,7 @@ from minidynamo.views.report.stepper import stepper_of
 from minidynamo.views.steps import steps_by_entry
 
 
-class Record(Protocol):
-    """What `explain` and `watch` both give."""
-
-    @property
-    def events(self) -> Sequence[Event]: ...
-    @property
-    def summary(self) -> str: ...
-    def diagram(self, stage: str) -> Diagram: ...
-
-
-def save(record: Record, path: str | os.PathLike[str]) -> str:
+def save(record: Views, path: str | os.PathLike[str]) -> str:
     """Write the report, and return its path."""
     file = Path(path)
     page = page_of(data_of(record))
@@ -48,7 +36,7 @@ def save(record: Record, path: str | os.PathLike[str]) -> str:
     return os.fspath(file)
 
 
-def data_of(record: Record) -> dict[str, Any]:
+def data_of(record: Views) -> dict[str, Any]:
     events, sources = list(record.events), Sources()
     traces = list(zip(entries_of(events), steps_by_entry(events), strict=True))
     stages = Stages(traces, sources)

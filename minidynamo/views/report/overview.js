@@ -51,10 +51,10 @@ function phaseTable(phases) {
 }
 
 function callCard({ title, events }, index) {
-  const event = ({ depth, name, outcome, kind, detail, lines: [id] }) => {
+  const event = ({ depth, name, badge, detail, lines: [id] }) => {
     const label = id === undefined ? make("code", name) : make("button.name", name);
     if (id !== undefined) label.onclick = () => showLine(id);
-    const item = make("li", [make(`span.badge.${kind}`, outcome), label, make("span.note", detail)]);
+    const item = make("li", [make(`span.badge.${badge}`, badge), label, make("span.note", detail)]);
     item.style.setProperty("--depth", depth);
     return item;
   };

@@ -1,11 +1,11 @@
 """The report's first tab: where graphs broke, what was recompiled, what ran and what took time."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from minidynamo.events import Event
-from minidynamo.events.calls import CallEnded, CallStarted, SegmentAbandoned, SegmentRan, StepRan
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
@@ -13,11 +13,13 @@ from minidynamo.events.tracing import (
     FrameCompiled,
     FrameSkipped,
     GraphBreak,
+    Location,
     Recompiled,
     SizeFixed,
 )
 from minidynamo.views import folding, text
-from minidynamo.views.entries import is_ours, of_kind, title
+from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, calls_of
+from minidynamo.views.entries import of_kind, place, title
 from minidynamo.views.report.sources import Sources
 
 NOTICES = (Fallback, FrameSkipped, GraphNotLowered, RanEagerly, SizeFixed)
@@ -36,7 +38,7 @@ def overview_of(events: Sequence[Event], sources: Sources) -> dict[str, Any]:
         ],
         "recompiles": [recompile_as_data(each, sources) for each in of_kind(events, Recompiled)],
         "notices": list(dict.fromkeys(text.describe_all(events, *NOTICES))),
-        "calls": [],
+        "calls": list(calls_as_data(calls_of(events), sources)),
         "phases": phases,
     }
 
@@ -53,3 +55,35 @@ def recompile_as_data(event: Recompiled, sources: Sources) -> dict[str, Any]:
         for each in event.failures
     ]
     return {"frame": event.frame, "entry": event.nearest_entry, "failures": failures}
+
+
+def calls_as_data(calls: list[Call], sources: Sources) -> Iterator[dict[str, Any]]:
+    """Calls in a row that went the same way are told once."""
+    first = 1
+    for _, group in itertools.groupby(calls, str):
+        call, *alike = group
+        which = f"Calls {first} to {first + len(alike)}" if alike else f"Call {first}"
+        yield {"title": f"{which}: {call.name}", "events": list(story_of(call, sources))}
+        first += 1 + len(alike)
+
+
+def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[dict[str, Any]]:
+    def told(badge: str, name: str, detail: str, location: Location) -> dict[str, Any]:
+        words = {"badge": badge, "name": name, "detail": detail}
+        return words | {"depth": depth, "lines": sources.link([location])}
+
+    for segment in call.segments:
+        for attempt in segment.tried:
+            if failures := attempt.failures:
+                why = [folding.shorten(str(each)) for each in failures[:MOST_FAILURES_TOLD]]
+                detail = "; ".join(why + ["..."] * (len(failures) > len(why)))
+                yield told("missed", f"entry {attempt.entry}", detail, failures[0].guard.location)
+        badge = "uncompiled" if not segment.is_compiled else "hit" if segment.is_hit else "compiled"
+        detail = segment.outcome.removeprefix(f"{badge} ").removeprefix("ran uncompiled: ")
+        yield told(badge, segment.name, detail, segment.location)
+        if step := segment.step:
+            yield told("break", place(step.location), step.location.source, step.location)
+        for callee in segment.callees:
+            yield from story_of(callee, sources, depth + 1)
+    if call.raised:
+        yield told("raised", call.raised, "", call.location)

@@ -30,7 +30,9 @@ PANES = {
 }
 
 
-def row(text: str, lines: Sequence[int] = (), step: TracedStep | None = None, kind: str = "") -> Row:
+def row(
+    text: str, lines: Sequence[int] = (), step: TracedStep | None = None, kind: str = ""
+) -> Row:
     optional = {"lines": lines, "kind": kind}
     made_by = {"step": step.number} if step else {}
     return {"text": text} | {key: value for key, value in optional.items() if value} | made_by
@@ -102,7 +104,7 @@ class Stages:
         if not frame.guards:
             return
         shown, folded = folding.fold(frame.guards)
-        main = [guard_row(each.guard, each.text) for each in shown]
+        main = [guard_row(each.guards[0], each.text) for each in shown]
         main += (row(f"+ {each}", kind="faint") for each in folding.summaries(folded))
         count = counted(len(frame.guards), "guard")
         self.add("main", title(frame), count, main)

@@ -79,7 +79,11 @@ def node_rows(entry: Entry, steps: Steps) -> list[Row]:
 
 
 def guard_rows(frame: FrameCompiled, steps: Steps) -> Sequence[Row]:
-    main = {each.guard.expression: each.text for each in folding.fold(frame.guards)[0]}
+    main = {
+        guard.expression: each.text if len(each.guards) == 1 else folding.shorten(guard.expression)
+        for each in folding.fold(frame.guards)[0]
+        for guard in each.guards
+    }
     made_by = {guard: step for step in steps for guard in step.guards}
     expressions = dict.fromkeys([*made_by, *(guard.expression for guard in frame.guards)])
     return [
