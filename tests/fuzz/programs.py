@@ -52,7 +52,8 @@ BRANCHES = {
         sum(1 for item in <iterable> if <test>); depth(<int> % 3); getattr(<box>, 'extra', 4)
         (<int> >> 1); (<int> & <int>); (-<int>); divmod(<int>, <int>)[1]; round(<float>)
         (<int> % 3) ** 2; min(<int>, <int>, key=noisy); remember(<value>); len(QUEUE); SLOTS.first
-        <tensor>.numel(); <list>.count(<int>); len(vars(<box>)); <text>.find('z'); sum(s); PROXY.count""",
+        <tensor>.numel(); <list>.count(<int>); len(vars(<box>)); <text>.find('z')
+        sum(s); PROXY.count""",
     "float": """
         (<float> + <int>); (<int> / <int>); (<float> * 0.5); float(<int>); (<float> % <float>); -0.0
         <tensor>.mean().item(); math.sqrt(<int>); max(<float>, <float>); (<float> // <int>)""",

@@ -1,7 +1,7 @@
 // The fourth tab: the diagrams. A box has a class for each line that it comes from.
 
 const lineOfClass = new Map(lines.filter((line) => line.svgClass).map((line) => [line.svgClass, line]));
-const diagram = { stage: null, svg: null, width: 0, height: 0, scale: 1 };
+const diagram = { stage: "frames", svg: null, width: 0, height: 0, scale: 1 };
 
 function showDiagram(stage) {
   const svg = new DOMParser().parseFromString(data.diagrams[stage], "image/svg+xml").documentElement;
@@ -75,5 +75,4 @@ function drawDiagrams() {
   $("#zoom-out").onclick = DIAGRAMS_KEYS["-"];
   $("#zoom-fit").onclick = fit;
   $("#download").onclick = download;
-  showDiagram(stages.includes("frames") ? "frames" : stages[0]);
 }

@@ -57,6 +57,8 @@ function coloured(text) {
 
 function codeRow(text, gutter = "", kind = "") {
   const code = make("code", kind ? text : coloured(text));
+  const indent = text.search(/\S/);
+  if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 24)); // For wrapped lines.
   return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);
 }
 
@@ -72,12 +74,12 @@ function sourceRows(some) {
   });
 }
 
-/** Scroll a row's own pane, and only if the row is out of sight. */
-function reveal(row) {
-  const pane = row?.closest(".pane > div");
+/** Scroll the pane of some rows, and only if they are not all in sight. */
+function reveal(first, last = first) {
+  const pane = first?.closest(".pane > div");
   if (!pane) return;
-  const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
-  if (top < 28 || top + row.offsetHeight > pane.clientHeight - 8) {
+  const [top, bottom] = [first.offsetTop - pane.scrollTop, last.offsetTop - pane.scrollTop];
+  if (top < 28 || bottom + last.offsetHeight > pane.clientHeight - 8) {
     pane.scrollTop += top - Math.max(pane.clientHeight / 3, 28);
   }
 }

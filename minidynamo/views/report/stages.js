@@ -18,9 +18,10 @@ function section(heading, note, rows, title = "") {
   return make("section", [make("h3", [make("code", heading), make("small", note)], { title }), rows]);
 }
 
-function stageRow({ text, lines: from = [], step, kind, isBreak }, index, rows) {
+function stageRow({ text, lines: from = [], step, kind, index: at, isBreak }, index, rows) {
   const [id, before] = [from.at(-1), rows[index - 1]?.lines?.at(-1)];
   const row = codeRow(text, id === before ? "" : (lines[id]?.number ?? ""), isBreak ? "stop" : kind);
+  if (at !== undefined) row.firstChild.after(make("span.index", String(at)));
   if (isBreak) row.append(make("span.badge.stop", "graph break"));
   return Object.assign(row, { lines: from, step });
 }
@@ -57,17 +58,23 @@ function drawStages() {
       views[view].filter(isChosen).map((each) => section(each.heading, each.note, each.rows.map(stageRow))),
     );
   }
-  markBreaks();
+  annotateSource();
   data.stages.entries.forEach((title, index) => entry.add(new Option(title, index)));
   entry.onchange = () => [...paneRows.keys()].slice(1).forEach((pane) => pane.show());
   $("#step-there").onclick = stepThere;
   select(selected.line);
 }
 
-function markBreaks() {
+/** Beside each line of source: how many ops it gave, and whether it breaks the graph. */
+function annotateSource() {
+  const ops = [];
+  for (const { text, lines: from } of data.stages.panes.Graph.torch.flatMap((each) => each.rows)) {
+    if (!text.endsWith("# input")) for (const id of new Set(from)) ops[id] = (ops[id] ?? 0) + 1;
+  }
   const reasons = new Map(data.overview.breaks.map((each) => [each.lines.at(-1), each.reason]));
   for (const row of paneRows.get($("#pane-source"))) {
     const title = reasons.get(row.line.id);
+    if (ops[row.line.id]) row.append(make("span.badge", counted(ops[row.line.id], "op")));
     if (title) row.append(make("span.badge.stop", "graph break", { title }));
   }
 }
@@ -81,7 +88,7 @@ function select(line, row = null) {
   Object.assign(selected, { line, row });
   paneRows.forEach((_, pane) => mark(pane));
   const hint = "Select a line in any pane, to see what it became and where it came from.";
-  const paler = "Paler rows are related through a call.";
+  const paler = "Yellow rows come from this line, and paler ones through a call.";
   fill($("#selection"), line === null ? hint : [make("b", placeOf(lines[line])), ` ${paler}`]);
   $("#step-there").disabled = stepOfSelection() === undefined;
 }
@@ -100,7 +107,8 @@ function mark(pane) {
   }
   const isCounted = selected.line !== null && pane.id !== "pane-source";
   $(".count", pane).textContent = isCounted ? counted(linked.length + related.length, "row") : "";
-  reveal(pane.contains(selected.row) ? selected.row : (linked[0] ?? related[0]));
+  const rows = pane.contains(selected.row) ? [selected.row] : linked.length ? linked : related;
+  reveal(rows[0], rows.findLast((row) => row.offsetTop - rows[0].offsetTop < pane.clientHeight / 2));
 }
 
 function showLine(id) {

@@ -86,7 +86,7 @@ class Stages:
             rows = []
             for index, each in enumerate(listing.instructions):
                 lines = self.sources.link([listing.location._replace(line=each.line)])
-                rows.append(row(f"{index:>3} {each}", lines, kind="faint"))
+                rows.append(row(str(each), lines, kind="faint") | {"index": index})
             self.listings[listing] = self.add("traced", listing.qualified_name, "", rows)
         section = self.listings[listing]
         if section["entries"][-1] != len(self.titles) - 1:
@@ -174,12 +174,12 @@ class Stages:
         self.add("source", "call", f"runs {graph}", rows)
 
     def generated_rows(self, source: str, nodes: Iterable[Node]) -> Iterator[Row]:
-        """Generated code quotes a node's line in a comment, which holds until the next or a gap."""
+        """Generated code quotes a node's line in a comment, which holds to the end of its block."""
         quoted = {user_line(node): node for node in nodes}
         lines: list[int] = []
         for text in source.rstrip().split("\n"):
             mark, _, comment = text.strip().partition(" ")
-            if not mark:
+            if not text.startswith(" "):
                 lines = []
             elif mark in ("#", "//") and comment in quoted:
                 lines = self.origin(quoted[comment])

@@ -131,7 +131,10 @@ function narrate() {
   const instruction = make("code", `${name} ${argument}`.trim());
   const { stop, reason, resumes } = now.segment;
   const onward = resumes.length ? `, and hands off to ${resumes.join(" or ")}.` : ".";
-  let parts = [make("b", "Next "), instruction, make("span.note", effects[name] ?? "")];
+  const effect = (effects[name] ?? "").replace(/^(.*?) ?-- ?(\w|$)/, (_, before, after) => {
+    return `Stack: ${before || "nothing"} → ${after || "nothing"}`;
+  });
+  let parts = [make("b", "Next: "), instruction, make("span.note", effect)];
   if (now.isEnd && stop === null) parts = [make("b", "Done. "), "The function has returned."];
   else if (now.isEnd) parts = [make("b", "Graph break: "), `${reason}. CPython runs `, instruction, onward];
   fill($("#narration"), parts).className = !now.isEnd ? "" : stop === null ? "done" : "stop";
