@@ -1,0 +1,380 @@
+"""What NumPy's functions compute, as lazy values: `decompositions/` for arrays.
+
+A rule is called with the dtype that NumPy gave the result, and then the user's arguments. An array
+or a NumPy scalar arrives as a `Value`, and a Python number as itself or as a `Weak`. A call that
+does not fit the signature of its rule stays a NumPy call, and so does one that it refuses.
+"""
+
+import functools
+import inspect
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from minidynamo.codegen import values
+from minidynamo.codegen.decompositions.movement import MAX_PIECES
+from minidynamo.codegen.ops import HALVES, TYPES, type_name
+from minidynamo.codegen.values import Number, Unsupported, Value, apply, narrow, reduce, where
+
+NUMPY_TYPES = {dtype: np.dtype(type_name(dtype)) for dtype in TYPES if dtype not in HALVES}
+_KERNEL_TYPES = {theirs: ours for ours, theirs in NUMPY_TYPES.items()}
+
+FORMULAS: dict[np.ufunc, Callable[..., Value]] = {}
+"""Of ufuncs. The operands arrive in the dtypes of the loop that NumPy would choose."""
+
+RULES: dict[Any, Callable[..., Value]] = {}
+"""Of other functions, and of methods by their names."""
+
+
+@dataclass(frozen=True)
+class Weak:
+    """A Python number that changes between calls. It takes the dtype of what it meets."""
+
+    kind: type
+    as_dtype: Callable[[torch.dtype], Value]
+
+
+def kernel_type(dtype: np.dtype) -> torch.dtype:
+    if dtype not in _KERNEL_TYPES:
+        raise Unsupported(f"kernels on arrays have no {dtype}")
+    return _KERNEL_TYPES[dtype]
+
+
+def convert(operand: Any, dtype: torch.dtype) -> Value:
+    """NumPy's cast. It refuses a Python number that NumPy would warn about, or compare exactly."""
+    if isinstance(operand, Weak):
+        return operand.as_dtype(dtype)
+    if isinstance(operand, Number):
+        operand = operand.value
+    if isinstance(operand, Value):
+        if operand.dtype.is_floating_point and dtype in (torch.uint8, torch.int8, torch.int16):
+            operand = operand.to(torch.int32)  # NumPy warns only beyond this range.
+        return operand.to(dtype)
+    if type(operand) not in (bool, int, float):
+        raise Unsupported(f"it takes a {type(operand).__name__}")
+    try:
+        with np.errstate(all="raise"):
+            return Number((), dtype, NUMPY_TYPES[dtype].type(operand).item())
+    except (ArithmeticError, ValueError):
+        raise Unsupported(f"{operand} is not a value of {type_name(dtype)}") from None
+
+
+def call_rule(rule: Callable[..., Value], *args: Any, **kwargs: Any) -> Value:
+    try:
+        _signature(rule).bind(*args, **kwargs)
+    except TypeError:
+        raise Unsupported("kernels do not cover these arguments") from None
+    return rule(*args, **kwargs)
+
+
+_signature = functools.cache(inspect.signature)
+
+
+# Ufuncs
+
+OPERATORS: dict[Any, np.ufunc] = {abs: np.absolute}
+for _name, _ufunc in {
+    **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
+    **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
+    **{"neg": np.negative, "pos": np.positive, "abs": np.absolute, "invert": np.invert},
+    **{"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor},
+    **{"lshift": np.left_shift, "rshift": np.right_shift},
+    **{"eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal},
+    **{"gt": np.greater, "ge": np.greater_equal},
+}.items():
+    OPERATORS[getattr(operator, f"__{_name}__")] = _ufunc
+    if hasattr(operator, f"i{_name}"):
+        OPERATORS[getattr(operator, f"i{_name}")] = _ufunc
+
+
+def call_ufunc(ufunc: np.ufunc, operands: Sequence[Any], dtype: Any = None) -> Value:
+    if ufunc not in FORMULAS:
+        raise Unsupported("it has no decomposition into loops")
+    signature = (None,) * ufunc.nin + (None if dtype is None else np.dtype(dtype),)
+    options: Any = {} if dtype is None else {"signature": signature, "casting": "unsafe"}
+    *loop, result = ufunc.resolve_dtypes((*map(_type_of, operands), None), **options)
+    converted = map(convert, operands, map(kernel_type, loop))
+    return FORMULAS[ufunc](*converted).to(kernel_type(result))
+
+
+def _type_of(operand: Any) -> Any:
+    if isinstance(operand, Value):
+        return NUMPY_TYPES[operand.dtype]
+    kind = operand.kind if isinstance(operand, Weak) else type(operand)
+    if kind not in (bool, int, float):
+        raise Unsupported(f"it takes a {kind.__name__}")
+    return np.dtype(bool) if kind is bool else kind
+
+
+def formula(*ufuncs: np.ufunc) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        FORMULAS.update(dict.fromkeys(ufuncs, function))
+        return function
+
+    return register
+
+
+def _on_truths(op: str, *operands: Value) -> Value:
+    return apply(op, *(operand.to(torch.bool) for operand in operands))
+
+
+def _rounded(op: str, x: Value) -> Value:
+    return apply(op, x) if x.dtype.is_floating_point else x
+
+
+for _name in (
+    *("add", "maximum", "minimum", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "copysign", "signbit", "rint"),
+):
+    formula(getattr(np, _name))(functools.partial(apply, _name))
+for _name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"):
+    formula(getattr(np, f"arc{_name}"))(functools.partial(apply, f"a{_name}"))
+for _name in ("sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor"):
+    formula(OPERATORS[getattr(operator, f"__{_name}__")])(functools.partial(apply, _name))
+for _name in ("and", "or", "xor", "not"):
+    formula(getattr(np, f"logical_{_name}"))(functools.partial(_on_truths, _name))
+for _name in ("floor", "ceil", "trunc"):
+    formula(getattr(np, _name))(functools.partial(_rounded, _name))
+
+formula(np.divide)(operator.truediv)
+formula(np.invert)(operator.invert)
+formula(np.positive, np.conjugate)(lambda x: x)
+formula(np.square)(lambda x: x * x)
+formula(np.reciprocal)(lambda x: 1 / x)
+formula(np.radians, np.deg2rad)(lambda x: x * (math.pi / 180))
+formula(np.degrees, np.rad2deg)(lambda x: x * (180 / math.pi))
+formula(np.isinf)(lambda x: apply("eq", absolute(_floats(x)), math.inf))
+formula(np.isfinite)(lambda x: ~(is_nan(x) | FORMULAS[np.isinf](x)))
+formula(np.fmod)(functools.partial(apply, "fmod"))
+formula(np.fmax)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("maximum", a, b))))
+formula(np.fmin)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("minimum", a, b))))
+
+
+def _floats(x: Value) -> Value:
+    if not x.dtype.is_floating_point:
+        raise Unsupported("the rule is for floats")
+    return x
+
+
+@formula(np.isnan)
+def is_nan(x: Value) -> Value:
+    return apply("ne", x, x)
+
+
+@formula(np.absolute, np.fabs)
+def absolute(x: Value) -> Value:
+    return x if x.dtype in (torch.bool, torch.uint8) else apply("abs", x)
+
+
+@formula(np.sign)
+def sign(x: Value) -> Value:
+    result = (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    return where(is_nan(x), x, result) if x.dtype.is_floating_point else result
+
+
+def _constant(x: Value, least: int, greatest: float = math.inf) -> Value:
+    """Other numbers make NumPy warn or raise, or mean something else in C."""
+    if not (isinstance(x, Number) and isinstance(x.value, int) and least <= x.value <= greatest):
+        raise Unsupported(f"the rule is for a constant integer from {least} to {greatest}")
+    return x
+
+
+formula(np.floor_divide)(lambda a, b: apply("floor_divide", a, _constant(b, 1)))
+formula(np.left_shift)(
+    lambda a, b: apply("shift_left", a, _constant(b, 0, 8 * a.dtype.itemsize - 1))
+)
+formula(np.right_shift)(
+    lambda a, b: apply("shift_right", a, _constant(b, 0, 8 * a.dtype.itemsize - 1))
+)
+
+
+@formula(np.remainder)
+def remainder(a: Value, b: Value) -> Value:
+    if not a.dtype.is_floating_point:
+        return a - apply("floor_divide", a, _constant(b, 1)) * b
+    rest = apply("fmod", a, b)
+    moved = where((rest < 0) ^ (b < 0), rest + b, rest)
+    return where(apply("eq", rest, 0), apply("copysign", 0, b), moved)
+
+
+@formula(np.power)
+def power(x: Value, exponent: Value) -> Value:
+    known: Any = exponent.value if isinstance(exponent, Number) else None
+    if known in (1, 2, 3, 4):
+        return functools.reduce(operator.mul, [x] * int(known))
+    if known == -1:
+        return 1 / x
+    if known == 0.5 or (known is None and math.prod(exponent.shape) == 1):
+        # It shows at -inf, and depends on NumPy's version and on how the power is spelled.
+        raise Unsupported("NumPy may or may not take a square root for it")
+    return apply("pow", x, exponent)
+
+
+# Other functions and methods
+
+
+def rule(*targets: Any) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        RULES.update(dict.fromkeys(targets, function))
+        return function
+
+    return register
+
+
+def _array(x: Any) -> Value:
+    if not isinstance(x, Value):
+        raise Unsupported(f"it takes a {type(x).__name__}")
+    return x
+
+
+@rule("astype", "copy", np.copy)
+def astype(
+    result: torch.dtype, x: Any, dtype: Any = None, *, order: Any = "", copy: Any = 1
+) -> Value:
+    return convert(x, result)
+
+
+@rule(np.where)
+def choose(result: torch.dtype, condition: Any, x: Any, y: Any) -> Value:
+    return where(convert(condition, torch.bool), convert(x, result), convert(y, result))
+
+
+@rule(np.clip, "clip")
+def clip(result: torch.dtype, x: Any, a_min: Any = None, a_max: Any = None) -> Value:
+    clipped = convert(_array(x), result)
+    for op, bound in (("maximum", a_min), ("minimum", a_max)):
+        clipped = clipped if bound is None else apply(op, clipped, convert(bound, result))
+    return clipped
+
+
+@rule(np.outer)
+def outer(result: torch.dtype, a: Any, b: Any) -> Value:
+    if len(_array(a).shape) != 1 or len(_array(b).shape) != 1:
+        raise Unsupported("the rule is for vectors")
+    return values.unsqueeze(a.to(result), 1) * b.to(result)
+
+
+def _axes(x: Value, axis: Any) -> list[int]:
+    axes = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
+    if not x.shape or not all(type(each) is int for each in axes):
+        raise Unsupported("its axes are not constants")
+    return [each % len(x.shape) for each in axes]
+
+
+@rule(np.diff)
+def difference(result: torch.dtype, x: Any, *, axis: Any = -1) -> Value:
+    (dim,) = _axes(_array(x), axis)
+    later, earlier = (narrow(x, dim, start, x.shape[dim] - 1) for start in (1, 0))
+    return apply("ne" if result == torch.bool else "sub", later, earlier)
+
+
+@rule(np.roll)
+def roll(result: torch.dtype, x: Any, shift: Any, axis: Any = None) -> Value:
+    dims, shifts = _axes(_array(x), axis), shift if isinstance(shift, tuple) else (shift,)
+    if (
+        len(dims) != len(shifts)
+        or (axis is None and len(dims) > 1)
+        or {*map(type, shifts)} != {int}
+    ):
+        raise Unsupported("the rule is for one constant shift along each axis")
+    for dim, count in zip(dims, shifts, strict=True):
+        size, cut = x.shape[dim], -count % x.shape[dim]
+        x = values.concat([narrow(x, dim, cut, size - cut), narrow(x, dim, 0, cut)], dim)
+    return x
+
+
+@rule(np.concatenate)
+def concatenate(result: torch.dtype, pieces: Any, axis: Any = 0) -> Value:
+    if isinstance(pieces, Value) or len(pieces) > MAX_PIECES or axis is None:
+        raise Unsupported(f"the rule is for a list of up to {MAX_PIECES} arrays, and an axis")
+    joined = [_array(piece).to(result) for piece in pieces]
+    return values.concat(joined, *_axes(joined[0], axis))
+
+
+# Reductions
+
+Reducer = Callable[..., Value]
+
+
+def reduction(*targets: Any) -> Callable[[Reducer], Reducer]:
+    """Register a function of the result's dtype, a value and its axes, which keeps those axes."""
+
+    def register(reducer: Reducer) -> Reducer:
+        def reduced(
+            result: torch.dtype,
+            x: Any,
+            axis: Any = None,
+            *,
+            dtype: Any = None,
+            keepdims: Any = False,
+            **options: Any,
+        ) -> Value:
+            dims = _axes(_array(x), axis)
+            if dtype is not None and x.dtype.is_floating_point > result.is_floating_point:
+                raise Unsupported("it rounds floats to integers on the way")
+            kept = call_rule(reducer, result, x, dims, **options)
+            if not isinstance(keepdims, int):
+                raise Unsupported("keepdims is not a constant")
+            return kept if keepdims else values.squeeze(kept, dims)
+
+        rule(*targets)(reduced)
+        return reducer
+
+    return register
+
+
+def _fold(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
+    if result == torch.bool:
+        return reduce("max" if op == "sum" else op, x.to(result).to(torch.uint8), dims).to(result)
+    return reduce(op, x.to(result), dims)
+
+
+reduction(np.sum, "sum")(functools.partial(_fold, "sum"))
+reduction(np.max, np.amax, "max", np.any, "any")(functools.partial(_fold, "max"))
+reduction(np.min, np.amin, "min", np.all, "all")(functools.partial(_fold, "min"))
+
+
+def _count(x: Value, dims: list[int]) -> Any:
+    return math.prod(x.shape[dim] for dim in dims)
+
+
+@reduction(np.mean, "mean")
+def mean(result: torch.dtype, x: Value, dims: list[int]) -> Value:
+    return reduce("sum", x.to(result), dims) / _count(x, dims)
+
+
+@reduction(np.var, "var")
+def variance(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
+    if type(ddof) is not int or ddof >= _count(x, dims):
+        raise Unsupported("NumPy may warn that there are too few elements")
+    if x.dtype.is_floating_point and x.dtype != result:
+        raise Unsupported("NumPy computes its steps in different dtypes")
+    deviation = x.to(result) - mean(result, x, dims)
+    return reduce("sum", deviation * deviation, dims) / (_count(x, dims) - ddof)
+
+
+@reduction(np.std, "std")
+def deviation(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
+    return apply("sqrt", variance(result, x, dims, ddof))
+
+
+@rule(np.linalg.norm)
+def norm(result: torch.dtype, x: Any, *, axis: Any = None, keepdims: Any = False) -> Value:
+    x = _array(x).to(result)
+    return apply("sqrt", RULES[np.sum](result, x * x, axis, keepdims=keepdims))
+
+
+def _first_extreme(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
+    """Two passes: find the extreme, then the first place that holds it, or a NaN."""
+    found = apply("eq", x, _fold(op, x.dtype, x, dims))
+    found = found | is_nan(x) if x.dtype.is_floating_point else found
+    return reduce("min", where(found, values.position(x.shape, dims), _count(x, dims)), dims)
+
+
+reduction(np.argmax, "argmax")(functools.partial(_first_extreme, "max"))
+reduction(np.argmin, "argmin")(functools.partial(_first_extreme, "min"))

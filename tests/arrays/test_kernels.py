@@ -1,0 +1,333 @@
+"""NumPy programs as fused kernels, against plain NumPy."""
+
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from arrays.comparison import assert_alike, compare, observe
+from harness import check, collect, name_of, of_kind
+
+import minidynamo
+from minidynamo import events
+from minidynamo.codegen.arrays import rules
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.lowering import RanEagerly
+
+on_both_targets = pytest.mark.parametrize(
+    "backend", ["numpy", pytest.param("c", marks=pytest.mark.slow)]
+)
+
+
+def pair(shape=(24, 40), dtype=np.float64):
+    def make():
+        generator = np.random.default_rng(0)
+        return [generator.uniform(1, 9, shape).astype(dtype) for _ in range(2)]
+
+    return make
+
+
+def fused_ops(kernels):
+    return {op.removeprefix("numpy.") for kernel in kernels for op in kernel.ops}
+
+
+ONE_KERNEL = []
+one_kernel = collect(ONE_KERNEL)
+
+
+@one_kernel
+def chain(x, y):
+    return np.sqrt(x * x + y**2) / (1 + np.exp(-x)) ** 0.5
+
+
+@one_kernel
+def softmax(x, y):
+    exponentials = np.exp(x - x.max(axis=1, keepdims=True))
+    return exponentials / exponentials.sum(axis=1, keepdims=True)
+
+
+@one_kernel
+def stencil(x, y):
+    return x[2:, 1:-1] + x[:-2, 1:-1] + x[1:-1, 2:] + x[1:-1, :-2] - 4 * y[1:-1, 1:-1]
+
+
+@one_kernel
+def scalar_result(x, y):
+    return np.sum(x * y) / 2
+
+
+@one_kernel
+def elements_as_coefficients(x, y):
+    return y[0, 0] + x * (y[0, 1] + x * y[0, 2])
+
+
+@one_kernel
+def layouts_of_results(x, y):
+    return x.T * 2 + y.T
+
+
+@one_kernel
+def views_of_a_result(x, y):
+    z = x * y
+    return z, z.T, z[1:, ::-2][0]
+
+
+@one_kernel
+def updates_of_a_temporary(x, y):
+    z = x * y
+    z += 1
+    np.log(z, out=z)
+    z[z < 2] = 0
+    return np.clip(z, 0, 3, out=z)
+
+
+@one_kernel
+def written_where_it_is_wanted(x, y):
+    z = np.zeros_like(x)
+    z[1:-1, ::-1] = x[2:] - y[:-2] * 2
+    return z
+
+
+@one_kernel
+def nearest(x, y):
+    return ((x[:, None, :3] - y[None, :5, :3]) ** 2).sum(-1)
+
+
+@one_kernel
+def statistics(x, y):
+    return x.std(1, ddof=1) + np.linalg.norm(y, axis=1), (x > 8).any(1), np.argmin(x, 1)
+
+
+@one_kernel
+def promotion(x, y):
+    small = x.astype(np.int8)
+    return small * 100, small * np.int16(100), small / 2, x.astype(np.float32) * 0.1, small > 300.0
+
+
+@on_both_targets
+@pytest.mark.parametrize("program", ONE_KERNEL, ids=name_of)
+def test_fuses_into_one_kernel(program, backend):
+    kernels, reruns = compare(program, pair(), backend)
+    assert (len(kernels), reruns) == (1, [])
+
+
+WRITES = []
+writes = collect(WRITES)
+
+
+@writes
+def overlap_reads_old_values(x, y):
+    x[1:] = x[:-1] * 2
+    y[:, 1:] += y[:, :-1]
+    return x
+
+
+@writes
+def reads_between_writes(x, y):
+    before = x + 1
+    x *= y
+    between = x + 1
+    x[::2] -= y[::2] * 3
+    return before, between, x + 1
+
+
+@writes
+def in_place_operators_return_their_operand(x, y):
+    x += y * 2
+    return x, np.multiply(x, 2, out=y)[1:]
+
+
+@writes
+def masked_ufunc_does_not_warn(x, y):
+    divisor = np.floor(y) - 3
+    return np.divide(x, divisor, out=x, where=divisor != 0)
+
+
+@writes
+def writes_round_to_their_destination(x, y):
+    z = x.astype(np.float32)
+    z += y
+    whole = np.zeros(x.shape, np.int16)
+    whole[:] = z * 7
+    return z, whole
+
+
+@on_both_targets
+@pytest.mark.parametrize("program", WRITES, ids=name_of)
+def test_writes(program, backend):
+    kernels, reruns = compare(program, pair(), backend)
+    assert kernels and not reruns
+
+
+SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 95.0, -800.0, 800.0, 3e38, np.inf, -np.inf, np.nan]
+
+
+@on_both_targets
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_ufunc_warns_and_computes_like_numpy(dtype, backend):
+    """One value at a time, or the rerun for one would hide what the kernel did to the others."""
+    for ufunc in rules.FORMULAS:
+        if not any(types.startswith("d") for types in ufunc.types) or ufunc is np.floor_divide:
+            continue
+        minidynamo.reset()
+        compiled = minidynamo.compile(lambda *args, ufunc=ufunc: ufunc(*args), backend=backend)
+        cases = [
+            (a, b)[: ufunc.nin] for a in SPECIAL for b in SPECIAL[:: 2 if ufunc.nin > 1 else 99]
+        ]
+        with events.recording() as record:
+            for case in cases:
+                for numbers in (case, (0.5, 0.5)[: ufunc.nin]):  # The second ends the pause.
+                    arguments = [np.full(64, number, dtype) for number in numbers]
+                    got, want = (observe(f, arguments.copy) for f in (compiled, ufunc))
+                    assert_alike(got, want)
+        assert of_kind(record, KernelGenerated), ufunc
+
+
+WARNINGS = []
+warns = collect(WARNINGS)
+
+
+@warns
+def division_by_zero(x, y):
+    return np.maximum(x / (y - y), 0) * 2
+
+
+@warns
+def in_the_side_not_chosen(x, y):
+    return np.where(x > 5, np.log(x - 5), y)
+
+
+@warns
+def in_elements_that_are_dropped(x, y):
+    return (y / (x - x[0]))[1:] + 1
+
+
+@warns
+def in_a_result_that_is_dropped(x, y):
+    _ = np.sqrt(-x) > 0
+    return x + y
+
+
+@warns
+def in_a_cast(x, y):
+    return (x * 1e30).astype(np.int32) + 1
+
+
+@warns
+def between_writes(x, y):
+    x += y
+    y *= 1e308
+    x -= 1
+
+
+@on_both_targets
+@pytest.mark.parametrize("program", WARNINGS, ids=name_of)
+@pytest.mark.parametrize("mode", ["warn", "raise", "ignore"])
+def test_errstate(program, mode, backend):
+    with np.errstate(divide=mode, over=mode, invalid=mode):
+        kernels, reruns = compare(program, pair(), backend)
+    assert kernels and bool(reruns) == (mode != "ignore")
+
+
+@on_both_targets
+def test_a_warning_from_any_thread_is_seen(backend):
+    def arguments():
+        x = np.ones(300_000)
+        x[-1] = 0
+        return [x]
+
+    assert compare(lambda x: 1 / x + 1, arguments, backend)[1]
+
+
+def test_errstate_inside_the_function():
+    def program(x, y):
+        with np.errstate(divide="ignore"):
+            quiet = x / (y - y) + 1
+        return quiet, np.log(x - x) + 1
+
+    kernels, reruns = compare(program, pair(), "numpy")
+    assert (len(kernels), len(reruns)) == (2, 1)
+
+
+def test_underflow_is_left_to_numpy():
+    with np.errstate(under="warn"):
+        assert compare(lambda x, y: np.exp(-200 * x) + y, pair(), "numpy")[1]
+
+
+def test_a_program_that_always_warns_seldom_works_twice():
+    compiled = minidynamo.compile(division_by_zero, backend="numpy")
+    with events.recording() as record, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(100):
+            compiled(*pair()())
+    assert len(caught) == 100 and len(of_kind(record, RanEagerly)) < 10
+
+
+@on_both_targets
+@pytest.mark.parametrize("dtype, numbers", [("f4", [0.1, 0.3, 1e300]), ("i1", [2, 3, 1000])])
+def test_numbers_that_change_stay_weak(dtype, numbers, backend):
+    def program(x, y, number):
+        return x * number + y
+
+    compiled = minidynamo.compile(program, backend=backend, dynamic=True)
+    with events.recording() as record:
+        for number in numbers:
+            got, want = (
+                observe(each, lambda number=number: [*pair(dtype=dtype)(), number])
+                for each in (compiled, program)
+            )
+            assert_alike(got, want)
+    assert len(of_kind(record, KernelGenerated)) == 1
+
+
+def test_integer_scalars_warn_when_they_overflow():
+    compare(lambda x, y: (x + y).max() * np.int8(100), pair(dtype=np.int8), "numpy")
+
+
+def test_what_kernels_lack_stays_a_numpy_call():
+    def program(x, y):
+        return np.cumsum(x * 2 + 1, axis=1) * y - 1, (x * 1j + y) * 2
+
+    with events.recording() as record:
+        kernels, _ = compare(program, pair(), "numpy")
+    (wrapper,) = of_kind(record, WrapperGenerated)
+    assert fused_ops(kernels) == {"mul", "add", "sub"}
+    assert {each.op for each in wrapper.unfused} == {"numpy.cumsum", "numpy.mul", "numpy.add"}
+
+
+def test_unfused_calls_reuse_their_temporaries():
+    def program(z, w):
+        kept = z * w
+        return np.exp(z * z / 100 + w) - kept, kept
+
+    with events.recording() as record:
+        compare(program, pair((200, 200), np.complex128), "auto")
+    assert of_kind(record, WrapperGenerated)[0].source.count("out = ") == 4
+
+
+def test_the_turns_of_a_loop_share_their_kernels():
+    def program(x, y):
+        for _ in range(10):
+            x[1:-1] = (x[2:] + x[:-2]) / 2
+
+    assert len(compare(program, pair(), "numpy")[0]) == 2
+
+
+def test_auto_fuses_only_where_it_pays():
+    assert not compare(chain, pair(), "auto")[0]
+    assert len(compare(chain, pair((500, 500)), "auto")[0]) == 1
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_torch_ops_and_numpy_calls_both_fuse(dynamic):
+    def program(tensor, array):
+        shared = (tensor.sin() * 2).numpy()
+        shared += np.cos(array) * 3
+        return torch.from_numpy(shared).relu() + 1, shared
+
+    arguments = torch.randn(8, 9), np.random.default_rng(0).random((8, 9), np.float32)
+    record = check(program, *arguments, backend="numpy", dynamic=dynamic)
+    assert {"aten.sin.default", "cos", "aten.relu.default"} <= fused_ops(
+        of_kind(record, KernelGenerated)
+    )
