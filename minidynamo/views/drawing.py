@@ -8,7 +8,7 @@ import html
 import os
 import textwrap
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,15 @@ def clipped(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 4]} ..."
 
 
+def abridged(texts: Sequence[str], most: int) -> list[str]:
+    """At most so many rows, from the beginning and the end."""
+    if len(texts) <= most:
+        return [*texts]
+    tail = (most - 1) // 2
+    gap = f"... {len(texts) - most + 1} more"
+    return [*texts[: most - 1 - tail], gap, *texts[len(texts) - tail :]]
+
+
 class Band(str):
     """A row of source code, which has a grey ground."""
 
@@ -102,7 +111,6 @@ def source(text: str) -> Band:
 
 
 TIMES = "\N{MULTIPLICATION SIGN}"
-RULE = "<hr/>"
 Row = str | tuple[str, str]
 
 
@@ -117,9 +125,17 @@ def label(rows: Iterable[Row], align: str = "center", width: int = 0, padding: i
         else:
             side = "left" if ground else align
             cells = f'<td colspan="2" width="{width}" align="{side}"{ground}>{row}</td>'
-        lines.append(RULE if row == RULE else f"<tr>{cells}</tr>")
+        lines.append(f"<tr>{cells}</tr>")
     frame = f'border="0" cellspacing="0" cellpadding="{padding}" color="{LINE}"'
     return f"<<table {frame}>{''.join(lines)}</table>>"
+
+
+def columns(*cells: Iterable[str]) -> str:
+    """A row that is made of columns of marked-up lines, with rules between them."""
+    left = '<br align="left"/>'
+    texts = (f'<td align="left" valign="top">{left.join(each)}{left}</td>' for each in cells)
+    frame = f'border="0" cellspacing="0" cellpadding="3" color="{LINE}"'
+    return f"<table {frame}><tr>{'<vr/>'.join(texts)}</tr></table>"
 
 
 def add_box(
@@ -131,12 +147,24 @@ def add_box(
 
 @contextlib.contextmanager
 def panel(
-    graph: graphviz.Digraph, name: str, heading: Iterable[Row], style: Style | None = None
+    graph: graphviz.Digraph,
+    name: str,
+    heading: Iterable[Row],
+    style: Style | None = None,
+    above: Iterable[str] = (),
 ) -> Iterator[graphviz.Digraph]:
-    """A frame with a heading, around the boxes that are added to it."""
+    """A frame with a heading, around the boxes that are added to it.
+
+    Arrows run through the label of a frame. To keep them out, name the boxes that it is `above`.
+    """
     looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
+    table, above = label(heading, "left", padding=1), [*above]
     with graph.subgraph(name=f"cluster_{name}") as cluster:
-        cluster.attr(label=label(heading, "left", padding=1), labeljust="l", margin="9", **looks)
+        cluster.attr(label="" if above else table, labeljust="l", margin="8", **looks)
+        if above:
+            cluster.node(f"{name}_heading", table, shape="plain")
+        for box in above:
+            cluster.edge(f"{name}_heading", box, style="invis")
         yield cluster
 
 
@@ -160,7 +188,11 @@ class Diagram(graphviz.Digraph):
 
     def tile(self, columns: int) -> None:
         """Set the parts that no arrow joins in rows, in the order in which they were drawn."""
-        self.graph_attr.update(pack="14", packmode=f"array_{'t' if columns > 1 else 'l'}i{columns}")
+        self.graph_attr.update(pack="14", packmode=f"array_ti{columns}")
+
+    def stack(self) -> None:
+        """The same for a diagram that runs from left to right, which Graphviz packs sideways."""
+        self.graph_attr.update(pack="14", packmode="array_cti1")
 
     def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
         """Add the legend: a sample of each style that was used, with what it means here."""
@@ -173,8 +205,9 @@ class Diagram(graphviz.Digraph):
             for style, text in meanings.items()
             if f'color="{style.fill}"' in drawn
         ]
-        samples = f'<table border="0" cellspacing="2"><tr>{"".join(cells)}</tr></table>'
-        self.attr(label=label([" ", samples, *map(note, remarks)], padding=1), labelloc="b")
+        cells += (f"<td>{note(f'{text}   ')}</td>" for text in remarks)
+        rows = f"<tr><td> </td></tr><tr>{''.join(cells)}</tr>"
+        self.attr(label=f'<<table border="0" cellspacing="2">{rows}</table>>', labelloc="b")
         return self
 
     def pipe(self, format: str | None = None, *, encoding: str | None = None, **_: Any) -> Any:

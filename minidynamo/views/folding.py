@@ -6,6 +6,7 @@ are still the same and that nobody has added a hook. These are folded into a cou
 
 import enum
 import functools
+import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -17,10 +18,12 @@ from minidynamo.views.entries import counted
 
 class Fold(enum.Enum):
     NAMES = "on which function or class each name means"
+    CONSTANTS = "on constants in globals, closures and classes"
     LIBRARY = "inside libraries, such as on module hooks"
     STATE = "on global state, such as grad mode"
 
 
+MOST_CONSTANTS = 12
 LAYER = re.compile(r"\._modules\['(\d+)'\]$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "
@@ -76,7 +79,8 @@ def fold_of(guard: GuardRecord) -> Fold | None:
     is_value = kind in (GuardKind.VALUE, GuardKind.CONDITION)
     is_value = is_value and not (guard.in_library and guard.expected == "None")
     is_method = " in vars(" in guard.expression or guard.expression.endswith(" is MISSING")
-    if is_method or origin is GuardOrigin.FUNCTION or guard.expected == "function":
+    is_itself = guard.path[-1].endswith((".__name__", f".{guard.expected.removeprefix('torch.')}"))
+    if is_method or is_itself or origin is GuardOrigin.FUNCTION or guard.expected == "function":
         return Fold.NAMES
     if origin is GuardOrigin.NAMESPACE and not is_value and kind is not GuardKind.LENGTH:
         return Fold.NAMES
@@ -131,6 +135,11 @@ def fold(guards: Sequence[GuardRecord]) -> tuple[list[Shown], Counter[Fold]]:
             folded[kind] += 1
         else:
             shown.append(in_short(guard, classes))
+    constants = [each for each in shown if each.guards[0].origin is GuardOrigin.NAMESPACE]
+    constants = [each for each in constants if each.guards[0].kind is not GuardKind.TENSOR]
+    if len(constants) > MOST_CONSTANTS:  # Then they are a framework's, and the inputs matter more.
+        folded[Fold.CONSTANTS] = len(constants)
+        shown = [*itertools.filterfalse({*constants}.__contains__, shown)]
     return across_layers(shown), folded
 
 

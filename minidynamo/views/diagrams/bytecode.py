@@ -1,7 +1,7 @@
 """Draw each function's control flow, with the parts that were traced and the breaks."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -36,8 +36,8 @@ from minidynamo.views.entries import (
 
 MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""
-MOST_LINES = 22
-MOST_INLINED = 3
+MOST_LINES = 10
+MOST_INLINED = 4
 MEANINGS = {
     drawing.COMPUTED: "traced",
     drawing.STOPPED: "graph break: runs natively",
@@ -46,7 +46,7 @@ MEANINGS = {
 }
 
 
-@dataclass
+@dataclass(eq=False)
 class Function:
     """What all traces together did in one code object. The keys are indices of instructions."""
 
@@ -56,16 +56,27 @@ class Function:
     breaks: dict[int, str] = field(default_factory=dict)
     nodes: dict[int, list[str]] = field(default_factory=dict)
     """The ops that an instruction added to a graph, the first time that it added any."""
+    times: Counter[int] = field(default_factory=Counter)
+    """How often it added any."""
     inlined: dict[int, str] = field(default_factory=dict)
+
+    @property
+    def op_count(self) -> int:
+        return sum(len(names) * self.times[index] for index, names in self.nodes.items())
 
     def line(self, index: int) -> Location:
         return self.listing.location._replace(line=self.listing.instructions[index].line)
 
     def blocks(self, by_line: bool) -> list[range]:
-        """Basic blocks, cut at the breaks too. By line, only breaks and resume points cut."""
+        """Basic blocks, cut at the breaks too. By line, only breaks and loops with ops cut."""
         instructions = self.listing.instructions
         firsts = {0, *self.starts, *self.breaks, *(index + 1 for index in self.breaks)}
-        for index, each in enumerate([] if by_line else instructions):
+        for index, each in enumerate(instructions):
+            if by_line:
+                body = range(index + 1 if each.target is None else each.target, index + 1)
+                if not self.nodes.keys().isdisjoint(body):
+                    firsts |= {body.start, body.stop}
+                continue
             firsts |= {at for at in (each.target, each.handler) if at is not None}
             is_last_traced = index in self.traced and index + 1 not in self.traced
             if each.target is not None or not each.falls_through or is_last_traced:
@@ -74,8 +85,9 @@ class Function:
 
     def remark(self, indices: Sequence[int]) -> str:
         nodes = [name for index in indices for name in self.nodes.get(index, [])]
-        made = ", ".join(nodes) if len(nodes) <= 2 else counted(len(nodes), "op")
-        return f"  → {made}" if nodes else ""
+        made = ", ".join(nodes) if len(nodes) == 1 else counted(len(nodes), "op")
+        times = max((self.times[index] for index in indices), default=0)
+        return f"  → {made}" + f" {drawing.TIMES}{times}" * (times > 1) if nodes else ""
 
     def instruction_rows(self, block: range) -> Iterator[Row]:
         for line, indices in itertools.groupby(block, self.line):
@@ -119,7 +131,7 @@ class Function:
                 each = self.listing.instructions[index]
                 ways = {"jump": each.target, "": index + 1 if each.falls_through else None}
                 for way, target in ({"exception": each.handler} | ways).items():
-                    is_inside = target in block and (by_line or way != "jump")
+                    is_inside = target in block and not (way == "jump" and target == first)
                     if target is not None and target in boxes and not is_inside:
                         is_taken = {index, target} <= self.traced | {*self.breaks}
                         arrows[boxes[index], boxes[target]] = way, is_taken
@@ -150,6 +162,7 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
                 running[-1][0].traced.add(step.at)
                 for name in step.nodes:
                     for caller, index, made in running * (name not in inputs):
+                        caller.times[index] += not made
                         made.append(name)
                         caller.nodes.setdefault(index, made)
     return [*functions.values()]
@@ -157,23 +170,25 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
 
 def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
     functions = [each for each in functions_of(record) if not is_ours(each.listing.location)]
+    roots = [each for each in functions if each.starts]
     inlined = [each for each in functions if each.nodes and not each.starts]
-    inlined = [each for each in inlined if not each.listing.is_library] or inlined
-    busiest = sorted(inlined, key=lambda each: (-len(each.nodes), len(each.listing.instructions)))
-    if any(
-        each.starts for each in functions
-    ):  # The user's function is there, so leave out torch's.
-        busiest = [each for each in busiest if not each.listing.is_library]
-    chosen = [each.listing for each in (busiest[:MOST_INLINED] if fold else busiest)]
-    functions = [each for each in functions if each.starts or each.listing in chosen]
-    is_long = [fold and len(each.listing.instructions) > MOST_INSTRUCTIONS for each in functions]
+    own = [each for each in inlined if not each.listing.is_library]
+    inlined = own if own or roots else inlined
+    if fold:  # A wrapper has all its ops come from one instruction, and shows little.
+        inlined.sort(key=lambda each: (len(each.nodes) < 3, -each.op_count))
+        del inlined[MOST_INLINED:]
+    functions = [each for each in functions if each in roots or each in inlined]
+    by_line = fold and any(len(each.listing.instructions) > MOST_INSTRUCTIONS for each in functions)
 
-    diagram = Diagram.blank("bytecode", "TB" if any(is_long) else "LR")
-    diagram.graph_attr["ranksep"] = "0.1"
-    for number, (each, by_line) in enumerate(zip(functions, is_long, strict=True)):
+    diagram = Diagram.blank("bytecode", "TB" if by_line else "LR")
+    diagram.graph_attr["ranksep"] = "0.22"
+    for number, each in enumerate(functions):
         where = place(each.listing.location) + ("" if each.starts else ", inlined")
         heading: list[Row] = [(bold(each.listing.qualified_name), note(f"  {where}"))]
         with panel(diagram, f"function{number}", heading) as cluster:
             each.draw(cluster, f"function{number}", by_line)
-    diagram.tile(3 if any(is_long) else 1)
+    if by_line:
+        diagram.tile(2 if len(functions) <= 4 else 3)
+    else:
+        diagram.stack()
     return diagram.finish(MEANINGS, "→ names the ops that went into the graph")

@@ -15,7 +15,18 @@ from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.outline import Op, Part, is_pick, outline, singly
-from minidynamo.views.drawing import Row, add_box, bold, code, label, note, panel, source, wrapped
+from minidynamo.views.drawing import (
+    Row,
+    add_box,
+    bold,
+    clipped,
+    code,
+    label,
+    note,
+    panel,
+    source,
+    wrapped,
+)
 from minidynamo.views.entries import counted, in_bytes, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import expression, operation, type_of
@@ -25,7 +36,6 @@ WIDTH = 40
 """Of a box, in characters."""
 MOST_ARROWS = 6
 """From the inputs, or to the output. Past that, boxes name what they read and return."""
-MOST_OPS_IN_OPEN_KERNELS = 24
 
 MEANINGS = {
     drawing.GIVEN: "input",
@@ -52,12 +62,16 @@ class Picture:
     """Words to add to the boxes of some nodes."""
     saved: dict[str, int] = field(default_factory=dict)
     is_joint: bool = False
-    opens_all_kernels: bool = False
+    opens_kernels: bool = False
+    names_modules: bool = False
+    """Whether an op is headed by its module instead of its line."""
+    is_folded: bool = False
     most_panels: int = 3
     letters: dict[Hashable, str] = field(default_factory=dict)
     opened: list[Part] = field(default_factory=list)
 
     def draw(self, canvas: Digraph, heading: list[Row], parts: list[Part]) -> "Panel":
+        self.is_folded = any(part.children for part in parts)
         overview = Panel(self, self.name, parts)
         overview.draw(canvas, heading)
         return overview
@@ -78,16 +92,18 @@ class Picture:
         ops = [op for op in self.ops if op.is_backward and op.modules[: len(path)] == path]
         return outline(singly(ops), len(path)) if self.is_joint else []
 
-    def letter_for(self, part: Part) -> str | None:
-        """The panel that shows the inside of a part, or of one just like it."""
-        part = part.children[0] if part.kind == "repeat" else part
-        is_rich = part.kind == "stretch" or (part.kind == "module" and len(part.ops) > 6)
-        is_twin = self.is_joint and part.ops[0].is_backward
-        has_room = len(self.opened) < self.most_panels
-        if is_rich and has_room and not is_twin and part.signature not in self.letters:
-            self.letters[part.signature] = string.ascii_uppercase[len(self.opened)]
-            self.opened.append(part)
-        return self.letters.get(part.signature)
+    def open(self, parts: list[Part]) -> None:
+        """Give a panel to the largest part, and to others if there is room and they weigh too."""
+        parts = [part for part in parts if not (self.is_joint and part.ops[0].is_backward)]
+        largest = max((len(part.ops) for part in parts), default=0)
+        for part in sorted(parts, key=lambda part: -len(part.ops)):
+            model = part.model
+            is_rich = model.kind == "stretch" or (model.kind == "module" and len(model.ops) > 6)
+            is_wanted = is_rich and 4 * len(part.ops) > largest
+            if is_wanted and len(self.opened) < self.most_panels:
+                if model.signature not in self.letters:
+                    self.letters[model.signature] = string.ascii_uppercase[len(self.opened)]
+                    self.opened.append(model)
 
 
 class Panel:
@@ -97,12 +113,10 @@ class Panel:
         self.picture, self.name, self.prefix = picture, name, prefix
         self.output = f"{name}_output"
         self.parts = parts
-        is_small = sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS
-        self.opens_kernels = is_small or picture.opens_all_kernels
         self.boxes: dict[Op, str] = {}
         for number, part in enumerate(parts):
             for place_in_part, op in enumerate(part.ops):
-                is_open = part.kernel and self.opens_kernels
+                is_open = part.kernel and picture.opens_kernels
                 self.boxes[op] = f"{name}_{number}" + f"_{place_in_part}" * bool(is_open)
         self.own = dict.fromkeys(self.boxes)
         self.is_joint = picture.is_joint and len({op.is_backward for op in self.own}) == 2
@@ -140,6 +154,7 @@ class Panel:
         ]
 
     def draw(self, canvas: Digraph, heading: list[Row]) -> None:
+        self.picture.open(self.parts)
         with panel(canvas, self.name, heading) as frame:
             if self.is_joint:
                 for is_backward, side in enumerate(("forward ↓", "backward ↑")):
@@ -170,9 +185,10 @@ class Panel:
                 add_box(canvas, self.boxes[op], label(rows), drawing.GIVEN, op.stack)
         parts = [part for part in self.parts if part.ops[0].is_backward in sides]
         for part in parts:
-            if part.kernel and self.opens_kernels:
+            if part.kernel and self.picture.opens_kernels:
                 name, heading = self.boxes[part.ops[0]], kernel_heading(part.kernel)
-                with panel(canvas, name, heading, drawing.KERNEL) as cluster:
+                tops = [self.boxes[op] for op in part.ops if {*op.inputs}.isdisjoint(part.ops)]
+                with panel(canvas, name, heading, drawing.KERNEL, tops) as cluster:
                     for each in singly(part.ops):
                         self.draw_part(cluster, each)
             else:
@@ -182,7 +198,7 @@ class Panel:
         output = self.output + "_gradients" * is_backward
         names = [op.node.name for op in self.results if op.is_backward in sides]
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
-        rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH))]
+        rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH, 2))]
         add_box(canvas, output, label(rows), drawing.RETURNED)
         for end in ends:
             self.arrow(canvas, end, output, is_backward)
@@ -192,23 +208,29 @@ class Panel:
     def draw_part(self, canvas: Digraph, part: Part) -> None:
         ops, style = part.ops, drawing.FOLDED
         rows: list[Row] = []
-        if part.kind in ("op", "line") and (line := ops[0].stack[-1:]) != self.last_line:
+        modules = ops[-1].modules
+        if part.kind == "op" and self.picture.names_modules and modules:
+            name, cls = modules[-1]
+            rows.append(bold(f"{'.'.join(shorten(name).split('.')[-2:])}: {cls}"))
+        elif part.kind in ("op", "line") and (line := ops[0].stack[-1:]) != self.last_line:
             self.last_line = line
-            for each in line:
-                rows += map(source, wrapped(self.quote(each), WIDTH + 6, 2))
+            rows += (source(clipped(self.quote(each), WIDTH + 6)) for each in line)
         if part.kind == "op":
-            style = drawing.COMPUTED
-            rows += map(code, wrapped(statement_of(ops[0]), WIDTH, 3))
+            style, text = drawing.COMPUTED, statement_of(ops[0])
+            if self.picture.is_folded and len(text) > WIDTH:
+                text = clipped(f"{name_of(ops[0])}(...)", WIDTH)
+            rows += map(code, wrapped(text, WIDTH, 3))
         elif part.kernel:
             style = drawing.KERNEL
             rows += kernel_heading(part.kernel)
         elif part.kind != "line":
-            letter = self.picture.letter_for(part)
+            letter = self.picture.letters.get(part.model.signature)
             rows.append(bold(title_of(part, self.prefix) + (f"  ▸ {letter}" if letter else "")))
-        if part.kind == "repeat":
-            rows += map(code, wrapped(span_of(part, self.prefix), WIDTH, 2))
-        elif part.kind in ("line", "kernel") or (part.kind != "op" and len(ops) <= 6):
-            rows += map(code, wrapped(summary_of(ops), WIDTH, 2))
+        if part.kind == "repeat" and part.model.kind == "module":
+            ends = (path_of(part.children[end], self.prefix) for end in (0, -1))
+            rows.append(code(f"{next(ends)} to {next(ends).rpartition('.')[2]}"))
+        elif part.kind != "op" and (part.kind != "module" or len(ops) <= 6):
+            rows += map(code, wrapped(summary_of(part.model.ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
         lines = (line for op in ops for line in op.stack)
         add_box(canvas, self.boxes[ops[0]], label(rows, padding=1), style, lines)
@@ -217,14 +239,13 @@ class Panel:
         picture, ops = self.picture, part.ops
         hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
         weights = sum(op.node.name in picture.weights for op in hidden)
-        facts = [drawing.clipped(type_of(ops[-1].node), WIDTH)]
-        if part.kind != "op":
+        result = next((op for op in ops[::-1] if {*op.users} - {*ops}), ops[-1]).node
+        facts = [clipped(type_of(next(filter(is_pick, result.users), result)), WIDTH)]
+        if part.kind != "op" and not part.kernel:
             facts += [counted(len(ops), "op")] * (len(ops) > 6)
             facts += [counted(weights, "weight")] * bool(weights)
-            facts += [counted(len(hidden) - weights, "more input")] * (len(hidden) > weights)
-        if (part.kind in ("op", "line") and not self.is_joint) or part.kernel:
-            if returned := sum(op in self.results and op not in self.ends for op in ops):
-                facts.append("returned" if len(ops) == 1 else f"{returned} returned")
+        if part.kind in ("op", "line", "kernel") and not self.is_joint:
+            facts += ["also returned"] * any(op not in self.ends for op in {*ops} & {*self.results})
         yield from wrapped(", ".join(filter(None, facts)), WIDTH + 12)
         nodes = [each for op in ops for each in (op.node, *filter(is_pick, op.node.users))]
         if saved := sum(picture.saved.get(node.name, 0) for node in nodes):
@@ -256,7 +277,7 @@ def kernels_in(part: Part) -> Iterable[KernelGenerated]:
 
 def kernel_heading(kernel: KernelGenerated) -> list[Row]:
     traffic = f"reads {in_bytes(kernel.bytes_read)}, writes {in_bytes(kernel.bytes_written)}"
-    return [*map(bold, wrapped(kernel.name, WIDTH)), drawing.literal(f"{kernel.target}: {traffic}")]
+    return [bold(kernel.name), drawing.literal(f"{kernel.target}: {traffic}")]
 
 
 def statement_of(op: Op) -> str:
@@ -298,14 +319,4 @@ def title_of(part: Part, prefix: str) -> str:
             return ", ".join(each.module[1] for each in part.children)
         case "stretch":
             return counted(len(part.children), "step")
-    return drawing.clipped(summary_of(part.ops), WIDTH)
-
-
-def span_of(part: Part, prefix: str) -> str:
-    """From which module, or else from which node, to which."""
-    first, last = part.children[0], part.children[-1]
-    if first.kind == last.kind == "module":
-        ends = path_of(first, prefix), path_of(last, prefix).rpartition(".")[2]
-    else:
-        ends = first.ops[0].node.name, last.ops[-1].node.name
-    return " to ".join(ends)
+    return clipped(summary_of(part.ops), WIDTH)

@@ -11,6 +11,7 @@ from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.tracing import (
     FrameCompiled,
     GraphCaptured,
+    GuardKind,
     Location,
     Recompiled,
     StepRecord,
@@ -19,10 +20,10 @@ from minidynamo.events.tracing import (
 from minidynamo.views import drawing, folding
 from minidynamo.views.calls import Call, Segment, calls_of
 from minidynamo.views.drawing import (
-    RULE,
     TIMES,
     Diagram,
     Row,
+    abridged,
     add_box,
     bold,
     clipped,
@@ -30,7 +31,6 @@ from minidynamo.views.drawing import (
     label,
     literal,
     note,
-    panel,
     source,
     wrapped,
 )
@@ -45,11 +45,12 @@ from minidynamo.views.entries import (
 )
 from minidynamo.views.listings import operation, statement
 
-WIDTH = 46
+WIDTH, COLUMN = 56, 32
 MOST_ROWS = 5
 """In each section of a card."""
 MEANINGS = {
-    drawing.COMPUTED: "compiled: source, guards, graph",
+    drawing.COMPUTED: "compiled",
+    drawing.SOURCE: "your lines",
     drawing.STOPPED: "graph break: one instruction runs natively",
     drawing.OMITTED: "not compiled",
 }
@@ -75,15 +76,12 @@ def steps_of(entries: Entries) -> dict[str, tuple[StepRecord, list[FrameCompiled
 def draw_step(canvas: Digraph, name: str, step: StepRecord, frames: list[FrameCompiled]) -> None:
     rows: list[Row] = [bold(f"graph break at line {step.location.line}")]
     for reason in dict.fromkeys(map(why_it_breaks, frames)):
-        rows += map(literal, wrapped(reason, WIDTH + 4, 3))
+        rows += map(literal, wrapped(reason, WIDTH + 8, 3))
     add_box(canvas, name, label(rows, padding=1), drawing.STOPPED, [step.location])
 
 
-def capped(texts: Sequence[str], most: int = MOST_ROWS) -> list[str]:
-    shown = (
-        texts if len(texts) <= most else [*texts[: most - 1], f"... {len(texts) - most + 1} more"]
-    )
-    return [clipped(each, WIDTH) for each in shown]
+def rows_of(texts: Sequence[str], width: int = WIDTH) -> list[str]:
+    return [clipped(each, width) for each in abridged(texts, MOST_ROWS)]
 
 
 def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
@@ -94,31 +92,34 @@ def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
     ]
     for traced in of_kind(events, SegmentTraced):
         lines += (step.location for step in traced.steps if step.depth == 0)
-    lines += [frame.location] + ([frame.step.location] if frame.step else [])
+    lines += [frame.step.location] if frame.step else []
+    lines += [frame.location] if frame.start else []
     return sorted({each for each in lines if each.source and not is_ours(each)})
 
 
 def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[Row]:
-    name = title(frame, with_place=False)
-    yield bold(clipped(name, WIDTH)), literal(f"  ran {runs}{TIMES}")
-    yield from map(source, capped([f"{at.line}: {at.source}" for at in lines_of(frame, events)]))
+    """The source across the top, and under it the guards beside the graph."""
+    where = "" if frame.start or is_ours(frame.location) else f"  {place(frame.location)}"
+    name = bold(title(frame, with_place=False)) + note(where)
+    yield name, literal(f"  ran {runs}{TIMES}")
+    yield from map(source, rows_of([f"{at.line}: {at.source}" for at in lines_of(frame, events)]))
     for event in of_kind(events, Recompiled):
-        yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(event.failures[0]))}", 40))
+        for failure in event.failures[:1]:
+            yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(failure))}", WIDTH))
     shown, _ = folding.fold(frame.guards)
-    yield note(counted(len(frame.guards), "guard") + ", among them" * bool(shown))
-    yield from (code(each, 10) for each in capped([each.brief for each in shown[:3]]))
-    yield RULE
-    if not frame.graph:
-        yield note("no tensor ops" + ("" if frame.step else "; returns"))
+    shown.sort(key=lambda each: (each.guards[0].kind is not GuardKind.TENSOR, len(each.path)))
+    guards = [note(counted(len(frame.guards), "guard") + ", such as" * bool(shown))]
+    guards += (code(clipped(each.brief, COLUMN), 10) for each in shown[:3])
+    graph = [note("no tensor ops")]
     for event in of_kind(events, GraphCaptured):
         ops = [node for node in event.graph_module.graph.nodes if node.op.startswith("call")]
-        yield note(f"{event.name}, {counted(len(ops), 'op')}" + ("" if frame.step else "; returns"))
-        if len(ops) <= MOST_ROWS:
-            texts = capped([statement(node, node.name) for node in ops])
-        else:
-            common = Counter(map(operation, ops)).most_common()
-            texts = wrapped(", ".join(f"{x} {TIMES}{n}" if n > 1 else x for x, n in common), WIDTH)
-        yield from (code(each, 10) for each in texts)
+        texts = [statement(node, node.name) for node in ops]
+        if len(ops) > MOST_ROWS:
+            common = Counter(map(operation, ops)).most_common(MOST_ROWS - 1)
+            texts = [*(f"{count} {TIMES} {name}" for name, count in common), "..."]
+        graph = [note(f"{event.name}, {counted(len(ops), 'op')}")]
+        graph += (code(each, 10) for each in rows_of(texts, COLUMN))
+    yield drawing.columns(guards, graph)
 
 
 class Frames:
@@ -128,8 +129,8 @@ class Frames:
         self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
         self.step_boxes = {x.serial: box for box, (_, frames) in self.steps.items() for x in frames}
         self.uncompiled: dict[str, tuple[str, Segment]] = {}
-        self.functions: dict[str, tuple[Location, dict[str, None]]] = {}
-        """For each function, where it is and the boxes that belong to it."""
+        self.functions: dict[str, dict[str, None]] = {}
+        """For each function, the boxes that belong to it."""
         self.runs: Counter[str] = Counter()
         self.arrows: Counter[tuple[str, str, str]] = Counter()
         for call in calls_of(record):
@@ -145,7 +146,7 @@ class Frames:
         last, way = caller, "calls"
         for segment, following in itertools.zip_longest(call.segments, call.segments[1:]):
             if box := self.box_of(segment):
-                boxes = self.functions.setdefault(call.name, (call.location, {}))[1]
+                boxes = self.functions.setdefault(call.name, {})
                 boxes[box] = None
                 self.runs[box] += 1
                 if last:
@@ -161,15 +162,14 @@ class Frames:
                 self.follow(callee, last)
 
     def draw(self, diagram: Diagram) -> None:
-        homes = {box: name for name, (_, boxes) in self.functions.items() for box in boxes}
-        for number, (name, (location, _)) in enumerate(self.functions.items()):
-            heading: list[Row] = [(bold(name), note(f"  {place(location)}"))]
-            with panel(diagram, f"function{number}", heading) as lane:
+        homes = {box: name for name, boxes in self.functions.items() for box in boxes}
+        for number, name in enumerate(self.functions):
+            with diagram.subgraph(name=f"cluster_function{number}") as lane:
+                lane.attr(label="", margin="8", **drawing.PLAIN_PANEL)
                 self.draw_boxes(lane, {box for box, home in homes.items() if home == name})
         for (tail, head, way), count in self.arrows.items():
             looks = drawing.HAND_OFF | ({"penwidth": "1", "weight": "0"} if way == "calls" else {})
-            words = f"<{literal(f' {way} {count}{TIMES}')}>" if way else ""
-            diagram.edge(tail, head, words, **looks)
+            diagram.edge(tail, head, f" {way} {count}{TIMES}" if way else "", **looks)
 
     def draw_boxes(self, lane: Digraph, boxes: set[str]) -> None:
         for frame, events in self.entries:

@@ -14,7 +14,7 @@ from minidynamo.views.diagrams.outline import Op, Part, shortened
 from minidynamo.views.drawing import Diagram, Row, bold, note
 from minidynamo.views.entries import compiled_entries, counted, in_bytes, title
 
-MOST_STEPS_UNFOLDED = 12
+MOST_OPS_IN_OPEN_KERNELS = 20
 
 
 def generated(
@@ -69,14 +69,16 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
             reasons = {each.node: f"not fused: {each.reason}" for each in wrapper.unfused}
             parts = steps_in(lowered.graph_module.graph, kernels, set(reasons))
             picture = picture_of(f"entry{number}_{place}", [], frame, events)
-            picture.remarks, picture.opens_all_kernels = reasons, not fold
+            if not fold or sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS:
+                picture.remarks, picture.opens_kernels = reasons, True
+            else:
+                parts, picture.names_modules = shortened(parts), True
             moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
             calls = counted(len(reasons), "library call")
             heading: list[Row] = [bold(f"{frame.graph}: {lowered.level}"), note(title(frame))]
             heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
-            is_long = fold and len(parts) > MOST_STEPS_UNFOLDED
-            picture.draw(diagram, heading, shortened(parts) if is_long else parts)
+            picture.draw(diagram, heading, parts)
             picture.draw_insides(diagram)
     diagram.tile(4)
     meanings = MEANINGS | {drawing.FOLDED: "folded steps"}
-    return diagram.finish(meanings, "an arrow into or out of a kernel goes through memory")
+    return diagram.finish(meanings, "outside a kernel: a library call")

@@ -74,7 +74,6 @@ def draw_aten(record: Sequence[Event], fold: bool) -> Diagram:
 
 def draw_joint(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("joint", "TB")
-    diagram.graph_attr["newrank"] = "true"
     for number, (frame, events) in enumerate(compiled_entries(record)):
         joints = [event for event in of_kind(events, GraphLowered) if event.level == "joint"]
         for joint, split in zip(joints, of_kind(events, GraphPartitioned), strict=False):

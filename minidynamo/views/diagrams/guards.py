@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GuardFailure, Recompiled
+from minidynamo.events.tracing import FrameCompiled, GuardFailure, GuardKind, Recompiled
 from minidynamo.views import drawing, folding
 from minidynamo.views.diagrams.frames import shown_entries
 from minidynamo.views.drawing import (
@@ -12,6 +12,7 @@ from minidynamo.views.drawing import (
     Row,
     add_box,
     bold,
+    clipped,
     code,
     label,
     literal,
@@ -21,6 +22,7 @@ from minidynamo.views.drawing import (
 from minidynamo.views.entries import counted, of_kind, place, title
 from minidynamo.views.folding import Shown
 
+MOST_GUARDS_IN_FULL = 40
 MEANINGS = {
     drawing.COMPUTED: "cache entry",
     drawing.GIVEN: "an object and its guards",
@@ -31,7 +33,7 @@ MEANINGS = {
 
 def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("guards", "LR")
-    diagram.attr(nodesep="0.1", ranksep="0.8", ordering="out", splines="false")
+    diagram.attr(nodesep="0.1", ranksep="0.4", ordering="out", splines="false")
     diagram.edge_attr.update(tailport="e", headport="w")
     trees = [Tree(frame, f"entry{n}", fold) for n, (frame, _) in enumerate(shown_entries(record))]
 
@@ -45,7 +47,8 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
         for event in of_kind(record, Recompiled):
             if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
                 tree.mark(diagram, event.failures)
-    return diagram.finish(MEANINGS)
+    remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
+    return diagram.finish(MEANINGS, *remarks)
 
 
 def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
@@ -62,12 +65,8 @@ def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
     return objects
 
 
-def rows_of(guards: list[Shown]) -> list[str]:
-    return [row for each in guards for row in wrapped(each.text, 92)]
-
-
-def places_of(guards: list[Shown]) -> str:
-    return ", ".join([*dict.fromkeys(place(each.location) for each in guards)][:3])
+def is_class_of(line: Shown, path: tuple[str, ...]) -> bool:
+    return line.guards[0].kind is GuardKind.TYPE and line.path == path
 
 
 class Tree:
@@ -78,23 +77,46 @@ class Tree:
             shown, folded = [folding.in_short(guard, {}) for guard in frame.guards], Counter()
         self.objects, self.folded = by_object(shown), list(folding.summaries(folded))
         self.boxes = {path: f"{root}.{n}" for n, path in enumerate(self.objects)} | {(): root}
+        self.is_crowded = fold and len(shown) > MOST_GUARDS_IN_FULL
+        if self.is_crowded:
+            self.folded = [row for each in self.folded for row in wrapped(each, 40)]
         self.marked: set[GuardFailure] = set()
 
     def texts(self) -> list[tuple[int, list[str]]]:
         """The column of each box, and what is written in it."""
         return [(1, self.folded)] + [
-            (len(path), [f"{path[-1]}     {places_of(guards)}", *rows_of(guards)])
-            for path, guards in self.objects.items()
+            (len(path), [f"{self.heading(path)}   {self.places(path)}", *self.rows(path)])
+            for path in self.objects
         ]
+
+    def heading(self, path: tuple[str, ...]) -> str:
+        """An object's name as seen from its owner, and its class."""
+        name = path[-1].removeprefix(path[-2]) if len(path) > 1 else path[-1]
+        classes = (x.guards[0].expected for x in self.objects[path] if is_class_of(x, path))
+        return ": ".join([name, *classes])
+
+    def places(self, path: tuple[str, ...]) -> str:
+        places = dict.fromkeys(place(each.location) for each in self.objects[path])
+        return "" if self.is_crowded else ", ".join([*places][:2])
+
+    def rows(self, path: tuple[str, ...]) -> list[str]:
+        lines = [each for each in self.objects[path] if not is_class_of(each, path)]
+        if not self.is_crowded:
+            return [row for each in lines for row in wrapped(each.text, 80)]
+        texts = [each.brief.replace(f"{path[-1]}.", ".") for each in lines]
+        texts.sort(key=lambda text: ": " not in text)  # Tensors first.
+        rows = [clipped(each, 38) for each in texts[:2]]
+        return [*rows[:-1], f"{rows[-1]} (+{len(texts) - 2})"] if texts[2:] else rows
 
     def draw(self, diagram: Diagram, widths: dict[int, int]) -> None:
         rows: list[Row] = [*map(bold, title(self.frame).replace(" (", "\n(").splitlines())]
         rows.append(note(counted(len(self.frame.guards), "guard")))
         add_box(diagram, self.root, label(rows), drawing.COMPUTED, [self.frame.location])
         for path, guards in self.objects.items():
-            rows = [(bold(path[-1]), note(places_of(guards)))]
-            rows += (code(row, size=10) for row in rows_of(guards))
-            table = label(rows, "left", width=widths[len(path)])
+            heading = bold(self.heading(path))
+            rows = [heading if self.is_crowded else (heading, note(self.places(path)))]
+            rows += (code(row, size=10) for row in self.rows(path))
+            table = label(rows, "left", widths[len(path)], padding=1)
             add_box(diagram, self.boxes[path], table, drawing.GIVEN, (x.location for x in guards))
             diagram.edge(self.boxes[path[:-1]], self.boxes[path])
         if self.folded:

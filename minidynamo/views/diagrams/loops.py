@@ -1,6 +1,5 @@
 """Draw each kernel's loop IR: its loops as frames, around the flow from loads to stores."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -9,15 +8,15 @@ from graphviz import Digraph
 
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, LoopStatement
-from minidynamo.events.tracing import Location, parse_stack
+from minidynamo.events.tracing import parse_stack
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import kernel_heading
 from minidynamo.views.diagrams.fusion import generated
 from minidynamo.views.drawing import Diagram, Row, add_box, code, label, note, panel, wrapped
 from minidynamo.views.entries import counted
 
-MOST_KERNELS = 4
-MOST_ROWS = 10
+MOST_KERNELS = 3
+MOST_ROWS = 9
 MEANINGS = {
     drawing.KERNEL: "kernel",
     drawing.GIVEN: "load",
@@ -33,17 +32,20 @@ def draw_loops(record: Sequence[Event], fold: bool) -> Diagram:
     for lowered, kernels, _ in generated(record):
         stacks = {node.name: node.stack_trace for node in lowered.graph_module.graph.nodes}
         for kernel in kernels:
+            if not kernel.statements:  # Nobody was watching when it was made.
+                continue
             work = tuple((each.op, each.operands) for each in kernel.statements)
             alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, stacks, fold))
     groups = [*alike.values()]
     busiest = sorted(groups, key=lambda nests: -len(nests) * nests[0].kernel.bytes_moved)
-    left_out = busiest[MOST_KERNELS:] if fold else []
+    is_many = sum(len(nests[0].body) for nests in groups) > 30
+    left_out = busiest[MOST_KERNELS:] if fold and is_many else []
     for number, nests in enumerate(groups):
         if nests not in left_out:
             nests[0].draw(diagram, f"kernel{number}", len(nests) - 1)
     diagram.tile(4)
     others = counted(sum(map(len, left_out)), "more kernel")
-    remarks = [f"These move the most bytes. fold=False draws the {others}."] * bool(left_out)
+    remarks = [f"These move the most bytes. fold=False draws {others}."] * bool(left_out)
     return diagram.finish(MEANINGS, *remarks)
 
 
@@ -54,9 +56,9 @@ class Nest:
         self.boxes: dict[int, str] = {}
 
     def is_reduction(self, statement: LoopStatement) -> bool:
-        return any(
-            self.body[each].passes < statement.passes for each in statement.operands
-        ) and all(self.body[each].passes < statement.passes for each in statement.operands)
+        """Only a reduction is known a pass later than its operands."""
+        passes = (self.body[each].passes for each in statement.operands)
+        return statement.passes > max(passes, default=statement.passes)
 
     def pass_of(self, number: int) -> int | None:
         """Which pass over the reduced loops a statement is in. None if it is outside them."""
@@ -76,56 +78,51 @@ class Nest:
         return [code("  " * depth + header) for depth, header in enumerate(headers)]
 
     def draw(self, canvas: Digraph, name: str, twins: int) -> None:
-        passes: dict[int | None, list[int]] = defaultdict(list)
-        for number, statement in enumerate(self.body):
-            if statement.op != "constant":
-                passes[self.pass_of(number)].append(number)
+        groups = self.groups()
+        boxes = {number: f"{name}_{group[0]}" for group in groups for number in group}
+        pairs = ((tail, head) for head in boxes for tail in self.body[head].operands)
+        arrows = dict.fromkeys((boxes[tail], boxes[head]) for tail, head in pairs if tail in boxes)
+        passes: dict[int | None, list[list[int]]] = defaultdict(list)
+        for group in groups:
+            passes[self.pass_of(group[0])].append(group)
         heading = kernel_heading(self.kernel) + [note(f"and {twins} more like it")] * bool(twins)
         with panel(canvas, name, heading + self.loops(reduced=False), drawing.KERNEL) as outer:
-            self.draw_statements(outer, name, passes.pop(None, []))
-            for turn, numbers in sorted(passes.items()):
-                rows = self.loops(reduced=True) + [note(f"pass {(turn or 0) + 1}")] * (
-                    len(passes) > 1
-                )
-                with panel(outer, f"{name}_pass{turn}", rows) as inner:
-                    self.draw_statements(inner, name, numbers)
-            pairs = ((tail, head) for head in self.boxes for tail in self.body[head].operands)
-            arrows = ((self.boxes.get(tail), self.boxes[head]) for tail, head in pairs)
-            outer.edges(
-                (tail, head) for tail, head in dict.fromkeys(arrows) if tail not in (None, head)
-            )
+            for group in passes.pop(None, []):
+                self.draw_group(outer, boxes[group[0]], group)
+            for turn, members in enumerate(passes[each] for each in sorted(passes, key=str)):
+                rows = self.loops(reduced=True) + [note(f"pass {turn + 1}")] * (len(passes) > 1)
+                with panel(
+                    outer, f"{name}_pass{turn}", rows, above=[boxes[members[0][0]]]
+                ) as inner:
+                    for group in members:
+                        self.draw_group(inner, boxes[group[0]], group)
+            outer.edges((tail, head) for tail, head in arrows if tail != head)
+
+    def groups(self) -> list[list[int]]:
+        """The arithmetic of one ATen op shares a box. In a long kernel, all of a kind do."""
+        is_long = self.fold and len(self.body) > 14
+        groups: dict[Hashable, list[int]] = defaultdict(list)
+        for number, statement in enumerate(self.body):
+            style = self.style_of(number)
+            detail = None if is_long else statement.node if style is drawing.COMPUTED else number
+            if statement.op != "constant":
+                groups[style, self.pass_of(number), statement.passes, detail].append(number)
+        return [*groups.values()]
 
     def style_of(self, number: int) -> drawing.Style:
         statement = self.body[number]
         other = drawing.FOLDED if self.is_reduction(statement) else drawing.COMPUTED
         return {"load": drawing.GIVEN, "store": drawing.RETURNED}.get(statement.op, other)
 
-    def draw_statements(self, canvas: Digraph, name: str, numbers: list[int]) -> None:
-        """The arithmetic of one ATen op shares a box. In a long kernel, so do the loads."""
-        is_long = self.fold and len(self.body) > 20
-
-        def home(number: int) -> tuple[drawing.Style, object]:
-            style = self.style_of(number)
-            if style is drawing.COMPUTED:
-                return style, None if is_long else self.body[number].node
-            return style, None if is_long else number
-
-        ordered = sorted(
-            numbers, key=lambda n: (self.body[n].op != "load", self.body[n].op == "store")
-        )
-        for (style, _), run in itertools.groupby(ordered, home):
-            group = [*run]
-            self.boxes |= dict.fromkeys(group, f"{name}_{group[0]}")
-            shown = group[: MOST_ROWS - 1] if self.fold and len(group) > MOST_ROWS else group
-            rows = [code(row, 10) for each in shown for row in wrapped(self.spell(each), 44)]
-            rows += [note(f"and {len(group) - len(shown)} more")] * (shown != group)
-            origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
-            if style in (drawing.COMPUTED, drawing.FOLDED):
-                rows += map(note, wrapped(f"from {', '.join(origins)}", 40, 2))
-            lines: list[Location] = [
-                x for each in origins for x in parse_stack(self.stacks.get(each))
-            ]
-            add_box(canvas, self.boxes[group[0]], label(rows, "left", padding=1), style, lines)
+    def draw_group(self, canvas: Digraph, name: str, group: list[int]) -> None:
+        style, texts = self.style_of(group[0]), [*map(self.spell, group)]
+        texts = drawing.abridged(texts, MOST_ROWS) if self.fold else texts
+        rows = [code(row, 10) for text in texts for row in wrapped(text, 44)]
+        origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
+        if style is drawing.COMPUTED:
+            rows += map(note, wrapped(f"from {', '.join(origins)}", 34, 2))
+        lines = (line for each in origins for line in parse_stack(self.stacks.get(each)))
+        add_box(canvas, name, label(rows, "left", padding=1), style, lines)
 
     def spell(self, number: int) -> str:
         """With constants in place of their names, and a dtype only where it changes."""

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import operator
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,7 @@ from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.views.listings import operation, type_of
 
 MOST_OPS_DRAWN_SINGLY = 16
-MOST_PARTS = 18
+MOST_PARTS = 12
 LONGEST_PERIOD = 100
 
 stack_of = functools.lru_cache(maxsize=1024)(parse_stack)
@@ -69,6 +70,11 @@ class Part:
     def module(self) -> tuple[str, str]:
         return self.ops[0].modules[self.depth]
 
+    @property
+    def model(self) -> "Part":
+        """What stands for all of it: the first round of a repeat."""
+        return self.children[0] if self.kind == "repeat" else self
+
     def inside(self) -> list["Part"]:
         return outline(self.children, self.depth + 1) if self.kind == "module" else self.children
 
@@ -99,7 +105,7 @@ def singly(ops: list[Op]) -> list[Part]:
 def outline(parts: list[Part], depth: int = 0) -> list[Part]:
     """Parts of one op each, folded. They all lie inside the first `depth` of their modules."""
     is_flat = all(len(part.ops[0].modules) <= depth for part in parts)
-    if len(parts) <= MOST_OPS_DRAWN_SINGLY and (depth == 0 or (is_flat and len(parts) <= 8)):
+    if len(parts) <= (MOST_OPS_DRAWN_SINGLY if depth == 0 else MOST_PARTS // 2 * is_flat):
         return parts
     return shortened(list(by_module_and_line(parts, depth)))
 
@@ -122,31 +128,40 @@ def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
 
 
 def shortened(parts: list[Part]) -> list[Part]:
-    """Fold what repeats. If that leaves too many parts, fold even stretches of them."""
+    """Fold what repeats. While that leaves too many, fold the longest stretch of small parts."""
     parts = list(with_repeats(parts))
-    if len(parts) <= MOST_PARTS:
-        return parts
-    length = max(8, -(-len(parts) // MOST_PARTS))
-    stretches = (parts[start : start + length] for start in range(0, len(parts), length))
-    return [Part("stretch", shortened(each)) if each[1:] else each[0] for each in stretches]
+    large = sum(len(part.ops) for part in parts) / 5  # Such a part keeps its own box.
+    runs = [[*run] for _, run in itertools.groupby(parts, lambda part: len(part.ops) > large)]
+    for run in sorted(runs, key=len, reverse=True):
+        if sum(map(len, runs)) > MOST_PARTS and len(run) > 2:
+            size = math.ceil(len(run) / min(math.ceil(len(run) / MOST_PARTS), MOST_PARTS))
+            pieces = [run[start : start + size] for start in range(0, len(run), size)]
+            run[:] = (Part("stretch", shortened(each)) if each[1:] else each[0] for each in pieces)
+    return [part for run in runs for part in run]
+
+
+def modules_in_common(first: Part, second: Part) -> int:
+    return len({*first.ops[-1].modules} & {*second.ops[-1].modules})
 
 
 def with_repeats(parts: list[Part]) -> Iterator[Part]:
     """Fold the layers of a model and the turns of an unrolled loop, the longest run first."""
     numbers: dict[Hashable, int] = {}
     keys = [numbers.setdefault(part.signature, len(numbers)) for part in parts]
-    covered, start, period = 0, 0, 0
+    covered, period, starts = 0, 0, range(0)
     for step in range(1, min(len(keys) // 2, LONGEST_PERIOD) + 1):
         matches = 0  # How many in a row have been equal to the one `step` before.
         for end in range(step, len(keys)):
             matches = matches + 1 if keys[end] == keys[end - step] else 0
             length, first = (matches // step + 1) * step, end - matches - step + 1
             is_layer = length == 2 and len(parts[first].ops) > MOST_OPS_DRAWN_SINGLY // 2
-            if length > max(covered, step) and (length > 3 or is_layer):
-                covered, start, period = length, first, step
+            is_better = length > covered or (length, step) == (covered, period)
+            if length > step and is_better and (length > 4 or is_layer or length > 2 * step):
+                covered, period, starts = length, step, range(first, end - length + 2)
     if not covered:
         yield from parts
         return
+    start = min(starts, key=lambda at: modules_in_common(parts[at - 1], parts[at]))  # At a layer.
     rounds = [parts[at : at + period] for at in range(start, start + covered, period)]
     yield from with_repeats(parts[:start])
     yield Part("repeat", [Part("stretch", each) if period > 1 else each[0] for each in rounds])

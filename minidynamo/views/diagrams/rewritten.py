@@ -1,18 +1,29 @@
 """Draw the code that runs in place of a function: rewritten frames, steps and resume functions."""
 
-import itertools
 from collections.abc import Iterator, Sequence
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord
+from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord, StepRecord
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.frames import shown_entries, steps_of
-from minidynamo.views.drawing import Diagram, Row, add_box, bold, clipped, code, label, note, source
+from minidynamo.views.drawing import (
+    Diagram,
+    Row,
+    abridged,
+    add_box,
+    bold,
+    clipped,
+    code,
+    label,
+    note,
+    source,
+)
 from minidynamo.views.entries import counted, title
 
 WIDTH = 38
-MOST_ALIKE = 4
-MOST_LINES = 12
+MOST_ROWS = 11
+"""Of bytecode, for one line of source or one step."""
+MOST_LINES = 8
 MEANINGS = {
     drawing.COMPUTED: "rewritten frame",
     drawing.SOURCE: "its generated source",
@@ -22,14 +33,22 @@ MEANINGS = {
 
 
 def instructions(bytecode: Sequence[BytecodeLine], fold: bool) -> Iterator[Row]:
-    """Loading the hundred weights of a model takes two rows."""
-    for name, group in itertools.groupby(bytecode, lambda each: each.name):
-        alike = [*group]
-        shown = alike[:1] if fold and len(alike) > MOST_ALIKE else alike
-        for each in shown:
-            yield code(clipped(f"{each.offset:>3} {each.name} {each.argument}".rstrip(), WIDTH), 10)
-        if shown != alike:
-            yield note(f"        {len(alike) - 1} more {name}")
+    texts = [f"{each.offset:>3} {each.name} {each.argument}".rstrip() for each in bytecode]
+    return (code(clipped(x, WIDTH), 10) for x in (abridged(texts, MOST_ROWS) if fold else texts))
+
+
+def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[Row], int]:
+    """Words for the prologue of `cpython/encode.py`, which ends by dropping its extra item."""
+    ends = (
+        n for n, x in enumerate(bytecode, 1) if (x.name, x.argument) == ("DELETE_FAST", ".extra")
+    )
+    length = next(ends, 0) if fold else 0
+    return [note(f"{length} instructions restore locals and stack")] * bool(length), length
+
+
+def step_rows(step: StepRecord, fold: bool) -> list[Row]:
+    prologue, start = after_prologue(step.bytecode, fold)
+    return [bold(step.name), *prologue, *instructions(step.bytecode[start:], fold)]
 
 
 def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
@@ -53,33 +72,33 @@ def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
 def resume_rows(resume: ResumeRecord, fold: bool) -> Iterator[Row]:
     """The prologue ends with a jump into the copy of the original code."""
     yield bold(resume.name)
-    jumps = (number for number, each in enumerate(resume.bytecode) if each.target is not None)
-    end = next(jumps, 0) + 1 if fold else len(resume.bytecode)
-    yield from instructions(resume.bytecode[:end], fold)
-    if rest := resume.bytecode[end:]:
-        yield note(f"then the original's {counted(len(rest), 'instruction')}")
+    prologue, start = after_prologue(resume.bytecode, fold)
+    yield from prologue
+    yield from instructions(resume.bytecode[start : start + 1] if fold else resume.bytecode, fold)
+    if fold:
+        yield note(f"a copy of the original's {len(resume.bytecode) - start - 1} instructions")
 
 
 def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("rewritten", "LR")
-    diagram.graph_attr["ranksep"] = "0.15"
+    diagram.graph_attr["ranksep"] = "0.3"
     entries = shown_entries(record)
     boxes = {frame.serial: f"entry{number}" for number, (frame, _) in enumerate(entries)}
     for frame, _ in entries:
         table = label(frame_rows(frame, fold), "left", padding=0)
         add_box(diagram, boxes[frame.serial], table, drawing.COMPUTED, [frame.location])
     for name, (step, frames) in steps_of(entries).items():
-        table = label([bold(step.name), *instructions(step.bytecode, fold)], "left", padding=0)
+        table = label(step_rows(step, fold), "left", padding=0)
         add_box(diagram, name, table, drawing.STOPPED, [step.location])
         for frame in frames:
             diagram.edge(boxes[frame.serial], name, **drawing.HAND_OFF)
         for way, resume in step.exits:
             heads = [boxes[frame.serial] for frame, _ in entries if frame.site == resume.name]
             for head in heads:
-                diagram.edge(name, head, way, **drawing.HAND_OFF)
+                diagram.edge(name, head, way * (len(step.exits) > 1), **drawing.HAND_OFF)
             if not heads:
                 table = label(resume_rows(resume, fold), "left", padding=0)
                 add_box(diagram, f"{name}_{way}", table, drawing.OMITTED, [resume.location])
                 diagram.edge(name, f"{name}_{way}", way, **drawing.NOT_TAKEN)
-    diagram.tile(1)
+    diagram.stack()
     return diagram.finish(MEANINGS)
