@@ -39,10 +39,13 @@ class Lowering:
     check: bool = False
 
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        if any(map(is_array_node, graph.graph.nodes)):
-            return graph.forward
         compiler = functools.partial(self.compile_aten, switches=settings.switches())
-        return lower(graph, example_inputs, compiler)
+        compile_tensors = functools.partial(lower, compiler=compiler)
+        if not any(map(is_array_node, graph.graph.nodes)):
+            return compile_tensors(graph, example_inputs)
+        from minidynamo.codegen.arrays import compile_arrays  # Most programs never need it.
+
+        return compile_arrays(graph, self.target, compile_tensors, self.passes.loops)
 
     def compile_aten(self, graph: GraphModule, switches: settings.Switches) -> Function:
         """A backward graph gets here on its first use, when `config` may have changed."""
