@@ -116,7 +116,7 @@ class _Pieces:
         )
 
     def _joins_region(self, node: fx.Node) -> bool:
-        if node.op == "output" or "written" not in node.meta:
+        if node.op == "output" or "written" not in node.meta or node.meta.get("left"):
             return False
         try:
             self._region.add(node)
