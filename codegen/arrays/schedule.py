@@ -153,9 +153,11 @@ class RegionSchedule(Placement):
         kernels = []
         for step in reversed(self._slots):
             if isinstance(step, Kernel):
-                kernel = step.keeping_stores(wanted.__contains__).coalesced()
+                kernel = step.keeping_stores(wanted.__contains__)
+                if not kernel.numbers_of(*FOLDS):
+                    kernel = kernel.copy_into(Kernel(kernel.sizes, frozenset(), kernel.device))
                 wanted.update(kernel.buffers("load"))
-                kernels += [_with_long_rows(kernel)] if kernel.body else []
+                kernels += [_with_long_rows(kernel.coalesced())] if kernel.body else []
         return kernels[::-1]
 
     def _copy(self, write: Write) -> Kernel:

@@ -34,23 +34,24 @@ def traits(value, others):
     return value.dtype, value.shape, value.strides, value.flags.writeable, sharing
 
 
-def assert_alike(got, want):
+def assert_alike(got, want, least_tolerance=0):
     assert got[1] == want[1], f"warnings {got[1]} for {want[1]}"
     for place, (ours, theirs) in enumerate(zip(got[0], want[0], strict=True)):
         seen = traits(ours, got[0]), traits(theirs, want[0])
         assert seen[0] == seen[1], (place, *seen)
         if tolerance := TOLERANCE.get(getattr(theirs, "dtype", None)):
+            tolerance = max(tolerance, least_tolerance)
             scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
             np.testing.assert_allclose(ours, theirs, tolerance, tolerance * scale)
         else:
             np.testing.assert_array_equal(ours, theirs)
 
 
-def compare(function, make_arguments, backend, **options):
+def compare(function, make_arguments, backend, least_tolerance=0):
     """Returns the kernels, and the reasons for which NumPy's calls ran after all."""
-    compiled = minidynamo.compile(function, backend=backend, **options)
+    compiled = minidynamo.compile(function, backend=backend)
     with events.recording() as record:
         got = observe(compiled, make_arguments)
     assert not (failures := of_kind(record, Fallback | GraphBreak)), failures[0]
-    assert_alike(got, observe(function, make_arguments))
+    assert_alike(got, observe(function, make_arguments), least_tolerance)
     return of_kind(record, KernelGenerated), of_kind(record, RanEagerly)

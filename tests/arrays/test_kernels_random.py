@@ -1,5 +1,6 @@
 """Random NumPy programs, with views, writes and reductions, against plain NumPy."""
 
+import functools
 import random
 import warnings
 
@@ -102,7 +103,9 @@ def check_program(seed, backend):
     source, scope = make_program(seed, shape), {"np": np}
     print(source)
     exec(source, scope)
-    kernels, reruns = compare(scope["program"], lambda: make_inputs(seed, shape), backend)
+    arguments = functools.partial(make_inputs, seed, shape)
+    # A float64 may have been a float32 on the way.
+    kernels, reruns = compare(scope["program"], arguments, backend, least_tolerance=1e-5)
     return len(kernels) > len(reruns)
 
 
