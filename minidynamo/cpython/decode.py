@@ -7,10 +7,11 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from bytecode import Bytecode, FreeVar, Instr, Label, TryBegin, TryEnd
+from bytecode import FreeVar
 
 from minidynamo.cpython import simplify
-from minidynamo.cpython.instructions import Branch, Handler, Instruction, Program, free_slot
+from minidynamo.cpython.disassemble import disassemble
+from minidynamo.cpython.instructions import Branch, Handler, Instruction, Program, Real, free_slot
 from minidynamo.cpython.simplify import Group
 from minidynamo.cpython.version import VERSION
 
@@ -125,51 +126,45 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
 
 def instructions_of(code: CodeType) -> tuple[Instruction, ...]:
     groups: list[Group] = []
-    blocks: list[TryBegin | None] = []
-    labels: dict[Label, int] = {}
-    block = previous = None
-    # Handler depths must be kept: computed afresh, they are wrong once a range has been split.
-    for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
-        if isinstance(item, Label):
-            labels[item] = len(groups)
-        elif isinstance(item, TryBegin | TryEnd):
-            block = item if isinstance(item, TryBegin) else None
-        elif isinstance(item, Instr):
-            for group in () if simplify.is_loop_cleanup(previous) else simplify.split(item):
-                if groups and simplify.belong_together(groups[-1], group):
-                    groups[-1] += group
-                else:
-                    groups.append(group)
-                    blocks.append(block)
-            previous = item
+    blocks: list[Handler | None] = []
+    labels: dict[int, int] = {}
+    previous = None
+    for offset, real, block in disassemble(code):
+        labels[offset] = len(groups)
+        for group in () if simplify.is_loop_cleanup(previous) else simplify.split(real):
+            if groups and simplify.belong_together(groups[-1], group):
+                groups[-1] += group
+            else:
+                groups.append(group)
+                blocks.append(block)
+        previous = real
 
-    def handler_of(block: TryBegin | None) -> Handler | None:
+    def handler_of(block: Handler | None) -> Handler | None:
         if block is None:
             return None
-        assert isinstance(block.target, Label)
         target = labels[block.target]
         if name_of(groups[target][0]) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
             return handler_of(blocks[target])  # Part of how generators work; 3.11 has neither.
-        return Handler(target, block.stack_depth, block.push_lasti)
+        return block._replace(target=target)
 
     handlers = {block: handler_of(block) for block in set(blocks)}
     instructions = []
     line = code.co_firstlineno
     for group, block in zip(groups, blocks, strict=True):
-        line = group[-1].lineno or line
+        line = group[-1].position[0] or line
         instructions.append(
             Instruction(*describe(group, labels), line, handlers[block], tuple(group))
         )
     return tuple(instructions)
 
 
-def name_of(instr: Instr) -> str:
+def name_of(instr: Real) -> str:
     if instr.name.startswith("CALL_INTRINSIC"):
-        return instr.arg.name.removeprefix("INTRINSIC_")  # type: ignore[union-attr]
+        return instr.arg.name.removeprefix("INTRINSIC_")
     return instr.name
 
 
-def describe(group: Group, labels: dict[Label, int]) -> tuple[str, Any]:
+def describe(group: Group, labels: dict[int, int]) -> tuple[str, Any]:
     """The neutral name and argument of a group of real instructions."""
     first: Any = group[0]
     name = first.name if first.name in ("LOAD_SPECIAL", "MAKE_FUNCTION") else name_of(group[-1])
@@ -221,6 +216,6 @@ def describe(group: Group, labels: dict[Label, int]) -> tuple[str, Any]:
         case "WITH_EXCEPT_START":
             return name, 5 if VERSION >= (3, 14) else 4
         case "MAKE_FUNCTION":
-            flags = first.arg if VERSION < (3, 13) else sum(part.arg for part in group[1:])  # type: ignore[misc]
+            flags = first.arg if VERSION < (3, 13) else sum(part.arg for part in group[1:])
             return name, tuple(part for bit, part in FUNCTION_PARTS.items() if flags & bit)
     raise NotImplementedError(f"the opcode {name} is neither decoded nor listed in NEVER_TRACED")

@@ -12,6 +12,7 @@ from typing import Any
 
 from bytecode import UNSET, Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
 
+from minidynamo.cpython.disassemble import assemblable
 from minidynamo.cpython.instructions import (
     JUMPS,
     NEVER_FALL_THROUGH,
@@ -112,7 +113,8 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
         case "FOR_ITER":
             nulls = nulls[:-1] if jump else [*nulls, False]
         case name:
-            depth = len(nulls) + sum(instr.stack_effect(jump) for instr in instruction.native)
+            effects = (assemblable(real).stack_effect(jump) for real in instruction.native)
+            depth = len(nulls) + sum(effects)
             nulls = (nulls + [False] * depth)[:depth]
             if name in ("CALL", "CALL_FUNCTION_EX"):
                 nulls[-1] = False
@@ -123,13 +125,13 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
 def native(instruction: Instruction, target: Label | None, forward: bool = False) -> list[Any]:
     """The real instructions of `instruction`, with any jump going to `target`."""
     if instruction.name not in JUMPS:
-        return list(instruction.native)
+        return list(map(assemblable, instruction.native))
     assert target is not None
     *before, jump = instruction.native
     if instruction.name == "FOR_ITER":
         finished, body = Label(), Label()
         return [
-            Instr("FOR_ITER", finished, location=jump.location),
+            assemblable(jump, finished),
             Instr("JUMP_FORWARD", body),
             finished,
             *map(Instr, LOOP_CLEANUP),
@@ -139,7 +141,7 @@ def native(instruction: Instruction, target: Label | None, forward: bool = False
     name = jump.name
     if forward:
         name = name.replace("BACKWARD", "FORWARD").removesuffix("_NO_INTERRUPT")
-    return [*before, Instr(name, target, location=jump.location)]
+    return [*map(assemblable, before), assemblable(jump, target, name)]
 
 
 class Assembler:
@@ -218,6 +220,7 @@ class Assembler:
         bytecode.argcount, bytecode.argnames = 1, [self.parameter]
         stars = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
         bytecode.flags = CompilerFlags(original.co_flags & ~stars)
+        # Handler depths must be kept: computed afresh, they are wrong once a range is split.
         code = bytecode.to_code(
             stacksize=original.co_stacksize + self.slack, compute_exception_stack_depths=False
         )

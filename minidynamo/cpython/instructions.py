@@ -6,13 +6,19 @@ a graph break can stop before any of them and let the real interpreter carry on.
 
 from dataclasses import dataclass
 from types import CodeType
-from typing import Any
-
-from bytecode import Instr
+from typing import Any, NamedTuple
 
 
-@dataclass(frozen=True)
-class Handler:
+class Real(NamedTuple):
+    """An instruction of the running Python's own."""
+
+    name: str
+    arg: Any
+    position: tuple[int | None, ...] = (None,) * 4
+    """The first and last line, and the first and last column."""
+
+
+class Handler(NamedTuple):
     """Where an exception goes: cut the stack to `depth`, push it, and jump to `target`."""
 
     target: int
@@ -20,14 +26,13 @@ class Handler:
     pushes_offset: bool  # CPython's `lasti`, pushed below the exception
 
 
-@dataclass(frozen=True, eq=False, slots=True)
-class Instruction:
+class Instruction(NamedTuple):
     name: str
     argument: Any
     """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes/ explain the others."""
     line: int
     handler: Handler | None
-    native: tuple[Instr, ...]
+    native: tuple[Real, ...]
     """This Python's own instructions that do the same."""
 
 

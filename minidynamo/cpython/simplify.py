@@ -9,12 +9,13 @@ from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
-from bytecode import UNSET, Instr
+from bytecode import UNSET
 from bytecode.instr import BinaryOp, Compare
 
+from minidynamo.cpython.instructions import Real
 from minidynamo.cpython.version import VERSION
 
-Group = list[Instr]
+Group = list[Real]
 
 # Resume functions have a prologue of their own, and FOR_ITER and SEND clean up after themselves.
 DROPPED = {"NOP", "RESUME", "NOT_TAKEN", "COPY_FREE_VARS", "END_FOR", "END_SEND"}
@@ -30,11 +31,11 @@ def bind(*found: Any) -> Any:
     return MethodType(found[1], found[0]) if len(found) == 2 else found[0]
 
 
-def split(instr: Instr) -> Iterator[Group]:
+def split(instr: Real) -> Iterator[Group]:
     """The groups that one real instruction becomes."""
 
-    def make(name: str, argument: Any = UNSET) -> Instr:
-        return Instr(name, argument, location=instr.location)
+    def make(name: str, argument: Any = UNSET) -> Real:
+        return Real(name, argument, instr.position)
 
     def callable_and_null(load: Group) -> Iterator[Group]:
         # A method is loaded bound, so the slot beside a callable is NULL whatever the object is.
@@ -94,6 +95,6 @@ def belong_together(first: Group, second: Group) -> bool:
     )
 
 
-def is_loop_cleanup(previous: Instr | None) -> bool:
+def is_loop_cleanup(previous: Real | None) -> bool:
     """Whether the instruction after `previous` pops the iterator of a finished loop."""
     return VERSION >= (3, 13) and previous is not None and previous.name == "END_FOR"

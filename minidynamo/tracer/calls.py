@@ -102,24 +102,20 @@ def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> 
 def call_model(
     trace: Trace, real: Any, model: registry.Model, args: list[Value], kwargs: Keywords
 ) -> Value:
-    def convert(value: Value, wanted: Any) -> Any:
-        if wanted is Value:
-            return value
-        is_symbolic = type(wanted) is type and issubclass(wanted, Value)
-        found = reading.read(trace, value) if is_symbolic else data.to_python(trace, value)
-        if wanted is not Any and not isinstance(found, wanted):
-            kind = found.cls if is_symbolic else type(found)
-            raise unsupported(f"{tensor_ops.name_of(real)}() of a {kind.__name__}")
-        return found
-
-    annotations = model.annotations_for(len(args), tuple(kwargs))
-    if annotations is None:
+    wanted = model.conversions(len(args), tuple(kwargs))
+    if wanted is None:
         raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments")
-    converted = [
-        convert(*each) for each in zip((*args, *kwargs.values()), annotations, strict=True)
-    ]
-    keywords = dict(zip(kwargs, converted[len(args) :], strict=True))
-    return data.from_python(model.function(trace, *converted[: len(args)], **keywords))
+    values: list[Any] = [*args, *kwargs.values()]
+    for place, kind, is_symbolic in wanted:
+        found = values[place] = (reading.read if is_symbolic else data.to_python)(
+            trace, values[place]
+        )
+        if not isinstance(found, kind):
+            cls = found.cls if is_symbolic else type(found)
+            raise unsupported(f"{tensor_ops.name_of(real)}() of a {cls.__name__}")
+    if kwargs:
+        values, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    return data.from_python(model.function(trace, *values, **kwargs))
 
 
 def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
@@ -216,33 +212,36 @@ def bind_arguments(
     """Python's own rules. A call that does not fit breaks, and so raises its own TypeError."""
     count, total = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     names, stars = code.co_varnames[:total], iter(code.co_varnames[total:])
-    mismatch = Unsupported(Break.RAISES, f"the arguments do not fit {code.co_qualname}()")
     slots = dict(zip(names[:count], args, strict=False))
     if code.co_flags & inspect.CO_VARARGS:
         slots[next(stars)] = new_tuple(args[count:])
     elif len(args) > count:
-        raise mismatch
+        raise mismatch(code)
 
     extra = {}
     for name, value in kwargs.items():
         if name not in names[code.co_posonlyargcount :]:
             extra[name] = value
         elif name in slots:
-            raise mismatch
+            raise mismatch(code)
         else:
             slots[name] = value
     if code.co_flags & inspect.CO_VARKEYWORDS:
         slots[next(stars)] = new_dict(extra)
     elif extra:
-        raise mismatch
+        raise mismatch(code)
 
     for index, name in enumerate(names):
         if name not in slots:
             default = default_of(trace, function, name, index - count)
             if default is None:
-                raise mismatch
+                raise mismatch(code)
             slots[name] = default
     return slots
+
+
+def mismatch(code: types.CodeType) -> Unsupported:
+    return Unsupported(Break.RAISES, f"the arguments do not fit {code.co_qualname}()")
 
 
 def default_of(trace: Trace, function: Value, name: str, from_end: int) -> Value | None:

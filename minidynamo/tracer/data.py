@@ -45,9 +45,9 @@ EXPECTED_ERRORS = (TypeError, ValueError, KeyError, IndexError, ZeroDivisionErro
 def to_python(trace: Trace, value: Value) -> Any:
     """A real copy of a value that is made of constants. Anything else is a graph break."""
     value = reading.read(trace, value)
+    if type(value) is Constant:
+        return value.real
     match value:
-        case Constant():
-            return value.real
         case Number() | Identity():
             return to_python(trace, numbers.as_constant(trace, value))
         case Array():
@@ -70,6 +70,8 @@ def to_python(trace: Trace, value: Value) -> Any:
 def from_python(real: Any) -> Value:
     """The value for real data that nothing else can see or change."""
     cls = type(real)
+    if cls in (str, int, bool, float):
+        return Constant(real)
     if isinstance(real, Value):
         return real
     if real is None:

@@ -17,10 +17,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 class Model:
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
-        self.annotations_for = functools.lru_cache(maxsize=64)(self._annotations_for)
+        self.conversions = functools.lru_cache(maxsize=64)(self._conversions)
 
-    def _annotations_for(self, count: int, keywords: tuple[str, ...]) -> list[Any] | None:
-        """The annotation that each argument of such a call meets. None if the call does not fit."""
+    def _conversions(
+        self, count: int, keywords: tuple[str, ...]
+    ) -> list[tuple[int, Any, bool]] | None:
+        """For each argument of such a call that is not passed as it is: its place, the class that
+        it must have, and whether that is a symbolic one. None if the call does not fit."""
         signature = inspect.signature(self.function)
         try:
             bound = signature.bind(None, *range(count), **{name: name for name in keywords})
@@ -31,7 +34,12 @@ class Model:
             annotation = signature.parameters[name].annotation
             for each in given if isinstance(given, tuple | dict) else (given,):
                 found[each] = Value if annotation == Value | None else annotation
-        return [found[each] for each in (*range(count), *keywords)]
+        kinds = (found[each] for each in (*range(count), *keywords))
+        return [
+            (place, object if kind is Any else kind, type(kind) is type and issubclass(kind, Value))
+            for place, kind in enumerate(kinds)
+            if kind is not Value
+        ]
 
 
 # By id, since not every callable can be hashed. `_targets` keeps the ids valid.
