@@ -12,6 +12,7 @@ import torch
 
 from minidynamo import events
 from minidynamo.cpython.instructions import Program, ResumePoint
+from minidynamo.cpython.stack import call_with_room
 from minidynamo.events.steps import SegmentTraced
 from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import calls, exceptions, generators, lifetimes, models, stand_ins  # noqa: F401
@@ -61,7 +62,7 @@ class RootFrame(Frame):
     def trace_segment(self) -> Value | None:
         """Returns the function's result, or None if it stopped before the current instruction."""
         try:
-            result = self.run()
+            result = call_with_room(self.run)
         except Stopped:
             result, self.has_stopped = None, True
         except RecursionError:  # As with an object whose `__call__` is the object itself.
