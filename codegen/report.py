@@ -47,7 +47,8 @@ def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
         texts, kernel.body, kernel.axes, kernel.passes, strict=True
     ):
         node = each.origin.name if each.origin else None
-        yield LoopStatement(text.strip(), each.op, each.operands, axes, passes, node)
+        buffer = each.detail.buffer.name if each.op in ("load", "store") else None
+        yield LoopStatement(text.strip(), each.op, each.operands, axes, passes, node, buffer)
 
 
 def unfused(translation: Translation) -> tuple[Refusal, ...]:

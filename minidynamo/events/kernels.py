@@ -36,6 +36,9 @@ class LoopStatement:
     node: str | None
     """The name in the ATen graph of the op that it is a part of."""
 
+    buffer: str | None = None
+    """What it loads or stores. A buffer that holds a node of the graph has that node's name."""
+
 
 @dataclass(frozen=True)
 class KernelGenerated(Event):
