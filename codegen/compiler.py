@@ -19,7 +19,7 @@ from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
-from minidynamo.events import Listener, emit
+from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.tensors.operators import name_of
@@ -66,16 +66,11 @@ def compile_graph(
     module: fx.GraphModule,
     target: str,
     passes: Sequence[Callable[[Kernel], Any]] = (),
-    left: Sequence[fx.Node] = (),
-    emit: Listener = emit,
 ) -> Callable[..., tuple[Any, ...]]:
-    """Fuse an ATen graph into kernels, and return the function that calls them.
-
-    Check mode looks for a wrong kernel by having some nodes `left` to ATen, with nobody listening.
-    """
+    """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)
     languages = _languages(module.graph, target)
-    schedule = _schedule(module.graph, languages, left, weighs_costs=target == "auto")
+    schedule = _schedule(module.graph, languages, weighs_costs=target == "auto")
     schedule.steps = [
         loop_passes.run_passes(step, passes) if isinstance(step, Kernel) else step
         for step in schedule.steps
@@ -121,12 +116,10 @@ def _has_triton() -> bool:
     return True
 
 
-def _schedule(
-    graph: fx.Graph, languages: dict[str, str], left: Sequence[fx.Node], weighs_costs: bool
-) -> Schedule:
+def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
     """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
     losers = cost.too_small(graph) if weighs_costs else {}
-    losers |= dict.fromkeys(left, "check mode tries without it")
+    losers |= {node: "check mode tries without it" for node in graph.nodes if node.meta.get("left")}
     symbols = {name for name, _, _ in symbol_sources(graph)}
     while True:
         translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)

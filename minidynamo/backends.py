@@ -8,14 +8,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from minidynamo import events, settings
 from minidynamo.arrays import is_array_node
 from minidynamo.codegen import TARGETS, check_available, compile_graph
-from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.lowering import edits, lower
-from minidynamo.passes import Pass, Passes, run_passes
+from minidynamo.passes import Generate, Pass, Passes, Step, run_passes
 
 Function = Callable[..., Any]
 Backend = Callable[[GraphModule, list[Any]], Function]
@@ -39,32 +39,38 @@ class Lowering:
     check: bool = False
 
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        compiler = functools.partial(self.compile_aten, switches=settings.switches())
-        compile_tensors = functools.partial(lower, compiler=compiler)
+        switches = settings.switches()  # A backward graph is compiled later, on its first use.
+        compile_tensors = functools.partial(
+            lower, compiler=functools.partial(self.compile_aten, switches)
+        )
         if not any(map(is_array_node, graph.graph.nodes)):
             return compile_tensors(graph, example_inputs)
+        if graph.meta.get("has_unknown_arrays"):
+            events.emit(GraphNotLowered("a pass has changed its NumPy calls"))
+            return graph.forward
         from minidynamo.codegen.arrays import compile_arrays  # Most programs never need it.
 
-        return compile_arrays(graph, self.target, compile_tensors, self.passes.loops)
+        def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:
+            with settings.pinned(switches):
+                return compile_arrays(graph, self.target, compile_tensors, passes)
 
-    def compile_aten(self, graph: GraphModule, switches: settings.Switches) -> Function:
-        """A backward graph gets here on its first use, when `config` may have changed."""
-        with settings.pinned(switches):
-            history = run_passes(graph, "aten", self.passes.aten)
-            loops, target = self.passes.loops, self.target
-            compiled = compile_graph(graph, target, loops) if target else graph.forward
+        return self.finish("torch", [(None, graph)], generate)
+
+    def compile_aten(self, switches: settings.Switches, graph: GraphModule) -> Function:
+        def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:
+            with settings.pinned(switches):
+                return compile_graph(graph, self.target, passes) if self.target else graph.forward
+
+        return self.finish("aten", run_passes(graph, "aten", self.passes.aten), generate)
+
+    def finish(self, level: str, history: list[Step], generate: Generate) -> Function:
+        graph, loops = history[-1][1], self.passes.loops
+        compiled = generate(graph, loops)
         if not self.check:
             return compiled
-        from minidynamo import check  # Most programs never need it.
+        from minidynamo import check
 
-        def generate(passes: Sequence[Pass], left: Sequence[Node]) -> tuple[Function, list[Any]]:
-            record: list[events.Event] = []
-            with settings.pinned(switches):
-                again = compile_graph(graph, str(target), passes, left, record.append)
-            return again, [each for each in record if isinstance(each, KernelGenerated)]
-
-        blame = check.blame_kernels(graph, generate, loops)
-        return check.checked("aten", history, compiled, blame if target else None)
+        return check.checked(level, history, compiled, check.blame_kernels(graph, generate, loops))
 
 
 @dataclass(frozen=True)

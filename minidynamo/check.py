@@ -8,41 +8,41 @@ PyTorch's counterparts are the accuracy minifier and `CompilerBisector`.
 """
 
 import bisect
+import contextvars
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import GraphModule, Interpreter, Node
 
+from minidynamo import events
 from minidynamo.comparison import Reference, clone, difference
 from minidynamo.errors import CheckError
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import parse_stack
-from minidynamo.lowering.edits import call_of, counterparts
-from minidynamo.passes import Pass, Step
+from minidynamo.lowering.edits import call_of, copy_of, counterparts
+from minidynamo.passes import Generate, Pass, Step
 from minidynamo.settings import name_of
 from minidynamo.tensors.operators import map_values, values_in
 
 Function = Callable[..., Any]
 Blame = Callable[[Reference, str], CheckError]
 """Finds out why compiled code disagrees with the graph that it was compiled from."""
-Generate = Callable[[Sequence[Pass], Sequence[Node]], tuple[Function, list[KernelGenerated]]]
-"""Compiles an ATen graph again, with these loop passes, and with these nodes left to ATen."""
 
 
-def checked(level: str, history: list[Step], compiled: Function, blame: Blame | None) -> Function:
+def checked(level: str, history: list[Step], compiled: Function, blame: Blame) -> Function:
     """`compiled`, which first checks itself and the graphs that it was made from."""
     names = [node.name for node in history[0][1].graph.find_nodes(op="placeholder")]
 
     def run(*inputs: Any) -> Any:
         before = history[0][1]
-        reference = Reference(before.forward, inputs, names, grads=level == "torch")
+        reference = Reference(before, inputs, names, grads=level == "torch")
         for culprit, after in history[1:]:
             if found := reference.disagreement(after.forward):
                 node = _first_changed(before, after, reference)
                 raise _error(f"the {level} pass {name_of(culprit)}", found, node, culprit)
-            before, reference = after, Reference(after.forward, inputs, names, reference.grads)
-        if blame and (found := reference.disagreement(compiled)):
+            before, reference = after, Reference(after, inputs, names, reference.grads)
+        if found := reference.disagreement(compiled):
             raise blame(reference, found)
         return compiled(*inputs)
 
@@ -67,14 +67,22 @@ def blame_backend(module: GraphModule, what: str) -> Blame:
 def blame_kernels(module: GraphModule, generate: Generate, passes: Sequence[Pass]) -> Blame:
     """Add the loop passes one by one. Then bisect for the first op that must not be in a kernel."""
 
+    def attempt(count: int, left: Sequence[Node] = ()) -> tuple[Function, list[events.Event]]:
+        copy, names = copy_of(module), {node.name for node in left}
+        for node in copy.graph.nodes:
+            node.meta["left"] = node.name in names
+        with events.recording() as record:
+            return generate(copy, passes[:count]), record
+
     def blame(reference: Reference, found: str) -> CheckError:
+        unheard = contextvars.Context().run  # These attempts are no part of any explanation.
+
         def fails(count: int, left: Sequence[Node] = ()) -> bool:
-            return bool(reference.disagreement(generate(passes[:count], left)[0]))
+            return bool(reference.disagreement(unheard(attempt, count, left)[0]))
 
         count = next((count for count in range(len(passes)) if fails(count)), len(passes))
-        kernels = {
-            name: each.name for each in generate(passes[:count], ())[1] for name in each.nodes
-        }
+        made = [each for each in unheard(attempt, count)[1] if isinstance(each, KernelGenerated)]
+        kernels = {name: each.name for each in made for name in each.nodes}
         fused = [node for node in module.graph.nodes if node.name in kernels]
         kept = bisect.bisect_left(range(len(fused)), True, key=lambda n: fails(count, fused[n:]))
         if kept == 0:

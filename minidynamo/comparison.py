@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy
 import torch
+from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo.errors import MinidynamoError
 from minidynamo.rewrite.recovery import generator_of
@@ -28,13 +29,13 @@ NOISY_PAIRS = 4
 
 
 class Reference:
-    """What a function does with copies of the inputs. Nothing that the caller can see changes."""
+    """What a graph does with copies of the inputs. Nothing that the caller can see changes."""
 
     def __init__(
-        self, function: Callable[..., Any], inputs: Sequence[Any], names: Sequence[str], grads: bool
+        self, module: GraphModule, inputs: Sequence[Any], names: Sequence[str], grads: bool
     ) -> None:
-        self.function, self.inputs, self.names, self.grads = function, inputs, names, grads
-        self.expected = self._try(function)
+        self.module, self.inputs, self.names, self.grads = module, inputs, names, grads
+        self.expected = self._try(module.forward)
         """None if it raises, which leaves nothing to compare."""
 
     def disagreement(self, candidate: Callable[..., Any]) -> str | None:
@@ -58,7 +59,8 @@ class Reference:
         """Noise comes in opposite pairs, so that one of each pushes a value across a threshold."""
         noises = [_Noise(seed, sign) for seed in range(NOISY_PAIRS) for sign in (1, -1)]
         noisy, poisoned = (
-            [self._try(self.function, x) for x in xs] for xs in (noises, [_Poison()])
+            [self._try(_Disturbed(self.module, mode).run, mode) for mode in modes]
+            for modes in (noises, [_Poison()])
         )
         return [*filter(None, noisy)], [*filter(None, poisoned)]
 
@@ -76,8 +78,6 @@ class Reference:
                 if not given.is_leaf:  # Unlike a leaf, it may be written to.
                     with torch_private.InferenceMode(False):
                         inputs[place] = _Computed.apply(leaf)
-            elif isinstance(given, numpy.ndarray) and isinstance(mode, _Noise):
-                mode.shake_array(inputs[place])
         devices = {torch.device("cpu"), *(each.device for each in operators.tensors_in(inputs))}
         generators = {device: generator_of(device) for device in devices}
         with _isolated([*generators.values()]), _inside(mode):
@@ -192,7 +192,7 @@ def _isolated(generators: list[torch.Generator]) -> Iterator[None]:
     states = [each.get_state() for each in generators]
     ignored = torch_private.ignore_saved_tensors_hooks(True)
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()):
+        with torch.set_grad_enabled(torch.is_grad_enabled()), numpy.errstate(all="ignore"):
             yield
     finally:
         torch_private.ignore_saved_tensors_hooks(ignored)
@@ -221,10 +221,10 @@ class _Noise:
         shaken = (tensor * (1 + size * (noise + noise.sign() / 2)).to(tensor.device)).to(tensor)
         return tensor.copy_(shaken.where(shaken.isfinite(), tensor))
 
-    def shake_array(self, array: numpy.ndarray) -> None:
-        """No mode sees NumPy's ops, so only the inputs of the graph can be shaken."""
-        if self.is_inexact(tensor := _as_tensor(array)) and array.dtype.kind == "f":
-            array[...] = self.shake(tensor).numpy()
+    def disturb(self, array: numpy.ndarray, node: Node) -> None:
+        if array.dtype.kind in "fc" and _as_tensor(array) is not None:
+            with torch_private.without_dispatch_to_python():
+                array[...] = self.shake(torch.from_numpy(array.copy())).numpy()
 
     def is_inexact(self, value: Any) -> bool:
         is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
@@ -250,9 +250,35 @@ class _Noise:
 class _Poison:
     """A dispatch mode that shows which elements come from memory that was never written."""
 
+    def disturb(self, array: numpy.ndarray, node: Node) -> None:
+        if node.target in (numpy.empty, numpy.empty_like):
+            array[...] = numpy.nan if array.dtype.kind in "fc" else 113
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if "empty" in operators.name_of(op).split("_") and op.namespace == "aten":
             is_whole = not (result.is_floating_point() or result.is_complex())
             result.fill_(113 if is_whole else torch.nan)
+        return result
+
+
+class _Disturbed(Interpreter):
+    """No dispatch mode sees NumPy's calls, so here it gets at the arrays that they compute."""
+
+    def __init__(self, module: GraphModule, mode: _Noise | _Poison) -> None:
+        super().__init__(module)
+        self.mode = mode
+
+    def run_node(self, node: Node) -> Any:
+        result = super().run_node(node)
+        if not isinstance(result, numpy.ndarray | numpy.inexact) or node.op == "get_attr":
+            return result
+        is_given = any(result is self.env[each] for each in node.all_input_nodes)
+        if (
+            node.op == "placeholder"
+            or node.meta.get("written")
+            or (result.base is None and not is_given)
+        ):
+            self.mode.disturb(array := numpy.asarray(result), node)
+            return result if array is result else array[()]
         return result

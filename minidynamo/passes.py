@@ -1,10 +1,11 @@
 """The user's own passes (Inductor: `pre_grad_custom_pass` and `post_grad_custom_post_pass`)."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.fx import Graph, GraphModule
 
+from minidynamo.arrays import is_array_node
 from minidynamo.errors import blaming
 from minidynamo.events.timing import timed
 from minidynamo.lowering import edits
@@ -12,6 +13,8 @@ from minidynamo.lowering import edits
 Pass = Callable[[Any], Any]
 Step = tuple[Pass | None, GraphModule]
 """A pass and the graph that it left, or None and the graph before any."""
+Generate = Callable[[GraphModule, Sequence[Pass]], Callable[..., Any]]
+"""Makes the kernels of a graph, with these loop passes."""
 
 
 class Passes(NamedTuple):
@@ -50,9 +53,22 @@ def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> lis
                 for part in [*module.modules()]:  # The body of a checkpoint is a graph of its own.
                     if isinstance(part, GraphModule):
                         _adopt(part, each(part))
-                edits.repair(before, module, is_aten=level == "aten")
+                if any(map(is_array_node, before.graph.nodes)):
+                    _note_changes_to_arrays(before, module)
+                else:
+                    edits.repair(before, module, is_aten=level == "aten")
         latest = each
     return [*history, (latest, module)]
+
+
+def _note_changes_to_arrays(before: GraphModule, after: GraphModule) -> None:
+    """Only the tracer knows what a NumPy call gives and writes, and kernels depend on that."""
+    after.graph.lint()
+    old, new = ([*map(edits.call_of, each.graph.nodes)] for each in (before, after))
+    if old != new:
+        after.meta["has_unknown_arrays"] = True
+    for node, model in edits.counterparts(before.graph, after.graph).items():
+        node.meta = model.meta | node.meta
 
 
 def _adopt(module: GraphModule, result: Any) -> None:

@@ -3,6 +3,7 @@
 import copy
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -176,3 +177,35 @@ def test_a_transformer_raises_no_alarm(backend, autocast):
         explained = minidynamo.explain(layer, backend=backend, check=True)(torch.randn(4, 16, 32))
     explained.result.square().sum().backward()
     assert explained.kernels and layer.linear1.weight.grad.any()
+
+
+def with_arrays(a, b):
+    c = np.sin(a) * 2 + b
+    b += 1
+    shares = np.exp(c) / np.exp(c).sum(axis=1, keepdims=True)
+    return shares.sum(axis=1) >= 1, np.empty_like(a), torch.from_numpy(c).cos()
+
+
+def arrays():
+    a, b = np.random.default_rng(0).normal(size=(2, 50, 60)).astype(np.float32)
+    return a, b[::-1]
+
+
+def to_cos(module):
+    for node in module.graph.find_nodes(op="call_function", target=np.sin):
+        node.target = np.cos
+
+
+def test_numpy_graphs_raise_no_alarm_and_are_written_once():
+    a, b = arrays()
+    options = {"backend": "numpy", "check": True, "passes": {"torch": harmless}}
+    explanation = minidynamo.explain(with_arrays, **options)(a, b)
+    assert any("sin" in kernel.nodes for kernel in explanation.kernels)
+    assert_same(b, arrays()[1] + 1)
+
+
+@pytest.mark.parametrize("level, wrong", [("torch", to_cos), ("loops", wrong_loops)])
+def test_a_wrong_pass_on_a_numpy_graph_is_named(level, wrong):
+    error = failure(with_arrays, *arrays(), passes={level: wrong})
+    assert (error.culprit_pass, error.node) == (wrong.__name__, "sin")
+    assert error.location.source == "c = np.sin(a) * 2 + b"
