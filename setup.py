@@ -42,7 +42,7 @@ setup(
         Extension(
             "minidynamo._tiles",
             sources=runtime_files("tiles/*.c"),
-            depends=[*runtime_files("tiles/*.h"), "codegen/support/halves.h"],
+            depends=[*runtime_files("tiles/*.h"), "codegen/support/floats.h"],
             include_dirs=[numpy.get_include()],
             libraries=["m"],
             # Without traps the compiler may vectorize a choice. No value changes.

@@ -1,4 +1,4 @@
-"""The programs that `kernels.py` times, written as their users write them."""
+"""The programs that `fused_kernels.py` times, written as their users write them."""
 
 import math
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 WIDTH = 1024
 
@@ -75,7 +75,8 @@ def add_layer_norm(x: Tensor, residual: Tensor, weight: Tensor, bias: Tensor) ->
 
 
 def _scores(rows: int) -> tuple[Tensor, ...]:
-    return torch.randn(rows // 64, 256, 256), torch.ones(256, 256, dtype=torch.bool).triu(1)
+    side = 256 if rows >= 64 else 32
+    return torch.randn(rows * WIDTH // side**2, side, side), torch.ones(side, side).triu(1).bool()
 
 
 @program("causal softmax", _scores)
@@ -109,7 +110,8 @@ def adamw(weight: Tensor, grad: Tensor, average: Tensor, square: Tensor) -> None
 
 
 def _heads(rows: int) -> tuple[Tensor, ...]:
-    return torch.randn(rows // 128, 8, 128, 128), torch.randn(128, 128), torch.randn(128, 128)
+    length = min(rows, 128)
+    return torch.randn(rows // length, 8, length, 128), *torch.randn(2, length, 128)
 
 
 @program("rotary embedding", _heads)
@@ -137,24 +139,34 @@ def tanh_layer_backward(grad: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
     return grad, grad.sum(0)
 
 
-class Block(nn.Module):
-    """One layer of GPT-2."""
+@program("LSTM cell, on four chunks", normal(1))
+def lstm_cell(gates: Tensor) -> tuple[Tensor, Tensor]:
+    enter, forget, update, leave = gates.chunk(4, dim=1)
+    cell = forget.sigmoid() * update + enter.sigmoid() * update.tanh()
+    return leave.sigmoid() * cell.tanh(), cell
 
-    def __init__(self, width: int = 768, heads: int = 12) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.expand, self.shrink = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        batch, length, width = x.shape
-        q, k, v = (
-            part.view(batch, length, self.heads, -1).transpose(1, 2)
-            for part in self.qkv(self.norm1(x)).split(width, dim=2)
-        )
-        future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
-        scores = (q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))).masked_fill(future, -math.inf)
-        attended = (F.softmax(scores, dim=-1) @ v).transpose(1, 2).reshape(batch, length, width)
-        x = x + self.project(attended)
-        return x + self.shrink(gelu_new(self.expand(self.norm2(x))))
+@program("five-point stencil, on slices", normal(1))
+def diffuse(u: Tensor) -> Tensor:
+    around = u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]
+    return u[1:-1, 1:-1] + 0.1 * (around - 4 * u[1:-1, 1:-1])
+
+
+@program("magnitudes, on every other element", normal(1))
+def magnitudes(x: Tensor) -> Tensor:
+    return torch.sqrt(x[:, ::2] ** 2 + x[:, 1::2] ** 2)
+
+
+@program("standardized columns", normal(1))
+def standardize(x: Tensor) -> Tensor:
+    return (x - x.mean(0)) / (x.std(0) + 1e-5)
+
+
+@program("cosine of two whole tensors", normal(2))
+def cosine(x: Tensor, y: Tensor) -> Tensor:
+    return (x * y).sum() / torch.sqrt((x * x).sum() * (y * y).sum())
+
+
+@program("a x + y", normal(2))
+def axpy(x: Tensor, y: Tensor) -> Tensor:
+    return 2.5 * x + y

@@ -4,9 +4,13 @@
 which matters for small tensors. So the common ops go through the bindings that eager code uses.
 """
 
+import functools
 from typing import Any
 
+import torch
+
 from minidynamo.tensors.operators import name_of, overloads
+from minidynamo.tensors.torch_private import schema_of
 
 # Each reads an element before it writes the same one, so `out=` may be an input.
 ELEMENTWISE = frozenset(
@@ -31,12 +35,15 @@ TAKE_OUT = (
 )
 """Ops whose `out=` costs nothing."""
 
+ARITHMETIC = frozenset(overloads("add.Tensor sub.Tensor mul.Tensor div.Tensor"))
+"""Ops that make a tensor of a Python number on each call, which takes longer than a small op."""
+
 _FUNCTIONS = TAKE_OUT | frozenset(
     overloads(
-        "relu.default abs.default cat.default stack.default embedding.default "
-        "convolution.default native_layer_norm.default native_batch_norm.default "
-        "native_group_norm.default sum.default "
-        "sum.dim_IntList mean.default mean.dim amax.default rsub.Scalar"
+        "abs.default cat.default stack.default sum.default sum.dim_IntList mean.default mean.dim "
+        "rsub.Scalar var.correction max.dim min.dim max.default min.default eq.Scalar ne.Scalar "
+        "lt.Scalar le.Scalar gt.Scalar ge.Scalar eq.Tensor ne.Tensor lt.Tensor le.Tensor "
+        "gt.Tensor ge.Tensor gather.default index_select.default cumsum.default"
     )
 )
 _LAYER_FUNCTIONS = frozenset(overloads("gelu.default silu.default"))
@@ -50,12 +57,27 @@ METHODS = frozenset(
 )
 
 
+@functools.cache
+def _has_one_binding(op: Any) -> bool:
+    """Whether `torch.<name>` was generated from this very schema, and can mean no other."""
+    name = name_of(op)
+    return (
+        op.namespace == "aten"
+        and set(op.overloadpacket.overloads()) - {"out"} == {"default"}
+        and op is op.overloadpacket.default
+        and not any(argument.kwarg_only for argument in schema_of(op).arguments)
+        and getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False)
+    )
+
+
 def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
     if op in METHODS and first_is_tensor:
+        if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
+            arguments = [arguments[0], arguments[1][1:-1]]  # `x.view(2, 3)` is the quicker form.
         return f"{arguments[0]}.{name_of(op)}({', '.join(arguments[1:])})"
     if op in _LAYER_FUNCTIONS:
         function = f"torch._C._nn.{name_of(op)}"
-    elif op in _FUNCTIONS:
+    elif op in _FUNCTIONS or _has_one_binding(op):
         function = f"torch.{name_of(op)}"
     else:
         function = str(op) if op.namespace == "aten" else f"torch.ops.{op}"

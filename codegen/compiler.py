@@ -43,7 +43,7 @@ RESERVED = {
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
     *("call", "np", "tiled", "tile_threads", "errors"),
     *("library", "Library", "threads", "chunk", "start", "failed", "malloc", "free"),
-    *("fabs", "fabsf", "llabs", "masked_expf"),
+    *("fabs", "fabsf", "llabs", "inline_expf", "inline_tanhf"),
     *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),
     *("row", "row_mask", "column", "column_mask", "span"),
 }

@@ -1,9 +1,9 @@
 """The cost model of the "auto" target: is a NumPy kernel faster than the ops that it replaces?
 
-A NumPy kernel still makes one pass for each primitive, though over a tile that stays in the
+A NumPy kernel still makes one pass for each primitive, though over a tile in the first-level
 cache, while one ATen op such as `layer_norm` is many primitives in a single vectorized loop. So
-fusion wins by saving trips to memory, and loses on small tensors and on big ops. All times are
-in nanoseconds, and rough: they were fitted on one machine, and only their ratios matter.
+fusion wins by saving calls and trips to memory, and loses on lone ops and on short rows. All times
+are in nanoseconds, and rough: they were fitted on one machine, and only their ratios matter.
 """
 
 import math
@@ -13,30 +13,37 @@ import torch
 from torch import fx
 
 from minidynamo.codegen import values
-from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.loops import Access, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import hint, product, shape_of, strides_of
-from minidynamo.codegen.support.tiles import TILE
+from minidynamo.codegen.support.inner_loops import vector_math
+from minidynamo.codegen.support.threads import tile_threads
+from minidynamo.codegen.support.tile_programs import LEAST_TILE
+from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.translation import fakes_of
 from minidynamo.tensors.operators import name_of
 
 Results = Sequence[values.Value | None]
 
-SMALL = 2**16
-"""Below this many elements, starting a kernel takes longer than it can save."""
+SMALL = 2**10
+"""Below this many elements, a kernel saves too little to be worth the time of compiling it."""
 
-MARGIN = 1.0
-"""A kernel is kept if it is expected to take less than this share of ATen's time."""
+MARGIN = 0.7
+"""A lone op, which ATen has tuned by hand, is replaced if we expect this share of its time."""
 
-_ATEN_CALL, _NUMPY_CALL = 8_000, 1_000
-_KERNEL_CALL, _THREADS_START = 50_000, 70_000
-_FOLD = 0.25
+_ATEN_CALL, _KERNEL_CALL, _ALLOCATION, _SECOND_STAGE = 1_800, 1_500, 1_500, 5_000
+_LOOP_CALL = 14
+"""Of one of NumPy's inner loops."""
+
+_PASS, _FOLD, _GAPS = 0.07, 0.08, 0.5
 _NEAR = 6
 _CACHED_BYTE = 0.016
 """Moving a byte to or from the last level of the cache, which all threads do at once."""
 
-# Per element, for the ops whose ATen kernels are slower than their primitives suggest.
-_SLOW_IN_ATEN = {
+# Per element, for the ops whose ATen kernels are slower, or faster, than their primitives suggest.
+_SLOWER_IN_ATEN = {
+    "gelu": -0.8,
+    "native_layer_norm": 0.1,
     **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 6.0),
     "where": 2.5,
     "masked_fill": 1.5,
@@ -81,21 +88,22 @@ def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
 
 
 def _numpy_rate(op: str, dtype: torch.dtype) -> float:
+    if op in OPS and vector_math(op, 2 if "{1}" in OPS[op].c else 1, "f4"):
+        single = 0.45 if op in ("exp", "tanh") else min(0.3 + 0.3 * OPS[op].aten_cost, 3)
+        return single * (3 if dtype.itemsize == 8 else 1)
     if op in OPS or op in FOLDS:
         return (OPS[op].numpy_cost if op in OPS else _FOLD) * dtype.itemsize / 4
-    return 0.3 if op == "cast" else 0.0
+    return 2 * _PASS * (3 if dtype in HALVES else 1) if op == "cast" else 0.0
 
 
-def _numpy_threads(elements: int) -> float:
-    """Threads wait for each other at the GIL, so that many are little better than a few."""
-    threads = min(torch.get_num_threads(), max(elements // TILE, 1))
-    return threads / (1 + 0.2 * (threads - 1))
+def _speedup(elements: int, threads: int) -> float:
+    return max(0.9 * min(threads, elements // 2**15), 1)
 
 
 def aten_time(node: fx.Node, results: Results) -> float:
-    work = _SLOW_IN_ATEN.get(name_of(node.target), 0) * _elements(node)
+    work = _SLOWER_IN_ATEN.get(name_of(node.target), 0) * _elements(node) + _aten_row_time(node)
     if node.kwargs.get("approximate") == "tanh":  # ATen computes a tanh where we use an exp.
-        work += (OPS["tanh"].aten_cost - OPS["exp"].aten_cost + 0.4) * _elements(node)
+        work += (OPS["tanh"].aten_cost - OPS["exp"].aten_cost + 1.2) * _elements(node)
     for op, elements, dtype in _primitives(results):
         rate = OPS[op].aten_cost if op in OPS else 0.03
         work += rate * elements * (2 if dtype.itemsize == 8 else 1)
@@ -103,61 +111,86 @@ def aten_time(node: fx.Node, results: Results) -> float:
     written = [_bytes(fake) for fake in fakes_of([node])]
     work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
-    threads = min(torch.get_num_threads(), max(_elements(node) // 2**15, 1))
-    return _ATEN_CALL + work / max(0.8 * threads, 1) + memory
+    return _ATEN_CALL + work / _speedup(_elements(node), torch.get_num_threads()) + memory
+
+
+def _aten_row_time(node: fx.Node) -> float:
+    """ATen too starts anew on each row of an operand that is broadcast, sliced or reduced. It
+    uses no vectors on a row that is short or has gaps, as when two layouts meet."""
+    if "_norm" in name_of(node.target):  # These have loops of their own.
+        return 0.0
+    elements, length, innermost = _elements(node), math.inf, set()
+    fakes = fakes_of([node, *node.all_input_nodes])
+    counts = [math.prod(map(hint, shape_of(fake))) for fake in fakes]
+    is_uniform = set(counts) <= {1, elements}
+    for fake in (fake for fake, count in zip(fakes, counts, strict=True) if count == elements):
+        layout = zip(map(hint, strides_of(fake)), map(hint, shape_of(fake)), strict=True)
+        dims = sorted((step, size, dim) for dim, (step, size) in enumerate(layout) if size > 1)
+        dims, run = [each for each in dims if each[0]], 1
+        for step, size, _ in dims if is_uniform else dims[:1]:
+            run *= size if step == run else 1
+        innermost.update(dim - fake.ndim for _, _, dim in dims[:1])
+        length = min(length, run if dims else math.inf)
+    if length == 1 or len(innermost) > 1:
+        return 2 * _GAPS * elements
+    return elements * (6 / length + _GAPS * (length < 16))
 
 
 def numpy_time(kernel: Kernel) -> float:
-    work, calls = 0.0, 0
+    is_staged, work, memory = has_stages(kernel), 0.0, 0.0
+    tile = LEAST_TILE * 2
+    if kernel.reduced and not is_staged:  # A tile holds whole reductions, and may outgrow L1.
+        lanes = 1 if kernel.reduces_rows else min(kernel.elements([len(kernel.sizes) - 1]), 256)
+        tile = max(tile, kernel.elements(kernel.reduced) * lanes)
+    tiles, least = math.ceil(kernel.elements() / tile), 0.0 if tile <= 4096 else 2 * _PASS
     for number, statement in enumerate(kernel.body):
-        if not statement.operands and statement.op != "position":
-            continue
-        operands = [kernel.body[operand] for operand in statement.operands]
         axes = kernel.axes[number].union(*(kernel.axes[n] for n in statement.operands))
-        if statement.op == "store":
-            is_free = operands[0].operands and kernel.axes[statement.operands[0]] == axes
-            rate = 0.0 if is_free else 0.15
-        elif statement.op == "position":
-            rate = 0.5
-        else:
-            rate = _numpy_rate(statement.op, operands[-1].dtype)
-        if any(each.dtype in HALVES for each in [statement, *operands]) and statement.op == "cast":
-            calls += 4
-        calls += rate > 0
-        work += rate * kernel.elements(axes) + _short_row_time(kernel, number, axes)
-    memory = 0.0
+        if rate := _rate_of(kernel, number):
+            work += max(rate, least) * kernel.elements(axes)
+            work += _LOOP_CALL * max(tiles, _rows_walked(kernel, number, axes))
     for op in ("load", "store"):
         for access in kernel.accesses(op):
             size = kernel.elements(access.index.axes) * access.buffer.dtype.itemsize
             memory += _memory_time(size, is_fresh=op == "store")
             work += _CACHED_BYTE * size
-    threads = _numpy_threads(kernel.elements())
-    start = _KERNEL_CALL * (1 + kernel.is_split) + _THREADS_START * (threads > 1)
-    calls *= math.ceil(kernel.elements() / TILE)
-    return start + calls * _NUMPY_CALL + work / threads + memory
+    start = _KERNEL_CALL + _ALLOCATION * len(kernel.buffers("store")) + _SECOND_STAGE * is_staged
+    return start + work / _speedup(kernel.elements(), tile_threads()) + memory
 
 
-def _short_row_time(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
-    """NumPy restarts its inner loop on each row of an operand that is broadcast or has gaps."""
-    statement, inner = kernel.body[number], len(kernel.sizes) - 1
-    if inner < 0 or inner not in axes:
-        return 0.0
-    rows, elements = kernel.elements(axes - {inner}), kernel.elements(axes)
-    if statement.op in FOLDS:
-        return 25.0 * rows
-    time = 0.0
-    for each in (number, *statement.operands):
-        if kernel.body[each].op in ("load", "store"):
-            index = kernel.body[each].detail.index
-            if abs(hint(index.step(inner))) > 1:
-                time += 0.5 * elements
-                continue
-            has_gaps = inner > 0 and index.step(inner - 1) not in (0, kernel.sizes[inner])
-        else:
-            has_gaps = False
-        if has_gaps or kernel.axes[each] not in (axes, frozenset()):
-            time += 5.0 * rows + 0.12 * elements
-    return time
+def _rate_of(kernel: Kernel, number: int) -> float:
+    """The time of a statement's pass for each element, or 0 if it needs no pass."""
+    statement = kernel.body[number]
+    operands = [kernel.body[operand] for operand in statement.operands]
+    match statement.op:
+        case "load" | "store" if has_gaps(kernel, statement.detail):
+            return _GAPS
+        case "store":
+            is_direct = kernel.axes[statement.operands[0]] == kernel.axes[number]
+            return 0.0 if is_direct and operands[0].operands else _PASS
+        case "position":
+            return 4 * _PASS
+        case "cast":
+            return max(_numpy_rate("cast", each.dtype) for each in (statement, *operands))
+    return _numpy_rate(statement.op, operands[-1].dtype) if operands else 0.0
+
+
+def _rows_walked(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
+    """An inner loop is called anew on each row of an operand that is broadcast or sliced. Very
+    short rows are walked across, without vectors, which costs about as much as rows of 16."""
+    inner = len(kernel.sizes) - 1
+
+    def breaks_rows(each: int) -> bool:
+        if kernel.axes[each] not in (axes, frozenset()):
+            return True
+        access = kernel.body[each].detail
+        if not isinstance(access, Access) or inner - 1 not in kernel.axes[each]:
+            return False
+        return access.index.step(inner - 1) != kernel.sizes[inner]
+
+    if inner not in axes or not any(map(breaks_rows, (number, *kernel.body[number].operands))):
+        return 0
+    length = hint(kernel.sizes[inner])
+    return kernel.elements(axes) / (length if length >= 8 else 16)
 
 
 def too_small(graph: fx.Graph) -> dict[fx.Node, str]:
@@ -185,7 +218,7 @@ def veto(node: fx.Node, results: Results) -> str | None:
 def _slowdown(node: fx.Node, results: Results) -> float:
     """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
     work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
-    return work / _numpy_threads(_elements(node)) / aten_time(node, results)
+    return work / _speedup(_elements(node), tile_threads()) / aten_time(node, results)
 
 
 def unprofitable(
@@ -203,7 +236,7 @@ def unprofitable(
     for nodes, members in {id(group): group for group in groups.values()}.values():
         ours = math.fsum(map(numpy_time, members))
         theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
-        if ours > MARGIN * theirs:
+        if ours > theirs * (MARGIN if len(nodes) == 1 else 1):
             reason = f"a NumPy kernel would take about {ours / theirs:.1f} times as long as ATen"
             # If some ops are to blame, the others get another chance without them.
             slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]

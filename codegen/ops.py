@@ -23,8 +23,8 @@ class Op:
     triton: str
     """Likewise. `extra` is `support/triton_functions.py`."""
 
-    numpy_cost: float = 0.17
-    """Nanoseconds per float32 element on one core, with the operands in the cache."""
+    numpy_cost: float = 0.07
+    """Nanoseconds per float32 element on one core, in the first-level cache, by NumPy's loop."""
 
     aten_cost: float = 0.01
     """The same inside one of ATen's vectorized loops, where loads and stores are counted apart."""
@@ -43,7 +43,7 @@ def _infix(numpy: str, sign: str) -> Op:
 
 
 def _comparison(numpy: str, sign: str) -> Op:
-    return Op(numpy, f"{{0}} {sign} {{1}}", f"{{0}} {sign} {{1}}", 0.1, gives_bool=True)
+    return Op(numpy, f"{{0}} {sign} {{1}}", f"{{0}} {sign} {{1}}", 0.08, gives_bool=True)
 
 
 def _libm(name: str, numpy: str, numpy_cost: float, aten_cost: float, arity: int = 1) -> Op:
@@ -58,13 +58,13 @@ OPS: dict[str, Op] = {
     "sub": _infix("np.subtract", "-"),
     "mul": _infix("np.multiply", "*"),
     # Triton's `/` is approximate in float32.
-    "div": Op("np.divide", "{0} / {1}", "libdevice.div_rn({0}, {1})", 0.22, 0.1, floats_only=True),
+    "div": Op("np.divide", "{0} / {1}", "libdevice.div_rn({0}, {1})", 0.19, 0.1, floats_only=True),
     "neg": Op("np.negative", "-{0}", "extra.negate({0})"),
     "abs": Op("np.absolute", "ABS({0})", "tl.abs({0})"),
     # Both give NaN if either operand is NaN.
-    "maximum": Op("np.maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.22),
-    "minimum": Op("np.minimum", "MINIMUM({0}, {1})", "extra.minimum({0}, {1})", 0.22),
-    "where": Op("select", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", 0.7, 0.1),
+    "maximum": Op("np.maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.1),
+    "minimum": Op("np.minimum", "MINIMUM({0}, {1})", "extra.minimum({0}, {1})", 0.1),
+    "where": Op("select", "{0} ? {1} : {2}", "tl.where({0}, {1}, {2})", 0.15, 0.1),
     "eq": _comparison("np.equal", "=="),
     "ne": _comparison("np.not_equal", "!="),
     "lt": _comparison("np.less", "<"),
@@ -89,12 +89,12 @@ OPS: dict[str, Op] = {
         "np.signbit", "copysign{f}(1, {0}) < 0", "libdevice.signbit({0}) != 0", gives_bool=True
     ),
     "sqrt": Op("np.sqrt", "sqrt{f}({0})", "libdevice.sqrt_rn({0})", 0.45, 0.45, floats_only=True),
-    "floor": _libm("floor", "np.floor", 0.17, 0.02),
-    "ceil": _libm("ceil", "np.ceil", 0.17, 0.02),
-    "trunc": _libm("trunc", "np.trunc", 0.17, 0.02),
-    "rint": _libm("rint", "np.rint", 0.17, 0.02),
+    "floor": _libm("floor", "np.floor", 0.1, 0.02),
+    "ceil": _libm("ceil", "np.ceil", 0.1, 0.02),
+    "trunc": _libm("trunc", "np.trunc", 0.1, 0.02),
+    "rint": _libm("rint", "np.rint", 0.1, 0.02),
     "copysign": _libm("copysign", "np.copysign", 0.8, 0.02, arity=2),
-    "fmod": _libm("fmod", "np.fmod", 12.0, 4.0, arity=2),
+    "fmod": _libm("fmod", "np.fmod", 3.3, 1.5, arity=2),
     "exp": _libm("exp", "np.exp", 1.9, 1.0),
     "exp2": _libm("exp2", "np.exp2", 3.0, 0.7),
     "log": _libm("log", "np.log", 2.2, 1.4),
@@ -115,10 +115,10 @@ OPS: dict[str, Op] = {
     "acosh": _libm("acosh", "np.arccosh", 12.0, 12.0),
     "atanh": _libm("atanh", "np.arctanh", 18.0, 4.0),
     "pow": _libm("pow", "np.power", 8.3, 7.0, arity=2),
-    "erf": _libm("erf", "erf", 2.0, 1.7),
-    "erfc": _libm("erfc", "erfc", 3.0, 2.7),
-    "log1p": _libm("log1p", "np.log1p", 2.1, 1.9),
-    "expm1": _libm("expm1", "np.expm1", 2.9, 2.7),
+    "erf": _libm("erf", "erf", 15.0, 1.7),
+    "erfc": _libm("erfc", "erfc", 15.0, 2.7),
+    "log1p": _libm("log1p", "np.log1p", 10.0, 1.9),
+    "expm1": _libm("expm1", "np.expm1", 10.0, 2.7),
 }
 
 

@@ -12,12 +12,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from minidynamo.codegen.aten_calls import IN_PLACE, METHODS, TAKE_OUT, spell_call
+from minidynamo.codegen.aten_calls import (
+    ARITHMETIC,
+    ELEMENTWISE,
+    IN_PLACE,
+    METHODS,
+    PRODUCTS,
+    TAKE_OUT,
+    spell_call,
+)
+from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.scheduler import Call, Step
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, size_of
+from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.translation import base_of, is_number, is_view, op_of
@@ -44,6 +53,24 @@ def _is_restrided(node: fx.Node) -> bool:
     return is_view(node) and (node.target not in METHODS or is_view(node.all_input_nodes[0]))
 
 
+def _transposed(addmm: Any) -> fx.Node | None:
+    """The `weight` of `addmm(bias, x, weight.t())`, which `linear` does in one call."""
+    bias, _, matrix = addmm.args
+    is_linear = matrix.target is torch.ops.aten.t.default and bias.meta["val"].ndim == 1
+    return (
+        matrix.args[0] if is_linear and not addmm.kwargs and not is_view(matrix.args[0]) else None
+    )
+
+
+def _is_always_small(buffer: Buffer) -> bool:
+    is_static = not any(isinstance(size, Symbolic) for size in buffer.shape)
+    return is_static and buffer.elements * buffer.dtype.itemsize < HUGE
+
+
+def _is_contiguous(fake: torch.Tensor) -> bool:
+    return strides_of(fake) == contiguous_strides(shape_of(fake))
+
+
 class Wrapper:
     def __init__(
         self, module: fx.GraphModule, plan: MemoryPlan, signatures: Mapping[Kernel, Signature]
@@ -55,6 +82,10 @@ class Wrapper:
         self.write = Writer()
         self._allocated: set[Buffer] = set()
         self._strict = self._buffers_whose_strides_matter()
+        self._as_predicted: set[Buffer | None] = set()
+        """The buffers that are sure to have the strides that were predicted."""
+        self._numbers: dict[str, str] = {}
+        """The name of each number that is made into a tensor once and for all."""
         inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         self.write.listing("def call(", inputs, "):")
         with self.write.indented():
@@ -63,6 +94,8 @@ class Wrapper:
             for node in module.graph.find_nodes(op="get_attr"):
                 self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
             self._print_steps(kept={*inputs, *self.constants})
+        definitions = [f"{name} = {source}" for source, name in self._numbers.items()]
+        self.write.lines[:0] = [*definitions, "", ""] if definitions else []
 
     def _buffers_whose_strides_matter(self) -> set[Buffer | None]:
         graph, buffer_of = self.module.graph, self.plan.schedule.buffer_of
@@ -76,12 +109,14 @@ class Wrapper:
     def _check_saved_tensors(self) -> None:
         """No guard covers the inputs of a backward graph, and a hook may have repacked them."""
         graph = self.module.graph
-        if any(node.meta.get("backward") for node in graph.nodes):
-            for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
-                if buffer is not None and buffer in self._strict and buffer.shape:
-                    self.write(
-                        f"{buffer.name} = with_strides({buffer.name}, {tuple_of(buffer.strides)})"
-                    )
+        is_backward = any(node.meta.get("backward") for node in graph.nodes)
+        for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
+            if buffer is None or (is_backward and buffer not in self._strict):
+                continue
+            self._as_predicted.add(buffer)
+            if is_backward and buffer.shape:
+                strides = tuple_of(buffer.strides)
+                self.write(f"{buffer.name} = with_strides({buffer.name}, {strides})")
 
     def _bind_symbols(self) -> None:
         bound = set()
@@ -122,6 +157,8 @@ class Wrapper:
     def _memory_for(self, buffer: Buffer) -> str:
         home = self.plan.homes.get(buffer)
         layout = f"{tuple_of(buffer.shape)}, {tuple_of(buffer.strides)}"
+        if home is None and buffer.device.type == "cpu" and _is_always_small(buffer):
+            return f'torch.empty_strided({layout}, dtype={buffer.dtype}, device="cpu")'
         if home is None:
             device = "" if buffer.device.type == "cpu" else f', "{buffer.device}"'
             return f"allocate({layout}, {buffer.dtype}{device})"
@@ -135,6 +172,7 @@ class Wrapper:
         for buffer in written:
             self.write(f"{buffer.name} = {self._memory_for(buffer)}")
         self._allocated.update(written)
+        self._as_predicted.update(written)
         signature = self.signatures[kernel]
         arguments = [buffer.name for buffer in signature.buffers] + list(
             map(str, signature.numbers)
@@ -157,9 +195,27 @@ class Wrapper:
             return
         buffer = self.plan.schedule.buffer_of(node)
         source = self._spell_op(node, buffer)
-        if buffer is not None and buffer in self._strict and not self._chooses_memory(node, buffer):
+        if buffer is not None and (self._chooses_memory(node, buffer) or self._is_plain(node)):
+            self._as_predicted.add(buffer)
+        elif buffer is not None and buffer in self._strict:
             source = f"with_strides({source}, {tuple_of(buffer.strides)})"
+            self._as_predicted.add(buffer)
         self.write(f"{self.names.of(node)} = {source}" if node.users else source)
+
+    def _is_plain(self, node: fx.Node) -> bool:
+        """Whether a result is contiguous beyond doubt: it is a product, or all that an ordinary
+        op was given is contiguous."""
+        op, buffer_of = op_of(node), self.plan.schedule.buffer_of
+        if not _is_contiguous(node.meta["val"]):
+            return False
+        return op.target in PRODUCTS or (
+            op.target in RULES
+            and all(
+                buffer_of(each) in self._as_predicted and _is_contiguous(each.meta["val"])
+                for each in op.all_input_nodes
+                if not is_number(each)
+            )
+        )
 
     def _chooses_memory(self, node: fx.Node, result: Buffer) -> bool:
         """Whether we tell ATen where to put a result: in old memory, or in huge pages."""
@@ -176,11 +232,34 @@ class Wrapper:
             return f"{self._constant(op)}({', '.join(arguments)})"
         if op is torch.ops.aten.copy.default and result is not None:
             return f"{self._memory_for(result)}.copy_({', '.join(arguments[1:])})"
-        if result in self.plan.homes and op in IN_PLACE:
-            return f"{self._memory_for(result)}.{name_of(op)}_({', '.join(arguments[1:])})"
+        if op in ARITHMETIC and result is not None:
+            arguments[1] = self._as_tensor(node, result) or arguments[1]
         if result is not None and self._chooses_memory(node, result):
-            arguments.append(f"out={self._memory_for(result)}")
+            memory, method = self._memory_for(result), f"{name_of(op)}_"
+            is_update = op in ELEMENTWISE and memory == arguments[0]
+            if op in IN_PLACE or (is_update and hasattr(torch.Tensor, method)):
+                return f"{memory}.{method}({', '.join(arguments[1:])})"
+            arguments.append(f"out={memory}")
+        elif op is torch.ops.aten.addmm.default and (weight := _transposed(node)):
+            return f"torch._C._nn.linear({arguments[1]}, {self._spell(weight)}, {arguments[0]})"
         return spell_call(op, arguments, bool(node.args) and isinstance(node.args[0], fx.Node))
+
+    def _as_tensor(self, node: Any, result: Buffer) -> str | None:
+        """The name of a tensor that can stand for the number in `x + 1` or `x * 0.5`."""
+        x, number = node.args[:2]
+        if not (
+            type(number) in (int, float)
+            and abs(number) < 2**53
+            and isinstance(x, fx.Node)
+            and getattr(x.meta["val"], "dtype", None) == result.dtype
+            and result.dtype in (torch.float32, torch.float64)
+            and result.device.type == "cpu"
+        ):
+            return None
+        source = f'torch.tensor({number!r}, dtype={result.dtype}, device="cpu")'
+        if source not in self._numbers:
+            self._numbers[source] = self.names.fresh("number")
+        return self._numbers[source]
 
     def _spell_view(self, node: fx.Node) -> str:
         """A chain of views is a single call (Inductor: `reinterpret_tensor`)."""

@@ -16,13 +16,12 @@ class Program:
         whole: int,
         tile: int,
         grain: int,
-        reports_errors: bool,
     ) -> None:
         """The arrays are those `given` to each run, the constants, and then scratch. `kinds` has
         the itemsize and the axes of each. An instruction is a loop, its data and its operands."""
 
     def run(self, threads: int, sizes: tuple[int, ...], layouts: tuple[Any, ...], /) -> int:
-        """Returns the floating-point errors, if it was asked to report them."""
+        """Returns the floating-point errors."""
 
 def ufunc_loop(ufunc: np.ufunc, place: int, /) -> tuple[int, int] | None:
     """The loop and the data for the types `ufunc.types[place]`."""

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-PRELUDE = Path(__file__).with_name("halves.h").read_text(encoding="utf-8")
+PRELUDE = Path(__file__).with_name("floats.h").read_text(encoding="utf-8")
 PRELUDE += r"""
 #include <stdbool.h>
 #include <stdlib.h>
@@ -37,11 +37,6 @@ UNARY(sinh) UNARY(cosh) UNARY(tanh) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 #endif
 #endif
 
-// glibc's vector exp gives up on very negative numbers, of which a masked softmax has many, and
-// takes seven times as long. So it gets 0 for those, and its result for them is cleared.
-static inline float masked_expf(float x) {
-    const uint32_t keep = -(uint32_t)!(x < -104.0f);
-    return float_of(bits_of(expf(float_of(bits_of(x) & keep))) & keep);
-}
-#define expf masked_expf
+#define expf inline_expf
+#define tanhf inline_tanhf
 """

@@ -1,6 +1,6 @@
 """Find the C function that does the work of a NumPy call on one row of elements.
 
-Most are taken out of NumPy's own ufuncs. For `exp`, `tanh` and their like, glibc's vector math is
+Most are taken out of NumPy's own ufuncs. For `log`, `sin` and their like, glibc's vector math is
 several times faster where it exists, and is what the C target calls too. The rest are written in
 `runtime/tiles/loops.c`.
 """
@@ -83,15 +83,13 @@ def _address(library: str | None, name: str) -> int | None:
 
 @functools.cache
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
-    """glibc's version of a function of the C library for AVX2's vectors, if both exist here."""
+    """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
     if name not in _VECTOR_MATH or code not in ("f4", "f8"):
         return None
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
     address = _address("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
-    shape = "unary" if arity == 1 else "binary"
-    return (
-        (_own(f"{name}_{code}", address) or _own(f"{shape}_{code}", address)) if address else None
-    )
+    from_glibc = _own(f"{'unary' if arity == 1 else 'binary'}_{code}", address) if address else None
+    return _own(f"{name}_{code}") or from_glibc
 
 
 def _scalar_math(name: str, code: str) -> Loop | None:

@@ -108,7 +108,6 @@ def trace_program(
         whole=_bits(whole),
         tile=max(TILE_BYTES // width, LEAST_TILE),
         grain=max(GRAIN // max(passes, 1), 1),
-        reports_errors=True,
     )
 
 

@@ -3,12 +3,12 @@
  * A loop is named by its function and the types of its operands, as `support/inner_loops.py` asks
  * for it. Each is compiled twice: for any processor, and for one with AVX2.
  */
-#include "../../codegen/support/halves.h"
+#include "../../codegen/support/floats.h"
 #include "tiles.h"
 
 #if defined(__x86_64__)
-#define WIDE __attribute__((target("avx2")))
-bool has_wide_vectors(void) { return __builtin_cpu_supports("avx2"); }
+#define WIDE __attribute__((target("avx2,fma")))
+bool has_wide_vectors(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 #else
 #define WIDE
 bool has_wide_vectors(void) { return false; }
@@ -105,6 +105,9 @@ EXTREME(minimum, f8, <)
 
 /* Arithmetic */
 
+UNARY(exp_f4, f4, f4, inline_expf)
+UNARY(tanh_f4, f4, f4, inline_tanhf)
+
 #define QUOTIENT(T) LOOP(quotient_##T, EACH AT(T, 2) = AT(T, 0) / AT(T, 1);)
 QUOTIENT(u1)
 QUOTIENT(i1)
@@ -146,7 +149,6 @@ SCALAR_MATH(f8)
 #if defined(__x86_64__)
 typedef f4 f4_vector __attribute__((vector_size(32), aligned(4)));
 typedef f8 f8_vector __attribute__((vector_size(32), aligned(8)));
-typedef i4 Mask __attribute__((vector_size(32)));
 
 /* Where a row has gaps or ends, the lanes are filled one by one, with the last element to spare. */
 #define VECTOR_MATH(name, T, arity, call) WIDE static void name(PARAMETERS) {                     \
@@ -174,13 +176,6 @@ VECTOR_MATH(unary_f4, f4, 1, ((f4_vector (*)(f4_vector))data)(x))
 VECTOR_MATH(unary_f8, f8, 1, ((f8_vector (*)(f8_vector))data)(x))
 VECTOR_MATH(binary_f4, f4, 2, ((f4_vector (*)(f4_vector, f4_vector))data)(x, y))
 VECTOR_MATH(binary_f8, f8, 2, ((f8_vector (*)(f8_vector, f8_vector))data)(x, y))
-
-/* As `masked_expf` in the C target's prelude: very negative numbers never reach glibc. */
-WIDE static inline f4_vector masked_exp(f4_vector (*function)(f4_vector), f4_vector x) {
-    const Mask keep = ~(x < -104.0f);
-    return (f4_vector)((Mask)function((f4_vector)((Mask)x & keep)) & keep);
-}
-VECTOR_MATH(exp_f4, f4, 1, masked_exp(data, x))
 #endif
 
 #define ENTRY(name) {#name, name##_plain, name##_wide}
@@ -192,9 +187,9 @@ const NamedLoop own_loops[] = {
     ENTRY(select_u1), ENTRY(select_u2), ENTRY(select_u4), ENTRY(select_u8),
     ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
     ENTRY(quotient_u1), ENTRY(quotient_i1), ENTRY(quotient_i2), ENTRY(quotient_i4), ENTRY(quotient_i8),
-    ENTRY(add_f8_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
+    ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
 #if defined(__x86_64__)
-    {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8}, {"exp_f4", NULL, exp_f4},
+    {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8},
     {"binary_f4", NULL, binary_f4}, {"binary_f8", NULL, binary_f8},
 #endif
     {0},

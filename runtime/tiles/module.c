@@ -38,18 +38,16 @@ static bool read_instruction(PyObject *description, Instruction *instruction) {
 }
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-    static char *names[] = {"kinds", "given", "constants", "instructions", "whole", "tile", "grain", "reports_errors", NULL};
+    static char *names[] = {"kinds", "given", "constants", "instructions", "whole", "tile", "grain", NULL};
     PyObject *kinds, *constants, *instructions;
     Program program = {0};
-    int reports_errors;
-    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!iO!O!Innp", names, &PyList_Type, &kinds, &program.given,
+    if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!iO!O!Inn", names, &PyList_Type, &kinds, &program.given,
                                      &PyTuple_Type, &constants, &PyList_Type, &instructions, &program.whole,
-                                     &program.tile, &program.grain, &reports_errors)) {
+                                     &program.tile, &program.grain)) {
         return NULL;
     }
     ProgramObject *self = (ProgramObject *)type->tp_alloc(type, 0);
     if (!self) return NULL;
-    program.reports_errors = reports_errors;
     program.given += (int)PyTuple_GET_SIZE(constants);
     program.arrays = (int)PyList_GET_SIZE(kinds), program.length = (int)PyList_GET_SIZE(instructions);
     program.kinds = PyMem_Calloc(program.arrays, sizeof(Kind));

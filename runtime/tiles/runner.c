@@ -12,6 +12,7 @@
 #define HAS(set, axis) ((set) >> (axis) & 1)
 
 #define CACHE_LINE 64
+#define STAGGER (9 * CACHE_LINE) /* A processor confuses addresses that are about 4096 bytes apart. */
 #define SHORT_ROW 8 /* Below this, calling an inner loop takes longer than running it. */
 #define WIDE_ROW 256 /* From here on, the call hardly matters. */
 
@@ -82,7 +83,7 @@ static void choose_tiles(Run *run) {
         intptr_t size = run->sizes[axis], most = MAX(room, 1);
         run->extents[axis] = size;
         if (HAS(program->whole, axis)) continue;
-        if (axis == run->axes - 1) most = is_walked_across(run) ? WIDE_ROW / 2 : MAX(most, WIDE_ROW);
+        if (axis == run->axes - 1) most = is_walked_across(run) ? CACHE_LINE : MAX(most, WIDE_ROW);
         intptr_t extent = DIVIDE_UP(size, DIVIDE_UP(size, most));
         if (axis == run->axes - 1) extent = DIVIDE_UP(extent, CACHE_LINE) * CACHE_LINE;
         run->extents[axis] = MIN(extent, size);
@@ -95,7 +96,7 @@ static void choose_tiles(Run *run) {
 static intptr_t lay_out_scratch(const Run *run, Array *arrays, intptr_t offset) {
     for (int number = run->program->given; number < run->program->arrays; number++) {
         Kind kind = run->program->kinds[number];
-        offset = (DIVIDE_UP(offset, CACHE_LINE) + 1) * CACHE_LINE;
+        offset = DIVIDE_UP(offset, CACHE_LINE) * CACHE_LINE + STAGGER;
         arrays[number] = (Array){.start = (char *)offset};
         intptr_t bytes = kind.itemsize;
         for (int axis = run->axes - 1; axis >= 0; axis--) {
@@ -106,6 +107,16 @@ static intptr_t lay_out_scratch(const Run *run, Array *arrays, intptr_t offset) 
         offset += bytes;
     }
     return DIVIDE_UP(offset, CACHE_LINE) * CACHE_LINE;
+}
+
+/* If the rows are very short, or if an operand takes a new line of the cache for each element. */
+static bool is_better_walked_across(const Instruction *instruction, const Walk *walk) {
+    intptr_t longest[2] = {0};
+    for (int dim = 0; dim < 2; dim++) {
+        for (int i = 0; i < instruction->count; i++) longest[dim] = MAX(longest[dim], imaxabs(walk->steps[dim][i]));
+    }
+    if (walk->counts[0] < SHORT_ROW) return walk->counts[1] > walk->counts[0];
+    return walk->counts[1] >= SHORT_ROW && longest[0] >= CACHE_LINE && longest[0] > longest[1];
 }
 
 /* Two axes become one dim wherever every operand runs on from the inner into the outer. */
@@ -125,7 +136,7 @@ static void plan_walk(const Run *run, const Instruction *instruction, const intp
         if (runs_on) walk->counts[last] *= extents[axis];
         else walk->counts[walk->dims++] = extents[axis];
     }
-    if (walk->dims > 1 && walk->counts[0] < SHORT_ROW && walk->counts[1] > walk->counts[0]) {
+    if (walk->dims > 1 && is_better_walked_across(instruction, walk)) {
         Walk old = *walk;
         for (int dim = 0; dim < 2; dim++) {
             walk->counts[dim] = old.counts[1 - dim];
@@ -182,7 +193,7 @@ static int run_part(const Run *run, int part) {
             for (int i = 0; i < instruction->count; i++) operands[i] = starts[instruction->operands[i]];
             if (walk->dims > 1) run_walk(instruction, walk, walk->dims - 1, operands);
             else instruction->loop(operands, walk->counts, walk->steps[0], instruction->data);
-            if (program->reports_errors) errors |= float_errors(); /* Some loops clear them. */
+            errors |= float_errors(); /* Some loops clear them. */
         }
         for (int axis = run->axes - 1; axis >= 0; axis--) {
             if ((corner[axis] += run->extents[axis]) < run->sizes[axis]) break;

@@ -43,7 +43,6 @@ typedef struct {
     Axes whole;       /* those that no tile may cut */
     intptr_t tile;    /* about how many elements a tile has */
     intptr_t grain;   /* the least number of elements that are worth a thread */
-    bool reports_errors;
 } Program;
 
 typedef struct {

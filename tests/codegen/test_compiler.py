@@ -131,11 +131,8 @@ class TestAuto:
         compiled = checker("auto")(
             function, torch.randn(4, 4), torch.randn(4, 4), kernels=0, unfused=None
         )
-        assert (
-            compiled.source.count("out=arg1") == 2
-            and compiled.source.count("out=") == 5
-            and "relu_(" in compiled.source
-        )
+        assert "= arg1.mul_(" in compiled.source and compiled.source.count("out=") == 3
+        assert compiled.source.count(".add_(") == 1 and "relu_(" in compiled.source
         assert ".copy_(" not in compiled.source
 
 

@@ -213,3 +213,13 @@ def test_made_tensors(check):
         return x * counted, counted, x.tril(1), x.triu(-1), torch.full_like(x, 2).erf(), *constants
 
     check(ops, torch.randn(2, 5, 7))
+
+
+@pytest.mark.parametrize("target", ["numpy", "c"])
+def test_our_own_exp_and_tanh_are_exact_to_the_last_places(checker, target):
+    x = torch.cat([torch.linspace(-110, 95, 100_001), torch.randn(10**5), torch.randn(999) / 1e4])
+    results = checker(target)(lambda x: (x.exp(), x.tanh()), x)(x)
+    for got, want, places in zip(results, (x.double().exp(), x.double().tanh()), (1.5, 3)):
+        size = want.float().abs()
+        spacing = size.nextafter(torch.tensor(torch.inf)) - size
+        assert ((got - want).abs() <= places * spacing)[size.isfinite()].all()
