@@ -5,6 +5,9 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from operators.programs import seeded
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
@@ -29,9 +32,17 @@ STEPS = [
 ]
 
 
-def make_program(rng):
-    steps = [(rng.choice(STEPS), rng.randrange(n), rng.randrange(n)) for n in range(3, 15)]
-    returned = rng.sample(range(3, 15), rng.randint(1, 5))
+@st.composite
+def graphs(draw):
+    """For each step, its number and its two operands; and which values are returned."""
+    kinds, count = st.integers(0, len(STEPS) - 1), 3 + draw(st.integers(1, 12))
+    operands = [st.sampled_from(range(known)[::-1]) for known in range(3, count)]
+    steps = [draw(st.tuples(kinds, each, each)) for each in operands]
+    return steps, draw(st.lists(st.integers(3, count - 1), min_size=1, max_size=5, unique=True))
+
+
+def make_program(numbered_steps, returned):
+    steps = [(STEPS[number], first, second) for number, first, second in numbered_steps]
 
     def program(*inputs):
         values = list(inputs)
@@ -60,14 +71,15 @@ def differentiate(program, seed):
     return observed, first, [each.grad for each in leaves]
 
 
-@pytest.mark.parametrize("seed", range(24))
-def test_same_gradients(seed, monkeypatch):
-    if seed % 2:
-        monkeypatch.setattr(backward, "_LEAST_BYTES", 1)  # Cut wherever a cut is allowed.
-    program = make_program(random.Random(seed))
-    backend, dynamic = ("numpy" if seed % 3 == 0 else "aten"), seed % 4 == 0
-    with events.recording() as record:
-        compiled = minidynamo.compile(program, backend=backend, fullgraph=True, dynamic=dynamic)
+@seeded(20)
+@given(graphs(), st.integers(0, 99), st.sampled_from(["aten", "numpy"]), st.booleans(), st.booleans())
+def test_same_gradients(graph, seed, backend, dynamic, cuts_everywhere):
+    minidynamo.reset()
+    program = make_program(*graph)
+    compiled = minidynamo.compile(program, backend=backend, fullgraph=True, dynamic=dynamic)
+    with events.recording() as record, pytest.MonkeyPatch.context() as patch:
+        if cuts_everywhere:
+            patch.setattr(backward, "_LEAST_BYTES", 1)
         torch.testing.assert_close(differentiate(compiled, seed), differentiate(program, seed))
     assert not any(isinstance(each, GraphNotLowered) for each in record)
     assert any(isinstance(each, GraphLowered) for each in record)

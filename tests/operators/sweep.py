@@ -1,0 +1,103 @@
+"""Compare every entry of `op_db` and `module_db` with eager: `make test-operators`."""
+
+import argparse
+import dataclasses
+import json
+import multiprocessing
+import os
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+import torch
+
+import minidynamo
+from operators.samples import ENTRIES
+from operators.trials import Trial, Verdict
+
+OUTCOMES = ("kernel", "ATen call", "not lowered", "graph break", "differs", "no sample")
+CPU_SECONDS_PER_ENTRY = 120
+
+
+def try_entry(name, options):
+    signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_PER_ENTRY)  # The signal ends the process.
+    try:
+        return Trial(ENTRIES[name], options.samples, options.seed, options.targets).run()
+    except Exception:
+        return Verdict(name, failures=[traceback.format_exc()])
+
+
+def verdicts_of(names, options):
+    """A forked worker does the work, so that a crash costs one entry and no new import."""
+    worker = None
+    for name in names:
+        worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        try:
+            yield worker.submit(try_entry, name, options).result()
+        except BrokenProcessPool:
+            worker = None
+            yield Verdict(name, failures=["it crashed the process, or ran out of time"])
+    if worker:
+        worker.shutdown()
+
+
+def read_verdicts(path):
+    """The last verdict on each entry."""
+    lines = path.read_text().splitlines() if path.exists() else []
+    return {each["name"]: Verdict(**each) for each in map(json.loads, lines)}
+
+
+def print_summary(verdicts):
+    for verdict in sorted(verdicts, key=lambda each: OUTCOMES.index(each.outcome)):
+        if reasons := verdict.failures or verdict.breaks or verdict.unlowered:
+            print(f"{verdict.outcome}: {verdict.name}: {' '.join(reasons[0].split())[:200]}")
+    print("\n| | Entries | Samples | Programs | " + " | ".join(OUTCOMES) + " |")
+    print("|---" + "|---:" * (3 + len(OUTCOMES)) + "|")
+    for kind in ("operators", "modules"):
+        chosen = [each for each in verdicts if ENTRIES[each.name].kind == kind]
+        counts = Counter(each.outcome for each in chosen)
+        totals = len(chosen), sum(x.samples for x in chosen), sum(x.graphs for x in chosen)
+        print(f"| {kind} | " + " | ".join(map(str, (*totals, *map(counts.__getitem__, OUTCOMES)))) + " |")
+
+
+def parse_options():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="such as nn.functional.gelu; by default, all")
+    parser.add_argument("--samples", type=int, default=3, help="for each entry and dtype")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--targets", type=lambda text: text.split(","), default="numpy,c")
+    parser.add_argument("--log", type=Path, default=Path("build/operators.jsonl"))
+    parser.add_argument("--resume", action="store_true", help="skip what the log shows to match")
+    options = parser.parse_args()
+    if unknown := [name for name in options.names if name not in ENTRIES]:
+        parser.error(f"neither op_db nor module_db has {', '.join(unknown)}")
+    return options
+
+
+def main():
+    options = parse_options()
+    minidynamo.config.strict = True
+    torch.set_num_threads(1)  # The samples are tiny, and OpenMP's threads do not survive a fork.
+    verdicts = read_verdicts(options.log) if options.resume else {}
+    names = options.names or [n for n in ENTRIES if n not in verdicts or verdicts[n].failures]
+    options.log.parent.mkdir(parents=True, exist_ok=True)
+    start = time.monotonic()
+    with options.log.open("a" if options.resume else "w") as log, tempfile.TemporaryDirectory() as cache:
+        os.environ["MINIDYNAMO_CACHE_DIR"] = cache
+        for done, verdict in enumerate(verdicts_of(names, options), 1):
+            verdicts[verdict.name] = verdict
+            print(json.dumps(dataclasses.asdict(verdict)), file=log, flush=True)
+            progress = f"[{done}/{len(names)}, {time.monotonic() - start:.0f} s]"
+            print(progress, verdict.name, verdict.outcome, file=sys.stderr)
+    print_summary(list(verdicts.values()))
+    return any(each.failures for each in verdicts.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())
