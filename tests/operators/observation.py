@@ -56,7 +56,7 @@ def fresh_copy(arguments, gradients):
 
 def weights_like(tensor):
     """Stands for the gradient of a result. Every float type holds these values exactly."""
-    steps = torch.arange(tensor.numel()) * 5 % 7 - 2.5
+    steps = torch.arange(tensor.numel(), device=tensor.device) * 5 % 7 - 2.5
     return (steps / 4).view(tensor.shape).to(tensor.dtype)
 
 
@@ -64,6 +64,7 @@ def observe(function, arguments):
     """Call `function`, then differentiate each result that has a history."""
     seen, inputs = Observation(), tensors_of(arguments)
     versions = [each._version for each in inputs]
+    devices = sorted({"cpu", *(each.device.type for each in inputs)})
     torch.manual_seed(0)
     try:
         results = function(*arguments)
@@ -75,7 +76,7 @@ def observe(function, arguments):
     else:
         seen.facts["exception"] = None
     seen.facts["structure"] = str(pytree.tree_structure(results))
-    seen.facts["next random number"] = torch.rand(()).item()
+    seen.facts["next random number"] = [torch.rand((), device=each).item() for each in devices]
     seen.facts["written"] = [each._version != old for each, old in zip(inputs, versions)]
 
     named = {f"input {place}": each for place, each in enumerate(inputs)}

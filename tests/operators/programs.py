@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 DTYPES = "float32 float32 float32 float64 int64 bfloat16 int32 float16 uint8 bool".split()
 LAYOUTS = ("contiguous", "permuted", "gaps", "offset", "expanded")
 LARGEST = 200
+DEVICE = os.environ.get("FUZZ_DEVICE", "cpu")
 
 # In a template, x and y are tensors that broadcast; d and e are dims of x; i and n index dim d.
 VIEWS = """{x}.transpose({d}, {e}); {x}.narrow({d}, {i}, {n}); {x}.select({d}, {i}); {x}[..., ::2]
@@ -28,18 +29,21 @@ VIEWS = """{x}.transpose({d}, {e}); {x}.narrow({d}, {i}, {n}); {x}.select({d}, {
 MOVES = """{x}.clone(); {x}.flip({d}); {x}.roll({n}, {d}); torch.cat([{x}, {y}], {d}); {x}.tril()
     torch.cat([{x}, {x}.narrow({d}, {i}, {n}) * 2], {d}); torch.stack([{x}, -{x}], {d})
     F.pad({x}, (1, {n})); {x}.repeat(2, *[1] * {x}.dim()); {x}[torch.tensor([0, -1, 0])]
-    torch.zeros_like({x}); {x}.new_full({x}.shape, {c}); {x} + torch.arange({x}.size(-1))"""
+    torch.zeros_like({x}); {x}.new_full({x}.shape, {c})
+    {x} + torch.arange({x}.size(-1), device={x}.device)"""
 ARITHMETIC = """{x} + {y}; {x} - {y}; {x} * {y}; {x} * {c}; {c} - {x}; -{x}; {x} / 2; {x} ** 2
     torch.add({x}, {y}, alpha=2); torch.addcmul({x}, {y}, {y}); {x} @ {x}.mT; {x} * {x}.size({d})"""
 REDUCTIONS = """{x}.sum(); {x}.sum({d}); {x}.sum({d}, keepdim=True); {x}.sum(({d}, {e}))
     {x} - {x}.sum({d}, keepdim=True); {x}.cumsum({d})"""
 WRITES = """{x}.add_({y}); {x}.mul_({c}); {x}.copy_({y}); {x}.zero_(); {x}.fill_({c}); {x}.neg_()
     {x}.select({d}, {i}).sub_(1); {x}.narrow({d}, {i}, {n}).mul_(2); torch.add({y}, 1, out={x})
-    {x}.transpose({d}, {e}).add_(1); {x}.sub_({y}.clone()); {x}.index_fill_({d}, torch.tensor([0]), 1)"""
-NEED_EXACT_VALUES = """{x} > {y}; {x} == {c}; torch.where({x} > {y}, {x}, {y}); {x}.to(torch.{dtype})
-    {x}.relu(); {x}.abs(); {x}.clamp(-1, 2); torch.maximum({x}, {y}); {x}.floor(); {x} // 2; {x} % 3
-    {x}.masked_fill({y} > 0, {c}); {x}.amax({d}); {x}.amin(({d}, {e}), keepdim=True); {x}.argmax({d})
-    {x}.max({d})[0]; {x}.any({d}); {x}.relu_(); {x}.masked_fill_({y} < 0, {c}); {x} & {y}; {x}.prod({d})"""
+    {x}.transpose({d}, {e}).add_(1); {x}.sub_({y}.clone())
+    {x}.index_fill_({d}, torch.tensor([0], device={x}.device), 1)"""
+NEED_EXACT_VALUES = """{x} > {y}; {x} == {c}; torch.where({x} > {y}, {x}, {y}); {x} % 3
+    {x}.to(torch.{dtype}); {x}.argmax({d}); {x}.prod({d})
+    {x}.relu(); {x}.abs(); {x}.clamp(-1, 2); torch.maximum({x}, {y}); {x}.floor(); {x} // 2
+    {x}.masked_fill({y} > 0, {c}); {x}.amax({d}); {x}.amin(({d}, {e}), keepdim=True)
+    {x}.max({d})[0]; {x}.any({d}); {x}.relu_(); {x}.masked_fill_({y} < 0, {c}); {x} & {y}"""
 ROUND = """{x}.sin(); {x}.tanh(); {x}.sigmoid(); F.gelu({x}); {x}.softmax({d}); {x}.mean({d})
     {x}.logsumexp({d}); {x}.var({d}, correction=0); F.dropout({x}); {x} / 3; {x}.cos_()
     F.layer_norm({x}, {x}.shape[-1:], eps=0.5)"""
@@ -71,7 +75,7 @@ def make_tensor(shape, dtype, layout, requires_grad=False, growth=0):
     count = math.prod(stored) * (2 if layout == "gaps" else 1) + 3
     values = torch.randint(-4, 5, (count,), generator=torch.Generator().manual_seed(count))
     dtype = getattr(torch, dtype)
-    memory = (values / 2 if dtype.is_floating_point else values.abs()).to(dtype)
+    memory = (values / 2 if dtype.is_floating_point else values.abs()).to(DEVICE, dtype)
     memory = memory[3:] if layout == "offset" else memory[:-3]
     x = (memory[::2] if layout == "gaps" else memory).view(stored)
     x = x.permute(*range(len(shape))[::-1]) if layout == "permuted" and shape else x
@@ -150,6 +154,8 @@ def programs(draw):
         is_wide = all(each.dtype in (torch.float32, torch.float64) for each in operands)
         if rounds and (kind is NEED_EXACT_VALUES or not is_wide):
             continue
+        if "tensor([0" in text and operands[0].numel() == 0:
+            continue  # On a GPU, an index out of range would end all use of the device.
         try:
             with warnings.catch_warnings(action="error"):
                 result = eval(text, {"torch": torch, "F": F}, values)

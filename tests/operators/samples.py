@@ -7,16 +7,17 @@ import sys
 from dataclasses import dataclass
 
 import torch
+from operators.observation import map_tensors
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.common_modules import module_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 
-from operators.observation import map_tensors
-
 DTYPES = (torch.float32, torch.int64, torch.bfloat16)
 
-EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.0, 20.0, -100.0, math.inf, -math.inf, math.nan]
+EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.0, 20.0, -100.0, math.inf, -math.inf]
 WHOLE_EDGES = [0, 1, -1, 2, 3, -7, 63, 64, -100]
+# What eager makes of a NaN in these depends on where in the tensor it lies.
+ERRATIC_FOR_NAN = {"copysign", "signbit", "nn.functional.hardtanh", "nn.functional.relu6"}
 
 
 def _call_unseeded(function, *args, **kwargs):
@@ -64,9 +65,8 @@ class Operator:
     def name(self):
         return self.info.full_name
 
-    @property
-    def dtypes(self):
-        return [dtype for dtype in DTYPES if dtype in self.info.supported_dtypes("cpu")]
+    def dtypes(self, device):
+        return [dtype for dtype in DTYPES if dtype in self.info.supported_dtypes(device)]
 
     @property
     def has_defined_values(self):
@@ -76,25 +76,27 @@ class Operator:
     def in_place(self):
         return self.info.inplace_variant
 
-    def calls(self, dtype, count, seed):
+    def calls(self, device, dtype, count, seed):
         info = self.info
-        gradients = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu")
+        gradients = info.supports_autograd and dtype in info.supported_backward_dtypes(device)
         gradients = gradients and dtype.is_floating_point
-        make = functools.partial(info.sample_inputs_func, info, "cpu", dtype, gradients)
+        make = functools.partial(info.sample_inputs_func, info, device, dtype, gradients)
         chosen = _seeded_choice(make, count, f"{seed} {self.name} {dtype}")
         calls = _in_turn_of_layouts(map(self._call, chosen))
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and calls:
-            edges = torch.tensor(EDGES if dtype.is_floating_point else WHOLE_EDGES, dtype=dtype)
+            edges = EDGES + [math.nan] * (self.name not in ERRATIC_FOR_NAN)
+            edges = edges if dtype.is_floating_point else WHOLE_EDGES
+            edges = torch.tensor(edges, dtype=dtype, device=device)
             operands = [edges[:, None], edges] if isinstance(info, BinaryUfuncInfo) else [edges]
             operands = [each.clone().requires_grad_(gradients) for each in operands]
             function, args, kwargs = calls[0]
             calls.append((function, (*operands, *args[len(operands) :]), kwargs))
         return calls
 
-    def bad_calls(self, count, seed):
+    def bad_calls(self, device, count, seed):
         if self.info.error_inputs_func is None:
             return []
-        make = functools.partial(self.info.error_inputs_func, self.info, "cpu")
+        make = functools.partial(self.info.error_inputs_func, self.info, device)
         return [self._call(each.sample_input) for each in _seeded_choice(make, count, seed)]
 
     def _call(self, sample):
@@ -105,7 +107,6 @@ class Operator:
 class Module:
     info: object
     kind = "modules"
-    dtypes = (torch.float32, torch.bfloat16)
     has_defined_values = True
     in_place = None
 
@@ -113,10 +114,13 @@ class Module:
     def name(self):
         return self.info.name
 
-    def calls(self, dtype, count, seed):
+    def dtypes(self, device):
+        return [torch.float32, torch.bfloat16]
+
+    def calls(self, device, dtype, count, seed):
         def make():
             for training in (True, False):
-                options = {"device": "cpu", "dtype": dtype, "training": training}
+                options = {"device": device, "dtype": dtype, "training": training}
                 for each in self.info.module_inputs_func(self.info, requires_grad=True, **options):
                     if each.forward_input is not None:
                         yield each, training
@@ -124,13 +128,14 @@ class Module:
         calls = []
         for sample, training in _seeded_choice(make, count, f"{seed} {self.name} {dtype}"):
             built, given = sample.constructor_input, sample.forward_input
-            module = self.info.module_cls(*built.args, **built.kwargs).to(dtype).train(training)
+            module = self.info.module_cls(*built.args, **built.kwargs)
+            module.to(device, dtype).train(training)
             if self.info.is_lazy:
                 module(*given.args, **given.kwargs)  # Until then, it has no weights to copy.
             calls.append((module, tuple(given.args), dict(given.kwargs)))
         return _in_turn_of_layouts(calls)
 
-    def bad_calls(self, count, seed):
+    def bad_calls(self, device, count, seed):
         return []
 
 

@@ -11,15 +11,14 @@ import tempfile
 import time
 import traceback
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
 from pathlib import Path
 
 import torch
-
-import minidynamo
 from operators.samples import ENTRIES
 from operators.trials import Trial, Verdict
+
+import minidynamo
 
 OUTCOMES = ("kernel", "ATen call", "not lowered", "graph break", "differs", "no sample")
 CPU_SECONDS_PER_ENTRY = 120
@@ -27,23 +26,34 @@ CPU_SECONDS_PER_ENTRY = 120
 
 def try_entry(name, options):
     signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS_PER_ENTRY)  # The signal ends the process.
+    minidynamo.config.strict = True
+    torch.set_num_threads(1)  # The samples are tiny, and OpenMP's threads do not survive a fork.
     try:
-        return Trial(ENTRIES[name], options.samples, options.seed, options.targets).run()
+        trial = Trial(ENTRIES[name], options.samples, options.seed, options.targets, options.device)
+        verdict = trial.run()
     except Exception:
-        return Verdict(name, failures=[traceback.format_exc()])
+        verdict = Verdict(name, failures=[traceback.format_exc()])
+    torch.ones(1, device=options.device).item()  # After a failed assertion, a GPU stays unusable.
+    return verdict
 
 
 def verdicts_of(names, options):
-    """A forked worker does the work, so that a crash costs one entry and no new import."""
-    worker = None
-    for name in names:
-        worker = worker or ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
-        try:
-            yield worker.submit(try_entry, name, options).result()
-        except BrokenProcessPool:
-            worker = None
-            yield Verdict(name, failures=["it crashed the process, or ran out of time"])
-    if worker:
+    """Each worker is a pool of one process, so that a crash costs only the entry that caused it."""
+    context = multiprocessing.get_context("fork" if options.device == "cpu" else "spawn")
+    waiting, running = list(reversed(names)), {}
+    idle = [ProcessPoolExecutor(1, context) for _ in range(options.workers)]
+    while waiting or running:
+        while waiting and idle:
+            name, worker = waiting.pop(), idle.pop()
+            running[worker.submit(try_entry, name, options)] = name, worker
+        for task in wait(running, return_when=FIRST_COMPLETED).done:
+            name, worker = running.pop(task)
+            if error := task.exception():
+                worker.shutdown()
+                worker = ProcessPoolExecutor(1, context)
+            idle.append(worker)
+            yield Verdict(name, failures=[f"crashed: {error!r}"]) if error else task.result()
+    for worker in idle:
         worker.shutdown()
 
 
@@ -63,7 +73,11 @@ def print_summary(verdicts):
         chosen = [each for each in verdicts if ENTRIES[each.name].kind == kind]
         counts = Counter(each.outcome for each in chosen)
         totals = len(chosen), sum(x.samples for x in chosen), sum(x.graphs for x in chosen)
-        print(f"| {kind} | " + " | ".join(map(str, (*totals, *map(counts.__getitem__, OUTCOMES)))) + " |")
+        print(
+            f"| {kind} | "
+            + " | ".join(map(str, (*totals, *map(counts.__getitem__, OUTCOMES))))
+            + " |"
+        )
 
 
 def parse_options():
@@ -72,6 +86,8 @@ def parse_options():
     parser.add_argument("--samples", type=int, default=3, help="for each entry and dtype")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--targets", type=lambda text: text.split(","), default="numpy,c")
+    parser.add_argument("--device", default="cpu", help="for cuda, add --targets triton")
+    parser.add_argument("--workers", type=int, default=1)
     parser.add_argument("--log", type=Path, default=Path("build/operators.jsonl"))
     parser.add_argument("--resume", action="store_true", help="skip what the log shows to match")
     options = parser.parse_args()
@@ -82,13 +98,14 @@ def parse_options():
 
 def main():
     options = parse_options()
-    minidynamo.config.strict = True
-    torch.set_num_threads(1)  # The samples are tiny, and OpenMP's threads do not survive a fork.
     verdicts = read_verdicts(options.log) if options.resume else {}
     names = options.names or [n for n in ENTRIES if n not in verdicts or verdicts[n].failures]
     options.log.parent.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
-    with options.log.open("a" if options.resume else "w") as log, tempfile.TemporaryDirectory() as cache:
+    with (
+        options.log.open("a" if options.resume else "w") as log,
+        tempfile.TemporaryDirectory() as cache,
+    ):
         os.environ["MINIDYNAMO_CACHE_DIR"] = cache
         for done, verdict in enumerate(verdicts_of(names, options), 1):
             verdicts[verdict.name] = verdict

@@ -72,7 +72,9 @@ def differentiate(program, seed):
 
 
 @seeded(20)
-@given(graphs(), st.integers(0, 99), st.sampled_from(["aten", "numpy"]), st.booleans(), st.booleans())
+@given(
+    graphs(), st.integers(0, 99), st.sampled_from(["aten", "numpy"]), st.booleans(), st.booleans()
+)
 def test_same_gradients(graph, seed, backend, dynamic, cuts_everywhere):
     minidynamo.reset()
     program = make_program(*graph)

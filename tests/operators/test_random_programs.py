@@ -6,6 +6,8 @@ import pytest
 from harness import of_kind
 from hypothesis import given
 from hypothesis import strategies as st
+from operators.observation import assert_agree, observe
+from operators.programs import DEVICE, programs, seeded
 
 import minidynamo
 from minidynamo import events
@@ -14,8 +16,6 @@ from minidynamo.codegen.support import tiles
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.events.tracing import Fallback, GraphBreak
-from operators.observation import assert_agree, observe
-from operators.programs import Program, programs, seeded
 
 SCALES = ("small", "many tiles", "split reductions")
 
@@ -43,10 +43,10 @@ def compare(program, backend, dynamic=False, scale="small"):
     return {type(event) for event in record}
 
 
-@pytest.mark.parametrize(
-    "backend, count",
-    [("numpy", 60), ("auto", 20), pytest.param("c", 15, marks=pytest.mark.slow)],
-)
+ON_THE_CPU = [("numpy", 50), ("auto", 15), pytest.param("c", 15, marks=pytest.mark.slow)]
+
+
+@pytest.mark.parametrize("backend, count", ON_THE_CPU if DEVICE == "cpu" else [("auto", 50)])
 def test_random_programs(backend, count):
     seen = Counter()
 

@@ -7,12 +7,6 @@ from dataclasses import dataclass, field
 
 import torch
 from harness import of_kind
-
-import minidynamo
-from minidynamo import events
-from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.lowering import GraphNotLowered
-from minidynamo.events.tracing import Fallback, GraphBreak
 from operators.observation import (
     assert_agree,
     fresh_copy,
@@ -20,6 +14,12 @@ from operators.observation import (
     observe,
     tensors_of,
 )
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphNotLowered
+from minidynamo.events.tracing import Fallback, GraphBreak
 
 
 @dataclass
@@ -62,7 +62,8 @@ def in_a_chain(calls):
             if doubled.numel():
                 results.append(doubled.detach().amax(-1))
             if doubled.requires_grad:
-                weights = torch.arange(doubled.numel()).view(doubled.shape) % 4 - 1.5
+                places = torch.arange(doubled.numel(), device=doubled.device)
+                weights = places.view(doubled.shape) % 4 - 1.5
                 loss = loss + (doubled * weights).sum()
     # One root makes one backward graph. Its value is a sum that may cancel, and so is hidden.
     return results, (loss - loss.detach() if isinstance(loss, torch.Tensor) else None)
@@ -86,21 +87,22 @@ def _floats_and_integers(result):
 
 
 class Trial:
-    def __init__(self, entry, count, seed, targets):
+    def __init__(self, entry, count=3, seed=0, targets=("numpy", "c"), device="cpu"):
         self.entry, self.count, self.seed, self.targets = entry, count, seed, targets
+        self.device, self.dtypes = device, entry.dtypes(device)
         self.verdict = Verdict(entry.name)
 
     def run(self):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            for dtype in self.entry.dtypes:
+            for dtype in self.dtypes:
                 self._try_dtype(dtype)
-            for call in self.entry.bad_calls(self.count, self.seed):
+            for call in self.entry.bad_calls(self.device, self.count, self.seed):
                 self._compare("a bad call", alone, [call])
         return self.verdict
 
     def _try_dtype(self, dtype):
-        calls = self.entry.calls(dtype, self.count, self.seed)
+        calls = self.entry.calls(self.device, dtype, self.count, self.seed)
         self.verdict.samples += len(calls)
         has_gradients = any(each.requires_grad for each in tensors_of(calls))
         has_kernel = self._try(f"{dtype} alone", alone, calls, counts=True)
@@ -111,7 +113,7 @@ class Trial:
         if self.entry.in_place:
             writes = [(self.entry.in_place, args, kwargs) for _, args, kwargs in calls]
             self._try(f"{dtype} in place", alone, writes)
-        if dtype is self.entry.dtypes[0]:
+        if dtype is self.dtypes[0]:
             self._try(f"{dtype} with symbolic sizes", alone, calls, has_gradients, dynamic=True)
         # Without a kernel, the targets generate the same code.
         for target in self.targets[1:] if has_kernel else ():
@@ -138,14 +140,17 @@ class Trial:
         raised = want.facts["exception"] is not None
         if raised and len(calls) > 1:
             return [], raised
-        exact = functools.cache(lambda: observe(program, in_float64([fresh_copy(calls, gradients)])))
+        exact = functools.cache(
+            lambda: observe(program, in_float64([fresh_copy(calls, gradients)]))
+        )
         minidynamo.reset()
         compiled = minidynamo.compile(program, **{"backend": self.targets[0], **options})
         self.verdict.graphs += 1
         with events.recording() as record:
             try:
                 got = observe(compiled, [fresh_copy(calls, gradients)])
-                assert not of_kind(record, Fallback), of_kind(record, Fallback)
+                # After a break, the helpers of the chain are frames that meet many kinds of value.
+                assert of_kind(record, GraphBreak) or not of_kind(record, Fallback), "fell back"
                 assert_agree(got, want, exact, self.entry.has_defined_values)
             except AssertionError as error:
                 _add_new(self.verdict.failures, [f"{label}: {error}"])
