@@ -17,6 +17,9 @@ from minidynamo.tensors import FakeTensor, operators
 from minidynamo.tensors.metadata import Metadata, same
 from minidynamo.tensors.operators import aten
 
+# A write undoes each step and takes it again, so a loop that does both would take quadratic time.
+_MOST_STEPS = 32
+
 
 @dataclass(eq=False)
 class Memory:
@@ -40,8 +43,9 @@ class Step:
     tags: dict[str, Any]
     grad_enabled: bool
     results: list["Alias"] = field(default_factory=list)
-    nodes: dict[Node, Any] = field(default_factory=dict)
-    """The result of the step for each version of the parent that was read."""
+    read_from: Node | None = None
+    result: Any = None
+    """The contents of the memory when the step was last taken, and the nodes that it gave."""
 
 
 @dataclass(eq=False)
@@ -54,6 +58,10 @@ class Alias:
     step: Step | None = None
     index: int | None = None
 
+    def pick(self, result: Any) -> Node:
+        """This view, among the results of its step."""
+        return result if self.index is None else result[self.index]
+
     def lineage(self) -> list["Alias"]:
         """The root, each view on the way, and this one."""
         chain = [self]
@@ -63,21 +71,24 @@ class Alias:
 
 
 def read(builder: GraphBuilder, alias: Alias) -> Node:
-    node = alias.memory.contents
-    for view in alias.lineage()[1:] if alias.step else ():
+    contents, unread = alias.memory.contents, []
+    while alias.step is not None and alias.step.read_from is not contents:
+        unread.append(alias)
+        alias = alias.step.parent
+    node = contents if alias.step is None else alias.pick(alias.step.result)
+    for view in reversed(unread):
         step = view.step
         assert step is not None
-        if step.op in (aten.detach.default, aten.alias.default):
-            continue
-        if node not in step.nodes:
-            current, builder.tags = builder.tags, step.tags
-            step.nodes[node] = _apply(builder, step, node)
-            builder.tags = current
-        node = step.nodes[node] if view.index is None else step.nodes[node][view.index]
+        current, builder.tags = builder.tags, step.tags
+        step.read_from, step.result = contents, _apply(builder, step, node)
+        builder.tags = current
+        node = view.pick(step.result)
     return node
 
 
 def _apply(builder: GraphBuilder, step: Step, parent: Node) -> Any:
+    if step.op in (aten.detach.default, aten.alias.default):
+        return parent
     if step.op is aten._reshape_alias.default:  # A `view` that was told its strides.
         return builder.call(aten.view.default, parent, step.args[0])
     return builder.call(step.op, parent, *step.args, **step.kwargs)
@@ -87,6 +98,8 @@ def write(builder: GraphBuilder, alias: Alias, value: Node) -> None:
     """Record that `alias` now holds `value`, which has its sizes and dtype."""
     root, *views = alias.lineage()
     steps = [view.step for view in views if view.step is not None]
+    if len(steps) > _MOST_STEPS:
+        raise CannotLower(f"it writes through more than {_MOST_STEPS} views of views")
     if all(step.op in _INVERSES for step in steps) and not any(map(_repeats, views)):
         for view, step in zip(views[::-1], steps[::-1], strict=True):
             arguments = list(operators.bind(step.op, (None, *step.args), step.kwargs).values())

@@ -40,7 +40,7 @@ class GraphBuilder:
     def _append(
         self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str
     ) -> Node:
-        node = self.graph.create_node(kind, target, args, kwargs, name)
+        node = append_node(self.graph, kind, target, args, kwargs, name)
         node.meta.update(self.tags, val=value)
         return node
 
@@ -108,6 +108,15 @@ class GraphBuilder:
         return self.call(
             aten.empty_strided.default, [*metadata.size], [*metadata.stride], **options
         )
+
+
+def append_node(graph: Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str) -> Node:
+    """`create_node`, without the search through the arguments that is half of its cost."""
+    node = graph.create_node(kind, target, name=name)
+    node.args = args
+    if kwargs:
+        node.kwargs = kwargs
+    return node
 
 
 def value_of(argument: Any) -> Any:

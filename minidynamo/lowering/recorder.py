@@ -19,6 +19,7 @@ from minidynamo.lowering.graphs import (
     bytes_of,
     mark_exposed,
     metadata_of,
+    op_behind,
 )
 from minidynamo.tensors import (
     FakeMode,
@@ -97,6 +98,8 @@ class Recorder:
         result = self.mode.run_op(op, args, kwargs)
         if operators.changes_layout(op):
             self._record_layout_change(op, args, kwargs)
+        elif op is aten.detach.default and self._is_straight_from_factory(args[0]):
+            self._exchange_root(args[0], result)
         elif operators.is_view(op) and not _passes_for_new(op, args[0]):
             self._record_view(op, args, kwargs, result)
         elif op is aten.copy_.default and self._stores_itself(*args[:2]):
@@ -113,6 +116,16 @@ class Recorder:
             return False
         memory = self.alias_of(target).memory
         return memory.is_written and memory is self.alias_of(source).memory
+
+    def _is_straight_from_factory(self, fake: FakeTensor) -> bool:
+        memory = self.alias_of(fake).memory
+        is_untouched = not (memory.has_views or memory.is_written or fake.requires_grad)
+        return is_untouched and operators.is_factory(op_behind(memory.contents))
+
+    def _exchange_root(self, made: FakeTensor, detached: FakeTensor) -> None:
+        """`torch.zeros` detaches what its op made. A write gives the history to that second one."""
+        self._new_memory(detached, self.read(made))
+        self._record_view(aten.detach.default, (detached,), {}, made)
 
     # The kinds of op
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors import operators
+from minidynamo.tensors import numbers, operators
 from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.size_rules import rule_for
 
@@ -35,6 +35,7 @@ NO_EFFECTS = Effects()
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 # Arguments that a kernel converts to the dtype of its tensor, raising if they overflow it.
 _CONVERTED = {"value", "fill_value", "s", "alpha", "exponent", "min", "max", "min_val", "max_val"}
+_SYMBOLIC_TYPES = {torch.SymInt, torch.SymFloat, numbers.SymInt, numbers.SymFloat}
 _WIDE = {torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
@@ -75,9 +76,7 @@ def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
 
 def _numbers_fit(op: Any, args: Any, kwargs: Any) -> bool:
     """Guard that symbolic numbers are in range, since inference tries only those of this call."""
-    if not any(
-        isinstance(each, torch.SymInt | torch.SymFloat) for each in (*args, *kwargs.values())
-    ):
+    if _SYMBOLIC_TYPES.isdisjoint(map(type, (*args, *kwargs.values()))):
         return True
     tensors = operators.tensors_in(args)
     dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else None)

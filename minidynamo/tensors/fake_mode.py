@@ -38,6 +38,8 @@ class FakeMode:
         self.observer: Observer | None = None
         self._effects = NO_EFFECTS
         self._outcomes: dict[Any, Outcome] = {}
+        self._conjugates: dict[Storage, Storage] = {}
+        """Each copy that stands for a lazily conjugated view, and the memory behind that view."""
         self._hooks_were_ignored: list[bool] = []
 
     def from_real(self, tensor: torch.Tensor, sizes: dict[int, Any] | None = None) -> FakeTensor:
@@ -73,6 +75,7 @@ class FakeMode:
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """`run`, without collecting effects and warnings."""
         function = stand_in_for(function)
+        self._conjugates.clear()
         with self:
             try:
                 result = function(*args, **kwargs)
@@ -83,6 +86,10 @@ class FakeMode:
                     raise
                 args, kwargs = operators.map_values(fix, (tuple(args), kwargs))
                 result = function(*args, **kwargs)
+        if self._conjugates and any(
+            each.fake_storage in self._conjugates for each in operators.tensors_in(result)
+        ):
+            raise NeedsData("its result is a lazily conjugated view")
         if isinstance(result, torch.Size):
             return torch.Size(map(simplified, result))
         return operators.map_values(simplified, result)
@@ -110,12 +117,22 @@ class FakeMode:
         args, kwargs = operators.map_values(self._adopt, (args, kwargs))
         if op is aten.lift_fresh.default:
             return args[0]
+        if op is aten._conj.default:
+            return self._conjugate(args[0])
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._effects |= effects
+            if not effects.written.isdisjoint([*self._conjugates, *self._conjugates.values()]):
+                raise NeedsData(f"{op} writes to memory that has a lazily conjugated view")
         if self.observer is None:
             return self.run_op(op, args, kwargs)
         return self.observer.run_op(op, args, kwargs)
+
+    def _conjugate(self, fake: FakeTensor) -> FakeTensor:
+        """Inside a composite op or a derivative, a copy does as well as a view with a flag."""
+        copy = self.__torch_dispatch__(aten._conj_physical.default, (), (fake,))
+        self._conjugates[copy.fake_storage] = fake.fake_storage
+        return copy
 
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         """Run one ATen or custom op on fakes directly: no autograd, no autocast, no observer."""

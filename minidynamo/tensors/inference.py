@@ -14,7 +14,7 @@ import torch
 
 from minidynamo.tensors import layer_rules, operators  # noqa: F401  (it registers its rules)
 from minidynamo.tensors.fake_tensor import NeedsData
-from minidynamo.tensors.metadata import Metadata, shrink
+from minidynamo.tensors.metadata import Metadata, contiguous_strides, shrink
 from minidynamo.tensors.numbers import SYMBOLIC, fix, hint_of
 from minidynamo.tensors.probes import Outcome, probe
 from minidynamo.tensors.size_rules import Rule, rule_for
@@ -27,6 +27,10 @@ _SIZE_ARGUMENTS = {"size", "normalized_shape", "repeats", "num_weights"}
 # They return nothing, and would fail on made-up data.
 _CHECKS = operators.overloads("_linalg_check_errors _assert_async")
 _SCATTERS = operators.overloads("slice_scatter.default select_scatter.default")
+_GRADIENTS_OF_PARTS = {
+    aten.select_backward.default: aten.select.int,
+    aten.slice_backward.default: aten.slice.Tensor,
+}
 # The sizes of their results depend on data, though no tag says so.
 _UNTAGGED = {"_pack_padded_sequence", "_unique", "_nested_tensor_from_mask", "_print", "set_"}
 
@@ -39,10 +43,15 @@ def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
         if op in VIEW_RULES:
             return Outcome(VIEW_RULES[op](*operators.bind(op, args, kwargs).values()))
         rule = rule_for(op)
+        # A loop over the rows of a tensor makes many of these. None may cost a full-size run.
         if rule is not None and op in _SCATTERS and not args[0].repeats_elements():
-            # Filling a tensor row by row makes many of these. None may cost a full-size run.
             rule.sizes(*operators.bind(op, args, kwargs).values())
             return Outcome(replace(args[0], offset=0))
+        if op in _GRADIENTS_OF_PARTS:
+            gradient, size, *where = args
+            whole = gradient.viewed(size, contiguous_strides(size), -gradient.offset)
+            require(VIEW_RULES[_GRADIENTS_OF_PARTS[op]](whole, *where).size == gradient.size)
+            return Outcome(whole)
         if rule is not None and (rule.miniature or _is_symbolic((args, kwargs))):
             return _follow_rule(rule, op, args, kwargs)
     except Declined:

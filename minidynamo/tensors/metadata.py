@@ -95,18 +95,21 @@ class Metadata:
         """The same layout with no size above 2: the same order of dimensions, gaps and repeats."""
         size = tuple(shrink(each) for each in self.size)
         stride = [0] * self.rank
-        last, small_last, end, small_end = 0, 0, 1, 1
+        last, small_last, end, small_end, inner = 0, 0, 1, 1, None
         for dim in self.order():
             step = self.stride[dim]
             if step == last:
-                small = small_last
+                # Torch breaks a tie by the sizes, and those are about to become equal.
+                is_tie = inner is not None and size[dim] > 1 and step == self.stride[inner]
+                earlier, later = sorted((inner, dim)) if is_tie else (dim, dim)
+                small = small_last + bool(self.size[later] > self.size[earlier])
             elif step == end:
                 small = small_end
             else:
                 small = max(small_end, small_last) + 1 if step > end else small_last + 1
             stride[dim], last, small_last = small, step, small
             if size[dim] > 1 and small:
-                end, small_end = step * self.size[dim], small * size[dim]
+                end, small_end, inner = step * self.size[dim], small * size[dim], dim
         return Metadata(size, tuple(stride), 0, self.dtype, self.device)
 
     def compacted(self) -> "Metadata":

@@ -1,7 +1,7 @@
 """What an ATen op's schema says about it: its arguments, what it writes, its functional twin."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from minidynamo.tensors.torch_private import schema_of
 aten = torch.ops.aten
 
 Arguments = dict[str, Any]
+_NESTED = (tuple, list, dict)
 
 
 def overloads(names: str) -> list[Any]:
@@ -43,21 +44,24 @@ def bind(op: Any, args: Any, kwargs: Any) -> Arguments:
 
 def map_values(function: Callable[[Any], Any], value: Any) -> Any:
     """Apply a function to each value inside lists, tuples and dicts."""
-    if type(value) is tuple:
-        return tuple([map_values(function, each) for each in value])
-    if isinstance(value, list):
-        return [map_values(function, each) for each in value]
     if isinstance(value, dict):
-        return {name: map_values(function, each) for name, each in value.items()}
-    return function(value)
+        return {name: map_values(function, each) for name, each in value.items()} if value else {}
+    is_tuple = type(value) is tuple
+    if not (is_tuple or isinstance(value, list)):
+        return function(value)
+    mapped = []
+    for each in value:  # Every op passes here several times, so a leaf costs no recursive call.
+        mapped.append(map_values(function, each) if isinstance(each, _NESTED) else function(each))
+    return tuple(mapped) if is_tuple else mapped
 
 
-def values_in(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | dict):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from values_in(each)
-    else:
-        yield value
+def values_in(value: Any) -> list[Any]:
+    if not isinstance(value, _NESTED):
+        return [value]
+    found = []
+    for each in value.values() if isinstance(value, dict) else value:
+        found += values_in(each) if isinstance(each, _NESTED) else (each,)
+    return found
 
 
 def tensors_in(value: Any) -> list[Any]:
@@ -74,6 +78,10 @@ _UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_no
 def is_view(op: Any) -> bool:
     """Whether the results share the memory of the first argument."""
     return op.is_view or name_of(op) in _UNDECLARED_VIEWS
+
+
+def is_factory(op: Any) -> bool:
+    return op is not None and "pin_memory" in _defaults(op) and op is not aten._to_copy.default
 
 
 @functools.cache

@@ -5,6 +5,7 @@ the strides that the real kernel gives.
 """
 
 import contextlib
+import mmap
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -85,9 +86,7 @@ def _run(op: Any, args: Any, kwargs: Any, fill: int) -> Outcome:
         if not isinstance(value, Metadata):
             return value
         length = value.offset + value.extent() if value.numel else 0
-        memory = torch.empty(length, dtype=value.dtype, device=value.device)
-        if not operators.is_view(op):
-            memory.fill_(fill)
+        memory = _filled(length, value, 0 if operators.is_view(op) else fill)
         return memory.as_strided(value.size, value.stride, value.offset)
 
     args, kwargs = operators.map_values(make, (args, kwargs))
@@ -115,6 +114,14 @@ def _run(op: Any, args: Any, kwargs: Any, fill: int) -> Outcome:
         return replace(metadata, offset=0)
 
     return Outcome(operators.map_values(describe, results), bool(caught))
+
+
+def _filled(length: int, like: Metadata, fill: int) -> torch.Tensor:
+    """Fresh pages read as zeros and take no memory, so a probe makes no copy of a big weight."""
+    size = length * like.dtype.itemsize
+    if fill == 0 and like.device.type == "cpu" and size >= 1 << 20:
+        return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=like.dtype)
+    return torch.empty(length, dtype=like.dtype, device=like.device).fill_(fill)
 
 
 def _call_and_deliver_warnings(function: Callable[[], Any]) -> Any:

@@ -89,7 +89,7 @@ def pointwise(*arguments: Any) -> Size:
     """clone _to_copy fill zero empty_like zeros_like ones_like full_like rand_like randn_like
     randint_like bernoulli.p uniform normal_functional exponential random native_dropout
     tril triu flip roll cumsum cumprod logcumsumexp cummax cummin sort _softmax _log_softmax
-    _safe_softmax log_sigmoid_backward"""
+    _safe_softmax log_sigmoid_backward _conj_physical"""
 )
 def like_first(x: Metadata, *rest: Any) -> Size:
     return x.size

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch._library.fake_impl
 import torch._library.simple_registry
+import torch.fx._lazy_graph_module
 
 _C: Any = torch._C
 
@@ -23,6 +24,7 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 set_grad_enabled = _C._set_grad_enabled
 InferenceMode = _C._InferenceMode
 is_functorch_wrapped = _C._functorch.is_functorch_wrapped_tensor
+LazyGraphModule = torch.fx._lazy_graph_module._LazyGraphModule
 next_autograd_sequence_number = _C._autograd._get_sequence_nr
 
 

@@ -331,7 +331,7 @@ def test_adding_a_result_to_its_input_leaks_nothing():
         (lambda x, y: (x.detach().requires_grad_() * y,), "new leaf"),
         (lambda x, y: (x.detach_() * y,), "requires grad"),
         (lambda x, y: (y + x[x > 9].sum(),), "data"),
-        (lambda x, y: ((torch.complex(x, y) ** 2).abs(),), "backward pass cannot be traced"),
+        (lambda x, y: (x.sgn() * y,), "backward pass cannot be traced"),
     ],
 )
 def test_graph_that_cannot_be_exact_runs_as_it_is(program, reason):

@@ -1,0 +1,74 @@
+"""One small program for each kind of fault that the sweep or the random programs have found."""
+
+import pytest
+import torch
+from harness import collect, name_of, of_kind
+from operators.observation import assert_agree, observe
+from operators.programs import make_tensor
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.lowering import GraphLowered, GraphNotLowered
+from minidynamo.events.tracing import GraphBreak
+
+LOWERED = []
+lowered = collect(LOWERED)
+
+
+@lowered
+def windows_with_equal_strides(x, w):
+    return x.unfold(1, 4, 1) + 1, x.unfold(1, 2, 1) + 1, (w.unfold(0, 4, 1) * 2).detach()
+
+
+@lowered
+def rows_written_into_a_factorys_result(x, w):
+    out = torch.zeros(x.shape)
+    alias = out.detach()
+    for row in range(3):
+        out[row] = x[row] * w
+    return out, alias
+
+
+@lowered
+def complex_derivatives(x, w):
+    pairs = torch.view_as_complex(x[:, :4].reshape(3, 2, 2).contiguous())
+    return torch.view_as_real(pairs * torch.polar(w[:2].abs(), w[2:4])), torch.fft.hfft(pairs)
+
+
+def compare(function, backend, **options):
+    def arguments():
+        return [make_tensor(shape, "float32", "contiguous", True) for shape in ((3, 5), (5,))]
+
+    with events.recording() as record:
+        got = observe(minidynamo.compile(function, backend=backend, **options), arguments())
+    want = observe(function, arguments())
+    assert want.facts["exception"] is None
+    assert_agree(got, want)
+    return record
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("function", LOWERED, ids=name_of)
+def test_is_lowered_and_matches(function, dynamic):
+    record = compare(function, "numpy", fullgraph=True, dynamic=dynamic)
+    assert of_kind(record, GraphLowered) and not of_kind(record, GraphNotLowered)
+
+
+def test_a_conjugated_view_that_the_user_can_see_is_left_to_eager():
+    def function(x, w):
+        z = torch.complex(x, x).detach()
+        view = z.conj()
+        z.add_(1j)
+        return view, view * 2
+
+    assert of_kind(compare(function, "numpy"), GraphBreak)
+
+
+def test_a_write_through_a_long_chain_of_views_is_not_lowered():
+    def function(x, w):
+        y = x.detach() * 2
+        for _ in range(40):
+            y = y.t().add_(1)
+        return y
+
+    assert "views of views" in of_kind(compare(function, "numpy"), GraphNotLowered)[0].reason
