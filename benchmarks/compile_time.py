@@ -5,6 +5,7 @@
 Every figure is a first call, so each is taken in a process of its own. torch is already imported.
 """
 
+import compileall
 import json
 import os
 import statistics
@@ -111,8 +112,11 @@ def in_new_process(function: Callable[..., Any], *args: str, cache: str = "") ->
 
 
 def first_result_rows() -> list[Row]:
-    ours = []
-    theirs = []
+    import minidynamo.codegen
+
+    for package in (minidynamo, minidynamo.codegen):  # As an installation does, and torch's did.
+        compileall.compile_dir(package.__path__[0], quiet=1)
+    ours, theirs = [], []
     with tempfile.TemporaryDirectory() as cache:
         for state in ("an empty cache", "its disk cache"):
             progress(f"the first result, against torch.compile with {state}")

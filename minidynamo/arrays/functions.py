@@ -72,9 +72,9 @@ add(numpy.lib.stride_tricks, 1, "sliding_window_view")
 
 add(numpy.fft, 1, "fft fft2 fftn fftshift ifft ifft2 ifftn ifftshift irfft irfft2 rfft rfft2")
 add(numpy.fft, 0, "fftfreq rfftfreq")
-add(numpy.linalg, 1, "det diagonal matrix_transpose multi_dot slogdet trace vector_norm")
+add(numpy.linalg, 1, "det diagonal matrix_transpose multi_dot norm slogdet trace vector_norm")
 add(numpy.linalg, 2, "cross matmul outer tensordot vecdot")
-add(numpy.linalg, 1, "cholesky cond eigh eigvalsh inv matrix_norm norm", may_raise=True)
+add(numpy.linalg, 1, "cholesky cond eigh eigvalsh inv matrix_norm", may_raise=True)
 add(numpy.linalg, 1, "matrix_power matrix_rank pinv qr svd svdvals tensorinv", may_raise=True)
 add(numpy.linalg, 2, "solve tensorsolve", may_raise=True)
 

@@ -144,7 +144,7 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
 
     written = functions.written_arguments(listed, fake_args, fake_kwargs)
     storages = frozenset(each.layout.storage for each in written if isinstance(each, Operand))
-    may_raise = can_fail(arguments, fake_args, answer, written)
+    may_raise = can_fail(arguments, fake_args, fake_kwargs, answer, written)
     trace.torch_state.bring_graph_up_to_date()
     kind, target = (
         ("call_method", listed.method) if listed.method else ("call_function", listed.function)
@@ -192,11 +192,13 @@ def operands_in(structure: Any) -> list[Operand]:
     return [each for each in found if isinstance(each, Operand)]
 
 
-def can_fail(arguments: Arguments, args: Any, answer: Any, written: list[Any]) -> bool:
+def can_fail(arguments: Arguments, args: Any, kwargs: Any, answer: Any, written: list[Any]) -> bool:
     """Whether other data could make the call raise, floating-point errors aside."""
     function = arguments.listed.function
     if arguments.listed.may_raise:
         return True
+    if function is numpy.linalg.norm:  # Some norms of a matrix need its singular values.
+        return kwargs.get("ord", (*args, None)[1]) in (2, -2, "nuc")
     if function in (operator.getitem, operator.setitem):
         # Only a mask that is assigned one value has nothing to get wrong.
         is_one_value = not any(each.layout.ndim for each in operands_in(args[2:]))

@@ -5,7 +5,6 @@ from cpython.programs import PROGRAMS
 from harness import assert_same, observe
 
 import minidynamo
-from minidynamo import _runtime
 from minidynamo.cpython.decode import decode
 from minidynamo.misses import Miss
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -62,7 +61,7 @@ def test_a_break_at_each_instruction_in_turn(function, break_at, monkeypatch):
 
     def leave_uncompiled_after_the_break(miss):
         if miss.site.is_resume_point and index in taken:
-            return _runtime.Entry(miss.compiler.key, (), (), None)
+            return miss.give_up("the test wants the resume function")
         return resolve(miss)
 
     for index, n in places:

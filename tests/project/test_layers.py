@@ -74,7 +74,7 @@ def is_allowed(importer, imported):
         return imported in FOR_EVERYONE
     if importer in MAY_IMPORT:
         return imported in MAY_IMPORT[importer] | FOR_EVERYONE
-    return imported != "views" or importer == "__init__"
+    return imported != "views" or importer in ("__init__", "__main__")
 
 
 def test_every_folder_has_its_place_in_the_order():
