@@ -3,29 +3,38 @@
 Start with `driver.py`, which is the whole pipeline in order, or with docs/architecture.md.
 """
 
+import gc
 import importlib
 import os
 from typing import TYPE_CHECKING
 
-from minidynamo.cpython.version import require_runtime
+# Importing makes no garbage, but enough objects to set off a collection of all of torch's, which
+# would take as long as the import itself.
+_was_collecting = gc.isenabled()
+gc.disable()
+try:
+    from minidynamo.cpython.version import require_runtime
 
-require_runtime()
+    require_runtime()
 
-from minidynamo.api import Stats, compile, disable, reset, stats
-from minidynamo.backends import list_backends, register_backend
-from minidynamo.conditions import depends_on, guard
-from minidynamo.errors import (
-    BackendUnavailableError,
-    CheckError,
-    ExtensionError,
-    FallbackWarning,
-    GraphBreakError,
-    InternalError,
-    MinidynamoError,
-    RecompileLimitWarning,
-)
-from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
-from minidynamo.settings import config
+    from minidynamo.api import Stats, compile, disable, reset, stats
+    from minidynamo.backends import list_backends, register_backend
+    from minidynamo.conditions import depends_on, guard
+    from minidynamo.errors import (
+        BackendUnavailableError,
+        CheckError,
+        ExtensionError,
+        FallbackWarning,
+        GraphBreakError,
+        InternalError,
+        MinidynamoError,
+        RecompileLimitWarning,
+    )
+    from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
+    from minidynamo.settings import config
+finally:
+    if _was_collecting:
+        gc.enable()
 
 # These load on first use, each from its module: compiling needs none of them.
 _LAZY = {

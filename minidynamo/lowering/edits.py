@@ -165,11 +165,12 @@ def _is_bookkeeping(node: Node) -> bool:
 
 def _infer(node: Node, mode: FakeMode) -> None:
     op: Any = node.target
-    args, kwargs = map_arg((node.args, node.kwargs), value_of)
+    args: Any = map_arg(node.args, value_of)
+    kwargs = map_arg(node.kwargs, value_of)
     if op is operator.getitem:
-        node.meta["val"] = op(*args)
+        node.meta["val"] = args[0][args[1]]
     elif op is aten.sym_size.int:
-        node.meta["val"] = graphs.metadata_of(node.all_input_nodes[0]).size[args[1]]  # type: ignore[index]
+        node.meta["val"] = graphs.metadata_of(node.all_input_nodes[0]).size[args[1]]
     elif isinstance(op, torch_private.OpOverload):
         node.meta.update(val=mode.run_op(op, args, kwargs), effects=effects_of(op, args, kwargs))
     else:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated
@@ -124,7 +124,9 @@ def _nodes(record: Iterable[Event], level: str) -> list[Node]:
         if isinstance(event, GraphCaptured | GraphLowered)
         and getattr(event, "level", "torch") == level
     ]
-    parts = (part for module in modules for part in module.modules() if hasattr(part, "graph"))
+    parts = (
+        part for module in modules for part in module.modules() if isinstance(part, GraphModule)
+    )
     return [node for part in parts for node in part.graph.nodes]
 
 
