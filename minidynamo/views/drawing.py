@@ -4,11 +4,12 @@ Each kind of thing has an outline of its own. Colour only repeats it, so greysca
 """
 
 import contextlib
+import functools
 import html
 import os
 import textwrap
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -175,6 +176,11 @@ def width_of(texts: Iterable[str]) -> int:
 
 class Diagram(graphviz.Digraph):
     """A `graphviz.Digraph` that is laid out by the Graphviz inside pygraphviz."""
+
+    @functools.cached_property
+    def letters(self) -> dict[Hashable, str]:
+        """The letter of each panel that shows the inside of a folded box."""
+        return {}
 
     @classmethod
     def blank(cls, name: str, direction: str) -> "Diagram":

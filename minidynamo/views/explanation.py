@@ -236,10 +236,13 @@ def explain(
     backend: str | Backend = "auto",
     fullgraph: bool = False,
     dynamic: bool | None = None,
+    passes: Mapping[str, Any] | None = None,
+    check: bool = False,
     **unknown: Any,
 ) -> Callable[..., Explanation]:
     """`explain(fn)(*args)` compiles and runs that call in a cache of its own, and explains it."""
-    function = check_options(backend, fullgraph, dynamic, unknown)
+    others = unknown | {"passes": passes, "check": check}
+    function = check_options(backend, fullgraph, dynamic, others)
     check_callable("explain", fn)
 
     def run(*args: Any, **kwargs: Any) -> Explanation:

@@ -4,12 +4,15 @@ A large graph becomes an overview, and beside it a lettered panel for the inside
 """
 
 import itertools
+import os
+import statistics
 import string
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from graphviz import Digraph
+from torch.fx import Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location
@@ -55,9 +58,9 @@ class Picture:
 
     name: str
     ops: list[Op]
-    filename: str
-    """The file whose lines go by their number alone."""
-    weights: frozenset[str] = frozenset()
+    weights: frozenset[str]
+    letters: dict[Hashable, str]
+    """The panel for each signature. All graphs of a diagram share these."""
     remarks: dict[str, str] = field(default_factory=dict)
     """Words to add to the boxes of some nodes."""
     saved: dict[str, int] = field(default_factory=dict)
@@ -67,7 +70,6 @@ class Picture:
     """Whether an op is headed by its module instead of its line."""
     is_folded: bool = False
     most_panels: int = 3
-    letters: dict[Hashable, str] = field(default_factory=dict)
     opened: list[Part] = field(default_factory=list)
 
     def draw(self, canvas: Digraph, heading: list[Row], parts: list[Part]) -> "Panel":
@@ -78,8 +80,8 @@ class Picture:
 
     def draw_insides(self, canvas: Digraph) -> None:
         """Drawing a panel may open more parts, which then come later in the list."""
-        for letter, part in zip(string.ascii_uppercase, self.opened, strict=False):
-            parts, prefix = part.inside(), ""
+        for part in self.opened:
+            letter, parts, prefix = self.letters[part.signature], part.inside(), ""
             if part.kind == "module":
                 prefix = shorten(part.module[0])
                 parts = parts + self.backward_of(part)
@@ -100,10 +102,11 @@ class Picture:
             model = part.model
             is_rich = model.kind == "stretch" or (model.kind == "module" and len(model.ops) > 6)
             is_wanted = is_rich and 4 * len(part.ops) > largest
-            if is_wanted and len(self.opened) < self.most_panels:
-                if model.signature not in self.letters:
-                    self.letters[model.signature] = string.ascii_uppercase[len(self.opened)]
-                    self.opened.append(model)
+            letter = string.ascii_uppercase[len(self.letters) :][:1]
+            has_room = letter and len(self.opened) < self.most_panels
+            if is_wanted and has_room and model.signature not in self.letters:
+                self.letters[model.signature] = letter
+                self.opened.append(model)
 
 
 class Panel:
@@ -125,9 +128,17 @@ class Panel:
         self.results = [op for op in self.own if any(each not in self.own for each in op.users)]
         self.ends = self.results
         if len({self.boxes[op] for op in self.results}) > MOST_ARROWS // 2 and len(parts) > 4:
-            read = {self.boxes[tail] for tail, _ in self.arrows().values() if tail in self.own}
+            read = {tail for (tail, _), ops in self.arrows().items() if not self.crosses(*ops)}
             self.ends = [op for op in self.results if self.boxes[op] not in read][-MOST_ARROWS:]
         self.last_line: tuple[Location, ...] = ()
+        files = [line.filename for part in parts for line in part.line]
+        self.filename = statistics.mode(files) if files else ""
+        """The file whose lines go by their number alone."""
+        self.kernels: dict[str, str] = {}
+        """The cluster of each box that comes first in a kernel."""
+
+    def crosses(self, tail: Op, head: Op) -> bool:
+        return self.is_joint and tail.is_backward != head.is_backward
 
     def choose_inputs(self) -> list[Op]:
         """The inputs that get boxes."""
@@ -155,6 +166,9 @@ class Panel:
 
     def draw(self, canvas: Digraph, heading: list[Row]) -> None:
         self.picture.open(self.parts)
+        file = os.path.basename(self.filename)
+        if file and drawing.literal(file) not in "".join(map(str, heading)):
+            heading = [*heading, note(f"lines of {file}")]
         with panel(canvas, self.name, heading) as frame:
             if self.is_joint:
                 for is_backward, side in enumerate(("forward ↓", "backward ↑")):
@@ -164,11 +178,13 @@ class Panel:
                 self.draw_boxes(frame, {False, True})
             neighbours = set(itertools.pairwise(dict.fromkeys(self.boxes.values())))
             for (tail, head), (first, second) in self.arrows().items():
-                if self.is_joint and first.is_backward != second.is_backward:
+                if self.crosses(first, second):
                     frame.edge(tail, head, constraint="false", **drawing.NOT_TAKEN)
                 else:  # A heavy arrow is kept straight.
-                    weight = "9" if (tail, head) in neighbours else "1"
-                    self.arrow(frame, tail, head, second.is_backward, weight=weight)
+                    looks = {"weight": "9" if (tail, head) in neighbours else "1"}
+                    if head in self.kernels:  # It ends at the frame, and spares the heading.
+                        looks |= {"lhead": self.kernels[head], "minlen": "2"}
+                    self.arrow(frame, tail, head, second.is_backward, **looks)
 
     def arrow(self, canvas: Digraph, tail: str, head: str, is_backward: bool, **looks: str) -> None:
         """Gradients flow upwards, so that each op faces the one that it differentiates."""
@@ -181,14 +197,15 @@ class Panel:
         self.last_line = ()
         for op in self.inputs:
             if op.is_backward in sides:
-                rows = [code(op.node.name), *map(note, wrapped(type_of(op.node), WIDTH, 1))]
+                rows = [code(op.node.name), note(clipped(result_type(op.node), WIDTH))]
                 add_box(canvas, self.boxes[op], label(rows), drawing.GIVEN, op.stack)
         parts = [part for part in self.parts if part.ops[0].is_backward in sides]
         for part in parts:
             if part.kernel and self.picture.opens_kernels:
                 name, heading = self.boxes[part.ops[0]], kernel_heading(part.kernel)
                 tops = [self.boxes[op] for op in part.ops if {*op.inputs}.isdisjoint(part.ops)]
-                with panel(canvas, name, heading, drawing.KERNEL, tops) as cluster:
+                self.kernels |= dict.fromkeys(tops, f"cluster_{name}")
+                with panel(canvas, name, heading, drawing.KERNEL) as cluster:
                     for each in singly(part.ops):
                         self.draw_part(cluster, each)
             else:
@@ -212,14 +229,14 @@ class Panel:
         if part.kind == "op" and self.picture.names_modules and modules:
             name, cls = modules[-1]
             rows.append(bold(f"{'.'.join(shorten(name).split('.')[-2:])}: {cls}"))
-        elif part.kind in ("op", "line") and (line := ops[0].stack[-1:]) != self.last_line:
-            self.last_line = line
-            rows += (source(clipped(self.quote(each), WIDTH + 6)) for each in line)
+        elif part.line != self.last_line:
+            self.last_line = part.line
+            rows += (source(clipped(self.quote(each), WIDTH + 6)) for each in part.line)
         if part.kind == "op":
             style, text = drawing.COMPUTED, statement_of(ops[0])
-            if self.picture.is_folded and len(text) > WIDTH:
-                text = clipped(f"{name_of(ops[0])}(...)", WIDTH)
-            rows += map(code, wrapped(text, WIDTH, 3))
+            if len(text) > WIDTH * (1 if self.picture.is_folded else 2):
+                text = clipped(f"{name_of(ops[0])}(...)", WIDTH + 6)
+            rows += map(code, wrapped(text, WIDTH + 6, 3))
         elif part.kernel:
             style = drawing.KERNEL
             rows += kernel_heading(part.kernel)
@@ -229,8 +246,8 @@ class Panel:
         if part.kind == "repeat" and part.model.kind == "module":
             ends = (path_of(part.children[end], self.prefix) for end in (0, -1))
             rows.append(code(f"{next(ends)} to {next(ends).rpartition('.')[2]}"))
-        elif part.kind != "op" and (part.kind != "module" or len(ops) <= 6):
-            rows += map(code, wrapped(summary_of(part.model.ops), WIDTH, 2 - (len(ops) > 12)))
+        elif part.kind not in ("op", "repeat") and (part.kind != "module" or len(ops) <= 6):
+            rows += map(code, wrapped(summary_of(ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
         lines = (line for op in ops for line in op.stack)
         add_box(canvas, self.boxes[ops[0]], label(rows, padding=1), style, lines)
@@ -240,7 +257,7 @@ class Panel:
         hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
         weights = sum(op.node.name in picture.weights for op in hidden)
         result = next((op for op in ops[::-1] if {*op.users} - {*ops}), ops[-1]).node
-        facts = [clipped(type_of(next(filter(is_pick, result.users), result)), WIDTH)]
+        facts = [clipped(result_type(result), WIDTH)]
         if part.kind != "op" and not part.kernel:
             facts += [counted(len(ops), "op")] * (len(ops) > 6)
             facts += [counted(weights, "weight")] * bool(weights)
@@ -257,7 +274,7 @@ class Panel:
             yield f"{counted(len(kernels), 'kernel')}, which move {moved}"
 
     def quote(self, line: Location) -> str:
-        is_home = line.filename == self.picture.filename
+        is_home = line.filename == self.filename
         return f"{line.line if is_home else place(line)}: {line.source}".removesuffix(": ")
 
 
@@ -280,6 +297,11 @@ def kernel_heading(kernel: KernelGenerated) -> list[Row]:
     return [bold(kernel.name), drawing.literal(f"{kernel.target}: {traffic}")]
 
 
+def result_type(node: Node) -> str:
+    """Of an op with several results, that of the first one that is used."""
+    return type_of(next(filter(is_pick, node.users), node))
+
+
 def statement_of(op: Op) -> str:
     node = op.node
     names = [each.name for each in node.users if is_pick(each)] or [node.name]
@@ -295,7 +317,7 @@ def name_of(op: Op) -> str:
 
 def summary_of(ops: list[Op]) -> str:
     counts = Counter(short_op(operation(op.node)) for op in ops)
-    return ", ".join(name + f" {drawing.TIMES}{n}" * (n > 1) for name, n in counts.items())
+    return ", ".join(name + f"{drawing.TIMES}{n}" * (n > 1) for name, n in counts.items())
 
 
 def listed(names: Sequence[str]) -> str:

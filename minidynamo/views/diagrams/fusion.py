@@ -1,5 +1,6 @@
 """Draw what the generated code runs: kernels around their ops, and the calls left to ATen."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from torch.fx import Graph, Node
@@ -34,27 +35,30 @@ def generated(
 
 def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> list[Part]:
     """A part for each kernel and call. Views cost nothing, so arrows pass through them."""
-    nodes = {node.name: node for node in graph.nodes}
+    nodes: dict[str | None, Node] = {node.name: node for node in graph.nodes}
     outside = {
         x: Op(x) for x in graph.nodes if x.name in calls or x.op in ("placeholder", "output")
     }
     inside = [{nodes[x]: Op(nodes[x]) for x in kernel.nodes if x in nodes} for kernel in kernels]
-    makers = {node: op for ops in reversed(inside) for node, op in ops.items()}
-    for kernel, ops in zip(kernels, inside, strict=True):  # A cheap op may be in several kernels.
-        stored = {each.node for each in kernel.statements if each.op == "store"}
-        makers |= {node: op for node, op in ops.items() if node.name in stored}
-    makers |= outside
+    makers = {node: [op] for ops in (*inside[::-1], outside) for node, op in ops.items()}
+    storers: dict[Node, list[Op]] = defaultdict(list)  # Several kernels may compute one op.
+    for kernel, ops in zip(kernels, inside, strict=True):
+        for each in kernel.statements:
+            if each.op == "store" and each.buffer in nodes and nodes.get(each.node) in ops:
+                storers[nodes[each.buffer]].append(ops[nodes[each.node]])
+    makers |= storers
 
-    def producers(node: Node) -> Iterator[Node]:
+    def producers(node: Node, own: dict[Node, Op]) -> Iterator[Op]:
         for each in node.all_input_nodes:
             while each not in makers and each.all_input_nodes:
                 each = each.all_input_nodes[0]
-            yield from [each] * (each in makers)
+            for op in makers.get(each, []):
+                yield own.get(op.node, op)
 
     for ops in (outside, *inside):
         for node, op in ops.items():
-            for each in dict.fromkeys(producers(node)):
-                op.reads(ops.get(each) or makers[each])
+            for each in dict.fromkeys(producers(node, ops)):
+                op.reads(each)
     parts = [Part("op", ops=[op]) for node, op in outside.items() if node.name in calls]
     pairs = zip(kernels, inside, strict=True)
     parts += [Part("kernel", ops=[*ops.values()], kernel=kernel) for kernel, ops in pairs if ops]
@@ -68,7 +72,8 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
         for place, (lowered, kernels, wrapper) in enumerate(generated(events)):
             reasons = {each.node: f"not fused: {each.reason}" for each in wrapper.unfused}
             parts = steps_in(lowered.graph_module.graph, kernels, set(reasons))
-            picture = picture_of(f"entry{number}_{place}", [], frame, events)
+            picture = picture_of(f"entry{number}_{place}", [], events, diagram)
+            picture.most_panels = 2 if lowered.level == "aten" else 1
             if not fold or sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS:
                 picture.remarks, picture.opens_kernels = reasons, True
             else:
@@ -79,6 +84,6 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
             heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
             picture.draw(diagram, heading, parts)
             picture.draw_insides(diagram)
-    diagram.tile(4)
+    diagram.tile(5)
     meanings = MEANINGS | {drawing.FOLDED: "folded steps"}
     return diagram.finish(meanings, "outside a kernel: a library call")

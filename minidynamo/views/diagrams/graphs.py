@@ -4,25 +4,22 @@ from collections.abc import Sequence
 
 from minidynamo.events import Event
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned
-from minidynamo.events.tracing import FrameCompiled, GraphCaptured, parse_stack
+from minidynamo.events.tracing import GraphCaptured
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS, Panel, Picture, folded
 from minidynamo.views.diagrams.frames import draw_step, shown_entries, steps_of
 from minidynamo.views.diagrams.outline import Op, ops_of
 from minidynamo.views.drawing import Diagram, Row, add_box, bold, label, literal, note
-from minidynamo.views.entries import compiled_entries, counted, in_bytes, is_ours, of_kind, title
+from minidynamo.views.entries import compiled_entries, counted, in_bytes, of_kind, title
 
 
-def picture_of(name: str, ops: list[Op], frame: FrameCompiled, events: Sequence[Event]) -> Picture:
+def picture_of(name: str, ops: list[Op], events: Sequence[Event], diagram: Diagram) -> Picture:
     """An input of a lowered graph has the name that it had in the captured one."""
     captured = (event.graph_module.graph for event in of_kind(events, GraphCaptured))
     nodes = [node for graph in captured for node in graph.nodes]
     holders = ("._parameters[", "._buffers[")
     weights = (x.name for x in nodes if any(each in x.meta.get("source", "") for each in holders))
-    filename = frame.location.filename
-    if is_ours(frame.location) and nodes:
-        filename = "".join(each.filename for each in parse_stack(nodes[-2].stack_trace)[:1])
-    return Picture(name, ops, filename, frozenset(weights))
+    return Picture(name, ops, frozenset(weights), diagram.letters)
 
 
 def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
@@ -32,7 +29,7 @@ def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
     for number, (frame, events) in enumerate(entries):
         graphs = of_kind(events, GraphCaptured)
         ops = ops_of(graphs[0].graph_module.graph) if graphs else []
-        picture = picture_of(f"entry{number}", ops, frame, events)
+        picture = picture_of(f"entry{number}", ops, events, diagram)
         heading: list[Row] = [bold(frame.graph or "no tensor ops"), note(title(frame))]
         panels[frame.serial] = picture.draw(diagram, heading, folded(ops, fold))
     for name, (step, frames) in steps_of(entries).items():
@@ -64,11 +61,12 @@ def draw_aten(record: Sequence[Event], fold: bool) -> Diagram:
         for place, event in enumerate(of_kind(events, GraphLowered)):
             if event.level != "joint":
                 ops = ops_of(event.graph_module.graph)
-                picture = picture_of(f"entry{number}_{place}", ops, frame, events)
+                picture = picture_of(f"entry{number}_{place}", ops, events, diagram)
+                picture.most_panels = 3 if event.level == "aten" else 1
                 heading: list[Row] = [bold(f"{frame.graph}: {event.level}"), note(title(frame))]
                 picture.draw(diagram, heading, folded(ops, fold))
                 picture.draw_insides(diagram)
-    diagram.tile(4)
+    diagram.tile(5)
     return diagram.finish(MEANINGS)
 
 
@@ -78,7 +76,7 @@ def draw_joint(record: Sequence[Event], fold: bool) -> Diagram:
         joints = [event for event in of_kind(events, GraphLowered) if event.level == "joint"]
         for joint, split in zip(joints, of_kind(events, GraphPartitioned), strict=False):
             ops = ops_of(joint.graph_module.graph)
-            picture = picture_of(f"entry{number}", ops, frame, events)
+            picture = picture_of(f"entry{number}", ops, events, diagram)
             picture.is_joint, picture.most_panels = True, 1
             picture.saved = {each.name: each.bytes for each in split.saved if not each.is_input}
             picture.remarks = dict.fromkeys(split.recomputed, "□ computed again, not saved")

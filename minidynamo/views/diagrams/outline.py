@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import operator
+import statistics
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
@@ -57,9 +58,12 @@ class Part:
     depth: int = 0
     """For a module, its place in `Op.modules`."""
     kernel: KernelGenerated | None = None
+    line: tuple[Location, ...] = ()
+    """The one line that it is headed with, if it has any."""
 
     def __post_init__(self) -> None:
         self.ops = self.ops or [op for child in self.children for op in child.ops]
+        self.line = self.ops[0].stack[-1:] if self.kind == "op" else self.line
 
     @functools.cached_property
     def signature(self) -> Hashable:
@@ -67,13 +71,23 @@ class Part:
         return tuple((operation(op.node), type_of(op.node)) for op in self.ops)
 
     @property
+    def likeness(self) -> Hashable:
+        """Equal for layers of one class and width. The first may do a little more than the rest."""
+        if self.kind != "module" or len(self.ops) <= MOST_OPS_DRAWN_SINGLY:
+            return self.signature
+        return self.module[1], statistics.mode(type_of(op.node) for op in self.ops)
+
+    @property
     def module(self) -> tuple[str, str]:
         return self.ops[0].modules[self.depth]
 
     @property
     def model(self) -> "Part":
-        """What stands for all of it: the first round of a repeat."""
-        return self.children[0] if self.kind == "repeat" else self
+        """What stands for all of it: of a repeat, the first of its typical rounds."""
+        if self.kind != "repeat":
+            return self
+        typical = statistics.mode(each.signature for each in self.children)
+        return next(each for each in self.children if each.signature == typical)
 
     def inside(self) -> list["Part"]:
         return outline(self.children, self.depth + 1) if self.kind == "module" else self.children
@@ -111,20 +125,33 @@ def outline(parts: list[Part], depth: int = 0) -> list[Part]:
 
 
 def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
-    def home(part: Part) -> tuple[bool, object]:
-        op = part.ops[0]
-        return (True, op.modules[depth]) if len(op.modules) > depth else (False, op.stack)
+    """A line is one of the function that all parts are in, with whatever that line calls."""
+    stacks = {part.ops[0].stack for part in parts}
+    level = sum(
+        1 for _ in itertools.takewhile(lambda x: len({*x}) == 1, zip(*stacks, strict=False))
+    )
 
-    groups = [(key[0], [*group]) for key, group in itertools.groupby(parts, home)]
-    for is_module, group in groups:
-        if not is_module and len(groups) == 1:  # One line has it all, so there is nothing to gain.
-            yield from group
-        elif not is_module:
-            yield Part("line", group) if len(group) > 1 else group[0]
-        elif len(group) > 0.7 * len(parts):  # A box for nearly everything would tell nothing.
+    def home(part: Part) -> tuple[bool, Hashable]:
+        op = part.ops[0]
+        return (True, op.modules[depth]) if op.modules[depth:] else (False, op.stack[: level + 1])
+
+    groups = [(key, [*group]) for key, group in itertools.groupby(parts, home)]
+    if any(part.ops[0].is_backward for part in parts):  # A module's ops are scattered there.
+        merged: dict[tuple[bool, Hashable], list[Part]] = {}
+        for key, group in sorted(groups, key=lambda each: not each[1][-1].ops[0].is_backward):
+            merged.setdefault(key, []).extend(group)
+        groups = [*merged.items()]
+    for (is_module, _), group in groups:
+        is_dominant = len(group) > 0.7 * len(parts)  # A box for nearly all would tell nothing.
+        if is_module and is_dominant:
             yield from by_module_and_line(group, depth + 1)
-        else:
+        elif is_module:
             yield Part("module", group, depth=depth)
+        elif is_dominant:
+            yield from by_module_and_line(group, depth) if len(groups) > 1 else group
+        else:
+            stack = group[0].ops[0].stack[: level + 1]
+            yield Part("line", group, line=stack[-1:]) if group[1:] else group[0]
 
 
 def shortened(parts: list[Part]) -> list[Part]:
@@ -147,7 +174,7 @@ def modules_in_common(first: Part, second: Part) -> int:
 def with_repeats(parts: list[Part]) -> Iterator[Part]:
     """Fold the layers of a model and the turns of an unrolled loop, the longest run first."""
     numbers: dict[Hashable, int] = {}
-    keys = [numbers.setdefault(part.signature, len(numbers)) for part in parts]
+    keys = [numbers.setdefault(part.likeness, len(numbers)) for part in parts]
     covered, period, starts = 0, 0, range(0)
     for step in range(1, min(len(keys) // 2, LONGEST_PERIOD) + 1):
         matches = 0  # How many in a row have been equal to the one `step` before.

@@ -1,0 +1,123 @@
+"""`minidynamo run script.py`: run a script as Python would, then tell what it compiled."""
+
+import argparse
+import builtins
+import contextlib
+import os
+import sys
+import types
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events import Event
+from minidynamo.events.lowering import GraphNotLowered, RanEagerly
+from minidynamo.events.steps import SegmentTraced
+from minidynamo.events.timing import PhaseTimed
+from minidynamo.events.tracing import Fallback
+from minidynamo.views import folding, text
+from minidynamo.views.entries import counted
+from minidynamo.views.explanation import Views
+from minidynamo.views.listings import quote
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("minidynamo", description="A readable torch.compile.")
+    parser.add_argument("--version", action="version", version=minidynamo.__version__)
+    run = parser.add_subparsers(required=True, dest="command").add_parser(
+        "run",
+        help="run a script as Python would, and tell what it compiled",
+        usage="minidynamo run [-h] [--report FILE] [--dump DIR] script.py [args ...]",
+        allow_abbrev=False,
+    )
+    run.add_argument("--report", metavar="FILE", help="write the HTML report to this file")
+    run.add_argument("--dump", metavar="DIR", help="write the generated code to this folder")
+    run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
+    options = parser.parse_args(arguments)
+    command = options.script[options.script[:1] == ["--"] :]
+    if not command:
+        run.error("the script is missing")
+
+    with contextlib.ExitStack() as stack:
+        try:  # All that can be wrong with the arguments comes out before the script starts.
+            source = Path(command[0]).read_bytes()
+            report = None if options.report is None else writable(options.report, command[0])
+            if options.dump is not None:
+                stack.enter_context(minidynamo.dump(options.dump))
+        except (OSError, ValueError) as error:
+            run.error(str(error))
+        stack.enter_context(summarising(report))
+        return run_script(source, command)
+
+
+def writable(name: str, script: str) -> Path:
+    """The report's path, which stays the same if the script changes directory."""
+    path = Path(name).absolute()
+    if path.exists() and path.samefile(script):
+        raise ValueError(f"the report would overwrite the script {script!r}")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"cannot write the report to {name!r}")
+    return path
+
+
+def run_script(source: bytes, command: list[str]) -> int:
+    """`runpy` would leave its own frames in a traceback, and take `__main__` away at the end."""
+    filename = os.path.join(os.getcwd(), command[0])
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    loader = SourceFileLoader("__main__", filename)
+    vars(module).update(__file__=filename, __loader__=loader, __builtins__=builtins)
+    sys.argv = command
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(filename))
+    try:  # Given bytes, `compile` heeds a BOM, a coding line and any line endings.
+        exec(compile(source, filename, "exec", dont_inherit=True), vars(module))
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:
+        theirs = error.__traceback__ and error.__traceback__.tb_next
+        sys.excepthook(type(error), error.with_traceback(theirs), theirs)
+        return 1
+    return 0
+
+
+@contextlib.contextmanager
+def summarising(report: Path | None) -> Iterator[None]:
+    """However the block ends, print a summary and write the report."""
+    record, process = list[Event](), os.getpid()
+
+    def keep(event: Event) -> None:
+        if not isinstance(event, SegmentTraced | RanEagerly):  # Large, and one for each call.
+            record.append(event)
+
+    with minidynamo.watch() if report else contextlib.nullcontext() as calls:
+        events.subscribe(keep)
+        try:
+            yield
+        finally:
+            events.unsubscribe(keep)
+            if os.getpid() == process:  # A child that the script forked ends here too.
+                print(summary(Views(record)), file=sys.__stderr__)
+                if calls is not None and report:
+                    calls.save(report)
+                    print(f"minidynamo: wrote {report}", file=sys.__stderr__)
+
+
+def summary(views: Views) -> str:
+    if not views.events:
+        return "minidynamo: nothing was compiled; a script asks for that with minidynamo.compile"
+    seconds = sum(phase.seconds for phase in views.of_kind(PhaseTimed))
+    lines = [f"break at {quote(x.stack[-1])}\n    {x.reason}" for x in views.break_reasons]
+    causes = Counter(
+        (event.frame, folding.shorten(failure.subject))
+        for event in views.recompiles
+        for failure in event.failures[:1]
+    )
+    for (frame, subject), count in causes.items():
+        lines.append(f"{counted(count, 'recompile')} of {frame}: {subject} changed")
+    lines += text.describe_all(views.events, Fallback, GraphNotLowered)
+    heading = f"minidynamo: {views.summary}; compiled in {seconds:.2f} s"
+    return text.section(heading, dict.fromkeys(lines))
