@@ -1,6 +1,7 @@
 """Sort the events of run time into a story for each call: what was tried, and what really ran."""
 
 import textwrap
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -100,7 +101,8 @@ class Call:
 
     def __str__(self) -> str:
         where = "" if is_ours(self.location) else f" ({place(self.location)})"
-        lines = [line for segment in self.segments for line in segment.lines()]
+        told = Counter("\n".join(segment.lines()) for segment in self.segments)  # A loop repeats.
+        lines = [text.replace("\n", f" ({n} times)\n", n > 1) for text, n in told.items()]
         lines += [f"raised {self.raised}"] * bool(self.raised)
         return "\n".join([f"{self.name}{where}", *(textwrap.indent(x, "    ") for x in lines)])
 

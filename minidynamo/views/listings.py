@@ -7,9 +7,11 @@ import operator
 from collections.abc import Hashable
 from typing import Any
 
+import numpy
 import torch
 from torch.fx import GraphModule, Node
 
+from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.guards.sources import INFIX, spell
 from minidynamo.views.entries import is_ours, place
@@ -39,6 +41,8 @@ def type_of(node: Node) -> str:
             case torch.Tensor():
                 sizes = ", ".join(map(str, value.shape))
                 return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
+            case FakeArray():
+                return f"{value.dtype}{'' if value.is_scalar else list(value.shape)}"
             case tuple() | list():
                 return f"({', '.join(map(describe, value))}{',' * (len(value) == 1)})"
         return "None" if value is None else type(value).__name__
@@ -54,6 +58,9 @@ def operation(node: Node) -> str:
         return target
     known = torch.overrides.resolve_name(target) if isinstance(target, Hashable) else None
     name = known or getattr(target, "__name__", type(target).__name__)
+    for module, prefix in ((numpy, "np"), (numpy.linalg, "np.linalg")):
+        if vars(module).get(name) is target:
+            return f"{prefix}.{name}"
     return name.replace("torch.nn.functional.", "F.")
 
 

@@ -1,6 +1,7 @@
 """The diagrams, as Graphviz really renders them."""
 
 import os
+import re
 import subprocess
 import sys
 from xml.etree import ElementTree
@@ -11,8 +12,11 @@ import torch
 from torch import nn
 
 import minidynamo
+from minidynamo.events.tracing import Location
+from minidynamo.views.diagrams.fusion import generated, steps_in
+from minidynamo.views.drawing import line_class
 
-STAGES = ["graph", "guards"]
+STAGES = "bytecode frames rewritten graph guards aten joint fusion loops".split()
 
 
 def branch(a, b):
@@ -23,7 +27,7 @@ def branch(a, b):
 
 
 def explained(function, *inputs):
-    explanation = minidynamo.explain(function, backend="eager")(*inputs)
+    explanation = minidynamo.explain(function, backend="numpy")(*inputs)
     torch.testing.assert_close(explanation.result, function(*inputs))
     assert explanation.graph_count > 0
     return explanation
@@ -32,6 +36,41 @@ def explained(function, *inputs):
 def texts_in(diagram):
     svg = ElementTree.fromstring(diagram.pipe("svg"))
     return [each.text.replace("\xa0", " ") for each in svg.findall(".//{*}text") if each.text]
+
+
+def boxes_and_arrows(diagram):
+    """Each arrow as the text of the boxes at its ends, from the SVG."""
+    svg = ElementTree.fromstring(diagram.pipe("svg"))
+    boxes, arrows = {}, []
+    for group in svg.findall(".//{*}g"):
+        kind, name = group.get("class", "").split()[:1], group.findtext("{*}title")
+        text = " | ".join(each.text or "" for each in group.findall(".//{*}text"))
+        if kind == ["node"]:
+            boxes[name] = text.replace("\xa0", " ")
+        elif kind == ["edge"]:
+            arrows.append((*(end.partition(":")[0] for end in name.split("->")), text.strip()))
+    return [*boxes.values()], [(boxes[tail], boxes[head], text) for tail, head, text in arrows]
+
+
+def arrow_between(diagram, tail, head):
+    """The words on the arrow, or None if there is none."""
+    _, arrows = boxes_and_arrows(diagram)
+    return next((text for first, second, text in arrows if tail in first and head in second), None)
+
+
+def size_of(diagram):
+    svg = ElementTree.fromstring(diagram.pipe("svg"))
+    return tuple(int(svg.get(side).removesuffix("pt")) for side in ("width", "height"))
+
+
+def loss(x, weight):
+    hidden = torch.tanh(x @ weight)
+    return (hidden * hidden).sum()
+
+
+@pytest.fixture(scope="module")
+def training():
+    return explained(loss, torch.randn(8, 4), torch.randn(4, 4, requires_grad=True))
 
 
 @pytest.fixture
@@ -58,39 +97,178 @@ def test_the_guards_show_what_failed(explanation):
     assert {"a.dtype", "was torch.float32", "is now torch.float64"} <= set(texts)
 
 
-def test_a_large_graph_has_a_box_for_each_line():
-    class Deep(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = nn.Linear(4, 4)
+def test_the_bytecode_shows_what_was_traced_the_break_and_what_was_not(explanation):
+    diagram = explanation.diagram("bytecode")
+    assert arrow_between(diagram, "OPERATOR truediv |   → truediv", "POP_JUMP_IF") == ""
+    assert arrow_between(diagram, "POP_JUMP_IF", "resume_branch_at_line") == "jump"
+    assert "not traced" in map(str.strip, texts_in(diagram))
+    explanation.again(torch.randn(10), -torch.ones(10))
+    assert "not traced" not in map(str.strip, texts_in(explanation.diagram("bytecode")))
 
-        def forward(self, x):
-            y = self.layer(x).sin().cos().exp().sin().cos().exp().sin()
-            return x + y.sin().cos().exp().sin().cos().exp().sin()
 
+def log(x):
+    print(x.mean())
+
+
+def noisy(a, b):
+    x = a / (torch.abs(a) + 1)
+    log(x)
+    if b.sum() < 0:
+        b = b * -1
+    return x * b
+
+
+def test_the_frames_show_real_hand_offs_with_their_counts_on_one_slide():
+    a, b = torch.randn(10), torch.ones(10)
+    explanation = explained(noisy, a, b).again(a, b)
+    line, diagram = noisy.__code__.co_firstlineno, explanation.diagram("frames")
+    branch, taken, untaken = "depends on the data", f"at_line_{line + 5}", f"at_line_{line + 4}"
+    assert arrow_between(diagram, "in log: print()", "mean = x.mean()") == "calls 2×"
+    assert arrow_between(diagram, "in log: print()", "sum_1 = b.sum()") == "next 2×"
+    assert arrow_between(diagram, branch, taken) == "jump 2×"
+    assert arrow_between(diagram, branch, untaken) == "next 0×"
+    assert "a: Tensor float32[10]" in texts_in(diagram)
+    width, height = size_of(diagram)
+    assert width < 1200 and height < 675
+    assert arrow_between(explanation.again(a, -b).diagram("frames"), branch, untaken) == "next 1×"
+
+
+def test_the_rewritten_stage_shows_generated_bytecode_and_where_it_hands_off(explanation):
+    diagram = explanation.diagram("rewritten")
+    assert arrow_between(diagram, "UNPACK_SEQUENCE 2", "_IF_FALSE") == ""
+    assert arrow_between(diagram, "_IF_FALSE", "[mul] = graph_1(x, b)") == "jump"
+    assert arrow_between(diagram, "_IF_FALSE", "a copy of the original's") == "next"
+
+
+def test_aten_has_the_forward_and_the_backward_graph(training):
+    diagram = training.diagram("aten")
+    assert {"graph_0: forward", "graph_0: backward"} <= set(texts_in(diagram))
+    assert arrow_between(diagram, "aten.mm(x, weight)", "aten.tanh(mm)") == ""
+
+
+def test_the_joint_graph_shows_what_is_saved_and_who_needs_it(training):
+    diagram = training.diagram("joint")
+    assert arrow_between(diagram, "■ saves 128 B", "aten.tanh_backward(") == ""
+    assert "adds up two gradients" in texts_in(diagram)
+
+
+def test_fusion_draws_each_kernel_around_its_ops_with_its_bytes(training):
+    diagram, kernel = training.diagram("fusion"), training.kernels[0]
+    traffic = f"numpy: reads {kernel.bytes_read} B, writes {kernel.bytes_written} B"
+    clusters = ElementTree.fromstring(diagram.pipe("svg")).findall(".//{*}g[@class='cluster']")
+    assert [kernel.name, traffic] in [[x.text for x in y.findall("{*}text")] for y in clusters]
+    assert arrow_between(diagram, "not fused: ", "aten.tanh(mm)") == ""
+
+
+def test_an_arrow_comes_from_the_kernel_that_stores_that_result():
+    """Two kernels compute parts of the norm's gradient, and only one the input's."""
+    model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))
+    explanation = explained(model, torch.randn(16, 4))
+    *_, (lowered, kernels, wrapper) = generated(explanation.events)
+    parts = steps_in(lowered.graph_module.graph, kernels, {x.node for x in wrapper.unfused})
+    assert sum("native_layer_norm_backward" in x.nodes for x in kernels) > 1
+    (product,) = [op for part in parts for op in part.ops if op.node.name == "mm"]
+    (maker,) = [part.kernel for part in parts if {*part.ops} & {*product.inputs}]
+    assert maker.bytes_written >= 16 * 8 * 4
+
+
+def test_loops_show_each_pass_over_a_reduction():
+    diagram = explained(lambda x: x.softmax(1), torch.randn(3, 5)).diagram("loops")
+    texts = texts_in(diagram)
+    assert {"for i0 in range(3):", "for i1 in range(5):", "pass 1", "pass 3"} <= set(texts)
+    assert arrow_between(diagram, "exp(", "= sum(") == ""
+    assert arrow_between(diagram, "div(", "store ") == ""
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(4), nn.Linear(4, 8), nn.Linear(8, 4)
+
+    def forward(self, x):
+        hidden = self.up(self.norm(x))
+        hidden = 0.5 * hidden * (1 + torch.tanh(hidden))
+        return x + self.down(hidden)
+
+
+class Deep(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(Block() for _ in range(6))
+
+    def forward(self, tokens):
+        for layer in self.layers:
+            tokens = layer(tokens)
+        return tokens.sum()
+
+
+def test_repeated_layers_fold_and_one_of_them_is_opened():
     explanation = explained(Deep(), torch.randn(2, 4))
-    texts = texts_in(explanation.diagram("graph"))
-    assert "F.linear, sin, cos, exp, sin, cos, exp, sin" in texts
-    assert "reads self_layer_weight, self_layer_bias" in texts
-    assert "self.layer" in texts_in(explanation.diagram("guards"))
+    diagram = explanation.diagram("graph")
+    assert arrow_between(diagram, "tokens", "6 × Block  ▸ A | layers[0] to layers[5]") == ""
+    assert arrow_between(diagram, "norm: LayerNorm", "up: Linear") == ""
+    assert "A: inside layers[0]: Block" in texts_in(diagram)
+    assert "[0..5]: Block" in " ".join(texts_in(explanation.diagram("guards")))
+    assert "self.layers[0..5].up.bias: Parameter float32[8]" in str(explanation)
+    boxes, _ = boxes_and_arrows(explanation.diagram("graph", fold=False))
+    assert sum("F.linear(" in box for box in boxes) == 12
+
+
+def test_an_unrolled_loop_folds_and_so_does_a_long_line_without_any_repeat():
+    def turns(x):
+        for _ in range(20):
+            x = x.sin() + 1
+            x = x.cos()
+        return x
+
+    def growing(x):
+        for length in range(200):
+            x = torch.cat([x, x[:1]])
+        return x
+
+    assert any(
+        x.startswith("20 × ") for x in texts_in(explained(turns, torch.ones(2)).diagram("graph"))
+    )
+    explanation = minidynamo.explain(growing, backend="eager")(torch.ones(2))
+    boxes, _ = boxes_and_arrows(explanation.diagram("graph"))
+    assert explanation.op_count == 400 and len(boxes) < 70
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("trains", [False, True])
+def test_every_stage_of_gpt2_is_about_the_size_of_a_slide(trains):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"n_layer": 12, "n_embd": 16, "n_head": 2, "vocab_size": 50, "n_positions": 8}
+    config = transformers.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
+    with torch.set_grad_enabled(trains):
+        model = transformers.GPT2LMHeadModel(config).eval()
+        explanation = minidynamo.explain(model, backend="numpy")(torch.randint(50, (2, 8)))
+    assert "12 × GPT2Block  ▸ A" in texts_in(explanation.diagram("graph"))
+    for stage in STAGES:
+        width, height = size_of(explanation.diagram(stage))
+        assert width < 3000 and height < 1200, stage
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_it_is_a_digraph_that_jupyter_shows(explanation, stage):
-    diagram = explanation.diagram(stage)
+def test_it_is_a_digraph_with_a_legend_and_links_to_the_source(training, stage):
+    diagram = training.diagram(stage)
     assert isinstance(diagram, graphviz.Digraph)
-    assert "<svg" in diagram._repr_mimebundle_()["image/svg+xml"]
-    legend = {"graph": "your line", "guards": "folded guards"}[stage]
-    assert legend in map(str.strip, texts_in(diagram))
+    svg = diagram._repr_mimebundle_()["image/svg+xml"].replace("&#45;", "-")
+    assert diagram.body[-1].count("bgcolor") >= 2
+    assert line_class(Location(__file__, 0, "")).removesuffix("0") in svg
+    assert all(name.startswith(stage) for name in re.findall(r' id="(.*?)"', svg))
 
 
-@pytest.mark.parametrize("stage", STAGES)
+def test_a_stage_that_was_not_reached_says_so(explanation):
+    assert texts_in(explanation.diagram("joint")) == ["nothing reached the stage joint"]
+
+
 @pytest.mark.parametrize(
     "suffix, start", [("svg", b"<?xml"), ("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph")]
 )
-def test_it_saves_in_the_format_of_the_suffix(explanation, stage, suffix, start, tmp_path):
+def test_it_saves_in_the_format_of_the_suffix(explanation, suffix, start, tmp_path):
     path = tmp_path / "new földer" / f"picture.{suffix}"
-    assert explanation.diagram(stage).save(path) == str(path)
+    assert explanation.diagram("frames").save(path) == str(path)
     assert path.read_bytes().startswith(start)
 
 
@@ -108,32 +286,44 @@ def test_an_unknown_format_lists_the_valid_ones(explanation, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_the_users_text_appears_literally():
-    def größe(x, table):
-        return x + table["<b>{é}&lt;\\N]'"]
+KEY = "</script>{é}&lt;\\N]'"
 
-    key = "<b>{é}&lt;\\N]'"
-    explanation = explained(größe, torch.ones(2), {key: 2})
-    graph, guards = (" ".join(texts_in(explanation.diagram(stage))) for stage in STAGES)
-    assert f"table[{key!r}]" in graph and "größe" in graph
-    assert f"table[{key!r}] == 2" in guards
-    assert f"table[{key!r}] == 2" in str(explanation)
+
+def größe(x, é):
+    y = x * é["</script>{é}&lt;\\N]'"]
+    minidynamo.graph_break()
+    return y.sin()
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    return explained(größe, torch.ones(2, requires_grad=True), {KEY: 2})
 
 
 @pytest.mark.parametrize("stage", STAGES)
-def test_a_loop_with_a_break_and_a_call_without_tensors_can_be_drawn(stage):
+def test_the_users_text_appears_literally(hostile, stage):
+    for fold in (True, False):
+        text = " ".join(texts_in(hostile.diagram(stage, fold=fold)))
+        assert ("fused_mul" if stage == "loops" else "größe") in text
+        assert repr(KEY) in text or stage in ("rewritten", "loops")
+    assert f"é[{KEY!r}] == 2" in str(hostile) and repr(KEY) in hostile.text("trace")
+
+
+def test_a_loop_with_a_break_an_exception_and_a_call_without_tensors_can_be_drawn():
     def loop(x):
         for turn in range(3):
-            x = x + turn
-            minidynamo.graph_break()
+            try:
+                x = x + turn
+                minidynamo.graph_break()
+            except ValueError:
+                x = -x
         return x
 
-    assert any(
-        "resume_loop" in text for text in texts_in(explained(loop, torch.ones(2)).diagram(stage))
-    )
-    assert any(
-        "<lambda>" in text for text in texts_in(minidynamo.explain(lambda: 1)().diagram(stage))
-    )
+    looping, empty = explained(loop, torch.ones(2)), minidynamo.explain(lambda: 1)()
+    for stage in STAGES[:5]:
+        assert any("resume_loop" in text for text in texts_in(looping.diagram(stage)))
+        assert any("<lambda>" in text for text in texts_in(empty.diagram(stage)))
+    assert arrow_between(looping.diagram("frames"), "graph_break()", "except") == "exception 0×"
 
 
 PROGRAM = """
@@ -153,13 +343,14 @@ explanation = minidynamo.explain(Model(), backend="numpy")(torch.ones(2, 4)).aga
 assert explanation.graph_count > 1
 print(explanation)
 for stage in minidynamo.views.explanation.STAGES:
-    print(explanation.text(stage))
-for stage in ("graph", "guards"):
+    print(stage == "timing" or explanation.text(stage))
+for stage in minidynamo.views.explanation.DIAGRAMS:
     print(explanation.diagram(stage).pipe("svg", encoding="utf-8"))
 assert "sympy" not in sys.modules and "torch._dynamo" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_all_views_are_the_same_from_run_to_run_and_load_neither_sympy_nor_dynamo(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     outputs = []

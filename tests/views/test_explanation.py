@@ -9,6 +9,8 @@ from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo.events import Event
+from minidynamo.events.calls import CallEvent
+from minidynamo.views.logs import CHANNELS
 
 
 def explained(function, *inputs, **options):
@@ -185,10 +187,27 @@ def test_an_unknown_stage_lists_the_valid_ones(stage):
     explanation = explained(torch.sin, torch.ones(3))
     with pytest.raises(ValueError, match="unknown stage .*'graph', 'guards', .*'joint'"):
         explanation.text(stage)
-    with pytest.raises(ValueError, match="unknown stage .*the stages are 'graph', 'guards'$"):
+    with pytest.raises(ValueError, match="unknown stage .*the stages are 'bytecode', .*'loops'$"):
         explanation.diagram(stage)
 
 
-def test_every_kind_of_event_has_a_log_channel():
-    logged = {kind for kinds, _ in minidynamo.views.logs.CHANNELS.values() for kind in kinds}
-    assert logged == set(Event.__subclasses__())
+def test_the_input_of_a_module_has_the_name_that_forward_gives_it():
+    class Model(nn.Module):
+        def forward(self, tokens, *, mask):
+            return tokens * mask
+
+    explanation = minidynamo.explain(Model())(torch.ones(2), mask=torch.ones(2))
+    assert "def graph_0(tokens: float32[2], mask: float32[2]):" in explanation.text("graph")
+
+
+def test_the_trace_has_the_stack_and_what_each_instruction_added():
+    text = explained(branch, torch.randn(10), torch.ones(10)).text("trace")
+    assert re.search(r"OPERATOR add +\[.*abs_1: float32\[10\], 1\]  \+ add$", text, re.MULTILINE)
+    assert re.search(r"POP_JUMP_IF .* graph break", text)
+    assert "instructions in Module." in explained(nn.ReLU(), torch.ones(2)).text("trace")
+
+
+def test_every_kind_of_event_of_compiling_has_a_log_channel():
+    logged = {kind for kinds, _ in CHANNELS.values() for kind in kinds}
+    kinds = {kind for kind in Event.__subclasses__() if kind.__module__.startswith("minidynamo")}
+    assert logged == kinds - {CallEvent}

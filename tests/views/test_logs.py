@@ -40,6 +40,9 @@ def program(x, mode):
 @pytest.mark.parametrize(
     "channel, expected",
     [
+        ("trace", "LOAD_ATTR sin"),
+        ("bytecode", "RETURN_VALUE"),
+        ("timing", " ms"),
         ("graph", "= x.sin()"),
         ("guards", "mode == 'sin'"),
         ("graph_breaks", "Remedy: "),
@@ -109,13 +112,15 @@ def run_python(logs):
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
 
+@pytest.mark.slow
 def test_the_environment_variable_logs_to_standard_error():
     done = run_python("graph")
     assert (done.returncode, done.stdout) == (0, "")
     assert done.stderr.count("[minidynamo.graph] ") == 1 and "= x + 1" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_bad_name_in_the_environment_variable_stops_the_import():
     done = run_python("grahp")
     assert done.returncode != 0
-    assert "MINIDYNAMO_LOGS: unknown log channel 'grahp'; the channels are graph, " in done.stderr
+    assert "MINIDYNAMO_LOGS: unknown log channel 'grahp'; the channels are trace, " in done.stderr
