@@ -1,6 +1,6 @@
 """Follow two programs through minidynamo, check them against eager, and time them.
 
-Run it with `make demo`. The diagrams go into out/.
+Run it with `make demo`. The diagrams and reports go into out/.
 """
 
 import math
@@ -51,8 +51,10 @@ def show(name, explanation):
     print(explanation)
     largest = max(explanation.kernels, key=lambda kernel: len(kernel.ops))
     print(f"\nThe kernel that fuses the most ops, as it runs:\n\n{largest.source}")
-    for stage in ("graph", "guards"):
+    for stage in ("bytecode", "frames", "rewritten", "graph", "guards", "aten", "fusion", "loops"):
         print("Saved", explanation.diagram(stage).save(f"out/{name}_{stage}.svg"))
+    explanation.save(f"out/{name}.html")
+    print(f"Saved out/{name}.html")
 
 
 def race(name, eager, *inputs):

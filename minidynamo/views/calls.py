@@ -101,8 +101,10 @@ class Call:
 
     def __str__(self) -> str:
         where = "" if is_ours(self.location) else f" ({place(self.location)})"
-        told = Counter("\n".join(segment.lines()) for segment in self.segments)  # A loop repeats.
-        lines = [text.replace("\n", f" ({n} times)\n", n > 1) for text, n in told.items()]
+        lines = []
+        for text, times in Counter("\n".join(each.lines()) for each in self.segments).items():
+            first, *others = text.split("\n")  # A loop with a break goes the same way many times.
+            lines += [first + f" ({times} times)" * (times > 1), *others]
         lines += [f"raised {self.raised}"] * bool(self.raised)
         return "\n".join([f"{self.name}{where}", *(textwrap.indent(x, "    ") for x in lines)])
 

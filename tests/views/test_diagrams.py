@@ -177,7 +177,7 @@ def test_loops_show_each_pass_over_a_reduction():
     texts = texts_in(diagram)
     assert {"for i0 in range(3):", "for i1 in range(5):", "pass 1", "pass 3"} <= set(texts)
     assert arrow_between(diagram, "exp(", "= sum(") == ""
-    assert arrow_between(diagram, "div(", "store ") == ""
+    assert arrow_between(diagram, "from _softmax", "store ") == ""
 
 
 class Block(nn.Module):
@@ -323,7 +323,7 @@ def test_a_loop_with_a_break_an_exception_and_a_call_without_tensors_can_be_draw
     for stage in STAGES[:5]:
         assert any("resume_loop" in text for text in texts_in(looping.diagram(stage)))
         assert any("<lambda>" in text for text in texts_in(empty.diagram(stage)))
-    assert arrow_between(looping.diagram("frames"), "graph_break()", "except") == "exception 0×"
+    assert arrow_between(looping.diagram("frames"), "graph_break()", "never") == "exception 0×"
 
 
 PROGRAM = """

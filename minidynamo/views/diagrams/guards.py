@@ -33,7 +33,7 @@ MEANINGS = {
 
 def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("guards", "LR")
-    diagram.attr(nodesep="0.1", ranksep="0.4", ordering="out", splines="false")
+    diagram.graph_attr.update(nodesep="0.1", ranksep="0.4", ordering="out", splines="false")
     diagram.edge_attr.update(tailport="e", headport="w")
     trees = [Tree(frame, f"entry{n}", fold) for n, (frame, _) in enumerate(shown_entries(record))]
 
