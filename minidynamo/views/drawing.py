@@ -7,6 +7,7 @@ import contextlib
 import functools
 import html
 import os
+import tempfile
 import textwrap
 import zlib
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -148,30 +149,37 @@ def add_box(
 
 @contextlib.contextmanager
 def panel(
-    graph: graphviz.Digraph,
-    name: str,
-    heading: Iterable[Row],
-    style: Style | None = None,
-    above: Iterable[str] = (),
+    graph: graphviz.Digraph, name: str, heading: Iterable[Row], style: Style | None = None
 ) -> Iterator[graphviz.Digraph]:
-    """A frame with a heading, around the boxes that are added to it.
-
-    Arrows run through the label of a frame. To keep them out, name the boxes that it is `above`.
-    """
+    """A frame with a heading, around the boxes that are added to it."""
     looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
-    table, above = label(heading, "left", padding=1), [*above]
     with graph.subgraph(name=f"cluster_{name}") as cluster:
-        cluster.attr(label="" if above else table, labeljust="l", margin="8", **looks)
-        if above:
-            cluster.node(f"{name}_heading", table, shape="plain")
-        for box in above:
-            cluster.edge(f"{name}_heading", box, style="invis")
+        cluster.attr(label=label(heading, "left", padding=1), labeljust="l", margin="8", **looks)
         yield cluster
 
 
 def width_of(texts: Iterable[str]) -> int:
     """The points that the longest text takes as small code. Boxes of one width look tidier."""
     return 8 + round(6.05 * max(map(len, texts), default=0))
+
+
+@functools.cache
+def load_graphviz() -> Any:
+    """On first use, since it is slow. Its fontconfig is older than many systems' settings, and
+    warns in C of those that it skips. That is harmless, so pass on only what else is printed."""
+    import pygraphviz
+
+    with contextlib.suppress(OSError), tempfile.TemporaryFile() as printed:
+        standard_error = os.dup(2)
+        try:
+            os.dup2(printed.fileno(), 2)
+            pygraphviz.AGraph(string="digraph { fonts }").draw(format="svg", prog="dot")
+        finally:
+            os.dup2(standard_error, 2)
+            os.close(standard_error)
+        printed.seek(0)
+        os.write(2, b"".join(line for line in printed if not line.startswith(b"Fontconfig warn")))
+    return pygraphviz
 
 
 class Diagram(graphviz.Digraph):
@@ -196,9 +204,10 @@ class Diagram(graphviz.Digraph):
         """Set the parts that no arrow joins in rows, in the order in which they were drawn."""
         self.graph_attr.update(pack="14", packmode=f"array_ti{columns}")
 
-    def stack(self) -> None:
-        """The same for a diagram that runs from left to right, which Graphviz packs sideways."""
-        self.graph_attr.update(pack="14", packmode="array_cti1")
+    def stack(self, columns: int = 1) -> None:
+        """The same for a diagram that runs from left to right. Graphviz packs that sideways, so
+        the part that was drawn last comes first."""
+        self.graph_attr.update(pack="14", packmode=f"array_cti{columns}")
 
     def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
         """Add the legend: a sample of each style that was used, with what it means here."""
@@ -218,15 +227,13 @@ class Diagram(graphviz.Digraph):
 
     def pipe(self, format: str | None = None, *, encoding: str | None = None, **_: Any) -> Any:
         """The picture as bytes, or with an `encoding` as text. Jupyter calls this."""
-        import pygraphviz  # Here, so that `import minidynamo` does not load Graphviz itself.
-
         format = format or self.format
         if format not in FORMATS:
             raise ValueError(f"unknown format {format!r}; the formats are {', '.join(FORMATS)}")
         if format == "dot":
             data = self.source.encode()
         else:
-            graph = pygraphviz.AGraph(string=self.source)
+            graph = load_graphviz().AGraph(string=self.source)
             if format == "png":
                 graph.graph_attr.setdefault("dpi", "144")
             data = graph.draw(format=format, prog=self.engine)

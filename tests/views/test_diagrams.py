@@ -7,6 +7,7 @@ import sys
 from xml.etree import ElementTree
 
 import graphviz
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -91,7 +92,7 @@ def test_the_graph_shows_ops_lines_the_break_and_the_side_not_taken(explanation)
 
 
 def test_the_guards_show_what_failed(explanation):
-    assert "a: Tensor float32[10], strides (1,), cpu" in texts_in(explanation.diagram("guards"))
+    assert "Tensor float32[10], strides (1,), cpu" in texts_in(explanation.diagram("guards"))
     explanation.again(torch.randn(10).double(), torch.ones(10))
     texts = texts_in(explanation.diagram("guards"))
     assert {"a.dtype", "was torch.float32", "is now torch.float64"} <= set(texts)
@@ -164,8 +165,8 @@ def test_an_arrow_comes_from_the_kernel_that_stores_that_result():
     """Two kernels compute parts of the norm's gradient, and only one the input's."""
     model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))
     explanation = explained(model, torch.randn(16, 4))
-    *_, (lowered, kernels, wrapper) = generated(explanation.events)
-    parts = steps_in(lowered.graph_module.graph, kernels, {x.node for x in wrapper.unfused})
+    *_, (_, graph, kernels, wrapper) = generated(explanation.events)
+    parts = steps_in(graph, kernels, {x.node for x in wrapper.unfused})
     assert sum("native_layer_norm_backward" in x.nodes for x in kernels) > 1
     (product,) = [op for part in parts for op in part.ops if op.node.name == "mm"]
     (maker,) = [part.kernel for part in parts if {*part.ops} & {*product.inputs}]
@@ -178,6 +179,17 @@ def test_loops_show_each_pass_over_a_reduction():
     assert {"for i0 in range(3):", "for i1 in range(5):", "pass 1", "pass 3"} <= set(texts)
     assert arrow_between(diagram, "exp(", "= sum(") == ""
     assert arrow_between(diagram, "from _softmax", "store ") == ""
+
+
+def test_numpy_calls_are_drawn_and_fused():
+    def distance(a, b):
+        return np.sort(np.sqrt(((a - b) ** 2).sum(axis=1)))
+
+    explanation = explained(distance, np.ones((5, 3)), np.zeros(3))
+    assert arrow_between(explanation.diagram("graph"), "float64[5, 3]", ".sum(axis=1)") == ""
+    assert explanation.kernels[0].name in texts_in(explanation.diagram("fusion"))
+    assert arrow_between(explanation.diagram("fusion"), "np.sqrt(", "np.sort(") == ""
+    assert "for i0 in range(5):" in texts_in(explanation.diagram("loops"))
 
 
 class Block(nn.Module):

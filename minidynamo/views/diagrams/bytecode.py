@@ -36,7 +36,7 @@ from minidynamo.views.entries import (
 
 MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""
-MOST_LINES = 10
+MOST_LINES = 14
 MOST_INLINED = 4
 MEANINGS = {
     drawing.COMPUTED: "traced",
@@ -102,8 +102,11 @@ class Function:
         for index in block:
             if index in self.traced or index in self.breaks:
                 lines[self.line(index)].append(index)
-        busy = [line for line, indices in lines.items() if self.remark(indices)]
-        shown = sorted(lines if len(lines) <= MOST_LINES else busy[:MOST_LINES])
+        is_short = len(self.listing.instructions) <= MOST_INSTRUCTIONS // 2
+        busy = [
+            line for n, line in enumerate(lines) if self.remark(lines[line]) or not n or is_short
+        ]
+        shown = sorted(busy[:MOST_LINES])
         for line in shown:
             yield (
                 code(clipped(f"{line.line}: {line.source}", 48), 10),
@@ -136,7 +139,9 @@ class Function:
                         is_taken = {index, target} <= self.traced | {*self.breaks}
                         arrows[boxes[index], boxes[target]] = way, is_taken
         for (tail, head), (way, is_taken) in arrows.items():
-            canvas.edge(tail, head, f"<{note(way)}>", **({} if is_taken else drawing.NOT_TAKEN))
+            canvas.edge(
+                tail, head, f"<{note(f' {way}')}>", **({} if is_taken else drawing.NOT_TAKEN)
+            )
 
 
 def functions_of(record: Sequence[Event]) -> list[Function]:
@@ -182,7 +187,7 @@ def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
 
     diagram = Diagram.blank("bytecode", "TB" if by_line else "LR")
     diagram.graph_attr["ranksep"] = "0.22"
-    for number, each in enumerate(functions):
+    for number, each in enumerate(functions if by_line else functions[::-1]):
         where = place(each.listing.location) + ("" if each.starts else ", inlined")
         heading: list[Row] = [(bold(each.listing.qualified_name), note(f"  {where}"))]
         with panel(diagram, f"function{number}", heading) as cluster:

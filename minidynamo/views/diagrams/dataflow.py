@@ -256,7 +256,9 @@ class Panel:
         picture, ops = self.picture, part.ops
         hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
         weights = sum(op.node.name in picture.weights for op in hidden)
-        result = next((op for op in ops[::-1] if {*op.users} - {*ops}), ops[-1]).node
+        inside = {*ops}
+        passed_on = (op for op in ops[::-1] if any(x.users for x in {*op.users} - inside))
+        result = next(passed_on, ops[-1]).node
         facts = [clipped(result_type(result), WIDTH)]
         if part.kind != "op" and not part.kernel:
             facts += [counted(len(ops), "op")] * (len(ops) > 6)

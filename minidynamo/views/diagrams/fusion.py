@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered
+from minidynamo.events.tracing import GraphCaptured
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS
 from minidynamo.views.diagrams.graphs import picture_of
@@ -20,17 +21,21 @@ MOST_OPS_IN_OPEN_KERNELS = 20
 
 def generated(
     events: Sequence[Event],
-) -> Iterator[tuple[GraphLowered, list[KernelGenerated], WrapperGenerated]]:
-    """A graph that goes to the compiler is followed by its kernels, and then by its wrapper."""
-    lowered, kernels = None, []
+) -> Iterator[tuple[str, Graph, list[KernelGenerated], WrapperGenerated]]:
+    """A lowered graph is followed by its kernels and then its wrapper, and comes with its level.
+
+    NumPy calls are not lowered: their kernels belong to the captured graph.
+    """
+    graphs: list[tuple[str, Graph, list[KernelGenerated]]] = []
     for event in events:
-        if isinstance(event, GraphLowered):
-            lowered, kernels = event, []
-        elif isinstance(event, KernelGenerated):
-            kernels.append(event)
-        elif isinstance(event, WrapperGenerated) and lowered:
-            yield lowered, kernels, event
-            lowered = None
+        if isinstance(event, GraphCaptured):
+            graphs = [("calls", event.graph_module.graph, [])]
+        elif isinstance(event, GraphLowered):
+            graphs[1:] = [(event.level, event.graph_module.graph, [])]
+        elif isinstance(event, KernelGenerated) and graphs:
+            graphs[-1][2].append(event)
+        elif isinstance(event, WrapperGenerated) and graphs:
+            yield (*graphs.pop(), event)
 
 
 def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> list[Part]:
@@ -69,18 +74,22 @@ def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> l
 def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("fusion", "TB")
     for number, (frame, events) in enumerate(compiled_entries(record)):
-        for place, (lowered, kernels, wrapper) in enumerate(generated(events)):
+        for place, (level, graph, kernels, wrapper) in enumerate(generated(events)):
             reasons = {each.node: f"not fused: {each.reason}" for each in wrapper.unfused}
-            parts = steps_in(lowered.graph_module.graph, kernels, set(reasons))
+            if level == "calls":
+                fused = {name for kernel in kernels for name in kernel.nodes}
+                ops = (x for x in graph.nodes if x.op.startswith("call") and x.name not in fused)
+                reasons = {node.name: "" for node in ops} | reasons
+            parts = steps_in(graph, kernels, set(reasons))
             picture = picture_of(f"entry{number}_{place}", [], events, diagram)
-            picture.most_panels = 2 if lowered.level == "aten" else 1
+            picture.most_panels = 2 if level == "aten" else 1
             if not fold or sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS:
                 picture.remarks, picture.opens_kernels = reasons, True
             else:
                 parts, picture.names_modules = shortened(parts), True
             moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
             calls = counted(len(reasons), "library call")
-            heading: list[Row] = [bold(f"{frame.graph}: {lowered.level}"), note(title(frame))]
+            heading: list[Row] = [bold(f"{frame.graph}: {level}"), note(title(frame))]
             heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
             picture.draw(diagram, heading, parts)
             picture.draw_insides(diagram)

@@ -47,6 +47,7 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
         for event in of_kind(record, Recompiled):
             if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
                 tree.mark(diagram, event.failures)
+    diagram.stack(min(1 + (len(trees) - 1) // 4, 3))
     remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
     return diagram.finish(MEANINGS, *remarks)
 
@@ -102,7 +103,8 @@ class Tree:
     def rows(self, path: tuple[str, ...]) -> list[str]:
         lines = [each for each in self.objects[path] if not is_class_of(each, path)]
         if not self.is_crowded:
-            return [row for each in lines for row in wrapped(each.text, 80)]
+            texts = [each.text.removeprefix(f"{path[-1]}: ") for each in lines]
+            return [row for each in texts for row in wrapped(each, 80)]
         texts = [each.brief.replace(f"{path[-1]}.", ".") for each in lines]
         texts.sort(key=lambda text: ": " not in text)  # Tensors first.
         rows = [clipped(each, 38) for each in texts[:2]]

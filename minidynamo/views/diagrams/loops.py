@@ -20,7 +20,7 @@ MOST_ROWS = 9
 MEANINGS = {
     drawing.KERNEL: "kernel",
     drawing.GIVEN: "load",
-    drawing.COMPUTED: "arithmetic, by ATen op",
+    drawing.COMPUTED: "arithmetic",
     drawing.FOLDED: "reduction",
     drawing.RETURNED: "store",
 }
@@ -29,8 +29,8 @@ MEANINGS = {
 def draw_loops(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("loops", "TB")
     alike: dict[Hashable, list[Nest]] = defaultdict(list)
-    for lowered, kernels, _ in generated(record):
-        stacks = {node.name: node.stack_trace for node in lowered.graph_module.graph.nodes}
+    for _, graph, kernels, _ in generated(record):
+        stacks = {node.name: node.stack_trace for node in graph.nodes}
         for kernel in kernels:
             if not kernel.statements:  # Nobody was watching when it was made.
                 continue
@@ -89,14 +89,18 @@ class Nest:
         with panel(canvas, name, heading + self.loops(reduced=False), drawing.KERNEL) as outer:
             for group in passes.pop(None, []):
                 self.draw_group(outer, boxes[group[0]], group)
+            frames = {}
             for turn, members in enumerate(passes[each] for each in sorted(passes, key=str)):
                 rows = self.loops(reduced=True) + [note(f"pass {turn + 1}")] * (len(passes) > 1)
-                with panel(
-                    outer, f"{name}_pass{turn}", rows, above=[boxes[members[0][0]]]
-                ) as inner:
+                with panel(outer, f"{name}_pass{turn}", rows) as inner:
                     for group in members:
                         self.draw_group(inner, boxes[group[0]], group)
-            outer.edges((tail, head) for tail, head in arrows if tail != head)
+                        frames[boxes[group[0]]] = inner.name
+            for tail, head in arrows:
+                if head in frames and frames[head] != frames.get(tail):  # Spare the heading.
+                    outer.edge(tail, head, lhead=frames[head], minlen="2")
+                elif tail != head:
+                    outer.edge(tail, head)
 
     def groups(self) -> list[list[int]]:
         """The arithmetic of one ATen op shares a box. In a long kernel, all of a kind do."""
@@ -117,7 +121,7 @@ class Nest:
     def draw_group(self, canvas: Digraph, name: str, group: list[int]) -> None:
         style, texts = self.style_of(group[0]), [*map(self.spell, group)]
         texts = drawing.abridged(texts, MOST_ROWS) if self.fold else texts
-        rows = [code(row, 10) for text in texts for row in wrapped(text, 44)]
+        rows = [code(row, 10) for text in texts for row in wrapped(text, 58)]
         origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
         if style is drawing.COMPUTED:
             rows += map(note, wrapped(f"from {', '.join(origins)}", 34, 2))

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 import statistics
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,7 +16,7 @@ from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.views.listings import operation, type_of
 
 MOST_OPS_DRAWN_SINGLY = 16
-MOST_PARTS = 12
+MOST_PARTS = 14
 LONGEST_PERIOD = 100
 
 stack_of = functools.lru_cache(maxsize=1024)(parse_stack)
@@ -124,6 +124,30 @@ def outline(parts: list[Part], depth: int = 0) -> list[Part]:
     return shortened(list(by_module_and_line(parts, depth)))
 
 
+Home = tuple[bool, Hashable]
+"""Whether it is a module or a line, and which."""
+
+
+def grouped(parts: list[Part], home: Callable[[Part], Home]) -> list[tuple[Home, list[Part]]]:
+    groups: list[tuple[Home, list[Part]]] = []
+    latest: dict[Hashable, list[Part]] = {}
+    is_scattered = any(part.ops[0].is_backward for part in parts)
+    for key, run in itertools.groupby(parts, home):
+        group = [*run]  # Lowering moves views about. A second call would be as long as the first.
+        is_lowered_module = key[0] and "val" in group[0].ops[0].node.meta
+        if key in latest and (
+            is_scattered or (is_lowered_module and len(latest[key]) != len(group))
+        ):
+            latest[key] += group
+        else:
+            latest[key] = group
+            groups.append((key, group))
+    if is_scattered:  # What is computed again comes early, so go by the gradients alone.
+        order = {part: place for place, part in enumerate(parts)}
+        groups.sort(key=lambda each: min((not x.ops[0].is_backward, order[x]) for x in each[1]))
+    return groups
+
+
 def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
     """A line is one of the function that all parts are in, with whatever that line calls."""
     stacks = {part.ops[0].stack for part in parts}
@@ -131,16 +155,11 @@ def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
         1 for _ in itertools.takewhile(lambda x: len({*x}) == 1, zip(*stacks, strict=False))
     )
 
-    def home(part: Part) -> tuple[bool, Hashable]:
+    def home(part: Part) -> Home:
         op = part.ops[0]
         return (True, op.modules[depth]) if op.modules[depth:] else (False, op.stack[: level + 1])
 
-    groups = [(key, [*group]) for key, group in itertools.groupby(parts, home)]
-    if any(part.ops[0].is_backward for part in parts):  # A module's ops are scattered there.
-        merged: dict[tuple[bool, Hashable], list[Part]] = {}
-        for key, group in sorted(groups, key=lambda each: not each[1][-1].ops[0].is_backward):
-            merged.setdefault(key, []).extend(group)
-        groups = [*merged.items()]
+    groups = grouped(parts, home)
     for (is_module, _), group in groups:
         is_dominant = len(group) > 0.7 * len(parts)  # A box for nearly all would tell nothing.
         if is_module and is_dominant:

@@ -84,7 +84,7 @@ def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
     diagram.graph_attr["ranksep"] = "0.3"
     entries = shown_entries(record)
     boxes = {frame.serial: f"entry{number}" for number, (frame, _) in enumerate(entries)}
-    for frame, _ in entries:
+    for frame, _ in reversed(entries):
         table = label(frame_rows(frame, fold), "left", padding=0)
         add_box(diagram, boxes[frame.serial], table, drawing.COMPUTED, [frame.location])
     for name, (step, frames) in steps_of(entries).items():
