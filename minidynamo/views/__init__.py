@@ -1,8 +1,13 @@
 """Views of the record of events. Only the API imports them.
 
-explanation.py     `explain`, which records one call and offers all of the views below
+explanation.py     `explain` and `watch`, which record calls and offer all of the views below
 entries.py         sorts the record into one story for each cache entry
+calls.py           and into one for each call
 text.py            each event in words, with the help of listings.py and folding.py
 logs.py            the same words on `logging`, as things happen
-drawing.py         the visual language of graph_diagram.py and guard_diagram.py
+diagrams/          a picture of each stage, in the visual language of drawing.py
+report/, steps.py  the HTML page, and the steps of tracing that it shows
+diff.py            what differs between two records
+dump.py            generated code as files, for a debugger
+command_line.py    `minidynamo run`
 """
