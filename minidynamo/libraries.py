@@ -6,6 +6,7 @@ Library code is still inlined when the user's code calls it. Dynamo: `trace_rule
 import functools
 import os
 import sysconfig
+from types import CodeType
 
 import numpy
 import torch
@@ -38,6 +39,12 @@ def is_library(filename: str) -> bool:
         filename.startswith(folder) and not filename[len(folder) :].startswith(PACKAGE_FOLDERS)
         for folder in STANDARD_LIBRARY
     )
+
+
+def is_written_by_a_library(code: CodeType) -> bool:
+    """`namedtuple` and `dataclass` write methods as text, which belongs to no file."""
+    is_method = code.co_varnames[:1] == ("_cls",) or code.co_qualname.startswith("__create_fn__.")
+    return is_library(code.co_filename) or (code.co_filename == "<string>" and is_method)
 
 
 def is_off_limits(filename: str) -> bool:

@@ -10,26 +10,38 @@
 
 typedef enum {
     ARGUMENT, FUNCTION, CONSTANT, WEAK, TYPE, ITEM, FIELD, INSTANCE_DICT, CLASS_ATTRIBUTE, LENGTH,
-    CALL, SAME, DISTINCT, EQUAL, TENSOR, OPERATION_COUNT
+    CALL, SAME, DISTINCT, EQUAL, TENSOR, HAS_TYPE, HAS_LENGTH, OPERATION_COUNT
 } Operation;
 #define FIRST_CHECK SAME
 
-static const struct { const char *name; int fewest_operands; } operations[OPERATION_COUNT] = {
+static const struct { const char *name; int operand_count; } operations[OPERATION_COUNT] = {
     {"argument", 0}, {"function", 0}, {"constant", 0}, {"weak", 0}, {"type", 1}, {"item", 2},
     {"field", 1}, {"instance_dict", 1}, {"class_attribute", 1}, {"length", 1}, {"call", 1},
-    {"same", 2}, {"distinct", 2}, {"equal", 1}, {"tensor", 1},
+    {"same", 2}, {"distinct", 2}, {"equal", 1}, {"tensor", 1}, {"has_type", 2}, {"has_length", 1},
 };
 
+/* A model has ten thousand, so they are kept small. Operands are numbers of earlier instructions. */
 struct Instruction {
     Operation operation;
-    Py_ssize_t *operands; /* numbers of earlier instructions */
-    Py_ssize_t count;
-    PyObject *constant;
-    TensorSpec *tensor;
+    Register count, first, second;
+    union {
+        PyObject *constant;
+        Register *operands; /* CALL and DISTINCT: all of them, as there may be more than two */
+        TensorSpec *tensor; /* TENSOR */
+        Py_ssize_t length;  /* HAS_LENGTH */
+        Py_ssize_t place;   /* ITEM: where it first found its key in a dict, UNKNOWN or NOWHERE */
+    };
 };
 
+static bool is_variadic(Operation operation) { return operation == CALL || operation == DISTINCT; }
+
+#define UNKNOWN (-1)
+#define NOWHERE (-2)
 #define SMALL 64 /* arrays up to this size live on the C stack */
-#define OPERAND(n) (registers[instruction->operands[n]])
+#define FIRST (registers[instruction->first])
+#define SECOND (registers[instruction->second])
+#define OPERAND(n) \
+    (is_variadic(instruction->operation) ? registers[instruction->operands[n]] : (n) ? SECOND : FIRST)
 
 /* Turn "there is no such thing" into MISSING, so that a guard can ask for absence. */
 static PyObject *or_missing(PyObject *found, PyObject *absence) {
@@ -40,11 +52,23 @@ static PyObject *or_missing(PyObject *found, PyObject *absence) {
 
 /* These loads read what is stored, and ignore what a subclass overrides: the tracer inlines that. */
 
-static PyObject *load_item(PyObject *container, PyObject *key) {
-    if (PyDict_Check(container)) {
-        PyObject *found = PyDict_GetItemWithError(container, key);
-        return found ? Py_NewRef(found) : PyErr_Occurred() ? NULL : Py_NewRef(MISSING);
+/* A key is nearly always where it was the first time, and looking there is faster than hashing.
+ * CPython calls that position opaque, but checks its range, and we check the key that it gives. */
+static inline PyObject *load_from_dict(PyObject *dict, PyObject *key, Py_ssize_t *place) {
+    PyObject *stored, *found;
+    Py_ssize_t next = *place;
+    if (next >= 0 && PyDict_Next(dict, &next, &stored, &found) && stored == key) return Py_NewRef(found);
+    if (*place == UNKNOWN) {
+        *place = NOWHERE;
+        for (next = 0; next < 200 && PyDict_Next(dict, &next, &stored, &found);) {
+            if (stored == key) *place = next - 1;
+        }
     }
+    found = PyDict_GetItemWithError(dict, key);
+    return found ? Py_NewRef(found) : PyErr_Occurred() ? NULL : Py_NewRef(MISSING);
+}
+
+static PyObject *load_item(PyObject *container, PyObject *key) {
     if (PyList_Check(container) || PyTuple_Check(container)) {
         Py_ssize_t index = PyLong_AsSsize_t(key);
         if (index < 0 && !PyErr_Occurred()) index += Py_SIZE(container);
@@ -55,11 +79,10 @@ static PyObject *load_item(PyObject *container, PyObject *key) {
     return or_missing(PyObject_GetItem(container, key), PyExc_KeyError);
 }
 
-static PyObject *load_length(PyObject *container) {
-    if (PyDict_Check(container)) return PyLong_FromSsize_t(PyDict_GET_SIZE(container));
-    if (PyAnySet_Check(container)) return PyLong_FromSsize_t(PySet_GET_SIZE(container));
-    if (!PyList_Check(container) && !PyTuple_Check(container)) return NULL;
-    return PyLong_FromSsize_t(Py_SIZE(container));
+static inline Py_ssize_t length_of(PyObject *container) {
+    if (PyDict_Check(container)) return PyDict_GET_SIZE(container);
+    if (PyList_Check(container) || PyTuple_Check(container)) return Py_SIZE(container);
+    return PyAnySet_Check(container) ? PySet_GET_SIZE(container) : -1;
 }
 
 /* A field is what a descriptor written in C gives: a slot, `__code__`, a cell's contents. */
@@ -74,39 +97,51 @@ static PyObject *load_field(PyObject *owner, PyObject *name) {
     return or_missing(found, PyExc_AttributeError);
 }
 
-static PyObject *call_registers(PyObject *callable, PyObject **registers, Py_ssize_t *numbers,
+/* Most calls ask a builtin for a switch, such as grad mode. That needs none of a call's ceremony. */
+static PyObject *call_without_arguments(PyObject *callable) {
+    if (PyCFunction_CheckExact(callable) && PyCFunction_GET_FLAGS(callable) == METH_NOARGS) {
+        return PyCFunction_GET_FUNCTION(callable)(PyCFunction_GET_SELF(callable), NULL);
+    }
+    return PyObject_CallNoArgs(callable);
+}
+
+static PyObject *call_registers(PyObject *callable, PyObject **registers, Register *numbers,
                                 Py_ssize_t count) {
+    if (count < 1) return PyObject_CallNoArgs(callable);
     PyObject *few[SMALL];
     PyObject **arguments = count <= SMALL ? few : PyMem_New(PyObject *, count);
     if (!arguments) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < count; i++) arguments[i] = registers[numbers[i]];
-    PyObject *result = PyObject_Vectorcall(callable, count ? arguments : NULL, count, NULL);
+    PyObject *result = PyObject_Vectorcall(callable, arguments, count, NULL);
     if (arguments != few) PyMem_Free(arguments);
     return result;
 }
 
 /* A new reference, or NULL (with or without an exception) if the path no longer exists. */
-static PyObject *load(Instruction *instruction, PyObject **registers, Inputs inputs) {
-    PyObject *constant = instruction->constant;
+static inline Py_ALWAYS_INLINE PyObject *load(Instruction *instruction, PyObject **registers, Inputs *inputs) {
+    PyObject *constant = instruction->constant; /* for those that have one */
     switch (instruction->operation) {
     case ARGUMENT: {
         Py_ssize_t index = PyLong_AsSsize_t(constant);
-        return index >= 0 && index < inputs.count ? Py_NewRef(inputs.values[index]) : NULL;
+        return index >= 0 && index < inputs->count ? Py_NewRef(inputs->values[index]) : NULL;
     }
-    case FUNCTION: return Py_NewRef(inputs.function);
+    case FUNCTION: return Py_NewRef(inputs->function);
     case CONSTANT: return Py_NewRef(constant);
     case WEAK: return PyWeakref_Check(constant) ? weak_target(constant) : NULL;
-    case TYPE: return Py_NewRef(Py_TYPE(OPERAND(0)));
-    case ITEM: return load_item(OPERAND(0), OPERAND(1));
-    case FIELD: return load_field(OPERAND(0), constant);
-    case INSTANCE_DICT: return PyObject_GenericGetDict(OPERAND(0), NULL);
+    case TYPE: return Py_NewRef(Py_TYPE(FIRST));
+    case ITEM:
+        return PyDict_Check(FIRST) ? load_from_dict(FIRST, SECOND, &instruction->place) : load_item(FIRST, SECOND);
+    case FIELD: return load_field(FIRST, constant);
+    case INSTANCE_DICT: return PyObject_GenericGetDict(FIRST, NULL);
     case CLASS_ATTRIBUTE: {
-        if (!PyType_Check(OPERAND(0))) return NULL;
-        PyObject *found = _PyType_Lookup((PyTypeObject *)OPERAND(0), constant);
+        if (!PyType_Check(FIRST)) return NULL;
+        PyObject *found = _PyType_Lookup((PyTypeObject *)FIRST, constant);
         return Py_NewRef(found ? found : MISSING);
     }
-    case LENGTH: return load_length(OPERAND(0));
-    default: return call_registers(OPERAND(0), registers, instruction->operands + 1, instruction->count - 1);
+    case LENGTH: return length_of(FIRST) < 0 ? NULL : PyLong_FromSsize_t(length_of(FIRST));
+    default:
+        if (instruction->count == 1) return call_without_arguments(FIRST);
+        return call_registers(FIRST, registers, instruction->operands + 1, instruction->count - 1);
     }
 }
 
@@ -129,7 +164,7 @@ static int equal(PyObject *actual, PyObject *expected) {
 
 /* Whether no two operands are one object, by way of a hash set of their addresses. */
 static int distinct(Instruction *instruction, PyObject **registers) {
-    if (instruction->count == 2) return OPERAND(0) != OPERAND(1);
+    if (instruction->count == 2) return FIRST != SECOND;
     size_t size = 8;
     while (size < 2 * (size_t)instruction->count) size *= 2;
     PyObject **seen = PyMem_Calloc(size, sizeof(PyObject *));
@@ -146,16 +181,18 @@ static int distinct(Instruction *instruction, PyObject **registers) {
 }
 
 /* Run one instruction: 1 if all is well, 0 if a guard fails, -1 on an interrupt. */
-static inline int execute(Entry *entry, Py_ssize_t number, PyObject **registers, Inputs inputs) {
-    Instruction *instruction = &entry->instructions[number];
+static inline Py_ALWAYS_INLINE int execute(Instruction *instruction, PyObject **own, PyObject **registers,
+                                           Inputs *inputs) {
     int result;
-    registers[number] = NULL;
+    *own = NULL;
     switch (instruction->operation) {
-    case SAME: result = OPERAND(0) == OPERAND(1); break;
+    case SAME: result = FIRST == SECOND; break;
+    case HAS_TYPE: result = (PyObject *)Py_TYPE(FIRST) == SECOND; break;
+    case HAS_LENGTH: result = length_of(FIRST) == instruction->length; break;
     case DISTINCT: result = distinct(instruction, registers); break;
-    case EQUAL: result = equal(OPERAND(0), instruction->constant); break;
-    case TENSOR: result = tensor_matches(instruction->tensor, OPERAND(0)); break;
-    default: result = (registers[number] = load(instruction, registers, inputs)) != NULL;
+    case EQUAL: result = FIRST == instruction->constant ? 1 : equal(FIRST, instruction->constant); break;
+    case TENSOR: result = tensor_matches(instruction->tensor, FIRST); break;
+    default: result = (*own = load(instruction, registers, inputs)) != NULL;
     }
     if (result == 1) return 1;
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return -1;
@@ -169,7 +206,9 @@ int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result) {
     PyObject *few[SMALL];
     PyObject **registers = count <= SMALL ? few : PyMem_New(PyObject *, count);
     int status = registers ? 1 : (PyErr_NoMemory(), -1);
-    while (status == 1 && done < count) status = execute(entry, done++, registers, inputs);
+    for (Instruction *next = entry->instructions; status == 1 && done < count; done++) {
+        status = execute(next++, &registers[done], registers, &inputs);
+    }
     *result = NULL;
     if (status == 1) {
         *result = entry->rewritten == Py_None
@@ -201,18 +240,15 @@ static PyObject *entry_diagnose(Entry *self, PyObject *args) {
         Instruction *instruction = &self->instructions[number];
         bool can_run = true, is_check = instruction->operation >= FIRST_CHECK;
         for (Py_ssize_t i = 0; i < instruction->count; i++) can_run = can_run && OPERAND(i);
-        int status = can_run ? execute(self, number, registers, inputs) : 0;
+        int status = can_run ? execute(instruction, &registers[number], registers, &inputs) : 0;
         if (status == 0 && !(can_run && is_check)) continue;
 
         PyObject *key = status < 0 ? NULL : PyLong_FromSsize_t(number);
         PyObject *outcome = !is_check ? registers[number] : status ? Py_True : Py_False;
         if (!key || PyDict_SetItem(report, key, outcome) < 0) Py_CLEAR(report);
         Py_XDECREF(key);
-        if (status == 0 && instruction->operation == SAME) {
-            /* What lies behind an object of the wrong type must not be read. */
-            Instruction *subject = &self->instructions[instruction->operands[0]];
-            if (subject->operation == TYPE) Py_CLEAR(registers[subject->operands[0]]);
-        }
+        /* What lies behind an object of the wrong type must not be read. */
+        if (status == 0 && instruction->operation == HAS_TYPE) Py_CLEAR(FIRST);
     }
     for (Py_ssize_t i = 0; registers && i < self->instruction_count; i++) Py_XDECREF(registers[i]);
     PyMem_Free(registers);
@@ -220,12 +256,13 @@ static PyObject *entry_diagnose(Entry *self, PyObject *args) {
 }
 
 /* Read a tuple of register numbers. Each must name a load among the first `limit` instructions. */
-static Py_ssize_t *parse_registers(Entry *entry, PyObject *numbers, Py_ssize_t limit) {
-    Py_ssize_t *parsed = PyMem_New(Py_ssize_t, PyTuple_GET_SIZE(numbers) + 1);
-    if (!parsed) return (Py_ssize_t *)PyErr_NoMemory();
+static Register *parse_registers(Entry *entry, PyObject *numbers, Py_ssize_t limit) {
+    Register *parsed = PyMem_New(Register, PyTuple_GET_SIZE(numbers) + 1);
+    if (!parsed) return (Register *)PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(numbers); i++) {
-        parsed[i] = PyLong_AsSsize_t(PyTuple_GET_ITEM(numbers, i));
-        if (parsed[i] < 0 || parsed[i] >= limit || entry->instructions[parsed[i]].operation >= FIRST_CHECK) {
+        Py_ssize_t number = PyLong_AsSsize_t(PyTuple_GET_ITEM(numbers, i));
+        parsed[i] = (Register)number;
+        if (number < 0 || number >= limit || entry->instructions[number].operation >= FIRST_CHECK) {
             PyErr_SetString(PyExc_ValueError, "an operand must be the number of an earlier load");
             PyMem_Free(parsed);
             return NULL;
@@ -235,20 +272,33 @@ static Py_ssize_t *parse_registers(Entry *entry, PyObject *numbers, Py_ssize_t l
 }
 
 static bool parse_instruction(Entry *entry, Py_ssize_t number) {
-    Instruction *instruction = &entry->instructions[number];
-    PyObject *item = PyTuple_GET_ITEM(entry->program, number), *operands;
+    PyObject *item = PyTuple_GET_ITEM(entry->program, number), *numbers, *constant;
     const char *name;
-    if (!PyArg_ParseTuple(item, "sO!O", &name, &PyTuple_Type, &operands, &instruction->constant)) return false;
+    if (!PyArg_ParseTuple(item, "sO!O", &name, &PyTuple_Type, &numbers, &constant)) return false;
     int found = 0;
     while (found < OPERATION_COUNT && strcmp(name, operations[found].name) != 0) found++;
-    instruction->count = PyTuple_GET_SIZE(operands);
-    if (found == OPERATION_COUNT || instruction->count < operations[found].fewest_operands) {
+    Register count = (Register)PyTuple_GET_SIZE(numbers);
+    bool lacks_a_name = (found == FIELD || found == CLASS_ATTRIBUTE) && !PyUnicode_CheckExact(constant);
+    if (found == OPERATION_COUNT || lacks_a_name || count < operations[found].operand_count ||
+        (count > operations[found].operand_count && !is_variadic(found))) {
         PyErr_Format(PyExc_ValueError, "bad guard instruction %R", item);
         return false;
     }
-    instruction->operation = found;
-    if (!(instruction->operands = parse_registers(entry, operands, number))) return false;
-    return found != TENSOR || (instruction->tensor = tensor_spec_new(instruction->constant));
+    Register *operands = parse_registers(entry, numbers, number);
+    if (!operands) return false;
+    Instruction *instruction = &entry->instructions[number];
+    *instruction = (Instruction){found, count, count > 0 ? operands[0] : 0, count > 1 ? operands[1] : 0, {constant}};
+    if (is_variadic(found)) {
+        instruction->operands = operands;
+        return true;
+    }
+    PyMem_Free(operands);
+    if (found == HAS_LENGTH) {
+        instruction->length = (Py_ssize_t)PyLong_AsSize_t(constant);
+        return !PyErr_Occurred();
+    }
+    if (found == ITEM) instruction->place = UNKNOWN;
+    return found != TENSOR || (instruction->tensor = tensor_spec_new(constant));
 }
 
 static PyObject *entry_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
@@ -281,8 +331,9 @@ static int entry_traverse(Entry *self, visitproc visit, void *arg) {
 static void entry_dealloc(Entry *self) {
     PyObject_GC_UnTrack(self);
     for (Py_ssize_t i = 0; i < self->instruction_count; i++) {
-        PyMem_Free(self->instructions[i].operands);
-        PyMem_Free(self->instructions[i].tensor);
+        Instruction *instruction = &self->instructions[i];
+        if (is_variadic(instruction->operation)) PyMem_Free(instruction->operands);
+        if (instruction->operation == TENSOR) PyMem_Free(instruction->tensor);
     }
     PyMem_Free(self->instructions);
     PyMem_Free(self->outputs);

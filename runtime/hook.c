@@ -172,14 +172,15 @@ static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *fram
 
 /* The type Hooked. It is written in C so that it adds no frame to the user's stack. */
 
-static PyObject *hooked_call(Hooked *self, PyObject *args, PyObject *kwargs) {
+static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
+    Hooked *self = (Hooked *)callable;
     if (compiled_call_depth >= MAX_COMPILED_CALL_DEPTH) {
         PyErr_SetString(PyExc_RecursionError, "maximum depth of nested compiled calls exceeded");
         return NULL;
     }
     compiled_call_depth++;
     Hooked *before = switch_hook(self->compiler == Py_None ? NULL : self);
-    PyObject *result = PyObject_Call(self->function, args, kwargs);
+    PyObject *result = PyObject_Vectorcall(self->function, args, count, keywords);
     switch_hook(before);
     compiled_call_depth--;
     return result;
@@ -194,6 +195,9 @@ static PyObject *hooked_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     self->compiler = Py_NewRef(compiler);
     self->key = Py_NewRef(key);
     self->root_code = Py_NewRef(root_code);
+    self->vectorcall = hooked_call;
+    /* Before 3.12, a subclass written in Python does not inherit the fast way of being called. */
+    if (type->tp_call == PyVectorcall_Call) type->tp_flags |= Py_TPFLAGS_HAVE_VECTORCALL;
     return (PyObject *)self;
 }
 
@@ -225,9 +229,10 @@ PyTypeObject HookedType = {
     PyVarObject_HEAD_INIT(NULL, 0)
     .tp_name = "minidynamo._runtime.Hooked",
     .tp_basicsize = sizeof(Hooked),
-    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+    .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL,
     .tp_new = hooked_new,
-    .tp_call = (ternaryfunc)hooked_call,
+    .tp_call = PyVectorcall_Call,
+    .tp_vectorcall_offset = offsetof(Hooked, vectorcall),
     .tp_traverse = (traverseproc)hooked_traverse,
     .tp_dealloc = (destructor)hooked_dealloc,
     .tp_members = hooked_members,

@@ -16,6 +16,10 @@
 #include <stdbool.h>
 #include <structmember.h>
 
+#ifdef __GNUC__
+#pragma GCC visibility push(hidden) /* so that these files call each other directly */
+#endif
+
 /* A callable that runs `function` with the hook on, or with it off if `compiler` is None. */
 typedef struct {
     PyObject_HEAD
@@ -23,6 +27,7 @@ typedef struct {
     PyObject *compiler;  /* called on a cache miss */
     PyObject *key;       /* only cache entries with this key are tried */
     PyObject *root_code; /* compiled even if it belongs to a library */
+    vectorcallfunc vectorcall;
 } Hooked;
 
 /* The compiled versions of one place in the code: a function's start, or a resume point. */
@@ -34,6 +39,7 @@ typedef struct {
 } Cache;
 
 typedef struct Instruction Instruction;
+typedef int32_t Register;
 
 /* One compiled version: guards, and the rewritten frame that they protect. */
 typedef struct {
@@ -43,7 +49,7 @@ typedef struct {
     PyObject *program;   /* owns the constants that `instructions` borrow */
     Instruction *instructions;
     Py_ssize_t instruction_count;
-    Py_ssize_t *outputs; /* the registers that `rewritten` takes as its arguments */
+    Register *outputs; /* the registers that `rewritten` takes as its arguments */
     Py_ssize_t output_count;
 } Entry;
 
@@ -90,7 +96,11 @@ int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result);
 
 /* tensor.c */
 int tensor_init(void);
+PyObject *set_tensor_type(PyObject *module, PyObject *args);
 TensorSpec *tensor_spec_new(PyObject *description);
 int tensor_matches(TensorSpec *spec, PyObject *tensor);
 
+#ifdef __GNUC__
+#pragma GCC visibility pop
+#endif
 #endif

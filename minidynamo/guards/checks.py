@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from minidynamo._runtime import MISSING
+from minidynamo._runtime import MISSING, set_tensor_type
 from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
 from minidynamo.guards.sources import (
     Apply,
@@ -27,6 +27,8 @@ from minidynamo.guards.sources import (
     spell,
 )
 from minidynamo.tensors import refusal
+
+set_tensor_type(torch._C.TensorBase, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
 
 # What changed, what it was and what it is now.
 Difference = tuple[str, str, str]
@@ -288,6 +290,8 @@ def origin_of(source: Any) -> GuardOrigin:
             case Argument() | Function():
                 return GuardOrigin.INPUT
         root, source = source, source.parent
+    if root.operands and getattr(root.operands[0], "value", None) is torch.autograd.forward_ad:
+        return GuardOrigin.STATE  # It keeps its switch in a global.
     is_state = isinstance(root, Apply) and not any(
         issubclass(type(getattr(each, "value", None)), type) for each in root.operands[1:]
     )

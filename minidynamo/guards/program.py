@@ -9,8 +9,8 @@ from typing import Any
 
 from minidynamo import _runtime
 from minidynamo.events.tracing import GuardFailure, GuardRecord
-from minidynamo.guards.checks import Distinct, Equal, Guard, Same
-from minidynamo.guards.sources import Known, Source, TypeOf
+from minidynamo.guards.checks import Check, Distinct, Guard
+from minidynamo.guards.sources import Known, Length, Source, TypeOf, length
 
 
 class GuardProgram:
@@ -22,25 +22,32 @@ class GuardProgram:
         self.registers: dict[Source, int] = {}
         self._numbers: dict[object, int] = {}
         for guard in without_implied(list(guards)):
-            check = guard.check
-            number = self.add(check.operation, check.sources, check.constant)
-            self.guards.setdefault(number, guard)
-        self.outputs = tuple(map(self.load, outputs))
+            self.guards.setdefault(self.add(*instruction_for(guard.check)), guard)
+        self.outputs = tuple(self.add(at.operation, at.operands, at.constant) for at in outputs)
         self._numbers.clear()
         self._weak = [target for name, _, target in self.instructions if name == "weak"]
 
-    def add(self, operation: str, sources: Iterable[Source], constant: Any) -> int:
-        operands = tuple(map(self.load, sources))
-        key = (operation, operands, (constant,) if type(constant) in (str, int) else id(constant))
-        if key not in self._numbers:
-            self._numbers[key] = len(self.instructions)
+    def add(self, operation: str, sources: tuple[Source, ...], constant: Any) -> int:
+        """The number of an instruction. A model has tens of thousands, so it calls little."""
+        operands: tuple[int, ...] = ()
+        for source in sources:
+            number = self.registers.get(source)
+            if number is None:
+                number = self.add(source.operation, source.operands, source.constant)
+                self.registers[source] = number
+            operands += (number,)
+        kind = type(constant)
+        key = (
+            operation,
+            operands,
+            kind,
+            constant if kind is str or kind is int else id(constant),
+        )
+        number = self._numbers.get(key)
+        if number is None:
+            number = self._numbers[key] = len(self.instructions)
             self.instructions.append((operation, operands, constant))
-        return self._numbers[key]
-
-    def load(self, source: Source) -> int:
-        if source not in self.registers:
-            self.registers[source] = self.add(source.operation, source.operands, source.constant)
-        return self.registers[source]
+        return number
 
     def entry(self, key: object, rewritten: Callable[..., Any] | None) -> _runtime.Entry:
         return _runtime.Entry(key, tuple(self.instructions), self.outputs, rewritten)
@@ -59,11 +66,17 @@ class GuardProgram:
         return failed + sum(number not in report for number in self.outputs)
 
     def failures(self, report: dict[int, Any]) -> list[GuardFailure]:
+        def value_of(source: Source) -> Any:
+            if source in self.registers:
+                return report[self.registers[source]]
+            owner = value_of(source.operands[0])  # The rest of the load is part of a check.
+            return type(owner) if type(source) is TypeOf else length(owner)
+
         found = [
             GuardFailure(guard.record(), *difference)
             for number, guard in self.guards.items()
             if report.get(number) is False
-            for difference in guard.check.differences(lambda at: report[self.registers[at]])
+            for difference in guard.check.differences(value_of)
         ]
         untried = [guard for number, guard in self.guards.items() if number not in report]
         if untried and not found:  # A load failed, and no check had said why.
@@ -72,21 +85,32 @@ class GuardProgram:
         return found
 
 
+def instruction_for(check: Check) -> tuple[str, tuple[Source, ...], Any]:
+    """Half of a model's guards ask for a type or a length. Each of those is one instruction."""
+    subject = check.sources[0]
+    if type(subject) is TypeOf and check.operation == "same":
+        return "has_type", (subject.operands[0], check.sources[1]), None
+    if type(subject) is Length and check.operation == "equal":
+        return "has_length", subject.operands, check.constant
+    return check.operation, check.sources, check.constant
+
+
 def without_implied(guards: list[Guard]) -> list[Guard]:
     """Drop "the key is there" where another guard says what is there."""
     pinned = set()
-    for check in (guard.check for guard in guards):
-        subject = check.sources[0]
-        if isinstance(check, Equal) or (
-            isinstance(check, Same) and isinstance(check.sources[1], Known)
+    for guard in guards:
+        check: Any = guard.check
+        if check.operation == "equal" or (
+            check.operation == "same" and type(check.sources[1]) is Known
         ):
-            if not isinstance(subject, TypeOf):
+            subject = check.sources[0]
+            if type(subject) is not TypeOf:
                 pinned.add(subject)
-            elif check.sources[1].value is not object:  # type: ignore[attr-defined]
+            elif check.sources[1].value is not object:
                 pinned.add(subject.operands[0])  # MISSING is a bare `object`.
     return [
         guard
         for guard in guards
-        if not (isinstance(guard.check, Distinct) and guard.check.asks_for_presence)
+        if not (type(guard.check) is Distinct and guard.check.asks_for_presence)
         or guard.check.sources[0] not in pinned
     ]

@@ -19,7 +19,8 @@ from minidynamo._runtime import MISSING, instance_dict
 from minidynamo.generated import comment
 from minidynamo.guards.checks import Check
 from minidynamo.guards.program import GuardProgram
-from minidynamo.guards.sources import Apply, Argument, Known, identifier, lookup, short_name
+from minidynamo.guards.sources import Apply, Argument, Known, identifier, length, lookup, short_name
+from minidynamo.tensors import refusal
 
 
 def item(container: Any, key: Any) -> Any:
@@ -28,13 +29,6 @@ def item(container: Any, key: Any) -> Any:
             return cls.__getitem__(container, key)
     cls = dict if issubclass(type(container), dict) else types.MappingProxyType
     return cls.get(container, key, MISSING)
-
-
-def length(container: Any) -> int:
-    for cls in (dict, list, tuple, set):
-        if issubclass(type(container), cls):
-            return cls.__len__(container)
-    return frozenset.__len__(container)
 
 
 def field(owner: Any, name: str) -> Any:
@@ -58,8 +52,8 @@ def equal(actual: Any, expected: Any) -> bool:
 
 
 HELPERS = {
-    **{each.__name__: each for each in (item, length, field, equal, lookup, instance_dict, torch)},
-    "MISSING": MISSING,
+    **{each.__name__: each for each in (item, length, field, equal, lookup, instance_dict)},
+    **{"MISSING": MISSING, "refusal": refusal, "torch": torch},
 }
 LOADS = {
     "type": "type({})",
@@ -91,7 +85,7 @@ class Rendering:
                     file, line, _ = location = guard.location
                     place = f"{os.path.basename(file)}:{line}: {location.source}"
                     self.lines += [""] * (len(self.lines) > 1) + [f"    {comment(place)}"]
-                failure = self.failure(guard.check, operands)
+                failure = self.failure(operation, guard.check, operands)
                 self.lines += [*loads, f"    if {failure}:", "        return False"]
                 loads.clear()
             elif uses[number]:
@@ -135,12 +129,16 @@ class Rendering:
         template = LOADS.get(source.operation, source.name)
         return template.format(*operands, constant=source.constant)
 
-    def failure(self, check: Check, operands: list[str]) -> str:
+    def failure(self, operation: str, check: Check, operands: list[str]) -> str:
         """An expression that is true when the check fails."""
         first, last = operands[0], operands[-1]
         if isinstance(other := check.sources[-1], Known) and not last.isidentifier():
             last = self.named(other)  # `is` cannot compare with a literal.
-        match check.operation, len(operands):
+        match operation, len(operands):
+            case "has_type", _:
+                return f"type({first}) is not {last}"
+            case "has_length", _:
+                return f"length({first}) != {check.constant}"
             case "same", _ if getattr(check.sources[0], "symbol", None):
                 return f"not ({first})" if last == "True" else first
             case "same", _:
@@ -153,7 +151,7 @@ class Rendering:
                 return f"not equal({first}, {self.constant(Known(check.constant))})"
         renamed = copy.copy(check)
         renamed.sources = (Argument(0, first),)
-        return f"not ({renamed.expression}) or {first}.is_neg()"
+        return f"not ({renamed.expression}) or refusal({first})"
 
     def checker(self, code: types.CodeType) -> Callable[..., bool]:
         """Run the compiled `source`. What the guards hold weakly is only bound during a call."""

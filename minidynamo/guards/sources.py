@@ -257,6 +257,14 @@ def lookup(cls: type, attribute: str) -> Any:
     return MISSING
 
 
+def length(container: Any) -> int:
+    """What `Length` loads, or else -1."""
+    for cls in (dict, list, tuple, set, frozenset):
+        if issubclass(type(container), cls):
+            return cls.__len__(container)
+    return -1
+
+
 def identifier(text: str) -> str:
     """The nearest valid Python name."""
     text = unicodedata.normalize("NFKC", text)  # As the parser does.

@@ -170,7 +170,7 @@ class Start(Site):
         super().__init__()
         self._code = weakref.ref(code)
         self.name = code.co_name
-        self.is_library = libraries.is_library(code.co_filename) or encode.is_generated(code)
+        self.is_library = libraries.is_written_by_a_library(code) or encode.is_generated(code)
         self.is_off_limits = libraries.is_off_limits(code.co_filename)
 
     @functools.cached_property

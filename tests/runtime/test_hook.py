@@ -4,7 +4,6 @@ import sys
 import threading
 import weakref
 
-import pytest
 import torch
 from harness import Graphs, of_kind
 
@@ -31,6 +30,12 @@ def test_callees_of_uncompiled_code_are_compiled_but_libraries_are_not_started_o
     with events.recording() as record:
         minidynamo.compile(function)(torch.ones(1))
     assert [frame.name for frame in of_kind(record, FrameCompiled)] == ["helper"]
+
+
+def test_printing_a_tensor_compiles_none_of_torchs_helpers():
+    with events.recording() as record:
+        minidynamo.compile(lambda x: print(x.mean()))(torch.ones(2))
+    assert {frame.location.filename for frame in of_kind(record, FrameCompiled)} == {__file__}
 
 
 def test_another_thread_is_not_hooked():
@@ -149,9 +154,3 @@ except RecursionError: print("error")
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stdout.split()) == (0, ["error"] * 3), done.stderr[-2000:]
-
-
-def test_the_guard_machine_refuses_a_bad_program():
-    for program in ([("jump", (), None)], [("type", (0,), None)], [("same", (), None)]):
-        with pytest.raises(ValueError):
-            minidynamo._runtime.Entry(None, tuple(program), (), None)

@@ -174,5 +174,6 @@ def test_guards_say_what_they_ask_and_of_what():
         ("items", GuardKind.LENGTH, GuardOrigin.INPUT, "0"),
         ("G['OFFSET']", GuardKind.VALUE, GuardOrigin.NAMESPACE, "1"),
         ("G['len']", GuardKind.PRESENCE, GuardOrigin.NAMESPACE, "absent"),
+        ("torch_autograd_forward_ad._current_level", GuardKind.VALUE, GuardOrigin.STATE, "-1"),
         ("is_grad_enabled()", GuardKind.VALUE, GuardOrigin.STATE, "True"),
     }
