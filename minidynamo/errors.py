@@ -27,9 +27,9 @@ def blaming(role: str, function: object, but: tuple[type[Exception], ...] = ()) 
     """Keep an error in the user's `function` from being taken for a fault in minidynamo."""
     try:
         yield
-    except (MinidynamoError, *but):
-        raise
     except Exception as error:
+        if isinstance(error, (MinidynamoError, *but)):
+            raise
         message = f"{role} {name_of(function)} failed: {type(error).__name__}: {error}"
         raise ExtensionError(message) from error
 
