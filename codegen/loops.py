@@ -188,7 +188,10 @@ class Kernel:
 
     def keeping_stores(self, wanted: Callable[[Buffer], bool]) -> Kernel:
         stores = [n for n in self.numbers_of("store") if wanted(self.body[n].detail.buffer)]
-        return self.copy_into(self.blank(), self.needed_by(stores))
+        needed, kept = self.needed_by(stores), self.blank()
+        if all(map(self.is_per_element, stores)) and not set(needed) & {*self.numbers_of(*FOLDS)}:
+            kept.reduced = frozenset()
+        return self.copy_into(kept, needed)
 
     def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Kernel:
         def rename(statement: Statement) -> Statement:
@@ -231,6 +234,8 @@ class Kernel:
 
         Otherwise a worker has whole reductions to itself, and a second pass finds them cached.
         """
+        if not self.numbers_of(*FOLDS):
+            return False
         length = self.elements(self.reduced)
         if self.reduces_rows:
             return length > (2**16 if self.elements(self.parallel) < 8 else 2**20)

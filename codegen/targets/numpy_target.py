@@ -70,7 +70,8 @@ def has_stages(kernel: Kernel) -> bool:
     """A tile that holds whole reductions is too large for the cache long before threads have to
     share one. So here all long reductions keep running totals, if they can."""
     is_long = kernel.elements(kernel.reduced) > (2**14 if kernel.reduces_rows else 2**8)
-    return kernel.is_split or (is_long and not kernel.needs_second_pass)
+    has_one_pass = bool(kernel.numbers_of(*FOLDS)) and not kernel.needs_second_pass
+    return kernel.is_split or (is_long and has_one_pass)
 
 
 def has_gaps(kernel: Kernel, access: Access) -> bool:
