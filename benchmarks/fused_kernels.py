@@ -1,127 +1,154 @@
-"""Time fused kernels against eager and torch.compile, and print the tables of docs/benchmarks.md.
+"""Time fused kernels against eager and torch.compile.
 
-    python benchmarks/kernels.py [--device cuda] [--only TEXT] [--no-peer] [--dynamic]
+    python benchmarks/fused_kernels.py [--device cuda] [--only TEXT] [--no-peer] [--dynamic]
 
 All rivals run in this one process, in turns, and each is first checked against eager.
 """
 
-import argparse
 import functools
-import os
-import sys
-import tempfile
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import torch
 from harness import (
+    Row,
     assert_close,
-    describe_machine,
     geometric_mean,
     interleave,
     print_header,
     print_row,
+    print_rows,
 )
-from programs import PROGRAMS, WIDTH, Block
+from programs import MEMORY_BOUND, PROGRAMS, WIDTH, Program
+from rivals import Compiler, choose_rivals, parse_options, strictly
 
 import minidynamo
-from minidynamo.codegen import check_available
-from minidynamo.errors import BackendUnavailableError
+from minidynamo.tensors.operators import tensors_in
 
 ROWS = {"cpu": {"cache-sized": 512, "large": 16384}, "cuda": {"cache-sized": 2048, "large": 65536}}
+SMALL_ROWS = (1, 8)
 
-Compiler = Callable[[Any], Any]
-
-
-def choose_rivals(options: argparse.Namespace) -> dict[str, Compiler]:
-    compile = functools.partial(minidynamo.compile, fullgraph=True, dynamic=False)
-    rivals: dict[str, Compiler] = {"default": compile}
-    if options.device == "cpu":
-        try:
-            check_available("c")
-            rivals["C"] = functools.partial(compile, backend="c")
-        except BackendUnavailableError as error:
-            print(f"Without C or Inductor: {error}")
-            options.peer = False
-    for name in list(rivals) if options.dynamic else ():
-        rivals[f"{name}, dynamic"] = functools.partial(rivals[name], dynamic=True)
-    if options.peer:
-        rivals["Inductor"] = functools.partial(torch.compile, dynamic=False)
-    return rivals
+Times = dict[str, float]
 
 
 def race(
-    function: Any, inputs: tuple[torch.Tensor, ...], rivals: dict[str, Compiler], seconds: float
-) -> dict[str, float]:
-    """Each rival's speed over eager's, and eager's own time under "eager"."""
+    program: Program, rows: int, rivals: dict[str, Compiler], seconds: float, device: str
+) -> Times:
+    """The seconds per call of eager and of each rival."""
     minidynamo.reset()
-    functions = {"eager": function} | {name: compile(function) for name, compile in rivals.items()}
+    torch.manual_seed(0)
+    inputs = [tensor.to(device) for tensor in program.inputs(rows)]
+    functions = {"eager": program.function}
+    functions |= {name: compile(program.function) for name, compile in rivals.items()}
     expected = None
-    for name, each in functions.items():
+    for name, function in functions.items():
         copies = [tensor.clone() for tensor in inputs]
-        observed = each(*copies), copies
+        results = tensors_in(function(*copies))
+        observed = results + [each for each in copies if each._version > 0]
         expected = expected or observed
         # A sum over many rows is exact to a share of its terms, not of its own small value.
-        assert_close(
-            name, observed, expected, tolerance=2e-3 if inputs[0].numel() > 2**22 else 2e-4
-        )
-    del expected, observed, copies
+        assert_close(name, observed, expected, tolerance=2e-3 if rows > 4096 else 2e-4)
+    del expected, observed, results, copies
     calls = {name: functools.partial(each, *inputs) for name, each in functions.items()}
-    times = interleave(calls, seconds, inputs[0].device.type)
-    return {name: times["eager"] / times[name] for name in rivals} | {"eager": times["eager"]}
+    return interleave(calls, seconds, device)
 
 
-def report(name: str, result: dict[str, float], rivals: dict[str, Compiler]) -> None:
-    print_row([name, f"{result['eager'] * 1e3:.2f}", *(f"{result[each]:.2f}" for each in rivals)])
+def speeds(times: list[Times], rival: str) -> list[float]:
+    return [each["eager"] / each[rival] for each in times]
 
 
-def report_means(name: str, results: list[dict[str, float]], rivals: dict[str, Compiler]) -> None:
-    means = [geometric_mean(result[each] for result in results) for each in rivals]
-    print_row([f"**{name}**", "", *(f"**{mean:.2f}**" for mean in means)])
+def print_means(title: str, times: list[Times], rivals: Sequence[str]) -> None:
+    means = [geometric_mean(speeds(times, rival)) for rival in rivals]
+    print_row([f"**{title}**", "", *(f"**{mean:.2f}**" for mean in means)])
 
 
-def run(options: argparse.Namespace) -> None:
-    rivals, device = choose_rivals(options), options.device
+def speed_rows(
+    programs: dict[str, Program], rivals: dict[str, Compiler], seconds: float, device: str
+) -> Iterator[Row]:
+    results: dict[str, Times] = {}
+    for size, rows in ROWS[device].items():
+        print_header([f"speed over eager, {size}: {rows * WIDTH:,} elements", "eager, ms", *rivals])
+        for name, program in programs.items():
+            times = results[f"{name}, {size}"] = race(program, rows, rivals, seconds, device)
+            ratios = (f"{times['eager'] / times[rival]:.2f}" for rival in rivals)
+            print_row([name, f"{times['eager'] * 1e3:.2f}", *ratios])
+        print_means("geometric mean", list(results.values())[-len(programs) :], list(rivals))
+    everything = list(results.values())
+    print_means("geometric mean of both sizes", everything, list(rivals))
+
+    mean = {rival: geometric_mean(speeds(everything, rival)) for rival in rivals}
+    yield Row(
+        "Default backend, kernels' geometric mean",
+        f"{mean['default']:.2f} times eager",
+        "eager",
+        mean["default"],
+        2,
+    )
+    speed, name = min(zip(speeds(everything, "default"), results, strict=True))
+    yield Row("Default backend, its worst kernel", name, "eager", speed, 0.9)
+    if {"C", "Inductor"} <= set(rivals):
+        yield Row(
+            "C target, kernels' geometric mean",
+            f"{mean['C']:.2f} times eager",
+            f"Inductor: {mean['Inductor']:.2f} times eager",
+            mean["C"] / mean["Inductor"],
+            1.2,
+        )
+
+
+def small_row(programs: dict[str, Program], default: Compiler, seconds: float) -> Row:
+    titles = [
+        f"{rows * WIDTH:,} elements: {who}" for rows in SMALL_ROWS for who in ("eager", "default")
+    ]
+    print_header(["µs per call", *titles])
+    worst = []
+    for name, program in programs.items():
+        pairs = [race(program, rows, {"default": default}, seconds, "cpu") for rows in SMALL_ROWS]
+        print_row([name, *(f"{time * 1e6:.1f}" for pair in pairs for time in pair.values())])
+        worst += [(1e6 * pair["default"], 1e6 * pair["eager"], name) for pair in pairs]
+    ours, eager, name = max(worst, key=lambda each: each[0] - each[1])
+    measure = "Default backend, most time added under 2^14 elements"
+    return Row(measure, f"{ours - eager:+.1f} µs: {name}", "eager and 3 µs", (eager + 3) / ours, 1)
+
+
+def bandwidth_row(programs: dict[str, Program], c: Compiler, seconds: float) -> Row:
+    """A kernel must read each input and write each result once. The copy is into old memory."""
+    rows = ROWS["cpu"]["large"]
+    source, target = torch.randn(rows, WIDTH), torch.zeros(rows, WIDTH)
+    print_header(["memory-bound, in C", "MiB moved", "GB/s", "copy, GB/s", "share"])
+    shares = []
+    for name, program in programs.items():
+        minidynamo.reset()
+        inputs, function = program.inputs(rows), c(program.function)
+        versions = [tensor._version for tensor in inputs]
+        moved = sum(tensor.nbytes for tensor in (*tensors_in(function(*inputs)), *inputs))
+        moved += sum(x.nbytes for x, old in zip(inputs, versions, strict=True) if x._version > old)
+        calls = {"C": functools.partial(function, *inputs), "copy": lambda: target.copy_(source)}
+        times = interleave(calls, seconds)
+        ours, copy = moved / times["C"] / 1e9, 2 * source.nbytes / times["copy"] / 1e9
+        print_row(
+            [name, f"{moved / 2**20:.0f}", f"{ours:.1f}", f"{copy:.1f}", f"{ours / copy:.0%}"]
+        )
+        shares.append((ours / copy, ours, copy, name))
+    share, ours, copy, name = min(shares)
+    measure = "C target, its worst memory-bound kernel"
+    return Row(measure, f"{ours:.1f} GB/s: {name}", f"a copy: {copy:.1f} GB/s", share, 0.8)
+
+
+def rows(words: Sequence[str] | None = ()) -> list[Row]:
+    options = parse_options(__doc__, 0.5, words)
+    rivals, seconds = choose_rivals(options), options.seconds
     chosen = {name: each for name, each in PROGRAMS.items() if options.only.lower() in name.lower()}
-    print(f"{describe_machine(device)}. Speed over eager, in float32: higher is better.")
-    everything = []
-    for size, rows in ROWS[device].items() if chosen else ():
-        print_header([f"{size}: {rows * WIDTH:,} elements", "eager, ms", *rivals])
-        results = []
-        for name, program in chosen.items():
-            torch.manual_seed(0)
-            inputs = tuple(tensor.to(device) for tensor in program.inputs(rows))
-            results.append(race(program.function, inputs, rivals, options.seconds))
-            report(name, results[-1], rivals)
-        report_means("geometric mean", results, rivals)
-        everything += results
-
-    print_header(["summary", "eager, ms", *rivals])
-    if everything:
-        report_means("geometric mean of all kernels", everything, rivals)
-        print_row(["slowest", "", *(f"{min(r[each] for r in everything):.2f}" for each in rivals)])
-    block = "GPT-2 block, 2 x 512 tokens"
-    if options.only.lower() in block.lower():
-        tokens = torch.randn(2, 512, 768, device=device)
-        report(block, race(Block().to(device), (tokens,), rivals, 5 * options.seconds), rivals)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--device", choices=list(ROWS), default="cpu")
-    parser.add_argument("--only", default="", help="a part of the names of the programs to run")
-    parser.add_argument("--no-peer", dest="peer", action="store_false", help="skip torch.compile")
-    parser.add_argument("--dynamic", action="store_true", help="add rivals with symbolic sizes")
-    parser.add_argument("--seconds", type=float, default=1.0, help="how long each race lasts")
-    options = parser.parse_args()
-    if options.device == "cuda" and not torch.cuda.is_available():
-        print("Skipped: there is no GPU.")
-        sys.exit(0)
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad():
-        os.environ.setdefault("MINIDYNAMO_CACHE_DIR", folder)
-        with minidynamo.config.patch(strict=True):
-            run(options)
+    if not chosen:
+        raise SystemExit(f"no program has {options.only!r} in its name: {'; '.join(PROGRAMS)}")
+    with strictly(), torch.no_grad():
+        found = list(speed_rows(chosen, rivals, seconds, options.device))
+        if options.device == "cpu":
+            found.insert(2, small_row(chosen, rivals["default"], seconds / 2))
+        bound = {name: each for name, each in chosen.items() if name in MEMORY_BOUND}
+        if bound and "C" in rivals:
+            found.append(bandwidth_row(bound, rivals["C"], seconds))
+    return found
 
 
 if __name__ == "__main__":
-    main()
+    print_rows(rows(None))

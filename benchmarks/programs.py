@@ -170,3 +170,15 @@ def cosine(x: Tensor, y: Tensor) -> Tensor:
 @program("a x + y", normal(2))
 def axpy(x: Tensor, y: Tensor) -> Tensor:
     return 2.5 * x + y
+
+
+MEMORY_BOUND = (
+    "RMS norm",
+    "Huber loss, written out",
+    "AdamW step",
+    "column sums of a gradient",
+    "five-point stencil, on slices",
+    "cosine of two whole tensors",
+    "a x + y",
+)
+"""The programs with so little arithmetic that a large one waits for memory."""
