@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo.lowering.graphs import effects_at
-from minidynamo.tensors import FakeMode
+from minidynamo.lowering.graphs import append_node, effects_at
+from minidynamo.tensors import FakeMode, torch_private
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,15 @@ def extract(
         copies[node].target = copies[node].name
         copies[node].meta.update(val=node.meta["val"], stack_trace=node.stack_trace)
     for node in sorted(order, key=lambda node: bool(effects_at(node).written)):  # Writes go last.
-        copies[node] = graph.node_copy(node, copies.__getitem__)
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = append_node(graph, node.op, node.target, args, kwargs, node.name)
+        copies[node].meta.update(node.meta)
     graph.output(tuple(copies[node] for node in outputs))
     return Piece(as_module(mode, graph), list(inputs), outputs)
 
 
 def as_module(mode: FakeMode, graph: Graph) -> GraphModule:
-    graph_module = GraphModule(torch.nn.Module(), graph)
+    """Its Python code is generated only if someone runs or reads it."""
+    graph_module = torch_private.LazyGraphModule(torch.nn.Module(), graph)
     graph_module.meta["fake_mode"] = mode
     return graph_module
