@@ -44,7 +44,7 @@ setup(
             sources=runtime_files("tiles/*.c"),
             depends=[*runtime_files("tiles/*.h"), "codegen/support/floats.h"],
             include_dirs=[numpy.get_include()],
-            libraries=["m"],
+            libraries=["m", "pthread"],
             # Without traps the compiler may vectorize a choice. No value changes.
             extra_compile_args=[*WARNINGS, "-O3", "-g0", "-fno-trapping-math"],
         ),

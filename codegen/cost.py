@@ -17,7 +17,6 @@ from minidynamo.codegen.loops import Access, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import hint, product, shape_of, strides_of
 from minidynamo.codegen.support.inner_loops import vector_math
-from minidynamo.codegen.support.threads import tile_threads
 from minidynamo.codegen.support.tile_programs import LEAST_TILE
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.translation import fakes_of
@@ -96,8 +95,8 @@ def _numpy_rate(op: str, dtype: torch.dtype) -> float:
     return 2 * _PASS * (3 if dtype in HALVES else 1) if op == "cast" else 0.0
 
 
-def _speedup(elements: int, threads: int) -> float:
-    return max(0.9 * min(threads, elements // 2**15), 1)
+def _speedup(elements: int) -> float:
+    return max(0.9 * min(torch.get_num_threads(), elements // 2**15), 1)
 
 
 def aten_time(node: fx.Node, results: Results) -> float:
@@ -111,7 +110,7 @@ def aten_time(node: fx.Node, results: Results) -> float:
     written = [_bytes(fake) for fake in fakes_of([node])]
     work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
-    return _ATEN_CALL + work / _speedup(_elements(node), torch.get_num_threads()) + memory
+    return _ATEN_CALL + work / _speedup(_elements(node)) + memory
 
 
 def _aten_row_time(node: fx.Node) -> float:
@@ -154,7 +153,7 @@ def numpy_time(kernel: Kernel) -> float:
             memory += _memory_time(size, is_fresh=op == "store")
             work += _CACHED_BYTE * size
     start = _KERNEL_CALL + _ALLOCATION * len(kernel.buffers("store")) + _SECOND_STAGE * is_staged
-    return start + work / _speedup(kernel.elements(), tile_threads()) + memory
+    return start + work / _speedup(kernel.elements()) + memory
 
 
 def _rate_of(kernel: Kernel, number: int) -> float:
@@ -218,7 +217,7 @@ def veto(node: fx.Node, results: Results) -> str | None:
 def _slowdown(node: fx.Node, results: Results) -> float:
     """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
     work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
-    return work / _speedup(_elements(node), tile_threads()) / aten_time(node, results)
+    return work / _speedup(_elements(node)) / aten_time(node, results)
 
 
 def unprofitable(

@@ -83,7 +83,7 @@ class _Pieces:
         }
         self.steps: list[fx.Node | _Piece] = []
         self.unfused: dict[fx.Node, str] = {}
-        self.source = Module(_LANGUAGES.get(target, ""), passes)
+        self.source = Module(graph, _LANGUAGES.get(target, ""), passes)
         self._region = Region(self.layouts, self.constants)
         for node in graph.nodes:
             if target not in _LANGUAGES or self._may_run_early(node):

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import fx
 
+from minidynamo.arrays import FakeArray
 from minidynamo.codegen import loop_passes, report
 from minidynamo.codegen.arrays.layouts import example_of
 from minidynamo.codegen.arrays.regions import Write
@@ -26,6 +27,8 @@ from minidynamo.codegen.arrays.run_time import as_array, check_flags, expect
 from minidynamo.codegen.support.threads import float_errors
 """
 
+_PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "corrcoef"}
+
 
 def name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target))
@@ -33,6 +36,17 @@ def name_of(node: fx.Node) -> str:
 
 def refusal(node: fx.Node, reason: str) -> Refusal:
     return Refusal(node.name, f"numpy.{name_of(node)}", reason)
+
+
+def _may_use_blas_threads(node: fx.Node) -> bool:
+    """Those and OpenMP's spin when idle, so each team would wait for the cores of the other."""
+    is_linalg = (
+        getattr(node.target, "__module__", None) == "numpy.linalg" and name_of(node) != "norm"
+    )
+    is_large = (
+        isinstance(x, FakeArray) and x.size >= 2**12 for x in map(example_of, node.all_input_nodes)
+    )
+    return (is_linalg or name_of(node) in _PRODUCTS) and any(is_large)
 
 
 def _spell_key(key: tuple[Any, ...]) -> str:
@@ -48,9 +62,10 @@ def _spell_key(key: tuple[Any, ...]) -> str:
 class Module:
     """The source of all regions of one graph."""
 
-    def __init__(self, language: str, passes: Passes) -> None:
+    def __init__(self, graph: fx.Graph, language: str, passes: Passes) -> None:
         self.language, self.passes = language, passes
         self.names = Names({*RESERVED, *_HEADER.replace(",", " ").split(), "flags"})
+        self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
         self._functions: list[str] = []
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
         self._boundaries: dict[fx.Node | None, str] = {}
@@ -93,22 +108,12 @@ class Module:
         if schedule.may_warn:
             write("flags = 0")
         for kernel in schedule.kernels:
-            for buffer in kernel.buffers("store"):
-                if buffer not in made:
-                    write(
-                        f"{buffer.name} = {self._memory_for(buffer, schedule.direct.get(buffer))}"
-                    )
-                    made.add(buffer)
-            name, arguments = self._call(kernel)
-            if schedule.may_warn:
-                write.listing("flags |= float_errors(", [name, *arguments], ")")
-            else:
-                write.listing(f"{name}(", arguments, ")")
-            dead = [
-                b.name
-                for b in kernel.buffers("load", "store")
-                if b in made - kept and last_use[b] is kernel
-            ]
+            for buffer in (each for each in kernel.buffers("store") if each not in made):
+                write(f"{buffer.name} = {self._memory_for(buffer, schedule.direct.get(buffer))}")
+                made.add(buffer)
+            self._print_call(kernel, write, "flags |= " * schedule.may_warn)
+            used = kernel.buffers("load", "store")
+            dead = [each.name for each in used if each in made - kept and last_use[each] is kernel]
             if dead and kernel is not schedule.kernels[-1]:
                 write(f"del {', '.join(dead)}")
         if schedule.may_warn:
@@ -116,8 +121,7 @@ class Module:
         for each, kernel in schedule.copies.items():
             (target,) = kernel.buffers("store")
             write(f"{target.name} = {self._memory_for(target, each)}")
-            name, arguments = self._call(kernel, "copy")
-            write.listing(f"{name}(", arguments, ")")
+            self._print_call(kernel, write, stem="copy")
 
     def _memory_for(self, buffer: Buffer, write: Write | None) -> str:
         if write is not None:
@@ -127,7 +131,7 @@ class Module:
             f"np.ndarray({tuple_of(buffer.shape)}, {TYPES[buffer.dtype].numpy}, strides={strides})"
         )
 
-    def _call(self, kernel: Kernel, stem: str = "") -> tuple[str, list[str]]:
+    def _print_call(self, kernel: Kernel, write: Writer, start: str = "", stem: str = "") -> None:
         """A Python loop is unrolled in the graph, and its turns all share one kernel."""
         buffers = kernel.buffers("load", "store")
         key = _structure(kernel, buffers)
@@ -137,9 +141,14 @@ class Module:
             signature = Signature.of(kernel, name)
             source = PRINTERS[self.language].print_kernel(kernel, signature)
             self._kernels[key] = kernel, signature, source
-        first, signature, _ = self._kernels[key]
+        first, signature, source = self._kernels[key]
         first.origins |= kernel.origins
-        return signature.name, [buffer.name for buffer in buffers]
+        function, arguments = signature.name, [buffer.name for buffer in buffers]
+        if self.language == "c":
+            arguments += ["threads=1"] * (self._calls_blas or "omp parallel" not in source)
+            if start:
+                function, arguments = "float_errors", [function, *arguments]
+        write.listing(f"{start}{function}(", arguments, ")")
 
     def finish(self, unfused: Mapping[fx.Node, str]) -> tuple[str, tuple[str, ...]]:
         """Report the kernels. Returns the source, and their names."""

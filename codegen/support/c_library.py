@@ -82,9 +82,9 @@ class Library:
         types = [_NUMBERS[each] for each in numbers]
         function.argtypes = [*[ctypes.c_void_p] * tensors, *types, ctypes.c_int]
 
-        def call(*arguments: Any) -> None:
+        def call(*arguments: Any, threads: int = 0) -> None:
             addresses = map(_address_of, arguments[:tensors])
-            if function(*addresses, *arguments[tensors:], openmp_threads()):
+            if function(*addresses, *arguments[tensors:], threads or openmp_threads()):
                 raise MemoryError(f"{name} could not allocate its partial results")
 
         return call

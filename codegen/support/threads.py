@@ -2,7 +2,8 @@
 
 After each parallel op, torch's OpenMP workers spin for some milliseconds in wait for the next.
 Threads of our own would have to fight them for the cores, and took half as long again when we
-measured it. So we hand our work to those very workers.
+measured it. So we hand our work to those very workers. Where there are none, NumPy kernels use
+the threads of `runtime/tiles/helpers.c`.
 """
 
 import ctypes
@@ -24,8 +25,7 @@ def _find_openmp() -> int:
     return ctypes.cast(start, ctypes.c_void_p).value or 0
 
 
-_openmp = _find_openmp()
-_tiles.use_openmp(_openmp)
+_tiles.use_openmp(_find_openmp())
 _is_forked = False
 
 
@@ -33,6 +33,7 @@ def _after_fork() -> None:
     """OpenMP's workers do not survive a fork, and it would wait for them for ever."""
     global _is_forked
     _is_forked = True
+    _tiles.use_openmp(0)
 
 
 if hasattr(os, "register_at_fork"):
@@ -44,14 +45,11 @@ def openmp_threads() -> int:
     return 1 if _is_forked else torch.get_num_threads()
 
 
-def tile_threads() -> int:
-    """How many threads will share the tiles of a NumPy kernel."""
-    return openmp_threads() if _openmp else 1
-
-
-def float_errors(kernel: Callable[..., int | None], *arguments: Any) -> int:
-    """Call a kernel, and return the errors that it met on any thread, in NumPy's coding: 1 for a
-    division by zero, 2 for an overflow and 8 for an invalid operation. Some may be spurious."""
-    _tiles.take_float_errors(openmp_threads())
-    reported = kernel(*arguments)  # NumPy kernels report them. C kernels leave the flags set.
-    return _tiles.take_float_errors(openmp_threads()) if reported is None else reported
+def float_errors(kernel: Callable[..., None], *arguments: Any, threads: int = 0) -> int:
+    """Call a C kernel, and return the errors that it met on any thread, as a NumPy kernel does: 1
+    for a division by zero, 2 for an overflow and 8 for an invalid operation. Some may be spurious.
+    """
+    threads = threads or openmp_threads()
+    _tiles.take_float_errors(threads)
+    kernel(*arguments, threads=threads)
+    return _tiles.take_float_errors(threads)

@@ -35,8 +35,8 @@ def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
     write("import numpy as np")
     if used:
         write(f"from minidynamo.codegen.support.arrays import {', '.join(used)}")
-    write("from minidynamo.codegen.support.threads import tile_threads")
     write("from minidynamo.codegen.support.tiles import tiled")
+    write("from torch import get_num_threads")
     return "\n\n".join([str(write), *sources])
 
 
@@ -54,7 +54,7 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
         tile.print_definition(write)
     write.listing(f"def {signature.name}(", signature.parameters, "):")
     with write.indented():
-        write("threads = tile_threads()")
+        write("threads = get_num_threads()")
         shape = tuple_of(signature.spell(kernel.sizes[axis]) for axis in kernel.parallel)
         for partial, number in zip(partials, kernel.numbers_of(*FOLDS), strict=False):
             fold = kernel.body[number]

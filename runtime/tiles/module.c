@@ -110,15 +110,17 @@ static PyObject *program_run(ProgramObject *self, PyObject *const *args, Py_ssiz
     if (axes < 0) return NULL;
     Array *arrays = PyMem_Calloc(program->arrays, sizeof(Array));
     if (!arrays) return PyErr_NoMemory();
-    bool ok = true;
+    bool ok = true, has_tensors = false;
     for (int i = 0; ok && i < program->given; i++) {
         if (i < given) ok = read_array(PyTuple_GET_ITEM(args[2], i), program->kinds[i].itemsize, &arrays[i]);
         else arrays[i].start = (char *)address_of(PyTuple_GET_ITEM(self->constants, i - given));
+        PyObject *memory = ok && i < given ? PyTuple_GET_ITEM(PyTuple_GET_ITEM(args[2], i), 0) : Py_None;
+        has_tensors |= memory != Py_None && !PyArray_Check(memory);
     }
     int errors = 0;
     if (ok) {
         Py_BEGIN_ALLOW_THREADS
-        errors = run_program(program, axes, sizes, arrays, threads);
+        errors = run_program(program, axes, sizes, arrays, threads, has_tensors);
         Py_END_ALLOW_THREADS
     }
     PyMem_Free(arrays);

@@ -210,7 +210,7 @@ static void run_parts(void *argument) {
     }
 }
 
-int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads) {
+int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads, bool has_tensors) {
     Run run = {.program = program, .arrays = arrays, .axes = axes, .sizes = sizes};
     intptr_t elements = 1;
     for (int axis = 0; axis < axes; axis++) elements *= sizes[axis];
@@ -221,7 +221,8 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     char *memory = malloc(run.parts * run.part_bytes + CACHE_LINE);
     if (!memory) return -1;
     run.memory = memory + -(uintptr_t)memory % CACHE_LINE;
-    on_all_threads(run_parts, &run, run.parts > 1 ? threads : 1);
+    if (run.parts > 1 && !(has_tensors && parallel)) with_helpers(run_parts, &run, run.parts);
+    else on_all_threads(run_parts, &run, run.parts > 1 ? threads : 1);
     free(memory);
     return run.errors;
 }

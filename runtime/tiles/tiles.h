@@ -6,6 +6,7 @@
  *
  *     module.c   reads a program, and the arguments of each run, from Python
  *     runner.c   chooses the tiles and runs them, on several threads
+ *     helpers.c  the threads for kernels on NumPy's arrays; those on tensors run on torch's
  *     loops.c    the inner loops that NumPy lacks
  */
 #ifndef MINIDYNAMO_TILES_H
@@ -55,9 +56,12 @@ typedef struct {
 typedef void Parallel(void (*task)(void *), void *argument, unsigned threads, unsigned flags);
 extern Parallel *parallel;
 
+/* Run `task` on this thread, and on up to `threads - 1` helpers that wake before it is done. */
+void with_helpers(void (*task)(void *), void *argument, int threads);
+
 /* These two return floating-point errors in NumPy's coding. `run_program` fills in the scratch
  * among `arrays`, and returns -1 if there is no memory for it. */
-int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads);
+int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads, bool has_tensors);
 int take_float_errors(int threads);
 
 typedef struct {

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 
 from minidynamo.codegen.support import inner_loops
 from minidynamo.codegen.support.arrays import fold, partials
-from minidynamo.codegen.support.threads import float_errors
 from minidynamo.codegen.support.tiles import Tiled, tiled
 
 
@@ -103,4 +102,4 @@ def test_an_error_on_any_thread_is_reported(value, expected, either_way):
 
     x = np.ones(2**18, np.float32)
     x[-1] = value
-    assert float_errors(root_of_reciprocal, 2, x.shape, (x, (1,))) == expected
+    assert root_of_reciprocal(2, x.shape, (x, (1,))) == expected

@@ -1,0 +1,70 @@
+/* Threads for the kernels of NumPy programs, which sleep between two kernels.
+ *
+ * After `a @ b`, the threads of NumPy's BLAS spin for a while, and so do OpenMP's after a kernel.
+ * Each team would then wait for a core that the other holds, for milliseconds on every call. These
+ * helpers hold no core, and nobody waits for one that is late: the caller does its part instead.
+ */
+#include <pthread.h>
+#include <signal.h>
+
+#include "tiles.h"
+
+typedef struct {
+    pthread_mutex_t lock;
+    pthread_cond_t has_work, is_done;
+    void (*task)(void *); /* not NULL while a caller has the helpers */
+    void *argument;
+    int started, wanted, working;
+} Helpers;
+
+#define NO_HELPERS {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, NULL, 0, 0, 0}
+
+static Helpers helpers = NO_HELPERS;
+
+static void forget_helpers(void) { helpers = (Helpers)NO_HELPERS; }
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
+
+static void *help(void *unused) {
+    pthread_mutex_lock(&helpers.lock);
+    while (true) {
+        while (!helpers.wanted) pthread_cond_wait(&helpers.has_work, &helpers.lock);
+        helpers.wanted--, helpers.working++;
+        pthread_mutex_unlock(&helpers.lock);
+        helpers.task(helpers.argument);
+        pthread_mutex_lock(&helpers.lock);
+        if (!--helpers.working) pthread_cond_signal(&helpers.is_done);
+    }
+    return unused;
+}
+
+/* Signals are for Python's threads. */
+static void start_helpers(int count) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t thread; helpers.started < count && !pthread_create(&thread, NULL, help, NULL); helpers.started++) {
+        pthread_detach(thread);
+    }
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+void with_helpers(void (*task)(void *), void *argument, int threads) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_forks);
+    pthread_mutex_lock(&helpers.lock);
+    bool has_helpers = !helpers.task;
+    if (has_helpers) {
+        if (helpers.started < threads - 1) start_helpers(threads - 1);
+        helpers.task = task, helpers.argument = argument, helpers.wanted = threads - 1;
+    }
+    pthread_mutex_unlock(&helpers.lock);
+    if (has_helpers) pthread_cond_broadcast(&helpers.has_work);
+    task(argument);
+    if (!has_helpers) return;
+    pthread_mutex_lock(&helpers.lock);
+    helpers.wanted = 0;
+    while (helpers.working) pthread_cond_wait(&helpers.is_done, &helpers.lock);
+    helpers.task = NULL;
+    pthread_mutex_unlock(&helpers.lock);
+}
