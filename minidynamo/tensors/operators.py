@@ -72,6 +72,8 @@ def tensors_in(value: Any) -> list[Any]:
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 # These update their running statistics without saying so.
 _UNDECLARED_WRITERS = {"native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"}
+_UNDECLARED_WRITERS |= {"batch_norm_update_stats", "batch_norm_gather_stats"}
+_UNDECLARED_WRITERS |= {"batch_norm_gather_stats_with_counts"}
 
 
 @functools.cache
@@ -97,10 +99,7 @@ def _declared_writes(op: Any) -> tuple[str, ...]:
 
 def written_names(op: Any, args: Any, kwargs: Any) -> tuple[str, ...]:
     """The names of the arguments that this call writes to."""
-    name = name_of(op)
-    if name == "batch_norm_update_stats" or (
-        name in _UNDECLARED_WRITERS and bind(op, args, kwargs)["training"]
-    ):
+    if name_of(op) in _UNDECLARED_WRITERS and bind(op, args, kwargs).get("training", True):
         return ("running_mean", "running_var", *_declared_writes(op))
     return _declared_writes(op)
 

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import tempfile
@@ -84,6 +85,7 @@ def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as nn.functional.gelu; by default, all")
     parser.add_argument("--samples", type=int, default=3, help="for each entry and dtype")
+    parser.add_argument("--slice", type=int, help="try only this many entries, chosen by the seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--targets", type=lambda text: text.split(","), default="numpy,c")
     parser.add_argument("--device", default="cpu", help="for cuda, add --targets triton")
@@ -100,6 +102,8 @@ def main():
     options = parse_options()
     verdicts = read_verdicts(options.log) if options.resume else {}
     names = options.names or [n for n in ENTRIES if n not in verdicts or verdicts[n].failures]
+    if options.slice:
+        names = random.Random(options.seed).sample(names, min(options.slice, len(names)))
     options.log.parent.mkdir(parents=True, exist_ok=True)
     start = time.monotonic()
     with (

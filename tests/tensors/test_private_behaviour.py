@@ -1,0 +1,243 @@
+"""What torch's private names are taken to do. A failure here names the one that has changed."""
+
+import ctypes
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+
+from minidynamo.tensors import operators
+from minidynamo.tensors import torch_private as private
+from minidynamo.tensors.metadata import Metadata
+
+aten = torch.ops.aten
+
+
+class Listener(list):
+    """A dispatch mode that is not a `TorchDispatchMode`."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.append(op)
+        return op(*args, **(kwargs or {}))
+
+    def __enter__(self):
+        private.push_dispatch_mode(self)
+        return self
+
+    def __exit__(self, *exception):
+        private.pop_dispatch_mode()
+
+
+class Hollow(torch.Tensor):
+    __torch_function__ = private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        raise LookupError(op)
+
+
+def leaf():
+    return torch.ones(2, 3, requires_grad=True)
+
+
+def during_backward(question, **options):
+    answers, x = [], leaf()
+    x.register_hook(lambda gradient: answers.append(question(gradient)))
+    weights = torch.ones(4, 2, 3) if options.get("is_grads_batched") else torch.ones(2, 3)
+    torch.autograd.grad(x * 2, x, weights, **options)
+    return answers[0]
+
+
+def test_any_object_can_be_a_dispatch_mode():
+    x = torch.ones(2)
+    with Listener() as ops:
+        assert torch._C._len_torch_dispatch_stack() == 1
+        x.sin()
+        with private.without_dispatch_to_python():
+            x.cos()
+    assert ops == [aten.sin.default] and isinstance(ops[0], private.OpOverload)
+    assert torch._C._len_torch_dispatch_stack() == 0
+
+
+def test_a_tensor_without_data_has_a_layout_that_can_change():
+    like = Metadata.of(torch.ones(4, 6)[1:, ::2])
+    x = private.make_tensor_without_data(Hollow, like, False)
+    assert Metadata.of(x).key == like.key
+    with pytest.raises(LookupError, match="sin"):
+        x.sin()
+    with pytest.raises(RuntimeError, match="data pointer"):
+        x.data_ptr()
+    private.set_layout(x, like.viewed([7], [5], 2))
+    assert (x.shape, x.stride(), x.storage_offset()) == ((7,), (5,), 8)
+
+
+def test_cpp_asks_python_for_sizes_on_request():
+    x = private.make_tensor_without_data(Hollow, Metadata.of(torch.ones(3)), True)
+    with pytest.raises(LookupError, match="size|dim"):
+        x.size()
+
+
+def test_torch_function_can_be_switched_off():
+    with torch.device("meta"):
+        assert torch._C._len_torch_function_stack() == 1
+        assert torch._C._is_torch_function_mode_enabled()
+        [mode] = torch.overrides._get_current_function_mode_stack()
+        assert (type(mode).__name__, mode.device.type) == ("DeviceContext", "meta")
+        with private.without_torch_function():
+            assert torch.ones(1).device.type == "cpu"
+
+
+def test_switches_of_autocast_grad_mode_and_inference_mode():
+    x = torch.ones(2, 2)
+    assert not private.is_any_autocast_enabled()
+    with torch.autocast("cpu"):
+        assert private.is_any_autocast_enabled()
+        with private.without_autocast():
+            assert (x @ x).dtype == torch.float32
+    with torch.enable_grad():
+        private.set_grad_enabled(False)
+        assert not torch.is_grad_enabled()
+    with private.InferenceMode(True):
+        assert (x + 1).is_inference() and not torch.is_grad_enabled()
+        with private.InferenceMode(False):
+            assert not (x + 1).is_inference() and torch.is_grad_enabled()
+
+
+def test_views_share_a_base_a_storage_and_a_version():
+    x = torch.ones(4)
+    view, detached = x[1:][1:], x.detach()
+    assert private.base_of(view) is x and private.base_of(x) is x
+    assert private.is_view(view) and not private.is_view(detached)
+    assert private.share_storage(view, detached) and not private.share_storage(x, x.clone())
+    view.add_(1)
+    x.data.add_(1)
+    assert private.version_of(x) == private.version_of(detached) == 1
+
+
+def test_tensors_that_are_not_what_they_seem():
+    x, seen = torch.ones(2), []
+    assert private.is_zero_tensor(torch._efficientzerotensor(2)) and not private.is_zero_tensor(x)
+
+    def look(row):
+        seen.extend(
+            [private.is_functorch_wrapped(row), torch._C._are_functorch_transforms_active()]
+        )
+        return row
+
+    look(x), torch.vmap(look)(x)
+    assert seen == [False, False, True, True]
+    assert forward_ad._current_level == -1
+    with forward_ad.dual_level():
+        assert private.has_tangent(torch._make_dual(x, x.clone(), level=0))
+        assert not private.has_tangent(x)
+
+
+def test_schemas_say_what_is_written():
+    assert private.schema_of(aten.add_.Tensor).arguments[0].alias_info.is_write
+    assert operators.out_names(aten.add.out) == operators.returned_names(aten.add.out) == ("out",)
+
+
+def test_batch_norm_writes_and_unsafe_view_aliases_without_saying_so():
+    x, mean, variance = torch.randn(4, 2), torch.zeros(2), torch.ones(2)
+    aten.native_batch_norm(x, None, None, mean, variance, True, 0.1, 1e-5)
+    assert mean.all() and not private.schema_of(aten.native_batch_norm.default).is_mutable
+    flat = aten._unsafe_view(x, [8])
+    assert private.share_storage(flat, x) and not private.is_view(flat)
+
+
+def test_a_composite_kernel_calls_other_ops():
+    x = torch.ones(2, 2)
+    assert private.composite_kernel(aten.mm.default) is None
+    with Listener() as ops:
+        private.composite_kernel(aten.matmul.default)(x, x)
+    assert ops == [aten.mm.default]
+
+
+def test_the_fake_implementation_of_a_custom_op_can_be_found_and_given_a_context():
+    library = torch.library.Library("assumptions", "DEF")
+    library.define("op(Tensor x) -> Tensor")
+    op = torch.ops.assumptions.op.default
+    assert private.fake_implementation(op) is None
+    torch.library.register_fake("assumptions::op", lambda x: torch.library.get_ctx(), lib=library)
+    with private.fake_implementation_context(lambda: "context"):
+        assert private.fake_implementation(op)(None) == "context"
+    library._destroy()
+
+
+def test_autograd_nodes_are_numbered_and_can_be_called():
+    x, number = leaf(), private.next_autograd_sequence_number()
+    first = x.double()
+    second = first.sum(0)
+    assert [private.sequence_number_of(y.grad_fn) for y in (first, second)] == [number, number + 1]
+    [result] = private.forward_results_of(second.grad_fn)
+    assert (tuple(result.shape), result.dtype) == ((3,), torch.float64)
+    assert second.grad_fn(torch.ones_like(second)).shape == (2, 3)
+    assert type(first.grad_fn.next_functions[0][0]).__name__ == "AccumulateGrad"
+
+
+def test_questions_about_the_running_backward_pass():
+    assert not private.is_in_backward() and during_backward(lambda _: private.is_in_backward())
+    for keeps in (False, True):
+        assert (
+            during_backward(lambda _: private.backward_keeps_graph(), retain_graph=keeps) is keeps
+        )
+    assert not during_backward(private.is_batched_by_autograd)
+    assert during_backward(private.is_batched_by_autograd, is_grads_batched=True)
+
+
+def test_a_backward_pass_can_run_inside_a_batched_one():
+    def run_another(gradient):
+        with torch.enable_grad(), private.outside_batched_gradients():
+            x = leaf()
+            x.sum().backward()
+        return x.grad
+
+    assert during_backward(run_another, is_grads_batched=True).sum() == 6
+
+
+def test_hooks_for_saved_tensors_can_be_seen_and_ignored():
+    packed = []
+    assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
+    with torch.autograd.graph.saved_tensors_hooks(packed.append, lambda _: None):
+        assert torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+        assert private.ignore_saved_tensors_hooks(True) is False
+        leaf().sin()
+        assert private.ignore_saved_tensors_hooks(False) is True and not packed
+        leaf().sin()
+    assert packed
+
+
+def test_a_written_view_is_differentiated_by_replaying_it_on_request():
+    with private.replaying_views(True):
+        base = leaf() * 2
+        view = base[0]
+        base.add_(1)
+        assert view.grad_fn.name().startswith("Select")
+
+
+def test_a_lazy_graph_module_follows_its_graph():
+    graph = torch.fx.Graph()
+    node = graph.call_function(torch.sin, (graph.placeholder("x"),))
+    graph.output(node)
+    module = private.LazyGraphModule(torch.nn.Module(), graph)
+    assert module.forward(torch.zeros(())) == 0
+    node.target = torch.cos
+    module.recompile()
+    assert module.forward(torch.zeros(())) == 1 and "torch.cos" in module.code
+
+
+def test_a_module_keeps_its_parts_in_three_dicts():
+    module = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    norm = vars(module)["_modules"]["0"]
+    assert vars(norm)["_parameters"]["weight"] is norm.weight
+    assert vars(norm)["_buffers"]["running_mean"] is norm.running_mean
+
+
+def test_the_runtime_finds_the_fast_way_to_read_a_tensors_metadata():
+    """Without it guards still work, but slowly."""
+    capsule = torch.Tensor.__dlpack_c_exchange_api__
+    signature = ctypes.PYFUNCTYPE(
+        ctypes.POINTER(ctypes.c_uint32), ctypes.py_object, ctypes.c_char_p
+    )
+    contents_of = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
+    assert contents_of(capsule, b"dlpack_exchange_api")[0] == 1  # The major version.
