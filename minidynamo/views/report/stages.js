@@ -65,11 +65,15 @@ function drawStages() {
   select(selected.line);
 }
 
-/** Beside each line of source: how many ops it gave, and whether it breaks the graph. */
+/** Beside each line of source: the most ops it gave to a graph, and whether it breaks the graph. */
 function annotateSource() {
   const ops = [];
-  for (const { text, lines: from } of data.stages.panes.Graph.torch.flatMap((each) => each.rows)) {
-    if (!text.endsWith("# input")) for (const id of new Set(from)) ops[id] = (ops[id] ?? 0) + 1;
+  for (const graph of data.stages.panes.Graph.torch) {
+    const counts = [];
+    for (const row of graph.rows.filter((each) => !each.text.endsWith("# input"))) {
+      for (const id of new Set(row.lines)) counts[id] = (counts[id] ?? 0) + 1;
+    }
+    counts.forEach((count, id) => (ops[id] = Math.max(ops[id] ?? 0, count)));
   }
   const reasons = new Map(data.overview.breaks.map((each) => [each.lines.at(-1), each.reason]));
   for (const row of paneRows.get($("#pane-source"))) {

@@ -174,13 +174,13 @@ class Stages:
         self.add("source", "call", f"runs {graph}", rows)
 
     def generated_rows(self, source: str, nodes: Iterable[Node]) -> Iterator[Row]:
-        """Generated code quotes a node's line in a comment, which holds to the end of its block."""
+        """Generated code quotes a node's line in a comment, which holds for the lines under it."""
         quoted = {user_line(node): node for node in nodes}
-        lines: list[int] = []
+        lines, indent = list[int](), ""
         for text in source.rstrip().split("\n"):
             mark, _, comment = text.strip().partition(" ")
-            if not text.startswith(" "):
+            if mark in ("#", "//") and comment in quoted:
+                lines, indent = self.origin(quoted[comment]), text[: text.index(mark)]
+            elif not text.startswith(" "):
                 lines = []
-            elif mark in ("#", "//") and comment in quoted:
-                lines = self.origin(quoted[comment])
-            yield row(text, lines)
+            yield row(text, lines if text.startswith(indent) else [])
