@@ -10,7 +10,7 @@ from torch.fx import Node
 from minidynamo.events import Event
 from minidynamo.events.steps import ListedInstruction, SegmentTraced, Step
 from minidynamo.events.tracing import GraphCaptured, Location
-from minidynamo.views.entries import counted, entries_of, of_kind
+from minidynamo.views.entries import Entry, counted, entries_of, of_kind
 from minidynamo.views.listings import argument, declaration, quote, statement
 
 MOST_ROWS = 60
@@ -122,14 +122,18 @@ class Steps(Sequence[TracedStep]):
         )
 
 
+def traced_nodes(entry: Entry) -> list[Node]:
+    graphs = of_kind(entry.events, GraphCaptured)
+    return list(graphs[-1].graph_module.graph.nodes) if graphs else []
+
+
 def steps_by_entry(record: Iterable[Event]) -> Iterator[Steps]:
     """The steps of each of `entries_of(record)`."""
     count = 0
     for entry in entries_of(record):
-        graphs = [each.graph_module.graph for each in of_kind(entry.events, GraphCaptured)]
-        nodes = {node.name: node for graph in graphs for node in graph.nodes}
+        nodes = {node.name: node for node in traced_nodes(entry)}
         steps: list[TracedStep] = []
-        for segment in of_kind(entry.events, SegmentTraced):
+        for segment in of_kind(entry.events, SegmentTraced)[-1:]:  # Any before it came to nothing.
             latest: dict[int, TracedStep] = {}
             for event in segment.steps:
                 made = tuple(nodes[name] for name in event.nodes if name in nodes)

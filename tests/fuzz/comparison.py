@@ -40,7 +40,7 @@ def snapshot(value, seen):
         case set():
             parts = tuple(sorted(value))
         case types.FunctionType():
-            parts = tuple(cell.cell_contents for cell in value.__closure__ or ())
+            parts = tuple(map(contents_of, value.__closure__ or ()))
         case BaseException():
             chain = value.__cause__, value.__context__, value.__suppress_context__
             parts = value.args, tuple(lines_of(value.__traceback__)), chain
@@ -49,6 +49,13 @@ def snapshot(value, seen):
         case _:
             parts = getattr(value, "__dict__", None) or getattr(value, "first", None)
     return type(value).__name__, snapshot(parts, seen)
+
+
+def contents_of(cell):
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return "empty"
 
 
 def lines_of(traceback):

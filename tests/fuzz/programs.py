@@ -152,7 +152,8 @@ COMPOUNDS = [
 
 CHANGES = """
     pass; n += 1; m = <index>; a.append(n); a.clear(); b = a; b = [x, 1]; y = x; y = x[:]; p = o
-    x = x + 1; x.neg_(); x = x.double(); o.items = a; o.weight = x; o.count += 1; o.extra = 2
+    x = x + 1; x.detach().neg_()
+    x = x.double(); o.items = a; o.weight = x; o.count += 1; o.extra = 2
     p = Child(y, b); d['j'] = y; d.pop('k', 0); d = TABLE; a = LOG; s.add(n); G += 1; n = True
     FLAG = not FLAG; Box.shared += 1; Box.bump = lambda self: 7; scale.__defaults__ = (5,); tick()
     TABLE['k'] = 4; LOG.clear(); n = -n; n += 1; n, m = m + 2, n; n, m = n + 3, m - 1; n += 2

@@ -1,16 +1,17 @@
 // The fourth tab: the diagrams. A box has a class for each line that it comes from.
 
-const lineOfClass = new Map(lines.filter((line) => line.svgClass).map((line) => [line.svgClass, line]));
+const lineOfClass = new Map(lines.map((line) => [line.svgClass, line.id]));
 const diagram = { stage: "frames", svg: null, width: 0, height: 0, scale: 1 };
 
 function showDiagram(stage) {
-  const svg = new DOMParser().parseFromString(data.diagrams[stage], "image/svg+xml").documentElement;
+  const parsed = new DOMParser().parseFromString(data.diagrams[stage], "image/svg+xml");
+  const svg = parsed.documentElement;
   const [, , width, height] = svg.getAttribute("viewBox").split(" ").map(Number);
   Object.assign(diagram, { stage, svg, width, height });
   svg.removeAttribute("height");
   for (const title of $$("title", svg)) title.remove(); // Graphviz's names for boxes, as tooltips.
   for (const box of $$(".node", svg)) {
-    box.lines = [...box.classList].map((name) => lineOfClass.get(name)?.id).filter((id) => id !== undefined);
+    box.lines = [...box.classList].flatMap((name) => lineOfClass.get(name) ?? []);
     box.classList.toggle("has-line", box.lines.length > 0);
     box.onclick = () => box.lines.length && pickBox(box.lines.at(-1));
   }
@@ -30,7 +31,8 @@ function markBoxes() {
   for (const box of $$(".node", diagram.svg)) {
     box.classList.toggle("linked", box.lines.includes(selected.line));
   }
-  fill($("#picked"), selected.line === null ? "Select a box to see its line." : lineLink(selected.line));
+  const hint = "Select a box to see its line.";
+  fill($("#picked"), selected.line === null ? hint : lineLink(selected.line));
 }
 
 function zoom(scale) {
@@ -50,8 +52,8 @@ function fit() {
 }
 
 function download() {
-  const href = URL.createObjectURL(new Blob([data.diagrams[diagram.stage]], { type: "image/svg+xml" }));
-  make("a", [], { href, download: `${diagram.stage}.svg` }).click();
+  const file = new Blob([data.diagrams[diagram.stage]], { type: "image/svg+xml" });
+  make("a", [], { href: URL.createObjectURL(file), download: `${diagram.stage}.svg` }).click();
 }
 
 function changeStage(direction) {

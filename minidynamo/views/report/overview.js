@@ -71,6 +71,7 @@ function drawOverview() {
   section("#recompiles", fewOf(recompiles, recompileCard), "Nothing was compiled twice.");
   section("#notices", fewOf(notices, notice), "");
   $("#notices").hidden = !notices.length;
-  section("#phases", Object.keys(phases).length ? [phaseTable(phases)] : [], "Nothing was compiled.");
+  const tables = Object.keys(phases).length ? [phaseTable(phases)] : [];
+  section("#phases", tables, "Nothing was compiled.");
   section("#calls", fewOf(calls, callCard), "No compiled function was called.");
 }

@@ -57,6 +57,7 @@ function coloured(text) {
 
 function codeRow(text, gutter = "", kind = "") {
   const code = make("code", kind ? text : coloured(text));
+  if (text.length > 50) code.title = text;
   const indent = text.search(/\S/);
   if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 24)); // For wrapped lines.
   return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);
@@ -78,8 +79,9 @@ function sourceRows(some) {
 function reveal(first, last = first) {
   const pane = first?.closest(".pane > div");
   if (!pane) return;
-  const [top, bottom] = [first.offsetTop - pane.scrollTop, last.offsetTop - pane.scrollTop];
-  if (top < 28 || bottom + last.offsetHeight > pane.clientHeight - 8) {
+  const edge = pane.getBoundingClientRect().top;
+  const top = first.getBoundingClientRect().top - edge;
+  if (top < 28 || last.getBoundingClientRect().bottom - edge > pane.clientHeight - 8) {
     pane.scrollTop += top - Math.max(pane.clientHeight / 3, 28);
   }
 }
@@ -87,6 +89,7 @@ function reveal(first, last = first) {
 /** A line of source that leads to the Stages tab. */
 function lineLink(id) {
   const line = lines[id];
-  const parts = [make("span.place", placeOf(line)), make("code", coloured(line.text?.trim() ?? ""))];
+  const code = make("code", coloured(line.text?.trim() ?? ""));
+  const parts = [make("span.place", placeOf(line)), code];
   return make("button.line-link", parts, { title: line.file.path, onclick: () => showLine(id) });
 }

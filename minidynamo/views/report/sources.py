@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
-from minidynamo.events.tracing import Location
+from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.views.drawing import line_class
 from minidynamo.views.entries import is_ours
 
@@ -17,6 +17,7 @@ class Sources:
         self.files: dict[str, dict[int, int]] = {}
         """For each file, the report's number for each of its lines that is needed."""
         self.count = 0
+        self.traces: dict[str | None, list[int]] = {}
         self.linked: set[str] = set()
         """The files that guards, nodes or breaks point to. The rest were only stepped through."""
 
@@ -32,6 +33,12 @@ class Sources:
         locations = [each for each in stack if not is_ours(each)]
         self.linked.update(each.filename for each in locations)
         return [self.line(each) for each in locations]
+
+    def link_trace(self, stack_trace: str | None) -> list[int]:
+        """`link` for a node's stack, which the nodes of every layer of a model share."""
+        if stack_trace not in self.traces:
+            self.traces[stack_trace] = self.link(parse_stack(stack_trace))
+        return self.traces[stack_trace]
 
     def as_data(self) -> list[dict[str, Any]]:
         return [self.file_as_data(filename) for filename in self.files]

@@ -14,22 +14,39 @@ const NOTHING = {
   loops: "No kernel was generated.",
 };
 
+/** In a longer pane only marked rows wrap, and a chunk of rows is laid out when it is in sight. */
+const MOST_WRAPPED = 400;
+const CHUNK = 50;
+
 function section(heading, note, rows, title = "") {
-  return make("section", [make("h3", [make("code", heading), make("small", note)], { title }), rows]);
+  const parts = [make("h3", [make("code", heading), make("small", note)], { title })];
+  for (let start = 0; start < rows.length; start += CHUNK) {
+    parts.push(make("div.chunk", rows.slice(start, start + CHUNK)));
+    parts.at(-1).style.setProperty("--rows", parts.at(-1).childElementCount);
+  }
+  return make("section", parts);
 }
 
-function stageRow({ text, lines: from = [], step, kind, index: at, isBreak }, index, rows) {
+function stageRow({ text, lines: from = [], step, kind, index: at, isBreak, isOp }, index, rows) {
   const [id, before] = [from.at(-1), rows[index - 1]?.lines?.at(-1)];
-  const row = codeRow(text, id === before ? "" : (lines[id]?.number ?? ""), isBreak ? "stop" : kind);
+  const gutter = id === before ? "" : (lines[id]?.number ?? "");
+  const row = codeRow(text, gutter, isBreak ? "stop" : kind);
   if (at !== undefined) row.firstChild.after(make("span.index", String(at)));
   if (isBreak) row.append(make("span.badge.stop", "graph break"));
-  return Object.assign(row, { lines: from, step });
+  return Object.assign(row, { lines: from, step, isOp });
 }
 
 function makePane(name, views, draw) {
   const body = make("div", [], { tabIndex: 0, onclick: (event) => pick(event.target) });
   const buttons = views.map((view) => make("button", view, { onclick: () => pane.show(view) }));
-  const heading = make("h2", [name, make("small.count"), make("span.group", buttons)]);
+  const widen = make("button.widen", "⤢", { title: "Give this pane all the room, or take it back" });
+  widen.onclick = () => {
+    for (const other of paneRows.keys()) if (other !== pane) other.classList.remove("wide");
+    pane.classList.toggle("wide");
+    select(selected.line, selected.row);
+  };
+  const extras = views.length ? [make("span.group", buttons), widen] : [];
+  const heading = make("h2", [name, make("small.count"), extras]);
   const pane = make("section.pane", [heading, body], { id: `pane-${name.toLowerCase()}` });
   pane.show = (view = pane.view) => {
     pane.view = view;
@@ -37,50 +54,63 @@ function makePane(name, views, draw) {
     const sections = draw(view);
     fill(body, sections.length ? sections : empty(NOTHING[view] ?? "Nothing reached this stage."));
     paneRows.set(pane, $$(".row", body));
+    body.classList.toggle("long", paneRows.get(pane).length > MOST_WRAPPED);
     mark(pane);
   };
   $("#panes").append(pane);
   pane.show(views[0]);
 }
 
+/** For each line, the most ops that it gave to one graph. */
+function countOps() {
+  const most = [];
+  for (const graph of data.stages.panes.Graph.torch) {
+    const counts = [];
+    for (const id of graph.rows.flatMap((row) => (row.isOp && row.lines) || [])) {
+      counts[id] = (counts[id] ?? 0) + 1;
+    }
+    counts.forEach((count, id) => (most[id] = Math.max(most[id] ?? 0, count)));
+  }
+  return most;
+}
+
+/** The files with the most ops come first. Lines that tracing never reached are faint. */
+function sourceSections() {
+  const ops = countOps();
+  const reasons = new Map(data.overview.breaks.map((each) => [each.lines.at(-1), each.reason]));
+  const isReached = [];
+  for (const row of data.stages.panes.Bytecode.traced.flatMap((each) => each.rows)) {
+    isReached[row.lines[0]] ||= row.step !== undefined || row.isBreak === true;
+  }
+  const annotate = (row) => {
+    const { id } = row.line;
+    row.classList.toggle("faint", isReached[id] === false && !reasons.has(id));
+    if (ops[id]) row.append(make("span.badge", counted(ops[id], "op")));
+    if (reasons.has(id)) row.append(make("span.badge.stop", "break", { title: reasons.get(id) }));
+    return Object.assign(row, { lines: [id] });
+  };
+  const weight = (file) => file.lines.reduce((sum, line) => sum + (ops[line.id] ?? 0), 0);
+  return data.sources
+    .filter((file) => file.isLinked)
+    .sort((one, other) => weight(other) - weight(one))
+    .map((file) => section(file.name, "", sourceRows(file.lines).map(annotate), file.path));
+}
+
 function drawStages() {
-  const files = data.sources.filter((file) => file.isLinked);
-  makePane("Source", [], () =>
-    files.map((file) => {
-      const rows = sourceRows(file.lines).map((row) => Object.assign(row, { lines: [row.line.id] }));
-      return section(file.name, "", rows, file.path);
-    }),
-  );
+  makePane("Source", [], sourceSections);
   const entry = $("#entry");
   const isChosen = (each) => entry.value === "" || each.entries.includes(Number(entry.value));
   for (const [name, views] of Object.entries(data.stages.panes)) {
     makePane(name, Object.keys(views), (view) =>
-      views[view].filter(isChosen).map((each) => section(each.heading, each.note, each.rows.map(stageRow))),
+      views[view]
+        .filter(isChosen)
+        .map((each) => section(each.heading, each.note, each.rows.map(stageRow))),
     );
   }
-  annotateSource();
   data.stages.entries.forEach((title, index) => entry.add(new Option(title, index)));
   entry.onchange = () => [...paneRows.keys()].slice(1).forEach((pane) => pane.show());
   $("#step-there").onclick = stepThere;
   select(selected.line);
-}
-
-/** Beside each line of source: the most ops it gave to a graph, and whether it breaks the graph. */
-function annotateSource() {
-  const ops = [];
-  for (const graph of data.stages.panes.Graph.torch) {
-    const counts = [];
-    for (const row of graph.rows.filter((each) => !each.text.endsWith("# input"))) {
-      for (const id of new Set(row.lines)) counts[id] = (counts[id] ?? 0) + 1;
-    }
-    counts.forEach((count, id) => (ops[id] = Math.max(ops[id] ?? 0, count)));
-  }
-  const reasons = new Map(data.overview.breaks.map((each) => [each.lines.at(-1), each.reason]));
-  for (const row of paneRows.get($("#pane-source"))) {
-    const title = reasons.get(row.line.id);
-    if (ops[row.line.id]) row.append(make("span.badge", counted(ops[row.line.id], "op")));
-    if (title) row.append(make("span.badge.stop", "graph break", { title }));
-  }
 }
 
 function pick(target) {
@@ -103,7 +133,8 @@ function mark(pane) {
   const [linked, related] = [[], []];
   for (const row of paneRows.get(pane)) {
     const isLinked = row.lines.at(-1) === selected.line;
-    const isRelated = !isLinked && (row.lines.includes(selected.line) || callers.includes(row.lines[0]));
+    const isInCall = row.lines.includes(selected.line) || callers.includes(row.lines[0]);
+    const isRelated = isInCall && !isLinked;
     row.classList.toggle("linked", isLinked);
     row.classList.toggle("related", isRelated);
     row.classList.toggle("chosen", row === selected.row);
@@ -111,8 +142,12 @@ function mark(pane) {
   }
   const isCounted = selected.line !== null && pane.id !== "pane-source";
   $(".count", pane).textContent = isCounted ? counted(linked.length + related.length, "row") : "";
-  const rows = pane.contains(selected.row) ? [selected.row] : linked.length ? linked : related;
-  reveal(rows[0], rows.findLast((row) => row.offsetTop - rows[0].offsetTop < pane.clientHeight / 2));
+  const ops = [...linked, ...related].filter((row) => row.isOp);
+  const choices = [pane.contains(selected.row) ? [selected.row] : [], ops, linked, related];
+  const rows = choices.find((each) => each.length) ?? [];
+  const all = paneRows.get(pane);
+  const near = new Set(all.slice(all.indexOf(rows[0])).slice(0, 8));
+  reveal(rows[0], rows.findLast((row) => near.has(row)));
 }
 
 function showLine(id) {

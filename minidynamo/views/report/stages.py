@@ -4,6 +4,8 @@ A pane has some views, a view has sections, and a section has rows. A row has it
 have `lines` (see `Sources.link`), the `step` of tracing that made it, and a `kind` for its style.
 """
 
+import itertools
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -14,11 +16,11 @@ from minidynamo.codegen.source import user_line
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.events.steps import Listing, SegmentTraced
-from minidynamo.events.tracing import FrameCompiled, GraphCaptured, GuardRecord, parse_stack
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured, GuardRecord
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, counted, in_bytes, of_kind, title
 from minidynamo.views.report.sources import Sources
-from minidynamo.views.steps import Steps, TracedStep, node_in_words
+from minidynamo.views.steps import Steps, TracedStep, node_in_words, traced_nodes
 
 Row = dict[str, Any]
 
@@ -39,7 +41,12 @@ def row(
 
 
 def user_stack(step: TracedStep | None) -> list[TracedStep]:
-    return [*user_stack(step.caller), *[step] * (not step.in_library)] if step else []
+    """The step and its callers, outermost first, without those in libraries."""
+    stack = []
+    while step:
+        stack += [step] * (not step.in_library)
+        step = step.caller
+    return stack[::-1]
 
 
 class Stages:
@@ -112,11 +119,14 @@ class Stages:
 
     def add_graphs(self, frame: FrameCompiled, entry: Entry, steps: Steps) -> None:
         made_by = {node: step for step in steps for node in step.nodes}
-        name, nodes, kernels = frame.graph or "", {}, []
+        name, traced = frame.graph or "", traced_nodes(entry)
+        # The nodes that kernels name. The ATen graph of an entry from before the record is gone.
+        nodes = {} if frame.is_earlier else {node.name: node for node in traced}
+        made: dict[str, list[Node]] = {}
         for event in entry.events:
             match event:
                 case GraphCaptured():
-                    note = f"{counted(event.op_count, 'op')} of {title(frame)}"
+                    note = f"{counted(event.op_count, 'op')}, in {title(frame)}"
                     self.add("torch", name, note, self.graph_rows(event.graph_module, made_by))
                 case GraphLowered():  # Its kernels, and then their wrapper, follow it.
                     name = f"{frame.graph} {event.level}".removesuffix(" aten")
@@ -124,63 +134,53 @@ class Stages:
                     view = "joint" if event.level == "joint" else "ATen"
                     self.add(view, name, title(frame), self.graph_rows(event.graph_module, {}))
                 case KernelGenerated():
-                    kernels.append(event)
-                    self.add_kernel(event, name, nodes)
+                    own = made[event.name] = [nodes[each] for each in event.nodes if each in nodes]
+                    note = f"of {name}, moves {in_bytes(event.bytes_moved)}"
+                    self.add("source", event.name, note, self.kernel_rows(event, own or traced))
+                    self.add("loops", event.name, note, self.loop_rows(event, nodes))
                 case WrapperGenerated():
-                    self.add_wrapper(event, name, nodes, kernels)
-                    kernels = []
+                    named = {key: [node] for key, node in nodes.items()} | made
+                    self.add("source", "wrapper", f"of {name}", self.wrapper_rows(event, named))
 
-    def origin(self, node: Node | None) -> list[int]:
-        return self.sources.link(parse_stack(node.stack_trace)) if node else []
+    def origin(self, *nodes: Node) -> list[int]:
+        """The lines that these nodes come from, ending with the innermost of the last node."""
+        lines = [line for node in nodes for line in self.sources.link_trace(node.stack_trace)]
+        return list(dict.fromkeys(lines[::-1]))[::-1]
 
     def graph_rows(self, module: GraphModule, made_by: dict[Node, TracedStep]) -> Iterator[Row]:
         for node in module.graph.nodes:
             text = node_in_words(node) + "  # backward" * bool(node.meta.get("backward"))
-            yield row(text, self.origin(node), made_by.get(node))
+            is_op = {"isOp": True} if node.op.startswith("call") else {}
+            yield row(text, self.origin(node), made_by.get(node)) | is_op
         for name, child in module.named_children():
             if isinstance(child, GraphModule):
                 yield row(f"def {name}:")
                 for each in self.graph_rows(child, made_by):
                     yield each | {"text": f"    {each['text']}"}
 
-    def add_kernel(self, kernel: KernelGenerated, graph: str, nodes: dict[str, Node]) -> None:
-        note = f"of {graph}, moves {in_bytes(kernel.bytes_moved)}"
-        own = [nodes[name] for name in kernel.nodes if name in nodes]
-        self.add("source", kernel.name, note, self.generated_rows(kernel.source, own))
-        texts = kernel.loops.splitlines()
-        origins = [None] * len(kernel.sizes) + [each.node for each in kernel.statements]
-        lines = (self.origin(nodes.get(name or "")) for name in origins)
-        self.add("loops", kernel.name, note, (row(text, next(lines, [])) for text in texts))
-
-    def add_wrapper(
-        self,
-        wrapper: WrapperGenerated,
-        graph: str,
-        nodes: dict[str, Node],
-        kernels: list[KernelGenerated],
-    ) -> None:
-        source = wrapper.source[max(wrapper.source.rfind("\ndef call(") + 1, 0) :]
-        rows = list(self.generated_rows(source, nodes.values()))
-        calls = {kernel.name: kernel for kernel in kernels}
-        is_aten = False
-        for each in rows:  # Here a comment stands for one call of ATen, and not for what follows.
-            text = each["text"].strip()
-            if kernel := calls.get(text.partition("(")[0]):
-                each["lines"], is_aten = self.origin(nodes.get(kernel.nodes[-1])), False
-            elif text.startswith("#"):
-                is_aten = True
-            elif not is_aten or text.startswith(("del ", "return ")):
-                each.pop("lines", None)
-        self.add("source", "call", f"runs {graph}", rows)
-
-    def generated_rows(self, source: str, nodes: Iterable[Node]) -> Iterator[Row]:
-        """Generated code quotes a node's line in a comment, which holds for the lines under it."""
-        quoted = {user_line(node): node for node in nodes}
+    def kernel_rows(self, kernel: KernelGenerated, nodes: list[Node]) -> Iterator[Row]:
+        """A kernel quotes a node's line in a comment, which holds for the lines under it."""
+        quoted = defaultdict(list)
+        for node in nodes:
+            quoted[user_line(node)].append(node)
         lines, indent = list[int](), ""
-        for text in source.rstrip().split("\n"):
+        for text in kernel.source.rstrip().split("\n"):
             mark, _, comment = text.strip().partition(" ")
             if mark in ("#", "//") and comment in quoted:
-                lines, indent = self.origin(quoted[comment]), text[: text.index(mark)]
+                lines, indent = self.origin(*quoted[comment]), text[: text.index(mark)]
             elif not text.startswith(" "):
                 lines = []
             yield row(text, lines if text.startswith(indent) else [])
+
+    def loop_rows(self, kernel: KernelGenerated, nodes: dict[str, Node]) -> Iterator[Row]:
+        names = [None] * len(kernel.sizes) + [each.node for each in kernel.statements]
+        for text, name in itertools.zip_longest(kernel.loops.splitlines(), names):
+            yield row(text or "", self.origin(nodes[name]) if name in nodes else [])
+
+    def wrapper_rows(self, wrapper: WrapperGenerated, named: dict[str, list[Node]]) -> list[Row]:
+        """Its last function, in which a statement begins with the name of its node or kernel."""
+        rows = []
+        for text in wrapper.source[wrapper.source.rfind("\ndef ") + 1 :].rstrip().split("\n"):
+            found = re.match(r"    (\w+)(?:\(| = )", text)
+            rows.append(row(text, self.origin(*named.get(found[1], [])) if found else []))
+        return rows

@@ -4,8 +4,15 @@
 // or the end of an entry's trace, where it returns or breaks the graph.
 
 const { segments, listings, words, groups, effects } = data.stepper;
+const MOST_GROWN = 100;
+const AT_THE_END = Number.MAX_VALUE; // The step of what was added after the last instruction.
+
 const timeline = [];
 for (const segment of segments) {
+  for (const rows of [segment.nodes, segment.guards]) {
+    for (const row of rows) row.step ??= AT_THE_END;
+    rows.sort((one, other) => one.step - other.step);
+  }
   segment.start = timeline.length;
   const latest = [];
   segment.steps.forEach(([listing, at, depth, stack, locals], index) => {
@@ -41,8 +48,7 @@ function seek(direction, fits = () => true) {
 }
 
 function untilGrown(kind) {
-  const steps = now.segment[kind].map((row) => row.step).filter((step) => step >= now.step);
-  const next = steps.reduce((least, step) => Math.min(least, step), Infinity);
+  const next = now.segment[kind].find((row) => row.step >= now.step)?.step;
   seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
 }
 
@@ -64,7 +70,6 @@ function goTo(position) {
   const before = now;
   now = timeline.find((each) => each.position >= position && isShown(each));
   const { segment, listing } = now;
-  if (segment !== before?.segment) drawSegment(segment);
   if (listing !== before?.listing) drawListing(listing);
   $("#segment").value = segments.indexOf(segment);
   Object.assign($("#slider"), { max: timeline.length - 1, value: now.position });
@@ -75,29 +80,18 @@ function goTo(position) {
   drawValues();
 
   // What is new is what was added since the last moment shown, or else since the one before this.
-  const isOnward = before?.segment === segment && before.position < now.position;
-  const last = isOnward ? before : timeline.findLast((each) => each.position < now.position && isShown(each));
-  const since = last?.segment === segment ? last.step : -1;
-  grow("#now-graph", "node", since);
-  grow("#now-guards", "guard", since);
+  const isEarlier = (each) => each?.segment === segment && each.position < now.position;
+  const last = isEarlier(before) ? before : timeline.findLast((it) => isEarlier(it) && isShown(it));
+  const since = last?.step ?? -1;
+  grow("#now-graph", segment.nodes, "node", since);
+  grow("#now-guards", segment.guards, "guard", since);
   remember(`stepper/${now.position}`);
-}
-
-function drawSegment(segment) {
-  const draw = ({ text, kind, step }) =>
-    Object.assign(codeRow(text, "", kind), {
-      step: step ?? Number.MAX_VALUE, // It was added after the last instruction.
-      onclick: () => step !== undefined && goTo(segment.start + step - segment.first + 1),
-    });
-  fill($("#now-graph > div"), segment.nodes.map(draw));
-  fill($("#now-guards > div"), segment.guards.map(draw));
 }
 
 function drawListing(listing) {
   const used = listing.instructions.map(([, , id]) => lines[id].number);
   const { file } = lines[listing.instructions[0][2]];
-  let [first, last] = [Math.min(...used), Math.max(...used)];
-  first = Math.min(first, lines[listing.line].number);
+  const [first, last] = [Math.min(lines[listing.line].number, ...used), Math.max(...used)];
   const rows = sourceRows(file.lines.filter((line) => first <= line.number && line.number <= last));
   for (const row of rows) row.onclick = () => runTo((each) => lineOf(each) === row.line.id);
   fill($("#now-source > div"), rows);
@@ -113,7 +107,7 @@ function drawListing(listing) {
 
 /** The next moment that fits, or else the first. */
 function runTo(fits) {
-  const found = timeline.find((each) => each.position > now.position && fits(each)) ?? timeline.find(fits);
+  const found = timeline.slice(now.position + 1).find(fits) ?? timeline.find(fits);
   if (found && getSelection().isCollapsed) goTo(found.position);
 }
 
@@ -135,14 +129,18 @@ function narrate() {
     return `Stack: ${before || "nothing"} → ${after || "nothing"}`;
   });
   let parts = [make("b", "Next: "), instruction, make("span.note", effect)];
-  if (now.isEnd && stop === null) parts = [make("b", "Done. "), "The function has returned."];
-  else if (now.isEnd) parts = [make("b", "Graph break: "), `${reason}. CPython runs `, instruction, onward];
+  if (now.isEnd && stop === null) {
+    parts = [make("b", "Done. "), "The function has returned."];
+  } else if (now.isEnd) {
+    parts = [make("b", "Graph break: "), `${reason}. CPython runs `, instruction, onward];
+  }
   fill($("#narration"), parts).className = !now.isEnd ? "" : stop === null ? "done" : "stop";
 }
 
 function drawValues() {
   const values = (group) => (groups[group] ?? []).map((each) => words[each]);
-  const value = (text) => make(/^(unread |NULL$)/.test(text) ? "code.faint" : "code", coloured(text));
+  const style = (text) => (/^(unread |NULL$)/.test(text) ? "code.faint" : "code");
+  const value = (text) => make(style(text), coloured(text), { title: text });
   const slot = (text) => make("div.slot", value(text));
   const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
   fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
@@ -156,22 +154,25 @@ function drawValues() {
   fill($("#now-calls > div"), calls);
 }
 
-/** Show the rows that earlier steps made, and mark the new ones. */
-function grow(pane, noun, since) {
-  let [count, newest] = [0, null];
-  for (const row of $(`${pane} > div`).children) {
-    const isMade = row.step < now.step;
-    if (row.hidden === isMade) row.hidden = !isMade;
-    row.classList.toggle("new", isMade && row.step >= since);
-    if (isMade && row.step >= (newest?.step ?? 0)) newest = row;
-    count += isMade;
-  }
-  $(`${pane} small`).textContent = counted(count, noun);
-  reveal(newest);
+/** Show the last rows that earlier steps made, and mark the new ones. */
+function grow(pane, rows, noun, since) {
+  const { start, first } = now.segment;
+  const made = rows.filter((row) => row.step < now.step);
+  const draw = (row) => {
+    row.element ??= codeRow(row.text, "", row.kind);
+    row.element.onclick = () => row.step < AT_THE_END && goTo(start + row.step - first + 1);
+    row.element.classList.toggle("new", row.step >= since);
+    return row.element;
+  };
+  const earlier = made.length - MOST_GROWN;
+  const note = earlier > 0 && empty(`The Stages tab has the ${number(earlier)} before these.`);
+  const body = fill($(`${pane} > div`), [note, made.slice(-MOST_GROWN).map(draw)]);
+  body.scrollTop = body.scrollHeight;
+  $(`${pane} small`).textContent = counted(made.length, noun);
 }
 
 function drawStepper() {
-  if (!timeline.length) return fill($("#stepper"), empty("Nothing was traced while this was recorded."));
+  if (!timeline.length) return fill($("#stepper"), empty("Nothing was traced in this record."));
   segments.forEach((segment, index) => $("#segment").add(new Option(segment.title, index)));
   $("#segment").onchange = (event) => goTo(segments[event.target.value].start);
   $("#slider").oninput = (event) => goTo(Number(event.target.value));

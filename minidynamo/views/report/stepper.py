@@ -5,13 +5,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from minidynamo.events.steps import Listing, SegmentTraced
-from minidynamo.events.tracing import FrameCompiled, GraphCaptured
+from minidynamo.events.tracing import FrameCompiled
 from minidynamo.tracer.opcodes import HANDLERS
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, of_kind, title
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Row, row
-from minidynamo.views.steps import Steps, node_in_words
+from minidynamo.views.steps import Steps, node_in_words, traced_nodes
 
 
 class Table(dict[Any, int]):
@@ -73,9 +73,7 @@ def listing_as_data(listing: Listing, sources: Sources) -> dict[str, Any]:
 def node_rows(entry: Entry, steps: Steps) -> list[Row]:
     """A row without a step was added after the last instruction."""
     made_by = {node: step for step in steps for node in step.nodes}
-    graphs = [each.graph_module.graph for each in of_kind(entry.events, GraphCaptured)]
-    nodes = [node for graph in graphs for node in graph.nodes]
-    return [row(node_in_words(node), step=made_by.get(node)) for node in nodes]
+    return [row(node_in_words(node), step=made_by.get(node)) for node in traced_nodes(entry)]
 
 
 def guard_rows(frame: FrameCompiled, steps: Steps) -> Sequence[Row]:
