@@ -49,7 +49,8 @@ document.onkeydown = (event) => {
   const isForControl = target.matches("select") || (key === "Enter" && target.matches("button"));
   if (isForControl || event.ctrlKey || event.metaKey || event.altKey) return;
   const tab = Object.keys(TABS)[key - 1];
-  const action = tab ? () => showTab(tab) : currentTab.keys?.[key];
+  const name = key.length > 1 ? key : key.toLowerCase();
+  const action = tab ? () => showTab(tab) : currentTab.keys?.[name];
   if (action) {
     event.preventDefault();
     action();
