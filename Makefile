@@ -16,7 +16,7 @@ JUPYTER := $(VENV)/jupyter.done
 
 NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
 
-.PHONY: notebooks site catalogue
+.PHONY: test-operators notebooks site catalogue
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
@@ -28,6 +28,7 @@ help:
 	@echo "make catalogue  write docs/graph_breaks.md from the code"
 	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
 	@echo "make test-slow  run the tests that are marked slow"
+	@echo "make test-operators  compare all of PyTorch's op_db and module_db with eager"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
 	@echo "make bench      run the benchmarks against eager and torch.compile"
 	@echo "make pictures   redraw docs/images/graph.png"
@@ -43,6 +44,9 @@ test: setup
 
 test-slow: setup $(DOCS)
 	$(PYTEST) -m slow $(ARGS)
+
+test-operators: setup
+	PYTHONPATH=tests $(BIN)/python -m operators.sweep $(ARGS)
 
 notebooks: setup $(JUPYTER) $(NOTEBOOKS)
 	$(BIN)/jupyter lab --ServerApp.root_dir=. $(ARGS) $(firstword $(NOTEBOOKS))

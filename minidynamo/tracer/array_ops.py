@@ -153,6 +153,10 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     node.meta.update(written=storages, may_raise=may_raise)
     effects.note_array_op(trace, listed.function, Effects(storages, may_raise=may_raise))
 
+    read = operands[1:] if listed.function in (operator.getitem, operator.setitem) else operands
+    if any(each.layout.ndim for each in read) or not (is_scalar or answer is None):
+        trace.note_progress()
+
     result = wrap_result(arguments, answer, node)
     inputs = [reading.read(trace, each) for each in (*args, *kwargs.values())]
     if is_scalar and all(map(is_known_number, inputs)):

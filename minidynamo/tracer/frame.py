@@ -67,8 +67,9 @@ class Frame:
         self.current = self.next
         self.next += 1
         self.trace.instruction_count += 1
-        if self.trace.instruction_count > config.max_instructions:
-            raise Unsupported(Break.LIMIT, "the trace has reached config.max_instructions")
+        if self.trace.instruction_count > self.trace.instruction_limit:
+            reason = "the trace has reached config.max_instructions, or a tenth of it without an op"
+            raise Unsupported(Break.LIMIT, reason)
         if self.trace.recorder:
             self.trace.recorder.before_instruction(self)
 

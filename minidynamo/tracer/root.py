@@ -57,7 +57,7 @@ class RootFrame(Frame):
         handed = (*self.stack, *self.slots.values()) if options.is_resumed else ()
         self.mortals = lifetimes.held_by(filter(lifetimes.is_mortal, handed))
         self.first_turns: dict[int, tuple[int, int]] = {}
-        """For each loop, the step and the size of the graph when its second turn began."""
+        """For each loop, the step and the count of instructions when its second turn began."""
 
     def trace_segment(self) -> Value | None:
         """Returns the function's result, or None if it stopped before the current instruction."""
@@ -117,16 +117,17 @@ class RootFrame(Frame):
         if is_new_turn:
             if self.current in self.trace.options.long_loops:
                 raise super().loop_is_too_long(self.current)
-            self.first_turns.setdefault(self.current, (len(steps) - 1, self.trace.graph.op_count))
+            start = len(steps) - 1, self.trace.instruction_count
+            self.first_turns.setdefault(self.current, start)
 
     def loop_is_too_long(self, header: int) -> BaseException:
         """Compile one turn at a time instead, unless the loop has nothing to compile."""
-        step, op_count = self.first_turns[header]
+        step, instruction_count = self.first_turns[header]
         if self.trace.options.fullgraph:
             return super().loop_is_too_long(header)
-        if op_count == self.trace.graph.op_count:
+        if self.trace.last_progress < instruction_count:
             return LeaveUncompiled(
-                "a loop without tensors has more turns than config.max_loop_turns"
+                "a loop over single numbers has more turns than config.max_loop_turns"
             )
         self.trace.options.long_loops.add(header)
         failure: Any = super().loop_is_too_long(header)

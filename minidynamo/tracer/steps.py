@@ -129,6 +129,8 @@ def describe(value: Value, depth: int = 1) -> str:
             keys = [describe(key, 0) for key, _ in list(value.entries.values())[:MOST_ITEMS]]
             more = ["..."] * (len(value.entries) > MOST_ITEMS)
             return f"{value.cls.__name__} with keys ({', '.join(keys + more)})"
+        case Object(fields={"cell_contents": Value() as contents}) if depth:
+            return f"cell of {describe(contents, depth - 1)}"
         case Object(source=None, fields={"__func__": Value() as function}):
             return f"method {describe(function, 0).removeprefix('function ')}"
         case Object(real=real) if value.source and value.cls is types.FunctionType:

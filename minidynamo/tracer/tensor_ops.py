@@ -112,6 +112,7 @@ def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Val
         raise Unsupported(Break.TENSOR_OP, f"{name_of(function)} gives no tensor")
     note_tensor_op(trace, function, effects)
 
+    trace.note_progress()
     trace.torch_state.bring_graph_up_to_date()
     method = callables.method_name(function)
     kind, target = ("call_method", method) if method else ("call_function", function)

@@ -15,6 +15,7 @@ from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
 from minidynamo.guards.sources import Apply
 from minidynamo.libraries import MINIDYNAMO
+from minidynamo.settings import config
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.steps import StepRecorder
@@ -47,6 +48,7 @@ class Trace:
         self.options = options
         self.frames: list[Frame] = []
         self.instruction_count = 0
+        self.note_progress()
         self.step_starts: list[int] = []
         """For each instruction of the root frame so far, the next serial number at its start."""
         self.step_lines: list[int] = []
@@ -80,6 +82,12 @@ class Trace:
         self.fake_mode = FakeMode()
         self.symbols: dict[str, Symbol] = {}
         self.shape_guards_seen = self.fixed_seen = 0
+
+    def note_progress(self) -> None:
+        """An op that is worth compiling was recorded. Tracing on without one soon stops paying."""
+        self.last_progress = self.instruction_count
+        patience = config.max_instructions // (1 if self.options.fullgraph else 10)
+        self.instruction_limit = min(self.last_progress + patience, config.max_instructions)
 
     def user_stack(self) -> tuple[Location, ...]:
         """The frames being traced, outermost first, without those of libraries if any are left."""
