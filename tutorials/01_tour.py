@@ -4,14 +4,12 @@
 # **How can one line, `compile(f)`, make a PyTorch function faster without changing what it does?**
 #
 # This chapter follows one function through every stage. It assumes that you know Python and have
-# used PyTorch, and takes about twenty minutes. Run it with `python tutorials/01_tour.py`, cell by
-# cell in an editor, or as a notebook with jupytext. At each **Predict**, decide before you run.
+# used PyTorch. It takes about half an hour, and the exercises a quarter. At each **Predict**,
+# decide on an answer before you run the cell, or read on.
 
 # %%
-import inspect
-import timeit
-
 import torch
+from course import draw, ops_of, quote, race, show
 
 import minidynamo
 
@@ -114,14 +112,7 @@ def tiled(x, size=2**15):
     return result
 
 
-def report(name, function):
-    torch.testing.assert_close(function(x), gelu(x))
-    seconds = min(timeit.repeat(lambda: function(x), number=1, repeat=5))
-    print(f"{name:<12}{seconds * 1e3:7.1f} ms")
-
-
-report("eager", gelu)
-report("by hand", tiled)
+race({"eager": gelu, "by hand": tiled}, x)
 
 # %% [markdown]
 # ## Where the impostor lies
@@ -185,10 +176,11 @@ print(explanation.again(positive).summary)
 print(explanation)
 
 # %% [markdown]
-# A notebook shows the diagram below the cell. From a script, add `.save("graph.svg")`.
+# Each stage also has a diagram. A notebook shows it below the cell, and a script saves it in
+# `out/`.
 
 # %%
-explanation.diagram("graph")
+draw(explanation.diagram("graph"), "01_graphs")
 
 # %% [markdown]
 # **Predict:** which guard fails when `OFFSET` changes, and which of the graphs is traced again?
@@ -201,9 +193,6 @@ for recompile in explanation.recompiles:
 print(explanation.summary)
 OFFSET = 1
 
-# %%
-explanation.diagram("guards")
-
 # %% [markdown]
 # ## From a graph to a kernel
 #
@@ -214,38 +203,38 @@ explanation.diagram("guards")
 
 # %%
 explanation = minidynamo.explain(gelu)(x)
-for stage in ("graph", "aten", "primitives", "kernels"):
-    print(f"\n--- {stage} ---\n{explanation.text(stage)}")
+show(explanation.text("aten"))
+for kernel in explanation.kernels:
+    show(kernel.loops, "text")
+    show(kernel.source)
 
 # %% [markdown]
-# This is the tiling that you did by hand, with two refinements: the tiles reuse their scratch
+# One. It is the tiling that you did by hand, with two refinements: the tiles reuse their scratch
 # memory, and `run_tiles` spreads them over as many threads as torch may use.
 
 # %%
-report("eager", gelu)
-report("by hand", tiled)
-report("minidynamo", minidynamo.compile(gelu))
+race({"eager": gelu, "by hand": tiled, "minidynamo": minidynamo.compile(gelu)}, x)
 
 # %% [markdown]
 # All of these stages are called from one method. Read it for its outline: trace, call the backend,
 # build the guards, and install the result in a cache.
 
 # %%
-print(inspect.getsource(minidynamo.driver.Compiler.compile))
+quote("minidynamo.driver.Compiler.compile")
 
 # %% [markdown]
 # ## The real thing
 #
 # In PyTorch the tracer is called TorchDynamo, lowering is AOTAutograd, and the code generator is
-# Inductor. A backend has the same signature in both systems, so one function can spy on either.
+# Inductor. A backend is any function that takes a graph and returns something to call. It has the
+# same signature in both systems, so one function can spy on either.
 #
 # **Predict:** does `torch.compile` cut `shift` in the same places?
 
 
 # %%
 def spy(graph_module, example_inputs):
-    nodes = [node for node in graph_module.graph.nodes if node.op.startswith("call")]
-    print("   ", [getattr(node.target, "__name__", node.target) for node in nodes])
+    print("   ", ops_of(graph_module))
     return graph_module.forward
 
 
@@ -256,13 +245,16 @@ for system in (minidynamo, torch):
         torch.testing.assert_close(compiled(each), shift(each))
 
 # %% [markdown]
-# ## Things to try
+# It does. Later chapters make this comparison with `under_both`, and find places where it does not.
 #
-# 1. Rewrite `shift` with `torch.where`, until `compile(shift, fullgraph=True)` accepts it.
-# 2. Call `explanation.again` on vectors of three different lengths. How many recompiles do you
-#    expect, how many are there, and what happened to the sizes in the graph?
-# 3. Give `tiled` a function that ends in `.sum()`. What must a compiler know about an operation
-#    before it may fuse it?
+# ## Exercises
+#
+# Write your answers in `tutorials/exercises/01_tour.py`, and check them with
+# `python tutorials/check.py 1`.
+#
+# 1. **`shift`**: rewrite it so that it is one graph.
+# 2. **`tiled_mean`**: tile a computation that ends in a mean. What must a compiler know about an
+#    operation before it may fuse it?
 #
 # One thing is still unexplained. We never changed `shift`, so how did other code come to run in
 # its place? That is chapter 2.

@@ -4,16 +4,14 @@
 # **`compile(f)` changes neither `f` nor the functions that `f` calls. How does other code get to
 # run in their place?**
 #
-# This chapter assumes chapter 1, and that you can read a little C. It takes about half an hour.
-# It quotes `runtime/`, which is not installed with the package, so run it in a checkout.
+# This chapter assumes chapter 1, and that you can read a little C. It takes about 45 minutes, and
+# the exercises half an hour.
 
 # %%
-import inspect
-import re
 import sys
-from pathlib import Path
 
 import torch
+from course import draw, quote, show, under_both
 
 import minidynamo
 
@@ -34,7 +32,7 @@ x = torch.arange(-2.0, 2.0)
 # break. Does `torch.relu(x) * 2` end up in a graph?
 
 # %%
-print(minidynamo.explain(model)(x).text("graph"))
+show(minidynamo.explain(model)(x).text("graph"))
 
 # %% [markdown]
 # It does. The call of `activate` could not be traced as a part of `model`, so Python ran it as an
@@ -118,20 +116,8 @@ sys.setprofile(None)
 # the bytecode interpreter. PEP 523 lets an extension put a function of its own in that place.
 # Whatever that function returns is the result of the call. This is how minidynamo does it:
 
-
 # %%
-def show_c(filename, name):
-    """Print one function of the runtime, with the comment above it."""
-    roots = (Path(minidynamo.__file__).parents[1], Path.cwd(), Path.cwd().parent)
-    files = [file for root in roots if (file := root / "runtime" / filename).exists()]
-    if not files:
-        raise FileNotFoundError(f"runtime/{filename} is only in a checkout: run this chapter there")
-    comment, definition = r"(^/\*((?!\*/).)*\*/\n)?", rf"^\w[^\n]*\b{name}\([^;{{]*\{{\n.*?^\}}"
-    source = files[0].read_text(encoding="utf-8")
-    print(re.search(comment + definition, source, re.DOTALL | re.MULTILINE)[0], end="\n\n")
-
-
-show_c("hook.c", "switch_hook")
+quote("runtime/hook.c:switch_hook")
 
 # %% [markdown]
 # The hook is on only for the length of a compiled call, and only for the calling thread. Each frame
@@ -139,14 +125,14 @@ show_c("hook.c", "switch_hook")
 # three kinds of frame that go straight to it without a look at their entries.
 
 # %%
-show_c("hook.c", "evaluate_hooked")
+quote("runtime/hook.c:evaluate_hooked")
 
 # %% [markdown]
 # For all other frames, `run_segment` is the loop of `tiny_compile`, in C. The cache hangs on the
 # code object itself, in a slot that PEP 523 also provides.
 
 # %%
-show_c("trampoline.c", "run_segment")
+quote("runtime/trampoline.c:run_segment")
 
 # %% [markdown]
 # ## By hand: a compiler on the real hook
@@ -219,8 +205,7 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # fails, the frame still runs, uncompiled.
 
 # %%
-print(inspect.getsource(minidynamo.driver.Compiler.entry_for))
-print(inspect.getsource(minidynamo.misses.Miss.settle_without_compiling))
+quote("minidynamo.driver.Compiler.entry_for", "minidynamo.misses.Miss.settle_without_compiling")
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a
@@ -229,10 +214,13 @@ print(inspect.getsource(minidynamo.misses.Miss.settle_without_compiling))
 
 # %%
 explanation = minidynamo.explain(model)(x)
-print(explanation.text("rewritten"))
+show(explanation.text("rewritten"))
+
+# %% [markdown]
+# And this is what the hook did with each frame, in that call and in a second.
 
 # %%
-explanation.diagram("graph")
+draw(explanation.again(x).diagram("frames"), "02_frames")
 
 # %% [markdown]
 # **Predict:** `double` and `triple` share their code, and so their cache. What keeps `triple` from
@@ -257,9 +245,16 @@ for function in (model, activate):
     print(f"entries on the code of {function.__name__}: {len(entries)}")
 
 # %% [markdown]
-# ## Things to try
+# **Predict:** does Dynamo's hook also catch `activate`, after the break?
+
+# %%
+under_both(model, (x,))
+
+# %% [markdown]
+# ## Exercises
 #
-# 1. Make `activate` a generator, and run `spy` again. Why would it be hard to replace a frame that
-#    can be suspended? `is_plain_function` in `runtime/hook.c` has the rule.
-# 2. Let `model` call `activate` in another thread. Does `spy` hear of it?
-# 3. Call `hooked_model` on an instance of a subclass of `torch.Tensor`, and explain the miss.
+# Write your answers in `tutorials/exercises/02_frame_hook.py`, and check them with
+# `python tutorials/check.py 2`.
+#
+# 1. **`frames_of`**: list the frames of a call, with the real hook.
+# 2. **`replacing`**: swap one function for another, at any depth, for the length of one call.

@@ -1,0 +1,92 @@
+"""For each kind of graph break, a function that meets it, and one that follows the remedy.
+
+They are named after the kind. catalogue.py runs each on `torch.arange(4.0, requires_grad=True)`.
+"""
+
+import torch
+import torch.utils.checkpoint
+
+import minidynamo
+
+
+def requested(x):
+    minidynamo.graph_break()
+    return x + 1
+
+
+def data_branch(x):
+    return x * 2 if x.sum() > 0 else x - 1
+
+
+def data_branch_mended(x):
+    return torch.where(x.sum() > 0, x * 2, x - 1)
+
+
+def tensor_data(x):
+    return x[x > 1].sum()
+
+
+def tensor_data_mended(x):
+    return (x * (x > 1)).sum()
+
+
+def tensor_kind(x):
+    return x.to("meta").shape
+
+
+def tensor_op(x):
+    return torch.randn(4, generator=torch.default_generator) * x
+
+
+def error_after_write(x, big=torch.zeros(100_000)):  # noqa: B008
+    big += 1
+    return big[x.long()]
+
+
+def unknown_call(x):
+    print("doubling")
+    return x * 2
+
+
+def unknown_call_mended(x):
+    if not minidynamo.is_compiling():
+        print("doubling")
+    return x * 2
+
+
+def python(x):
+    class Doubled:
+        value = x * 2
+
+    return Doubled.value
+
+
+def outside_iterator(x, factors=iter(range(1, 100))):  # noqa: B008
+    return x * next(factors)
+
+
+def changing_value(x):
+    for name in ("a", "bb", "ccc", "dddd", "eeeee"):
+        minidynamo.graph_break()
+        x = x * len(name)
+    return x
+
+
+def outlives(x):
+    return (x * factor for factor in (2, 3))
+
+
+def outlives_mended(x):
+    return [x * factor for factor in (2, 3)]
+
+
+def autograd(x):
+    (x * x).sum().backward()
+
+
+def checkpoint(x):
+    return torch.utils.checkpoint.checkpoint(lambda y: y / y.sum().item(), x, use_reentrant=False)
+
+
+def limit(x, depth=200):
+    return limit(x + 1, depth - 1) if depth else x

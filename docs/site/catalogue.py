@@ -1,0 +1,128 @@
+"""Write docs/graph_breaks.md from the code: `python docs/site/catalogue.py`.
+
+The kinds and remedies are `Break`'s, the reasons are found in the source, and each example is run.
+"""
+
+import ast
+import contextlib
+import inspect
+import io
+import re
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import break_examples
+import torch
+
+import minidynamo
+from minidynamo.tracer.breaks import Break
+
+CHECKOUT = Path(__file__).resolve().parents[2]
+PAGE = CHECKOUT / "docs" / "graph_breaks.md"
+REPORTED = [kind for kind in Break if not kind.value.startswith("None")]
+
+INTRODUCTION = """\
+<!-- Written by docs/site/catalogue.py. Edit that, or the code, and run `make catalogue`. -->
+
+# Graph breaks
+
+A graph break never changes a result. It ends one graph, lets Python run one instruction, and starts
+another, so nothing is fused across it. [Chapter 5](../tutorials/05_graph_breaks.py) shows how.
+
+To find the breaks in a program, run it with `MINIDYNAMO_LOGS=graph_breaks`, or make the first one
+an error with `fullgraph=True`. Each has a kind, a reason, a stack and a remedy:
+
+```python
+import torch
+
+import minidynamo
+
+explanation = minidynamo.explain(lambda x: x if x.sum() > 0 else -x)(torch.ones(3))
+for each in explanation.break_reasons:
+    print(each.kind, each)
+```
+
+Below is every kind, with an example and with the reasons as the source words them. `…` stands for
+a name or a number.
+"""
+
+
+def wordings(node: ast.expr, function: ast.AST) -> Iterator[str]:
+    """The texts that an expression may have, with a gap for whatever is computed."""
+    match node:
+        case ast.Constant(str() as text):
+            yield text
+        case ast.JoinedStr(parts):
+            yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in parts)
+        case ast.IfExp(_, first, second):
+            yield from (*wordings(first, function), *wordings(second, function))
+        case ast.Name(name):
+            for each in ast.walk(function):
+                if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == name:
+                    yield from wordings(each.value, ast.Pass())
+
+
+def reasons_in(function: ast.AST) -> Iterator[tuple[str, str]]:
+    for call in ast.walk(function):
+        match call:
+            case ast.Call(ast.Name("Unsupported"), [kinds, reason, *_]):
+                for kind in re.findall(r"Break\.(\w+)", ast.unparse(kinds)):
+                    yield from ((kind, text) for text in wordings(reason, function))
+            case ast.Call(ast.Name("unsupported" | "give_up"), [what]):
+                yield from (
+                    ("PYTHON", f"{text} is not traced") for text in wordings(what, function)
+                )
+
+
+def all_reasons() -> dict[str, list[str]]:
+    found = defaultdict(set)
+    for path in CHECKOUT.glob("minidynamo/**/*.py"):
+        for function in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(function, ast.FunctionDef) and function.name != "unsupported":
+                for kind, text in reasons_in(function):
+                    found[kind].add(text)
+    return {
+        kind: sorted(texts, key=lambda text: (text.lower(), text)) for kind, texts in found.items()
+    }
+
+
+def breaks_of(example: Callable[..., object]) -> dict[str, str]:
+    """The first reason of each kind that a call meets."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        explain = minidynamo.explain(example, backend="eager")
+        explanation = explain(torch.arange(4.0, requires_grad=True))
+    return {each.kind: each.reason for each in reversed(explanation.break_reasons)}
+
+
+def example_for(kind: Break) -> str:
+    example = getattr(break_examples, kind.name.lower(), None)
+    if example is None or kind.name not in (met := breaks_of(example)):
+        raise ValueError(
+            f"break_examples.{kind.name.lower()} must meet a break of kind {kind.name}"
+        )
+    reason = textwrap.wrap(f"Breaks: {met[kind.name]}", 98, break_long_words=False)
+    code = "".join(f"# {line}\n" for line in reason) + inspect.getsource(example)
+    if mended := getattr(break_examples, f"{example.__name__}_mended", None):
+        if left := breaks_of(mended):
+            raise ValueError(f"break_examples.{mended.__name__} still breaks: {left}")
+        code += f"\n\n# One graph.\n{inspect.getsource(mended)}"
+    return re.sub(r"  # noqa.*", "", code)
+
+
+def page() -> str:
+    reasons, parts = all_reasons(), [INTRODUCTION]
+    for kind in REPORTED:
+        listed = "".join(f"{text}\n" for text in reasons.get(kind.name, ()))
+        parts += [
+            f"## {kind.name}\n",
+            textwrap.fill(f"**Remedy.** {kind.value}", 100) + "\n",
+            f"```python\n{example_for(kind)}```\n",
+            f"```text\n{listed}```\n" if listed else "",
+        ]
+    return "\n".join(filter(None, parts))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,196 @@
+# %% [markdown]
+# # 9. Triton and C
+#
+# **A fused loop says what to compute. What does it take to run it well on a CPU, and on a GPU?**
+#
+# This chapter assumes chapter 8, and that you can read a little C. It takes about an hour, and the
+# exercises as long again. It needs no GPU: Triton has an interpreter. A cell that needs a C
+# compiler or Triton says so if that is missing, and the rest still runs.
+
+# %%
+import ctypes
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from course import available, draw, inductor_available, quote, race, show
+
+import minidynamo
+
+torch.manual_seed(0)
+
+
+def polynomial(x):
+    return ((x * 0.5 + 1) * x - 2) * x + 3
+
+
+x = torch.randn(2**20)
+
+# %% [markdown]
+# ## By hand: C
+#
+# A NumPy kernel keeps its temporaries in the cache, but each of its operations is still a loop that
+# loads and stores. In C they stay in registers. A C backend is three steps: print the loop, call
+# the compiler, and load the library.
+#
+# **Predict:** `polynomial` is six operations. How does one C loop, on one thread, compare with
+# eager?
+
+
+# %%
+def build(expression, folder):
+    source = f"""
+    void kernel(long count, const float *restrict in, float *restrict out) {{
+        for (long i = 0; i < count; i++) {{
+            float x = in[i];
+            out[i] = {expression};
+        }}
+    }}"""
+    library = Path(folder, "kernel.so")
+    command = [*os.environ.get("CC", "cc").split(), "-O3", "-shared", "-fPIC", "-xc", "-"]
+    subprocess.run([*command, "-o", library], input=source, text=True, check=True)
+    kernel = ctypes.CDLL(str(library)).kernel
+    kernel.argtypes = ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
+
+    def call(x):
+        out = torch.empty_like(x)
+        kernel(x.numel(), x.data_ptr(), out.data_ptr())
+        return out
+
+    return call
+
+
+if available("c"):
+    with tempfile.TemporaryDirectory() as folder:
+        by_hand = build("((x * 0.5f + 1) * x - 2) * x + 3", folder)
+    race({"eager": polynomial, "C by hand": by_hand}, x)
+
+# %% [markdown]
+# The kernel gets bare addresses. Give it a transposed tensor, or one of doubles, and it computes
+# nonsense without complaint. This is why the guards of chapter 4 check dtypes and strides.
+#
+# ## By hand: Triton's model
+#
+# A GPU has thousands of slow threads. Triton hides them: you write what one *program* does to one
+# *block* of elements, with operations on whole blocks, and launch a *grid* of programs that may run
+# in any order. A block's size is a power of two, so a *mask* keeps the last one within bounds.
+# All of that can be said in NumPy.
+#
+# **Predict:** 10 elements, in blocks of 4. How many programs run, and what is the last one's mask?
+
+
+# %%
+def program(program_id, source, target, count, BLOCK):
+    offsets = program_id * BLOCK + np.arange(BLOCK)
+    mask = offsets < count
+    print(f"program {program_id}: offsets {offsets}, mask {mask.astype(int)}")
+    block = np.zeros(BLOCK)
+    block[mask] = source[offsets[mask]]  # tl.load(source + offsets, mask)
+    block = polynomial(block)
+    target[offsets[mask]] = block[mask]  # tl.store(target + offsets, block, mask)
+
+
+source, target = np.arange(10.0), np.empty(10)
+for program_id in (2, 0, 1):
+    program(program_id, source, target, count=10, BLOCK=4)
+print("right:", np.array_equal(target, polynomial(source)))
+
+# %% [markdown]
+# So a Triton kernel is close to a tiled NumPy kernel. The difference is that Triton compiles the
+# block's operations together, and keeps the values in between in registers.
+#
+# ## Ours
+#
+# Fusion is done once, and the three targets only print its result. What each primitive is called in
+# each language is one entry of one table:
+
+# %%
+from minidynamo.codegen.ops import OPS
+
+quote("minidynamo.codegen.ops.Op")
+for name in ("mul", "exp", "where"):
+    print(f"{name:<6} {OPS[name].numpy:<12} {OPS[name].c:<18} {OPS[name].triton}")
+
+# %% [markdown]
+# The targets differ most in how they reduce. Here is a normalisation, which needs the sum of a row
+# before it can write any of it. The width is not a power of two, on purpose.
+#
+# **Predict:** how many times does each language go through a row?
+
+
+# %%
+def rms_norm(x, weight):
+    return x * torch.rsqrt((x * x).mean(-1, keepdim=True) + 1e-6) * weight
+
+
+def explained(backend, rows):
+    inputs = torch.randn(rows, 1000), torch.randn(1000)
+    explanation = minidynamo.explain(rms_norm, backend=backend)(*inputs)
+    torch.testing.assert_close(explanation.result, rms_norm(*inputs))
+    return explanation
+
+
+draw(explained("numpy", rows=512).diagram("loops"), "09_loops")
+
+# %%
+if available("c"):
+    show(explained("c", rows=512).kernels[0].source, "c")
+
+# %% [markdown]
+# C goes through each row twice, and the second time finds it in the cache. OpenMP shares the rows
+# among threads. The `simd` pragma allows the sum to be taken in another order, without which the
+# compiler could not use vector instructions for it.
+
+# %%
+if available("triton"):
+    show(explained("triton", rows=8).kernels[0].source)
+
+# %% [markdown]
+# Triton loads each row once, as one block, and reduces the block. The mask now does a second job:
+# what lies past the end of the row must not count in the sum.
+#
+# That kernel has just run, in Triton's interpreter, and agreed with eager. On a CUDA tensor the
+# same source would be compiled for the GPU. Nothing in this project has been run on one, so there
+# are no timings for Triton here: the interpreter's would say nothing.
+
+# %%
+inputs = torch.randn(512, 1000), torch.randn(1000)
+rivals = {"eager": rms_norm, "NumPy": minidynamo.compile(rms_norm, backend="numpy")}
+if available("c"):
+    rivals["C"] = minidynamo.compile(rms_norm, backend="c")
+race(rivals, *inputs)
+
+# %% [markdown]
+# ## The real thing
+#
+# Inductor prints Triton for a GPU, in `torch/_inductor/codegen/triton.py`, and C++ for a CPU, in
+# `cpp.py`. `TORCH_LOGS=output_code` shows either. The first compile takes a quarter of a minute or
+# more, most of it in the C++ compiler.
+#
+# **Predict:** we left the vector instructions to the C compiler. Does Inductor?
+
+# %%
+if inductor_available():
+    from torch._inductor.utils import run_and_get_code
+
+    rivals["Inductor"] = torch.compile(rms_norm)
+    _, (module,) = run_and_get_code(rivals["Inductor"], *inputs)
+    show(module[module.index('extern "C"') :].split("'''")[0], "cpp")
+    race(rivals, *inputs)
+
+# %% [markdown]
+# It does not: it writes them itself, with ATen's `Vectorized` classes. The loops are the same two.
+# Those classes come in large C++ headers, which is much of why it takes so long to compile.
+#
+# ## Exercises
+#
+# Write your answers in `tutorials/exercises/09_triton_and_c.py`, and check them with
+# `python tutorials/check.py 9`. They need neither Triton nor a C compiler.
+#
+# 1. **`offset_of`**: print the address of an element of a tensor with any strides.
+# 2. **`softmax_program`**: softmax of a row as one program of a grid. Mind what the mask hides.
+# 3. **`logsumexp`**: reduce a row that is too long for one block, in one pass. This is the idea at
+#    the heart of FlashAttention.

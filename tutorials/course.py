@@ -1,0 +1,181 @@
+"""What the chapters share: ways to show code, diagrams and timings in a terminal or a notebook.
+
+Nothing here is a part of the compiler, and no chapter needs you to have read it.
+"""
+
+import contextlib
+import inspect
+import logging
+import pkgutil
+import re
+import sys
+import textwrap
+import timeit
+from pathlib import Path
+
+import numpy
+import torch
+
+import minidynamo
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+IN_NOTEBOOK = "ipykernel" in sys.modules
+
+
+def show(code, language="python"):
+    """Print code. A notebook highlights it."""
+    if IN_NOTEBOOK:
+        from IPython.display import display
+
+        fenced = f"````{language}\n{code.rstrip()}\n````"
+        display({"text/markdown": fenced, "text/plain": code}, raw=True)
+    else:
+        print(code.rstrip(), end="\n\n")
+
+
+def source_of(name):
+    """The file and the source of `package.module.function`, or of `runtime/file.c:function`."""
+    if ".c:" in name:
+        file, function = name.split(":")
+        comment = r"(^/\*((?!\*/).)*\*/\n)?"
+        definition = rf"^\w[^\n]*\b{function}\([^;{{]*\{{\n.*?^\}}"
+        text = (CHECKOUT / file).read_text(encoding="utf-8")
+        if not (found := re.search(comment + definition, text, re.DOTALL | re.MULTILINE)):
+            raise LookupError(f"{file} defines no function {function}")
+        return file, found[0]
+    found = inspect.unwrap(pkgutil.resolve_name(name))
+    file = inspect.getmodule(found).__name__.removeprefix("minidynamo.")
+    file = file if file.startswith(("codegen.", "torch.")) else f"minidynamo.{file}"
+    return file.replace(".", "/") + ".py", textwrap.dedent(inspect.getsource(found))
+
+
+def quote(*names):
+    """Show functions or classes by name, as they are in the source today."""
+    for name in names:
+        try:
+            file, source = source_of(name)
+        except (AttributeError, ImportError):
+            if not name.startswith("torch."):
+                raise
+            print(f"torch {torch.__version__} has no {name}.")
+        else:
+            is_c = file.endswith(".c")
+            heading = f"/* {file} */" if is_c else f"# {file}"
+            show(f"{heading}\n{source}", "c" if is_c else "python")
+
+
+def draw(diagram, name):
+    """Show a diagram in a notebook. A script saves it in `out/`, and says where."""
+    if IN_NOTEBOOK:
+        from IPython.display import display
+
+        display(diagram)
+    else:
+        path = Path("out", f"{name}.svg")
+        path.parent.mkdir(exist_ok=True)
+        diagram.save(path)
+        print(f"The diagram is in {path.resolve()}")
+
+
+def race(functions, *args, tolerance=1e-4):
+    """Check that the functions agree on `args`. Then time each, and compare it with the first."""
+    results = [function(*args) for function in functions.values()]
+    for result in results[1:]:
+        torch.testing.assert_close(result, results[0], rtol=tolerance, atol=tolerance)
+    del results
+    timers = {name: timeit.Timer(lambda f=f: f(*args)) for name, f in functions.items()}
+    calls = max(1, int(0.01 / min(next(iter(timers.values())).repeat(2, 1))))
+    # The rivals take turns, so that a busy moment of the machine does not fall on just one.
+    rounds = [[timer.timeit(calls) / calls for timer in timers.values()] for _ in range(7)]
+    best = [min(times) for times in zip(*rounds, strict=True)]
+    unit, scale = ("ms", 1e3) if best[0] > 1e-3 else ("us", 1e6)
+    width = max(map(len, functions))
+    for name, seconds in zip(functions, best, strict=True):
+        print(f"{name:<{width}} {seconds * scale:9.2f} {unit}   speed {best[0] / seconds:5.2f}x")
+
+
+def ops_of(graph_module):
+    """The names of the operations in an FX graph, in order."""
+    targets = [node.target for node in graph_module.graph.nodes if node.op.startswith("call")]
+    return [getattr(target, "__name__", target).removesuffix(".default") for target in targets]
+
+
+def under_both(function, *calls, **options):
+    """Make the same calls under both compilers, and list the graphs that each call compiles.
+
+    A call is a tuple of arguments. The options go to `compile`. Both start with empty caches.
+    """
+    for system, reset in ((minidynamo, minidynamo.reset), (torch, torch.compiler.reset)):
+        graphs = []
+
+        def spy(graph_module, example_inputs, graphs=graphs):
+            graphs.append(graph_module)
+            return graph_module.forward
+
+        reset()
+        print(f"{system.__name__}.compile")
+        compiled = system.compile(function, backend=spy, **options)
+        for number, arguments in enumerate(calls, 1):
+            graphs.clear()
+            logging.disable(logging.WARNING)  # Dynamo's advice would get between the lines.
+            try:
+                compiled(*arguments)
+            finally:
+                logging.disable(logging.NOTSET)
+            listed = " ".join(f"[{', '.join(ops_of(graph))}]" for graph in graphs)
+            line = f"  call {number}: {listed or 'no new graph'}"
+            print(textwrap.fill(line, 100, subsequent_indent=" " * 10))
+
+
+@contextlib.contextmanager
+def torch_logs(channel, keep=""):
+    """What `TORCH_LOGS=channel` prints, without timestamps. `keep` is a regex that picks lines."""
+
+    class Printer(logging.Handler):
+        def emit(self, record):
+            if record.name.endswith(f"__{channel}"):
+                lines.extend(record.getMessage().splitlines())
+
+    lines, logger = [], logging.getLogger("torch._dynamo")
+    torch.compiler.reset()
+    torch._logging.set_logs(**{channel: True})
+    handlers, logger.handlers = logger.handlers, [Printer()]
+    try:
+        yield
+    finally:
+        logger.handlers = handlers
+        torch._logging.set_logs()
+    for line in lines:
+        if re.search(keep, line):
+            line = re.sub(r"\s{2,}# .*", "", line).rstrip()
+            print(line if len(line) <= 120 else line[:117] + "...")
+
+
+def available(backend):
+    """Whether one of minidynamo's backends can work here. If not, say what is missing."""
+    try:
+        minidynamo.compile(backend=backend)
+    except minidynamo.BackendUnavailableError as error:
+        print(f"Skipped, because {error}")
+        return False
+    return True
+
+
+def inductor_available():
+    """Whether the C++ compiler that Inductor needs on a CPU is here. If not, say so."""
+    from torch._inductor import cpp_builder
+
+    try:
+        cpp_builder.get_cpp_compiler()
+    except Exception:  # Its type differs between versions of torch.
+        print("Skipped, because Inductor needs a C++ compiler, such as g++, and none was found.")
+        return False
+    return True
+
+
+def expect(actual, expected, what):
+    """For the checks of the exercises: fail, and say how, unless the two are equal."""
+    if isinstance(expected, torch.Tensor | numpy.ndarray):
+        torch.testing.assert_close(actual, expected, msg=lambda how: f"{what} is wrong. {how}")
+    else:
+        assert actual == expected, f"{what} is {actual!r}, and should be {expected!r}"
