@@ -205,7 +205,7 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # fails, the frame still runs, uncompiled.
 
 # %%
-quote("minidynamo.driver.Compiler.entry_for", "minidynamo.misses.Miss.settle_without_compiling")
+quote("minidynamo.driver.Compiler.settle", "minidynamo.misses.Miss.settle_without_compiling")
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a

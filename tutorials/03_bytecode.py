@@ -11,7 +11,7 @@ import dis
 import operator
 
 import torch
-from course import draw, quote, show, torch_logs, under_both
+from course import draw, quote, report, show, torch_logs, under_both
 
 import minidynamo
 from minidynamo.cpython.decode import decode
@@ -223,13 +223,20 @@ quote("minidynamo.tracer.tensor_ops.record")
 
 # %%
 explanation = minidynamo.explain(affine, backend="eager")(x, 2)
-show(explanation.text("trace"), "text")
+print(explanation.steps)
 
 # %% [markdown]
 # Only two do. Here is the same as a picture, with the bytecode beside the source and the graph.
 
 # %%
 draw(explanation.diagram("bytecode"), "03_bytecode")
+
+# %% [markdown]
+# For a longer trace, the report has a stepper. Go through `repeat` with it, and watch the stack,
+# the locals and the graph.
+
+# %%
+report(minidynamo.explain(repeat, backend="eager")(x, 3), "03_report")
 
 # %% [markdown]
 # ## The real thing

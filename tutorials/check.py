@@ -32,7 +32,7 @@ def verdict(check, path):
             check(load(path))
     except Exception as error:
         cause = error
-        while isinstance(cause, minidynamo.InternalError) and cause.__cause__:
+        while isinstance(cause, minidynamo.MinidynamoError) and cause.__cause__:
             cause = cause.__cause__  # The answer ran inside the compiler.
         if isinstance(cause, NotImplementedError) and not cause.args:
             return "not started", ""

@@ -4,6 +4,7 @@ Nothing here is a part of the compiler, and no chapter needs you to have read it
 """
 
 import contextlib
+import html
 import inspect
 import logging
 import pkgutil
@@ -75,6 +76,20 @@ def draw(diagram, name):
         path.parent.mkdir(exist_ok=True)
         diagram.save(path)
         print(f"The diagram is in {path.resolve()}")
+
+
+def report(explanation, name):
+    """Save the HTML report in `out/`. A notebook also shows it."""
+    path = Path("out", f"{name}.html")
+    path.parent.mkdir(exist_ok=True)
+    explanation.save(path)
+    print(f"The report is in {path.resolve()}")
+    if IN_NOTEBOOK:
+        from IPython.display import display
+
+        page = html.escape(path.read_text(encoding="utf-8"))
+        frame = f'<iframe title="Report" width="100%" height="700" srcdoc="{page}"></iframe>'
+        display({"text/html": frame}, raw=True)
 
 
 def race(functions, *args, tolerance=1e-4):

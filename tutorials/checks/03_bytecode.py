@@ -1,21 +1,28 @@
 """The checks for the exercises of chapter 3."""
 
-from unittest import mock
+import functools
 
 import torch
 from course import expect
 
 import minidynamo
-from minidynamo.tracer.opcodes import HANDLERS
+from minidynamo import extend
 
 
 def compare(name, handler, function, *calls):
-    spy = mock.Mock(side_effect=lambda *given: handler(*given) and None, return_value=None)
-    with mock.patch.dict(HANDLERS, {name: spy}):
+    asked = []
+
+    @functools.wraps(handler)
+    def spy(frame, argument):
+        asked.append(argument)
+        handler(frame, argument)
+
+    with extend.temporarily():
+        extend.opcode(name)(spy)
         compiled = minidynamo.compile(function, backend="eager", fullgraph=True, dynamic=False)
         for arguments in calls:
             expect(compiled(*arguments), function(*arguments), f"{function.__name__}{arguments}")
-    assert spy.called, f"the tracer never asked your handler for {name}"
+    assert asked, f"the tracer never asked your handler for {name}"
 
 
 def check_copy(answers):
