@@ -29,7 +29,7 @@ for expression in ("x / 2", "x * 2.5", "x.sum()", "(x * 1.0).var()", "x[::-1]"):
     print(expression)
     for x in (np.array([1, 2, 3], np.uint8), torch.tensor([1, 2, 3], dtype=torch.uint8)):
         try:
-            result = eval(expression)
+            result = eval(expression, {"x": x})
             print(f"    {type(result).__name__}, {result.dtype}: {result.tolist()}")
         except ValueError as error:
             print("    ValueError:", error)

@@ -16,6 +16,7 @@ assert minidynamo.__file__.startswith(sys.prefix), minidynamo.__file__
 assert minidynamo.codegen.__file__.startswith(sys.prefix), minidynamo.codegen.__file__
 assert minidynamo.stats().graphs > 0 and minidynamo.stats().fallbacks == 0, minidynamo.stats()
 assert "torch._dynamo" not in sys.modules
+minidynamo.explain(abs)(1).save("report.html")  # Its page, style and scripts are data files.
 print("the example ran compiled")
 """
 

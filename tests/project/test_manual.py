@@ -70,3 +70,6 @@ def test_the_files_that_the_architecture_names_exist():
     roots = {path: site_packages if path.startswith("torch/") else CHECKOUT for path in paths}
     shipped = [path for path in paths if not path.startswith("torch/csrc/")]  # A wheel has no C.
     assert [path for path in shipped if not (roots[path] / path).exists()] == []
+    for path, name in re.findall(r"`(torch/[\w/]+\.py)` \| `(\w+)`", text):
+        source = (site_packages / path).read_text(encoding="utf-8")
+        assert re.search(rf"(def|class) {name}\b", source), f"{path} has no {name}"

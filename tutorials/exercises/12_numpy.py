@@ -14,7 +14,7 @@ def probe(function, shape, dtype):
 def may_write_in_place(target, sources):
     """Whether `target[...] = f(*sources)` may be one loop, in any order, with no temporary.
 
-    All have one shape, and `f` works element by element. Decide from where the arrays lie in memory:
+    All have one shape, and `f` works element by element. Decide from where they lie in memory:
     see `np.shares_memory`, `array.strides` and `array.ctypes.data`.
     """
     raise NotImplementedError

@@ -17,7 +17,7 @@ def cancel_negations(graph_module):
 
 
 def huber_rule(x, limit):
-    """The rule for an op that gives `x * x / 2` up to `|x| = limit`, and goes on in a straight line.
+    """The rule for an op that is `x * x / 2` up to `|x| = limit`, and goes on as a straight line.
 
     `x` is a lazy value and `limit` a float. You have operators, `extend.where(condition, a, b)` and
     `extend.apply("abs", x)`.
@@ -29,6 +29,6 @@ def counting_backend(counts):
     """Return a backend that appends to `counts` the multiplications in each `mm` and `addmm`.
 
     `extend.lower(graph_module, example_inputs, compiler)` makes a backend's result from a function
-    `compiler(aten_graph_module) -> callable`. There `node.meta["val"]` is a fake of a node's result.
+    `compiler(aten_graph_module) -> callable`. There `node.meta["val"]` is a node's fake result.
     """
     raise NotImplementedError
