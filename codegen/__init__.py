@@ -7,6 +7,7 @@
     nests.py         one value becomes a nest of loops (loops.py) over primitives (ops.py)
     fusion.py        two nests become one
     cost.py          under "auto", hands back to ATen what NumPy would make slower
+    loop_passes.py   runs the user's own passes on each kernel
     memory.py        lets results overwrite what is no longer needed
     targets/         print each kernel
     wrapper.py       prints the function that calls them, with the help of support/

@@ -19,9 +19,11 @@ from minidynamo.codegen.fusion import default_policy as default_fusion_policy
 from minidynamo.codegen.loop_passes import rewrite
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, Op
+from minidynamo.codegen.sizes import hint, shape_of
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.errors import blaming
 from minidynamo.lowering import lower
+from minidynamo.tensors.operators import values_in
 from minidynamo.tensors.torch_private import OpOverload
 from minidynamo.tracer import breaks
 from minidynamo.tracer.frame import Frame
@@ -60,7 +62,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
 
     `out` is a fake of the result, and each tensor among the arguments is a lazy `Value`.
     """
-    return _registering(decompositions.decomposes(*_overloads(ops)))
+    return _registering(decompositions.decomposes, _overloads(ops))
 
 
 def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Function], Function]:
@@ -68,7 +70,8 @@ def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Function], Function]:
 
     So do the first `numbers` arguments if they are Python numbers, as in `x + 1`.
     """
-    return _registering(decompositions.elementwise(*_overloads(ops), numbers=numbers))
+    kind = functools.partial(decompositions.elementwise, numbers=numbers)
+    return _registering(kind, _overloads(ops))
 
 
 def _overloads(ops: tuple[Any, ...]) -> list[Any]:
@@ -84,19 +87,27 @@ def _overloads(ops: tuple[Any, ...]) -> list[Any]:
     return found
 
 
-def _registering(register: Callable[[Any], Any]) -> Callable[[Function], Function]:
-    def decorate(rule: Function) -> Function:
-        @functools.wraps(rule)
-        def blamed(*args: Any, **kwargs: Any) -> Any:
-            with blaming("the rule", rule, but=(Unsupported,)):
-                if (result := rule(*args, **kwargs)) is None:
-                    raise TypeError("it returned None")
-                return result
-
-        register(blamed)
-        return rule
+def _registering(kind: Callable[..., Any], ops: list[Any]) -> Callable[[Function], Function]:
+    def decorate(function: Function) -> Function:
+        kind(*ops)(function)
+        for op in ops:
+            rule = decompositions.RULES[op]
+            decompositions.RULES[op] = functools.partial(_run_rule, function, rule)
+        return function
 
     return decorate
+
+
+def _run_rule(function: Any, rule: Any, out: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with blaming("the rule", function, but=(Unsupported,)):
+        if (result := rule(out, *args, **kwargs)) is None:
+            raise TypeError("it returned None")
+        for value, fake in zip(values_in(result), values_in(out), strict=True):
+            if isinstance(value, Value) and fake is not None:
+                got, wanted = ([*map(hint, shape)] for shape in (value.shape, shape_of(fake)))
+                if np.broadcast_shapes(got, wanted) != tuple(wanted):
+                    raise ValueError(f"its result has the shape {got}, and the op's has {wanted}")
+        return result
 
 
 def primitive(

@@ -8,7 +8,8 @@ cleanup.py     remove dead and repeated nodes
 pieces.py      copy out the graphs for the compiler
 wrapper.py     write the function that calls them and rebuilds what the caller can observe
 
-On each call, run_time.py, autograd_function.py and replay.py do the rest.
+On each call, run_time.py, autograd_function.py and replay.py do the rest. edits.py makes a
+graph whole again after a pass of the user's.
 """
 
 import itertools

@@ -127,6 +127,14 @@ def test_effects_happen_once():
     check(f, *inputs, backend="numpy", check=True, graphs=2, breaks=1)
 
 
+def test_an_enclosing_checkpoint_and_a_second_derivative_are_undisturbed():
+    compiled = minidynamo.compile(lambda x: x.sin().exp(), backend="numpy", check=True)
+    x = torch.randn(3, dtype=torch.float64, requires_grad=True)
+    torch.utils.checkpoint.checkpoint(compiled, x, use_reentrant=False).sum().backward()
+    assert_same(x.grad, (x.cos() * x.sin().exp()).detach())
+    assert torch.autograd.gradgradcheck(compiled, x)
+
+
 def test_an_error_of_eager_passes_through():
     inputs = torch.randn(3), torch.tensor([7])
     check(lambda x, i: x[i] * 2, *inputs, backend="numpy", check=True, raises=True)

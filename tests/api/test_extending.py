@@ -299,6 +299,9 @@ def test_a_rule_for_an_aten_op_and_its_removal():
         extend.decomposes(aten.dot.default)(lambda out, x: x)
         with pytest.raises(minidynamo.ExtensionError, match="the rule <lambda> failed: TypeError"):
             explained(f, x, y)
+        extend.decomposes(aten.dot.default)(lambda out, x, y: x * y)
+        with pytest.raises(minidynamo.ExtensionError, match=r"has the shape \[50\]"):
+            explained(f, x, y)
     explained(f, x, y)
 
 
