@@ -11,6 +11,7 @@ C_FILES := $(wildcard runtime/*.[ch] runtime/*/*.[ch])
 BASE := $(VENV)/base.done
 TOOLS := $(VENV)/tools.done
 BUILT := $(VENV)/built.done
+BENCH := $(VENV)/bench.done
 DOCS := $(VENV)/docs.done
 JUPYTER := $(VENV)/jupyter.done
 
@@ -85,7 +86,7 @@ lint-c: $(BASE)
 	        -c $$file -o build/lint/object.o; \
 	done
 
-bench: setup
+bench: setup $(BENCH)
 	$(BIN)/python benchmarks/run.py $(ARGS)
 
 pictures: $(BUILT)
@@ -114,6 +115,10 @@ $(DOCS): requirements/docs.txt $(BASE)
 
 $(JUPYTER): requirements/notebooks.txt $(DOCS)
 	$(INSTALL) -r requirements/notebooks.txt
+	touch $@
+
+$(BENCH): requirements/bench.txt $(TOOLS)
+	$(INSTALL) -r requirements/bench.txt
 	touch $@
 
 # The folder itself is listed so that removing a file from it also counts as a change.
