@@ -41,7 +41,7 @@ RESERVED = {
     *_HEADER.replace(",", " ").split(),
     *arrays.__all__,
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
-    *("call", "np", "tiled", "get_num_threads", "errors"),
+    *("call", "consume", "inputs", "np", "tiled", "get_num_threads", "errors"),
     *("library", "Library", "threads", "chunk", "start", "failed", "malloc", "free"),
     *("fabs", "fabsf", "llabs", "inline_expf", "inline_tanhf"),
     *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),

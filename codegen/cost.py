@@ -60,6 +60,11 @@ def _memory_time(size: int, is_fresh: bool = False) -> float:
     return size * (rate + 0.08 * (is_fresh and size >= 2**25))
 
 
+def traffic_time(size: int, is_fresh: bool = False) -> float:
+    """Moving `size` bytes once, on one thread."""
+    return _CACHED_BYTE * size + _memory_time(size, is_fresh)
+
+
 def _bytes(fake: torch.Tensor) -> int:
     sizes = [n for n, stride in zip(shape_of(fake), strides_of(fake), strict=True) if stride != 0]
     return math.prod(map(hint, sizes)) * fake.dtype.itemsize
@@ -135,7 +140,7 @@ def _aten_row_time(node: fx.Node) -> float:
     return elements * (6 / length + _GAPS * (length < 16))
 
 
-def numpy_time(kernel: Kernel) -> float:
+def numpy_time(kernel: Kernel, has_threads: bool = True) -> float:
     is_staged, work, memory = has_stages(kernel), 0.0, 0.0
     tile = LEAST_TILE * 2
     if kernel.reduced and not is_staged:  # A tile holds whole reductions, and may outgrow L1.
@@ -153,7 +158,7 @@ def numpy_time(kernel: Kernel) -> float:
             memory += _memory_time(size, is_fresh=op == "store")
             work += _CACHED_BYTE * size
     start = _KERNEL_CALL + _ALLOCATION * len(kernel.buffers("store")) + _SECOND_STAGE * is_staged
-    return start + work / _speedup(kernel.elements()) + memory
+    return start + work / (_speedup(kernel.elements()) if has_threads else 1) + memory
 
 
 def _rate_of(kernel: Kernel, number: int) -> float:

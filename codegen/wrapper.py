@@ -87,13 +87,23 @@ class Wrapper:
         self._numbers: dict[str, str] = {}
         """The name of each number that is made into a tensor once and for all."""
         inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
-        self.write.listing("def call(", inputs, "):")
+        self._is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
+        if self._is_backward:  # It takes its inputs out of a list, so that it can free them.
+            self.write("def consume(inputs):")
+        else:
+            self.write.listing("def call(", inputs, "):")
         with self.write.indented():
+            if self._is_backward:
+                self.write.listing("[", inputs, "] = inputs")
+                self.write("inputs.clear()")
             self._bind_symbols()
             self._check_saved_tensors()
             for node in module.graph.find_nodes(op="get_attr"):
                 self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
-            self._print_steps(kept={*inputs, *self.constants})
+            self._print_steps(kept={*self.constants, *(() if self._is_backward else inputs)})
+        if self._is_backward:
+            self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
+            self.write("call.consume = consume")
         definitions = [f"{name} = {source}" for source, name in self._numbers.items()]
         self.write.lines[:0] = [*definitions, "", ""] if definitions else []
 
@@ -109,7 +119,7 @@ class Wrapper:
     def _check_saved_tensors(self) -> None:
         """No guard covers the inputs of a backward graph, and a hook may have repacked them."""
         graph = self.module.graph
-        is_backward = any(node.meta.get("backward") for node in graph.nodes)
+        is_backward = self._is_backward
         for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
             if buffer is None or (is_backward and buffer not in self._strict):
                 continue
@@ -266,7 +276,9 @@ class Wrapper:
         if not _is_restrided(node):
             return self._spell_op(node, None)
         view: Any = self.plan.schedule.translation.values[node]
-        base = self.names.of(base_of(node))
+        base, whole = self.names.of(base_of(node)), view.inputs[0]
+        if (view.shape, view.strides, view.offset) == (whole.shape, whole.strides, 0):
+            return base
         offset = f", {base}.storage_offset() + {view.offset}" * (view.offset != 0)
         return f"{base}.as_strided({tuple_of(view.shape)}, {tuple_of(view.strides)}{offset})"
 

@@ -38,7 +38,7 @@ class CompiledStage:
     number: int
     tangents: tuple[Tangent, ...]
     backward: Callable[..., Sequence[Any]]
-    """From the symbols, the saved tensors and the tangents to one gradient for each exit."""
+    """From a list of the symbols, the saved tensors and the tangents to each exit's gradient."""
 
 
 class Compiled(torch.autograd.Function):
@@ -68,9 +68,15 @@ class Compiled(torch.autograd.Function):
                 arrived[0].new_zeros(result.shape, dtype=result.dtype) if each is None else each
                 for each, result in zip(gradients, results, strict=True)
             )
-        tangents = map(Tangent.arrange, stage.tangents, gradients)
+        inputs = [*ctx.numbers, *saved, *map(Tangent.arrange, stage.tangents, gradients)]
+        del saved
+        ctx.maybe_clear_saved_tensors()  # Unless the graph is kept for another backward pass.
         with torch_private.without_autocast():
-            return None, *stage.backward(*ctx.numbers, *saved, *tangents)
+            return None, *stage.backward(inputs)
+
+
+attach = super(torch.autograd.Function, Compiled).apply
+"""`Compiled.apply` without its tests for torch.func, under which no compiled graph runs."""
 
 
 def _reason_for_eager(

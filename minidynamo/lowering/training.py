@@ -16,7 +16,7 @@ from minidynamo import events
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import cleanup, graphs, joint, pieces, run_time
-from minidynamo.lowering.autograd_function import Compiled, CompiledStage, Tangent
+from minidynamo.lowering.autograd_function import CompiledStage, Tangent, attach
 from minidynamo.lowering.autograd_graph import Edge
 from minidynamo.lowering.backward import Backward, Stage
 from minidynamo.lowering.graphs import CannotLower, Compiler, metadata_of
@@ -62,14 +62,14 @@ def _compile_stage(
     saved = [
         node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *piece.outputs)
     ]
-    function = Wrapper(recording, [*symbols, *saved, *tangents])
+    function = Wrapper(recording, [*symbols, *saved, *tangents], is_forward=False)
     if piece.outputs or any(map(cleanup.must_run, piece.graph_module.graph.nodes)):
         # A compiler may add guards on symbols, and those must be known before this returns.
         may_wait = not recording.mode.shape_env.symbols and not events.watching()
         compiled = (
             _on_first_call(compiler, piece.graph_module)
             if may_wait
-            else compiler(piece.graph_module)
+            else _consuming(compiler(piece.graph_module))
         )
         function.call_piece(compiled, piece)
     backward = function.returning(tuple(map(function.value, stage.exits.values())))
@@ -84,16 +84,21 @@ def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Callable[..
     @functools.cache
     def compiled() -> Callable[..., Any]:
         try:
-            return compiler(graph_module)
+            return _consuming(compiler(graph_module))
         except Exception as error:
             if config.strict or isinstance(error, MinidynamoError):
                 raise
             warnings.warn(
                 f"a backward graph runs unfused: {error!r}", FallbackWarning, stacklevel=2
             )
-            return graph_module.forward
+            return _consuming(graph_module.forward)
 
-    return lambda *inputs: compiled()(*inputs)
+    return lambda inputs: compiled()(inputs)
+
+
+def _consuming(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """The form of a compiled graph that takes a list, and empties it if it can."""
+    return getattr(function, "consume", lambda inputs: function(*inputs))
 
 
 def _describe_tangent(entry: tuple[Edge, Node]) -> Tangent:
@@ -144,7 +149,7 @@ def _attach(
             tuple(map(wrapper.value, saved)),
             results,
         )
-        attached = wrapper.call("attach", Compiled.apply, call, *map(tensor_at, stage.exits))
+        attached = wrapper.call("attach", attach, call, *map(tensor_at, stage.exits))
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):

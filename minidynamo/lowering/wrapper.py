@@ -28,24 +28,30 @@ _METHODS = {op: name_of(op) for op in overloads(_SAME_AS_METHOD)} | {aten.sym_si
 
 
 class Wrapper:
-    def __init__(self, recording: Recording, parameters: list[Node]) -> None:
+    def __init__(self, recording: Recording, parameters: list[Node], is_forward: bool) -> None:
+        """A backward function takes one list and empties it, so that each saved tensor can be
+        freed after its last use (PyTorch: the boxed calling convention)."""
         self.recording = recording
         self.graph = Graph()
         self.objects = types.SimpleNamespace()
         """What the function calls and reads, as attributes of its `self`."""
-        self.inputs = [self.graph.placeholder(node.name) for node in parameters]
+        if is_forward:
+            self.inputs = [self.graph.placeholder(node.name) for node in parameters]
+        else:
+            given = self.graph.placeholder("inputs")
+            self.inputs = [self.item(given, place) for place in range(len(parameters))]
+            self.graph.call_method("clear", (given,))
         self.values: dict[Node, Node] = dict(zip(parameters, self.inputs, strict=True))
         """The node here for each node of the recorded graph."""
         self.roots: dict[Memory, Node] = {}
         """The tensor that the caller knows each memory by."""
         self._steps: dict[Step, Node] = {}
-        self._is_forward = False
+        self._is_forward = is_forward
 
     @staticmethod
     def for_recording(recording: Recording) -> "Wrapper":
         """A wrapper that takes the inputs of the torch-level graph."""
-        self = Wrapper(recording, recording.placeholders)
-        self._is_forward = True
+        self = Wrapper(recording, recording.placeholders, is_forward=True)
         for each in recording.inputs:
             self.roots[each.memory] = self.inputs[each.position]
             if each.is_written_unnoticed:
@@ -92,8 +98,12 @@ class Wrapper:
         return self.graph.call_function(op, args, kwargs)
 
     def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
-        compiled = self._below_autograd(compiled) if self._is_forward else compiled
-        results = self.call("compiled", compiled, *map(self.value, piece.inputs))
+        arguments = [*map(self.value, piece.inputs)]
+        if self._is_forward:
+            compiled = self._below_autograd(compiled)
+        else:
+            arguments = [self.graph.call_function(list, (arguments,))]
+        results = self.call("compiled", compiled, *arguments)
         results.meta["is_piece"] = True
         for index, node in enumerate(piece.outputs):
             self.values[node] = self.item(results, index)

@@ -1,6 +1,11 @@
 """The kernel suite, part 4: writes to inputs, and the reuse of memory."""
 
+import weakref
+
+import pytest
 import torch
+
+import minidynamo
 
 
 def adam(weight, grad, mean, square):
@@ -111,3 +116,28 @@ def test_random_numbers_are_drawn_in_eager_order(checker):
 
     compiled = checker("numpy")(function, torch.randn(8, 9), unfused=None)
     assert any("bernoulli" in op for op in compiled.unfused)
+
+
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_a_backward_graph_frees_what_was_saved_as_it_goes(keeps_graph):
+    saved, alive = [], []
+
+    @torch.library.custom_op("codegen_tests::count_alive", mutates_args=())
+    def count_alive(x: torch.Tensor) -> torch.Tensor:
+        alive.append(sum(each() is not None for each in saved))
+        return x.clone()
+
+    count_alive.register_fake(torch.empty_like)
+    count_alive.register_autograd(lambda _, gradient: count_alive(gradient))
+
+    def pack(tensor):
+        copy = tensor.detach().clone()
+        saved.append(weakref.ref(copy.untyped_storage()))
+        return copy
+
+    x = torch.randn(8, 8, requires_grad=True)
+    compiled = minidynamo.compile(lambda x: (count_alive(x).tanh() @ x).sin().sum(), fullgraph=True)
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+        loss = compiled(x)
+    loss.backward(retain_graph=keeps_graph)
+    assert len(saved) >= 3 and alive[-1] == (len(saved) if keeps_graph else 0)
