@@ -1,20 +1,24 @@
-/* Threads for the kernels of NumPy programs, which sleep between two kernels.
+/* Threads for the kernels of NumPy programs, which give way to any others.
  *
  * After `a @ b`, the threads of NumPy's BLAS spin for a while, and so do OpenMP's after a kernel.
  * Each team would then wait for a core that the other holds, for milliseconds on every call. These
  * helpers hold no core, and nobody waits for one that is late: the caller does its part instead.
  */
 #include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 
 #include "tiles.h"
+
+#define PATIENCE 1000 /* About half a millisecond. */
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t has_work, is_done;
     void (*task)(void *); /* not NULL while a caller has the helpers */
     void *argument;
-    int started, wanted, working;
+    int started;
+    _Atomic int wanted, working;
 } Helpers;
 
 #define NO_HELPERS {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, NULL, 0, 0, 0}
@@ -25,11 +29,21 @@ static void forget_helpers(void) { helpers = (Helpers)NO_HELPERS; }
 
 static void watch_forks(void) { pthread_atfork(NULL, NULL, forget_helpers); }
 
+/* With the lock held, wait until `*count` is 0, or is not. A sleeper is slow to wake, and often
+ * wakes on the core of the thread that called it. So first stay awake a little, giving way to all. */
+static void wait_until(_Atomic int *count, bool is_zero, pthread_cond_t *condition) {
+    pthread_mutex_unlock(&helpers.lock);
+    for (int turn = 0; turn < PATIENCE && (*count == 0) != is_zero; turn++) sched_yield();
+    pthread_mutex_lock(&helpers.lock);
+    while ((*count == 0) != is_zero) pthread_cond_wait(condition, &helpers.lock);
+}
+
 static void *help(void *unused) {
     pthread_mutex_lock(&helpers.lock);
     while (true) {
-        while (!helpers.wanted) pthread_cond_wait(&helpers.has_work, &helpers.lock);
-        helpers.wanted--, helpers.working++;
+        wait_until(&helpers.wanted, false, &helpers.has_work);
+        helpers.wanted--;
+        helpers.working++;
         pthread_mutex_unlock(&helpers.lock);
         helpers.task(helpers.argument);
         pthread_mutex_lock(&helpers.lock);
@@ -64,7 +78,7 @@ void with_helpers(void (*task)(void *), void *argument, int threads) {
     if (!has_helpers) return;
     pthread_mutex_lock(&helpers.lock);
     helpers.wanted = 0;
-    while (helpers.working) pthread_cond_wait(&helpers.is_done, &helpers.lock);
+    wait_until(&helpers.working, true, &helpers.is_done);
     helpers.task = NULL;
     pthread_mutex_unlock(&helpers.lock);
 }
