@@ -204,10 +204,10 @@ class Diagram(graphviz.Digraph):
         """Set the parts that no arrow joins in rows, in the order in which they were drawn."""
         self.graph_attr.update(pack="14", packmode=f"array_ti{columns}")
 
-    def stack(self, columns: int = 1) -> None:
-        """The same for a diagram that runs from left to right. Graphviz packs that sideways, so
-        the part that was drawn last comes first."""
-        self.graph_attr.update(pack="14", packmode=f"array_cti{columns}")
+    def stack(self, rows: int = 1000) -> None:
+        """The same for a diagram that runs from left to right. Graphviz packs that sideways: in
+        columns, each of which it fills from the bottom up."""
+        self.graph_attr.update(pack="14", packmode=f"array_ti{rows}")
 
     def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
         """Add the legend: a sample of each style that was used, with what it means here."""

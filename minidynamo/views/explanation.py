@@ -76,6 +76,10 @@ STAGES: dict[str, Stage] = {
 }
 
 
+NEED_COMPILING = ("bytecode", "aten", "joint", "fusion", "loops")
+"""The diagrams whose events a cache entry does not keep."""
+
+
 def choose(views: Mapping[str, View], stage: str) -> View:
     if not isinstance(stage, str) or stage not in views:
         raise ValueError(f"unknown stage {stage!r}; the stages are {', '.join(map(repr, views))}")
@@ -165,7 +169,12 @@ class Views:
 
         Without `fold`, it has every op, guard and instruction, however many there are.
         """
-        return choose(DIAGRAMS, stage)(self.events, fold)
+        diagram = choose(DIAGRAMS, stage)(self.events, fold)
+        has_earlier = any(frame.is_earlier for frame in self.of_kind(FrameCompiled))
+        if has_earlier and stage in NEED_COMPILING:
+            remark = "Code that was compiled before the watching began is left out."
+            diagram.node("earlier", remark, shape="plain")
+        return diagram
 
     @property
     def steps(self) -> Any:

@@ -73,7 +73,7 @@ def primitives(events: Sequence[Event]) -> Iterator[str]:
     """The loops that each kernel's ops were decomposed into, under the lines they came from."""
     origins: dict[str, str] = {}
     for event in events:
-        if isinstance(event, GraphLowered):  # Its kernels follow it.
+        if isinstance(event, GraphCaptured | GraphLowered):  # Its kernels follow it.
             nodes = event.graph_module.graph.nodes
             origins = {node.name: quote_innermost(node.stack_trace) for node in nodes}
         elif isinstance(event, KernelGenerated):

@@ -131,7 +131,10 @@ class Panel:
             read = {tail for (tail, _), ops in self.arrows().items() if not self.crosses(*ops)}
             self.ends = [op for op in self.results if self.boxes[op] not in read][-MOST_ARROWS:]
         self.last_line: tuple[Location, ...] = ()
-        files = [line.filename for part in parts for line in part.line]
+        shown = singly([*self.own]) if picture.opens_kernels else parts
+        files = [
+            line.filename for part in shown * (not picture.names_modules) for line in part.line
+        ]
         self.filename = statistics.mode(files) if files else ""
         """The file whose lines go by their number alone."""
         self.kernels: dict[str, str] = {}
@@ -231,7 +234,11 @@ class Panel:
             rows.append(bold(f"{'.'.join(shorten(name).split('.')[-2:])}: {cls}"))
         elif part.line != self.last_line:
             self.last_line = part.line
-            rows += (source(clipped(self.quote(each), WIDTH + 6)) for each in part.line)
+            for text in map(self.quote, part.line):
+                is_tight = self.picture.is_folded
+                rows += map(
+                    source, [clipped(text, WIDTH + 6)] if is_tight else wrapped(text, 50, 2)
+                )
         if part.kind == "op":
             style, text = drawing.COMPUTED, statement_of(ops[0])
             if len(text) > WIDTH * (1 if self.picture.is_folded else 2):

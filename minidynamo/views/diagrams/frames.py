@@ -58,10 +58,11 @@ MEANINGS = {
 Entries = list[tuple[FrameCompiled, tuple[Event, ...]]]
 
 
-def shown_entries(record: Sequence[Event]) -> Entries:
+def shown_entries(record: Sequence[Event], fold: bool) -> Entries:
     """Without the frames that `compile` lends to a module, where they only pass the call on."""
     entries = compiled_entries(record)
-    return [each for each in entries if each[0].graph or not is_ours(each[0].location)] or entries
+    own = [each for each in entries if each[0].graph or not is_ours(each[0].location)]
+    return own if fold and own else entries
 
 
 def steps_of(entries: Entries) -> dict[str, tuple[StepRecord, list[FrameCompiled]]]:
@@ -123,8 +124,8 @@ def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[R
 
 
 class Frames:
-    def __init__(self, record: Sequence[Event]) -> None:
-        self.entries = shown_entries(record)
+    def __init__(self, record: Sequence[Event], fold: bool) -> None:
+        self.entries = shown_entries(record, fold)
         self.steps = steps_of(self.entries)
         self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
         self.step_boxes = {x.serial: box for box, (_, frames) in self.steps.items() for x in frames}
@@ -200,5 +201,5 @@ class Frames:
 def draw_frames(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("frames", "TB")
     diagram.graph_attr.update(ranksep="0.12", nodesep="0.3")
-    Frames(record).draw(diagram)
+    Frames(record, fold).draw(diagram)
     return diagram.finish(MEANINGS)

@@ -1,5 +1,6 @@
 """Draw what the generated code runs: kernels around their ops, and the calls left to ATen."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -79,7 +80,7 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
             if level == "calls":
                 fused = {name for kernel in kernels for name in kernel.nodes}
                 ops = (x for x in graph.nodes if x.op.startswith("call") and x.name not in fused)
-                reasons = {node.name: "" for node in ops} | reasons
+                reasons = {x.name: "" for x in ops if x.target is not operator.getitem} | reasons
             parts = steps_in(graph, kernels, set(reasons))
             picture = picture_of(f"entry{number}_{place}", [], events, diagram)
             picture.most_panels = 2 if level == "aten" else 1

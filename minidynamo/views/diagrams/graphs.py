@@ -24,7 +24,7 @@ def picture_of(name: str, ops: list[Op], events: Sequence[Event], diagram: Diagr
 
 def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("graph", "TB")
-    entries = shown_entries(record)
+    entries = shown_entries(record, fold)
     panels: dict[int, Panel] = {}
     for number, (frame, events) in enumerate(entries):
         graphs = of_kind(events, GraphCaptured)

@@ -1,5 +1,6 @@
 """Draw each cache entry's guards as the tree of the objects that they look at."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -35,19 +36,24 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("guards", "LR")
     diagram.graph_attr.update(nodesep="0.1", ranksep="0.4", ordering="out", splines="false")
     diagram.edge_attr.update(tailport="e", headport="w")
-    trees = [Tree(frame, f"entry{n}", fold) for n, (frame, _) in enumerate(shown_entries(record))]
+    # Entries of one place go side by side. Where one failed, even a lent frame is of interest.
+    frames, recompiles = of_kind(record, FrameCompiled), of_kind(record, Recompiled)
+    sites = [x.site for x, _ in shown_entries(record, fold)] + [x.site for x in recompiles]
+    frames = sorted((x for x in frames if x.site in sites), key=lambda x: sites.index(x.site))
+    trees = [Tree(frame, f"entry{number}", fold) for number, frame in enumerate(frames)]
+    rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
 
     # With all boxes of a column as wide as each other, no arrow runs through one.
     widths: dict[int, int] = defaultdict(int)
     for tree in trees:
         for depth, texts in tree.texts():
             widths[depth] = max(widths[depth], drawing.width_of(texts))
-    for tree in reversed(trees):  # Graphviz stacks them from the bottom up.
+    for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
         tree.draw(diagram, widths)
-        for event in of_kind(record, Recompiled):
+        for event in recompiles:
             if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
                 tree.mark(diagram, event.failures)
-    diagram.stack(min(1 + (len(trees) - 1) // 4, 3))
+    diagram.stack(rows)
     remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
     return diagram.finish(MEANINGS, *remarks)
 

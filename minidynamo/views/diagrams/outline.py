@@ -102,13 +102,16 @@ def is_pick(node: Node) -> bool:
 def ops_of(graph: Graph) -> list[Op]:
     """With the inputs and the output. An op's box also stands for the picks from its results."""
     ops: dict[Node, Op] = {}
+    assigned: dict[Node, Op] = {}  # Who reads an array after an assignment to it, reads that.
     for node in graph.nodes:
         if is_pick(node):
             ops[node] = ops[node.all_input_nodes[0]]
         elif node.op != "get_attr":  # A subgraph goes by its name.
             ops[node] = Op(node)
             for each in filter(ops.__contains__, node.all_input_nodes):
-                ops[node].reads(ops[each])
+                ops[node].reads(assigned.get(each, ops[each]))
+            if node.target is operator.setitem:
+                assigned[node.all_input_nodes[0]] = ops[node]
     return list(dict.fromkeys(ops.values()))
 
 

@@ -82,7 +82,7 @@ def resume_rows(resume: ResumeRecord, fold: bool) -> Iterator[Row]:
 def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("rewritten", "LR")
     diagram.graph_attr["ranksep"] = "0.3"
-    entries = shown_entries(record)
+    entries = shown_entries(record, fold)
     boxes = {frame.serial: f"entry{number}" for number, (frame, _) in enumerate(entries)}
     for frame, _ in reversed(entries):
         table = label(frame_rows(frame, fold), "left", padding=0)
