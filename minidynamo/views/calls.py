@@ -15,7 +15,7 @@ from minidynamo.events.calls import (
     StepRan,
 )
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location, StepRecord
-from minidynamo.views.entries import is_ours, place
+from minidynamo.views.entries import is_ours, name_of, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
 
@@ -52,6 +52,10 @@ class Segment:
         return [failure for attempt in self.tried for failure in attempt.failures]
 
     @property
+    def title(self) -> str:
+        return name_of(self.entry) if self.entry and is_ours(self.location) else self.name
+
+    @property
     def outcome(self) -> str:
         if self.entry is None:
             return f"ran uncompiled: {self.reason}".removesuffix(": ")
@@ -61,7 +65,7 @@ class Segment:
         return f"{found} entry {self.entry.entry}, {ran}{after}"
 
     def lines(self) -> Iterator[str]:
-        yield f"{self.name}: {self.outcome}"
+        yield f"{self.title}: {self.outcome}"
         for attempt in self.tried:
             for failure in attempt.failures[:MOST_FAILURES_TOLD]:
                 yield f"    entry {attempt.entry} missed: {shorten(str(failure))}"
@@ -100,13 +104,15 @@ class Call:
                 yield from callee.walk()
 
     def __str__(self) -> str:
-        where = "" if is_ours(self.location) else f" ({place(self.location)})"
+        heading = f"{self.name} ({place(self.location)})"
+        if is_ours(self.location) and self.segments:
+            heading = self.segments[0].title
         lines = []
         for text, times in Counter("\n".join(each.lines()) for each in self.segments).items():
             first, *others = text.split("\n")  # A loop with a break goes the same way many times.
             lines += [first + f" ({times} times)" * (times > 1), *others]
         lines += [f"raised {self.raised}"] * bool(self.raised)
-        return "\n".join([f"{self.name}{where}", *(textwrap.indent(x, "    ") for x in lines)])
+        return "\n".join([heading, *(textwrap.indent(x, "    ") for x in lines)])
 
 
 def calls_of(record: Iterable[Event]) -> list[Call]:

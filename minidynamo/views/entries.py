@@ -56,19 +56,26 @@ def place(location: Location) -> str:
     return f"{os.path.basename(location.filename)}:{location.line}"
 
 
+def name_of(frame: FrameCompiled) -> str:
+    if not is_ours(frame.location):
+        return frame.name
+    classes = (guard.expression.partition("type(self) is ")[2] for guard in frame.guards)
+    what = next(filter(None, classes), "the compiled object")
+    return "after the call" if frame.start else f"call of {what}"
+
+
 def title(frame: FrameCompiled, with_place: bool = True) -> str:
-    name = f"{frame.name} ({place(frame.location)})" if with_place else frame.name
-    if is_ours(frame.location):
-        classes = (guard.expression.partition("type(self) is ")[2] for guard in frame.guards)
-        name = f"{frame.name} of {next(filter(None, classes), 'the compiled object')}"
-    return f"{name}, entry {frame.entry}" if frame.entry else name
+    where = f" ({place(frame.location)})" * (with_place and not is_ours(frame.location))
+    return name_of(frame) + where + f", entry {frame.entry}" * bool(frame.entry)
 
 
 def why_it_breaks(frame: FrameCompiled) -> str:
-    """The reason, and where it lies if that is in a function which the frame calls."""
-    if not (cause := frame.graph_break):
+    """The reason, and where it lies if the break had to move up from there."""
+    if not (cause := frame.graph_break) or not frame.step:
         return ""
-    return (f"in {cause.stack[-1].function}: " if cause.stack[1:] else "") + cause.reason
+    at, step = cause.stack[-1], frame.step.location
+    where = f"at line {at.line}" if at.function == step.function else f"in {at.function}"
+    return cause.reason if at == step else f"{where}: {cause.reason}"
 
 
 def counted(number: int, noun: str) -> str:

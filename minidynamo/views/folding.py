@@ -24,6 +24,7 @@ class Fold(enum.Enum):
 
 
 MOST_CONSTANTS = 12
+ATTRIBUTE = re.compile(r"(.*)\.(dtype|shape|strides|flags\.\w+)")
 LAYER = re.compile(r"\._modules\['(\d+)'\]$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "
@@ -42,7 +43,7 @@ STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 @dataclass(frozen=True)
 class Shown:
-    """A line that stands for one guard, or for the same guard on each of several layers."""
+    """A line that stands for one guard, for those of one array, or for one on many layers."""
 
     guards: tuple[GuardRecord, ...]
     text: str
@@ -55,8 +56,8 @@ class Shown:
 
     @property
     def brief(self) -> str:
-        is_tensor = self.guards[0].kind is GuardKind.TENSOR
-        return self.text.partition(", strides")[0] if is_tensor else self.text
+        has_layout = self.guards[0].kind in (GuardKind.TENSOR, GuardKind.TYPE)
+        return self.text.partition(", strides")[0] if has_layout else self.text
 
 
 def shorten(expression: str) -> str:
@@ -116,10 +117,30 @@ def across_layers(lines: list[Shown]) -> list[Shown]:
             is_range = [number for _, _, number in group] == [*range(start, end + 1)]
             numbers = f"{start}..{end}" if is_range else ", ".join(str(n) for _, _, n in group)
             layers = f"{layer.rpartition('[')[0]}[{numbers}]"
-            guards = tuple(line.guards[0] for line, _, _ in group)
+            guards = tuple(guard for line, _, _ in group for guard in line.guards)
             path = tuple(step.replace(layer, layers) for step in first.path)
             merged |= dict.fromkeys(line for line, _, _ in group)
             merged[first] = Shown(guards, first.text.replace(layer, layers), path)
+    return [*filter(None, (merged.get(line, line) for line in lines))]
+
+
+def by_array(lines: list[Shown]) -> list[Shown]:
+    """A NumPy array has a guard for each attribute. Like a tensor, it gets one line."""
+    subjects: dict[str, dict[str, Shown]] = defaultdict(dict)
+    for line in lines:
+        if found := ATTRIBUTE.fullmatch(line.guards[0].path[-1]):
+            subjects[found[1]][found[2]] = line
+    merged: dict[Shown, Shown | None] = {}
+    for line in lines:
+        guard, parts = line.guards[0], subjects.get(line.guards[0].path[-1], {})
+        if guard.expected == "ndarray" and {"dtype", "shape", "strides"} <= parts.keys():
+            wanted = {name: part.guards[0].expected for name, part in parts.items()}
+            dtype = wanted["dtype"].removeprefix("numpy.dtype('").removesuffix("')")
+            layout = f"[{wanted['shape'].strip('(,)')}], strides {wanted['strides']}"
+            flags = [f", not {x.removeprefix('flags.')}" for x in wanted if wanted[x] == "False"]
+            text = f"{shorten(guard.path[-1])}: ndarray {dtype}{layout}{''.join(flags)}"
+            guards = (guard, *(part.guards[0] for part in parts.values()))
+            merged |= dict.fromkeys(parts.values()) | {line: Shown(guards, text, line.path)}
     return [*filter(None, (merged.get(line, line) for line in lines))]
 
 
@@ -140,7 +161,7 @@ def fold(guards: Sequence[GuardRecord]) -> tuple[list[Shown], Counter[Fold]]:
     if len(constants) > MOST_CONSTANTS:  # Then they are a framework's, and the inputs matter more.
         folded[Fold.CONSTANTS] = len(constants)
         shown = [*itertools.filterfalse({*constants}.__contains__, shown)]
-    return across_layers(shown), folded
+    return across_layers(by_array(shown)), folded
 
 
 def summaries(folded: Counter[Fold]) -> Iterable[str]:

@@ -59,7 +59,7 @@ def all_guards(frame: FrameCompiled) -> str:
 
 def short_op(op: str) -> str:
     """`aten.add.Tensor` is `add`."""
-    return op.split(".")[1] if op.startswith("aten.") else op
+    return op.split(".")[1] if op.startswith("aten.") else op.removeprefix("numpy.")
 
 
 def by_reason(refusals: Iterable[Refusal], prefix: str = "") -> Iterator[str]:
@@ -148,7 +148,9 @@ def describe(event: Event) -> str:
             lines += by_reason(event.refusals, "but not ")
             return section(f"Kernel {event.name} ({event.target}; {traffic})", lines)
         case WrapperGenerated():
-            return section("Left to ATen", by_reason(event.unfused)) if event.unfused else ""
+            is_numpy = any(each.op.startswith("numpy.") for each in event.unfused)
+            heading = f"Left to {'NumPy' if is_numpy else 'ATen'}"
+            return section(heading, by_reason(event.unfused)) if event.unfused else ""
         case GraphNotLowered():
             lines = [f"# {each}" for each in [quote_innermost(event.stack_trace)] if each]
             return section(f"The graph runs as it is, op by op: {event.reason}", lines)

@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -48,6 +49,16 @@ def test_every_guard_is_shown_or_counted_and_all_can_be_had_in_full():
     assert len(shown) + folded.total() + tensors == len(explanation.guards)
     assert set(folded) == set(Fold) - {Fold.CONSTANTS}
     assert all(guard.expression in explanation.text("guards") for guard in explanation.guards)
+
+
+def test_an_array_takes_one_line():
+    frozen = np.ones((2, 3), np.float32)
+    frozen.flags.writeable = False
+    _, lines = guard_lines(lambda a, b: a + b, frozen, np.ones(3))
+    assert [line for line in lines[1:] if line[0] not in "#+"] == [
+        "a: ndarray float32[2, 3], strides (12, 4), not writeable",
+        "b: ndarray float64[3], strides (8,)",
+    ]
 
 
 def test_a_long_list_is_cut_short():

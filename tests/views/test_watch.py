@@ -58,6 +58,8 @@ def test_code_that_was_compiled_before_the_block_has_every_view():
     compiled(x)
     with minidynamo.watch() as calls:
         compiled(x)
+    assert str(calls[0]) == "call of Linear\n    call of Linear: hit entry 0, ran graph_0"
+    assert "before the watching began" in calls.diagram("aten").source
     assert calls.graph_count == 1 and calls[0].segments[0].is_hit
     assert "F.linear(" in calls.text("graph") and "ran 1×" in calls.diagram("frames").source
     assert all(calls.text(stage) for stage in STAGES)

@@ -101,7 +101,9 @@ class Picture:
         for part in sorted(parts, key=lambda part: -len(part.ops)):
             model = part.model
             is_rich = model.kind == "stretch" or (model.kind == "module" and len(model.ops) > 6)
-            is_wanted = is_rich and 4 * len(part.ops) > largest
+            classes = {each.module[1] for each in self.opened if each.kind == "module"}
+            is_new = model.kind != "module" or model.module[1] not in classes
+            is_wanted = is_rich and is_new and 4 * len(part.ops) > largest
             letter = string.ascii_uppercase[len(self.letters) :][:1]
             has_room = letter and len(self.opened) < self.most_panels
             if is_wanted and has_room and model.signature not in self.letters:
@@ -219,7 +221,8 @@ class Panel:
         names = [op.node.name for op in self.results if op.is_backward in sides]
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
         rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH, 2))]
-        add_box(canvas, output, label(rows), drawing.RETURNED)
+        style = drawing.RETURNED if parts else drawing.COMPUTED
+        add_box(canvas, output, label(rows if parts else [note("no ops")]), style)
         for end in ends:
             self.arrow(canvas, end, output, is_backward)
         if parts and not ends:  # It only writes. Its end still goes last.

@@ -30,7 +30,7 @@ def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
         graphs = of_kind(events, GraphCaptured)
         ops = ops_of(graphs[0].graph_module.graph) if graphs else []
         picture = picture_of(f"entry{number}", ops, events, diagram)
-        heading: list[Row] = [bold(frame.graph or "no tensor ops"), note(title(frame))]
+        heading: list[Row] = [bold(frame.graph or "no graph"), note(title(frame))]
         panels[frame.serial] = picture.draw(diagram, heading, folded(ops, fold))
     for name, (step, frames) in steps_of(entries).items():
         draw_step(diagram, name, step, frames)

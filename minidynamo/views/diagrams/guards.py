@@ -73,7 +73,7 @@ def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
 
 
 def is_class_of(line: Shown, path: tuple[str, ...]) -> bool:
-    return line.guards[0].kind is GuardKind.TYPE and line.path == path
+    return line.path == path and all(each.kind is GuardKind.TYPE for each in line.guards)
 
 
 class Tree:
