@@ -7,6 +7,7 @@ import contextlib
 import copy
 import gc
 import itertools
+import os
 import threading
 import types
 from collections.abc import Callable, Iterator
@@ -22,13 +23,11 @@ from minidynamo.guards.program import GuardProgram
 from minidynamo.misses import Miss
 from minidynamo.rewrite import records
 from minidynamo.rewrite.frame import RewrittenFrame
-from minidynamo.rewrite.sites import Site, Version
+from minidynamo.rewrite.sites import Site, Version, all_sites
 from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Restart, Unsupported
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.trace import Options
-
-_lock = threading.RLock()
 
 # The events that an entry keeps. They hold only text, and the graph that the entry needs anyway.
 STORY = (GraphCaptured, KernelGenerated, WrapperGenerated)
@@ -72,7 +71,7 @@ class Compiler:
     def version_for(
         self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
     ) -> Version:
-        with _lock, collecting_afterwards():
+        with all_sites.lock, collecting_afterwards():
             return self.settle(Miss(self, site, function, values, hooked._root_code))
 
     def settle(self, miss: Miss) -> Version:
@@ -195,10 +194,33 @@ def collecting_afterwards() -> Iterator[None]:
     which is quick to collect.
     """
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        _collector_was_enabled.append(was_enabled)
+        gc.disable()
         yield
     finally:
-        gc.collect(0)
-        if was_enabled:
-            gc.enable()
+        try:
+            gc.collect(0)
+        finally:
+            if was_enabled:
+                gc.enable()
+            _collector_was_enabled.pop()
+
+
+_collector_was_enabled: list[bool] = []
+
+
+def after_fork() -> None:
+    """A thread that was compiling does not exist in the child, and will never tidy up."""
+    _runtime.after_fork()
+    if all_sites.lock.acquire(blocking=False):
+        all_sites.lock.release()
+        return
+    all_sites.lock = threading.RLock()
+    if any(_collector_was_enabled):
+        gc.enable()
+    _collector_was_enabled.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=after_fork)

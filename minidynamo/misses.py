@@ -163,5 +163,5 @@ class Miss:
             self.switches,
             **fields,
         )
-        self.site.set_versions([*self.site.versions, version])
+        self.site.refresh(version)
         return version

@@ -7,44 +7,72 @@
 #include "cpython.h"
 #include "runtime.h"
 
-#ifdef _MSC_VER
-#define _Thread_local __declspec(thread)
-#endif
-
 /* With a hook installed, each Python call nests a C call. Below this many hooked frames the hook
  * steps aside, so that deep recursion meets Python's limit and not the end of the C stack. */
 #define MAX_HOOKED_DEPTH 200
-/* A function that calls its own compiled self nests C calls whatever the hook does. */
-#define MAX_COMPILED_CALL_DEPTH 4000
 /* The tracer recurses once for each inlined call. That is not the user's recursion. */
 #define FRAMES_FOR_THE_COMPILER 3000
 #define ARGUMENTS_ON_STACK 16
 
-static _Thread_local Hooked *current; /* borrowed from the call that is running it */
-static _Thread_local int hooked_depth, compiled_call_depth;
-static Py_ssize_t threads_inside;
-static _PyFrameEvalFunction previous_evaluator;
+static _Thread_local struct {
+    Hooked *current; /* borrowed from the call that is running it */
+    int hooked_depth;
+    int claims;      /* this thread's share of `all_claims` */
+    _PyInterpreterFrame *passed_on;
+} this_thread;
+
+static Py_ssize_t all_claims; /* The hook is installed while there are any. */
+static _PyFrameEvalFunction previous_evaluator = _PyEval_EvalFrameDefault;
 static Py_ssize_t cache_slot;
 static PyObject *cache_factory;
 
 static PyObject *evaluate_frame(PyThreadState *, _PyInterpreterFrame *, int);
 
+static _PyFrameEvalFunction installed(void) {
+    return _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+}
+
+/* Add to this thread's claims on the hook, or take from them. */
+static void claim(int change) {
+    this_thread.claims += change;
+    all_claims += change;
+    _PyFrameEvalFunction present = installed();
+    if (change > 0 && present != evaluate_frame) {
+        previous_evaluator = present;
+        _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), evaluate_frame);
+    } else if (all_claims == 0 && present == evaluate_frame) {
+        _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), previous_evaluator);
+        previous_evaluator = _PyEval_EvalFrameDefault;
+    }
+}
+
 /* Make `hooked` (or with NULL, nothing) govern this thread's frames. Returns what did before. */
 Hooked *switch_hook(Hooked *hooked) {
-    Hooked *before = current;
-    current = hooked;
-    if (!before == !hooked) return before;
-    PyInterpreterState *interpreter = PyInterpreterState_Get();
-    _PyFrameEvalFunction installed = _PyInterpreterState_GetEvalFrameFunc(interpreter);
-    if (hooked) {
-        if (threads_inside++ == 0 && installed != evaluate_frame) {
-            previous_evaluator = installed;
-            _PyInterpreterState_SetEvalFrameFunc(interpreter, evaluate_frame);
-        }
-    } else if (--threads_inside == 0 && installed == evaluate_frame) {
-        _PyInterpreterState_SetEvalFrameFunc(interpreter, previous_evaluator);
-    }
+    Hooked *before = this_thread.current;
+    this_thread.current = hooked;
+    if (!before != !hooked) claim(hooked ? 1 : -1);
     return before;
+}
+
+/* The other threads do not exist in the child of a fork. */
+PyObject *after_fork(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(unused)) {
+    all_claims = this_thread.claims;
+    claim(0);
+    Py_RETURN_NONE;
+}
+
+/* Run a frame as if there were no minidynamo. The hook that ours displaced, such as the real
+ * torch.compile's, gets its turn, but not inside our calls: it would compile the compiler. That
+ * hook may in turn remember ours, and hand the frame straight back. */
+static PyObject *pass_on(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
+    if (previous_evaluator == _PyEval_EvalFrameDefault || this_thread.claims || this_thread.passed_on == frame) {
+        return _PyEval_EvalFrameDefault(thread, frame, throwing);
+    }
+    _PyInterpreterFrame *before = this_thread.passed_on;
+    this_thread.passed_on = frame;
+    PyObject *result = previous_evaluator(thread, frame, throwing);
+    this_thread.passed_on = before;
+    return result;
 }
 
 /* Call a method of minidynamo's own Python. `format` builds the tuple of its arguments. */
@@ -108,7 +136,7 @@ static PyObject *replace_frame(Call *call, Cache *cache, _PyInterpreterFrame *fr
 
 static PyObject *evaluate_unhooked(PyThreadState *thread, _PyInterpreterFrame *frame) {
     Hooked *hooked = switch_hook(NULL);
-    PyObject *result = previous_evaluator(thread, frame, 0);
+    PyObject *result = pass_on(thread, frame, 0);
     switch_hook(hooked);
     return result;
 }
@@ -143,17 +171,17 @@ static PyObject *end_witness(PyObject *witness, PyObject *result) {
 
 static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInterpreterFrame *frame) {
     PyCodeObject *code = frame_code(frame);
-    if (!is_plain_function(code)) return previous_evaluator(thread, frame, 0);
+    if (!is_plain_function(code)) return pass_on(thread, frame, 0);
     Cache *cache = cache_of((PyObject *)code);
     if (cache && (PyObject *)code != hooked->root_code) {
         if (cache->is_off_limits) return evaluate_unhooked(thread, frame);
-        if (cache->is_library) return previous_evaluator(thread, frame, 0);
+        if (cache->is_library) return pass_on(thread, frame, 0);
     }
     Call call = {hooked, frame_function(frame), NULL};
     PyObject *result = cache && start_witness(&call, cache) ? replace_frame(&call, cache, frame) : NULL;
     if (result == RUN_UNCOMPILED) {
         Py_DECREF(result);
-        result = previous_evaluator(thread, frame, 0);
+        result = pass_on(thread, frame, 0);
     } else {
         frame_discard(thread, frame);
     }
@@ -161,12 +189,17 @@ static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInter
 }
 
 static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
+    if (all_claims == 0) claim(0); /* Another hook has put ours back, after we had left. */
+    if (frame->owner == FRAME_OWNED_BY_THREAD && !stack_has_room()) { /* not a generator's */
+        frame_discard(thread, frame);
+        return NULL;
+    }
     /* `tracing` is set inside the callbacks of debuggers and profilers, which are not the user's. */
-    if (!current || throwing || thread->tracing) return previous_evaluator(thread, frame, throwing);
-    if (hooked_depth >= MAX_HOOKED_DEPTH) return evaluate_unhooked(thread, frame);
-    hooked_depth++;
-    PyObject *result = evaluate_hooked(current, thread, frame);
-    hooked_depth--;
+    if (!this_thread.current || throwing || thread->tracing) return pass_on(thread, frame, throwing);
+    if (this_thread.hooked_depth >= MAX_HOOKED_DEPTH) return evaluate_unhooked(thread, frame);
+    this_thread.hooked_depth++;
+    PyObject *result = evaluate_hooked(this_thread.current, thread, frame);
+    this_thread.hooked_depth--;
     return result;
 }
 
@@ -174,15 +207,15 @@ static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *fram
 
 static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
     Hooked *self = (Hooked *)callable;
-    if (compiled_call_depth >= MAX_COMPILED_CALL_DEPTH) {
-        PyErr_SetString(PyExc_RecursionError, "maximum depth of nested compiled calls exceeded");
-        return NULL;
-    }
-    compiled_call_depth++;
+    if (!stack_has_room()) return NULL;
+    /* Under another hook, keep ours installed even while it is switched off. */
+    _PyFrameEvalFunction present = installed();
+    bool is_shielding = (present == evaluate_frame ? previous_evaluator : present) != _PyEval_EvalFrameDefault;
+    if (is_shielding) claim(1);
     Hooked *before = switch_hook(self->compiler == Py_None ? NULL : self);
     PyObject *result = PyObject_Vectorcall(self->function, args, count, keywords);
     switch_hook(before);
-    compiled_call_depth--;
+    if (is_shielding) claim(-1);
     return result;
 }
 

@@ -32,6 +32,7 @@ static PyObject *instance_dict(PyObject *Py_UNUSED(module), PyObject *owner) {
 static PyMethodDef functions[] = {
     {"set_cache_factory", set_cache_factory, METH_O, NULL},
     {"set_tensor_type", set_tensor_type, METH_VARARGS, NULL},
+    {"after_fork", after_fork, METH_NOARGS, NULL},
     {"instance_dict", instance_dict, METH_O, NULL},
     {"handled_exception", handled_exception, METH_NOARGS, NULL},
     {"outer_exception", outer_exception, METH_NOARGS, NULL},

@@ -4,6 +4,7 @@
  *   trampoline.c  runs one frame: cache lookup, rewritten frame, hand-offs at graph breaks
  *   guards.c      a cache entry, and the small machine that checks its guards
  *   tensor.c      the guard on a tensor's metadata
+ *   stack.c       turns the end of the C stack into a RecursionError
  *   cpython.h     everything that differs between CPython versions
  *
  * Dynamo's counterparts are eval_frame.c, extra_state.cpp and guards.cpp in torch/csrc/dynamo.
@@ -16,6 +17,9 @@
 #include <stdbool.h>
 #include <structmember.h>
 
+#ifdef _MSC_VER
+#define _Thread_local __declspec(thread)
+#endif
 #ifdef __GNUC__
 #pragma GCC visibility push(hidden) /* so that these files call each other directly */
 #endif
@@ -84,6 +88,7 @@ extern PyObject *observer; /* a context variable */
 int hook_init(void);
 Hooked *switch_hook(Hooked *hooked);
 PyObject *call_unhooked(PyObject *object, const char *method, const char *format, ...);
+PyObject *after_fork(PyObject *module, PyObject *unused);
 PyObject *set_cache_factory(PyObject *module, PyObject *factory);
 
 /* trampoline.c */
@@ -93,6 +98,9 @@ PyObject *follow_handoffs(Call *call, PyObject *handoff);
 
 /* guards.c */
 int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result);
+
+/* stack.c */
+bool stack_has_room(void);
 
 /* tensor.c */
 int tensor_init(void);

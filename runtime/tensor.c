@@ -132,13 +132,14 @@ static bool answers_no(PyObject *method, PyObject *tensor) {
 int tensor_matches(TensorSpec *spec, PyObject *tensor) {
     if (!tensor_base || !PyObject_TypeCheck(tensor, tensor_base)) return 0;
     DLTensor actual = {.dtype = {DLPACK_COMPLEX}}; /* Without a description, ask about everything. */
-    /* `describe` raises on sparse, meta and vmapped tensors, none of which is ever traced. */
-    if (describe && describe(tensor, &actual) != 0) return 0;
-    bool is_described = describe && spec->has_codes;
+    /* `describe` raises on sparse, meta and vmapped tensors, and on dtypes that DLPack lacks. */
+    bool has_description = describe && describe(tensor, &actual) == 0;
+    if (!has_description) PyErr_Clear();
+    bool is_described = has_description && spec->has_codes;
     if (is_described ? !description_matches(spec, &actual) : !attributes_match(spec, tensor)) return 0;
     /* torch gives its integers of 1 to 7 bits the codes of those of 8. */
     if (actual.dtype[1] == 8 && !equals(PyObject_GetAttr(tensor, dtype_name), spec->dtype)) return 0;
-    if (describe && !is_described) spec->codes = actual, spec->has_codes = true;
+    if (has_description && !is_described) spec->codes = actual, spec->has_codes = true;
 
     PyGetSetDef *getter = ((PyGetSetDescrObject *)requires_grad)->d_getset;
     return equals(getter->get(tensor, getter->closure), spec->requires_grad) && answers_no(is_neg, tensor) &&

@@ -75,9 +75,12 @@ static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
 /* Run the rest of the function natively, in its resume function. A pending exception is raised
  * in there: raised here, it would skip the `finally` and `with` blocks that are open. */
 static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *values) {
-    bool throwing = PyErr_Occurred();
-    if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
-    PyObject *code = call_unhooked((PyObject *)cache, "resume_code", "(N)", PyBool_FromLong(throwing));
+    PyObject *code = NULL;
+    for (int attempt = 0; !code && attempt < 3; attempt++) { /* Making it can be interrupted too. */
+        bool throwing = PyErr_Occurred();
+        if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
+        code = call_unhooked((PyObject *)cache, "resume_code", "(N)", PyBool_FromLong(throwing));
+    }
     if (!code) return NULL;
     PyObject *result = call_as(function, code, values);
     Py_DECREF(code);

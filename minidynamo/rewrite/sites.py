@@ -6,7 +6,9 @@ is keyed on the original code and a position in it, so there are never copies of
 
 import functools
 import itertools
+import threading
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType
 from typing import Any
@@ -20,7 +22,19 @@ from minidynamo.events.tracing import FrameCompiled, Location, ResumeRecord
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import identifier
 
-all_sites: weakref.WeakSet["Site"] = weakref.WeakSet()
+
+class AllSites:
+    def __init__(self) -> None:
+        self.by_id: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+        self.lock = threading.RLock()
+        """Held while compiling, and for any other change to the entries of a site."""
+
+    def __iter__(self) -> Iterator["Site"]:
+        """A snapshot, since the hook adds sites from any thread."""
+        return filter(None, [reference() for reference in self.by_id.valuerefs()])
+
+
+all_sites = AllSites()
 _named: weakref.WeakValueDictionary[str, "Site"] = weakref.WeakValueDictionary()
 serials = itertools.count(1)
 
@@ -57,6 +71,10 @@ class Version:
     story: tuple[Event, ...] = ()
     """Its break, graph and kernels, for whoever begins to watch later."""
 
+    @property
+    def is_dead(self) -> bool:
+        return self.owner() is None or self.guards.is_stale
+
 
 @dataclass(eq=False)
 class Shared:
@@ -81,7 +99,7 @@ class Site(_runtime.Cache):
         self.histories: weakref.WeakKeyDictionary[Any, dict[Any, dict[str, set[Any]]]]
         self.histories = weakref.WeakKeyDictionary()
         self._resume_codes: dict[bool, CodeType] = {}
-        all_sites.add(self)
+        all_sites.by_id[id(self)] = self
 
     @property
     def program(self) -> Program:
@@ -112,25 +130,26 @@ class Site(_runtime.Cache):
 
     def versions_of(self, compiler: Any) -> list[Version]:
         """The entries of one compiler. Those that can never fit again are dropped."""
-        alive = [each for each in self.versions if each.owner() and not each.guards.is_stale]
-        if len(alive) != len(self.versions):
-            self.set_versions(alive)
+        if any(each.is_dead for each in self.versions):
+            self.refresh()
         return [version for version in self.versions if version.owner() is compiler]
 
-    def set_versions(self, versions: list[Version]) -> None:
-        self.versions = sorted(versions, key=lambda version: version.is_last_resort)
-        switches = settings.switches()  # The hook sees no entry that was compiled under others.
-        self.entries[:] = [each.entry for each in self.versions if each.switches == switches]
+    def refresh(self, *added: Version) -> None:
+        """Show the hook the entries that may fit: none that was compiled under other switches."""
+        with all_sites.lock:
+            alive = [each for each in self.versions if not each.is_dead]
+            self.versions = sorted([*alive, *added], key=lambda version: version.is_last_resort)
+            switches = settings.switches()
+            self.entries[:] = [each.entry for each in self.versions if each.switches == switches]
 
     def clear(self) -> None:
-        self.set_versions([])
-        self.histories.clear()
-        if "shared" in vars(self):
-            self.shared.long_loops.clear()
-            self.shared.steps.clear()
-            self.shared.sites.clear()
-        _named.pop(vars(self).pop("unique_name", ""), None)
-        self.namesakes = 1
+        with all_sites.lock:
+            self.versions, self.entries[:], self.namesakes = [], [], 1
+            self.histories.clear()
+            _named.pop(vars(self).pop("unique_name", ""), None)
+            if "shared" in vars(self):
+                for found in (self.shared.long_loops, self.shared.steps, self.shared.sites):
+                    found.clear()
 
     def resume_code(self, throwing: bool) -> CodeType:
         """The resume function. The trampoline asks for it when the rest must run uncompiled."""
@@ -184,15 +203,11 @@ class Start(Site):
         return ResumePoint(0, self.program.parameters)
 
 
-def drop_dead_entries() -> None:
-    for site in list(all_sites):
-        site.versions_of(None)
-
-
-def follow_switches() -> None:
-    for site in list(all_sites):
-        site.set_versions(site.versions)
+def refresh_all() -> None:
+    for site in all_sites:
+        if site.versions:
+            site.refresh()
 
 
 _runtime.set_cache_factory(Start)
-settings.on_switch.append(follow_switches)
+settings.on_switch.append(refresh_all)

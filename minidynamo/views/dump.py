@@ -22,7 +22,7 @@ from minidynamo.events.lowering import GraphLowered
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, GraphCaptured, ResumeRecord
 from minidynamo.generated import comment
 from minidynamo.guards.rendering import Rendering
-from minidynamo.rewrite.sites import Site, Version, drop_dead_entries
+from minidynamo.rewrite.sites import Site, Version, refresh_all
 from minidynamo.tracer.root import argument_sources
 from minidynamo.views.dump_folder import Folder
 from minidynamo.views.listings import quote_innermost, type_of
@@ -119,4 +119,4 @@ def dump(folder: str | os.PathLike[str]) -> Iterator[Path]:
         generated.writer.reset(token)
         debugger.twins.clear()
         debugger.checkers.clear()
-        drop_dead_entries()
+        refresh_all()  # This drops the block's entries.

@@ -49,7 +49,9 @@ def test_a_tensor_matches_itself_and_no_other_kind(way_of_reading):
     tensors += [torch.ones(2, requires_grad=True)]
     for tensor in tensors:
         passes = matcher(tensor)
-        assert [passes(other) for other in tensors] == [other is tensor for other in tensors]
+        assert [(each.dtype, each.shape, each.stride()) for each in filter(passes, tensors)] == [
+            (tensor.dtype, tensor.shape, tensor.stride())
+        ]
 
 
 def test_a_tensor_that_only_looks_alike_does_not_match(way_of_reading):

@@ -1,0 +1,115 @@
+"""Ctrl-C, at any moment, leaves `finally` blocks run and the compiler usable."""
+
+import gc
+import itertools
+import signal
+import sys
+
+import pytest
+import torch
+from harness import assert_same
+
+import minidynamo
+from minidynamo import events
+from minidynamo.rewrite.sites import all_sites
+
+
+def guarded(x, state):
+    state.clear()
+    try:
+        begin(state)
+        with torch.no_grad():
+            y = (x * 2).sin()
+        for _ in range(2):
+            minidynamo.graph_break()
+            y = y + x
+        return y
+    finally:
+        end(state)
+
+
+@minidynamo.disable
+def begin(state):
+    state["open"] = True
+
+
+@minidynamo.disable
+def end(state):
+    state["open"] = False
+
+
+def interrupt(number, function, *args):
+    """Raise at the start of the Python call with that number, where CPython looks for signals."""
+    calls, before = itertools.count(), sys.getprofile()
+
+    def profile(frame, event, argument):
+        is_users = frame.f_code.co_filename == __file__
+        if event == "call" and not is_users and next(calls) == number:
+            raise KeyboardInterrupt
+
+    sys.setprofile(profile)
+    try:
+        function(*args)
+    except KeyboardInterrupt:
+        pass
+    finally:
+        sys.setprofile(before)
+    return next(calls)
+
+
+def assert_usable(compiled, x, state):
+    assert not state.get("open")
+    assert torch.is_grad_enabled() and gc.isenabled() and not events.watching()
+    assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
+    assert not all_sites.lock._is_owned()
+    assert_same(compiled(x, state), guarded(x, {}))
+    assert minidynamo.stats().kernels and not minidynamo.stats().fallbacks
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_at_many_moments_of_compiling():
+    compiled, x, state = minidynamo.compile(guarded, backend="numpy"), torch.ones(3), {}
+    compiled(x, state), minidynamo.reset()
+    total = interrupt(-1, compiled, x, state)
+    for number in range(0, total, total // 60):
+        minidynamo.reset()
+        interrupt(number, compiled, x, state)
+        assert_usable(compiled, x, state)
+
+
+def test_at_every_call_of_running():
+    compiled, x, state = minidynamo.compile(guarded, backend="numpy"), torch.ones(3), {}
+    compiled(x, state)
+    total = interrupt(-1, compiled, x, state)
+    assert total > 10
+    for number in range(total):
+        interrupt(number, compiled, x, state)
+        assert_usable(compiled, x, state)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="needs a timer signal")
+def test_by_real_signals():
+    def endless(x, state):
+        try:
+            begin(state)
+            while True:
+                minidynamo.graph_break()
+                x = x + 1
+        finally:
+            end(state)
+
+    compiled, state = minidynamo.compile(endless, backend="eager"), {}
+    before = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    try:
+        for _ in range(60):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.004, 0.5)  # A finaliser may swallow one.
+                try:
+                    compiled(torch.ones(3), state)
+                finally:
+                    signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+            assert not state.get("open")
+    finally:
+        signal.signal(signal.SIGVTALRM, before)
+    assert minidynamo.stats().graphs and state == {"open": False}
