@@ -28,6 +28,8 @@ OFF_LIMITS = (
     os.path.join(TORCH, "autograd", "graph.py"),  # runs the backward pass, and so our kernels
     "<frozen importlib",
 )
+# In a notebook, `print` runs a dozen Python functions of these, which are no part of the program.
+NOTEBOOK_PACKAGES = tuple(os.path.join("-packages", name, "") for name in ("ipykernel", "IPython"))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,4 +51,4 @@ def is_written_by_a_library(code: CodeType) -> bool:
 
 def is_off_limits(filename: str) -> bool:
     """Whether not even the functions that this file calls are compiled."""
-    return filename.startswith(OFF_LIMITS)
+    return filename.startswith(OFF_LIMITS) or any(each in filename for each in NOTEBOOK_PACKAGES)
