@@ -7,7 +7,8 @@ stretches of it are replaced.
     layouts.py      where each array lies in memory
     regions.py      one stretch as lazy values, with its writes put off to the end
     rules.py        one NumPy call as a lazy value
-    schedule.py     a region's kernels, and whether they pay
+    schedule.py     a region's kernels
+    cost.py         under "auto", whether they pay
     wrapper.py      prints the function that calls them
     run_time.py     calls that function, or NumPy where it would not be exact
     temporaries.py  saves memory in the calls that are left

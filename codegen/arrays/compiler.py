@@ -10,13 +10,13 @@ import torch
 from torch import fx
 
 from minidynamo.arrays import is_array_node
-from minidynamo.codegen.arrays import schedule as scheduling
-from minidynamo.codegen.arrays.layouts import Layouts, basic_index, example_of
+from minidynamo.codegen.arrays import cost
+from minidynamo.codegen.arrays.layouts import Layouts, basic_index, example_of, name_of
 from minidynamo.codegen.arrays.regions import Region, destination_of
 from minidynamo.codegen.arrays.run_time import with_fallback
 from minidynamo.codegen.arrays.schedule import RegionSchedule
 from minidynamo.codegen.arrays.temporaries import reuse_temporaries
-from minidynamo.codegen.arrays.wrapper import Module, Passes, name_of, refusal
+from minidynamo.codegen.arrays.wrapper import Module, Passes, refusal
 from minidynamo.codegen.compiler import HELPERS
 from minidynamo.codegen.source import run_module
 from minidynamo.codegen.values import SYMBOLIC, Unsupported
@@ -84,7 +84,7 @@ class _Pieces:
         self.steps: list[fx.Node | _Piece] = []
         self.unfused: dict[fx.Node, str] = {}
         self.source = Module(graph, _LANGUAGES.get(target, ""), passes)
-        self._region = Region(self.layouts, self.constants)
+        self._region = self._new_region()
         for node in graph.nodes:
             if target not in _LANGUAGES or self._may_run_early(node):
                 self.steps.append(node)
@@ -127,7 +127,7 @@ class _Pieces:
         return True
 
     def _end_region(self) -> None:
-        region, self._region = self._region, Region(self.layouts, self.constants)
+        region, self._region = self._region, self._new_region()
         escaping = [node for node in _used_outside(region.nodes) if node in self.layouts]
         outputs = list(dict.fromkeys(self.layouts[node].memory.maker for node in escaping))
         try:
@@ -146,15 +146,14 @@ class _Pieces:
         self.steps += [piece, *(node for node in region.nodes if node in needed - {*outputs})]
 
     def _schedule(self, region: Region, outputs: list[fx.Node]) -> RegionSchedule:
-        weighs_costs = self.target == "auto"
         if not region.results:
             raise Unsupported("it computes nothing")
-        if weighs_costs and (reason := scheduling.too_little(region)):
-            raise Unsupported(reason)
-        schedule = RegionSchedule(region, outputs, self.source.names)
-        if weighs_costs and (slowdown := schedule.slowdown()) > scheduling.MARGIN:
-            raise Unsupported(f"kernels would take about {slowdown:.1f} times as long as NumPy")
-        return schedule
+        if self.target == "auto":
+            return cost.schedule_if_it_pays(region, outputs, self.source.names)
+        return RegionSchedule(region, outputs, self.source.names)
+
+    def _new_region(self) -> Region:
+        return Region(self.layouts, self.constants, cost.veto if self.target == "auto" else None)
 
     # Torch ops
 

@@ -76,6 +76,10 @@ def example_of(node: fx.Node) -> Any:
     return node.meta.get("example_value")
 
 
+def name_of(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
 def basic_index(key: Any) -> tuple[Any, ...] | None:
     """An index of constants as one that gives a view, even of a single element."""
     items = key if isinstance(key, tuple) else (key,)

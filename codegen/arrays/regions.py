@@ -12,6 +12,7 @@ reads exactly the elements that were written.
 
 import functools
 import operator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +24,11 @@ from minidynamo.codegen import values
 from minidynamo.codegen.arrays import rules
 from minidynamo.codegen.arrays.layouts import Layout, Layouts, Memory, basic_index, example_of
 from minidynamo.codegen.arrays.rules import Weak, call_rule, call_ufunc, convert, kernel_type
+from minidynamo.codegen.sizes import hint, product
 from minidynamo.codegen.values import Number, Tensor, Unsupported, Value, View
+
+Veto = Callable[[Tensor], str | None]
+"""Given what a call computes, a reason to leave it to NumPy after all."""
 
 _WEAK = {torch.SymInt: int, torch.SymFloat: float}
 
@@ -53,13 +58,27 @@ def destination_of(node: fx.Node) -> fx.Node | None:
     return out if isinstance(out, fx.Node) else None
 
 
+def size_of(value: Value) -> int:
+    return hint(product(value.shape))
+
+
+def parts_of(result: Tensor) -> Iterator[Value]:
+    """The values that one call is made of, down to and including the arrays that it reads."""
+    pending, seen = list(result.inputs), set(result.inputs)
+    while pending:
+        yield (value := pending.pop())
+        if not isinstance(value, Tensor):
+            pending += [each for each in dict.fromkeys(value.operands) if each not in seen]
+            seen.update(value.operands)
+
+
 def _differs(operand: Any, out: Layout) -> bool:
     return isinstance(operand, Value) and operand.dtype != kernel_type(out.dtype)
 
 
 class Region:
-    def __init__(self, layouts: Layouts, constants: dict[fx.Node, Any]) -> None:
-        self.layouts, self.constants = layouts, constants
+    def __init__(self, layouts: Layouts, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
+        self.layouts, self.constants, self._veto = layouts, constants, veto
         self.nodes: list[fx.Node] = []
         self.inputs: dict[tuple[fx.Node, torch.dtype], Tensor] = {}
         """The arrays from outside, and the Python numbers in each dtype that they take."""
@@ -104,6 +123,8 @@ class Region:
             if value.dtype != kernel_type(layout.dtype):
                 raise Unsupported("NumPy chose another dtype than the rule")
             result = Tensor(layout.shape, value.dtype, (value,), layout.steps, node)
+            if reason := self._veto and self._veto(result):
+                raise Unsupported(reason)
             self.results[node] = self.contents[layout.memory] = result
         else:
             raise Unsupported("it has no decomposition into loops")

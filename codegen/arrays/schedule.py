@@ -1,14 +1,13 @@
-"""The kernels of a region, and whether they beat its NumPy calls."""
+"""Choose which values of a region get memory, and make its kernels."""
 
-import math
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 from torch import fx
 
-from minidynamo.codegen import cost, values
-from minidynamo.codegen.arrays.regions import Region, Write
+from minidynamo.codegen import values
+from minidynamo.codegen.arrays.regions import Region, Write, parts_of, size_of
 from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
@@ -20,36 +19,12 @@ from minidynamo.codegen.values import Tensor, Value
 SHORT = 16
 """An innermost loop of up to this many turns is moved outward."""
 
-SMALL = 2**12
-"""A region with no array of this many elements is not worth scheduling under "auto"."""
-
-MARGIN = 0.9
-"""Under "auto", kernels must be expected to take less than this share of NumPy's time."""
-
 _QUIET = {"where", "maximum", "minimum", "max", "min", "abs", "neg", "copysign"}
 """Besides comparisons, the primitives on floats that never give NumPy cause to warn."""
 
-# In nanoseconds, like those of `cost.py`.
-_CALL, _ROW, _REGION, _KERNEL = 700, 8, 4_000, 2_000
-_CACHED_BYTE, _DISTANT_BYTE = 0.008, 0.03
-
-
-def _size(value: Value) -> int:
-    return hint(product(value.shape))
-
-
-def _parts(result: Tensor) -> Iterator[Value]:
-    """The values that one call is made of, down to and including the arrays that it reads."""
-    pending, seen = list(result.inputs), set(result.inputs)
-    while pending:
-        yield (value := pending.pop())
-        if not isinstance(value, Tensor):
-            pending += [each for each in dict.fromkeys(value.operands) if each not in seen]
-            seen.update(value.operands)
-
 
 def _may_warn(result: Tensor) -> bool:
-    for part in _parts(result):
+    for part in parts_of(result):
         if isinstance(part, values.Pointwise | values.Reduction) and part.op not in _QUIET:
             given = part.inputs[-1].dtype
             is_widening = part.op == "cast" and part.dtype == torch.float64
@@ -58,23 +33,16 @@ def _may_warn(result: Tensor) -> bool:
     return False
 
 
-def too_little(region: Region) -> str | None:
-    """A reason not to spend the time that scheduling takes."""
-    if all(_size(each) < SMALL for each in (*region.inputs.values(), *region.results.values())):
-        return "its arrays are too small for a kernel to pay"
-    return None
-
-
 def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
     """Of each value, by all calls together. If it is more than there are, inlining repeats work."""
     counts = Counter[Value]()
     for result in results:
-        for part in (result, *(each for each in _parts(result) if not isinstance(each, Tensor))):
+        for part in (result, *(each for each in parts_of(result) if not isinstance(each, Tensor))):
             is_whole = isinstance(part, values.Reduction | values.Concat)
             for operand in set(part.operands):
-                counts[operand] += _size(operand if is_whole else part)
-        for view in (each for each in _parts(result) if isinstance(each, values.View)):
-            counts[view.inputs[0]] += max(counts[view] - _size(view), 0)  # It is broadcast.
+                counts[operand] += size_of(operand if is_whole else part)
+        for view in (each for each in parts_of(result) if isinstance(each, values.View)):
+            counts[view.inputs[0]] += max(counts[view] - size_of(view), 0)  # It is broadcast.
     return counts
 
 
@@ -109,7 +77,7 @@ class RegionSchedule(Placement):
             if result not in computed and _may_warn(result):
                 kept.add(result)
             if result in computed or result in kept:
-                parts = list(_parts(result))
+                parts = list(parts_of(result))
                 views = [p for p in parts if isinstance(p, values.View) and not _covers(p)]
                 computed |= set(parts) - {view.inputs[0] for view in views}
         return kept
@@ -119,7 +87,7 @@ class RegionSchedule(Placement):
         while pending:
             current = pending.pop()
             if current in self.realized:
-                loads += _size(current)
+                loads += size_of(current)
             elif current not in seen:
                 ops.append(getattr(current, "op", ""))
                 pending += current.operands
@@ -128,9 +96,9 @@ class RegionSchedule(Placement):
         if not may_inline() or len(ops) > 2 * MAX_INLINED or not FOLDS.keys().isdisjoint(work):
             return True
         # `a[:, None] - b` is quicker to compute again than to fetch.
-        is_outer = len(work) <= 2 and 4 * loads <= _size(value)
+        is_outer = len(work) <= 2 and 4 * loads <= size_of(value)
         is_cheap = is_outer and not any(op in OPS and OPS[op].is_costly for op in work)
-        return self._reads[value] > _size(value) and bool(work) and not is_cheap
+        return self._reads[value] > size_of(value) and bool(work) and not is_cheap
 
     def _is_direct(self, write: Write) -> bool:
         """Whether the region's calls could still run instead, after this write."""
@@ -177,16 +145,10 @@ class RegionSchedule(Placement):
         kernel.origins.add(write.value.node)
         return _with_long_rows(kernel.coalesced())
 
-    def slowdown(self) -> float:
-        """The expected time of the kernels over that of the calls."""
-        kernels = [*self.kernels, *self.copies.values()]
-        ours = _REGION + math.fsum(_KERNEL + cost.numpy_time(kernel) for kernel in kernels)
-        return ours / math.fsum(map(_call_time, self.region.results.values()))
-
 
 def _covers(view: values.View) -> bool:
     sizes = [size for size, step in zip(view.shape, view.strides, strict=True) if step]
-    return product(sizes) == _size(view.inputs[0])
+    return product(sizes) == size_of(view.inputs[0])
 
 
 def _with_long_rows(kernel: Kernel) -> Kernel:
@@ -200,18 +162,3 @@ def _with_long_rows(kernel: Kernel) -> Kernel:
     reordered = Kernel(tuple(sizes[axis] for axis in order), reduced, kernel.device)
     kernel.copy_into(reordered, counters={a: Index.along(order.index(a)) for a in order})
     return kernel if reordered.is_split and kernel.needs_second_pass else reordered.coalesced()
-
-
-def _call_time(result: Tensor) -> float:
-    """One NumPy call: a pass on one thread for its costliest primitive, to and from memory."""
-    parts = list(_parts(result))
-    arrays = [result, *(part for part in parts if isinstance(part, Tensor))]
-    widest = max([result, *parts], key=_size)
-    rates = [OPS[p.op].numpy_cost if p.op in OPS else 0.2 for p in parts if hasattr(p, "op")]
-    time = _CALL + max(rates, default=0.1) * _size(widest) * widest.dtype.itemsize / 4
-    if any(_size(part) > 1 and part.shape != widest.shape for part in arrays):
-        time += _ROW * _size(widest) / hint(widest.shape[-1])
-    for array in arrays:
-        size = _size(array) * array.dtype.itemsize
-        time += size * (_CACHED_BYTE if size < 2**18 else _DISTANT_BYTE)
-    return time

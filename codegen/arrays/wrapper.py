@@ -7,7 +7,7 @@ from torch import fx
 
 from minidynamo.arrays import FakeArray
 from minidynamo.codegen import loop_passes, report
-from minidynamo.codegen.arrays.layouts import example_of
+from minidynamo.codegen.arrays.layouts import example_of, name_of
 from minidynamo.codegen.arrays.regions import Write
 from minidynamo.codegen.arrays.schedule import RegionSchedule
 from minidynamo.codegen.compiler import RESERVED
@@ -28,10 +28,6 @@ from minidynamo.codegen.support.threads import float_errors
 """
 
 _PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "corrcoef"}
-
-
-def name_of(node: fx.Node) -> str:
-    return str(getattr(node.target, "__name__", node.target))
 
 
 def refusal(node: fx.Node, reason: str) -> Refusal:
