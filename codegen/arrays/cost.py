@@ -33,7 +33,9 @@ def schedule_if_it_pays(region: Region, outputs: list[fx.Node], names: Names) ->
         raise Unsupported("there is too little work for a kernel to pay")
     schedule = RegionSchedule(region, outputs, names)
     kernels = [*schedule.kernels, *schedule.copies.values()]
-    ours = _REGION + math.fsum(_KERNEL + cost.numpy_time(kernel, threads=1) for kernel in kernels)
+    ours = _REGION + math.fsum(
+        _KERNEL + cost.numpy_time(kernel, has_threads=False) for kernel in kernels
+    )
     if ours > MARGIN * theirs:
         raise Unsupported(f"kernels would take about {ours / theirs:.1f} times as long as NumPy")
     return schedule
@@ -61,13 +63,16 @@ def _call_time(result: Tensor) -> float:
     if not widest.shape:
         return _SCALAR_CALL
     views = [part for part in parts if isinstance(part, values.View)]
-    arrays = {result, *views, *(part for part in parts if isinstance(part, Tensor))}
+    arrays = {*views, *(part for part in parts if isinstance(part, Tensor))}
     arrays -= {view.inputs[0] for view in views}
-    sizes = [size_of(array) * array.dtype.itemsize for array in arrays]
+    time = max(map(_pass_time, parts))
+    time += sum(cost.traffic_time(size_of(array) * array.dtype.itemsize) for array in arrays)
     assert result.node is not None
-    if result.node.meta["written"]:  # It is likely to read what it writes.
-        sizes.remove(size_of(result) * result.dtype.itemsize)
-    time = max(map(_pass_time, parts)) + sum(map(cost.traffic_time, sizes))
+    size = size_of(result) * result.dtype.itemsize
+    if any(each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays):
+        time += cost.traffic_time(size) / 2  # It may be written over a temporary.
+    elif not result.node.meta["written"]:
+        time += cost.traffic_time(size, is_fresh=True)
     rows = size_of(widest) / hint(widest.shape[-1])
     if size_of(result) not in (1, size_of(widest)):
         time += _REDUCED_ROW * rows
