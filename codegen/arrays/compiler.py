@@ -1,21 +1,17 @@
-"""The driver: cut a graph into regions, runs of torch ops and single calls, and join them again."""
+"""The driver: cut a graph into regions, compile them, and join it again."""
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
-import torch
 from torch import fx
 
-from minidynamo.arrays import is_array_node
 from minidynamo.codegen.arrays import cost
-from minidynamo.codegen.arrays.layouts import Layouts, basic_index, example_of, name_of
+from minidynamo.codegen.arrays.layouts import Layouts, basic_index, example_of
+from minidynamo.codegen.arrays.pieces import Function, Piece, Step, join, used_outside
 from minidynamo.codegen.arrays.regions import Region, destination_of
 from minidynamo.codegen.arrays.run_time import with_fallback
 from minidynamo.codegen.arrays.schedule import RegionSchedule
-from minidynamo.codegen.arrays.temporaries import reuse_temporaries
+from minidynamo.codegen.arrays.tensor_runs import Backend, compile_runs
 from minidynamo.codegen.arrays.wrapper import Module, Passes, refusal
 from minidynamo.codegen.compiler import HELPERS
 from minidynamo.codegen.source import run_module
@@ -24,14 +20,14 @@ from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
 
-Function = Callable[..., Any]
-Backend = Callable[[fx.GraphModule, list[Any]], Function]
-
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}
 
 _QUIET = {np.arange, np.empty, np.zeros, np.ones, np.empty_like, np.zeros_like, np.ones_like}
 _QUIET |= {np.copy, "copy"}
 """Calls that neither warn nor raise, and that NumPy does as fast as a kernel would."""
+
+_MAX_EARLY_ARRAYS = 4
+"""Of those that go before one region, or a loop would hold the arrays of all its turns at once."""
 
 
 def compile_arrays(
@@ -44,56 +40,64 @@ def compile_arrays(
     for node in graph.nodes:
         if destination := destination_of(node):
             node.replace_all_uses_with(destination)
-    pieces = _Pieces(module, graph, target or "", passes)
-    pieces.compile_tensors(compile_tensors)
-    return pieces.join()
+    if target not in _LANGUAGES:
+        return join(module, compile_runs(module, list(graph.nodes), compile_tensors)).forward
+    with timed("code generation"):
+        printed = Module(graph, _LANGUAGES[target], passes)
+        cutter = _Cutter(module, graph, printed, weighs_costs=target == "auto")
+        source, kernels = printed.finish(cutter.unfused)
+        regions = [step for step in cutter.steps if isinstance(step, Piece)]
+        namespace = run_module(source, {**HELPERS}) if regions else {}
+        for piece in regions:
+            piece.function = with_fallback(namespace[piece.name], piece.extract(module).forward)
+    joined = join(module, compile_runs(module, cutter.steps, compile_tensors))
+    reasons = tuple(refusal(node, reason) for node, reason in cutter.unfused.items())
+    emit(WrapperGenerated(f"{source}\n\n{joined.code.strip()}\n", kernels, reasons))
+    return joined.forward
 
 
-@dataclass
-class _Piece:
-    """Nodes that one call replaces, which takes `inputs` and returns `outputs`."""
+class _Cutter:
+    """One walk over the graph. Each call joins the open region, goes before it, or ends it."""
 
-    nodes: list[fx.Node]
-    outputs: list[fx.Node]
-    name: str = ""
-    function: Function | None = None
-
-    @property
-    def inputs(self) -> list[fx.Node]:
-        inside = set(self.nodes)
-        used = (each for node in self.nodes for each in node.all_input_nodes)
-        return [each for each in dict.fromkeys(used) if each not in inside]
-
-
-def _used_outside(nodes: Sequence[fx.Node]) -> list[fx.Node]:
-    inside = set(nodes)
-    return [node for node in nodes if not inside.issuperset(node.users)]
-
-
-class _Pieces:
-    @timed("code generation")
     def __init__(
-        self, module: fx.GraphModule, graph: fx.Graph, target: str, passes: Passes
+        self, module: fx.GraphModule, graph: fx.Graph, printed: Module, weighs_costs: bool
     ) -> None:
-        self.module, self.graph, self.target = module, graph, target
+        self.printed, self.weighs_costs = printed, weighs_costs
         self.layouts = Layouts(graph)
         self.constants = {
             node: operator.attrgetter(str(node.target))(module)
             for node in graph.find_nodes(op="get_attr")
         }
-        self.steps: list[fx.Node | _Piece] = []
+        self.steps: list[Step] = []
         self.unfused: dict[fx.Node, str] = {}
-        self.source = Module(graph, _LANGUAGES.get(target, ""), passes)
-        self._region = self._new_region()
+        self._start_region()
         for node in graph.nodes:
-            if target not in _LANGUAGES or self._may_run_early(node):
-                self.steps.append(node)
-            elif not self._joins_region(node):
-                self._end_region()
-                if self._may_run_early(node) or not self._joins_region(node):
+            if not self._takes(node):
+                self._end_region(self._region)
+                self._start_region()
+                if not self._takes(node):
                     self.steps.append(node)
 
-    # Regions
+    def _start_region(self) -> None:
+        self._region = Region(
+            self.layouts, self.constants, cost.veto if self.weighs_costs else None
+        )
+        self._early_arrays = 0
+
+    def _takes(self, node: fx.Node) -> bool:
+        if self._may_run_early(node):
+            self.steps.append(node)
+            self._early_arrays += node.target in _QUIET and bool(self._region.nodes)
+            return True
+        if "written" not in node.meta or node.meta.get("left"):
+            return False
+        try:
+            self._region.add(node)
+        except Unsupported as unsupported:
+            self.unfused[node] = str(unsupported)
+            return False
+        self.unfused.pop(node, None)
+        return True
 
     def _may_run_early(self, node: fx.Node) -> bool:
         """Whether a node can go before the open region, so that it does not cut it in two."""
@@ -107,159 +111,33 @@ class _Pieces:
         if self.layouts.is_view(node):
             return True
         is_element = node.target is operator.getitem and basic_index(node.args[1]) is not None
-        if node not in self.layouts or not (is_element or node.target in _QUIET):
+        is_quiet = node.target in _QUIET and self._early_arrays < _MAX_EARLY_ARRAYS
+        if node not in self.layouts or not (is_element or is_quiet):
             return False
         return all(
-            each in self.constants.keys() - self.layouts.keys()
-            or (each in self.layouts and not region.is_written(self.layouts[each].memory))
+            not region.is_written(self.layouts[each].memory)
+            if each in self.layouts
+            else each in self.constants
             for each in sources
         )
 
-    def _joins_region(self, node: fx.Node) -> bool:
-        if node.op == "output" or "written" not in node.meta or node.meta.get("left"):
-            return False
+    def _end_region(self, region: Region) -> None:
+        escaping = [node for node in used_outside(region.nodes) if node in self.layouts]
+        outputs = dict.fromkeys(self.layouts[node].memory.maker for node in escaping)
+        schedule_of = cost.schedule_if_it_pays if self.weighs_costs else RegionSchedule
         try:
-            self._region.add(node)
-        except Unsupported as unsupported:
-            self.unfused[node] = str(unsupported)
-            return False
-        self.unfused.pop(node, None)
-        return True
-
-    def _end_region(self) -> None:
-        region, self._region = self._region, self._new_region()
-        escaping = [node for node in _used_outside(region.nodes) if node in self.layouts]
-        outputs = list(dict.fromkeys(self.layouts[node].memory.maker for node in escaping))
-        try:
-            schedule = self._schedule(region, outputs)
+            if not region.results:
+                raise Unsupported("it computes nothing")
+            schedule = schedule_of(region, list(outputs), self.printed.names)
         except Unsupported as unsupported:
             self.unfused.update(dict.fromkeys(region.results, str(unsupported)))
             self.steps += region.nodes
             return
-        piece = _Piece(region.nodes, outputs)
-        piece.name = self.source.add(schedule, piece.inputs)
+        piece = Piece(region.nodes, list(outputs))
+        piece.name = self.printed.add(schedule, piece.inputs)
         # The views that are used later are taken again, of the arrays that the kernels made.
         needed = set(escaping)
         for node in reversed(region.nodes):
             if node in needed and node not in outputs:
                 needed.update(filter(region.affects, node.all_input_nodes))
-        self.steps += [piece, *(node for node in region.nodes if node in needed - {*outputs})]
-
-    def _schedule(self, region: Region, outputs: list[fx.Node]) -> RegionSchedule:
-        if not region.results:
-            raise Unsupported("it computes nothing")
-        if self.target == "auto":
-            return cost.schedule_if_it_pays(region, outputs, self.source.names)
-        return RegionSchedule(region, outputs, self.source.names)
-
-    def _new_region(self) -> Region:
-        return Region(self.layouts, self.constants, cost.veto if self.target == "auto" else None)
-
-    # Torch ops
-
-    def compile_tensors(self, backend: Backend) -> None:
-        ops = [node for node in self.graph.nodes if self._is_torch_op(node)]
-        if not all(map(_is_pure, ops)):
-            return  # A run would be lowered for the grad mode, or the strides, of another time.
-        steps, self.steps, run = self.steps, [], list[fx.Node]()
-        for step in steps:
-            if isinstance(step, fx.Node) and self._is_torch_op(step):
-                run.append(step)
-                continue
-            if not (isinstance(step, fx.Node) and step.op == "get_attr"):
-                self.steps += self._compile_run(run, backend)
-                run = []
-            self.steps.append(step)
-
-    def _is_torch_op(self, node: fx.Node) -> bool:
-        takes_array = any(each in self.layouts for each in node.all_input_nodes)
-        return node.op.startswith("call") and not is_array_node(node) and not takes_array
-
-    def _compile_run(self, run: list[fx.Node], backend: Backend) -> Sequence[fx.Node | _Piece]:
-        piece = _Piece(run, _used_outside(run), "tensors")
-        has_tensors = any(isinstance(example_of(node), torch.Tensor) for node in run)
-        if not has_tensors or not all(map(_can_be_passed, piece.inputs)):
-            return run
-        piece.function = backend(self._extract(piece), list(map(example_of, piece.inputs)))
-        return [piece]
-
-    # Putting it together
-
-    def _extract(self, piece: _Piece) -> fx.GraphModule:
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for node in piece.inputs:
-            copies[node] = graph.placeholder(node.name)
-            copies[node].target, copies[node].meta = copies[node].name, {**node.meta}
-        for node in piece.nodes:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        graph.output(tuple(copies[node] for node in piece.outputs))
-        reuse_temporaries(graph)
-        module = fx.GraphModule(self.module, graph)
-        module.meta.update(self.module.meta)
-        return module
-
-    @timed("code generation")
-    def join(self) -> Function:
-        source, kernels = self.source.finish(self.unfused)
-        has_pieces = any(isinstance(step, _Piece) for step in self.steps)
-        namespace = run_module(source, {**HELPERS}) if has_pieces else {}
-        module, graph = self.module, self._joined_graph(namespace)
-        if reuse_temporaries(graph) or has_pieces:
-            module = fx.GraphModule(module, graph)
-        reasons = tuple(refusal(node, reason) for node, reason in self.unfused.items())
-        emit(WrapperGenerated(f"{source}\n\n{module.code.strip()}\n", kernels, reasons))
-        return module.forward
-
-    def _joined_graph(self, namespace: dict[str, Any]) -> fx.Graph:
-        graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-        for step in self.steps:
-            if isinstance(step, fx.Node):
-                copies[step] = graph.node_copy(step, copies.__getitem__)
-                continue
-            function = step.function or with_fallback(
-                namespace[step.name], self._extract(step).forward
-            )
-            call = graph.call_function(
-                _named(function, step.name), tuple(copies[each] for each in step.inputs)
-            )
-            for place, node in enumerate(step.outputs):
-                copies[node] = graph.create_node(
-                    "call_function", operator.getitem, (call, place), name=node.name
-                )
-                copies[node].meta.update(node.meta)
-        return graph
-
-
-def _named(function: Function, name: str) -> Function:
-    """FX prints a function by its module and name."""
-
-    def named(*args: Any) -> Any:
-        return function(*args)
-
-    named.__name__ = named.__qualname__ = name
-    named.__module__ = "fused"
-    return named
-
-
-def _is_pure(node: fx.Node) -> bool:
-    """Whether a torch node changes neither a tensor nor torch's state."""
-    is_in_place = name_of(node).endswith("_") or "out" in node.kwargs
-    return (
-        example_of(node) is not None
-        and bool(node.all_input_nodes or _is_tensor(node))
-        and not is_in_place
-    )
-
-
-def _is_tensor(node: fx.Node) -> bool:
-    return isinstance(example_of(node), torch.Tensor)
-
-
-def _can_be_passed(node: fx.Node) -> bool:
-    """Lowering reads each symbol from an input, which the middle of a graph may lack."""
-    example = example_of(node)
-    if node.op == "placeholder":
-        return True
-    return _is_tensor(node) and not any(
-        isinstance(n, torch.SymInt) for n in (*example.shape, *example.stride())
-    )
+        self.steps += [piece, *(n for n in region.nodes if n in needed and n not in outputs)]

@@ -69,7 +69,9 @@ def _call_time(result: Tensor) -> float:
     time += sum(cost.traffic_time(size_of(array) * array.dtype.itemsize) for array in arrays)
     assert result.node is not None
     size = size_of(result) * result.dtype.itemsize
-    if any(each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays):
+    if any(
+        each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays
+    ):
         time += cost.traffic_time(size) / 2  # It may be written over a temporary.
     elif not result.node.meta["written"]:
         time += cost.traffic_time(size, is_fresh=True)

@@ -77,7 +77,7 @@ _signature = functools.cache(inspect.signature)
 
 # Ufuncs
 
-OPERATORS: dict[Any, np.ufunc] = {abs: np.absolute}
+OPERATORS: dict[Any, np.ufunc] = {abs: np.absolute, pow: np.power}
 for _name, _ufunc in {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide},
     **{"floordiv": np.floor_divide, "mod": np.remainder, "pow": np.power},
@@ -245,11 +245,17 @@ def choose(result: torch.dtype, condition: Any, x: Any, y: Any) -> Value:
 
 
 @rule(np.clip, "clip")
-def clip(result: torch.dtype, x: Any, a_min: Any = None, a_max: Any = None) -> Value:
+def clip(result: torch.dtype, x: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Value:
+    a_min, a_max = named.pop("min", a_min), named.pop("max", a_max)
+    if named:
+        raise Unsupported("kernels do not cover these arguments")
     clipped = convert(_array(x), result)
     for op, bound in (("maximum", a_min), ("minimum", a_max)):
         clipped = clipped if bound is None else apply(op, clipped, convert(bound, result))
     return clipped
+
+
+rule(np.round, np.around, "round")(lambda result, x: _rounded("rint", _array(x).to(result)))
 
 
 @rule(np.outer)
@@ -294,6 +300,14 @@ def concatenate(result: torch.dtype, pieces: Any, axis: Any = 0) -> Value:
         raise Unsupported(f"the rule is for a list of up to {MAX_PIECES} arrays, and an axis")
     joined = [_array(piece).to(result) for piece in pieces]
     return values.concat(joined, *_axes(joined[0], axis))
+
+
+@rule(np.stack)
+def stack(result: torch.dtype, pieces: Any, axis: Any = 0) -> Value:
+    if isinstance(pieces, Value) or type(axis) is not int:
+        raise Unsupported("the rule is for a list of arrays, and an axis")
+    dim = axis % (len(_array(pieces[0]).shape) + 1)
+    return concatenate(result, [values.unsqueeze(_array(piece), dim) for piece in pieces], dim)
 
 
 # Reductions

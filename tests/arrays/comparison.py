@@ -47,9 +47,9 @@ def assert_alike(got, want, least_tolerance=0):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def compare(function, make_arguments, backend, least_tolerance=0):
+def compare(function, make_arguments, backend, least_tolerance=0, **options):
     """Returns the kernels, and the reasons for which NumPy's calls ran after all."""
-    compiled = minidynamo.compile(function, backend=backend)
+    compiled = minidynamo.compile(function, backend=backend, **options)
     with events.recording() as record:
         got = observe(compiled, make_arguments)
     assert not (failures := of_kind(record, Fallback | GraphBreak)), failures[0]

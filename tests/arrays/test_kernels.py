@@ -1,5 +1,6 @@
 """NumPy programs as fused kernels, against plain NumPy."""
 
+import concurrent.futures
 import warnings
 
 import numpy as np
@@ -150,6 +151,14 @@ def writes_round_to_their_destination(x, y):
     whole = np.zeros(x.shape, np.int16)
     whole[:] = z * 7
     return z, whole
+
+
+@writes
+def scalars_are_never_written(x, y):
+    total = before = (x * y).sum()
+    total += 1
+    total *= y
+    return before, total
 
 
 @on_both_targets
@@ -307,6 +316,32 @@ def test_unfused_calls_reuse_their_temporaries():
     assert of_kind(record, WrapperGenerated)[0].source.count("out = ") == 4
 
 
+def test_a_reduction_that_nobody_reads():
+    def program(x, y):
+        z = x + y
+        z.max()
+        return z
+
+    assert compare(program, pair((300, 300)), "numpy")[0]
+
+
+def test_c_kernels_leave_the_cores_to_blas():
+    def sources(program):
+        with events.recording() as record:
+            compare(program, pair((200, 200)), "c")
+        return of_kind(record, WrapperGenerated)[0].source
+
+    assert "threads=1" in sources(lambda x, y: np.tanh(x @ y) + 1)
+    assert "threads=1" not in sources(lambda x, y: np.tanh(x * y) + 1)
+
+
+def test_python_threads_share_the_helpers():
+    compiled, (x, y) = minidynamo.compile(chain, backend="numpy"), pair((300, 300))()
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda scale: compiled(x * scale, y), range(1, 25)))
+    np.testing.assert_allclose(results, [chain(x * scale, y) for scale in range(1, 25)], 1e-12)
+
+
 def test_the_turns_of_a_loop_share_their_kernels():
     def program(x, y):
         for _ in range(10):
@@ -316,7 +351,12 @@ def test_the_turns_of_a_loop_share_their_kernels():
 
 
 def test_auto_fuses_only_where_it_pays():
-    assert not compare(chain, pair(), "auto")[0]
+    assert not compare(lambda x, y: x * y + 1, pair(), "auto")[0]
+    assert not compare(lambda x, y: x + y, pair((500, 500)), "auto")[0]
+    assert fused_ops(compare(lambda x, y: np.exp(x - y).argmax(), pair((500, 500)), "auto")[0]) == {
+        "sub",
+        "exp",
+    }
     assert len(compare(chain, pair((500, 500)), "auto")[0]) == 1
 
 
@@ -332,3 +372,26 @@ def test_torch_ops_and_numpy_calls_both_fuse(dynamic):
     assert {"aten.sin.default", "cos", "aten.relu.default"} <= fused_ops(
         of_kind(record, KernelGenerated)
     )
+
+
+def test_gradients_pass_through_runs_of_torch_ops():
+    def program(weight, array):
+        scaled = (weight * 2).sin()
+        return (scaled * torch.from_numpy(np.exp(-array) + 1)).sum()
+
+    weight, array = torch.randn(9, dtype=torch.float64, requires_grad=True), pair((9,))()[0]
+    compiled = minidynamo.compile(program, backend="numpy")
+    got, want = (torch.autograd.grad(each(weight, array), weight) for each in (compiled, program))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "aten"])
+def test_torch_ops_that_change_state_run_as_they_are(backend):
+    def program(tensor, array):
+        tensor = tensor * 2
+        with torch.no_grad():
+            quiet = tensor + torch.from_numpy(array * 2 + 1)
+        tensor.t_()
+        return quiet, tensor * torch.from_numpy(array.T + 1)
+
+    check(program, torch.randn(3, 4, requires_grad=True), pair((3, 4))()[0], backend=backend)

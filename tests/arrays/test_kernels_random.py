@@ -17,6 +17,7 @@ LAYOUTS = [
     "np.repeat(x, 2, -1)[..., ::2]",
 ]
 NUMBERS = ["2", "3", "0.5", "-1.25", "True", "np.float32(0.75)", "np.int16(3)", "300", "0"]
+NUMBERS += ["rate", "count"]  # Arguments, which every other program takes as symbols.
 
 # Comparisons and roundings take only `exact` operands, or a last digit would decide them.
 SMOOTH = """
@@ -50,6 +51,7 @@ np.negative({f}, {e}); np.divide({e}, {f}, out={e}, where={f} != 0); np.clip({f}
 {e}[::-1] = {e} + {f}; {e}[::2] = {f}[::2] > 0; {e}[:] = {f}
 """
 KINDS = {"smooth": SMOOTH, "rough": ROUGH, "sharp": SHARP, "view": VIEWS, "write": WRITES}
+PARAMETERS = ["x", "y", "z", "rate", "count"]
 
 
 def make_inputs(seed, shape):
@@ -59,13 +61,13 @@ def make_inputs(seed, shape):
         dtype = np.dtype(choices.choice(DTYPES))
         x = (x if dtype.kind == "f" else (4 * x).astype(int)).astype(dtype)
         inputs.append(eval(choices.choice(LAYOUTS)))
-    return inputs
+    return [*inputs, choices.choice([0.25, -3.5]), choices.choice([2, 5, 200])]
 
 
 def make_program(seed, shape):
     """Each line is tried on real arrays, and kept if NumPy takes it."""
     choices, lines = random.Random(seed), []
-    scope = dict(zip("xyz", make_inputs(seed, shape), strict=True), np=np)
+    scope = dict(zip(PARAMETERS, make_inputs(seed, shape), strict=True), np=np)
     names, exact = list("xyz"), list("xyz")
     while len(lines) < 12:
         (kind,) = choices.choices(list(KINDS), [5, 2, 2, 2, 3])
@@ -95,7 +97,7 @@ def make_program(seed, shape):
             used = [picks[key] for key in "ab" if f"{{{key}}}" in template]
             exact += [name] * (kind != "rough" and set(used) <= set(exact))
     results = ", ".join([*choices.sample(names, 2), *names[-2:]])
-    return "\n    ".join(["def program(x, y, z):", *lines, f"return {results}"])
+    return "\n    ".join([f"def program({', '.join(PARAMETERS)}):", *lines, f"return {results}"])
 
 
 def check_program(seed, backend):
@@ -105,7 +107,9 @@ def check_program(seed, backend):
     exec(source, scope)
     arguments = functools.partial(make_inputs, seed, shape)
     # A float64 may have been a float32 on the way.
-    kernels, reruns = compare(scope["program"], arguments, backend, least_tolerance=1e-5)
+    kernels, reruns = compare(
+        scope["program"], arguments, backend, least_tolerance=1e-5, dynamic=bool(seed % 2)
+    )
     return len(kernels) > len(reruns)
 
 
