@@ -65,7 +65,7 @@ def observe(function, arguments):
     seen, inputs = Observation(), tensors_of(arguments)
     versions = [each._version for each in inputs]
     devices = sorted({"cpu", *(each.device.type for each in inputs)})
-    torch.manual_seed(0)
+    torch.manual_seed(0) if len(devices) > 1 else torch.default_generator.manual_seed(0)
     try:
         results = function(*arguments)
     except minidynamo.MinidynamoError:
@@ -128,6 +128,8 @@ def assert_agree(got, want, exact=None, values=True, least_tolerance=0):
         assert got.facts.get(name) == fact, f"{name}: {got.facts.get(name)} for {fact}"
     for name in want.tensors if values else ():
         ours, theirs = got.tensors[name].to_dense(), want.tensors[name].to_dense()
+        if torch.equal(ours, theirs):
+            continue
         tolerance = TOLERANCE.get(theirs.real.dtype, 0)
         tolerance = tolerance and max(tolerance, least_tolerance)
         try:

@@ -51,7 +51,8 @@ def _with_gaps(x):
 
 def _in_turn_of_layouts(calls):
     layouts = (lambda x: x, _transposed_in_memory, _with_gaps)
-    return [map_tensors(layouts[place % 3], call) for place, call in enumerate(calls)]
+    turns = enumerate(calls, random.randrange(3))
+    return [map_tensors(layouts[turn % 3], call) for turn, call in turns]
 
 
 @dataclass
@@ -66,7 +67,8 @@ class Operator:
         return self.info.full_name
 
     def dtypes(self, device):
-        return [dtype for dtype in DTYPES if dtype in self.info.supported_dtypes(device)]
+        supported = self.info.supported_dtypes(device)
+        return [each for each in DTYPES if each in supported] or [*{torch.complex64} & supported]
 
     @property
     def has_defined_values(self):

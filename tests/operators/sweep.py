@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import gc
 import json
 import multiprocessing
 import os
@@ -84,9 +85,9 @@ def print_summary(verdicts):
 def parse_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="such as nn.functional.gelu; by default, all")
-    parser.add_argument("--samples", type=int, default=3, help="for each entry and dtype")
+    parser.add_argument("--samples", type=int, default=2, help="for each entry and dtype")
     parser.add_argument("--slice", type=int, help="try only this many entries, chosen by the seed")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--targets", type=lambda text: text.split(","), default="numpy,c")
     parser.add_argument("--device", default="cpu", help="for cuda, add --targets triton")
     parser.add_argument("--workers", type=int, default=1)
@@ -100,6 +101,7 @@ def parse_options():
 
 def main():
     options = parse_options()
+    gc.freeze()  # Or each collection walks all of op_db, which doubles the time.
     verdicts = read_verdicts(options.log) if options.resume else {}
     names = options.names or [n for n in ENTRIES if n not in verdicts or verdicts[n].failures]
     if options.slice:

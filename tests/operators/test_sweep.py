@@ -20,7 +20,7 @@ def sweep(tmp_path, *arguments, first=""):
 
 
 def test_a_slice_matches_eager(tmp_path):
-    status, verdicts = sweep(tmp_path, "--slice", "20", "--samples", "2")
+    status, verdicts = sweep(tmp_path, "--slice", "20")
     assert {each["name"]: each["failures"] for each in verdicts if each["failures"]} == {}
     assert status == 0 and len(verdicts) == 20
     assert sum(not (each["breaks"] or each["unlowered"]) for each in verdicts) >= 15

@@ -87,7 +87,7 @@ def _floats_and_integers(result):
 
 
 class Trial:
-    def __init__(self, entry, count=3, seed=0, targets=("numpy", "c"), device="cpu"):
+    def __init__(self, entry, count, seed, targets, device):
         self.entry, self.count, self.seed, self.targets = entry, count, seed, targets
         self.device, self.dtypes = device, entry.dtypes(device)
         self.verdict = Verdict(entry.name)
@@ -140,6 +140,7 @@ class Trial:
         raised = want.facts["exception"] is not None
         if raised and len(calls) > 1:
             return [], raised
+        half_written = raised and "out" in calls[0][2]  # It may have been resized, and no more.
         exact = functools.cache(
             lambda: observe(program, in_float64([fresh_copy(calls, gradients)]))
         )
@@ -151,7 +152,7 @@ class Trial:
                 got = observe(compiled, [fresh_copy(calls, gradients)])
                 # After a break, the helpers of the chain are frames that meet many kinds of value.
                 assert of_kind(record, GraphBreak) or not of_kind(record, Fallback), "fell back"
-                assert_agree(got, want, exact, self.entry.has_defined_values)
+                assert_agree(got, want, exact, self.entry.has_defined_values and not half_written)
             except AssertionError as error:
                 _add_new(self.verdict.failures, [f"{label}: {error}"])
             except minidynamo.MinidynamoError:
