@@ -140,11 +140,12 @@ def _fill_in(draw, template, values):
 
 
 def _memory_of(tensor):
-    return tensor.untyped_storage().data_ptr()
+    return tensor.untyped_storage()._cdata
 
 
 @st.composite
 def programs(draw):
+    torch.default_generator.manual_seed(0)  # What dropout keeps can decide where a program ends.
     specifications, body, rounded = draw(inputs()), [], set()
     values = {f"x{place}": make_tensor(*each) for place, each in enumerate(specifications)}
     for _ in range(draw(st.sampled_from([1, 6, 10, 14, 20, 20]))):

@@ -12,7 +12,7 @@ from operators.programs import DEVICE, programs, seeded
 import minidynamo
 from minidynamo import events
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.support import tiles
+from minidynamo.codegen.support import tile_programs
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.events.tracing import Fallback, GraphBreak
@@ -23,8 +23,8 @@ SCALES = ("small", "many tiles", "split reductions")
 def as_if_large(patch, scale):
     """Make tiny tensors take the paths of large ones."""
     if scale != "small":
-        patch.setattr(tiles, "TILE", 10)
-        patch.setattr(tiles, "_plan", tiles._plan.__wrapped__)
+        for name, value in {"TILE_BYTES": 0, "LEAST_TILE": 10, "GRAIN": 1}.items():
+            patch.setattr(tile_programs, name, value)
     if scale == "split reductions":
         patch.setattr(Kernel, "is_split", property(lambda kernel: bool(kernel.reduced)))
 
