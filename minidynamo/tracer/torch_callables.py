@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 C_NAMESPACES = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
-PYTHON_NAMESPACES = (torch.nn.functional, torch.functional)
+PYTHON_NAMESPACES = (torch.nn.functional, torch.functional, torch.masked._ops)
 
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div"
 # These only rearrange their arguments for an ATen op that has another name.
@@ -26,7 +26,7 @@ WITHOUT_AN_ATEN_NAME = frozenset(
 QUESTIONS = frozenset(
     """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_same_size get_device result_type __len__
-    """.split()
+    broadcast_shapes    """.split()
 )
 
 # These are ATen ops, but what they do to a tensor's identity or history has no place in a graph.

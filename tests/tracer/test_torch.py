@@ -46,6 +46,12 @@ def indexing(x):
 
 
 @program
+def masked_reductions(x):
+    total = torch.masked.sum(x, 1, mask=x > 0, keepdim=True)
+    return total.expand(torch.broadcast_shapes(x.shape, (2, 1, 1))), torch.masked.amax(x, 0)
+
+
+@program
 def operators(x):
     total = 0
     total += x
