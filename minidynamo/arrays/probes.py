@@ -48,7 +48,8 @@ _answers: dict[Any, Any] = {}
 
 def probe(function: Any, args: Any, kwargs: Any, operands: list[Operand]) -> Any:
     """What the call returns, with a `Result` in place of each array, scalar and tensor."""
-    key = (function, repr((args, kwargs)), torch.is_grad_enabled())
+    typed = map_plain(lambda each: (type(each), each), (args, kwargs))  # 1 is not `int64(1)`.
+    key = (function, repr(typed), torch.is_grad_enabled())
     if key not in _answers:
         try:
             answer = attempt(function, args, kwargs, operands, is_zero=True)

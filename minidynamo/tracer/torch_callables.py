@@ -26,7 +26,7 @@ WITHOUT_AN_ATEN_NAME = frozenset(
 QUESTIONS = frozenset(
     """size dim ndimension numel nelement stride element_size is_contiguous is_floating_point
     is_complex is_signed is_conj is_neg is_same_size get_device result_type __len__
-    broadcast_shapes    """.split()
+    broadcast_shapes""".split()
 )
 
 # These are ATen ops, but what they do to a tensor's identity or history has no place in a graph.
