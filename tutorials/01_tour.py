@@ -210,7 +210,7 @@ for kernel in explanation.kernels:
 
 # %% [markdown]
 # One. It is the tiling that you did by hand, with two refinements: the tiles reuse their scratch
-# memory, and `run_tiles` spreads them over as many threads as torch may use.
+# memory, and `@tiled` spreads them over as many threads as torch may use.
 
 # %%
 race({"eager": gelu, "by hand": tiled, "minidynamo": minidynamo.compile(gelu)}, x)

@@ -102,9 +102,13 @@ def listen(frame, event, argument):
         print(f"  a frame of {frame.f_code.co_name} starts with {frame.f_locals}")
 
 
-sys.setprofile(listen)
-model(x)
-sys.setprofile(None)
+def overhear(function, x):
+    sys.setprofile(listen)
+    function(x)
+    sys.setprofile(None)
+
+
+overhear(model, x)
 
 # %% [markdown]
 # Now we see `activate`, and its arguments. But a profiler may only watch: when `listen` returns,
@@ -122,7 +126,8 @@ quote("runtime/hook.c:switch_hook")
 # %% [markdown]
 # The hook is on only for the length of a compiled call, and only for the calling thread. Each frame
 # then comes to `evaluate_hooked`. `previous_evaluator` is CPython's own interpreter. Find the
-# three kinds of frame that go straight to it without a look at their entries.
+# three kinds of frame that go straight to it without a look at their entries. (A `witness` is
+# there only while something such as `explain` is watching. Read past it.)
 
 # %%
 quote("runtime/hook.c:evaluate_hooked")
@@ -157,10 +162,11 @@ def with_a_library(x):
     return torch.nn.functional.relu(model(x))
 
 
-Hooked(with_a_library, spy, object(), with_a_library.__code__)(x)
+result = Hooked(with_a_library, spy, object(), with_a_library.__code__)(x)
 
 # %% [markdown]
-# The hook starts on no frame of torch, NumPy or the standard library. Now let us replace a frame.
+# Not of `relu`: the hook starts on no frame of torch, NumPy or the standard library. Now let us
+# replace a frame.
 # An entry is a program of guards, the values to pass, and the function to pass them to.
 #
 # **Predict:** which calls print "activating"? How often is `activate` a miss?

@@ -226,9 +226,14 @@ explanation = minidynamo.explain(affine, backend="eager")(x, 2)
 print(explanation.steps)
 
 # %% [markdown]
-# Only two do. Here is the same as a picture, with the bytecode beside the source and the graph.
+# Two do. `scale + 1` is done at once, and leaves a guard behind instead. The next chapter is about
+# those.
+#
+# Here is `repeat` as blocks of instructions and the jumps between them, with the nodes that each
+# instruction added.
 
 # %%
+explanation = minidynamo.explain(repeat, backend="eager")(x, 3)
 draw(explanation.diagram("bytecode"), "03_bytecode")
 
 # %% [markdown]
@@ -236,7 +241,7 @@ draw(explanation.diagram("bytecode"), "03_bytecode")
 # the locals and the graph.
 
 # %%
-report(minidynamo.explain(repeat, backend="eager")(x, 3), "03_report")
+report(explanation, "03_report")
 
 # %% [markdown]
 # ## The real thing

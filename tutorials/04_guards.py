@@ -119,7 +119,7 @@ show(explanation.text("guards"))
 # `settings` a property. The tensor is guarded on all but its data, and the state of torch, such as
 # grad mode, is an input too.
 #
-# Sources share their beginnings, so the guards form a tree.
+# Sources share their beginnings, so the guards form a tree. The diagram folds the routine ones.
 
 # %%
 draw(explanation.diagram("guards"), "04_guards")

@@ -120,7 +120,11 @@ show(explanation.text("rewritten"))
 # and a *step*: a tiny code object that runs the one instruction, and tells which way it went. A
 # loop in C, the *trampoline*, runs the step, and then looks in the cache of the *resume point* that
 # it leads to. On a miss, the tracer starts from the middle of the original bytecode.
-#
+
+# %%
+draw(explanation.diagram("rewritten"), "05_rewritten")
+
+# %% [markdown]
 # So minidynamo needs your `resume_function` only when the rest of a call must run uncompiled.
 
 # %%

@@ -154,7 +154,6 @@ def summarise(x, history):
 
 explanation = minidynamo.explain(summarise, backend="eager")(x, [])
 show(explanation.text("rewritten"))
-draw(explanation.diagram("rewritten"), "06_rewritten")
 
 # %% [markdown]
 # Only the `Report`, because only it *escapes*. The lists and the dict existed inside the tracer,
@@ -211,7 +210,7 @@ def polynomial(x, options):
 
 explanation = minidynamo.explain(polynomial, backend="eager")(x, {})
 print(explanation.summary)
-show(explanation.text("graph"))
+draw(explanation.diagram("graph"), "06_graph")
 
 # %% [markdown]
 # One. A generator is just a symbolic frame that is kept between its turns. The `KeyError` was

@@ -40,12 +40,17 @@ block, x = Block().eval(), torch.randn(2, 4)
 # **Predict:** `block.linear(x)` is one operation. How many Python functions run for it? And is
 # `"linear"` a key of `block.__dict__`?
 
+
 # %%
-called = []
-sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_qualname))
-block.linear(x)
-sys.setprofile(None)
-print(*called, sep="\n")
+def frames_of_linear():
+    codes = []
+    sys.setprofile(lambda frame, event, _: event == "call" and codes.append(frame.f_code))
+    block.linear(x)
+    sys.setprofile(None)
+    return [code.co_qualname for code in codes]
+
+
+print(*frames_of_linear(), sep="\n")
 print("linear" in vars(block), "linear" in vars(block)["_modules"])
 
 # %% [markdown]

@@ -16,8 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import minidynamo
 
-torch.manual_seed(0)
-
 # %% [markdown]
 # ## Lowering: fewer operations, and no writes
 #
@@ -183,7 +181,8 @@ show(explanation.kernels[0].loops, "text")
 #
 # A Python loop over elements would be hundreds of times too slow. So the NumPy target takes a
 # *tile* of rows at a time, small enough for the cache, and calls one NumPy function for each
-# primitive, with `out=` so that scratch memory is used again. Below the kernels is the *wrapper*,
+# primitive, with `out=` so that scratch memory is used again. `@tiled` runs those calls on
+# each tile, on several threads. Below the kernels is the *wrapper*,
 # which allocates, and calls them and ATen in order.
 
 # %%

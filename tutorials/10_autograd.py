@@ -136,6 +136,7 @@ print("the smallest:", [saved for saved in enough if len(saved) == len(enough[0]
 # %%
 explanation = minidynamo.explain(waves, backend="numpy")(x)
 show(explanation.text("joint"))
+draw(explanation.diagram("joint"), "10_joint")
 
 # %% [markdown]
 # The *partitioner* cuts that in two. `may_recompute` and `cost` are the whole policy.
@@ -186,12 +187,8 @@ for function in (mlp, checkpointed):
 # %% [markdown]
 # It computes the sigmoid again. It keeps the first product, which is costly, and the input of the
 # second, which a product in the backward pass has to read from memory in any case.
-
-# %%
-draw(minidynamo.explain(mlp, backend="aten")(*inputs).diagram("joint"), "10_joint")
-
-# %% [markdown]
-# A checkpoint saves nothing, and costs one more product in the backward pass.
+#
+# A checkpoint keeps nothing but its inputs, and costs one more product in the backward pass.
 
 # %%
 for function in (mlp, checkpointed):

@@ -108,8 +108,7 @@ diffuse(expected)
 explanation = minidynamo.explain(diffuse, backend="numpy")(grid)
 print("the same as NumPy:", np.array_equal(grid, expected))
 show(explanation.text("graph"))
-for kernel in explanation.kernels:
-    show(kernel.loops, "text")
+print(*(kernel.name for kernel in explanation.kernels), sep="\n")
 
 # %% [markdown]
 # It cannot. One loop would read cells that it had already overwritten, where NumPy computes all of
@@ -117,7 +116,7 @@ for kernel in explanation.kernels:
 # copies that. The slices cost nothing: each is the same memory, from another starting point.
 
 # %%
-draw(explanation.diagram("fusion"), "12_fusion")
+draw(explanation.diagram("loops"), "12_loops")
 
 # %% [markdown]
 # **Predict:** this formula makes more than a dozen arrays of 8 MB. What does fusing it gain?

@@ -76,7 +76,10 @@ def fast_tanh(x: torch.Tensor) -> torch.Tensor:
     return rational(x)
 
 
-fast_tanh.register_fake(lambda x: torch.empty_like(x))
+@fast_tanh.register_fake
+def fake_tanh(x):
+    return torch.empty_like(x)
+
 
 # %% [markdown]
 # ### A pass
@@ -125,7 +128,7 @@ def fast_tanh_rule(x):
 
 after = minidynamo.explain(gelu, backend="numpy", passes=passes)(x)
 show(str(opaque.diff(after)), "diff")
-show(after.kernels[0].loops, "text")
+show(after.kernels[0].source)
 
 # %% [markdown]
 # One kernel again, with no `tanh` in it.

@@ -12,6 +12,7 @@ import re
 import sys
 import textwrap
 import timeit
+import warnings
 from pathlib import Path
 
 import numpy
@@ -21,6 +22,8 @@ import minidynamo
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 IN_NOTEBOOK = "ipykernel" in sys.modules
+
+warnings.filterwarnings("ignore", "IProgress not found")  # Of progress bars that nobody shows.
 
 
 def show(code, language="python"):

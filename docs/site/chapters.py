@@ -41,11 +41,13 @@ def run(text: str) -> nbformat.NotebookNode:
     notebook = jupytext.reads(text, "py:percent")
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     resources = {"metadata": {"path": CHECKOUT / "tutorials"}}
-    client = NotebookClient(notebook, timeout=600, resources=resources, coalesce_streams=True)
+    client = NotebookClient(notebook, timeout=600, resources=resources)
     with tempfile.TemporaryDirectory() as folder:
         if os.name == "posix":  # Sockets in a folder: two kernels may otherwise race for a port.
             client.config.KernelManager.update(transport="ipc", ip=f"{folder}/kernel")
         client.execute(env=os.environ | {"MINIDYNAMO_STRICT": "1"})
+    for cell in notebook.cells:
+        join_prints(cell.get("outputs", []))
     written = without_local_paths(nbformat.writes(notebook))
 
     place = place_for(text)
@@ -60,6 +62,13 @@ def executed(text: str) -> nbformat.NotebookNode:
     """The chapter with its outputs, from an earlier run if that still holds."""
     place = place_for(text)
     return nbformat.read(place, as_version=4) if place.exists() else run(text)
+
+
+def join_prints(outputs: list[nbformat.NotebookNode]) -> None:
+    """Text arrives in pieces. nbclient's own joining would move it past the diagrams between."""
+    for at in reversed(range(1, len(outputs))):
+        if outputs[at].output_type == "stream" and outputs[at].name == outputs[at - 1].get("name"):
+            outputs[at - 1].text += outputs.pop(at).text
 
 
 def without_local_paths(written: str) -> str:

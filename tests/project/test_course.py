@@ -46,7 +46,12 @@ def test_a_chapter_as_a_notebook(chapter):
     if skipped and sys.platform != "linux":
         pytest.skip(skipped[0])
     assert skipped + unmet_claims(chapter, output) == []
-    assert "image/svg+xml" in str(notebook), "it shows no diagram"
+    outputs = [each for cell in notebook.cells for each in cell.get("outputs", ())]
+    pictures = list(filter(None, (each.get("data", {}).get("image/svg+xml") for each in outputs)))
+    assert pictures and not any("nothing reached" in each for each in pictures)
+    assert re.findall(".*(?:Nothing reached|ipykernel|Warning:).*", output) == []
+    # A script does not show the value of a cell's last line.
+    assert [each for each in outputs if each.output_type == "execute_result"] == []
 
 
 @pytest.mark.slow
