@@ -8,13 +8,14 @@ rounding error, such as a comparison or a cast.
 import math
 import os
 import string
-import warnings
 from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
 from hypothesis import HealthCheck, seed, settings
 from hypothesis import strategies as st
+
+from minidynamo.tensors.probes import caught_warnings
 
 DTYPES = "float32 float32 float32 float64 int64 bfloat16 int32 float16 uint8 bool".split()
 LAYOUTS = ("contiguous", "permuted", "gaps", "offset", "expanded")
@@ -158,11 +159,11 @@ def programs(draw):
         if "tensor([0" in text and operands[0].numel() == 0:
             continue  # On a GPU, an index out of range would end all use of the device.
         try:
-            with warnings.catch_warnings(action="error"):
+            with caught_warnings() as warned:
                 result = eval(text, {"torch": torch, "F": F}, values)
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
-        except UserWarning:  # Such a statement breaks the graph, and it may have had an effect.
+        if warned:  # Such a statement breaks the graph, and it may have had an effect.
             break
         name = f"x{len(values)}"
         values[name] = result
