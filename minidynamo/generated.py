@@ -12,6 +12,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from torch import fx
+
 writer: contextvars.ContextVar[Callable[[str, str], str] | None] = contextvars.ContextVar(
     "minidynamo dump", default=None
 )
@@ -28,6 +30,18 @@ class Source:
         lines = [f"{line}\n" for line in text.split("\n")]  # `splitlines` splits at more.
         linecache.cache[filename] = (len(text), None, lines, filename)
         weakref.finalize(self, linecache.cache.pop, filename, None).atexit = False
+
+
+def forgetful(module: fx.GraphModule) -> fx.GraphModule:
+    """FX keeps the source of every graph for ever. Have it forget this one when it dies."""
+
+    def forget(own_class: Any) -> None:  # A lazy module only makes its code on first use.
+        filename = own_class.forward.__code__.co_filename
+        if fx.graph_module._loader.eval_cache.pop(filename, None):
+            linecache.cache.pop(filename, None)
+
+    weakref.finalize(module, forget, type(module)).atexit = False
+    return module
 
 
 def is_dumping() -> bool:

@@ -85,7 +85,7 @@ class RewrittenFrame:
         if graph.op_count == 0:
             return None
         self.trace.torch_state.bring_graph_up_to_date(self.trace.torch_state.at_entry)
-        return graph.finish(list(self.builder.outputs))
+        return generated.forgetful(graph.finish(list(self.builder.outputs)))
 
     @property
     def example_inputs(self) -> list[Any]:

@@ -1,7 +1,9 @@
 """The guard machine alone, and what it assumes about CPython and about torch's DLPack export."""
 
 import itertools
+import os
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
@@ -88,3 +90,8 @@ def test_a_key_is_found_wherever_it_moves_in_a_dict():
 def test_a_bad_program_is_refused(instruction):
     with pytest.raises((ValueError, OverflowError, IndexError)):
         _runtime.Entry(None, (("argument", (), 0), instruction), (), None)
+
+
+@pytest.mark.skipif("ASAN_OPTIONS" not in os.environ, reason="for runtime/sanitize")
+def test_the_sanitizers_run_on_their_own_build():
+    assert b"__asan_report" in Path(_runtime.__file__).read_bytes()

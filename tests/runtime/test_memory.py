@@ -1,6 +1,7 @@
 import dataclasses
 import gc
 import linecache
+import os
 import sys
 import weakref
 
@@ -48,7 +49,8 @@ def test_a_million_calls_change_no_reference_count_and_grow_no_memory():
 
     call(10_000)
     frames, (counts, blocks) = minidynamo.stats().frames, measure()
-    resident = resident_bytes() if sys.platform == "linux" else 0
+    is_telling = sys.platform == "linux" and "ASAN_OPTIONS" not in os.environ  # It delays `free`.
+    resident = resident_bytes() if is_telling else 0
     call(1_000_000)
     assert measure()[0] == counts
     assert measure()[1] - blocks < 100
@@ -91,7 +93,7 @@ def test_compiled_code_keeps_nothing_of_the_users_alive(backend):
     names = {"torch": torch, "nn": nn, "dataclasses": dataclasses, "__name__": __name__}
     exec(SOURCE, names)
     model, x, options = names["Model"](2, 2), torch.ones(2), names["Options"](2.0, names["KEY"])
-    then = eval("lambda x: x + 1")
+    then = eval("lambda x: x + 1", {})
     result, _ = minidynamo.compile(model, backend=backend)(x, options, then)
     result.sum().backward()
     assert minidynamo.stats().graphs
@@ -129,12 +131,13 @@ def test_arguments_die_without_the_collector_while_the_function_lives(backend, i
 
 
 def compile_and_drop(numbers, backend):
+    """The constants repeat, so that the caches that they fill, which have a limit, stop growing."""
     x = torch.ones(4)
     for n in numbers:
         names = {"minidynamo": minidynamo}
-        body = f"y = x * {n}; minidynamo.graph_break(); return y + 1"
+        body = f"y = x * {n % 20}; minidynamo.graph_break(); return y + 1"
         exec(compile(f"def f{n}(x): {body}", f"<function {n}>", "exec"), names)
-        assert minidynamo.compile(names[f"f{n}"], backend=backend)(x)[0] == n + 1
+        assert minidynamo.compile(names[f"f{n}"], backend=backend)(x)[0] == n % 20 + 1
     gc.collect(), gc.collect()
     return sys.getallocatedblocks(), len(linecache.cache)
 
@@ -142,7 +145,7 @@ def compile_and_drop(numbers, backend):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "numpy"])
 def test_compiling_and_dropping_functions_leaves_memory_flat(backend):
-    blocks, sources = compile_and_drop(range(300), backend)
-    more_blocks, more_sources = compile_and_drop(range(300, 700), backend)
-    assert minidynamo.stats().graphs == 1400
-    assert (more_sources, (more_blocks - blocks) // 400) <= (sources, 0)
+    blocks, sources = compile_and_drop(range(40), backend)
+    more_blocks, more_sources = compile_and_drop(range(40, 140), backend)
+    assert minidynamo.stats().graphs == 280
+    assert more_sources <= sources and more_blocks - blocks < 100
