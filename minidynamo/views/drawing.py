@@ -6,6 +6,7 @@ Each kind of thing has an outline of its own. Colour only repeats it, so greysca
 import contextlib
 import functools
 import html
+import itertools
 import os
 import tempfile
 import textwrap
@@ -134,8 +135,11 @@ def label(rows: Iterable[Row], align: str = "center", width: int = 0, padding: i
 
 def columns(*cells: Iterable[str]) -> str:
     """A row that is made of columns of marked-up lines, with rules between them."""
-    left = '<br align="left"/>'
-    texts = (f'<td align="left" valign="top">{left.join(each)}{left}</td>' for each in cells)
+    plain = 'border="0" cellspacing="0" cellpadding="0"'
+    # Graphviz would spread a short column over the height of the others.
+    full = zip(*itertools.zip_longest(*cells, fillvalue=code(" ", 10)), strict=True)
+    lists = ("".join(f'<tr><td align="left">{row}</td></tr>' for row in each) for each in full)
+    texts = (f'<td valign="top"><table {plain}>{rows}</table></td>' for rows in lists)
     frame = f'border="0" cellspacing="0" cellpadding="3" color="{LINE}"'
     return f"<table {frame}><tr>{'<vr/>'.join(texts)}</tr></table>"
 

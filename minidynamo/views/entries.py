@@ -1,6 +1,7 @@
 """Sort the flat record of events into one story for each cache entry."""
 
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -50,10 +51,15 @@ def is_ours(location: Location) -> bool:
     return location.filename.startswith(libraries.MINIDYNAMO)
 
 
+def file_name(path: str) -> str:
+    """A notebook names the file of each cell by a hash, which tells a reader nothing."""
+    return "cell" if re.search(r"ipykernel_\d+[/\\]\d+\.py$", path) else os.path.basename(path)
+
+
 def place(location: Location) -> str:
     if is_ours(location):
         return "the call itself"
-    return f"{os.path.basename(location.filename)}:{location.line}"
+    return f"{file_name(location.filename)}:{location.line}"
 
 
 def name_of(frame: FrameCompiled) -> str:

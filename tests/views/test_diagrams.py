@@ -332,6 +332,8 @@ def test_a_loop_with_a_break_an_exception_and_a_call_without_tensors_can_be_draw
         return x
 
     looping, empty = explained(loop, torch.ones(2)), minidynamo.explain(lambda: 1)()
+    width, height = size_of(looping.diagram("bytecode"))
+    assert width < 2 * height
     for stage in STAGES[:5]:
         assert any("resume_loop" in text for text in texts_in(looping.diagram(stage)))
         assert any("<lambda>" in text for text in texts_in(empty.diagram(stage)))

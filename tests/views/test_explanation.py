@@ -200,6 +200,12 @@ def test_the_input_of_a_module_has_the_name_that_forward_gives_it():
     assert "def graph_0(tokens: float32[2], mask: float32[2]):" in explanation.text("graph")
 
 
+def test_a_line_of_a_notebook_is_in_a_cell():
+    namespace = {}
+    exec(compile("f = lambda x: x + 1", "/tmp/ipykernel_7/314159.py", "exec"), namespace)
+    assert "# cell:1\n" in explained(namespace["f"], torch.ones(2)).text("graph")
+
+
 def test_the_trace_has_the_stack_and_what_each_instruction_added():
     text = explained(branch, torch.randn(10), torch.ones(10)).text("trace")
     assert re.search(r"OPERATOR add +\[.*abs_1: float32\[10\], 1\]  \+ add$", text, re.MULTILINE)

@@ -173,6 +173,13 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
     return [*functions.values()]
 
 
+def fits_sideways(functions: list[Function]) -> bool:
+    """A few long blocks suit a slide from left to right. Many short ones would make a ribbon."""
+    blocks = [each.blocks(by_line=False) for each in functions]
+    width = 14 * max(map(len, blocks), default=0)  # Both in rows of text.
+    return width <= 2.4 * sum(max(map(len, each)) + 8 for each in blocks)
+
+
 def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
     functions = [each for each in functions_of(record) if not is_ours(each.listing.location)]
     roots = [each for each in functions if each.starts]
@@ -185,15 +192,16 @@ def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
     functions = [each for each in functions if each in roots or each in inlined]
     by_line = fold and any(len(each.listing.instructions) > MOST_INSTRUCTIONS for each in functions)
 
-    diagram = Diagram.blank("bytecode", "TB" if by_line else "LR")
+    is_sideways = not by_line and fits_sideways(functions)
+    diagram = Diagram.blank("bytecode", "LR" if is_sideways else "TB")
     diagram.graph_attr["ranksep"] = "0.22"
-    for number, each in enumerate(functions if by_line else functions[::-1]):
+    for number, each in enumerate(functions[::-1] if is_sideways else functions):
         where = place(each.listing.location) + ("" if each.starts else ", inlined")
         heading: list[Row] = [(bold(each.listing.qualified_name), note(f"  {where}"))]
         with panel(diagram, f"function{number}", heading) as cluster:
             each.draw(cluster, f"function{number}", by_line)
-    if by_line:
-        diagram.tile(2 if len(functions) <= 4 else 3)
-    else:
+    if is_sideways:
         diagram.stack()
+    else:
+        diagram.tile(2 if len(functions) <= 4 else 3)
     return diagram.finish(MEANINGS, "→ names the ops that went into the graph")

@@ -4,7 +4,6 @@ A large graph becomes an overview, and beside it a lettered panel for the inside
 """
 
 import itertools
-import os
 import statistics
 import string
 from collections import Counter
@@ -30,7 +29,7 @@ from minidynamo.views.drawing import (
     source,
     wrapped,
 )
-from minidynamo.views.entries import counted, in_bytes, place
+from minidynamo.views.entries import counted, file_name, in_bytes, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import expression, operation, type_of
 from minidynamo.views.text import short_op
@@ -171,7 +170,7 @@ class Panel:
 
     def draw(self, canvas: Digraph, heading: list[Row]) -> None:
         self.picture.open(self.parts)
-        file = os.path.basename(self.filename)
+        file = file_name(self.filename)
         if file and drawing.literal(file) not in "".join(map(str, heading)):
             heading = [*heading, note(f"lines of {file}")]
         with panel(canvas, self.name, heading) as frame:

@@ -104,8 +104,8 @@ def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[R
     name = bold(title(frame, with_place=False)) + note(where)
     yield name, literal(f"  ran {runs}{TIMES}")
     yield from map(source, rows_of([f"{at.line}: {at.source}" for at in lines_of(frame, events)]))
-    for event in of_kind(events, Recompiled):
-        for failure in event.failures[:1]:
+    for recompile in of_kind(events, Recompiled):
+        for failure in recompile.failures[:1]:
             yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(failure))}", WIDTH))
     shown, _ = folding.fold(frame.guards)
     shown.sort(key=lambda each: (each.guards[0].kind is not GuardKind.TENSOR, len(each.path)))

@@ -63,8 +63,8 @@ def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> l
 
     for ops in (outside, *inside):
         for node, op in ops.items():
-            for each in dict.fromkeys(producers(node, ops)):
-                op.reads(each)
+            for producer in dict.fromkeys(producers(node, ops)):
+                op.reads(producer)
     parts = [Part("op", ops=[op]) for node, op in outside.items() if node.name in calls]
     pairs = zip(kernels, inside, strict=True)
     parts += [Part("kernel", ops=[*ops.values()], kernel=kernel) for kernel, ops in pairs if ops]
