@@ -37,6 +37,17 @@ class Clip(torch.autograd.Function):
         return x.clamp(-1, 1)
 
 
+class Forgetful(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x.add_(1))
+        return x * 2
+
+
+def test_a_function_that_marks_an_input_dirty_gets_autograds_own_checks():
+    check(lambda x: Forgetful.apply(x + 1), torch.ones(2), graphs=None, breaks=None, raises=True)
+
+
 @program
 def indexing(x):
     y = x.clone()

@@ -109,6 +109,8 @@ def apply(cls: Any, *args: Any) -> Any:
             context: Any = FunctionCtx()
             context.needs_input_grad = needs_grad
             result = cls.forward(context, *args)
+            if hasattr(context, "dirty_tensors"):
+                give_up("an autograd.Function that calls mark_dirty()")
         else:
             result = cls.forward(*args)
     for output in result if isinstance(result, tuple) else (result,):
