@@ -17,7 +17,7 @@ JUPYTER := $(VENV)/jupyter.done
 
 NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
 
-.PHONY: test-operators notebooks site catalogue
+.PHONY: test-operators test-sanitized notebooks site catalogue
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
@@ -30,6 +30,7 @@ help:
 	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
 	@echo "make test-slow  run the tests that are marked slow"
 	@echo "make test-operators  compare all of PyTorch's op_db and module_db with eager"
+	@echo "make test-sanitized  run the quick tests under AddressSanitizer and UBSan"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
 	@echo "make bench      run the benchmarks against eager and torch.compile"
 	@echo "make pictures   redraw docs/images/graph.png"
@@ -45,6 +46,10 @@ test: setup
 
 test-slow: setup $(DOCS)
 	$(PYTEST) -m slow $(ARGS)
+
+# The browser and pip, which some tests start, cannot run under a preloaded sanitizer.
+test-sanitized: setup
+	runtime/sanitize $(BIN)/python -m "not slow" --ignore=tests/project --ignore=tests/views/test_report.py $(ARGS)
 
 test-operators: setup
 	PYTHONPATH=tests $(BIN)/python -m operators.sweep $(ARGS)

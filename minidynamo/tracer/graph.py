@@ -11,10 +11,9 @@ from torch.fx import Graph, GraphModule, Node
 
 from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import format_stack
-from minidynamo.guards.sources import Source, identifier
+from minidynamo.guards.sources import Source, identifier, short_name
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
-from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Computed, Lazy, Tensor, Value
@@ -103,7 +102,7 @@ class GraphBuilder:
         return node
 
     def name_of(self, source: Source) -> str:
-        return self.names.get(source) or numbers.short_name(source)
+        return self.names.get(source) or short_name(source)
 
     def lift(self, node: Any) -> Any:
         if not isinstance(node, Node) or node.graph is self.graph:

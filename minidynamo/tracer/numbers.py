@@ -16,7 +16,7 @@ import numpy
 from minidynamo import events
 from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
-from minidynamo.guards.sources import Apply, Argument, Known, Source, identifier
+from minidynamo.guards.sources import Apply, Argument, Known, Source, short_name
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
@@ -85,14 +85,6 @@ def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -
     symbolic = trace.fake_mode.shape_env.new_symbol(name, hint, is_size)
     trace.symbols[name] = Symbol(source, symbolic)
     return trace.symbols[name]
-
-
-def short_name(source: Source) -> str:
-    """A variable name for a value: `self_fc_weight` for `self._modules['fc']...['weight']`."""
-    name = source.name.removeprefix("G[")
-    for noise in ("._modules", "._parameters", "._buffers"):
-        name = name.replace(noise, "")
-    return identifier(name[-60:])
 
 
 def number_value(result: Any) -> Value:
