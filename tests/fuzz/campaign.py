@@ -28,12 +28,12 @@ def give_up(*_):
     raise TooSlow
 
 
-def failure_of(source):
+def failure_of(source, backend):
     """None, or the kind of the failure and its full text."""
     signal.signal(signal.SIGVTALRM, give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, 3)
     try:
-        compare(source)
+        compare(source, backend)
     except (Exception, TooSlow) as error:
         kind = type(error).__name__, str(error).partition("\n")[0]
         return kind, "".join(traceback.format_exception(error, limit=-4))
@@ -66,12 +66,12 @@ def smaller(source):
                         setattr(parent, field, value)
 
 
-def shrink(source, kind):
+def shrink(source, kind, backend="eager"):
     """Cut the program for as long as it fails in the same way."""
     position = 0
     while position < len(candidates := list(smaller(source))):
         for position in range(position, len(candidates)):
-            failure = failure_of(candidates[position])
+            failure = failure_of(candidates[position], backend)
             if failure and failure[0] == kind:
                 source = candidates[position]
                 break
@@ -84,17 +84,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("first", type=int, help="the first seed")
     parser.add_argument("stop", type=int, help="the seed after the last")
+    exact = "one that rounds as eager does, since numbers are compared exactly"
+    parser.add_argument("--backend", default="eager", choices=["eager", "aten"], help=exact)
     options = parser.parse_args()
     faulthandler.enable()
     gc.freeze()  # Or each collection below would walk all of torch.
     failures, started = 0, time.process_time()
     for count, seed in enumerate(range(options.first, options.stop), 1):
         source = write_program(random.Random(seed))
-        if failure := failure_of(source):
+        if failure := failure_of(source, options.backend):
             failures += 1
             if failure[0][0] != "TooSlow":
-                source = shrink(source, failure[0])
-            print(f"FAILED seed {seed}\n{source}\n{(failure_of(source) or failure)[1]}", flush=True)
+                source = shrink(source, failure[0], options.backend)
+                failure = failure_of(source, options.backend) or failure
+            print(f"FAILED seed {seed}\n{source}\n{failure[1]}", flush=True)
         if count % 20 == 0:
             gc.collect()  # Dead programs are full of cycles, and `reset` visits those that linger.
         if count % 500 == 0 or seed + 1 == options.stop:

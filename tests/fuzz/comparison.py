@@ -66,14 +66,14 @@ def lines_of(traceback):
         traceback = traceback.tb_next
 
 
-def observe(code, is_compiled):
+def observe(code, backend=None):
     """What each call returned or raised, what it printed, and the state that it left."""
     names = {"__name__": "program"}
     exec(PRELUDE, names)
     exec(code, names)
     function = names["function"]
-    if is_compiled:
-        function = minidynamo.compile(function, backend="eager", dynamic=names["DYNAMIC"])
+    if backend:
+        function = minidynamo.compile(function, backend=backend, dynamic=names["DYNAMIC"])
     calls = []
 
     def call(*arguments):
@@ -97,14 +97,14 @@ def observe(code, is_compiled):
     return [*calls, {"random stream": torch.rand(1).item()}]
 
 
-def compare(source):
+def compare(source, backend="eager"):
     """Assert that the program does the same both ways. Return how many graphs it compiled."""
     code = compile(source, FILENAME, "exec")
-    wanted = observe(code, is_compiled=False)
+    wanted = observe(code)
     minidynamo.reset()
     # The limit is not what is tested here, and a helper in a loop could reach it.
     with minidynamo.config.patch(strict=True, recompile_limit=100):
-        got = observe(code, is_compiled=True)
+        got = observe(code, backend)
     for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
         for name in theirs:
             both = f"compiled: {ours[name]}\neager:    {theirs[name]}"

@@ -6,6 +6,7 @@ programs get far before they raise. The first template of each kind is the simpl
 Hypothesis shrinks to.
 """
 
+import contextlib
 import re
 import textwrap
 
@@ -251,4 +252,8 @@ SET_LOCALS = f"{LOCALS} = 0, 'k', 0.25, ()"
 
 
 def write_program(random):
-    return Writer(random).program()
+    while True:
+        source = Writer(random).program()
+        with contextlib.suppress(SyntaxError):  # Python forbids `:=` in parts of a comprehension.
+            if ":=" not in source or compile(source, "<program>", "exec"):
+                return source

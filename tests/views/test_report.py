@@ -244,6 +244,9 @@ def test_stepping_into_over_and_out(visit, report, explanation):
     page.get_by_role("button", name="→ Step").click()
     assert texts(page, "#position") == ["step 1"]
     page.wait_for_url("**#stepper/1")
+    last = explanation.steps[-1]
+    page = visit(report, f"stepper/{last.number}")
+    assert texts(page, "#position") == [f"step {last.number}"]
     page.keyboard.press("End")
     page.keyboard.press("ArrowRight")
     assert "The function has returned" in texts(page, "#narration")[0]

@@ -14,7 +14,7 @@ const TABS = {
   stepper: {
     draw: drawStepper,
     keys: STEPPER_KEYS,
-    enter: (place) => now && goTo(timeline[place]?.position ?? now.position),
+    enter: (place) => now && goTo((timeline.find((it) => addressOf(it) === place) ?? now).position),
   },
   diagrams: {
     draw: drawDiagrams,

@@ -29,6 +29,8 @@ let now = null;
 
 const lineOf = (moment) => moment.listing.instructions[moment.at][2];
 const isShown = (moment) => moment.isEnd || !($("#skip").checked && moment.listing.isLibrary);
+const addressOf = (moment) =>
+  moment.isEnd ? `end-${segments.indexOf(moment.segment)}` : String(moment.step);
 const positionOfLine = (id) => timeline.find((each) => lineOf(each) === id)?.position;
 
 /** The first moment that shows what a step made. An instruction's own row wants the one before. */
@@ -85,7 +87,7 @@ function goTo(position) {
   const since = last?.step ?? -1;
   grow("#now-graph", segment.nodes, "node", since);
   grow("#now-guards", segment.guards, "guard", since);
-  remember(`stepper/${now.position}`);
+  remember(`stepper/${addressOf(now)}`);
 }
 
 function drawListing(listing) {
