@@ -48,7 +48,7 @@ class Sources:
         texts, needed = linecache.getlines(filename), self.files[filename]
         shown, spans = set(needed), function_spans(texts)
         for number in needed:
-            shown.update(min((span for span in spans if number in span), key=len, default=()))
+            shown.update(min((span for span in spans if number in span), key=len, default=range(0)))
         lines = []
         for number in sorted(shown):
             location = Location(filename, number, "")
