@@ -4,7 +4,7 @@ import ast
 import linecache
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from minidynamo.events.tracing import Location, parse_stack
@@ -67,9 +67,13 @@ def function_spans(texts: list[str]) -> list[range]:
             tree = ast.parse("".join(texts))
     except (SyntaxError, ValueError):  # It has been edited since, or it is a cell with magics.
         return []
-    spans = []
-    for node in ast.walk(tree):
+    return list(spans_in(tree))
+
+
+def spans_in(parent: ast.AST) -> Iterator[range]:
+    for node in ast.iter_child_nodes(parent):
         if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             first = min(each.lineno for each in [node, *node.decorator_list])
-            spans.append(range(first, (node.end_lineno or first) + 1))
-    return spans
+            yield range(first, (node.end_lineno or first) + 1)
+        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
+            yield from spans_in(node)
