@@ -167,6 +167,17 @@ for what, arguments in {
     print(f"{what}:", *(recompiles[0].failures if recompiles else ["the same entry"]))
 
 # %% [markdown]
+# `explain` has a cache of its own. To see what a running program does with its real cache, put it
+# inside `watch`.
+
+# %%
+compiled = minidynamo.compile(activate, backend="eager")
+with minidynamo.watch() as calls:
+    for each in (x, x.double(), x):
+        compiled(each, settings)
+print(calls)
+
+# %% [markdown]
 # A value that is new in every call would make the cache grow for ever. Numbers and sizes have a
 # way out, which is chapter 11. For the rest there is a limit, and past it the function runs
 # uncompiled.

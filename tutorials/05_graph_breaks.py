@@ -76,7 +76,7 @@ def resume_function(function, line, live):
     start = next(at for at, each in enumerate(code) if getattr(each, "lineno", None) == line)
     here = Label()
     code.insert(start, here)
-    code.insert(1, Instr("JUMP_FORWARD", here))  # After RESUME, with which all code begins.
+    code.insert(1, Instr("JUMP_FORWARD", here))  # After RESUME, with which the code begins.
     code.argnames, code.argcount = live, len(live)
     return types.FunctionType(code.to_code(), function.__globals__)
 

@@ -168,7 +168,7 @@ show(explanation.text("rewritten"))
 #
 # `Report.__init__` and the comprehension are functions of their own. When the tracer meets a call
 # of Python code, it makes a new symbolic frame, and interprets that into the same graph. This is
-# *inlining*. In chapter 3's tracer it would be one more line: `apply` would call `interpret`.
+# *inlining*. In chapter 3's tracer it would take little: `apply` would call `interpret`.
 
 # %%
 quote("minidynamo.tracer.calls.inline")

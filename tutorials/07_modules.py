@@ -91,8 +91,8 @@ print("taking the weights: ", torch.equal(run_lifted(other, x), other(x)))
 #
 # ## Ours
 #
-# The tracer has no code for modules. It inlines `Module.__call__` and `Module.__getattr__` as it
-# would any Python, and so it reaches a parameter by a source such as
+# The tracer has no kind of value for a module. It inlines `Module.__call__` and
+# `Module.__getattr__` as it would any Python, and so it reaches a parameter by a source such as
 # `self._modules['linear']._parameters['weight']`. Any tensor with a source becomes an input when an
 # operation first uses it. Lifting comes for free.
 

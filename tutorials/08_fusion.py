@@ -189,6 +189,8 @@ show(explanation.kernels[0].loops, "text")
 show(explanation.text("kernels"))
 
 # %% [markdown]
+# That source is what runs. To stop a debugger inside it, see [`dump`](../docs/debugging.md).
+#
 # ### What it buys
 #
 # **Predict:** a long chain on a big tensor, and a short one on a tensor that is in the cache

@@ -181,7 +181,7 @@ print(f"approximate: {train(minidynamo.compile(loss_of, backend='numpy', passes=
 #
 # Change one thing at a time. The baseline is not eager, but the same backend without the pass.
 #
-# **Predict:** the pass turns one primitive into a dozen. On which target could that pay?
+# **Predict:** the pass turns one primitive into about a dozen. On which target could that pay?
 
 # %%
 targets = ["numpy", "c"] if available("c") else ["numpy"]

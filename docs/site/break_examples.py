@@ -3,6 +3,7 @@
 They are named after the kind. catalogue.py runs each on `torch.arange(4.0, requires_grad=True)`.
 """
 
+import numpy as np
 import torch
 import torch.utils.checkpoint
 
@@ -36,6 +37,16 @@ def tensor_kind(x):
 
 def tensor_op(x):
     return torch.randn(4, generator=torch.default_generator) * x
+
+
+def array_op(x):
+    return np.unique(x.detach().numpy())
+
+
+def overlap(x, views=(lambda whole: (whole[1:], whole[:-1]))(np.ones(5))):  # noqa: B008
+    tail, head = views
+    tail += 1
+    return head * 2
 
 
 def error_after_write(x, big=torch.zeros(100_000)):  # noqa: B008
@@ -86,6 +97,10 @@ def autograd(x):
 
 def checkpoint(x):
     return torch.utils.checkpoint.checkpoint(lambda y: y / y.sum().item(), x, use_reentrant=False)
+
+
+def inlining(x):  # Under config.patch(inlining=False).
+    return data_branch_mended(x)
 
 
 def limit(x, depth=200):

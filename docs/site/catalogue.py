@@ -35,6 +35,7 @@ To find the breaks in a program, run it with `MINIDYNAMO_LOGS=graph_breaks`, or 
 an error with `fullgraph=True`. Each has a kind, a reason, a stack and a remedy:
 
 ```python
+import numpy as np
 import torch
 
 import minidynamo
@@ -90,7 +91,8 @@ def all_reasons() -> dict[str, list[str]]:
 
 def breaks_of(example: Callable[..., object]) -> dict[str, str]:
     """The first reason of each kind that a call meets."""
-    with contextlib.redirect_stdout(io.StringIO()):
+    inlining = minidynamo.config.patch(inlining=example is not break_examples.inlining)
+    with inlining, contextlib.redirect_stdout(io.StringIO()):
         explain = minidynamo.explain(example, backend="eager")
         explanation = explain(torch.arange(4.0, requires_grad=True))
     return {each.kind: each.reason for each in reversed(explanation.break_reasons)}
