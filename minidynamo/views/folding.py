@@ -60,6 +60,7 @@ class Shown:
         return self.text.partition(", strides")[0] if has_layout else self.text
 
 
+@functools.lru_cache(maxsize=8192)  # The guards of a model share most of their paths.
 def shorten(expression: str) -> str:
     """`self._modules['mlp']._parameters['bias']` is what a user knows as `self.mlp.bias`."""
 
