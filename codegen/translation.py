@@ -13,7 +13,8 @@ from torch import fx
 from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
 from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
-from minidynamo.codegen.values import SYMBOLIC, Tensor, Unsupported, Value, View, cast
+from minidynamo.codegen.values import Tensor, Unsupported, Value, View, cast
+from minidynamo.lowering.graphs import is_number
 from minidynamo.tensors.operators import overloads, tensors_in
 
 # The views that differ from their base in nothing but sizes, strides and offset.
@@ -42,10 +43,6 @@ def is_view(node: fx.Node) -> bool:
 
 def is_allocation(node: fx.Node) -> bool:
     return node.target in _ALLOCATIONS
-
-
-def is_number(node: fx.Node) -> bool:
-    return isinstance(node.meta.get("val"), (bool, int, float, *SYMBOLIC))
 
 
 def base_of(node: Any) -> fx.Node:

@@ -27,8 +27,7 @@ from minidynamo.codegen.sizes import (
     is_at_least,
     size_of,
 )
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from minidynamo.tensors.numbers import SYMBOLIC
 
 
 class Unsupported(Exception):

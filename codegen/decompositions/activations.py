@@ -139,7 +139,7 @@ def hardtanh(out: torch.Tensor, x: Value, low: Any = -1, high: Any = 1) -> Value
 
 @elementwise(aten.hardtanh_backward.default)
 def hardtanh_backward(grad: Value, x: Value, low: Any, high: Any) -> Value:
-    return where((x > low) & (x < high), grad, 0)
+    return where((x <= low) | (x >= high), 0, grad)
 
 
 @elementwise(aten.hardsigmoid.default)

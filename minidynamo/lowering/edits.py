@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from minidynamo import generated
 from minidynamo.lowering import graphs, pieces
 from minidynamo.lowering.graphs import CannotLower, GraphBuilder, effects_at, value_of
 from minidynamo.lowering.interpreter import Interpreter
@@ -26,7 +27,7 @@ def copy_of(module: GraphModule) -> GraphModule:
     """A graph that later edits leave alone. Its nodes have the same names and fake values."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    copy = GraphModule(module, graph)
+    copy = generated.forgetful(GraphModule(module, graph))
     for name, child in module.named_children():
         if isinstance(child, GraphModule):
             setattr(copy, name, copy_of(child))

@@ -153,7 +153,7 @@ def is_view(node: Node) -> bool:
 
 
 def is_number(node: Node) -> bool:
-    return isinstance(node.meta["val"], (int, float, *SYMBOLIC))
+    return isinstance(node.meta.get("val"), (int, float, *SYMBOLIC))
 
 
 def is_free(node: Node) -> bool:

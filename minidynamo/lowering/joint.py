@@ -79,9 +79,7 @@ def _report(
     events.emit(GraphLowered("joint", pieces.as_module(recording.mode, joint)))
 
     def describe(node: Node) -> SavedTensor:
-        x = metadata_of(node)
-        description = f"{str(x.dtype).removeprefix('torch.')}{list(x.size)}"
-        is_input = node.op == "placeholder"
+        description, is_input = str(metadata_of(node)), node.op == "placeholder"
         return SavedTensor(
             node.name, description, graphs.bytes_of(node), is_input, node.stack_trace
         )

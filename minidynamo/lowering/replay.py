@@ -21,6 +21,7 @@ from minidynamo.lowering.backward import Backward, Stage
 from minidynamo.lowering.graphs import effects_at
 from minidynamo.lowering.recording import Input
 from minidynamo.tensors import checkpoint, torch_private
+from minidynamo.tensors.effects import generator_of
 from minidynamo.tensors.operators import aten, tensors_in
 from minidynamo.tensors.stand_ins import stand_in_for
 
@@ -110,7 +111,7 @@ class Replay:
             if tensor.requires_grad:
                 self.inputs[position] = aten._unsafe_view.default(tensor, tensor.shape)
         self._versions = _versions_of(self._watched)
-        self._random_states = [_generator(device).get_state() for device in plan.random_devices]
+        self._random_states = [generator_of(device).get_state() for device in plan.random_devices]
         self._nodes: list[tuple[Any, list[autograd_graph.Edge]]] = []
 
     def run_stage(self, number: int, gradients: Sequence[Any], reason: str) -> list[Any]:
@@ -147,8 +148,8 @@ class Replay:
     def _state_of_the_first_run(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
-                stack.callback(_generator(device).set_state, _generator(device).get_state())
-                _generator(device).set_state(state)
+                stack.callback(generator_of(device).set_state, generator_of(device).get_state())
+                generator_of(device).set_state(state)
             for device_type, enabled, dtype in self.plan.autocast:
                 stack.enter_context(
                     torch.autocast(
@@ -182,9 +183,3 @@ class _PassThrough:
 
 
 _PASS_THROUGH = _PassThrough()  # torch 2.10 crashes when it pops the last reference to a mode.
-
-
-def _generator(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index]

@@ -57,6 +57,12 @@ def is_random(op: Any, args: Any, kwargs: Any) -> bool:
     return (arguments.get("dropout_p") == 0) is not True and arguments.get("train") is not False
 
 
+def generator_of(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    return torch.get_device_module(device).default_generators[device.index or 0]
+
+
 def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
     """An op is safe only if it is known to be: a view, or one whose rule says so."""
     if operators.is_view(op) or operators.changes_layout(op):

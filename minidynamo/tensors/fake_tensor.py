@@ -106,8 +106,7 @@ class FakeTensor(torch.Tensor):
     ndimension, nelement = dim, numel
 
     def __repr__(self) -> str:  # type: ignore[override]
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"FakeTensor({dtype}{list(self.metadata.size)}, {self.device})"
+        return f"FakeTensor({self.metadata}, {self.device})"
 
 
 def storage_of(fake: Any) -> Storage:

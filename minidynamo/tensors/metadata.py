@@ -30,6 +30,9 @@ class Metadata:
         offset = tensor.storage_offset()
         return Metadata(tuple(tensor.shape), tensor.stride(), offset, tensor.dtype, tensor.device)
 
+    def __str__(self) -> str:
+        return f"{str(self.dtype).removeprefix('torch.')}{list(self.size)}"
+
     @property
     def rank(self) -> int:
         return len(self.size)

@@ -16,8 +16,8 @@ DTYPES = (torch.float32, torch.int64, torch.bfloat16)
 
 EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.0, 20.0, -100.0, math.inf, -math.inf]
 WHOLE_EDGES = [0, 1, -1, 2, 3, -7, 63, 64, -100]
-# What eager makes of a NaN in these depends on where in the tensor it lies.
-ERRATIC_FOR_NAN = {"copysign", "signbit", "nn.functional.hardtanh", "nn.functional.relu6"}
+# The sign that eager gives a computed NaN depends on where in the tensor it lies.
+READ_THE_SIGN = {"copysign", "signbit"}
 
 
 def _call_unseeded(function, *args, **kwargs):
@@ -86,7 +86,7 @@ class Operator:
         chosen = _seeded_choice(make, count, f"{seed} {self.name} {dtype}")
         calls = _in_turn_of_layouts(map(self._call, chosen))
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and calls:
-            edges = EDGES + [math.nan] * (self.name not in ERRATIC_FOR_NAN)
+            edges = EDGES + [math.nan] * (self.name not in READ_THE_SIGN)
             edges = edges if dtype.is_floating_point else WHOLE_EDGES
             edges = torch.tensor(edges, dtype=dtype, device=device)
             operands = [edges[:, None], edges] if isinstance(info, BinaryUfuncInfo) else [edges]

@@ -35,6 +35,11 @@ def complex_derivatives(x, w):
     return torch.view_as_real(pairs * torch.polar(w[:2].abs(), w[2:4])), torch.fft.hfft(pairs)
 
 
+@lowered
+def derivative_of_hardtanh_at_nan(x, w):
+    return torch.nn.functional.hardtanh(w + torch.nan)
+
+
 def compare(function, backend, **options):
     def arguments():
         return [make_tensor(shape, "float32", "contiguous", True) for shape in ((3, 5), (5,))]
