@@ -33,7 +33,7 @@ help:
 	@echo "make test-sanitized  run the quick tests under AddressSanitizer and UBSan"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
 	@echo "make bench      run the benchmarks against eager and torch.compile"
-	@echo "make pictures   redraw docs/images/graph.png"
+	@echo "make pictures   redraw the pictures in docs/images"
 	@echo "make clean      remove what was built, but not .venv"
 
 setup: $(BUILT) $(TOOLS)
