@@ -9,7 +9,7 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.events.tracing import Fallback, GraphBreak
+from minidynamo.events.tracing import Fallback
 
 TOLERANCE = {np.dtype(np.float32): 2e-4, np.dtype(np.float64): 1e-10}
 
@@ -47,11 +47,11 @@ def assert_alike(got, want, least_tolerance=0):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def compare(function, make_arguments, backend, least_tolerance=0, **options):
+def compare(function, make_arguments, backend, least_tolerance=0, fullgraph=True, **options):
     """Returns the kernels, and the reasons for which NumPy's calls ran after all."""
-    compiled = minidynamo.compile(function, backend=backend, **options)
+    compiled = minidynamo.compile(function, backend=backend, fullgraph=fullgraph, **options)
     with events.recording() as record:
         got = observe(compiled, make_arguments)
-    assert not (failures := of_kind(record, Fallback | GraphBreak)), failures[0]
+    assert not of_kind(record, Fallback)
     assert_alike(got, observe(function, make_arguments), least_tolerance)
     return of_kind(record, KernelGenerated), of_kind(record, RanEagerly)

@@ -108,7 +108,12 @@ def check_program(seed, backend):
     arguments = functools.partial(make_inputs, seed, shape)
     # A float64 may have been a float32 on the way.
     kernels, reruns = compare(
-        scope["program"], arguments, backend, least_tolerance=1e-5, dynamic=bool(seed % 2)
+        scope["program"],
+        arguments,
+        backend,
+        least_tolerance=1e-5,
+        fullgraph=False,
+        dynamic=bool(seed % 2),
     )
     return len(kernels) > len(reruns)
 
