@@ -30,10 +30,10 @@ def program(*arguments):
 
 @program(random.random((1000, 1000)))
 def heat(u):
-    for _ in range(4):
-        u[1:-1, 1:-1] += 0.1 * (
-            u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
-        )
+    """One step, since torch.compile takes minutes to compile four."""
+    u[1:-1, 1:-1] += 0.1 * (
+        u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
+    )
     return u
 
 
@@ -105,7 +105,7 @@ def standardize(x):
     return np.clip((x - x.mean(axis=0)) / x.std(axis=0), -3, 3)
 
 
-# In the last three there is little to fuse. They show what compiling costs where it cannot help.
+# The hard cases: a product of matrices, complex numbers, which kernels lack, and tiny arrays.
 
 
 @program(random.normal(size=(20_000, 100)), random.random(20_000).round(), random.random(100) / 9)

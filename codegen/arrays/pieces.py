@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import fx
 
+from minidynamo import generated
 from minidynamo.codegen.arrays.temporaries import reuse_temporaries
 
 Function = Callable[..., Any]
@@ -36,7 +37,7 @@ class Piece:
             copies[node] = graph.node_copy(node, copies.__getitem__)
         graph.output(tuple(copies[node] for node in self.outputs))
         reuse_temporaries(graph)
-        module = fx.GraphModule(root, graph)
+        module = generated.forgetful(fx.GraphModule(root, graph))
         module.meta.update(root.meta)
         return module
 
@@ -65,4 +66,4 @@ def join(root: fx.GraphModule, steps: Sequence[Step]) -> fx.GraphModule:
             )
             copies[node].meta.update(node.meta)
     has_changed = reuse_temporaries(graph) or any(isinstance(step, Piece) for step in steps)
-    return fx.GraphModule(root, graph) if has_changed else root
+    return generated.forgetful(fx.GraphModule(root, graph)) if has_changed else root
