@@ -8,6 +8,7 @@ from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
 from minidynamo.lowering import cleanup, graphs, partition, pieces
 from minidynamo.lowering.backward import Backward, Stage
+from minidynamo.lowering.channels_last import choose_layouts
 from minidynamo.lowering.graphs import metadata_of
 from minidynamo.lowering.pieces import Piece
 from minidynamo.lowering.recording import Recording
@@ -43,10 +44,24 @@ def _clean(recording: Recording, backward: Backward) -> None:
         (*gradients, *recording.results.values(), *builder.symbols.values())
     )
     cleanup.clean(builder.graph)
-    # A gradient's node may have been merged with an equal one.
-    merged = iter(output.args[0])
+    _update_exits(backward, output)
+    exits = {edge: node for stage in backward.stages for edge, node in stage.exits.items()}
+    handed_on = {
+        placeholder: gradient
+        for stage in backward.stages
+        for edge, placeholder in stage.tangents.items()
+        if (gradient := exits.get(edge)) and edge not in backward.visible
+        if output not in placeholder.users
+    }
+    choose_layouts(builder.graph, handed_on)
+    _update_exits(backward, output)
+
+
+def _update_exits(backward: Backward, output: Any) -> None:
+    """A gradient's node may have been merged with an equal one, or copied."""
+    gradients = iter(output.args[0])
     for stage in backward.stages:
-        stage.exits = {edge: node and next(merged) for edge, node in stage.exits.items()}
+        stage.exits = {edge: node and next(gradients) for edge, node in stage.exits.items()}
 
 
 def _forward_piece(recording: Recording, nodes: Nodes, saved: Nodes) -> Piece:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
+from minidynamo import generated
 from minidynamo.lowering.graphs import append_node, effects_at
 from minidynamo.tensors import FakeMode, torch_private
 
@@ -75,6 +76,6 @@ def extract(
 
 def as_module(mode: FakeMode, graph: Graph) -> GraphModule:
     """Its Python code is generated only if someone runs or reads it."""
-    graph_module = torch_private.LazyGraphModule(torch.nn.Module(), graph)
+    graph_module = generated.forgetful(torch_private.LazyGraphModule(torch.nn.Module(), graph))
     graph_module.meta["fake_mode"] = mode
     return graph_module

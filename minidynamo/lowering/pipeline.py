@@ -5,6 +5,7 @@ recording.py   run the graph on fakes (interpreter.py), and record it without mu
 training.py    if gradients are needed: record the backward pass too (backward.py), choose what
                to save for it (partition.py), and split the joint graph (joint.py)
 cleanup.py     remove dead and repeated nodes
+channels_last.py  give the images between convolutions the layout that suits those
 pieces.py      copy out the graphs for the compiler
 wrapper.py     write the function that calls them and rebuilds what the caller can observe
 
@@ -22,6 +23,7 @@ from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.events.timing import timed
 from minidynamo.lowering import cleanup, graphs, pieces, run_time
+from minidynamo.lowering.channels_last import choose_layouts
 from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recording import Recording
 from minidynamo.lowering.training import compile_for_training
@@ -75,6 +77,8 @@ def _compile_for_inference(recording: Recording, compiler: Compiler) -> Callable
     graph, symbols = recording.builder.graph, list(recording.builder.symbols.values())
     graph.output((*recording.results.values(), *symbols))
     cleanup.clean(graph)
+    if not recording.has_in_place_ops:
+        choose_layouts(graph, {})
     wrapper = Wrapper.for_recording(recording)
     work = [node for node in graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
     for number, group in itertools.groupby(work, lambda node: node.meta["piece"]):

@@ -1,0 +1,87 @@
+"""Images have their channels last between convolutions, and the caller cannot tell."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import minidynamo
+from minidynamo import events
+from minidynamo.events.lowering import GraphLowered
+from minidynamo.lowering import channels_last
+
+
+class Network(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.middle, self.norm = middle, nn.BatchNorm2d(6)
+        self.first, self.second = nn.Conv2d(3, 6, 3, padding=1), nn.Conv2d(6, 6, 3, padding=1)
+        self.last = nn.Conv2d(6, 4, 1)
+
+    def forward(self, x):
+        y = F.max_pool2d(self.norm(self.first(x)).tanh(), 2)
+        z = self.middle(self.second, y)
+        return self.last(z).sin(), z.mean((2, 3)), z.flatten(1).cumsum(1)
+
+
+MIDDLES = {
+    "residual": lambda layer, y: (layer(y) + y).relu(),
+    "dropout": lambda layer, y: F.dropout(layer(y)) + torch.rand_like(y),
+    "views": lambda layer, y: layer(y).transpose(2, 3).contiguous() * y.view(len(y), 6, 8, 8),
+    "gate": lambda layer, y: y.mean((2, 3), keepdim=True).sigmoid() * layer(y),
+    "pyramid": lambda layer, y: torch.cat([F.interpolate(F.avg_pool2d(layer(y), 2), 8), y]),
+    "checkpoint": lambda layer, y: checkpoint(lambda y: layer(y).cos(), y, use_reentrant=False),
+}
+
+
+def run(model, function, x, trains):
+    torch.manual_seed(0)
+    x = x.clone().requires_grad_(trains)
+    with torch.set_grad_enabled(trains):
+        results = function(x)
+    if trains:
+        total = sum(each.mean() for each in results)
+        results += torch.autograd.grad(total, [x, *model.parameters()])
+    return results, list(model.buffers())
+
+
+def count_rearranged(record):
+    """Of the convolutions, and their derivatives, whose images have their channels last."""
+    whole = next(each.graph_module for each in record if isinstance(each, GraphLowered))
+    convolutions = [node for node in whole.graph.nodes if "aten.convolution" in str(node.target)]
+    return sum(str(node.args[0].meta["val"].stride(1)) == "1" for node in convolutions)
+
+
+def compare(checker, middle, trains, batches=(4,), **options):
+    theirs = Network(MIDDLES[middle]).train(trains)
+    ours = copy.deepcopy(theirs)
+    compiled = minidynamo.compile(ours, fullgraph=True, **options)
+    with events.recording() as record:
+        for x in (torch.randn(batch, 3, 16, 16) for batch in batches):
+            got, want = run(ours, compiled, x, trains), run(theirs, theirs, x, trains)
+            checker.assert_same(got, want, slack=10)
+    return count_rearranged(record)
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(channels_last, "LEAST_SAVING", -(2**40))
+
+
+@pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("middle", MIDDLES)
+def test_results_and_their_strides_are_eagers(checker, as_if_large, middle, trains):
+    assert compare(checker, middle, trains) >= (6 if trains else 3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["aten", "numpy", "c"])
+def test_on_other_backends_and_with_symbolic_sizes(checker, as_if_large, backend):
+    assert compare(checker, "residual", True, (4, 5), backend=backend, dynamic=True) >= 6
+
+
+def test_small_images_stay_as_they_are(checker):
+    assert compare(checker, "residual", False) == 0
