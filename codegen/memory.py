@@ -27,7 +27,14 @@ from minidynamo.tensors.effects import effects_of
 
 aten = torch.ops.aten
 
-_FRESH = PRODUCTS | {aten.convolution.default, aten.embedding.default}
+_FRESH = PRODUCTS | frozenset(
+    operators.overloads(
+        "convolution.default convolution_backward.default embedding.default "
+        "_native_batch_norm_legit_functional.default native_batch_norm_backward.default "
+        "max_pool2d_with_indices.default max_pool2d_with_indices_backward.default "
+        "avg_pool2d.default avg_pool2d_backward.default index_select.default gather.default"
+    )
+)
 """Besides the ops that have a decomposition, those known to return memory that nobody shares."""
 
 _LONGEST_CHAIN = 100

@@ -54,7 +54,9 @@ def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
     if saving - sum(_elements(node.meta["val"]) for node, *_ in copies) < LEAST_SAVING:
         return
     for (node, *_), users in copies.items():
-        _insert_copy(node, users, is_leaving=node in chosen)
+        is_weight = all(_weight_of(user) is node and user.args[0] is not node for user in users)
+        if node in chosen or not is_weight:
+            _insert_copy(node, users, is_leaving=node in chosen)  # A weight is copied by ATen.
     for node in chosen:
         value = node.meta["val"]
         is_one = isinstance(value, FakeTensor)
@@ -88,9 +90,13 @@ def _activations(node: Node) -> list[Any]:
     return [image for each in (node, *node.all_input_nodes) for image in _images(each)]
 
 
+def _weight_of(node: Node) -> Any:
+    return node.args[_WEIGHT_AT[node.target]] if node.target in _WEIGHT_AT else None
+
+
 def _is_worth_starting(node: Node) -> bool:
     """A large weight is slower to rearrange, on each call, than the images would be."""
-    images, weight = _activations(node), graphs.value_of(node.args[_WEIGHT_AT[node.target]])
+    images, weight = _activations(node), graphs.value_of(_weight_of(node))
     if not all(
         _is_image(x) and x.dtype == torch.float32 and x.device.type == "cpu" for x in images
     ):
@@ -132,14 +138,14 @@ def _copies_at_borders(
     graph: Graph, chosen: Mapping[Node, None], handed_on: Mapping[Node, Node]
 ) -> dict[tuple[Any, ...], list[Node]]:
     """The users that need a node in the other layout. Those in one piece share a copy."""
-    output = graph.output_node()
+    output: Any = graph.output_node()
     unseen = [node for placeholder, node in handed_on.items() if placeholder in chosen]
     copies: dict[tuple[Any, ...], list[Node]] = {}
     for user in graph.nodes:
         if user.target in _TAKE_ANY_LAYOUT or user.target is operator.getitem:
             continue
         for node in user.all_input_nodes:
-            if user is output and unseen.count(node) == output.args[0].count(node):  # type: ignore[union-attr, arg-type]
+            if user is output and unseen.count(node) == output.args[0].count(node):
                 continue
             if (node in chosen) != (user in chosen) and _is_image(node.meta["val"]):
                 scope = (node if user is output else user).meta

@@ -74,7 +74,7 @@ def as_if_large(monkeypatch):
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("middle", MIDDLES)
 def test_results_and_their_strides_are_eagers(checker, as_if_large, middle, trains):
-    assert compare(checker, middle, trains) >= (6 if trains else 3)
+    assert compare(checker, middle, trains) >= (5 if trains else 3)
 
 
 @pytest.mark.slow
