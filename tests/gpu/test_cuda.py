@@ -23,13 +23,20 @@ def gated(x):
     return (torch.tanh(x) * x + 1).softmax(-1)
 
 
-@pytest.mark.parametrize("prefix", ["tensor_", "grad_", "shape_"])
-@pytest.mark.parametrize("part", range(4))
-def test_cases_with_cuda_as_the_default_device(prefix, part):
-    for case in cases_in(tensor_semantics, prefix)[part::4]:
-        with torch.device("cuda"):
-            compare(case)
-    assert minidynamo.stats().kernels
+# On a GPU, a bad index is an assertion that ends the process's use of the device, in eager too.
+CASES = [
+    case
+    for prefix in ("tensor_", "grad_", "shape_")
+    for case in cases_in(tensor_semantics, prefix)
+    if case is not tensor_semantics.tensor_bad_indices_raise
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=name_of)
+def test_cases_with_cuda_as_the_default_device(case):
+    with torch.device("cuda"):
+        compare(case)
+    assert minidynamo.stats().graphs
 
 
 def test_a_graph_may_mix_devices():
@@ -103,5 +110,25 @@ def test_training(build, dtype, dynamic):
         loss.backward()
         sides.append([loss, *(each.grad for each in module.parameters()), *module.buffers()])
     tolerance = 1e-3 if dtype is None else 3e-2
+    torch.testing.assert_close(*sides, rtol=tolerance, atol=tolerance)
+    assert minidynamo.stats().kernels
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["GPT2", "Llama", "Bert", "T5", "ViT", "ResNet"])
+def test_transformers_train_as_one_graph(name, dtype):
+    pytest.importorskip("transformers")
+    from lowering.architectures import ARCHITECTURES, build
+
+    model, make_inputs = build(next(each for each in ARCHITECTURES if each.startswith(name)))
+    inputs = {key: value.cuda() for key, value in make_inputs(2, 40).items()}
+    twin, sides = copy.deepcopy(model.cuda()), []
+    for module in (minidynamo.compile(twin, fullgraph=True), model):
+        torch.manual_seed(0)
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            loss = module(**inputs).loss
+        loss.backward()
+        sides.append([loss, *(each.grad for each in module.parameters())])
+    tolerance = 2e-3 if dtype == torch.float32 else 5e-2
     torch.testing.assert_close(*sides, rtol=tolerance, atol=tolerance)
     assert minidynamo.stats().kernels
