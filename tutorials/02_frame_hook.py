@@ -121,13 +121,13 @@ overhear(model, x)
 # Whatever that function returns is the result of the call. This is how minidynamo does it:
 
 # %%
-quote("runtime/hook.c:switch_hook")
+quote("runtime/hook.c:claim", "runtime/hook.c:switch_hook")
 
 # %% [markdown]
 # The hook is on only for the length of a compiled call, and only for the calling thread. Each frame
-# then comes to `evaluate_hooked`. `previous_evaluator` is CPython's own interpreter. Find the
-# three kinds of frame that go straight to it without a look at their entries. (A `witness` is
-# there only while something such as `explain` is watching. Read past it.)
+# then comes to `evaluate_hooked`. `pass_on` hands a frame to CPython's own interpreter. Find the
+# three kinds of frame that run as they are, without a look at their entries. (There is a `witness`
+# only while something such as `explain` is watching. Read past it.)
 
 # %%
 quote("runtime/hook.c:evaluate_hooked")

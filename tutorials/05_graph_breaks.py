@@ -174,7 +174,7 @@ def settle(x, turns):
     for _ in range(turns):
         x = x.cos()
         if x.sum() < 0:
-            break
+            x = -x
         x = x * 0.5
     return x
 
