@@ -21,9 +21,11 @@ def exp(x: Value) -> Value:
     return apply("exp", x)
 
 
-@elementwise(aten.relu.default)
-def relu(x: Value) -> Value:
-    return apply("maximum", 0, x)
+@decomposes(aten.relu.default)
+def relu(out: torch.Tensor, x: Value) -> Value:
+    """Of -0.0 it gives -0.0 on the CPU, and 0.0 on a GPU."""
+    x = promote(x, out.dtype)
+    return apply("maximum", 0, x) if out.device.type == "cpu" else apply("maximum", x, 0)
 
 
 @decomposes(aten.threshold.default)

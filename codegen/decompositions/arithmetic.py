@@ -68,7 +68,7 @@ def scaled(x: Value, factor: Any) -> Value:
 
 def _addends(out: torch.Tensor, x: Value, y: Any, alpha: Any) -> tuple[Value, Value]:
     if out.dtype in HALVES and out.device.type != "cpu":  # There, a number is not rounded first.
-        return _factor(x, out.dtype), scaled(_factor(y, out.dtype), alpha)
+        return _factor(x, out), scaled(_factor(y, out), alpha)
     if not is_constant(alpha, 1):
         alpha = promote(fitting(alpha, out.dtype), out.dtype)
     return promote(x, out.dtype), scaled(promote(y, out.dtype), alpha)
@@ -89,22 +89,24 @@ def rsub(out: torch.Tensor, x: Value, y: Any, alpha: Any = 1) -> Value:
     return sub(out, y, x, alpha)
 
 
-def _factor(operand: Any, dtype: torch.dtype) -> Value:
-    """`*` and `/` read a lone second operand in float32, without rounding it to 16 bits."""
-    if isinstance(operand, Value) and any(size != 1 for size in operand.shape):
-        return promote(operand, dtype)
-    return cast(operand, arithmetic_type(dtype))
+def _factor(operand: Any, out: torch.Tensor) -> Value:
+    """`*` and `/` read a number in float32, without rounding it to 16 bits. On the CPU, they read
+    a tensor of one element in that way too."""
+    is_tensor = isinstance(operand, Value)
+    if is_tensor and (out.device.type != "cpu" or any(size != 1 for size in operand.shape)):
+        return promote(operand, out.dtype)
+    return cast(operand, arithmetic_type(out.dtype))
 
 
 @decomposes(aten.mul.Tensor, aten.mul.Scalar)
 def mul(out: torch.Tensor, x: Value, y: Any) -> Value:
-    return promote(x, out.dtype) * _factor(y, out.dtype)
+    return promote(x, out.dtype) * _factor(y, out)
 
 
 @decomposes(aten.div.Tensor, aten.div.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 def div(out: torch.Tensor, x: Value, y: Any, *, rounding_mode: str | None = None) -> Any:
     if rounding_mode is None:
-        return promote(x, out.dtype) / _factor(y, out.dtype)
+        return promote(x, out.dtype) / _factor(y, out)
     if out.dtype in HALVES:
         raise Unsupported("ATen rounds the steps of a 16-bit division in its own way")
     a, b = promote(x, out.dtype), promote(y, out.dtype)

@@ -98,8 +98,8 @@ class GraphBuilder:
             self._unpack(
                 self._append("call_function", operator.getitem, (node, place), {}, each, "getitem")
             )
-            if each is not None
-            else None
+            if isinstance(each, FakeTensor | tuple | list)
+            else each
             for place, each in enumerate(value)
         ]
 

@@ -137,7 +137,7 @@ class Recorder:
         else:
             nodes = self.builder.record(op, args, kwargs, map_values(self._plain_copy, result))
         for fake, node in zip(values_in(result), values_in(nodes), strict=True):
-            if fake is not None:
+            if isinstance(fake, FakeTensor):
                 self._new_memory(fake, node)
 
     def _check_that_grad_mode_is_irrelevant(self, op: Any, args: Any, kwargs: Any) -> None:
@@ -150,9 +150,10 @@ class Recorder:
                 if key_of(self.mode.infer(op, args, kwargs)) != key_of(with_grad):
                     raise CannotLower(f"the results of {op} depend on grad mode")
 
-    def _plain_copy(self, fake: FakeTensor | None) -> FakeTensor | None:
+    def _plain_copy(self, fake: Any) -> Any:
         """A value for a node: no later write and no autograd history will change it."""
-        return None if fake is None else FakeTensor(self.mode, fake.metadata, Storage())
+        is_tensor = isinstance(fake, FakeTensor)
+        return FakeTensor(self.mode, fake.metadata, Storage()) if is_tensor else fake
 
     def _record_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         parent = self.alias_of(args[0])
@@ -196,6 +197,8 @@ class Recorder:
         args, kwargs = map_values(self.read, (args, kwargs))
         if operators.name_of(op) in _OVERWRITES:
             args = (self.builder.empty_like(targets[0].metadata.compacted()), *args[1:])
+        if op is aten.cudnn_batch_norm.default:
+            args = (*args[:5], *args[6:])  # Its twin is always training.
         if op is aten.bernoulli_.float:
             values = [self._draw_mask(targets[0], *args[1:], **kwargs)]
         else:
@@ -212,6 +215,8 @@ class Recorder:
         first = targets[0].metadata
         if op is aten.native_batch_norm.default:
             return aten._native_batch_norm_legit_functional.default
+        if op is aten.cudnn_batch_norm.default:
+            return aten._batch_norm_with_update_functional.default
         if op is aten.bernoulli_.float and first.is_dense():
             return aten.bernoulli.p
         if effects.is_random(op, args, kwargs) and not first.is_contiguous():

@@ -187,8 +187,8 @@ class FakeMode:
         ]
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
 
-    def _new_tensor(self, metadata: Metadata | None) -> FakeTensor | None:
-        return None if metadata is None else FakeTensor(self, metadata, Storage())
+    def _new_tensor(self, result: Any) -> Any:
+        return FakeTensor(self, result, Storage()) if isinstance(result, Metadata) else result
 
     def _run_custom_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         key_of(operators.map_values(_metadata_of, (args, kwargs)))  # Refuses process groups.

@@ -141,6 +141,7 @@ def functional_twin(op: Any) -> Any:
         name = name.removesuffix("_")
     if op.namespace == "aten":
         for twin in overloads(f"{name}_functional {name}"):
-            if not _declared_writes(twin) and signature(twin) == signature(op):
+            writes = _declared_writes(twin) or name_of(twin) in _UNDECLARED_WRITERS
+            if not writes and signature(twin) == signature(op):
                 return twin
     return None

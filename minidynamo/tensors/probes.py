@@ -99,9 +99,9 @@ def _run(op: Any, args: Any, kwargs: Any, fill: int) -> Outcome:
     if resized and not operators.changes_layout(op):
         raise NeedsData(f"{op} resizes the tensor that it writes to")
 
-    def describe(result: Any) -> Metadata | None:
-        if result is None:
-            return None
+    def describe(result: Any) -> Metadata | int | None:
+        if result is None or (type(result) is int and "_attention" in operators.name_of(op)):
+            return result  # A GPU's attention kernels also return the lengths of their inputs.
         if not isinstance(result, torch.Tensor):
             raise NeedsData(f"{op} returns a Python value computed from data")
         if reason := refusal(result):
