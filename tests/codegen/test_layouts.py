@@ -129,4 +129,5 @@ def test_an_empty_result_reads_nothing(check):
 
     check(function, torch.randn(4, 0, 8))
     check(lambda x, y: x * y, torch.empty_strided((2, 0, 2), (1, 0, 0)), torch.randn(2))
-    check(lambda x, y: x // y, torch.ones(0, 2).long(), torch.zeros(2).long())
+    if check.device == "cpu":  # On a GPU, ATen divides integers.
+        check(lambda x, y: x // y, torch.ones(0, 2).long(), torch.zeros(2).long())

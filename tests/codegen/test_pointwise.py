@@ -172,7 +172,8 @@ ACTIVATIONS = [
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
 def test_activations(check, dtype):
     x = torch.cat([torch.randn(99) * 4, torch.tensor([0, 100, -100, 1e4, -1e4, math.nan])])
-    check(each(*ACTIVATIONS), x.to(dtype))
+    is_inexact = (check.device, dtype) == ("cuda", torch.float64)  # ATen's 1/6 is a float32 there.
+    check(each(*ACTIVATIONS), x.to(dtype), slack=1e4 if is_inexact else 1)
 
 
 def test_derivatives_of_activations(check):
