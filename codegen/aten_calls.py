@@ -57,17 +57,29 @@ METHODS = frozenset(
 )
 
 
+FIRST_RESULT = {
+    torch.ops.aten.nll_loss_forward.default: "torch._C._nn.nll_loss",
+    torch.ops.aten.native_layer_norm.default: "torch.layer_norm",
+}
+"""Quicker functions of the same arguments, for when only the first result of an op is used."""
+
+
 @functools.cache
-def _has_one_binding(op: Any) -> bool:
-    """Whether `torch.<name>` was generated from this very schema, and can mean no other."""
+def _binding(op: Any) -> str | None:
+    """The function that was generated from this very schema, if it can mean no other."""
     name = name_of(op)
-    return (
-        op.namespace == "aten"
-        and set(op.overloadpacket.overloads()) - {"out"} == {"default"}
-        and op is op.overloadpacket.default
-        and not any(argument.kwarg_only for argument in schema_of(op).arguments)
-        and getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False)
-    )
+    if op in _LAYER_FUNCTIONS:
+        return f"torch._C._nn.{name}"
+    if op in _FUNCTIONS:
+        return f"torch.{name}"
+    is_alone = op.namespace == "aten" and set(op.overloadpacket.overloads()) <= {"default", "out"}
+    # A binding makes one argument of a new tensor's dtype, layout and device.
+    is_factory = any(argument.name == "layout" for argument in schema_of(op).arguments)
+    if not is_alone or not str(op).endswith(".default") or is_factory:
+        return None
+    if getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False):
+        return f"torch.{name}"
+    return f"torch._C._nn.{name}" if hasattr(torch._C._nn, name) else None
 
 
 def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
@@ -75,10 +87,5 @@ def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
         if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
             arguments = [arguments[0], arguments[1][1:-1]]  # `x.view(2, 3)` is the quicker form.
         return f"{arguments[0]}.{name_of(op)}({', '.join(arguments[1:])})"
-    if op in _LAYER_FUNCTIONS:
-        function = f"torch._C._nn.{name_of(op)}"
-    elif op in _FUNCTIONS or _has_one_binding(op):
-        function = f"torch.{name_of(op)}"
-    else:
-        function = str(op) if op.namespace == "aten" else f"torch.ops.{op}"
+    function = _binding(op) or (str(op) if op.namespace == "aten" else f"torch.ops.{op}")
     return f"{function}({', '.join(arguments)})"

@@ -42,7 +42,7 @@ RESERVED = {
     *arrays.__all__,
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
     *("call", "consume", "inputs", "np", "tiled", "get_num_threads", "errors"),
-    *("library", "Library", "threads", "chunk", "start", "failed", "malloc", "free"),
+    *("library", "Library", "threads", "chunk", "start", "stretch", "failed", "malloc", "free"),
     *("fabs", "fabsf", "llabs", "inline_expf", "inline_tanhf"),
     *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),
     *("row", "row_mask", "column", "column_mask", "span"),

@@ -42,6 +42,7 @@ _CACHED_BYTE = 0.016
 # Per element, for the ops whose ATen kernels are slower, or faster, than their primitives suggest.
 _SLOWER_IN_ATEN = {
     "gelu": -0.8,
+    "nll_loss_forward": -0.22,  # It reads one element of each row.
     "native_layer_norm": 0.1,
     **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 6.0),
     "where": 2.5,

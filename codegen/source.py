@@ -19,7 +19,7 @@ class Names:
     """Gives out identifiers that clash with nothing in Python, in C, or in a kernel."""
 
     # The local variables of kernels, and C's macros and types.
-    _LOCAL = re.compile(r"[vtinp]\d+(_total)?|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16")
+    _LOCAL = re.compile(r"[vtinp]\d+(_total|_parts)?|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16")
     _C_WORDS = (
         "asm auto case char const default do double enum extern goto inline linux long register "
         "restrict short signed sizeof static struct switch typedef typeof union unix unsigned "

@@ -15,6 +15,7 @@ from torch import fx
 from minidynamo.codegen.aten_calls import (
     ARITHMETIC,
     ELEMENTWISE,
+    FIRST_RESULT,
     IN_PLACE,
     METHODS,
     PRODUCTS,
@@ -242,6 +243,8 @@ class Wrapper:
             return f"{self._constant(op)}({', '.join(arguments)})"
         if op is torch.ops.aten.copy.default and result is not None:
             return f"{self._memory_for(result)}.copy_({', '.join(arguments[1:])})"
+        if op in FIRST_RESULT and all(user.args[1:] == (0,) for user in node.users):
+            return f"({FIRST_RESULT[op]}({', '.join(arguments)}),)"
         if op in ARITHMETIC and result is not None:
             arguments[1] = self._as_tensor(node, result) or arguments[1]
         if result is not None and self._chooses_memory(node, result):

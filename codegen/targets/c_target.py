@@ -8,7 +8,7 @@ which writes the vector instructions itself.
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from minidynamo.codegen.loops import Access, Buffer, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.passes import Pass, loop_body, passes_of
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, hint
+from minidynamo.codegen.sizes import Symbolic, divide, hint, product
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support import c_library
@@ -26,6 +26,10 @@ DEVICES: tuple[str, ...] = ("cpu",)
 
 GRAIN = 2**15
 """The number of cheap elements from which it pays to wake other threads."""
+
+SPREAD, STRETCH = 32, 4096
+"""Each step of a total has to wait for the last. So a long row is folded into `SPREAD` subtotals,
+which join the total after each `STRETCH`. That is short enough for a sum in float32."""
 
 _NUMBER_TYPES = {bool: "int64_t", int: "int64_t", float: "double"}
 
@@ -107,6 +111,20 @@ def _literal(value: bool | int | float, dtype: torch.dtype) -> str:
     return f"({text})" if text.startswith("-") else text
 
 
+def _counting(counter: str, first: str, end: str, step: int = 1) -> str:
+    advance = "++" if step == 1 else f" += {step}"
+    return f"for (int64_t {counter} = {first}; {counter} < {end}; {counter}{advance}) {{"
+
+
+def _axis_across(kernel: Kernel) -> int | None:
+    """The axis along which a transposed operand lies in memory. Walking a narrow block of lanes
+    down that axis uses each line of the cache in full."""
+    for index in () if kernel.reduced else kernel.indices():
+        if abs(hint(index.step(len(kernel.sizes) - 1))) >= 16:
+            return next((axis for axis, step in index.terms if step == 1), None)
+    return None
+
+
 class _Loops:
     """One nest of loops: a whole kernel, or one stage of a split reduction."""
 
@@ -119,6 +137,11 @@ class _Loops:
         self.lane = inner if inner in kernel.parallel else None
         """The innermost axis, if it is parallel."""
         self.width = (1024 if partials else 128) if kernel.reduced else 2**14
+        self.across = _axis_across(kernel)
+        self.width = self.width if self.across is None else 32
+        is_long = inner in kernel.reduced and hint(kernel.sizes[inner]) >= 8 * SPREAD
+        self.is_spread = is_long and (self.makes_partials or not partials)
+        self.is_even = self.is_spread and divide(kernel.sizes[inner], SPREAD) is not None
         self._arrays: set[int] = set()
         """The statements that have a value for each lane of the block."""
 
@@ -131,7 +154,7 @@ class _Loops:
             with self._outer_loops([self._loop(axis) for axis in kernel.parallel], " simd"):
                 self._print_statements(passes_of(kernel)[0].before)
         else:
-            in_blocks = hint(kernel.sizes[-1]) > 4 * self.width
+            in_blocks = hint(kernel.sizes[-1]) > 2 * self.width
             numbers = passes_of(kernel)[0].before
             with self._outer_loops(self._parallel_loops(in_blocks)):
                 self._print_statements([n for n in numbers if self.lane not in kernel.axes[n]])
@@ -143,15 +166,15 @@ class _Loops:
     def _size(self, axis: int) -> str:
         return self.signature.spell(self.kernel.sizes[axis])
 
-    def _loop(self, axis: int, first: str = "0", end: str | None = None) -> str:
-        return f"for (int64_t i{axis} = {first}; i{axis} < {end or self._size(axis)}; i{axis}++) {{"
+    def _loop(self, axis: int) -> str:
+        return _counting(f"i{axis}", "0", self._size(axis))
 
     def _parallel_loops(self, in_blocks: bool) -> list[str]:
-        loops = ["for (int64_t chunk = 0; chunk < threads; chunk++) {"] * self.makes_partials
+        loops = [_counting("chunk", "0", "threads")] * self.makes_partials
         loops += [self._loop(axis) for axis in self.kernel.parallel if axis != self.lane]
         if in_blocks and self.lane is not None:
-            size = self._size(self.lane)
-            loops.append(f"for (int64_t start = 0; start < {size}; start += {self.width}) {{")
+            loop = _counting("start", "0", self._size(self.lane), self.width)
+            loops.insert(len(loops) if self.across is None else self.across, loop)
         return loops
 
     @contextlib.contextmanager
@@ -187,20 +210,52 @@ class _Loops:
         if self.lane is None:
             return contextlib.nullcontext()
         end = f"MINIMUM(start + {self.width}, {self._size(self.lane)})"
-        loop = self._loop(self.lane, "start", end) if in_blocks else self._loop(self.lane)
+        loop = _counting(f"i{self.lane}", "start", end) if in_blocks else self._loop(self.lane)
         return self._nested([loop], "#pragma omp simd")
 
-    def _reduced_loops(self) -> list[str]:
+    def _reduced_bounds(self) -> dict[str, tuple[str, str]]:
+        """The counter of each loop of a reduction, with its first value and its end."""
+        kernel = self.kernel
         if self.partials and not self.makes_partials:
-            return ["for (int64_t chunk = 0; chunk < threads; chunk++) {"]
-        loops = {axis: self._loop(axis) for axis in sorted(self.kernel.reduced)}
+            return {"chunk": ("0", "threads")}
+        bounds = {f"i{axis}": ("0", self._size(axis)) for axis in sorted(kernel.reduced)}
         if self.makes_partials:
-            axis = max(loops, key=lambda axis: min(hint(self.kernel.sizes[axis]), 64))
+            axis = max(sorted(kernel.reduced), key=lambda axis: min(hint(kernel.sizes[axis]), 64))
             size = f"(int64_t){self._size(axis)}"
-            loops[axis] = self._loop(
-                axis, f"{size} * chunk / threads", f"{size} * (chunk + 1) / threads"
-            )
-        return list(loops.values())
+            whole = f" / {SPREAD} * {SPREAD}" * (self.is_even and axis == len(kernel.sizes) - 1)
+            first, end = (f"{size} * {at} / threads{whole}" for at in ("chunk", "(chunk + 1)"))
+            bounds[f"i{axis}"] = first, end
+        return bounds
+
+    @contextlib.contextmanager
+    def _reduced_loops(self, folds: list[int]) -> Iterator[Callable[[int], str]]:
+        """Declare the totals and open the loops. It gives where each fold's terms are to go."""
+        bounds, write = self._reduced_bounds(), self.write
+        pragma = " ".join(["#pragma omp simd", *map(self._start_fold, folds)])
+        loops = [_counting(counter, *each) for counter, each in bounds.items()]
+        if not (self.is_spread and folds):
+            with self._nested(loops, pragma * (self.lane is None)), self._lane_loop():
+                yield self._total
+            return
+        counter, (first, end) = bounds.popitem()
+        loops.pop()
+        if not (end.isdigit() and int(end) <= STRETCH):
+            loops.append(_counting("stretch", first, end, STRETCH))
+            first, end = "stretch", f"MINIMUM(stretch + {STRETCH}, {end})"
+        stop = f"start + {SPREAD}" if self.is_even else f"MINIMUM(start + {SPREAD}, {end})"
+        inner = [_counting("start", first, end, SPREAD), _counting(counter, "start", stop)]
+        each_subtotal = _counting("start", "0", str(SPREAD))
+        with self._nested(loops):
+            for number in folds:
+                fold = self.kernel.body[number]
+                identity = _literal(FOLDS[fold.op].identity(fold.dtype), fold.dtype)
+                write(f"{TYPES[fold.dtype].c} v{number}_parts[{SPREAD}];")
+                write(f"{each_subtotal} v{number}_parts[start] = {identity}; }}")
+            with self._nested(inner, "#pragma omp simd"):
+                yield lambda number: f"v{number}_parts[{counter} - start]"
+            with self._nested([each_subtotal], pragma):
+                for number in folds:
+                    self._fold_in(number, self._total(number), f"v{number}_parts[start]")
 
     # Passes
 
@@ -227,22 +282,20 @@ class _Loops:
 
     def _print_loop(self, current: Pass, later: list[Pass], parked: dict[int, Access]) -> None:
         kernel, write = self.kernel, self.write
-        clauses = [self._start_fold(number) for number in current.folds]
-        pragma = "" if self.lane is not None else " ".join(["#pragma omp simd", *clauses])
-        with self._nested(self._reduced_loops(), pragma), self._lane_loop():
+        with self._reduced_loops(current.folds) as total_of:
             numbers = loop_body(kernel, [current], frozenset(parked))
             for number in numbers:
                 write.note(kernel.body[number].origin)
                 self._define(number, self._element(parked[number]) if number in parked else None)
             for number in current.folds:
-                total, statement = self._total(number), kernel.body[number]
-                step = OPS[FOLDS[statement.op].combine].c.format(
-                    total, self._name(*statement.operands)
-                )
-                write(f"{total} = {step};")
+                self._fold_in(number, total_of(number), self._name(*kernel.body[number].operands))
             for number in self._park(numbers, later, parked):
                 write(f"{self._element(parked[number])} = v{number};  // Kept for the next pass.")
             self._print_statements(current.stores)
+
+    def _fold_in(self, fold: int, total: str, term: str) -> None:
+        combine = OPS[FOLDS[self.kernel.body[fold].op].combine]
+        self.write(f"{total} = {combine.c.format(total, term)};")
 
     def _park(self, numbers: list[int], later: list[Pass], parked: dict[int, Access]) -> list[int]:
         """Choose costly values to keep for later passes, in results that are not yet written."""
@@ -269,12 +322,10 @@ class _Loops:
         """Declare a running total, and return the clause that lets it be vectorized."""
         statement = self.kernel.body[number]
         fold = FOLDS[statement.op]
-        # In float32, a long sum would lose the low digits of each term.
-        dtype = (
-            torch.float64
-            if (statement.op, statement.dtype) == ("sum", torch.float32)
-            else statement.dtype
-        )
+        dtype, length = statement.dtype, product(self.kernel.sizes[a] for a in self.kernel.reduced)
+        is_short = isinstance(length, int) and length <= (STRETCH if self.is_spread else 64)
+        if (statement.op, dtype) == ("sum", torch.float32) and not is_short:
+            dtype = torch.float64  # In float32, a long sum would lose the low digits of each term.
         identity = _literal(fold.identity(dtype), dtype)
         if self.lane is None:
             self.write(f"{TYPES[dtype].c} v{number}_total = {identity};")
