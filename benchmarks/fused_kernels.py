@@ -22,6 +22,7 @@ from programs import MEMORY_BOUND, PROGRAMS, WIDTH, Program
 from rivals import Compiler, choose_rivals, parse_options, strictly
 
 import minidynamo
+from minidynamo.codegen.support.buffers import allocate
 from minidynamo.tensors.operators import tensors_in
 
 ROWS = {"cpu": {"cache-sized": 512, "large": 16384}, "cuda": {"cache-sized": 2048, "large": 65536}}
@@ -111,10 +112,15 @@ def small_row(programs: dict[str, Program], default: Compiler, seconds: float) -
 
 
 def bandwidth_row(programs: dict[str, Program], c: Compiler, seconds: float) -> Row:
-    """A kernel must read each input and write each result once. The copy is into old memory."""
+    """A kernel must read each input and write each result once. The target is a copy into memory
+    that is in use. A copy into a new tensor also waits for Linux to clear it, as kernels do."""
     rows = ROWS["cpu"]["large"]
     source, target = torch.randn(rows, WIDTH), torch.zeros(rows, WIDTH)
-    print_header(["memory-bound, in C", "MiB moved", "GB/s", "copy, GB/s", "share"])
+    copies = {
+        "old": lambda: target.copy_(source),
+        "new": lambda: allocate(source.shape, source.stride(), source.dtype).copy_(source),
+    }
+    print_header(["memory-bound, in C", "GB/s", "share of a copy", "of a copy into a new tensor"])
     shares = []
     for name, program in programs.items():
         minidynamo.reset()
@@ -122,16 +128,14 @@ def bandwidth_row(programs: dict[str, Program], c: Compiler, seconds: float) -> 
         versions = [tensor._version for tensor in inputs]
         moved = sum(tensor.nbytes for tensor in (*tensors_in(function(*inputs)), *inputs))
         moved += sum(x.nbytes for x, old in zip(inputs, versions, strict=True) if x._version > old)
-        calls = {"C": functools.partial(function, *inputs), "copy": lambda: target.copy_(source)}
-        times = interleave(calls, seconds)
-        ours, copy = moved / times["C"] / 1e9, 2 * source.nbytes / times["copy"] / 1e9
-        print_row(
-            [name, f"{moved / 2**20:.0f}", f"{ours:.1f}", f"{copy:.1f}", f"{ours / copy:.0%}"]
-        )
-        shares.append((ours / copy, ours, copy, name))
-    share, ours, copy, name = min(shares)
+        times = interleave({"C": functools.partial(function, *inputs), **copies}, seconds)
+        ours = moved / times["C"] / 1e9
+        old, new = (2 * source.nbytes / times[copy] / 1e9 for copy in copies)
+        print_row([name, f"{ours:.1f}", f"{ours / old:.0%}", f"{ours / new:.0%}"])
+        shares.append((ours / old, ours, old, name))
+    share, ours, old, name = min(shares)
     measure = "C target, its worst memory-bound kernel"
-    return Row(measure, f"{ours:.1f} GB/s: {name}", f"a copy: {copy:.1f} GB/s", share, 0.8)
+    return Row(measure, f"{ours:.1f} GB/s: {name}", f"a copy: {old:.1f} GB/s", share, 0.8)
 
 
 def rows(words: Sequence[str] | None = ()) -> list[Row]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 WIDTH = 1024
 
@@ -182,3 +182,26 @@ MEMORY_BOUND = (
     "a x + y",
 )
 """The programs with so little arithmetic that a large one waits for memory."""
+
+
+class Block(nn.Module):
+    """One layer of GPT-2, which `compile_time.py` compiles."""
+
+    def __init__(self, width: int = 768, heads: int = 12) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.project = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.expand, self.shrink = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        batch, length, width = x.shape
+        q, k, v = (
+            part.view(batch, length, self.heads, -1).transpose(1, 2)
+            for part in self.qkv(self.norm1(x)).split(width, dim=2)
+        )
+        future = torch.ones(length, length, dtype=torch.bool, device=x.device).triu(1)
+        scores = (q @ k.transpose(-2, -1) / math.sqrt(k.size(-1))).masked_fill(future, -math.inf)
+        attended = (F.softmax(scores, dim=-1) @ v).transpose(1, 2).reshape(batch, length, width)
+        x = x + self.project(attended)
+        return x + self.shrink(gelu_new(self.expand(self.norm2(x))))
