@@ -34,6 +34,10 @@ STORY = (GraphCaptured, KernelGenerated, WrapperGenerated)
 # Breaks that are nothing for the user to mend.
 UNREPORTED = (Break.RAISES.name, Break.SEQUEL.name)
 
+FULL_COLLECTION_EVERY = 300
+_compilations = itertools.count(1)
+_collector_was_enabled: list[bool] = []
+
 
 class BackendFailed(BaseException):
     """Carries an error of the user's own backend past the handler for minidynamo's faults."""
@@ -191,7 +195,8 @@ def collecting_afterwards() -> Iterator[None]:
     """A trace is full of cycles, and refers to the user's objects, which must die on time.
 
     With the collector off meanwhile, all of it is still in the youngest generation at the end,
-    which is quick to collect.
+    which is quick to collect. But that keeps resetting the count by which CPython decides to
+    collect the older ones, where the graphs of dead functions lie, so now and then we do that too.
     """
     was_enabled = gc.isenabled()
     try:
@@ -200,14 +205,12 @@ def collecting_afterwards() -> Iterator[None]:
         yield
     finally:
         try:
-            gc.collect(0)
+            is_due = was_enabled and next(_compilations) % FULL_COLLECTION_EVERY == 0
+            gc.collect(2 if is_due else 0)
         finally:
             if was_enabled:
                 gc.enable()
             _collector_was_enabled.pop()
-
-
-_collector_was_enabled: list[bool] = []
 
 
 def after_fork() -> None:

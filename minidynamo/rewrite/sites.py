@@ -106,15 +106,20 @@ class Site(_runtime.Cache):
         return self.shared.program
 
     @property
+    def code(self) -> CodeType:
+        return self.program.code
+
+    @property
     def location(self) -> Location:
-        code, instructions = self.program.code, self.program.instructions
-        line = instructions[self.point.index].line if self.is_resume_point else code.co_firstlineno
+        code, line = self.code, self.code.co_firstlineno
+        if self.is_resume_point:
+            line = self.program.instructions[self.point.index].line
         return Location(code.co_filename, line, code.co_name)
 
     @property
     def function_name(self) -> str:
         """Such as `MLP_forward`."""
-        return identifier(self.program.code.co_qualname.rpartition("<locals>.")[2]).strip("_")
+        return identifier(self.code.co_qualname.rpartition("<locals>.")[2]).strip("_")
 
     @functools.cached_property
     def unique_name(self) -> str:
@@ -192,11 +197,15 @@ class Start(Site):
         self.is_library = libraries.is_written_by_a_library(code) or encode.is_generated(code)
         self.is_off_limits = libraries.is_off_limits(code.co_filename)
 
-    @functools.cached_property
-    def shared(self) -> Shared:  # type: ignore[override]
+    @property
+    def code(self) -> CodeType:
         code = self._code()
         assert code
-        return Shared(decode(code))
+        return code
+
+    @functools.cached_property
+    def shared(self) -> Shared:  # type: ignore[override]
+        return Shared(decode(self.code))
 
     @functools.cached_property
     def point(self) -> ResumePoint:  # type: ignore[override]
