@@ -2,14 +2,15 @@
 
     python benchmarks/numpy_programs.py [--rivals auto c] [haversine softmax ...]
 
-Each figure is plain NumPy's time over the rival's. Numba gets the same source where it can compile
-it, and otherwise loops written for it, which the table marks with a star.
+Each figure is plain NumPy's time over the rival's. Numba supports only a part of NumPy, so for some
+programs it gets loops written for it, which the table marks with a star.
 """
 
 import argparse
 import copy
 import functools
 import math
+import sys
 import warnings
 
 import numba
@@ -30,7 +31,7 @@ def program(*arguments):
 
 @program(random.random((1000, 1000)))
 def heat(u):
-    """One step, since torch.compile takes minutes to compile four."""
+    """One step, since torch.compile is very slow to compile four."""
     u[1:-1, 1:-1] += 0.1 * (
         u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
     )
@@ -124,13 +125,14 @@ def julia(z):
 
 @program(random.normal(size=50), random.normal(size=50))
 def pendulums(angle, speed):
-    for _ in range(10):
+    """Five steps, since torch.compile is slow to compile ten."""
+    for _ in range(5):
         speed = speed - 0.01 * (9.81 * np.sin(angle) + 0.1 * speed)
         angle = angle + 0.01 * speed
     return angle, speed
 
 
-# For the programs whose `axis=` or `keepdims=` Numba does not take.
+# For the programs that use `axis=`, `keepdims=` or `@`.
 
 
 def life_loops(board):
@@ -241,9 +243,10 @@ def measure(name, rivals, seconds):
         try:
             for got, want in zip(results_of(compiled, arguments), expected, strict=True):
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
-        except Exception:
+        except Exception as error:
             if rival in ("auto", "c"):
                 raise
+            print(f"{rival} on {name}: {str(error)[:200]!r}", file=sys.stderr)
             continue
         calls[rival] = functools.partial(compiled, *copy.deepcopy(arguments))
     times = interleave(calls, seconds)
