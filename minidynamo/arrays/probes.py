@@ -96,7 +96,7 @@ def example_of(operand: Operand, is_zero: bool) -> Any:
     memory = numpy.zeros(high - low, numpy.uint8)
     example: Any = numpy.ndarray(layout.shape, layout.dtype, memory, -low, layout.strides)
     if not is_zero:
-        example[...] = numpy.eye(*layout.shape[-2:]) if layout.ndim > 1 else 1
+        example[...] = numpy.eye(layout.shape[-2], layout.shape[-1]) if layout.ndim > 1 else 1
     example.flags.writeable = layout.writeable
     if operand.is_tensor:
         return torch.from_numpy(example).requires_grad_(operand.requires_grad)

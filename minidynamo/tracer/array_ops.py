@@ -132,7 +132,8 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     fake_args, fake_kwargs = arguments.convert(args, kwargs)
     numbers.collect_guards(trace)
     operands = list(arguments.operands.values())
-    answer = run_probe(listed, *map_plain(hint_of, (fake_args, fake_kwargs)), operands)
+    plain_args, plain_kwargs = map_plain(hint_of, (fake_args, fake_kwargs))
+    answer = run_probe(listed, plain_args, plain_kwargs, operands)
     if listed.is_question:
         return data.from_python(answer)
     is_scalar = isinstance(answer, Result) and answer.layout.is_scalar
@@ -146,10 +147,9 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     storages = frozenset(each.layout.storage for each in written if isinstance(each, Operand))
     may_raise = can_fail(arguments, fake_args, fake_kwargs, answer, written)
     trace.torch_state.bring_graph_up_to_date()
-    kind, target = (
-        ("call_method", listed.method) if listed.method else ("call_function", listed.function)
-    )
-    node = trace.graph.add(kind, target, *map_plain(arguments.node, (fake_args, fake_kwargs)), None)
+    kind = "call_method" if listed.method else "call_function"
+    node_args, node_kwargs = map_plain(arguments.node, (fake_args, fake_kwargs))
+    node = trace.graph.add(kind, listed.method or listed.function, node_args, node_kwargs, None)
     node.meta.update(written=storages, may_raise=may_raise)
     effects.note_array_op(trace, listed.function, Effects(storages, may_raise=may_raise))
 

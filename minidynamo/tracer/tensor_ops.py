@@ -175,5 +175,5 @@ def like(result: Any, items: list[Value]) -> Value:
         return new_list(items)
     made = new_tuple(items, type(result))
     if hasattr(result, "n_fields"):  # One of torch.return_types.
-        made.fields = dict(zip(result.__match_args__, items, strict=True))  # type: ignore[attr-defined]
+        made.fields = dict(zip(result.__match_args__, items, strict=True))
     return made
