@@ -27,8 +27,8 @@ Results = Sequence[values.Value | None]
 SMALL = 2**10
 """Below this many elements, a kernel saves too little to be worth the time of compiling it."""
 
-MARGIN = 0.7
-"""A lone op, which ATen has tuned by hand, is replaced if we expect this share of its time."""
+MARGINS = {1: 0.7, 2: 0.85}
+"""One op or two leave little room for error: a kernel must promise this share of their time."""
 
 _ATEN_CALL, _KERNEL_CALL, _ALLOCATION, _SECOND_STAGE = 1_800, 1_500, 1_500, 5_000
 _LOOP_CALL = 14
@@ -241,7 +241,7 @@ def unprofitable(
     for nodes, members in {id(group): group for group in groups.values()}.values():
         ours = math.fsum(map(numpy_time, members))
         theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
-        if ours > theirs * (MARGIN if len(nodes) == 1 else 1):
+        if ours > theirs * MARGINS.get(len(nodes), 1):
             reason = f"a NumPy kernel would take about {ours / theirs:.1f} times as long as ATen"
             # If some ops are to blame, the others get another chance without them.
             slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]

@@ -57,11 +57,14 @@ def _elements(node: fx.Node) -> int:
 
 def _elements_read(node: fx.Node) -> int:
     """By all readers together. If it is more than there are, inlining would repeat work."""
-    return sum(
-        _elements_read(user) if is_view(user) else _elements(node)
-        for user in node.users
-        if not is_number(user)
-    )
+
+    def read_by(user: fx.Node) -> int:
+        if is_view(user):
+            return _elements_read(user)
+        results = sum(op_of(each) is user for each in user.users)  # Each may get its own kernel.
+        return _elements(node) * max(results, 1)
+
+    return sum(read_by(user) for user in node.users if not is_number(user))
 
 
 class Placement:

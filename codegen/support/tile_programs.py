@@ -106,7 +106,8 @@ def trace_program(
         constants=tuple(trace.constants.values()),
         instructions=[(*loop, *map(numbers.__getitem__, rest)) for loop, rest in trace.calls],
         whole=_bits(whole),
-        tile=max(TILE_BYTES // width, LEAST_TILE),
+        # What is computed once for each row takes its calls too, so those tiles get more rows.
+        tile=max(TILE_BYTES * (2 if whole else 1) // width, LEAST_TILE),
         grain=max(GRAIN // max(passes, 1), 1),
     )
 
