@@ -1,5 +1,6 @@
 """The driver: from an ATen graph to a function that runs it (Inductor: `compile_fx.py`)."""
 
+import contextlib
 import functools
 import warnings
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from minidynamo.codegen.support import arrays
 from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
-from minidynamo.errors import BackendUnavailableError, FallbackWarning
+from minidynamo.errors import BackendUnavailableError, FallbackWarning, blaming
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
@@ -51,6 +52,7 @@ RESERVED = {
 
 HELPERS: dict[str, Callable[..., Any]] = {}
 """The functions that spell the user's own primitives in NumPy."""
+BUILT_IN = frozenset(OPS)
 
 
 def check_available(target: str) -> None:
@@ -75,8 +77,14 @@ def compile_graph(
         loop_passes.run_passes(step, passes) if isinstance(step, Kernel) else step
         for step in schedule.steps
     ]
-    plan = MemoryPlan(schedule)
+    used = (each.op for step in schedule.steps if isinstance(step, Kernel) for each in step.body)
+    theirs = ", ".join(sorted({op for op in used if op in OPS} - BUILT_IN))
+    with blaming("a kernel with the primitive", theirs) if theirs else contextlib.nullcontext():
+        return _generate(module, schedule, languages)
 
+
+def _generate(module: fx.GraphModule, schedule: Schedule, languages: dict[str, str]) -> Any:
+    plan = MemoryPlan(schedule)
     signatures: dict[Kernel, Signature] = {}
     printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
     for step in plan.steps:

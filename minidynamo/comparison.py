@@ -7,6 +7,7 @@ Each element may then be off by as much as that moved it (stochastic arithmetic,
 
 import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -71,7 +72,7 @@ class Reference:
         return None
 
     def run(self, function: Callable[..., Any], grads: bool = False, mode: Any = None) -> Outcome:
-        inputs, leaves = [*map(clone, self.inputs)], {}
+        inputs, leaves = clone_together(self.inputs), {}
         for place, given in enumerate(self.inputs):
             if self.grads and isinstance(given, torch.Tensor) and given.requires_grad:
                 leaf = leaves[self.names[place]] = inputs[place].requires_grad_()
@@ -159,6 +160,27 @@ def clone(value: Any) -> Any:
     copy = numpy.ndarray(value.shape, value.dtype, bytearray(high - low), offset, value.strides)
     copy[...] = value
     return copy
+
+
+def clone_together(values: Sequence[Any]) -> list[Any]:
+    """Copies that overlap where tensors do. A write to overlapping arrays is never in a graph."""
+    copies = [*map(clone, values)]
+    sharers: dict[Any, dict[int, int]] = defaultdict(dict)
+    for place, each in enumerate(values):
+        if (
+            isinstance(each, torch.Tensor)
+            and each.numel()
+            and not (each.is_conj() or each.is_neg())
+        ):
+            sharers[each.untyped_storage()][place] = each.storage_offset() * each.itemsize
+    for storage, starts in sharers.items():
+        if len(starts) > 1:
+            low = min(starts.values()) // 16 * 16  # Each dtype stays aligned.
+            high = max(at + copies[n].untyped_storage().nbytes() for n, at in starts.items())
+            memory = storage[low:high].clone()
+            for copy, at in ((copies[n], at - low) for n, at in starts.items()):
+                copy.data = copy.data.set_(memory, at // copy.itemsize, copy.shape, copy.stride())
+    return copies
 
 
 def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:

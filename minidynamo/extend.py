@@ -133,7 +133,8 @@ def primitive(
     if callable(numpy) and getattr(np, getattr(numpy, "__name__", ""), None) is numpy:
         numpy = f"np.{numpy.__name__}"
     elif callable(numpy):
-        compiler.HELPERS[f"{name}_in_numpy"], numpy = numpy, f"{name}_in_numpy"
+        helper, numpy = blaming("the primitive", name)(numpy), f"{name}_in_numpy"
+        compiler.HELPERS[numpy] = helper
     elif numpy and not (numpy.startswith("np.") and hasattr(np, numpy[3:])):
         raise ValueError(f"numpy must be a function, or a name such as 'np.cbrt', not {numpy!r}")
     try:
@@ -145,10 +146,26 @@ def primitive(
         raise ValueError(f"a spelling of {name} has a bad placeholder: {error}") from None
     compiler.RESERVED.update(re.findall(r"[A-Za-z_]\w*", " ".join(spelled)))
     OPS[name] = Op(numpy, c, triton, cost, cost, gives_bool=gives_bool, floats_only=floats_only)
-    return functools.partial(apply, name)
+    count = getattr(getattr(np, numpy.removeprefix("np."), None), "nin", None)
+
+    def applied(*operands: Any) -> Value:
+        if count not in (None, len(operands)):
+            raise TypeError(f"{numpy} takes {count} operands, but {name} got {len(operands)}")
+        return apply(name, *operands)
+
+    return applied
 
 
-_BUILT_IN = {*OPS, *FOLDS, "load", "store", "constant", "argument", "position", "cast"}
+_BUILT_IN = {
+    *compiler.BUILT_IN,
+    *FOLDS,
+    "load",
+    "store",
+    "constant",
+    "argument",
+    "position",
+    "cast",
+}
 
 
 def opcodes() -> dict[str, Callable[[Frame, Any], Any]]:

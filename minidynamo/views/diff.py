@@ -21,6 +21,7 @@ from minidynamo.settings import name_of
 from minidynamo.tensors import hint_of
 from minidynamo.tensors.operators import tensors_in, values_in
 from minidynamo.views.entries import counted, of_kind, place
+from minidynamo.views.listings import statement
 
 LEVELS = ("torch", "aten", "forward", "backward")
 SHOWN = 40
@@ -165,10 +166,8 @@ def _op(node: Node) -> str:
 
 
 def _describe(node: Node, level: str) -> ChangedNode:
-    arguments = [*map(repr, node.args), *(f"{key}={each!r}" for key, each in node.kwargs.items())]
-    text = f"{node.name} = {_op(node)}({', '.join(arguments)})"
     location = next(reversed(parse_stack(node.stack_trace)), None)
-    return ChangedNode(level, node.name, _op(node), text, location)
+    return ChangedNode(level, node.name, _op(node), statement(node, node.name), location)
 
 
 def _kernels_only_in(record: list[Event], other: list[Event]) -> tuple[KernelGenerated, ...]:

@@ -4,6 +4,7 @@ Each kind of thing has an outline of its own. Colour only repeats it, so greysca
 """
 
 import contextlib
+import contextvars
 import functools
 import html
 import itertools
@@ -88,17 +89,23 @@ def bold(text: str) -> str:
     return f"<b>{literal(text)}</b>"
 
 
+is_folding = contextvars.ContextVar("is_folding", default=True)
+"""The `fold` of the diagram that is being drawn. Without it, the next three cut nothing."""
+
+
 def wrapped(text: str, width: int, lines: int = 4) -> list[str]:
+    if text and not is_folding.get():
+        return [text]
     return textwrap.wrap(text, width, break_on_hyphens=False, max_lines=lines, placeholder=" ...")
 
 
 def clipped(text: str, width: int) -> str:
-    return text if len(text) <= width else f"{text[: width - 4]} ..."
+    return f"{text[: width - 4]} ..." if len(text) > width and is_folding.get() else text
 
 
 def abridged(texts: Sequence[str], most: int) -> list[str]:
     """At most so many rows, from the beginning and the end."""
-    if len(texts) <= most:
+    if len(texts) <= most or not is_folding.get():
         return [*texts]
     tail = (most - 1) // 2
     gap = f"... {len(texts) - most + 1} more"
@@ -111,6 +118,11 @@ class Band(str):
 
 def source(text: str) -> Band:
     return Band(code(text, size=10))
+
+
+def numbered(line: Location) -> str:
+    """Code that was typed into `exec` has no source."""
+    return f"{line.line}: {line.source}" if line.source else f"line {line.line}"
 
 
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -193,6 +205,17 @@ class Diagram(graphviz.Digraph):
     def letters(self) -> dict[Hashable, str]:
         """The letter of each panel that shows the inside of a folded box."""
         return {}
+
+    @property
+    def panels(self) -> list["Diagram"]:
+        """Each outermost frame alone, with the legend: a picture for one slide."""
+        starts = (n for n, line in enumerate(self.body) if line.startswith("\tsubgraph "))
+        legend = [line for line in self.body if line.startswith("\tlabel=")]
+        parts = []
+        for start in starts:
+            parts.append(part := self.copy())
+            part.body = self.body[start : self.body.index("\t}\n", start) + 1] + legend
+        return parts or [self]
 
     @classmethod
     def blank(cls, name: str, direction: str) -> "Diagram":

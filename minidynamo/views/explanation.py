@@ -4,6 +4,7 @@ Dynamo: `torch._dynamo.explain`.
 """
 
 import contextlib
+import contextvars
 import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -32,7 +33,7 @@ from minidynamo.events.tracing import (
 from minidynamo.views import text
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
-from minidynamo.views.drawing import Diagram
+from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
 from minidynamo.views.listings import listing
 from minidynamo.watching import recording_calls
@@ -167,9 +168,11 @@ class Views:
     def diagram(self, stage: str, *, fold: bool = True) -> Diagram:
         """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture.
 
-        Without `fold`, it has every op, guard and instruction, however many there are.
+        Without `fold`, it has every op, guard and instruction, and no text is cut short.
         """
-        diagram = choose(DIAGRAMS, stage)(self.events, fold)
+        context = contextvars.copy_context()
+        context.run(is_folding.set, fold)
+        diagram = context.run(choose(DIAGRAMS, stage), self.events, fold)
         has_earlier = any(frame.is_earlier for frame in self.of_kind(FrameCompiled))
         if has_earlier and stage in NEED_COMPILING:
             remark = "Code that was compiled before the watching began is left out."

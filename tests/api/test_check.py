@@ -217,3 +217,22 @@ def test_a_wrong_pass_on_a_numpy_graph_is_named(level, wrong):
     error = failure(with_arrays, *arrays(), passes={level: wrong})
     assert (error.culprit_pass, error.node) == (wrong.__name__, "sin")
     assert error.location.source == "c = np.sin(a) * 2 + b"
+
+
+def test_copies_of_the_inputs_overlap_as_the_inputs_do():
+    def write_then_read(first, second):
+        first += 1
+        return second * 2
+
+    def read_first(module):
+        write, read = (node for node in module.graph.nodes if node.op == "call_function")
+        write.prepend(read)
+
+    def overlapping():
+        memory = torch.arange(20.0)
+        return memory[5:13:2], memory[7:]
+
+    compiled = minidynamo.compile(write_then_read, backend="numpy", check=True, fullgraph=True)
+    assert_same(compiled(*overlapping()), write_then_read(*overlapping()))
+    error = failure(write_then_read, *overlapping(), backend="eager", passes={"torch": read_first})
+    assert error.culprit_pass == "read_first"

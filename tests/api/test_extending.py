@@ -266,6 +266,17 @@ def test_a_custom_op_fuses_through_a_new_primitive(scratch, backend, spelling):
     assert nodes_of(of_kind(record, KernelGenerated)) == [("add", "cube_root", "mul")]
 
 
+@pytest.mark.parametrize(
+    "target, spelling",
+    [("c", "cbrt(({0}"), ("c", "hypot({0}, {1})"), ("numpy", "np.hypot"), ("numpy", divmod)],
+)
+def test_a_wrong_spelling_is_blamed_on_the_primitive(scratch, target, spelling):
+    root = extend.primitive("my_root", **{target: spelling})
+    extend.elementwise(cube_root)(lambda x, scale=1.0: root(x))
+    with pytest.raises(minidynamo.ExtensionError, match="my_root"):
+        minidynamo.compile(rooted, backend=target)(torch.randn(5))
+
+
 def test_the_object_that_custom_op_returns_can_be_called(scratch):
     extend.elementwise(cube_root)(lambda x: extend.primitive("cbrt", numpy="np.cbrt")(x))
     record = check(lambda x: cube_root(x) + 1, torch.randn(5), backend="numpy")

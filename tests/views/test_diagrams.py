@@ -1,5 +1,6 @@
 """The diagrams, as Graphviz really renders them."""
 
+import inspect
 import os
 import re
 import subprocess
@@ -259,6 +260,30 @@ def test_every_stage_of_gpt2_is_about_the_size_of_a_slide(trains):
     for stage in STAGES:
         width, height = size_of(explanation.diagram(stage))
         assert width < 3000 and height < 1200, stage
+    for stage in ("graph", "aten", "joint", "fusion"):
+        for width, height in map(size_of, explanation.diagram(stage).panels):
+            assert width < 1600 and height < 1000, stage
+
+
+def test_each_panel_is_a_diagram_of_its_own_with_the_legend(training):
+    forward, backward = map(texts_in, training.diagram("aten").panels)
+    assert "graph_0: forward" in forward and "graph_0: forward" not in backward
+    assert {*forward, *backward} == {*texts_in(training.diagram("aten"))}
+    assert "input" in map(str.strip, backward)
+    assert len(training.diagram("guards").panels) == 1
+
+
+def test_a_recompile_does_not_look_like_a_loop(explanation):
+    explanation.again(torch.randn(10).double(), torch.ones(10))
+    assert "  → truediv" in texts_in(explanation.diagram("bytecode"))
+
+
+def test_the_frames_tell_which_calls_raised():
+    compiled = minidynamo.compile(lambda x, at: x[at] + 1)
+    with minidynamo.watch() as calls, pytest.raises(IndexError):
+        for at in (0, 1, 9):
+            compiled(torch.ones(2), torch.tensor([at]))
+    assert "  ran 3×, raised 1×" in texts_in(calls.diagram("frames"))
 
 
 @pytest.mark.parametrize("stage", STAGES)
@@ -319,6 +344,17 @@ def test_the_users_text_appears_literally(hostile, stage):
         assert ("fused_mul" if stage == "loops" else "größe") in text
         assert repr(KEY) in text or stage in ("rewritten", "loops")
     assert f"é[{KEY!r}] == 2" in str(hostile) and repr(KEY) in hostile.text("trace")
+
+
+@pytest.mark.parametrize("stage", ["bytecode", "frames", "graph", "aten", "joint", "fusion"])
+def test_unfolded_a_long_line_appears_whole(stage):
+    def long(x):
+        return x.sin()  # </script>  "quotes" {braces} \N \\ &lt; é, and so on to the very end.
+
+    explanation = explained(long, torch.ones(2, requires_grad=True))
+    line = inspect.getsourcelines(long)[0][1].strip()
+    assert any(line in text for text in texts_in(explanation.diagram(stage, fold=False)))
+    assert not any(line in text for text in texts_in(explanation.diagram(stage)))
 
 
 def test_a_loop_with_a_break_an_exception_and_a_call_without_tensors_can_be_drawn():

@@ -57,7 +57,7 @@ class Function:
     nodes: dict[int, list[str]] = field(default_factory=dict)
     """The ops that an instruction added to a graph, the first time that it added any."""
     times: Counter[int] = field(default_factory=Counter)
-    """How often it added any."""
+    """How often it added any in one trace. A recompile is no turn of a loop."""
     inlined: dict[int, str] = field(default_factory=dict)
 
     @property
@@ -91,7 +91,7 @@ class Function:
 
     def instruction_rows(self, block: range) -> Iterator[Row]:
         for line, indices in itertools.groupby(block, self.line):
-            yield source(clipped(f"{line.line}: {line.source}", 40))
+            yield source(clipped(drawing.numbered(line), 40))
             for index in indices:
                 text = clipped(f"{index:>2} {self.listing.instructions[index]}", 32)
                 inlined = f"  inlines {self.inlined[index]}" if index in self.inlined else ""
@@ -108,10 +108,7 @@ class Function:
         ]
         shown = sorted(busy[:MOST_LINES])
         for line in shown:
-            yield (
-                code(clipped(f"{line.line}: {line.source}", 48), 10),
-                note(self.remark(lines[line])),
-            )
+            yield code(clipped(drawing.numbered(line), 48), 10), note(self.remark(lines[line]))
         traced = sum(map(len, lines.values()))
         others = f"; {counted(len(lines) - len(shown), 'more line')}" * (len(shown) < len(lines))
         yield note(f"{traced} of {counted(len(block), 'instruction')} traced{others}")
@@ -159,6 +156,7 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
             graphs = (each.graph_module.graph for each in of_kind(events, GraphCaptured))
             inputs = {node.name for x in graphs for node in x.find_nodes(op="placeholder")}
             running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
+            times = Counter[tuple[Function, int]]()
             for step in segment.steps:
                 del running[step.depth :]
                 if running and not step.listing.is_library:
@@ -167,7 +165,8 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
                 running[-1][0].traced.add(step.at)
                 for name in step.nodes:
                     for caller, index, made in running * (name not in inputs):
-                        caller.times[index] += not made
+                        times[caller, index] += not made
+                        caller.times[index] = max(caller.times[index], times[caller, index])
                         made.append(name)
                         caller.nodes.setdefault(index, made)
     return [*functions.values()]

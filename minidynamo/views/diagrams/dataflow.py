@@ -29,9 +29,9 @@ from minidynamo.views.drawing import (
     source,
     wrapped,
 )
-from minidynamo.views.entries import counted, file_name, in_bytes, place
+from minidynamo.views.entries import counted, file_name, in_bytes
 from minidynamo.views.folding import shorten
-from minidynamo.views.listings import expression, operation, type_of
+from minidynamo.views.listings import expression, operation, quote, type_of
 from minidynamo.views.text import short_op
 
 WIDTH = 40
@@ -243,7 +243,7 @@ class Panel:
                 )
         if part.kind == "op":
             style, text = drawing.COMPUTED, statement_of(ops[0])
-            if len(text) > WIDTH * (1 if self.picture.is_folded else 2):
+            if clipped(text, WIDTH * (1 if self.picture.is_folded else 2)) != text:
                 text = clipped(f"{name_of(ops[0])}(...)", WIDTH + 6)
             rows += map(code, wrapped(text, WIDTH + 6, 3))
         elif part.kernel:
@@ -285,8 +285,7 @@ class Panel:
             yield f"{counted(len(kernels), 'kernel')}, which move {moved}"
 
     def quote(self, line: Location) -> str:
-        is_home = line.filename == self.filename
-        return f"{line.line if is_home else place(line)}: {line.source}".removesuffix(": ")
+        return drawing.numbered(line) if line.filename == self.filename else quote(line)
 
 
 def folded(ops: list[Op], fold: bool, is_joint: bool = False) -> list[Part]:

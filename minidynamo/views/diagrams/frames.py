@@ -98,24 +98,24 @@ def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
     return sorted({each for each in lines if each.source and not is_ours(each)})
 
 
-def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[Row]:
+def card(frame: FrameCompiled, events: Sequence[Event], runs: str, fold: bool) -> Iterator[Row]:
     """The source across the top, and under it the guards beside the graph."""
     where = "" if frame.start or is_ours(frame.location) else f"  {place(frame.location)}"
     name = bold(title(frame, with_place=False)) + note(where)
-    yield name, literal(f"  ran {runs}{TIMES}")
-    yield from map(source, rows_of([f"{at.line}: {at.source}" for at in lines_of(frame, events)]))
+    yield name, runs
+    yield from map(source, rows_of([*map(drawing.numbered, lines_of(frame, events))]))
     for recompile in of_kind(events, Recompiled):
         for failure in recompile.failures[:1]:
             yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(failure))}", WIDTH))
     shown, _ = folding.fold(frame.guards)
     shown.sort(key=lambda each: (each.guards[0].kind is not GuardKind.TENSOR, len(each.path)))
     guards = [note(counted(len(frame.guards), "guard") + ", such as" * bool(shown))]
-    guards += (code(clipped(each.brief, COLUMN), 10) for each in shown[:3])
+    guards += (code(clipped(each.brief, COLUMN), 10) for each in (shown[:3] if fold else shown))
     graph = [note("no tensor ops")]
     for event in of_kind(events, GraphCaptured):
         ops = [node for node in event.graph_module.graph.nodes if node.op.startswith("call")]
         texts = [statement(node, node.name) for node in ops]
-        if len(ops) > MOST_ROWS:
+        if fold and len(ops) > MOST_ROWS:
             common = Counter(map(operation, ops)).most_common(MOST_ROWS - 1)
             texts = [*(f"{count} {TIMES} {name}" for name, count in common), "..."]
         graph = [note(f"{event.name}, {counted(len(ops), 'op')}")]
@@ -125,14 +125,14 @@ def card(frame: FrameCompiled, events: Sequence[Event], runs: int) -> Iterator[R
 
 class Frames:
     def __init__(self, record: Sequence[Event], fold: bool) -> None:
-        self.entries = shown_entries(record, fold)
+        self.entries, self.fold = shown_entries(record, fold), fold
         self.steps = steps_of(self.entries)
         self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
         self.step_boxes = {x.serial: box for box, (_, frames) in self.steps.items() for x in frames}
         self.uncompiled: dict[str, tuple[str, Segment]] = {}
         self.functions: dict[str, dict[str, None]] = {}
         """For each function, the boxes that belong to it."""
-        self.runs: Counter[str] = Counter()
+        self.runs, self.raises = Counter[str](), Counter[str]()
         self.arrows: Counter[tuple[str, str, str]] = Counter()
         for call in calls_of(record):
             self.follow(call, None)
@@ -161,6 +161,12 @@ class Frames:
                     way = ways.get(following.name, "") if following else ""
             for callee in segment.callees:
                 self.follow(callee, last)
+        if call.raised and call.segments and (box := self.box_of(call.segments[-1])):
+            self.raises[box] += 1
+
+    def tally(self, box: str) -> str:
+        raised = f", raised {self.raises[box]}{TIMES}" * bool(self.raises[box])
+        return literal(f"  ran {self.runs[box]}{TIMES}{raised}")
 
     def draw(self, diagram: Diagram) -> None:
         homes = {box: name for name, boxes in self.functions.items() for box in boxes}
@@ -175,11 +181,11 @@ class Frames:
     def draw_boxes(self, lane: Digraph, boxes: set[str]) -> None:
         for frame, events in self.entries:
             if (box := self.cards[frame.serial]) in boxes:
-                table = label(card(frame, events, self.runs[box]), "left", padding=1)
+                table = label(card(frame, events, self.tally(box), self.fold), "left", padding=1)
                 add_box(lane, box, table, drawing.COMPUTED, lines_of(frame, events))
         for box, segment in self.uncompiled.values():
             if box in boxes:
-                rows: list[Row] = [(bold(segment.name), literal(f"  ran {self.runs[box]}{TIMES}"))]
+                rows: list[Row] = [(bold(segment.name), self.tally(box))]
                 rows += map(note, wrapped(f"uncompiled: {segment.reason}", WIDTH, 3))
                 add_box(lane, box, label(rows, "left"), drawing.OMITTED, [segment.location])
         for box, (step, frames) in self.steps.items():
@@ -189,10 +195,7 @@ class Frames:
                 for way, resume in step.exits:
                     if way not in taken:
                         at = resume.location
-                        rows = [
-                            bold(resume.name),
-                            source(clipped(f"{at.line}: {at.source}", WIDTH)),
-                        ]
+                        rows = [bold(resume.name), source(clipped(drawing.numbered(at), WIDTH))]
                         table = label([*rows, note("never reached, so never compiled")], "left")
                         add_box(lane, f"{box}_{way}", table, drawing.OMITTED, [at])
                         lane.edge(box, f"{box}_{way}", f" {way} 0{TIMES}", **drawing.NOT_TAKEN)

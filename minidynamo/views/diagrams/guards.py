@@ -42,14 +42,8 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     frames = sorted((x for x in frames if x.site in sites), key=lambda x: sites.index(x.site))
     trees = [Tree(frame, f"entry{number}", fold) for number, frame in enumerate(frames)]
     rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
-
-    # With all boxes of a column as wide as each other, no arrow runs through one.
-    widths: dict[int, int] = defaultdict(int)
-    for tree in trees:
-        for depth, texts in tree.texts():
-            widths[depth] = max(widths[depth], drawing.width_of(texts))
     for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
-        tree.draw(diagram, widths)
+        tree.draw(diagram)
         for event in recompiles:
             if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
                 tree.mark(diagram, event.failures)
@@ -89,12 +83,12 @@ class Tree:
             self.folded = [row for each in self.folded for row in wrapped(each, 40)]
         self.marked: set[GuardFailure] = set()
 
-    def texts(self) -> list[tuple[int, list[str]]]:
-        """The column of each box, and what is written in it."""
-        return [(1, self.folded)] + [
-            (len(path), [f"{self.heading(path)}   {self.places(path)}", *self.rows(path)])
-            for path in self.objects
-        ]
+    def widths(self) -> dict[int, int]:
+        """With all boxes of a column as wide as each other, no arrow runs through one."""
+        columns = defaultdict(list, {1: [*self.folded]})
+        for path in self.objects:
+            columns[len(path)] += [f"{self.heading(path)}   {self.places(path)}", *self.rows(path)]
+        return {depth: drawing.width_of(texts) for depth, texts in columns.items()}
 
     def heading(self, path: tuple[str, ...]) -> str:
         """An object's name as seen from its owner, and its class."""
@@ -116,7 +110,8 @@ class Tree:
         rows = [clipped(each, 38) for each in texts[:2]]
         return [*rows[:-1], f"{rows[-1]} (+{len(texts) - 2})"] if texts[2:] else rows
 
-    def draw(self, diagram: Diagram, widths: dict[int, int]) -> None:
+    def draw(self, diagram: Diagram) -> None:
+        widths = self.widths()
         rows: list[Row] = [*map(bold, title(self.frame).replace(" (", "\n(").splitlines())]
         rows.append(note(counted(len(self.frame.guards), "guard")))
         add_box(diagram, self.root, label(rows), drawing.COMPUTED, [self.frame.location])

@@ -119,8 +119,8 @@ class Nest:
         return {"load": drawing.GIVEN, "store": drawing.RETURNED}.get(statement.op, other)
 
     def draw_group(self, canvas: Digraph, name: str, group: list[int]) -> None:
-        style, texts = self.style_of(group[0]), [*map(self.spell, group)]
-        texts = drawing.abridged(texts, MOST_ROWS) if self.fold else texts
+        style = self.style_of(group[0])
+        texts = drawing.abridged([*map(self.spell, group)], MOST_ROWS)
         rows = [code(row, 10) for text in texts for row in wrapped(text, 58)]
         origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
         if style is drawing.COMPUTED:

@@ -32,9 +32,9 @@ MEANINGS = {
 }
 
 
-def instructions(bytecode: Sequence[BytecodeLine], fold: bool) -> Iterator[Row]:
+def instructions(bytecode: Sequence[BytecodeLine]) -> Iterator[Row]:
     texts = [f"{each.offset:>3} {each.name} {each.argument}".rstrip() for each in bytecode]
-    return (code(clipped(x, WIDTH), 10) for x in (abridged(texts, MOST_ROWS) if fold else texts))
+    return (code(clipped(x, WIDTH), 10) for x in abridged(texts, MOST_ROWS))
 
 
 def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[Row], int]:
@@ -48,7 +48,7 @@ def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[R
 
 def step_rows(step: StepRecord, fold: bool) -> list[Row]:
     prologue, start = after_prologue(step.bytecode, fold)
-    return [bold(step.name), *prologue, *instructions(step.bytecode[start:], fold)]
+    return [bold(step.name), *prologue, *instructions(step.bytecode[start:])]
 
 
 def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
@@ -66,7 +66,7 @@ def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
         yield source(clipped(line.replace("    ", "  "), WIDTH + 4))
         if not (fold and is_handler):
             own = [each for each in frame.rewritten_bytecode if each.line == first + number]
-            yield from instructions(own, fold)
+            yield from instructions(own)
 
 
 def resume_rows(resume: ResumeRecord, fold: bool) -> Iterator[Row]:
@@ -74,7 +74,7 @@ def resume_rows(resume: ResumeRecord, fold: bool) -> Iterator[Row]:
     yield bold(resume.name)
     prologue, start = after_prologue(resume.bytecode, fold)
     yield from prologue
-    yield from instructions(resume.bytecode[start : start + 1] if fold else resume.bytecode, fold)
+    yield from instructions(resume.bytecode[start : start + 1] if fold else resume.bytecode)
     if fold:
         yield note(f"a copy of the original's {len(resume.bytecode) - start - 1} instructions")
 
