@@ -48,7 +48,9 @@ class Sources:
         texts, needed = linecache.getlines(filename), self.files[filename]
         shown, spans = set(needed), function_spans(texts)
         for number in needed:
-            shown.update(min((span for span in spans if number in span), key=len, default=range(0)))
+            if around := [span for span in spans if number in span]:
+                innermost = min(around, key=len)
+                shown.update(innermost)
         lines = []
         for number in sorted(shown):
             location = Location(filename, number, "")
