@@ -139,7 +139,7 @@ def bandwidth_row(programs: dict[str, Program], c: Compiler, seconds: float) -> 
 
 
 def rows(words: Sequence[str] | None = ()) -> list[Row]:
-    options = parse_options(__doc__, 0.5, words)
+    options = parse_options(__doc__, 0.4, words)
     rivals, seconds = choose_rivals(options), options.seconds
     chosen = {name: each for name, each in PROGRAMS.items() if options.only.lower() in name.lower()}
     if not chosen:

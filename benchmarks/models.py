@@ -155,7 +155,7 @@ def compiling_row(default: Compiler, device: str) -> Row:
 
 
 def rows(words: Sequence[str] | None = ()) -> list[Row]:
-    options = parse_options(__doc__, 4.0, words)
+    options = parse_options(__doc__, 3.0, words)
     rivals = choose_rivals(options)
     names = [name for name in MODELS if options.only.lower() in name.lower()]
     if not names:

@@ -124,7 +124,7 @@ def _aten_row_time(node: fx.Node) -> float:
     uses no vectors on a row that is short or has gaps, as when two layouts meet."""
     if "_norm" in name_of(node.target):  # These have loops of their own.
         return 0.0
-    elements, length, innermost = _elements(node), math.inf, set()
+    elements, length, innermost = _elements(node), math.inf, set[int]()
     fakes = fakes_of([node, *node.all_input_nodes])
     counts = [math.prod(map(hint, shape_of(fake))) for fake in fakes]
     is_uniform = set(counts) <= {1, elements}

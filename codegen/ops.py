@@ -59,7 +59,7 @@ OPS: dict[str, Op] = {
     "mul": _infix("np.multiply", "*"),
     # Triton's `/` is approximate in float32.
     "div": Op("np.divide", "{0} / {1}", "libdevice.div_rn({0}, {1})", 0.19, 0.1, floats_only=True),
-    "neg": Op("np.negative", "-{0}", "extra.negate({0})"),
+    "neg": Op("negate", "-{0}", "extra.negate({0})"),
     "abs": Op("np.absolute", "ABS({0})", "tl.abs({0})"),
     # Both give NaN if either operand is NaN.
     "maximum": Op("np.maximum", "MAXIMUM({0}, {1})", "extra.maximum({0}, {1})", 0.1),

@@ -17,6 +17,7 @@ __all__ = [
     "erf",
     "erfc",
     "fold",
+    "negate",
     "partials",
     "scalar",
     "select",
@@ -52,6 +53,12 @@ def _primitive(function: Callable[..., None]) -> Callable[..., None]:
 @_primitive
 def select(condition: Any, if_true: Any, if_false: Any, out: Array) -> None:
     out[...] = np.where(condition, np.asarray(if_true, out.dtype), np.asarray(if_false, out.dtype))
+
+
+@_primitive
+def negate(x: Array, out: Array) -> None:
+    """NumPy 2.4's `negative` misreads elements that are `itemsize` apart, if `out` has gaps."""
+    out[...] = np.negative(x)
 
 
 @_primitive

@@ -37,6 +37,8 @@ def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
             return _own(f"select_u{dtypes[-1].itemsize}")
         case arrays.convert_half:
             return _own(f"from_{codes[0]}" if codes[1] == "f4" else f"to_{codes[1]}")
+        case arrays.negate if codes[0] == codes[1]:
+            return _own(f"negate_{codes[0].replace('i', 'u')}")
         case arrays.truncated_quotient if len(set(codes)) == 1:
             return _own(f"quotient_{codes[0]}")
         case arrays.erf | arrays.erfc if codes[0] == codes[1]:

@@ -65,8 +65,8 @@ class Tiled:
             for spans in itertools.product(*self._cut(shape)):
                 pairs = zip(self.arrays, layouts, strict=True)
                 tiles = [_tile_of(kind, spans, *layout[:3]) for kind, layout in pairs]
-                scratch = [np.empty(_shape_of(spans, axes), dtype) for dtype, axes in self.scratch]
-                self.function(*tiles, *scratch)
+                tiles += [np.empty(_shape_of(spans, axes), dtype) for dtype, axes in self.scratch]
+                self.function(*tiles)
         return functools.reduce(int.__or__, errors, 0)
 
     def _cut(self, shape: Shape) -> list[list[range]]:
@@ -105,5 +105,6 @@ def _tile_of(
         return np.asarray(sum((c * step for c, step in zip(counters, steps, strict=True)), offset))
     size = np.dtype(dtype).itemsize
     address = memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
-    first = np.frombuffer((ctypes.c_char * size).from_address(address + offset * size), dtype)
-    return np.lib.stride_tricks.as_strided(first, shape, [step * size for step in steps])
+    first: Any = (ctypes.c_char * size).from_address(address + offset * size)
+    strides = [step * size for step in steps]
+    return np.lib.stride_tricks.as_strided(np.frombuffer(first, dtype), shape, strides)

@@ -105,6 +105,12 @@ EXTREME(minimum, f8, <)
 
 /* Arithmetic */
 
+UNARY(negate_u1, u1, u1, -)
+UNARY(negate_u2, u2, u2, -)
+UNARY(negate_u4, u4, u4, -)
+UNARY(negate_u8, u8, u8, -)
+UNARY(negate_f4, f4, f4, -)
+UNARY(negate_f8, f8, f8, -)
 UNARY(exp_f4, f4, f4, inline_expf)
 UNARY(tanh_f4, f4, f4, inline_tanhf)
 
@@ -187,6 +193,7 @@ const NamedLoop own_loops[] = {
     ENTRY(select_u1), ENTRY(select_u2), ENTRY(select_u4), ENTRY(select_u8),
     ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
     ENTRY(quotient_u1), ENTRY(quotient_i1), ENTRY(quotient_i2), ENTRY(quotient_i4), ENTRY(quotient_i8),
+    ENTRY(negate_u1), ENTRY(negate_u2), ENTRY(negate_u4), ENTRY(negate_u8), ENTRY(negate_f4), ENTRY(negate_f8),
     ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
 #if defined(__x86_64__)
     {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8},

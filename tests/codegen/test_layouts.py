@@ -131,3 +131,9 @@ def test_an_empty_result_reads_nothing(check):
     check(lambda x, y: x * y, torch.empty_strided((2, 0, 2), (1, 0, 0)), torch.randn(2))
     if check.device == "cpu":  # On a GPU, ATen divides integers.
         check(lambda x, y: x // y, torch.ones(0, 2).long(), torch.zeros(2).long())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.int32, torch.uint8])
+def test_negating_a_column_whose_stride_is_the_size_of_an_element(check, dtype):
+    x = (torch.arange(9 * max(dtype.itemsize, 3)) ** 2).view(9, -1).to(dtype)
+    check(lambda x: x[:, :2] + -x[:, 1:3], x, exact=True)
