@@ -153,8 +153,8 @@ if available("triton"):
 # what lies past the end of the row must not count in the sum.
 #
 # That kernel has just run, in Triton's interpreter, and agreed with eager. On a CUDA tensor the
-# same source would be compiled for the GPU. Nothing in this project has been run on one, so there
-# are no timings for Triton here: the interpreter's would say nothing.
+# same source is compiled for the GPU, as [the manual](../docs/gpu.md) describes. There is no timing
+# for Triton here, since the interpreter's would say nothing.
 
 # %%
 inputs = torch.randn(512, 1000), torch.randn(1000)
