@@ -171,7 +171,7 @@ def refuse_if_off_limits(code: types.CodeType) -> None:
             return
         case "graph_break":
             raise Unsupported(Break.REQUESTED, "graph_break() was called")
-        case "_fn" | "nonrecursive_disable_wrapper":
+        case "_fn" | "nonrecursive_disable_wrapper" | "disable":
             raise Unsupported(Break.REQUESTED, "a function is excluded by torch.compiler.disable")
         case "_engine_run_backward":
             raise Unsupported(Break.AUTOGRAD, "a backward pass needs the real tensors")

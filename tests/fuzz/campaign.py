@@ -86,12 +86,13 @@ def main():
     parser.add_argument("stop", type=int, help="the seed after the last")
     exact = "one that rounds as eager does, since numbers are compared exactly"
     parser.add_argument("--backend", default="eager", choices=["eager", "aten"], help=exact)
+    parser.add_argument("--size", type=int, default=4, help="the most statements, and calls")
     options = parser.parse_args()
     faulthandler.enable()
     gc.freeze()  # Or each collection below would walk all of torch.
     failures, started = 0, time.process_time()
     for count, seed in enumerate(range(options.first, options.stop), 1):
-        source = write_program(random.Random(seed))
+        source = write_program(random.Random(seed), options.size)
         if failure := failure_of(source, options.backend):
             failures += 1
             if failure[0][0] != "TooSlow":

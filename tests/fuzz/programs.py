@@ -228,10 +228,10 @@ class Writer:
         body = ["global G", first, SET_LOCALS, self.block(exits, size), self.fill(last)]
         return f"def {name}({ARGUMENTS}):\n" + textwrap.indent("\n".join(body), "    ")
 
-    def program(self):
+    def program(self, size):
         self.may_call = {"helper(", "produce("}
         results = "return <value>, <tensor>, <any_name>, <any_name>"
-        parts = [self.function("function", "KEPT.append(x + 1)", results, EXITS, 4)]
+        parts = [self.function("function", "KEPT.append(x + 1)", results, EXITS, size)]
         self.may_call = {"produce("}
         if "helper(" in parts[0]:
             parts.append(self.function("helper", "", "return <value>", EXITS, 2))
@@ -239,7 +239,7 @@ class Writer:
         if any("produce(" in part for part in parts):
             parts.append(self.function("produce", "", "yield n", [*EXITS, "yield <value>"], 2))
         lines = ["global G, FLAG", f"{ARGUMENTS} = arguments()"]
-        for _ in range(self.random.randint(2, 4)):
+        for _ in range(self.random.randint(2, max(size, 2))):
             lines += [self.fill(self.choose(CHANGES)), f"call({ARGUMENTS})"]
         parts.append(f"DYNAMIC = {self.choose(['None', 'None', 'True', 'False'])}")
         parts.append("def main(call):\n" + textwrap.indent("\n".join(lines), "    "))
@@ -251,9 +251,10 @@ LOCALS = "item, label, rate, stream"
 SET_LOCALS = f"{LOCALS} = 0, 'k', 0.25, ()"
 
 
-def write_program(random):
+def write_program(random, size=4):
+    """`size` is the most statements at the top of its function, and the most calls of that."""
     while True:
-        source = Writer(random).program()
+        source = Writer(random).program(size)
         with contextlib.suppress(SyntaxError):  # Python forbids `:=` in parts of a comprehension.
             if ":=" not in source or compile(source, "<program>", "exec"):
                 return source
