@@ -1,6 +1,7 @@
 """The driver: cut a graph into regions, compile them, and join it again."""
 
 import operator
+from typing import Any
 
 import numpy as np
 from torch import fx
@@ -22,8 +23,8 @@ from minidynamo.events.timing import timed
 
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}
 
-_QUIET = {np.arange, np.empty, np.zeros, np.ones, np.empty_like, np.zeros_like, np.ones_like}
-_QUIET |= {np.copy, "copy"}
+_QUIET: set[Any] = {np.arange, np.empty, np.zeros, np.ones, np.copy, "copy"}
+_QUIET |= {np.empty_like, np.zeros_like, np.ones_like}
 """Calls that neither warn nor raise, and that NumPy does as fast as a kernel would."""
 
 _MAX_EARLY_ARRAYS = 4

@@ -214,7 +214,7 @@ class Region:
                 raise Unsupported("it only copies")
             self._write(node, array, key, value)
             return
-        mask = self._operand(index) if isinstance(index, fx.Node) else None
+        mask: Any = self._operand(index) if isinstance(index, fx.Node) else None
         is_mask = isinstance(mask, Value) and (mask.dtype, mask.shape) == (torch.bool, whole.shape)
         if not is_mask or value.shape:
             raise Unsupported("it is neither a constant slice, nor one number under a mask")

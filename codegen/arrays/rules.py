@@ -148,11 +148,6 @@ formula(np.square)(lambda x: x * x)
 formula(np.reciprocal)(lambda x: 1 / x)
 formula(np.radians, np.deg2rad)(lambda x: x * (math.pi / 180))
 formula(np.degrees, np.rad2deg)(lambda x: x * (180 / math.pi))
-formula(np.isinf)(lambda x: apply("eq", absolute(_floats(x)), math.inf))
-formula(np.isfinite)(lambda x: ~(is_nan(x) | FORMULAS[np.isinf](x)))
-formula(np.fmod)(functools.partial(apply, "fmod"))
-formula(np.fmax)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("maximum", a, b))))
-formula(np.fmin)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("minimum", a, b))))
 
 
 def _floats(x: Value) -> Value:
@@ -169,6 +164,13 @@ def is_nan(x: Value) -> Value:
 @formula(np.absolute, np.fabs)
 def absolute(x: Value) -> Value:
     return x if x.dtype in (torch.bool, torch.uint8) else apply("abs", x)
+
+
+formula(np.isinf)(lambda x: apply("eq", absolute(_floats(x)), math.inf))
+formula(np.isfinite)(lambda x: ~(is_nan(x) | FORMULAS[np.isinf](x)))
+formula(np.fmod)(functools.partial(apply, "fmod"))
+formula(np.fmax)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("maximum", a, b))))
+formula(np.fmin)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("minimum", a, b))))
 
 
 @formula(np.sign)

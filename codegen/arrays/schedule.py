@@ -83,7 +83,7 @@ class RegionSchedule(Placement):
         return kept
 
     def _deserves_memory(self, value: Tensor) -> bool:
-        ops, loads, pending, seen = [], 0, [value], set[Value]()
+        ops, loads, pending, seen = [], 0, list[Value]([value]), set[Value]()
         while pending:
             current = pending.pop()
             if current in self.realized:
@@ -142,6 +142,7 @@ class RegionSchedule(Placement):
         )
         loaded = kernel.add(Statement("load", source.dtype, (), read, write.value.node))
         kernel.add(Statement("store", source.dtype, (loaded,), written, write.value.node))
+        assert write.value.node is not None
         kernel.origins.add(write.value.node)
         return _with_long_rows(kernel.coalesced())
 
