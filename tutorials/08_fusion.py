@@ -193,7 +193,7 @@ show(explanation.text("kernels"))
 #
 # ### What it buys
 #
-# **Predict:** a long chain on a big tensor, and a short one on a tensor that is in the cache
+# **Predict:** a long chain on a big tensor, and a single operation on a tensor that is in the cache
 # anyway. Where does fusion gain more? Could it lose?
 
 
@@ -202,11 +202,11 @@ def gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.79788456 * (x + 0.044715 * x * x * x)))
 
 
-def gate(x):
-    return F.silu(x) * x
+def silu(x):
+    return F.silu(x)
 
 
-for function, x in ((gelu, torch.randn(2**22)), (gate, torch.randn(2**14))):
+for function, x in ((gelu, torch.randn(2**22)), (silu, torch.randn(2**14))):
     kernels = minidynamo.explain(function)(x).kernels
     print(f"{function.__name__} on {x.nbytes // 1024:,} KiB. Kernels under auto: {len(kernels)}")
     backends = {
