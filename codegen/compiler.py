@@ -83,7 +83,9 @@ def compile_graph(
         return _generate(module, schedule, languages)
 
 
-def _generate(module: fx.GraphModule, schedule: Schedule, languages: dict[str, str]) -> Any:
+def _generate(
+    module: fx.GraphModule, schedule: Schedule, languages: dict[str, str]
+) -> Callable[..., tuple[Any, ...]]:
     plan = MemoryPlan(schedule)
     signatures: dict[Kernel, Signature] = {}
     printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}

@@ -130,13 +130,16 @@ def primitive(
         raise ValueError(f"the name of a primitive must be an identifier, not {name!r}")
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in primitive; choose another name")
-    if callable(numpy) and getattr(np, getattr(numpy, "__name__", ""), None) is numpy:
-        numpy = f"np.{numpy.__name__}"
-    elif callable(numpy):
-        helper, numpy = blaming("the primitive", name)(numpy), f"{name}_in_numpy"
-        compiler.HELPERS[numpy] = helper
-    elif numpy and not (numpy.startswith("np.") and hasattr(np, numpy[3:])):
+    function: Any = numpy if callable(numpy) else getattr(np, numpy.partition("np.")[2], None)
+    if numpy and not callable(function):
         raise ValueError(f"numpy must be a function, or a name such as 'np.cbrt', not {numpy!r}")
+    if function is None:
+        numpy = ""
+    elif getattr(np, getattr(function, "__name__", ""), None) is function:
+        numpy = f"np.{function.__name__}"
+    else:  # Kernels call the loop of a ufunc directly, so it must stay one.
+        numpy, blamed = f"{name}_in_numpy", blaming("the primitive", name)(function)
+        compiler.HELPERS[numpy] = function if isinstance(function, np.ufunc) else blamed
     try:
         spelled = [
             numpy,
@@ -146,11 +149,12 @@ def primitive(
         raise ValueError(f"a spelling of {name} has a bad placeholder: {error}") from None
     compiler.RESERVED.update(re.findall(r"[A-Za-z_]\w*", " ".join(spelled)))
     OPS[name] = Op(numpy, c, triton, cost, cost, gives_bool=gives_bool, floats_only=floats_only)
-    count = getattr(getattr(np, numpy.removeprefix("np."), None), "nin", None)
 
     def applied(*operands: Any) -> Value:
-        if count not in (None, len(operands)):
-            raise TypeError(f"{numpy} takes {count} operands, but {name} got {len(operands)}")
+        if isinstance(function, np.ufunc) and function.nin != len(operands):
+            raise TypeError(
+                f"{name} got {len(operands)} operands, but {numpy} takes {function.nin}"
+            )
         return apply(name, *operands)
 
     return applied

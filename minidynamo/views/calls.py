@@ -1,5 +1,6 @@
 """Sort the events of run time into a story for each call: what was tried, and what really ran."""
 
+import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -87,6 +88,10 @@ class Call:
     """The name of the exception's class, if it did not return."""
 
     @property
+    def title(self) -> str:
+        return self.segments[0].title if is_ours(self.location) and self.segments else self.name
+
+    @property
     def resumes(self) -> list[str]:
         """The resume points that it entered, in order."""
         return [segment.name for segment in self.segments[1:]]
@@ -104,9 +109,7 @@ class Call:
                 yield from callee.walk()
 
     def __str__(self) -> str:
-        heading = f"{self.name} ({place(self.location)})"
-        if is_ours(self.location) and self.segments:
-            heading = self.segments[0].title
+        heading = self.title + f" ({place(self.location)})" * (not is_ours(self.location))
         lines = []
         for text, times in Counter("\n".join(each.lines()) for each in self.segments).items():
             first, *others = text.split("\n")  # A loop with a break goes the same way many times.
@@ -127,9 +130,8 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
             case CallStarted():
                 call = calls[event.call] = Call(event.site, event.location)
                 caller = calls.get(event.caller)
-                (caller.segments[-1].callees if caller and caller.segments else outermost).append(
-                    call
-                )
+                siblings = caller.segments[-1].callees if caller and caller.segments else outermost
+                siblings.append(call)
             case SegmentRan():
                 entry = entries.get(event.serial)
                 calls[event.call].segments.append(
@@ -147,11 +149,12 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
     return outermost
 
 
+def in_runs(calls: list[Call]) -> Iterator[tuple[str, Call]]:
+    """Calls in a row that went the same way are told once, under their numbers."""
+    for _, group in itertools.groupby(enumerate(calls, 1), lambda pair: str(pair[1])):
+        (first, call), *alike = group
+        yield f"Calls {first} to {alike[-1][0]}" if alike else f"Call {first}", call
+
+
 def stories(calls: list[Call]) -> Iterator[str]:
-    """Calls in a row that went the same way are told once."""
-    first, told = 0, [*map(str, calls), None]
-    for number, story in enumerate(told):
-        if story != told[first]:
-            which = f"Call {number}" if number == first + 1 else f"Calls {first + 1} to {number}"
-            yield f"{which}: {told[first]}"
-            first = number
+    return (f"{which}: {call}" for which, call in in_runs(calls))

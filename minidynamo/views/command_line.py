@@ -1,13 +1,14 @@
 """`minidynamo run script.py`: run a script as Python would, then tell what it compiled."""
 
 import argparse
+import atexit
 import builtins
 import contextlib
 import os
 import sys
 import types
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
                 stack.enter_context(minidynamo.dump(options.dump))
         except (OSError, ValueError) as error:
             run.error(str(error))
-        stack.enter_context(summarising(report))
+        summarise_at_exit(stack.enter_context(minidynamo.watch()) if report else None, report)
         return run_script(source, command)
 
 
@@ -69,7 +70,9 @@ def run_script(source: bytes, command: list[str]) -> int:
     filename = os.path.join(os.getcwd(), command[0])
     module = sys.modules["__main__"] = types.ModuleType("__main__")
     loader = SourceFileLoader("__main__", filename)
-    vars(module).update(__file__=filename, __loader__=loader, __builtins__=builtins)
+    vars(module).update(
+        __file__=filename, __loader__=loader, __builtins__=builtins, __cached__=None
+    )
     sys.argv = command
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(filename))
@@ -84,31 +87,35 @@ def run_script(source: bytes, command: list[str]) -> int:
     return 0
 
 
-@contextlib.contextmanager
-def summarising(report: Path | None) -> Iterator[None]:
-    """However the block ends, print a summary and write the report."""
+def summarise_at_exit(calls: Views | None, report: Path | None) -> None:
+    """By then the script's threads and exit handlers have run, and its exit status is settled."""
     record, process = list[Event](), os.getpid()
 
     def keep(event: Event) -> None:
         if not isinstance(event, SegmentTraced | RanEagerly):  # Large, and one for each call.
             record.append(event)
 
-    with minidynamo.watch() if report else contextlib.nullcontext() as calls:
-        events.subscribe(keep)
-        try:
-            yield
-        finally:
-            events.unsubscribe(keep)
-            if os.getpid() == process:  # A child that the script forked ends here too.
-                print(summary(Views(record)), file=sys.__stderr__)
-                if calls is not None and report:
-                    calls.save(report)
-                    print(f"minidynamo: wrote {report}", file=sys.__stderr__)
+    def tell(message: str) -> None:
+        with contextlib.suppress(OSError, ValueError):  # The script may have closed the stream.
+            print(f"minidynamo: {message}", file=sys.__stderr__)
+
+    def finish() -> None:
+        if os.getpid() != process:  # A child that the script forked ends here too.
+            return
+        tell(summary(Views(record)))
+        if calls is not None and report:
+            try:
+                tell(f"wrote {calls.save(report)}")
+            except OSError as error:
+                tell(f"cannot write the report: {error}")
+
+    events.subscribe(keep)
+    atexit.register(finish)
 
 
 def summary(views: Views) -> str:
     if not views.events:
-        return "minidynamo: nothing was compiled; a script asks for that with minidynamo.compile"
+        return "nothing was compiled; a script asks for that with minidynamo.compile"
     seconds = sum(phase.seconds for phase in views.of_kind(PhaseTimed))
     lines = [f"break at {quote(x.stack[-1])}\n    {x.reason}" for x in views.break_reasons]
     causes = Counter(
@@ -119,5 +126,5 @@ def summary(views: Views) -> str:
     for (frame, subject), count in causes.items():
         lines.append(f"{counted(count, 'recompile')} of {frame}: {subject} changed")
     lines += text.describe_all(views.events, Fallback, GraphNotLowered)
-    heading = f"minidynamo: {views.summary}; compiled in {seconds:.2f} s"
+    heading = f"{views.summary}; compiled in {seconds:.2f} s"
     return text.section(heading, dict.fromkeys(lines))

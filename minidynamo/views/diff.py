@@ -1,12 +1,12 @@
 """`before.diff(after)`: the nodes, kernels and memory traffic in which two explanations differ."""
 
 import difflib
+import itertools
 import operator
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -26,6 +26,7 @@ from minidynamo.views.listings import statement
 LEVELS = ("torch", "aten", "forward", "backward")
 SHOWN = 40
 """How many lines of each part are printed. The attributes of a `Diff` hold everything."""
+VARIABLE, DEFINED = re.compile(r"\bv\d+\b"), re.compile(r"^v\d+")
 
 
 @dataclass(frozen=True)
@@ -85,8 +86,20 @@ class Diff:
             return
         for old, new in zip(self.removed_kernels, self.added_kernels, strict=True):
             yield from (f"- {heading(old)}", f"+ {heading(new)}")
-            lines = difflib.unified_diff(old.loops.splitlines(), new.loops.splitlines(), n=0)
-            yield from (f"{x[0]}     {x[1:].strip()}" for x in [*lines][2:] if x[0] != "@")
+            yield from _changed_statements(old.loops.splitlines(), new.loops.splitlines())
+
+
+def _changed_statements(old: list[str], new: list[str]) -> Iterator[str]:
+    """One statement more or less renumbers all that follow it, which is no change."""
+    blanked = ([VARIABLE.sub("v", line) for line in lines] for lines in (old, new))
+    matcher = difflib.SequenceMatcher(None, next(blanked), next(blanked), autojunk=False)
+    names: dict[str, str] = {}
+    for _, start, end, new_start, new_end in matcher.get_opcodes():
+        for was, now in itertools.zip_longest(old[start:end], new[new_start:new_end], fillvalue=""):
+            was, now = was.strip(), now.strip()
+            names.update(zip(DEFINED.findall(now), DEFINED.findall(was), strict=False))
+            if was != VARIABLE.sub(lambda found: names.get(found[0], "new"), now):
+                yield from (f"{sign}     {x}" for sign, x in (("-", was), ("+", now)) if x)
 
 
 def _section(title: str, *groups: list[str]) -> list[str]:
@@ -102,12 +115,7 @@ def _change(title: str, old: int, new: int) -> str:
     return f"{title}: {old:,} -> {new:,}" + (f" ({new / old - 1:+.0%})" if old else "")
 
 
-def diff(before: Any, after: Any) -> Diff:
-    """Compare two explanations, or anything else that has a record of `events`."""
-    for each in (before, after):
-        if not hasattr(each, "events"):
-            raise TypeError(f"diff() takes an Explanation, not {type(each).__name__}")
-    old, new = before.events, after.events
+def diff(old: list[Event], new: list[Event]) -> Diff:
     removed, added = list[ChangedNode](), list[ChangedNode]()
     for level in LEVELS:
         gone, fresh = _unmatched(_nodes(old, level), _nodes(new, level))

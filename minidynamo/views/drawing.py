@@ -215,7 +215,7 @@ class Diagram(graphviz.Digraph):
         for start in starts:
             parts.append(part := self.copy())
             part.body = self.body[start : self.body.index("\t}\n", start) + 1] + legend
-        return parts or [self]
+        return (parts[::-1] if self.graph_attr["rankdir"] == "LR" else parts) or [self]
 
     @classmethod
     def blank(cls, name: str, direction: str) -> "Diagram":
@@ -227,14 +227,10 @@ class Diagram(graphviz.Digraph):
         layout |= {"id": name, "compound": "true"}  # The id keeps SVGs on one page apart.
         return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)
 
-    def tile(self, columns: int) -> None:
-        """Set the parts that no arrow joins in rows, in the order in which they were drawn."""
-        self.graph_attr.update(pack="14", packmode=f"array_ti{columns}")
-
-    def stack(self, rows: int = 1000) -> None:
-        """The same for a diagram that runs from left to right. Graphviz packs that sideways: in
-        columns, each of which it fills from the bottom up."""
-        self.graph_attr.update(pack="14", packmode=f"array_ti{rows}")
+    def tile(self, length: int = 1000) -> None:
+        """Set the parts that no arrow joins in rows, in the order in which they were drawn. In a
+        diagram that runs from left to right, these are columns that fill from the bottom up."""
+        self.graph_attr.update(pack="14", packmode=f"array_ti{length}")
 
     def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
         """Add the legend: a sample of each style that was used, with what it means here."""

@@ -5,7 +5,6 @@ Dynamo: `torch._dynamo.explain`.
 
 import contextlib
 import contextvars
-import importlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
@@ -33,9 +32,11 @@ from minidynamo.events.tracing import (
 from minidynamo.views import text
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
+from minidynamo.views.diff import Diff, diff
 from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
 from minidynamo.views.listings import listing
+from minidynamo.views.steps import Steps, steps_of
 from minidynamo.watching import recording_calls
 
 View = TypeVar("View")
@@ -180,17 +181,21 @@ class Views:
         return diagram
 
     @property
-    def steps(self) -> Any:
+    def steps(self) -> Steps:
         """The state of the tracer at each instruction."""
-        return importlib.import_module("minidynamo.views.steps").steps_of(self.events)
+        return steps_of(self.events)
 
-    def save(self, path: str | os.PathLike[str]) -> Any:
+    def save(self, path: str | os.PathLike[str]) -> str:
         """Write the report: one HTML page that needs no network."""
-        return importlib.import_module("minidynamo.views.report").save(self, path)
+        from minidynamo.views import report  # It imports this module.
 
-    def diff(self, other: "Views") -> Any:
+        return report.save(self, path)
+
+    def diff(self, other: "Views") -> Diff:
         """The nodes, kernels and bytes moved that differ in `other`."""
-        return importlib.import_module("minidynamo.views.diff").diff(self, other)
+        if not isinstance(other, Views):
+            raise TypeError(f"diff() takes an Explanation, not {type(other).__name__}")
+        return diff(self.events, other.events)
 
     def __str__(self) -> str:
         entries = filter(None, map(text.describe_entry, entries_of(self.events)))

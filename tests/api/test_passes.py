@@ -252,3 +252,12 @@ def test_the_example_changes_a_kernel_and_its_wrong_version_is_caught(capsys):
     assert "+ fused_mul_mean_add_rsqrt_0" in printed
     assert "the aten pass forgets_the_root disagrees with eager at the node div" in printed
     assert printed.rstrip().endswith("return x / torch.sqrt(mean_square + 1e-6) * weight")
+
+
+def test_a_diff_leaves_out_statements_that_were_only_renumbered():
+    x = torch.randn(8)
+    before = minidynamo.explain(lambda x: x.sin().exp().tanh() - x, backend="numpy")(x)
+    after = minidynamo.explain(lambda x: x - x.abs().sin().exp().tanh(), backend="numpy")(x)
+    statements = str(before.diff(after)).partition("Kernels")[2]
+    assert "= abs(" in statements and statements.count("= sub(") == 2
+    assert "= exp(" not in statements and "= tanh(" not in statements

@@ -23,6 +23,14 @@ f(torch.ones(2)), f(torch.ones(2).double())
 os.chdir(os.sep)
 raise SystemExit(3)
 """
+LATE = """\
+import os, threading, torch, minidynamo
+def work():
+    threading.main_thread().join()
+    minidynamo.compile(torch.sin, backend="eager")(torch.ones(2))
+threading.Thread(target=work).start()
+os.mkdir("report.html")
+"""
 
 
 def run(folder, *arguments):
@@ -62,6 +70,14 @@ def test_the_summary_report_and_dump_are_written_however_the_script_ends(tmp_pat
     assert "1 recompile of f: x.dtype changed" in done.stderr
     assert "resume_f_at_line_4" in (tmp_path / "out" / "report.html").read_text("utf-8")
     assert any("np.sin(" in path.read_text("utf-8") for path in (tmp_path / "dump").rglob("*.py"))
+
+
+@pytest.mark.slow
+def test_the_summary_waits_for_threads_and_leaves_the_exit_status_alone(tmp_path):
+    (tmp_path / "script.py").write_text(LATE)
+    done = run(tmp_path, "-m", "minidynamo", "run", "--report", "report.html", "script.py")
+    assert done.returncode == 0, done.stderr
+    assert "minidynamo: 1 graph, " in done.stderr and "cannot write the report" in done.stderr
 
 
 @pytest.mark.parametrize(

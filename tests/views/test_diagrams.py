@@ -270,7 +270,18 @@ def test_each_panel_is_a_diagram_of_its_own_with_the_legend(training):
     assert "graph_0: forward" in forward and "graph_0: forward" not in backward
     assert {*forward, *backward} == {*texts_in(training.diagram("aten"))}
     assert "input" in map(str.strip, backward)
-    assert len(training.diagram("guards").panels) == 1
+
+
+def test_each_cache_entry_has_a_panel_of_guards(explanation):
+    first, resumed = map(texts_in, explanation.diagram("guards").panels)
+    assert "branch" in first and "x" in resumed and "x" not in first
+
+
+def test_the_pieces_of_a_backward_pass_are_numbered():
+    a, b = torch.ones(2, 2, requires_grad=True), torch.ones(2, 2, requires_grad=True)
+    explanation = explained(lambda a, b: (a.sin(), b.cos()), a, b)
+    for stage in ("aten", "fusion"):
+        assert "graph_0: backward, 2 of 2" in texts_in(explanation.diagram(stage))
 
 
 def test_a_recompile_does_not_look_like_a_loop(explanation):

@@ -199,8 +199,5 @@ def draw_bytecode(record: Sequence[Event], fold: bool) -> Diagram:
         heading: list[Row] = [(bold(each.listing.qualified_name), note(f"  {where}"))]
         with panel(diagram, f"function{number}", heading) as cluster:
             each.draw(cluster, f"function{number}", by_line)
-    if is_sideways:
-        diagram.stack()
-    else:
-        diagram.tile(2 if len(functions) <= 4 else 3)
+    diagram.tile(1000 if is_sideways else 2 if len(functions) <= 4 else 3)
     return diagram.finish(MEANINGS, "→ names the ops that went into the graph")

@@ -12,10 +12,10 @@ from minidynamo.events.lowering import GraphLowered
 from minidynamo.events.tracing import GraphCaptured
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS
-from minidynamo.views.diagrams.graphs import picture_of
+from minidynamo.views.diagrams.graphs import heading_of, picture_of
 from minidynamo.views.diagrams.outline import Op, Part, shortened
-from minidynamo.views.drawing import Diagram, Row, bold, note
-from minidynamo.views.entries import compiled_entries, counted, in_bytes, title
+from minidynamo.views.drawing import Diagram, note
+from minidynamo.views.entries import compiled_entries, counted, in_bytes
 
 MOST_OPS_IN_OPEN_KERNELS = 20
 
@@ -75,7 +75,8 @@ def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> l
 def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("fusion", "TB")
     for number, (frame, events) in enumerate(compiled_entries(record)):
-        for place, (level, graph, kernels, wrapper) in enumerate(generated(events)):
+        graphs = [*generated(events)]
+        for place, (level, graph, kernels, wrapper) in enumerate(graphs):
             reasons = {each.node: f"not fused: {each.reason}" for each in wrapper.unfused}
             if level == "calls":
                 fused = {name for kernel in kernels for name in kernel.nodes}
@@ -90,7 +91,7 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
                 parts, picture.names_modules = shortened(parts), True
             moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
             calls = counted(len(reasons), "library call")
-            heading: list[Row] = [bold(f"{frame.graph}: {level}"), note(title(frame))]
+            heading = heading_of(frame, [each[0] for each in graphs], place)
             heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
             picture.draw(diagram, heading, parts)
             picture.draw_insides(diagram)

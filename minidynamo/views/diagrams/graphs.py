@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from minidynamo.events import Event
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned
-from minidynamo.events.tracing import GraphCaptured
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS, Panel, Picture, folded
 from minidynamo.views.diagrams.frames import draw_step, shown_entries, steps_of
@@ -20,6 +20,13 @@ def picture_of(name: str, ops: list[Op], events: Sequence[Event], diagram: Diagr
     holders = ("._parameters[", "._buffers[")
     weights = (x.name for x in nodes if any(each in x.meta.get("source", "") for each in holders))
     return Picture(name, ops, frozenset(weights), diagram.letters)
+
+
+def heading_of(frame: FrameCompiled, levels: Sequence[str], place: int) -> list[Row]:
+    """One captured graph may be lowered into several of a level."""
+    level, count = levels[place], levels.count(levels[place])
+    piece = f", {levels[:place].count(level) + 1} of {count}" * (count > 1)
+    return [bold(f"{frame.graph}: {level}{piece}"), note(title(frame))]
 
 
 def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
@@ -58,14 +65,14 @@ def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
 def draw_aten(record: Sequence[Event], fold: bool) -> Diagram:
     diagram = Diagram.blank("aten", "TB")
     for number, (frame, events) in enumerate(compiled_entries(record)):
-        for place, event in enumerate(of_kind(events, GraphLowered)):
-            if event.level != "joint":
-                ops = ops_of(event.graph_module.graph)
-                picture = picture_of(f"entry{number}_{place}", ops, events, diagram)
-                picture.most_panels = 3 if event.level == "aten" else 1
-                heading: list[Row] = [bold(f"{frame.graph}: {event.level}"), note(title(frame))]
-                picture.draw(diagram, heading, folded(ops, fold))
-                picture.draw_insides(diagram)
+        lowered = [event for event in of_kind(events, GraphLowered) if event.level != "joint"]
+        for place, event in enumerate(lowered):
+            ops = ops_of(event.graph_module.graph)
+            picture = picture_of(f"entry{number}_{place}", ops, events, diagram)
+            picture.most_panels = 3 if event.level == "aten" else 1
+            heading = heading_of(frame, [each.level for each in lowered], place)
+            picture.draw(diagram, heading, folded(ops, fold))
+            picture.draw_insides(diagram)
     diagram.tile(5)
     return diagram.finish(MEANINGS)
 

@@ -43,11 +43,12 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     trees = [Tree(frame, f"entry{number}", fold) for number, frame in enumerate(frames)]
     rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
     for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
-        tree.draw(diagram)
-        for event in recompiles:
-            if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
-                tree.mark(diagram, event.failures)
-    diagram.stack(rows)
+        with diagram.subgraph(name=f"tree_{tree.root}") as canvas:
+            tree.draw(canvas)
+            for event in recompiles:
+                if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
+                    tree.mark(canvas, event.failures)
+    diagram.tile(rows)
     remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
     return diagram.finish(MEANINGS, *remarks)
 

@@ -100,5 +100,5 @@ def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
                 table = label(resume_rows(resume, fold), "left", padding=0)
                 add_box(diagram, f"{name}_{way}", table, drawing.OMITTED, [resume.location])
                 diagram.edge(name, f"{name}_{way}", way, **drawing.NOT_TAKEN)
-    diagram.stack()
+    diagram.tile()
     return diagram.finish(MEANINGS)
