@@ -45,9 +45,10 @@ def race(
         copies = [tensor.clone() for tensor in inputs]
         results = tensors_in(function(*copies))
         observed = results + [each for each in copies if each._version > 0]
-        expected = expected or observed
-        # A sum over many rows is exact to a share of its terms, not of its own small value.
-        assert_close(name, observed, expected, tolerance=2e-3 if rows > 4096 else 2e-4)
+        if expected is None:
+            expected = observed
+        else:  # A sum over many rows is exact to a share of its terms, not of its own small value.
+            assert_close(name, observed, expected, tolerance=2e-3 if rows > 4096 else 2e-4)
     del expected, observed, results, copies
     calls = {name: functools.partial(each, *inputs) for name, each in functions.items()}
     return interleave(calls, seconds, device)

@@ -113,9 +113,10 @@ def measure(names: list[str], rivals: dict[str, Compiler], options: Any) -> tupl
         expected = steps["eager"]()
         is_random = any(isinstance(x, nn.Dropout) and x.training for x in batch[0].modules())
         for rival in rivals:
-            # Inductor draws other dropout masks than eager, so it can be only roughly the same.
-            tolerance = 5e-2 if rival == "Inductor" and is_random else 1e-3
-            assert_close(f"{title}, {rival}", steps[rival](), expected, tolerance)
+            if rival == "Inductor" and is_random:  # It draws other dropout masks than eager.
+                assert_close(f"{title}, {rival}", steps[rival]()[0], expected[0], 1e-2)
+            else:
+                assert_close(f"{title}, {rival}", steps[rival](), expected, 1e-3)
         took = times[title] = interleave(steps, options.seconds, options.device)
         speeds = (f"{took['eager'] / took[rival]:.2f}" for rival in rivals)
         print_row([title, f"{took['eager'] * 1e3:.0f}", *speeds])
