@@ -130,10 +130,12 @@ def primitive(
         raise ValueError(f"the name of a primitive must be an identifier, not {name!r}")
     if name in _BUILT_IN:
         raise ValueError(f"{name!r} is a built-in primitive; choose another name")
-    function: Any = numpy if callable(numpy) else getattr(np, numpy.partition("np.")[2], None)
+    function: Any = numpy
+    if isinstance(numpy, str) and numpy.startswith("np."):
+        function = getattr(np, numpy[3:], None)
     if numpy and not callable(function):
         raise ValueError(f"numpy must be a function, or a name such as 'np.cbrt', not {numpy!r}")
-    if function is None:
+    if not function:
         numpy = ""
     elif getattr(np, getattr(function, "__name__", ""), None) is function:
         numpy = f"np.{function.__name__}"

@@ -406,3 +406,9 @@ def test_importing_loads_only_what_compiling_needs():
         assert "torch._dynamo" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize("spelling", ["cbrt", "np.pi", "np.absent", 3])
+def test_a_numpy_spelling_must_be_a_function(scratch, spelling):
+    with pytest.raises(ValueError, match="numpy must be a function"):
+        extend.primitive("root", numpy=spelling)
