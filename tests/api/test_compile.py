@@ -238,7 +238,11 @@ def test_a_fault_of_ours_costs_no_result(where, monkeypatch):
     [
         (lambda: minidynamo.compile(abs, backend="inductor"), ValueError, "'auto', 'c', 'eager'"),
         (lambda: minidynamo.compile(abs, backend=3), TypeError, "'numpy'.*or a callable"),
-        (lambda: minidynamo.compile(mode="fast"), TypeError, "backend, fullgraph, dynamic, passes and check"),
+        (
+            lambda: minidynamo.compile(mode="fast"),
+            TypeError,
+            "backend, fullgraph, dynamic, passes and check",
+        ),
         (lambda: minidynamo.compile(abs, dynamic="yes"), TypeError, "None, True or False"),
         (lambda: minidynamo.compile(abs, fullgraph=None), TypeError, "True or False"),
         (
