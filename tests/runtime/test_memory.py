@@ -132,7 +132,7 @@ def test_arguments_die_without_the_collector_while_the_function_lives(backend, i
 
 
 def compile_and_drop(count, backend):
-    """Names and constants repeat, so that the caches that they fill, which have limits, are full."""
+    """Names and constants repeat, so that the bounded caches that they fill stop growing."""
     x = torch.ones(4)
     for n in itertools.islice(itertools.cycle(range(20)), count):
         names = {"minidynamo": minidynamo}
