@@ -69,7 +69,7 @@ class GuardProgram:
         def value_of(source: Source) -> Any:
             if source in self.registers:
                 return report[self.registers[source]]
-            owner = value_of(source.operands[0])  # The rest of the load is part of a check.
+            owner = report[self.registers[source.operands[0]]]  # The check did the last step.
             return type(owner) if type(source) is TypeOf else length(owner)
 
         found = [

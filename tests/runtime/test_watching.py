@@ -162,6 +162,21 @@ def test_a_record_keeps_nothing_of_the_users_alive():
     assert of_kind(record, SegmentRan)[1].tried[0].failures
 
 
+def test_watching_does_not_delay_the_death_of_an_argument():
+    compiled = minidynamo.compile(lambda x: x + 1)
+    compiled(X), compiled(X.double())
+    gc.disable()
+    try:
+        with recording_calls() as record:
+            reference = weakref.ref(x := X.double())
+            compiled(x)
+            del x
+            assert reference() is None
+    finally:
+        gc.enable()
+    assert of_kind(record, SegmentRan)[0].tried[0].failures
+
+
 def test_guards_say_what_they_ask_and_of_what():
     with events.recording() as record:
         minidynamo.compile(lambda x, y, items: x + y + OFFSET + len(items))(X, X + 1, [])
