@@ -98,12 +98,12 @@ class Metadata:
         """The same layout with no size above 2: the same order of dimensions, gaps and repeats."""
         size = tuple(shrink(each) for each in self.size)
         stride = [0] * self.rank
-        last, small_last, end, small_end, inner = 0, 0, 1, 1, None
+        last, small_last, end, small_end, inner = 0, 0, 1, 1, -1
         for dim in self.order():
             step = self.stride[dim]
             if step == last:
                 # Torch breaks a tie by the sizes, and those are about to become equal.
-                is_tie = inner is not None and size[dim] > 1 and step == self.stride[inner]
+                is_tie = inner >= 0 and size[dim] > 1 and step == self.stride[inner]
                 earlier, later = sorted((inner, dim)) if is_tie else (dim, dim)
                 small = small_last + bool(self.size[later] > self.size[earlier])
             elif step == end:

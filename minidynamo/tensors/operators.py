@@ -58,7 +58,7 @@ def map_values(function: Callable[[Any], Any], value: Any) -> Any:
 def values_in(value: Any) -> list[Any]:
     if not isinstance(value, _NESTED):
         return [value]
-    found = []
+    found: list[Any] = []
     for each in value.values() if isinstance(value, dict) else value:
         found += values_in(each) if isinstance(each, _NESTED) else (each,)
     return found
