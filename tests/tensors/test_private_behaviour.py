@@ -224,6 +224,7 @@ def test_a_lazy_graph_module_follows_its_graph():
     node.target = torch.cos
     module.recompile()
     assert module.forward(torch.zeros(())) == 1 and "torch.cos" in module.code
+    assert type(module).forward.__code__.co_filename in torch.fx.graph_module._loader.eval_cache
 
 
 def test_a_module_keeps_its_parts_in_three_dicts():

@@ -46,6 +46,7 @@ def dotted(node):
 
 
 ROOTS = {"torch": ["torch"], "_C": ["torch", "_C"], "aten": ["torch", "ops", "aten"]}
+ROOTS["fx"] = ["torch", "fx"]
 
 
 def paths_into_torch():
