@@ -73,9 +73,10 @@ def _binding(op: Any) -> str | None:
     if op in _FUNCTIONS:
         return f"torch.{name}"
     is_alone = op.namespace == "aten" and set(op.overloadpacket.overloads()) <= {"default", "out"}
-    # A binding makes one argument of a new tensor's dtype, layout and device.
-    is_factory = any(argument.name == "layout" for argument in schema_of(op).arguments)
-    if not is_alone or not str(op).endswith(".default") or is_factory:
+    # A binding makes one argument of a new tensor's dtype, layout and device. And it reads a
+    # loss's default, `at::Reduction::Mean`, as the number 0, which means no reduction.
+    differs = any(each.name in ("layout", "reduction") for each in schema_of(op).arguments)
+    if not is_alone or not str(op).endswith(".default") or differs:
         return None
     if getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False):
         return f"torch.{name}"

@@ -166,3 +166,9 @@ def test_importing_loads_neither_triton_nor_dynamo():
     code = "import sys, minidynamo.codegen; print({'triton', 'torch._dynamo'} & set(sys.modules))"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout == "set()\n"
+
+
+def test_a_loss_that_is_left_to_aten_keeps_its_default_reduction(checker):
+    losses = torch.nn.functional.binary_cross_entropy, torch.nn.functional.mse_loss
+    x, y = torch.rand(4), torch.rand(4)
+    checker("auto")(lambda x, y: [loss(x, y) for loss in losses], x, y, kernels=0, unfused=None)
