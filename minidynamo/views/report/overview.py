@@ -1,6 +1,5 @@
 """The report's first tab: where graphs broke, what was recompiled, what ran and what took time."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,7 +17,7 @@ from minidynamo.events.tracing import (
     SizeFixed,
 )
 from minidynamo.views import folding, text
-from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, calls_of
+from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, calls_of, in_runs
 from minidynamo.views.entries import of_kind, place, title
 from minidynamo.views.report.sources import Sources
 
@@ -58,13 +57,8 @@ def recompile_as_data(event: Recompiled, sources: Sources) -> dict[str, Any]:
 
 
 def calls_as_data(calls: list[Call], sources: Sources) -> Iterator[dict[str, Any]]:
-    """Calls in a row that went the same way are told once."""
-    first = 1
-    for _, group in itertools.groupby(calls, str):
-        call, *alike = group
-        which = f"Calls {first} to {first + len(alike)}" if alike else f"Call {first}"
-        yield {"title": f"{which}: {call.name}", "events": list(story_of(call, sources))}
-        first += 1 + len(alike)
+    for which, call in in_runs(calls):
+        yield {"title": f"{which}: {call.title}", "events": list(story_of(call, sources))}
 
 
 def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[dict[str, Any]]:
@@ -80,7 +74,7 @@ def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[dict[str,
                 yield told("missed", f"entry {attempt.entry}", detail, failures[0].guard.location)
         badge = "uncompiled" if not segment.is_compiled else "hit" if segment.is_hit else "compiled"
         detail = segment.outcome.removeprefix(f"{badge} ").removeprefix("ran uncompiled: ")
-        yield told(badge, segment.name, detail, segment.location)
+        yield told(badge, segment.title, detail, segment.location)
         if step := segment.step:
             yield told("break", place(step.location), step.location.source, step.location)
         for callee in segment.callees:
