@@ -122,7 +122,8 @@ def test_transformers_train_as_one_graph(name, dtype):
 
     model, make_inputs = build(next(each for each in ARCHITECTURES if each.startswith(name)))
     inputs = {key: value.cuda() for key, value in make_inputs(2, 40).items()}
-    twin, sides = copy.deepcopy(model.cuda()), []
+    model.cuda()(**inputs)  # The first call may log a warning, which is a graph break.
+    twin, sides = copy.deepcopy(model), []
     for module in (minidynamo.compile(twin, fullgraph=True), model):
         torch.manual_seed(0)
         with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
