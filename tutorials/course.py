@@ -90,13 +90,10 @@ def report(explanation, name):
     if IN_NOTEBOOK:
         from IPython.display import display
 
-        # The base keeps its links inside the frame. Scaled down, its panes fit side by side.
-        page = path.read_text(encoding="utf-8")
+        page = path.read_text(encoding="utf-8")  # With a base, its links stay inside the frame.
         page = html.escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
-        size = "width: 143%; max-width: none; height: 143%; scale: 0.7; transform-origin: 0 0"
-        frame = f'<iframe title="Report" style="{size}" srcdoc="{page}"></iframe>'
-        box = f'<div style="height: 600px; overflow: hidden">{frame}</div>'
-        display({"text/html": box}, raw=True)
+        frame = f'<iframe title="Report" width="100%" height="900" srcdoc="{page}"></iframe>'
+        display({"text/html": frame}, raw=True)
 
 
 def race(functions, *args, tolerance=1e-4):
