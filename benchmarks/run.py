@@ -59,7 +59,7 @@ def draw(rows: list[Row], path: Path) -> None:
         axes.text(max(row.ratio, row.target, 1) * 1.08, place, label, va="center")
     labels = [f"{row.measure}\nagainst {row.peer}".replace("`", "") for row in rows]
     axes.set_yticks(range(len(rows)), labels, fontsize=8.5)
-    axes.axvline(1, color="grey", linewidth=0.8)
+    axes.axvline(1, color="grey", linewidth=0.8, zorder=0)
     figures = [number for row in rows for number in (row.ratio, row.target)]
     axes.set(xscale="log", xlim=(min(*figures, 1) / 1.3, max(figures) * 3))
     axes.set(xlabel="times better than the peer", ylim=(len(rows) - 0.4, -0.6))
