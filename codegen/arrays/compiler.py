@@ -129,7 +129,7 @@ class _Cutter:
         try:
             if not region.results:
                 raise Unsupported("it computes nothing")
-            schedule = schedule_of(region, list(outputs), self.printed.names)
+            schedule = schedule_of(region, list(outputs), self.printed.names, self.printed.language)
         except Unsupported as unsupported:
             self.unfused.update(dict.fromkeys(region.results, str(unsupported)))
             self.steps += region.nodes

@@ -27,11 +27,13 @@ _ROW, _REDUCED_ROW, _PASS = 6, 18, 0.07
 _PASSES = {"where": 3, "setitem": 2, "var": 4, "std": 4, "norm": 3, "clip": 1.5}
 
 
-def schedule_if_it_pays(region: Region, outputs: list[fx.Node], names: Names) -> RegionSchedule:
+def schedule_if_it_pays(
+    region: Region, outputs: list[fx.Node], names: Names, language: str
+) -> RegionSchedule:
     theirs = math.fsum(map(_call_time, region.results.values()))
     if theirs < 3 * _REGION:
         raise Unsupported("there is too little work for a kernel to pay")
-    schedule = RegionSchedule(region, outputs, names)
+    schedule = RegionSchedule(region, outputs, names, language)
     kernels = [*schedule.kernels, *schedule.copies.values()]
     ours = _REGION + math.fsum(
         _KERNEL + cost.numpy_time(kernel, has_threads=False) for kernel in kernels

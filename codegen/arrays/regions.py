@@ -12,7 +12,7 @@ reads exactly the elements that were written.
 
 import functools
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -62,14 +62,17 @@ def size_of(value: Value) -> int:
     return hint(product(value.shape))
 
 
-def parts_of(result: Tensor) -> Iterator[Value]:
+def parts_of(
+    result: Tensor, operands_of: Callable[[Value], Iterable[Value]] = lambda value: value.operands
+) -> Iterator[Value]:
     """The values that one call is made of, down to and including the arrays that it reads."""
     pending, seen = list(result.inputs), set(result.inputs)
     while pending:
         yield (value := pending.pop())
         if not isinstance(value, Tensor):
-            pending += [each for each in dict.fromkeys(value.operands) if each not in seen]
-            seen.update(value.operands)
+            new = [each for each in dict.fromkeys(operands_of(value)) if each not in seen]
+            pending += new
+            seen.update(new)
 
 
 def _differs(operand: Any, out: Layout) -> bool:

@@ -33,6 +33,15 @@ def _may_warn(result: Tensor) -> bool:
     return False
 
 
+def _always_evaluated(value: Value) -> tuple[Value, ...]:
+    """The operands that a C compiler cannot skip. What it skips sets no floating-point flag."""
+    op, operands = getattr(value, "op", None), value.operands
+    is_settled = any(isinstance(x, values.Number) and x.value in (0, 1) for x in operands)
+    if op in ("and", "or", "pow") and is_settled:
+        return ()
+    return operands[:1] if op == "where" else operands
+
+
 def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
     """Of each value, by all calls together. If it is more than there are, inlining repeats work."""
     counts = Counter[Value]()
@@ -47,7 +56,7 @@ def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
 
 
 class RegionSchedule(Placement):
-    def __init__(self, region: Region, outputs: list[fx.Node], names: Names) -> None:
+    def __init__(self, region: Region, outputs: list[fx.Node], names: Names, language: str) -> None:
         super().__init__(names)
         self.region = region
         self._direct: dict[Value, Write] = {}
@@ -58,7 +67,7 @@ class RegionSchedule(Placement):
         for value in region.inputs.values():
             self._ready[self._new_buffer(value, torch.device("cpu"))] = -1
         self._reads = _elements_read(region.results.values())
-        kept = self._kept()
+        kept = self._kept(language)
         self._direct = {write.value: write for write in region.writes if self._is_direct(write)}
         for node, value in region.results.items():
             if value in kept or self._deserves_memory(value):
@@ -69,7 +78,7 @@ class RegionSchedule(Placement):
         }
         """For each other write, the kernel that carries it out."""
 
-    def _kept(self) -> set[Value]:
+    def _kept(self, language: str) -> set[Value]:
         """What the caller gets, and what NumPy may warn about although not all of it is used."""
         kept: set[Value] = {*self.outputs.values(), *(each.value for each in self.region.writes)}
         computed = set(kept)
@@ -77,7 +86,9 @@ class RegionSchedule(Placement):
             if result not in computed and _may_warn(result):
                 kept.add(result)
             if result in computed or result in kept:
-                parts = list(parts_of(result))
+                parts = list(
+                    parts_of(result, _always_evaluated) if language == "c" else parts_of(result)
+                )
                 views = [p for p in parts if isinstance(p, values.View) and not _covers(p)]
                 computed |= set(parts) - {view.inputs[0] for view in views}
         return kept

@@ -241,6 +241,25 @@ def test_errstate(program, mode, backend):
 
 
 @on_both_targets
+def test_a_warning_from_what_a_compiler_could_skip(backend):
+    def zeroed(x):
+        y = np.sqrt(x - 1)
+        y[x < 1] = 0
+        return y
+
+    for program in (
+        lambda x: np.where(x > 0, 1 / x, 0),
+        lambda x: np.where(False, np.log(x), x),
+        lambda x: (np.log(x) > 0) & False,
+        lambda x: np.log(x) ** 0,
+        zeroed,
+    ):
+        # Too few elements for a vector, whose lanes would all be computed.
+        kernels, reruns = compare(program, lambda: [np.array([1.0, 2.0, 0.0])], backend)
+        assert kernels and reruns
+
+
+@on_both_targets
 def test_a_warning_from_any_thread_is_seen(backend):
     def arguments():
         x = np.ones(300_000)
