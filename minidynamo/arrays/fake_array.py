@@ -8,6 +8,8 @@ import numpy
 
 from minidynamo.tensors import Storage
 
+WARNS_ON_WRITE = 1 << 31
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FakeArray:
@@ -66,4 +68,6 @@ def refusal(real: Any) -> str | None:
         return f"it is a {type(real).__name__}, a subclass"
     if real.dtype.kind not in "biufc" or not real.dtype.isnative or real.dtype.metadata:
         return f"its dtype is {real.dtype}"
+    if real.flags.num & WARNS_ON_WRITE:
+        return "it comes from broadcast_arrays(), and warns when asked if it is writeable"
     return None if real.flags.aligned else "it is not aligned"

@@ -32,6 +32,7 @@ from minidynamo.tracer.values import (
 METADATA = frozenset({"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides"})
 VIEWS = frozenset({"T", "mT", "real", "imag"})
 POWERS = (operator.pow, operator.ipow, pow, numpy.power)
+MOST_OUTSIDE_ITEMS = 256
 
 
 class Arguments:
@@ -41,6 +42,7 @@ class Arguments:
         self.trace, self.listed = trace, listed
         self.operands: dict[Array | Tensor, Operand] = {}
         self.numbers: list[Any] = []
+        self.outside_items = 0
 
     def convert(self, args: list[Value], kwargs: dict[str, Value]) -> tuple[Any, Any]:
         count = self.listed.data_count
@@ -65,9 +67,19 @@ class Arguments:
                     self.numbers.append(symbolic)
                     return symbolic
             case Sequence() as sequence if sequence.cls in (list, tuple):
-                items = map(self.data, sequences.items_of(self.trace, sequence))
+                items = map(self.data, self.items(sequence))
                 return list(items) if isinstance(sequence, List) else tuple(items)
         return self.constant(value)
+
+    def items(self, sequence: Sequence) -> list[Value]:
+        """Each item from outside needs a guard, which costs more than NumPy's reading it does."""
+        items = sequences.items_of(self.trace, sequence)
+        self.outside_items += len(items) if sequence.source else 0
+        if self.outside_items > MOST_OUTSIDE_ITEMS and not self.trace.options.fullgraph:
+            raise refuse(
+                self.listed, "it is given long lists, which are quicker to convert uncompiled"
+            )
+        return items
 
     def constant(self, value: Value) -> Any:
         value = reading.read(self.trace, value)

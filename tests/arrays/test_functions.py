@@ -22,6 +22,7 @@ SIGNATURES = [
         "A[:1, :1]",
     ),
     *("np.add, A", "np.add, A, B", "np.add, A, J", "np.add, A, J, 1.0", "A, B, A", "V[0], W[0]"),
+    "(3, 3)",
 ]
 FILLS = [
     lambda *shape: np.random.random(shape) + 0.1,

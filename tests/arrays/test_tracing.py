@@ -342,3 +342,31 @@ def test_a_callee_after_a_break_is_compiled():
         return x * 2
 
     check(lambda x: helper(x + 1), matrix(), graphs=2, breaks=1)
+
+
+def test_long_lists_are_not_guarded_item_by_item():
+    rows = matrix(shape=(100, 100)).tolist()
+    explanation = minidynamo.explain(lambda rows: np.array(rows) * 2)(rows)
+    assert_same(explanation.result, np.array(rows) * 2)
+    assert explanation.graphs and len(explanation.guards) < 300
+
+
+def test_a_broadcast_array_gives_no_warning():
+    def program(x):
+        return np.broadcast_arrays(x * 2, x[0])[1] + x
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", FutureWarning)
+        assert_same(minidynamo.compile(program)(matrix()), program(matrix()))
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: np.corrcoef(x[0], x[1]) + np.cov(x[0], x[1]),
+        lambda x: x[np.triu_indices(4, 1)].sum() * np.hanning(4),
+        lambda x: np.delete(x, 0, 1),
+    ],
+)
+def test_idioms_of_statistics_do_not_break(program):
+    check(program, matrix())
