@@ -168,6 +168,8 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     read = operands[1:] if listed.function in (operator.getitem, operator.setitem) else operands
     if any(each.layout.ndim for each in read) or not (is_scalar or answer is None):
         trace.note_progress()
+    else:
+        trace.scalar_ops += 1
 
     result = wrap_result(arguments, answer, node)
     inputs = [reading.read(trace, each) for each in (*args, *kwargs.values())]

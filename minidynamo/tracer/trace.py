@@ -85,7 +85,7 @@ class Trace:
 
     def note_progress(self) -> None:
         """An op that is worth compiling was recorded. Tracing on without one soon stops paying."""
-        self.last_progress = self.instruction_count
+        self.last_progress, self.scalar_ops = self.instruction_count, 0
         patience = config.max_instructions // (1 if self.options.fullgraph else 10)
         self.instruction_limit = min(self.last_progress + patience, config.max_instructions)
 

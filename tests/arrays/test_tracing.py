@@ -33,7 +33,14 @@ whole = []
 
 @collect(whole)
 def operators(x, y):
-    return -x + y * 2 - 1 / y, (-2) ** (x > 3), x // y % 2, abs(x) ** 0.5, x @ y, (x < y) & ~(y > 5)
+    return (
+        -x + y * 2 - 1 / y,
+        (-2) ** (x > 3),
+        x // y % 2,
+        pow(abs(x), 0.5),
+        x @ y,
+        (x < y) & ~(y > 5),
+    )
 
 
 @collect(whole)

@@ -33,7 +33,7 @@ for _cls in IMMUTABLE:
             if not registry.knows(_method):
                 pure(_method)
 
-pure(range, complex, pow, slice.indices, torch.device, torch.finfo, torch.iinfo)
+pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
 pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
 
 

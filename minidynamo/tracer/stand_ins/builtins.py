@@ -100,6 +100,11 @@ def divmod_(dividend: Any, divisor: Any, /) -> Any:
     return fold(divmod, dividend, divisor)
 
 
+@stand_in(pow)
+def pow_(base: Any, exp: Any, mod: Any = None) -> Any:
+    return base**exp if mod is None else fold(pow, base, exp, mod)
+
+
 @stand_in(operator.is_not)
 def is_not(left: Any, right: Any, /) -> bool:
     return left is not right
