@@ -7,6 +7,7 @@ import contextlib
 import html
 import inspect
 import logging
+import math
 import pkgutil
 import re
 import sys
@@ -195,6 +196,8 @@ def inductor_available():
 def expect(actual, expected, what):
     """For the checks of the exercises: fail, and say how, unless the two are equal."""
     if isinstance(expected, torch.Tensor | numpy.ndarray):
-        torch.testing.assert_close(actual, expected, msg=lambda how: f"{what} is wrong. {how}")
+        is_short = math.prod(expected.shape) <= 20
+        wrong = f"is\n{actual!r}\nand should be\n{expected!r}\n" if is_short else "is wrong. "
+        torch.testing.assert_close(actual, expected, msg=lambda how: f"{what} {wrong}{how}")
     else:
         assert actual == expected, f"{what} is {actual!r}, and should be {expected!r}"

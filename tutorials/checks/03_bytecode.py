@@ -15,7 +15,8 @@ def compare(name, handler, function, *calls):
     @functools.wraps(handler)
     def spy(frame, argument):
         asked.append(argument)
-        handler(frame, argument)
+        result = handler(frame, argument)
+        assert result is None, "a handler returns nothing: put the value on the stack"
 
     with extend.temporarily():
         extend.opcode(name)(spy)
@@ -55,11 +56,16 @@ def check_greatest_depth(answers):
     def deep_on_one_side(a, b):
         return b * (a if b else a * (a + (b - a.real)))
 
+    def deep_on_the_other(a, b):
+        return b * (a * (a + (b - a.real)) if b else a)
+
     def loops(rows, x):
         for row in rows:
             for item in row:
                 x = max(x, item)
         return x * (x + (x * (x + x)))
 
-    for function, depth in [(to_the_left, 2), (to_the_right, 4), (deep_on_one_side, 5), (loops, 6)]:
+    depths = {to_the_left: 2, to_the_right: 4, deep_on_one_side: 5, deep_on_the_other: 5, loops: 6}
+    for function, depth in depths.items():
+        function.__code__ = function.__code__.replace(co_stacksize=99)  # CPython's own answer.
         expect(answers.greatest_depth(function), depth, f"the depth of {function.__name__}")

@@ -33,6 +33,11 @@ def check_tensor_guard(answers):
         expect(bool(guard(value)), passes, f"the verdict on {what}")
     assert reference() is None, "the guard keeps the example alive"
 
+    guard = answers.tensor_guard(torch.zeros(6)[::2])
+    for step in (2, 3):
+        verdict = bool(guard(torch.zeros(3 * step)[::step]))
+        expect(verdict, step == 2, f"for an example of stride 2, the verdict on stride {step}")
+
 
 def check_model_switch_interval(answers):
     def scaled(x):

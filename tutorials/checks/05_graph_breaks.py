@@ -8,7 +8,12 @@ import minidynamo
 
 def check_clip_and_scale(answers):
     compiled = minidynamo.compile(answers.clip_and_scale, backend="eager", fullgraph=True)
-    for x, expected in [([3.0, -4], [2.4, -0.4]), ([2.0, -1], [4.0, 1]), ([0.0, 0], [0.0, 0])]:
+    for x, expected in [
+        ([3.0, -4], [2.4, -0.4]),
+        ([0.0, -4], [0.0, -2]),
+        ([2.0, -1], [4.0, 1]),
+        ([0.0, 0], [0.0, 0]),
+    ]:
         expect(compiled(torch.tensor(x), 2.0), torch.tensor(expected), f"the result for {x}")
 
 

@@ -20,9 +20,9 @@ def check_concatenate(answers):
     shape, at = answers.concatenate(b, c)
     shape, at = answers.concatenate(a, SimpleNamespace(shape=shape, at=at))
     expect(tuple(shape), (9, 2), "the shape of a, b and c together")
-    code = at("i", "j")
+    code = f"2 * {at('i', 'j')}"
     result = [[eval(code, {"i": i, "j": j, **arrays}) for j in range(2)] for i in range(9)]
-    expect(np.array(result), np.concatenate(list(arrays.values())), f"the result of `{code}`")
+    expect(np.array(result), 2 * np.concatenate(list(arrays.values())), f"the result of `{code}`")
 
 
 def loop(statement, size=4):

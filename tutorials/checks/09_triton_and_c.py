@@ -22,6 +22,8 @@ class Pointer:
     def __add__(self, offsets):
         return Pointer(self.memory, self.offsets + offsets)
 
+    __radd__, __array_ufunc__ = __add__, None  # For `offsets + pointer`.
+
     def within(self, mask):
         mask = np.broadcast_to(mask, self.offsets.shape)
         assert (self.offsets[mask] < len(self.memory)).all(), "an unmasked offset is out of bounds"
@@ -42,9 +44,8 @@ def store(pointer, block, mask=True):
 def check_softmax_program(answers):
     source = np.random.randn(3, 5) + np.array([[0], [-2000], [2000]])
     target = np.zeros_like(source)
-    tl = SimpleNamespace(
-        load=load, store=store, arange=np.arange, exp=np.exp, max=np.max, sum=np.sum
-    )
+    functions = {name: getattr(np, name) for name in ("arange", "exp", "max", "sum", "where")}
+    tl = SimpleNamespace(load=load, store=store, **functions)
     for row in (2, 0, 1):
         tl.program_id = lambda axis, row=row: row
         with np.errstate(all="ignore"):

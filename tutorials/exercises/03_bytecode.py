@@ -25,6 +25,6 @@ def greatest_depth(function):
     """The most values that the stack can hold, on any path through `decode(function.__code__)`.
 
     Only the instructions that the chapter's `interpret` knows will occur. Each is always reached
-    with the same depth, so you need visit it only once.
+    with the same depth, so you need visit it only once. Do not ask `co_stacksize`.
     """
     raise NotImplementedError

@@ -9,7 +9,8 @@ def lift(graph_module):
 
     In `graph_module.graph.nodes`, a parameter is a node whose `op` is "get_attr" and whose `target`
     is its name. The new graph takes the parameters first, in the order of the names, and then the
-    old inputs. `torch.fx.Graph` has `placeholder(name)` and `node_copy(node, map_argument)`.
+    old inputs. `torch.fx.Graph` has `placeholder(name)` and `node_copy(node, map_argument)`. A
+    placeholder's name must be an identifier, as `node.name` is and "0.weight" is not.
     """
     raise NotImplementedError
 

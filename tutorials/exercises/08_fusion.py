@@ -7,7 +7,8 @@ def concatenate(top, bottom):
     """`np.concatenate([top, bottom])`, lazily. Return its shape and its function `at(i, j)`.
 
     `top` and `bottom` are the chapter's `Lazy`, with `.shape` and `.at(i, j)`. Indices and results
-    of `at` are Python code, as strings. The code must never read out of bounds.
+    of `at` are Python code, as strings. The code must never read out of bounds, and must keep its
+    meaning when it is pasted into a larger expression.
     """
     raise NotImplementedError
 

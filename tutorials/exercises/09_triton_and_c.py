@@ -18,7 +18,7 @@ def softmax_program(tl, source, target, width, BLOCK):
     `source` and `target` point to contiguous matrices, and `BLOCK >= width` is a power of two. As
     in Triton, you have `tl.arange(0, BLOCK)`, `tl.load(source + offsets, mask, other)`, which gives
     `other` where the mask is false, `tl.store(target + offsets, block, mask)`, `tl.exp(block)`,
-    `tl.max(block)` and `tl.sum(block)`.
+    `tl.max(block)`, `tl.sum(block)` and `tl.where(condition, a, b)`.
     """
     raise NotImplementedError
 
