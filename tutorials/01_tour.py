@@ -170,7 +170,8 @@ print(explanation.again(positive).summary)
 
 # %% [markdown]
 # Here is the whole story. Find the guard on `OFFSET`, the break, and the two resume points. The
-# *rewritten frame* is what runs in place of your function from now on.
+# *rewritten frame* is what runs in place of your function from now on. If its graph raises,
+# `recover` runs the original code instead, so that the error comes from the right line.
 
 # %%
 print(explanation)
@@ -196,8 +197,9 @@ OFFSET = 1
 # %% [markdown]
 # ## From a graph to a kernel
 #
-# The graph goes to a *backend*. Ours lowers it to ATen, the operators that PyTorch itself is made
-# of, takes those apart into loops over primitives, fuses the loops, and prints them as NumPy.
+# The graph goes to a *backend*. Ours *lowers* it to ATen, the operators that PyTorch itself is made
+# of. It takes those apart into loops over *primitives*, such as one `mul` of two numbers, and fuses
+# the loops. Each loop that is left is printed as a NumPy function, called a *kernel*.
 #
 # **Predict:** how many loops do the operations of `gelu` become?
 

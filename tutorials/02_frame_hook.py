@@ -36,7 +36,8 @@ show(minidynamo.explain(model)(x).text("graph"))
 
 # %% [markdown]
 # It does. The call of `activate` could not be traced as a part of `model`, so Python ran it as an
-# ordinary call. Something noticed that call start, and compiled it as well.
+# ordinary call. Something noticed that call start, and compiled it as well. (`stack0` is what it
+# returned, which has no name in the source.)
 #
 # ## Code, functions and frames
 #
@@ -125,16 +126,20 @@ quote("runtime/hook.c:claim", "runtime/hook.c:switch_hook")
 
 # %% [markdown]
 # The hook is on only for the length of a compiled call, and only for the calling thread. Each frame
-# then comes to `evaluate_hooked`. `pass_on` hands a frame to CPython's own interpreter. Find the
-# three kinds of frame that run as they are, without a look at their entries. (There is a `witness`
-# only while something such as `explain` is watching. Read past it.)
+# of that thread then goes from `evaluate_frame` to `evaluate_hooked`. `pass_on` hands a frame to
+# CPython's own interpreter. Find the three kinds of frame that run as they are, without a look at
+# their entries. (There is a `witness` only while something such as `explain` is watching. Read past
+# it.)
 
 # %%
 quote("runtime/hook.c:evaluate_hooked")
 
 # %% [markdown]
-# For all other frames, `run_segment` is the loop of `tiny_compile`, in C. The cache hangs on the
-# code object itself, in a slot that PEP 523 also provides.
+# They are what is not a plain function, such as a generator; a library's code; and code that is
+# off limits, such as that of `import`, which also hides all that it calls.
+#
+# For all other frames, `replace_frame` calls `run_segment`, which is the loop of `tiny_compile`, in
+# C. The cache hangs on the code object itself, in a slot that PEP 523 also provides.
 
 # %%
 quote("runtime/trampoline.c:run_segment")
@@ -165,9 +170,12 @@ def with_a_library(x):
 result = Hooked(with_a_library, spy, object(), with_a_library.__code__)(x)
 
 # %% [markdown]
-# Not of `relu`: the hook starts on no frame of torch, NumPy or the standard library. Now let us
-# replace a frame.
-# An entry is a program of guards, the values to pass, and the function to pass them to.
+# Not of `relu`: the hook starts on no frame of torch, NumPy or the standard library.
+#
+# Now let us replace a frame. An entry is a program of guards, the values to pass, and the function
+# to pass them to. `Argument(0, "x")` stands for the frame's first argument, and its name is only
+# for messages. So are the last two fields of a `Guard`: which line needed it, and whether that line
+# is a library's.
 #
 # **Predict:** which calls print "activating"? How often is `activate` a miss?
 

@@ -51,7 +51,8 @@ for index, instruction in enumerate(decode(repeat.__code__).instructions):
 
 # %% [markdown]
 # The loop and the `if` are gone: there are only jumps. A call has a second slot beside the
-# callable, which is `NULL` unless CPython keeps a method's `self` there.
+# callable, which is `NULL` unless CPython keeps a method's `self` there. `CALL` has the count of
+# its arguments, and the names of those that are keywords. `GET_ITER` and the like ignore their `0`.
 #
 # ## By hand: an interpreter
 #
@@ -212,6 +213,8 @@ quote(
 # | `Object`, `List`, `Dict`, ... | What has an identity, with its pending changes (chapter 6) |
 # | `Number` | An int or float that may differ from call to call (chapter 11) |
 #
+# A fake tensor is like one on the `meta` device, but it also knows which device the real one is on.
+#
 # The second half of your `apply` is `record`. It runs the operation on fakes, to learn the shape
 # and dtype of the result, and adds a node.
 
@@ -219,6 +222,8 @@ quote(
 quote("minidynamo.tracer.tensor_ops.record")
 
 # %% [markdown]
+# `steps` lists each instruction that was traced, with the stack before it. A `Lazy` is "unread".
+#
 # **Predict:** which instructions of `affine` add a node to the graph? Does `scale + 1`?
 
 # %%
@@ -226,8 +231,8 @@ explanation = minidynamo.explain(affine, backend="eager")(x, 2)
 print(explanation.steps)
 
 # %% [markdown]
-# Two do. `scale + 1` is done at once, and leaves a guard behind instead. The next chapter is about
-# those.
+# Two do. `scale + 1` is done at once, and leaves a guard behind instead. The first operation on a
+# tensor also guards the state of torch. The next chapter is about those.
 #
 # Here is `repeat` as blocks of instructions and the jumps between them, with the nodes that each
 # instruction added.

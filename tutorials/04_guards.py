@@ -115,9 +115,9 @@ show(explanation.text("guards"))
 
 # %% [markdown]
 # There is none on `tag`. There are many that you did not think of, since Python lets almost
-# anything change: someone may rebind `activate`, patch `torch.maximum`, or give the class of
-# `settings` a property. The tensor is guarded on all but its data, and the state of torch, such as
-# grad mode, is an input too.
+# anything change: someone may rebind `activate`, swap its code, or patch `torch.maximum`. (`G` is
+# the function's globals.) The tensor is guarded on all but its data, and the state of torch, such
+# as grad mode, is an input too.
 #
 # Sources share their beginnings, so the guards form a tree. The diagram folds the routine ones.
 
@@ -147,6 +147,9 @@ for number, (operation, operands, _) in enumerate(program.instructions):
     print(f"{number}: {operation:<9} {list(operands)}")
 
 # %% [markdown]
+# Once, by instruction 2, and both checks refer to it. `weak` loads the class `list`. Guards hold
+# classes by weak references, so that a cache keeps none alive.
+#
 # ### When a guard fails
 #
 # On a miss, minidynamo runs the nearest entry's guards again, past the failures, to say what
@@ -167,6 +170,8 @@ for what, arguments in {
     print(f"{what}:", *(recompiles[0].failures if recompiles else ["the same entry"]))
 
 # %% [markdown]
+# The last two. The settings were guarded by what was read of them, so a copy passes.
+#
 # `explain` has a cache of its own. To see what a running program does with its real cache, put it
 # inside `watch`.
 

@@ -155,7 +155,8 @@ print(explanation.break_reasons[0])
 # %% [markdown]
 # Four. The break moves out to the call in `model`, which cuts `model` in two. The step then makes
 # that call for real, the hook sees a new frame, and `normalise` is cut in two as well. One break at
-# the bottom of a deep model cuts every frame above it.
+# the bottom of a deep model cuts every frame above it. In the diagram, `stack0` and `stack1` are
+# values that were on the stack at a cut.
 
 # %%
 draw(explanation.diagram("frames"), "05_frames")
@@ -184,8 +185,8 @@ print(explanation.summary)
 show(explanation.text("graph"))
 
 # %% [markdown]
-# The resume points are keyed on a position in the original code, so each turn finds the entries
-# that earlier turns made.
+# Two, as this input never enters the `if`. The resume points are keyed on a position in the
+# original code, so each turn finds the entries that earlier turns made.
 #
 # ### Refusing to break
 #

@@ -166,15 +166,16 @@ show(explanation.text("rewritten"))
 #
 # ## Inlining
 #
-# `Report.__init__` and the comprehension are functions of their own. When the tracer meets a call
-# of Python code, it makes a new symbolic frame, and interprets that into the same graph. This is
-# *inlining*. In chapter 3's tracer it would take little: `apply` would call `interpret`.
+# `Report.__init__` is a function of its own. When the tracer meets a call of Python code, it makes
+# a new symbolic frame, and interprets that into the same graph. This is *inlining*. In chapter 3's
+# tracer it would take little: `apply` would call `interpret`.
 
 # %%
 quote("minidynamo.tracer.calls.inline")
 
 # %% [markdown]
-# A function written in C has no bytecode. For those there are four tables:
+# A function written in C has no bytecode. For those there are four tables, and a fifth, `LISTED`,
+# for NumPy (chapter 12):
 
 # %%
 quote("minidynamo.tracer.calls.call_known")

@@ -140,6 +140,9 @@ after("a hook")
 hook.remove()
 
 # %% [markdown]
+# Only `train()` and the hook, which change what the Python does. A weight is an input, so any
+# other of the same shape and dtype passes.
+#
 # ### The whole model, or a layer at a time
 #
 # Inlining unrolls the loop over a model's layers, so the graph, and the time to compile it, grow

@@ -44,9 +44,12 @@ with PrintOperators():
     layer(*inputs)
 
 # %% [markdown]
+# Two and four: Python reads `y[0]`, adds in place, and then assigns the sum to `y[0]` again.
+#
 # `add_` writes into a view of `y`, and so changes `y` behind the graph's back: no edge leads from
 # it to the result. A compiler that reorders or drops nodes would get that wrong. So lowering also
-# *functionalises*: each write becomes an operation that returns a new value.
+# *functionalises*: each write becomes an operation that returns a new value. `select_scatter` gives
+# a copy of `y` with one row replaced.
 
 # %%
 explanation = minidynamo.explain(layer, backend="aten")(*inputs)
@@ -171,7 +174,9 @@ draw(explanation.diagram("fusion"), "08_fusion")
 # Two, with the matrix product between them. That one is left to ATen: it is bound by arithmetic and
 # not by memory, and its library has been tuned for years.
 #
-# Here are the loops, in a form that belongs to no language yet.
+# Here are the loops, in a form that belongs to no language yet. `max` and `sum` are taken over the
+# whole of the loop that is marked "reduced", so what uses them must wait for another pass over the
+# row. That is left to the *target*, which prints the loops in one language.
 
 # %%
 show(explanation.kernels[0].loops, "text")
@@ -181,9 +186,9 @@ show(explanation.kernels[0].loops, "text")
 #
 # A Python loop over elements would be hundreds of times too slow. So the NumPy target takes a
 # *tile* of rows at a time, small enough for the cache, and calls one NumPy function for each
-# primitive, with `out=` so that scratch memory is used again. `@tiled` runs those calls on
-# each tile, on several threads. Below the kernels is the *wrapper*,
-# which allocates, and calls them and ATen in order.
+# primitive, with `out=` so that scratch memory is used again. `@tiled` runs those calls on each
+# tile, on several threads. Below the kernels is the *wrapper*, which allocates, and calls them and
+# ATen in order.
 
 # %%
 show(explanation.text("kernels"))

@@ -141,16 +141,17 @@ if available("c"):
 
 # %% [markdown]
 # C goes through each row twice, and the second time finds it in the cache. OpenMP shares the rows
-# among threads. The `simd` pragma allows the sum to be taken in another order, without which the
-# compiler could not use vector instructions for it.
+# among threads. With one running sum, each addition would wait for the one before, and a compiler
+# may not reorder floats. So the kernel keeps many partial sums, which vector instructions add to
+# side by side, and totals them at the end.
 
 # %%
 if available("triton"):
     show(explained("triton", rows=8).kernels[0].source)
 
 # %% [markdown]
-# Triton loads each row once, as one block, and reduces the block. The mask now does a second job:
-# what lies past the end of the row must not count in the sum.
+# Triton loads each row once, in a block of `ROWS` whole rows, and reduces the block. The mask now
+# does a second job: what lies past the end of the row must not count in the sum.
 #
 # That kernel has just run, in Triton's interpreter, and agreed with eager. On a CUDA tensor the
 # same source is compiled for the GPU, as [the manual](../docs/gpu.md) describes. There is no timing

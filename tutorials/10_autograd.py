@@ -139,7 +139,9 @@ show(explanation.text("joint"))
 draw(explanation.diagram("joint"), "10_joint")
 
 # %% [markdown]
-# The *partitioner* cuts that in two. `may_recompute` and `cost` are the whole policy.
+# The *partitioner* cuts that in two. `may_recompute` and `cost` are the whole policy: what is cheap
+# and not random may be computed again, and a value costs its bytes, unless it is an input or a
+# result. On a first reading, pass over what speaks of regions, which are the checkpoints below.
 
 # %%
 quote("minidynamo.lowering.partition.choose_saved")

@@ -185,6 +185,9 @@ print(explanation.again(torch.randn(1000, 8)).summary)
 under_both(average, *[(torch.ones(length),) for length in (4, 5, 6, 1, 7)])
 
 # %% [markdown]
+# Both compile for 4, 5 and 1. Our symbolic graph asks `x` for its `size`, where Dynamo's takes the
+# size as one more input.
+#
 # **Predict:** the first matrix is square, and the second is not. With `dynamic=True`, does the
 # second call compile?
 

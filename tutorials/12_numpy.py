@@ -35,9 +35,9 @@ for expression in ("x / 2", "x * 2.5", "x.sum()", "(x * 1.0).var()", "x[::-1]"):
             print("    ValueError:", error)
 
 # %% [markdown]
-# On none. They promote types by other rules, NumPy has scalars that are not arrays, the defaults
-# differ, and torch has no negative strides. A translation must imitate all of that, for hundreds of
-# functions.
+# On none, if you count the dtype. They promote types by other rules, NumPy has scalars that are not
+# arrays, the defaults differ, and torch has no negative strides. A translation must imitate all of
+# that, for hundreds of functions.
 #
 # ## By hand: ask NumPy
 #
