@@ -39,6 +39,8 @@ from minidynamo.tensors.view_rules import permute
 _BIG = 1 << 16
 _WRITES_AT_INDICES = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_"}
 _WRITES_AT_INDICES |= {"scatter_", "scatter_add_", "scatter_reduce_"}
+# Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.
+_CHECK_PHASE = {"linalg_eig", "_linalg_eigh", "_linalg_svd"}
 # They overwrite their first argument without reading it.
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 
@@ -131,6 +133,9 @@ class Recorder:
 
     def _record_computation(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         self._check_that_grad_mode_is_irrelevant(op, args, kwargs)
+        if operators.name_of(op) in _CHECK_PHASE and args[0].requires_grad:
+            if any(each.dtype.is_complex for each in tensors_in(result)):
+                raise CannotLower(f"the derivative of {op} checks the values of its gradients")
         args, kwargs = map_values(self.read, (args, kwargs))
         if operators.is_view(op):
             nodes = self.builder.call(op, *args, **kwargs)

@@ -77,3 +77,13 @@ def test_a_write_through_a_long_chain_of_views_is_not_lowered():
         return y
 
     assert "views of views" in of_kind(compare(function, "numpy"), GraphNotLowered)[0].reason
+
+
+def test_a_derivative_that_checks_values_still_raises():
+    def function(x, w):
+        return torch.view_as_real(torch.linalg.eig(x[:, :3] - x[:, :3].t() + w[:3].diag())[1])
+
+    with pytest.raises(RuntimeError, match="ill-defined"):
+        x, w = (make_tensor(shape, "float32", "contiguous", True) for shape in ((3, 5), (5,)))
+        minidynamo.compile(function, fullgraph=True)(x, w).sum().backward()
+    assert of_kind(compare(function, "aten"), GraphNotLowered)
