@@ -172,7 +172,7 @@ def clone_together(values: Sequence[Any]) -> list[Any]:
             and each.numel()
             and not (each.is_conj() or each.is_neg())
         ):
-            sharers[each.untyped_storage()][place] = each.storage_offset() * each.itemsize
+            sharers[each.untyped_storage()][place] = int(each.storage_offset()) * each.itemsize
     for storage, starts in sharers.items():
         if len(starts) > 1:
             low = min(starts.values()) // 16 * 16  # Each dtype stays aligned.

@@ -137,8 +137,8 @@ def primitive(
         raise ValueError(f"numpy must be a function, or a name such as 'np.cbrt', not {numpy!r}")
     if not function:
         numpy = ""
-    elif getattr(np, getattr(function, "__name__", ""), None) is function:
-        numpy = f"np.{function.__name__}"
+    elif getattr(np, own_name := getattr(function, "__name__", ""), None) is function:
+        numpy = f"np.{own_name}"
     else:  # Kernels call the loop of a ufunc directly, so it must stay one.
         numpy, blamed = f"{name}_in_numpy", blaming("the primitive", name)(function)
         compiler.HELPERS[numpy] = function if isinstance(function, np.ufunc) else blamed

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import fx
 
-writer: contextvars.ContextVar[Callable[[str, str], str] | None] = contextvars.ContextVar(
+writer: contextvars.ContextVar[Callable[[str, str], str | None] | None] = contextvars.ContextVar(
     "minidynamo dump", default=None
 )
 """Inside `dump`, a function that takes a name for a file and its text, and returns its path."""

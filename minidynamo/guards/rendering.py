@@ -27,8 +27,8 @@ def item(container: Any, key: Any) -> Any:
     for cls in (list, tuple):
         if issubclass(type(container), cls):
             return cls.__getitem__(container, key)
-    cls = dict if issubclass(type(container), dict) else types.MappingProxyType
-    return cls.get(container, key, MISSING)
+    mapping: Any = dict if issubclass(type(container), dict) else types.MappingProxyType
+    return mapping.get(container, key, MISSING)
 
 
 def field(owner: Any, name: str) -> Any:
@@ -77,7 +77,8 @@ class Rendering:
         sources = {number: source for source, number in program.registers.items()}
         uses = Counter(number for _, operands, _ in program.instructions for number in operands)
         texts: dict[int, str] = {}
-        location, loads = None, []
+        loads: list[Any] = []
+        location = None
         for number, (operation, numbers, _) in enumerate(program.instructions):
             operands = [texts[each] for each in numbers]
             if guard := program.guards.get(number):

@@ -62,10 +62,28 @@ def probe(op: Any, args: Any, kwargs: Any) -> Outcome:
             _remembered.clear()
         with torch_private.without_dispatch_to_python(), torch_private.without_torch_function():
             try:
-                _remembered[key] = _run(op, args, kwargs, fill=0)
+                _remembered[key] = _run(op, args, kwargs, _first_fill(op, args, kwargs))
             except RuntimeError:  # Zeros suit indices, but not divisors or probabilities.
                 _remembered[key] = _run(op, args, kwargs, fill=1)
     return _remembered[key]
+
+
+def _first_fill(op: Any, args: Any, kwargs: Any) -> int:
+    """On a GPU, a bad integer, such as a pivot of 0, trips an assertion that cannot be caught.
+    So the CPU's kernel says whether the op wants ones."""
+    tensors = [each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)]
+    if not any(x.device.type != "cpu" and x.dtype in (torch.int32, torch.int64) for x in tensors):
+        return 0
+    cpu = torch.device("cpu")
+    args, kwargs = operators.map_values(
+        lambda each: replace(each, device=cpu) if isinstance(each, Metadata) else each,
+        (args, kwargs),
+    )
+    for fill in (0, 1):
+        with contextlib.suppress(Exception):
+            _run(op, args, kwargs, fill)
+            return fill
+    return 0
 
 
 @contextlib.contextmanager

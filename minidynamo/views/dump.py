@@ -79,7 +79,7 @@ def run_from_a_file(name: str, title: str, module: GraphModule) -> None:
                 lines.append(f"    {comment(quoted)}")
             line += f"  {comment(type_of(node))}" if type_of(node) else ""
         lines.append(line)
-    namespace = dict(module.forward.__globals__)  # type: ignore[attr-defined]
+    namespace = dict(module.forward.__globals__)
     generated.execute(name, "\n".join([*lines, ""]), namespace)
     type(module).forward = namespace["forward"]  # FX gives each graph a class of its own.
     for key, child in module.named_children():

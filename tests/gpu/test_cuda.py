@@ -46,6 +46,13 @@ def test_a_graph_may_mix_devices():
     assert ran_triton(check(mixed, torch.randn(64, 64).cuda(), torch.randn(8), backend="auto"))
 
 
+def test_a_probe_trips_no_assertion_on_the_device():
+    def factors(x):
+        return torch.lu_unpack(*torch.linalg.lu_factor(x * 2 + 1))
+
+    check(factors, torch.randn(4, 4).cuda(), backend="auto")
+
+
 def test_the_device_is_guarded():
     compiled, x = minidynamo.compile(gated), torch.randn(64, 64)
     for each in (x, x.cuda(), x):
