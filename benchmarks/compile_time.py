@@ -46,6 +46,9 @@ def tracing(rounds: str) -> dict[str, dict[str, float]]:
     def first_call(name: str, compile: Callable[..., Any]) -> float:
         model, make_inputs = build(name)
         inputs = make_inputs(2, 40)
+        labels = inputs.pop("labels")
+        if model.config.is_encoder_decoder:
+            inputs["decoder_input_ids"] = labels
         with torch.no_grad():
             expected = model.eval()(**inputs)
             compiled = compile(model, backend="eager", fullgraph=True)
