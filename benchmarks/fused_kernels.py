@@ -26,7 +26,7 @@ from minidynamo.codegen.support.buffers import allocate
 from minidynamo.tensors.operators import tensors_in
 
 ROWS = {"cpu": {"cache-sized": 512, "large": 16384}, "cuda": {"cache-sized": 2048, "large": 65536}}
-SMALL_ROWS = (1, 8)
+SMALL_ROWS = (2, 8)
 
 Times = dict[str, float]
 
