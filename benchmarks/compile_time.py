@@ -129,7 +129,7 @@ def first_result_rows() -> list[Row]:
     measure, text = "From import to the first result of a block", f"{median:.2f} s"
     return [
         Row(measure, text, f"torch.compile: {cold:.1f} s", cold / median, 30),
-        Row("The same", text, f"with its disk cache: {warm:.1f} s", warm / median, 5),
+        Row("The same", text, f"torch.compile with its disk cache: {warm:.1f} s", warm / median, 5),
     ]
 
 
@@ -154,7 +154,7 @@ def growth_row() -> Row:
     for count, total, share in zip(OP_COUNTS, seconds, each, strict=True):
         print_row([f"{count:,}", f"{total:.2f} s", f"{share:.2f} ms"])
     measure = f"Compile time for each op, at {OP_COUNTS[-1]:,} ops"
-    peer = f"at {OP_COUNTS[0]:,} ops: {each[0]:.2f} ms"
+    peer = f"ours at {OP_COUNTS[0]:,} ops: {each[0]:.2f} ms"
     return Row(measure, f"{each[-1]:.2f} ms", peer, each[0] / each[-1], 0.8)
 
 
