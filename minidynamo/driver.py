@@ -3,17 +3,15 @@
 trace the frame -> rewrite it -> hand its graph to the backend -> cache it behind its guards
 """
 
-import contextlib
 import copy
-import gc
 import itertools
 import os
 import threading
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from minidynamo import _runtime, events, fallbacks, generated
+from minidynamo import _runtime, collector, events, fallbacks, generated
 from minidynamo.backends import Backend, is_ours
 from minidynamo.errors import GraphBreakError, MinidynamoError
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
@@ -33,10 +31,6 @@ from minidynamo.tracer.trace import Options
 STORY = (GraphCaptured, KernelGenerated, WrapperGenerated)
 # Breaks that are nothing for the user to mend.
 UNREPORTED = (Break.RAISES.name, Break.SEQUEL.name)
-
-FULL_COLLECTION_EVERY = 300
-_compilations = itertools.count(1)
-_collector_was_enabled: list[bool] = []
 
 
 class BackendFailed(BaseException):
@@ -75,7 +69,7 @@ class Compiler:
     def version_for(
         self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
     ) -> Version:
-        with all_sites.lock, collecting_afterwards():
+        with all_sites.lock, collector.paused():
             return self.settle(Miss(self, site, function, values, hooked._root_code))
 
     def settle(self, miss: Miss) -> Version:
@@ -165,9 +159,8 @@ class Compiler:
         event = GraphBreak(failure.kind.name, failure.reason, failure.kind.value, stack)
         if self.fullgraph:
             raise GraphBreakError(f"fullgraph=True, but the graph breaks: {event}") from None
-        key = event.key
-        if key not in self.reported_breaks and event.kind not in UNREPORTED:
-            self.reported_breaks.add(key)
+        if event.key not in self.reported_breaks and event.kind not in UNREPORTED:
+            self.reported_breaks.add(event.key)
             events.emit(event)
         return event
 
@@ -190,29 +183,6 @@ class Compiler:
         return compiled, fallbacks.pass_on
 
 
-@contextlib.contextmanager
-def collecting_afterwards() -> Iterator[None]:
-    """A trace is full of cycles, and refers to the user's objects, which must die on time.
-
-    With the collector off meanwhile, all of it is still in the youngest generation at the end,
-    which is quick to collect. But that keeps resetting the count by which CPython decides to
-    collect the older ones, where the graphs of dead functions lie, so now and then we do that too.
-    """
-    was_enabled = gc.isenabled()
-    try:
-        _collector_was_enabled.append(was_enabled)
-        gc.disable()
-        yield
-    finally:
-        try:
-            is_due = was_enabled and next(_compilations) % FULL_COLLECTION_EVERY == 0
-            gc.collect(2 if is_due else 0)
-        finally:
-            if was_enabled:
-                gc.enable()
-            _collector_was_enabled.pop()
-
-
 def after_fork() -> None:
     """A thread that was compiling does not exist in the child, and will never tidy up."""
     _runtime.after_fork()
@@ -220,9 +190,7 @@ def after_fork() -> None:
         all_sites.lock.release()
         return
     all_sites.lock = threading.RLock()
-    if any(_collector_was_enabled):
-        gc.enable()
-    _collector_was_enabled.clear()
+    collector.abandon_pause()
 
 
 if hasattr(os, "register_at_fork"):

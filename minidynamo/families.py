@@ -1,23 +1,17 @@
-"""Telling apart the callers that share one code object, and the frames that are worth compiling.
+"""Telling apart the callers that share one code object.
 
 Every `nn.Module` runs `Module.__call__`, and every function under one decorator runs its wrapper.
 If they shared one recompile limit, the ninth model in a process would never be compiled.
 """
 
-import gc
-import itertools
 import types
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
 import torch
 
 from minidynamo.guards.checks import Check, is_exactly
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
-
-LIBRARIES = frozenset({"torch", "numpy"})
 
 
 @dataclass(frozen=True)
@@ -66,31 +60,3 @@ def contents(cell: types.CellType) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
-
-
-def may_touch_tensors(function: Any, values: tuple[Any, ...]) -> bool:
-    """A quick look, which spares the logging and parsing that uncompiled code calls a trace."""
-    named = (function.__globals__.get(name) for name in function.__code__.co_names)
-    layer = [*values, *(function.__closure__ or ())]
-    if any(map(is_numerical, named)) or LIBRARIES.intersection(function.__code__.co_names):
-        return True
-    for _ in range(4):
-        if any(map(is_numerical, layer)):
-            return True
-        layer = list(itertools.islice(itertools.chain.from_iterable(map(parts_of, layer)), 500))
-    return False
-
-
-def is_numerical(real: Any) -> bool:
-    cls = type(real)
-    if cls is types.ModuleType:
-        return vars(real).get("__name__", "").partition(".")[0] in LIBRARIES
-    if cls in (types.FunctionType, types.BuiltinFunctionType):
-        return str(real.__module__).partition(".")[0] in LIBRARIES
-    return issubclass(cls, torch.Tensor | torch.nn.Module | numpy.ndarray)
-
-
-def parts_of(real: Any) -> Iterator[Any]:
-    """What an object refers to, found without running any of its code."""
-    if not issubclass(type(real), type | types.ModuleType | types.FunctionType):
-        yield from gc.get_referents(real)[:100]

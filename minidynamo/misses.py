@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from minidynamo import events, fallbacks, families
+from minidynamo import events, fallbacks, families, screening
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
 from minidynamo.events.tracing import (
     Fallback,
@@ -75,7 +75,7 @@ class Miss:
             return self.reach_limit(self.earlier)
         if len(own) >= config.recompile_limit:
             return self.reach_limit(own)
-        if not self.is_requested and not families.may_touch_tensors(self.function, self.values):
+        if not self.is_requested and not screening.may_touch_tensors(self.function, self.values):
             return self.skip("it has nothing to do with tensors")
         return None
 

@@ -98,8 +98,8 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
     if array_ops.is_arithmetic(left, right):
         if in_place and not hasattr(left.cls, f"__i{name}__"):  # It is immutable.
             in_place = False
-        if not in_place:  # FX would print `-2 ** x`.
-            is_misprinted = name == "pow" and not isinstance(left, Array)
+        if not in_place:
+            is_misprinted = name == "pow" and not isinstance(left, Array)  # As `-2 ** x`, by FX.
             return array_ops.record_syntax(trace, pow if is_misprinted else function, left, right)
         if isinstance(left, Array):
             function = function_of(f"i{name}")
@@ -112,7 +112,11 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
         return data.fold(trace, function, operands, {})
     if isinstance(left, Identity) and isinstance(right, Identity) and name in ("eq", "ne"):
         return Constant((left == right) == (name == "eq"))
+    return ask_operands(trace, name, left, right, in_place)
 
+
+def ask_operands(trace: Trace, name: str, left: Value, right: Value, in_place: bool) -> Value:
+    """Python's protocol: try `__iadd__`, `__add__` and `__radd__`, until one does not decline."""
     attempts = [
         (left, f"__{name}__", right),
         (right, f"__{MIRRORED.get(name, 'r' + name)}__", left),

@@ -15,7 +15,9 @@ from minidynamo.tracer.models import (  # noqa: F401
     iterators,
     library,
     lists,
+    markers,
     numeric,
     sets,
+    switches,
     tensors,
 )

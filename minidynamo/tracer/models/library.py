@@ -1,4 +1,4 @@
-"""minidynamo's own markers, and the objects of the standard library that keep state in C."""
+"""The functions and objects of the standard library that keep state in C."""
 
 import contextvars
 import functools
@@ -10,52 +10,16 @@ import types
 import weakref
 from typing import Any
 
-import torch
-
-from minidynamo import _runtime, markers
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.libraries import TORCH
-from minidynamo.tracer import calls, data, objects, reading
+from minidynamo.tracer import data, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model
-from minidynamo.tracer.stand_ins import primitives
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Lazy, Object, Value, new_object
+from minidynamo.tracer.values import NONE, Lazy, Object, Value, new_object
 
 LRU_CACHE = type(functools.cache(os.getcwd))
-
-
-@model(markers.graph_break)
-def graph_break(trace: Trace, /) -> None:
-    raise Unsupported(Break.REQUESTED, "graph_break() was called")
-
-
-@model(markers.is_compiling, torch.compiler.is_compiling, torch.compiler.is_dynamo_compiling)
-def is_compiling(trace: Trace, /) -> bool:
-    """torch's own code is told no: what it does when compiling is for Dynamo, and differs."""
-    codes = (frame.program.code for frame in reversed(trace.frames))
-    asker = next((code for code in codes if not code.co_name.endswith("_compiling")), None)
-    return asker is None or not asker.co_filename.startswith(TORCH)
-
-
-@model(_runtime.Hooked.__call__)
-def call_hooked(trace: Trace, hooked: Object, /, *args: Value, **kwargs: Value) -> Value:
-    """A compiled function is inlined like any other. A disabled one is a break."""
-    if reading.is_none(trace, objects.field(trace, hooked, "_compiler") or NONE):
-        raise Unsupported(Break.REQUESTED, "a function is excluded by minidynamo.disable")
-    return calls.call(trace, objects.field(trace, hooked, "_function") or NONE, list(args), kwargs)
-
-
-@model(primitives.give_up)
-def give_up(trace: Trace, what: str, /) -> None:
-    raise unsupported(what)
-
-
-@model(primitives.fold)
-def fold(trace: Trace, function: Constant, /, *args: Value, **kwargs: Value) -> Value:
-    return data.fold(trace, function.real, list(args), kwargs)
 
 
 def register_reading(getter: Any) -> None:

@@ -5,4 +5,10 @@ knows, imports names rather than modules, and leaves errors to CPython by callin
 Dynamo: `polyfills`. Importing this package registers them.
 """
 
-from minidynamo.tracer.stand_ins import builtins, containers, iterators, language  # noqa: F401
+from minidynamo.tracer.stand_ins import (  # noqa: F401
+    autograd,
+    builtins,
+    containers,
+    iterators,
+    language,
+)

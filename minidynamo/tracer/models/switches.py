@@ -1,0 +1,110 @@
+"""The C functions that get and set torch's switches. `torch_state` keeps track of what they do."""
+
+from typing import Any
+
+import torch
+
+from minidynamo.tensors import enter_inference_mode, exit_inference_mode
+from minidynamo.tracer import data
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.registry import model
+from minidynamo.tracer.torch_state import AUTOCAST_NESTING, GRAD_MODE, Switch
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Object, Value, new_object
+
+
+def register_getter(getter: Any) -> None:
+    @model(getter)
+    def get(trace: Trace, /, *args: Any) -> Any:
+        trace.torch_state.guard_entry()
+        return data.run(trace, trace.torch_state.guarded, getter, *args)
+
+
+for _name in """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
+    get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
+    _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
+    _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
+    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device""".split():
+    register_getter(getattr(torch._C, _name))
+
+
+@model(torch._C._set_grad_enabled)
+def set_grad_enabled(trace: Trace, enabled: bool, /) -> None:
+    trace.torch_state.set(GRAD_MODE, enabled)
+
+
+@model(torch.set_autocast_enabled)
+def set_autocast_enabled(trace: Trace, device: str, enabled: bool, /) -> None:
+    data.run(trace, trace.torch_state.guarded, torch.get_autocast_dtype, device)
+    switch = Switch(torch.is_autocast_enabled, torch.set_autocast_enabled, (device,))
+    trace.torch_state.set(switch, enabled)
+
+
+@model(torch.set_autocast_dtype)
+def set_autocast_dtype(trace: Trace, device: str, dtype: torch.dtype, /) -> None:
+    trace.torch_state.set(
+        Switch(torch.get_autocast_dtype, torch.set_autocast_dtype, (device,)), dtype
+    )
+
+
+@model(torch.set_autocast_cache_enabled)
+def set_autocast_cache_enabled(trace: Trace, enabled: bool, /) -> None:
+    switch = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+    trace.torch_state.set(switch, enabled)
+
+
+def register_nesting(function: Any, change: int) -> None:
+    @model(function)
+    def nest(trace: Trace, /) -> int:
+        trace.torch_state.set(AUTOCAST_NESTING, AUTOCAST_NESTING.get() + change)
+        return AUTOCAST_NESTING.get()
+
+
+register_nesting(torch.autocast_increment_nesting, 1)
+register_nesting(torch.autocast_decrement_nesting, -1)
+
+
+@model(torch.clear_autocast_cache)
+def clear_autocast_cache(trace: Trace, /) -> None:
+    trace.torch_state.clear_autocast_cache()
+
+
+# Inference mode is a C++ object, which cannot be rebuilt: a `with` block must end in its graph.
+# It is traced as `no_grad`, which gives the same metadata.
+
+
+@model(torch._C._InferenceMode)
+def new_inference_mode(trace: Trace, enabled: bool, /) -> Value:
+    if not enabled:
+        raise unsupported("inference_mode(False)")
+    return new_object(torch._C._InferenceMode)
+
+
+@model(torch._C._InferenceMode.__dict__["__enter__"].__func__)
+def enter(trace: Trace, mode: Object, /) -> None:
+    state = trace.torch_state
+    if mode.source:
+        raise unsupported("an inference mode from outside")
+    state.set(GRAD_MODE, GRAD_MODE.get())
+    state.bring_graph_up_to_date()
+    token = trace.graph.add("call_function", enter_inference_mode, (True,), {}, None)
+    state.inference_modes.append((mode, token, GRAD_MODE.get()))
+    state.set(GRAD_MODE, False)
+    state.in_graph[GRAD_MODE] = False
+
+
+@model(torch._C._InferenceMode.__dict__["__exit__"].__func__)
+def leave(trace: Trace, mode: Object, /, *exception: Value) -> None:
+    state = trace.torch_state
+    if not state.inference_modes or state.inference_modes[-1][0] is not mode:
+        raise unsupported("leaving an inference mode that began before this graph")
+    _, token, grad_mode = state.inference_modes.pop()
+    trace.graph.add("call_function", exit_inference_mode, (token,), {}, None)
+    state.set(GRAD_MODE, grad_mode)
+    state.in_graph[GRAD_MODE] = grad_mode
+
+
+@model(torch.is_inference_mode_enabled)
+def is_inference_mode_enabled(trace: Trace, /) -> bool:
+    trace.torch_state.guard_entry()
+    return bool(trace.torch_state.inference_modes) or torch.is_inference_mode_enabled()
