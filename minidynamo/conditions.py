@@ -11,7 +11,8 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minidynamo.guards.checks import Check, Equal, is_exactly
-from minidynamo.guards.sources import Apply, Known, Source, identifier
+from minidynamo.guards.names import identifier
+from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.markers import is_compiling
 from minidynamo.settings import name_of
 from minidynamo.tracer import calls, data, objects, reading

@@ -13,6 +13,7 @@ import torch
 
 from minidynamo._runtime import MISSING, set_tensor_type
 from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
+from minidynamo.guards.names import spell
 from minidynamo.guards.sources import (
     Apply,
     Argument,
@@ -24,7 +25,6 @@ from minidynamo.guards.sources import (
     Length,
     Source,
     TypeOf,
-    spell,
 )
 from minidynamo.tensors import refusal
 
@@ -258,7 +258,7 @@ def presence(source: Source, present: bool) -> str:
 
 
 def show(value: Any) -> str:
-    text = "absent" if value is MISSING else spell(value).replace("that_", "a ", 1)
+    text = "absent" if value is MISSING else spell(value, article="a ")
     return text if len(text) <= 80 else text[:77] + "..."
 
 

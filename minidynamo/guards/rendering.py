@@ -18,8 +18,9 @@ import torch
 from minidynamo._runtime import MISSING, instance_dict
 from minidynamo.generated import comment
 from minidynamo.guards.checks import Check
+from minidynamo.guards.names import fresh_name
 from minidynamo.guards.program import GuardProgram
-from minidynamo.guards.sources import Apply, Argument, Known, identifier, length, lookup, short_name
+from minidynamo.guards.sources import Apply, Argument, Known, length, lookup, short_name
 from minidynamo.tensors import refusal
 
 
@@ -97,11 +98,7 @@ class Rendering:
         self.source = "\n".join([*self.lines, "    return True", ""])
 
     def fresh(self, hint: str) -> str:
-        name, number = identifier(hint), 1
-        while name in self.taken:
-            name, number = f"{identifier(hint)}_{number}", number + 1
-        self.taken.add(name)
-        return name
+        return fresh_name(hint, self.taken)
 
     def constant(self, known: Known) -> str:
         value = known.value

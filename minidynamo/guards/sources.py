@@ -5,45 +5,16 @@ Python would call a property or `__getattr__`, the tracer inlines it and guards 
 Dynamo: `source.py`.
 """
 
-import enum
 import functools
 import gc
-import keyword
-import operator
-import re
 import types
-import unicodedata
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import numpy
-import torch
-
 from minidynamo._runtime import MISSING
-
-INFIX = {
-    operator.add: "+",
-    operator.sub: "-",
-    operator.mul: "*",
-    operator.truediv: "/",
-    operator.floordiv: "//",
-    operator.mod: "%",
-    operator.pow: "**",
-    operator.and_: "&",
-    operator.or_: "|",
-    operator.xor: "^",
-    operator.lshift: "<<",
-    operator.rshift: ">>",
-    operator.eq: "==",
-    operator.ne: "!=",
-    operator.lt: "<",
-    operator.le: "<=",
-    operator.gt: ">",
-    operator.ge: ">=",
-}
-PRECEDENCE = {"*": 2, "/": 2, "//": 2, "%": 2, "+": 1, "-": 1}
-COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+from minidynamo.guards.names import identifier, spell
+from minidynamo.tensors import infix
 
 
 class Source:
@@ -62,11 +33,6 @@ class Source:
     def name(self) -> str:
         """A Python expression for the value."""
         return self.describe()
-
-    def walk(self) -> Iterator["Source"]:
-        yield self
-        for operand in self.operands:
-            yield from operand.walk()
 
     @property
     def parent(self) -> "Source | None":
@@ -216,27 +182,23 @@ class Apply(Source):
 
     def __init__(self, function: Callable[..., Any], *arguments: Source) -> None:
         self.operands = (Known(function), *arguments)
-        self.symbol = INFIX.get(function)
+        self.symbol = infix.INFIX.get(function)
 
     def describe(self) -> str:
         function, *arguments = self.operands
         if self.symbol:
-            left, right = arguments
-            return f"{self.bracket(left, 0)} {self.symbol} {self.bracket(right, 1)}"
+            left, right = ((each.name, precedence_of(each)) for each in arguments)
+            return infix.join(left, self.symbol, right)[0]
         names = [argument.name for argument in arguments]
         if isinstance(function.constant, types.MethodDescriptorType):
             return f"{names[0]}.{function.constant.__name__}({', '.join(names[1:])})"
         return f"{function.name}({', '.join(names)})"
 
-    def bracket(self, operand: Source, side: int) -> str:
-        inner = getattr(operand, "symbol", None)
-        if inner is None:
-            needed = self.symbol == "**" and operand.name.startswith("-")
-        elif self.symbol in COMPARISONS:
-            needed = inner in COMPARISONS
-        else:
-            needed = PRECEDENCE.get(inner, 0) < PRECEDENCE.get(str(self.symbol), 3) + side
-        return f"({operand.name})" if needed else operand.name
+
+def precedence_of(source: Source) -> int:
+    if isinstance(source, Apply) and source.symbol:
+        return infix.PRECEDENCE[source.symbol]
+    return infix.UNARY if source.name.startswith("-") else infix.ATOM
 
 
 class Proxied(Item):
@@ -265,46 +227,9 @@ def length(container: Any) -> int:
     return -1
 
 
-def identifier(text: str) -> str:
-    """The nearest valid Python name."""
-    text = unicodedata.normalize("NFKC", text)  # As the parser does.
-    name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
-
-
 def short_name(source: Source) -> str:
     """A variable name for a value: `self_fc_weight` for `self._modules['fc']...['weight']`."""
     name = source.name.removeprefix("G[")
     for noise in ("._modules[", "._parameters[", "._buffers["):
         name = name.replace(noise, "[")
     return identifier(name[-60:])
-
-
-def spell(value: Any) -> str:
-    """A literal for `value`, or else a name for it. Never an address, and no code of the user's."""
-    kind = type(value)
-    if value is MISSING:
-        return "MISSING"
-    if kind is float and value - value != 0:
-        return f"float('{value}')"
-    if kind is int and value.bit_length() > 4000:
-        return hex(value)  # Python refuses to print so many decimal digits.
-    if kind in (int, float, bool, str, bytes, range, types.NoneType, types.EllipsisType):
-        return repr(value)
-    if kind in (torch.dtype, torch.layout, torch.memory_format):
-        return repr(value)
-    if kind is torch.device:
-        return f"torch.device({str(value)!r})"
-    if issubclass(kind, numpy.dtype):
-        return f"numpy.dtype({str(value)!r})"
-    if kind is tuple:
-        return f"({', '.join(map(spell, value))}{',' * (len(value) == 1)})"
-    if kind is types.CodeType:
-        return f"code_of_{identifier(value.co_name)}"
-    if issubclass(kind, enum.Enum):
-        return identifier(f"{kind.__name__}_{value._name_}")
-    if issubclass(kind, type | types.ModuleType) or (
-        callable(value) and kind.__module__ in ("builtins", "numpy")
-    ):
-        return identifier(getattr(value, "__name__", kind.__name__))
-    return f"that_{identifier(kind.__name__)}"

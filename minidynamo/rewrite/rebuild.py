@@ -13,8 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.guards.sources import Known, Source, identifier, lookup, spell
-from minidynamo.tracer import calls, mappings, numbers, objects, reading
+from minidynamo.guards.names import fresh_name, spell
+from minidynamo.guards.sources import Known, Source, lookup
+from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -36,7 +37,7 @@ LITERALS = (int, float, bool, str, bytes, types.NoneType, types.EllipsisType)
 
 # Immutable objects: the fields that make one, and how.
 CONSTRUCTORS: dict[type, tuple[Any, tuple[str, ...]]] = {
-    slice: (slice, ("start", "stop", "step")),
+    slice: (slice, data.SLICE_PARTS),
     super: (super, ("__thisclass__", "__self__")),
     types.MethodType: (types.MethodType, ("__func__", "__self__")),
     types.MappingProxyType: (types.MappingProxyType, (".mapping",)),
@@ -71,12 +72,7 @@ class Builder:
         self._unfilled: deque[Object] = deque()
 
     def fresh(self, hint: str) -> str:
-        name = base = identifier(hint)
-        number = 1
-        while name in self._taken:
-            name, number = f"{base}_{number}", number + 1
-        self._taken.add(name)
-        return name
+        return fresh_name(hint, self._taken)
 
     def assign(self, hint: str, expression: str) -> str:
         name = self.fresh(hint)

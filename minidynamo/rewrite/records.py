@@ -10,7 +10,7 @@ from types import CodeType
 
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord, StepRecord
-from minidynamo.guards.sources import spell
+from minidynamo.guards.names import spell
 from minidynamo.rewrite.sites import Site, Step, Version
 from minidynamo.tracer.root import argument_sources
 

@@ -19,8 +19,8 @@ from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, Location, ResumeRecord
+from minidynamo.guards.names import identifier
 from minidynamo.guards.program import GuardProgram
-from minidynamo.guards.sources import identifier
 
 
 class AllSites:

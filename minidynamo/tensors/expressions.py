@@ -11,31 +11,11 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from minidynamo.tensors.infix import ATOM, INFIX, UNARY, Spelled, bracket, join
+
 Function = Callable[..., Any]
 Monomial = tuple["Expr", ...]
 Terms = dict[Monomial, int]
-
-_INFIX: dict[Function, tuple[str, int]] = {
-    operator.eq: ("==", 1),
-    operator.ne: ("!=", 1),
-    operator.lt: ("<", 1),
-    operator.le: ("<=", 1),
-    operator.gt: (">", 1),
-    operator.ge: (">=", 1),
-    operator.or_: ("|", 2),
-    operator.xor: ("^", 3),
-    operator.and_: ("&", 4),
-    operator.lshift: ("<<", 5),
-    operator.rshift: (">>", 5),
-    operator.add: ("+", 6),
-    operator.sub: ("-", 6),
-    operator.mul: ("*", 7),
-    operator.truediv: ("/", 7),
-    operator.floordiv: ("//", 7),
-    operator.mod: ("%", 7),
-    operator.pow: ("**", 9),
-}
-_UNARY, _ATOM = 8, 10
 
 MIRRORED: dict[Function, Function] = {
     operator.eq: operator.eq,
@@ -50,7 +30,7 @@ MIRRORED: dict[Function, Function] = {
 class Expr:
     """An immutable expression. Two are equal when they print the same."""
 
-    def __init__(self, source: str, hint: Any, precedence: int = _ATOM, depth: int = 0) -> None:
+    def __init__(self, source: str, hint: Any, precedence: int = ATOM, depth: int = 0) -> None:
         self.source = source
         self.hint = hint  # The value in the call being traced. Its type is the expression's.
         self.precedence = precedence
@@ -77,7 +57,7 @@ class Constant(Expr):
     def __init__(self, value: int | float) -> None:
         finite = isinstance(value, int) or math.isfinite(value)
         source = repr(value) if finite else f"float('{value}')"
-        super().__init__(source, value, _UNARY if source.startswith("-") else _ATOM)
+        super().__init__(source, value, UNARY if source.startswith("-") else ATOM)
 
     def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
         return self.hint
@@ -120,21 +100,17 @@ class Polynomial(Operation):
     terms: Terms
 
 
-def _spell(function: Function, operands: tuple[Expr, ...]) -> tuple[str, int]:
-    def bracket(operand: Expr, at_least: int) -> str:
-        return operand.source if operand.precedence >= at_least else f"({operand.source})"
-
-    if function in _INFIX:
-        sign, precedence = _INFIX[function]
-        chains = function not in MIRRORED and function is not operator.pow
-        left = bracket(operands[0], precedence if chains else precedence + 1)
-        return f"{left} {sign} {bracket(operands[1], precedence + 1)}", precedence
+def _spell(function: Function, operands: tuple[Expr, ...]) -> Spelled:
+    first, last = operands[0], operands[-1]
+    left, right = (first.source, first.precedence), (last.source, last.precedence)
+    if function in INFIX:
+        return join(left, INFIX[function], right)
     if function is operator.neg:
-        return f"-{bracket(operands[0], _ATOM)}", _UNARY
+        return f"-{bracket(left, ATOM)}", UNARY
     if function is operator.not_:
-        return f"not {bracket(operands[0], _ATOM)}", 0
+        return f"not {bracket(left, ATOM)}", 0
     module = "math." if function.__module__ == "math" else ""
-    return f"{module}{function.__name__}({', '.join(map(str, operands))})", _ATOM
+    return f"{module}{function.__name__}({', '.join(map(str, operands))})", ATOM
 
 
 # Polynomials

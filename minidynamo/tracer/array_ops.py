@@ -12,6 +12,7 @@ import torch
 from torch.fx import Node
 
 from minidynamo.arrays import FakeArray, functions
+from minidynamo.arrays.fake_array import refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, Storage, fix, hint_of, storage_of
@@ -84,7 +85,7 @@ class Arguments:
     def constant(self, value: Value) -> Any:
         value = reading.read(self.trace, value)
         if issubclass(value.cls, numpy.ndarray) and not isinstance(value, Array):
-            reason = array_inputs.refusal(value.real)
+            reason = refusal(value.real)
             raise Unsupported(Break.TENSOR_KIND, f"an array is not traced, because {reason}")
         return map_plain(self.plain, data.to_python(self.trace, value))
 
@@ -93,7 +94,7 @@ class Arguments:
             isinstance(real, numpy.dtype | numpy.ufunc) or type(real) in functions.SCALAR_TYPES
         )
         is_dtype = type(real) is type and real.__module__ in ("numpy", "builtins")
-        if is_numpys or is_dtype or is_printable(real):
+        if is_numpys or is_dtype or tensor_ops.is_printable(real):
             return real
         raise refuse(self.listed, f"it is given a {type(real).__name__}")
 
@@ -119,17 +120,12 @@ class Arguments:
             return graph.node_of(list(self.operands)[item.number])
         if hint_of(item) is not item:
             return graph.node_of_number(item)
-        return item if is_printable(item) else graph.node_of_constant(item)
-
-
-def is_printable(real: Any) -> bool:
-    return type(real) in tensor_ops.PRINTABLE or type(real) in tensor_ops.TORCH_CONSTANTS
+        return item if tensor_ops.is_printable(item) else graph.node_of_constant(item)
 
 
 def refuse(listed: Listed, reason: str, is_users_exception: bool = False) -> Unsupported:
-    failure = Unsupported(Break.ARRAY_OP, f"{tensor_ops.name_of(listed.function)}: {reason}")
-    failure.is_users_exception = is_users_exception
-    return failure
+    reason = f"{tensor_ops.name_of(listed.function)}: {reason}"
+    return Unsupported(Break.ARRAY_OP, reason, is_users_exception=is_users_exception)
 
 
 def record_syntax(trace: Trace, function: Any, *args: Value, in_place: bool = False) -> Value:

@@ -53,10 +53,12 @@ class Unsupported(BaseException):
     It is not an `Exception`, so that code which handles the errors of real calls lets it pass.
     """
 
-    def __init__(self, kind: Break, reason: str, step: int | None = None) -> None:
+    def __init__(
+        self, kind: Break, reason: str, step: int | None = None, is_users_exception: bool = False
+    ) -> None:
         super().__init__(reason)
         self.kind, self.reason = kind, re.sub(r"\ba (?=[aeioAEIO][a-z])", "an ", reason)
-        self.is_users_exception = kind is Break.RAISES
+        self.is_users_exception = is_users_exception or kind is Break.RAISES
         """Whether the instruction would raise in eager too, which `fullgraph` lets it do."""
         self.step = step
         """How many instructions of the root frame come before the break. None means: up to now."""

@@ -11,7 +11,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import format_stack
-from minidynamo.guards.sources import Source, identifier, short_name
+from minidynamo.guards.names import identifier
+from minidynamo.guards.sources import Source, short_name
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
 from minidynamo.tracer.breaks import Break, Unsupported

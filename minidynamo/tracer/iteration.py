@@ -14,9 +14,7 @@ from minidynamo.tracer.values import Constant, Iterator, Sequence, Value
 def get_iterator(trace: Trace, iterable: Value) -> Value:
     """`iter(iterable)`"""
     iterable = reading.read(trace, iterable)
-    if isinstance(iterable, Iterator):
-        return iterable
-    if is_outside_iterator(iterable):
+    if isinstance(iterable, Iterator) or is_outside_iterator(iterable):
         return iterable
     if found := calls.try_special(trace, iterable, "__iter__"):
         return found

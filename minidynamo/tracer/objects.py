@@ -3,12 +3,12 @@
 No protocol runs here. `attributes` builds Python's attribute lookup on top of this.
 """
 
-import ctypes
 import gc
 import threading
 import types
 from typing import Any
 
+from minidynamo import _runtime
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import (
@@ -25,11 +25,6 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Dict, Lazy, Object, Value, new_dict
 
 IMMUTABLE_TYPE_FLAG = 1 << 8
-
-# Unlike `vars`, it gives an object's real dict whatever its class overrides.
-real_instance_dict = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.py_object, ctypes.c_void_p)(
-    ("PyObject_GenericGetDict", ctypes.pythonapi)
-)
 
 
 def is_immutable(cls: type) -> bool:
@@ -67,12 +62,12 @@ def instance_dict(trace: Trace, owner: Value) -> Dict | None:
     if not owner.cls.__dictoffset__:
         return None
     if isinstance(owner, Constant):
-        real = real_instance_dict(owner.real, None)
+        real = _runtime.instance_dict(owner.real)
         known: Any = trace.objects.get(id(real))
         return known or reading.read(trace, Lazy(real, InstanceDict(Known(owner.real))))
     assert isinstance(owner, Object)
     if owner.attributes is None and owner.source:
-        lazy = Lazy(real_instance_dict(owner.real, None), InstanceDict(owner.source))
+        lazy = Lazy(_runtime.instance_dict(owner.real), InstanceDict(owner.source))
         owner.attributes = reading.read(trace, lazy)
     elif owner.attributes is None:
         owner.attributes = new_dict()

@@ -9,6 +9,7 @@ from minidynamo.guards.checks import Equal, TensorMatch, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tensors import expression_of, refusal
 from minidynamo.tracer import numbers
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object, Tensor
 
@@ -17,6 +18,11 @@ def why_untraceable(tensor: torch.Tensor) -> str | None:
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return f"it is a {type(tensor).__name__}, a subclass of Tensor"
     return refusal(tensor)
+
+
+def untraceable(tensor: torch.Tensor) -> Unsupported:
+    reason = f"a tensor is not traced, because {why_untraceable(tensor)}"
+    return Unsupported(Break.TENSOR_KIND, reason)
 
 
 def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:

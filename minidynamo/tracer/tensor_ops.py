@@ -62,16 +62,15 @@ class Arguments:
                 items = [self.fake(item) for item in sequences.items_of(self.trace, sequence)]
                 return items if isinstance(sequence, List) else tuple(items)
             case Object() as part if part.cls is slice:
-                ends = (objects.field(self.trace, part, end) for end in ("start", "stop", "step"))
+                ends = (objects.field(self.trace, part, end) for end in data.SLICE_PARTS)
                 return slice(*(self.fake(end or NONE) for end in ends))
             case Object(real=torch.Tensor() as real):
-                reason = f"a tensor is not traced, because {tensor_inputs.why_untraceable(real)}"
-                raise Unsupported(Break.TENSOR_KIND, reason)
+                raise tensor_inputs.untraceable(real)
             case other:
                 raise self.refuse(other.cls)
 
     def constant(self, real: Any) -> Any:
-        if type(real) in PRINTABLE or type(real) in TORCH_CONSTANTS:
+        if is_printable(real):
             return real
         if isinstance(real, enum.Enum) and isinstance(real, int | str):
             return real.value
@@ -93,6 +92,10 @@ class Arguments:
             return fake if hint_of(fake) is fake else self.trace.graph.node_of_number(fake)
 
         return torch.fx.node.map_aggregate(fakes, node)
+
+
+def is_printable(real: Any) -> bool:
+    return type(real) in PRINTABLE or type(real) in TORCH_CONSTANTS
 
 
 def name_of(function: Any) -> str:
@@ -130,14 +133,8 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
     except Exception as error:
         # Never the user's exception: run for real, the op raises its own, or proves us wrong.
         reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"
-        failure = Unsupported(Break.TENSOR_OP, reason)
-        failure.is_users_exception = type(error) in (
-            RuntimeError,
-            IndexError,
-            ValueError,
-            TypeError,
-        )
-        raise failure from None
+        is_eagers_too = type(error) in (RuntimeError, IndexError, ValueError, TypeError)
+        raise Unsupported(Break.TENSOR_OP, reason, is_users_exception=is_eagers_too) from None
     if effects.warned:
         raise Unsupported(Break.TENSOR_OP, f"{name} gives a warning")
     numbers.collect_guards(trace)

@@ -107,7 +107,7 @@ class TorchState:
             self.guarded(getter)
         self.guarded(torch.get_default_dtype)
         if self.guarded(torch._C._is_any_autocast_enabled):
-            for device in dict.fromkeys(("cpu", "cuda", "xpu", "mps")):
+            for device in ("cpu", "cuda", "xpu", "mps"):
                 if self.guarded(torch.is_autocast_enabled, device):
                     self.guarded(torch.get_autocast_dtype, device)
 

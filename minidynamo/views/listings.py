@@ -13,7 +13,8 @@ from torch.fx import GraphModule, Node
 
 from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import Location, parse_stack
-from minidynamo.guards.sources import INFIX, spell
+from minidynamo.guards.names import spell
+from minidynamo.tensors.infix import INFIX
 from minidynamo.views.entries import is_ours, place
 
 SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items()} | {

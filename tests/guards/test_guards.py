@@ -1,5 +1,6 @@
 import builtins
 import functools
+import itertools
 import math
 
 import pytest
@@ -11,10 +12,17 @@ import minidynamo
 from minidynamo import events
 from minidynamo._runtime import MISSING
 from minidynamo.events.tracing import FrameCompiled, Recompiled
-from minidynamo.guards.sources import Known, lookup
+from minidynamo.guards.sources import Apply, Known, lookup
 from minidynamo.rewrite.sites import all_sites
+from minidynamo.tensors.infix import INFIX
 
 OFFSET = 1
+
+
+def parts_of(source):
+    yield source
+    for operand in source.operands:
+        yield from parts_of(operand)
 
 
 def failures_after(function, first, second, **options):
@@ -205,7 +213,7 @@ def test_the_expressions_say_what_the_machine_checks():
         names |= {"G": globals(), "this_function": function, "torch": torch}
         names["__builtins__"] = vars(builtins)
         for number, guard in version.guards.guards.items():
-            parts = (part for source in guard.check.sources for part in source.walk())
+            parts = (part for source in guard.check.sources for part in parts_of(source))
             known = {part.name: part.value for part in parts if isinstance(part, Known)}
             try:
                 holds = eval(
@@ -217,3 +225,25 @@ def test_the_expressions_say_what_the_machine_checks():
                 assert holds == report[number], (changes, guard.check.expression)
                 verdicts.add((guard.check.operation, holds))
     assert len(verdicts) == 8  # Each of the four checks has both passed and failed.
+
+
+def test_a_string_that_changed_is_shown_as_it_is():
+    def scale(x, mode):
+        return x * len(mode)
+
+    x = torch.ones(2)
+    failures = failures_after(scale, (x, "that_one"), (x, "this"))
+    assert failures == [("mode", "'that_one'", "'this'")]
+
+
+def test_nested_operators_print_as_what_they_compute():
+    a, b, c = -3, 2, 3
+    for outer, inner in itertools.product(INFIX, repeat=2):
+        on_the_left = Apply(outer, Apply(inner, Known(a), Known(b)), Known(c))
+        on_the_right = Apply(outer, Known(a), Apply(inner, Known(b), Known(c)))
+        for source, operands in ((on_the_left, (inner(a, b), c)), (on_the_right, (a, inner(b, c)))):
+            try:
+                expected = outer(*operands)
+            except (TypeError, ValueError, ZeroDivisionError):
+                continue
+            assert eval(source.name) == expected, source.name

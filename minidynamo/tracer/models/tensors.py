@@ -22,8 +22,7 @@ VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 
 def traceable(owner: Object) -> Tensor:
     if not isinstance(owner, Tensor):
-        reason = f"a tensor is not traced, because {tensor_inputs.why_untraceable(owner.real)}"
-        raise Unsupported(Break.TENSOR_KIND, reason)
+        raise tensor_inputs.untraceable(owner.real)
     return owner
 
 

@@ -16,7 +16,7 @@ from minidynamo.tracer import (
     reading,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.opcodes.expressions import must_iterate, push_dict
+from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
 from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.values import (
     NONE,
@@ -113,8 +113,7 @@ def make_function(frame: Frame, parts: tuple[str, ...]) -> None:
     function.fields[".globals of"] = frame.globals_of
     if "__annotations__" in parts:  # They come as a flat tuple of names and values.
         items = iteration.all_items(frame.trace, values[parts.index("__annotations__")])
-        push_dict(frame, items[::2], items[1::2])
-        function.fields["__annotations__"] = frame.pop()
+        function.fields["__annotations__"] = dict_of(frame, items[::2], items[1::2])
     frame.push(function)
 
 

@@ -113,24 +113,24 @@ def build_set(frame: Frame, count: int) -> None:
     frame.push(apply(frame, set, new_list(frame.pop_many(count))))
 
 
-def push_dict(frame: Frame, keys: list[Value], values: list[Value]) -> None:
+def dict_of(frame: Frame, keys: list[Value], values: list[Value]) -> Value:
     made = new_dict()
     for key, value in zip(keys, values, strict=True):
         mappings.store(frame.trace, made, key, value)
-    frame.push(made)
+    return made
 
 
 @opcode
 def build_map(frame: Frame, count: int) -> None:
     """key, value, key, value, ... -- dict"""
     items = frame.pop_many(2 * count)
-    push_dict(frame, items[::2], items[1::2])
+    frame.push(dict_of(frame, items[::2], items[1::2]))
 
 
 @opcode
 def build_const_key_map(frame: Frame, count: int) -> None:
     """values, keys -- dict"""
-    push_dict(frame, iteration.all_items(frame.trace, frame.pop()), frame.pop_many(count))
+    frame.push(dict_of(frame, iteration.all_items(frame.trace, frame.pop()), frame.pop_many(count)))
 
 
 @opcode

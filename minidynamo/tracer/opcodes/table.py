@@ -22,7 +22,7 @@ HANDLERS: dict[str, Callable[[Frame, Any], Value | None]] = {}
 
 
 def opcode(handler: Callable[[Frame, Any], Value | None]) -> Callable[[Frame, Any], Value | None]:
-    HANDLERS[handler.__name__.rstrip("_").upper()] = handler
+    HANDLERS[handler.__name__.upper()] = handler
     return handler
 
 

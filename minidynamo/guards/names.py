@@ -1,0 +1,64 @@
+"""Names and literals, for the Python that we write: guards, rewritten frames and listings."""
+
+import enum
+import keyword
+import re
+import types
+import unicodedata
+from typing import Any
+
+import numpy
+import torch
+
+from minidynamo._runtime import MISSING
+
+
+def identifier(text: str) -> str:
+    """The nearest valid Python name."""
+    text = unicodedata.normalize("NFKC", text)  # As the parser does.
+    name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def fresh_name(hint: str, taken: set[str]) -> str:
+    """A name like `hint` that is not among those taken. It is added to them."""
+    name = base = identifier(hint)
+    number = 1
+    while name in taken:
+        name, number = f"{base}_{number}", number + 1
+    taken.add(name)
+    return name
+
+
+def spell(value: Any, article: str = "that_") -> str:
+    """A literal for `value`, or else a name for it. Never an address, and no code of the user's.
+
+    An object that has no name goes by its class, after the `article`.
+    """
+    kind = type(value)
+    if value is MISSING:
+        return "MISSING"
+    if kind is float and value - value != 0:
+        return f"float('{value}')"
+    if kind is int and value.bit_length() > 4000:
+        return hex(value)  # Python refuses to print so many decimal digits.
+    if kind in (int, float, bool, str, bytes, range, types.NoneType, types.EllipsisType):
+        return repr(value)
+    if kind in (torch.dtype, torch.layout, torch.memory_format):
+        return repr(value)
+    if kind is torch.device:
+        return f"torch.device({str(value)!r})"
+    if issubclass(kind, numpy.dtype):
+        return f"numpy.dtype({str(value)!r})"
+    if kind is tuple:
+        items = ", ".join(spell(each, article) for each in value)
+        return f"({items}{',' * (len(value) == 1)})"
+    if kind is types.CodeType:
+        return f"code_of_{identifier(value.co_name)}"
+    if issubclass(kind, enum.Enum):
+        return identifier(f"{kind.__name__}_{value._name_}")
+    if issubclass(kind, type | types.ModuleType) or (
+        callable(value) and kind.__module__ in ("builtins", "numpy")
+    ):
+        return identifier(getattr(value, "__name__", kind.__name__))
+    return f"{article}{identifier(kind.__name__)}"
