@@ -7,7 +7,7 @@
 #include "cpython.h"
 #include "runtime.h"
 
-/* With a hook installed, each Python call nests a C call. Below this many hooked frames the hook
+/* With a hook installed, each Python call nests a C call. Past this many hooked frames the hook
  * steps aside, so that deep recursion meets Python's limit and not the end of the C stack. */
 #define MAX_HOOKED_DEPTH 200
 /* The tracer recurses once for each inlined call. That is not the user's recursion. */

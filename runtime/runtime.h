@@ -5,6 +5,7 @@
  *   guards.c      a cache entry, and the small machine that checks its guards
  *   tensor.c      the guard on a tensor's metadata
  *   stack.c       turns the end of the C stack into a RecursionError
+ *   module.c      the table of what Python can call, and a few small accessors
  *   cpython.h     everything that differs between CPython versions
  *
  * Dynamo's counterparts are eval_frame.c, extra_state.cpp and guards.cpp in torch/csrc/dynamo.

@@ -1,5 +1,6 @@
 """Sources say where a value came from, and guards say what was assumed about it.
 
 Both are data, with two renderings: a Python expression for people, and instructions for the
-machine in runtime/guards.c. Read `sources`, then `checks`, then `program`.
+machine in runtime/guards.c. Read `sources`, then `checks`, then `program`. `names` spells
+values for all of them, and `rendering` writes a program as a function that a debugger can stop in.
 """

@@ -1,8 +1,8 @@
 """Sources: paths from what a frame is given to a value that the tracer read.
 
-Each class is one load instruction of runtime/guards.c. No load runs code of the user's: where
-Python would call a property or `__getattr__`, the tracer inlines it and guards what that reads.
-Dynamo: `source.py`.
+Each class is one load instruction of runtime/guards.c. Where Python would call a property or
+`__getattr__`, the tracer inlines it and guards what that reads. So no load runs code of the user's,
+unless they ask for that with `minidynamo.guard`. Dynamo: `source.py`.
 """
 
 import functools

@@ -4,7 +4,7 @@ Dynamo writes it as bytecode. Ours is Python source, so what you can read is wha
 
     def toy(a, b):
         try:
-            x, lt = graph_0(a, b)
+            [x, lt] = graph_0(a, b)
         except BaseException as error:
             return recover(error, None, a, b)
         return [b, x, lt, step_at_line_3]

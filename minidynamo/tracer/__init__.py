@@ -4,11 +4,26 @@ A reading order:
 
     values, trace       what the interpreter computes with, and the state of one run
     frame, opcodes/     the loop, and one handler for each instruction
+    root, breaks        the frame that the hook handed over, and why its graph may end early
     reading, objects    how real values come in, and are guarded as they do
-    calls, attributes, operators, iteration, exceptions
+    data, sequences, mappings, sets
+                        constants, and what containers hold
+    calls, attributes, operators, iteration, generators, exceptions, imports
                         Python's own protocols, each written once
-    tensor_ops, graph   how an operation on tensors becomes a node
-    models/, stand_ins/ what is written in C, and so has no bytecode to inline
+    tensor_inputs, tensor_ops, torch_callables, graph
+                        how a tensor becomes an input, and an operation on it a node
+    array_inputs, array_ops
+                        the same for NumPy
+    registry, models/, stand_ins/
+                        what is written in C, and so has no bytecode to inline
+
+The rest can wait until you meet it:
+
+    numbers             sizes and numbers that change from call to call
+    torch_state         grad mode, autocast and other switches
+    effects             writes to the inputs of a graph
+    lifetimes           objects whose death can be seen
+    steps               notes for the stepper
 
 The protocols call each other as Python's do, so these modules import each other by name.
 Tracing never changes a real object. Dynamo: `symbolic_convert.py` and `variables/`.

@@ -20,15 +20,7 @@ from minidynamo.tensors.metadata import Metadata
 from minidynamo.tracer import array_inputs, data, effects, numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    Array,
-    Constant,
-    List,
-    Number,
-    Sequence,
-    Tensor,
-    Value,
-)
+from minidynamo.tracer.values import Array, Constant, List, Number, Sequence, Tensor, Value
 
 METADATA = frozenset({"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides"})
 VIEWS = frozenset({"T", "mT", "real", "imag"})

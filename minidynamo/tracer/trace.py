@@ -69,6 +69,7 @@ class Trace:
         self.class_attributes: dict[tuple[type, str], Value | None] = {}
         self.class_dicts: dict[type, Dict] = {}
         self.compared: dict[Object, None] = {}
+        """The real objects that were used as keys, or given to `id()`."""
 
         self.written: dict[Object, None] = {}
         """The real objects with pending side effects."""

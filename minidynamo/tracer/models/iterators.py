@@ -2,23 +2,11 @@
 
 import types
 
-from minidynamo.tracer import (
-    calls,
-    data,
-    exceptions,
-    generators,
-    iteration,
-    reading,
-)
+from minidynamo.tracer import calls, data, exceptions, generators, iteration, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    Constant,
-    Iterator,
-    Value,
-)
+from minidynamo.tracer.values import NONE, Constant, Iterator, Value
 
 
 @model(next)

@@ -6,24 +6,11 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from minidynamo.cpython.instructions import Branch
-from minidynamo.tracer import (
-    calls,
-    generators,
-    iteration,
-    mappings,
-    objects,
-    operators,
-    reading,
-)
+from minidynamo.tracer import calls, generators, iteration, mappings, objects, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
 from minidynamo.tracer.opcodes.table import opcode, peek
-from minidynamo.tracer.values import (
-    NONE,
-    NULL,
-    Value,
-    new_object,
-)
+from minidynamo.tracer.values import NONE, NULL, Value, new_object
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame

@@ -17,13 +17,7 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.stand_ins import language
-from minidynamo.tracer.values import (
-    Constant,
-    Value,
-    new_dict,
-    new_list,
-    new_tuple,
-)
+from minidynamo.tracer.values import Constant, Value, new_dict, new_list, new_tuple
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame

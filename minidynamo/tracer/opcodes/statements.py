@@ -4,22 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minidynamo.tracer import (
-    attributes,
-    calls,
-    exceptions,
-    objects,
-    reading,
-)
+from minidynamo.tracer import attributes, calls, exceptions, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.stand_ins import language
-from minidynamo.tracer.values import (
-    NONE,
-    Constant,
-    Object,
-    Value,
-)
+from minidynamo.tracer.values import NONE, Constant, Object, Value
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame

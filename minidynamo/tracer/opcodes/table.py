@@ -5,14 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from minidynamo.tracer import (
-    calls,
-    reading,
-)
-from minidynamo.tracer.values import (
-    Constant,
-    Value,
-)
+from minidynamo.tracer import calls, reading
+from minidynamo.tracer.values import Constant, Value
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame

@@ -5,22 +5,10 @@ from __future__ import annotations
 import types
 from typing import TYPE_CHECKING, Any
 
-from minidynamo.tracer import (
-    attributes,
-    data,
-    imports,
-    mappings,
-    objects,
-    reading,
-)
+from minidynamo.tracer import attributes, data, imports, mappings, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import opcode
-from minidynamo.tracer.values import (
-    NULL,
-    Constant,
-    Object,
-    new_object,
-)
+from minidynamo.tracer.values import NULL, Constant, Object, new_object
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
