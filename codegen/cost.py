@@ -15,7 +15,7 @@ from torch import fx
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
-from minidynamo.codegen.sizes import hint, product, shape_of, strides_of
+from minidynamo.codegen.sizes import elements_of, hint, product, shape_of, strides_of
 from minidynamo.codegen.support.inner_loops import vector_math
 from minidynamo.codegen.support.tile_programs import LEAST_TILE
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
@@ -72,8 +72,7 @@ def _bytes(fake: torch.Tensor) -> int:
 
 
 def _elements(node: fx.Node) -> int:
-    fakes = fakes_of([node, *node.all_input_nodes])
-    return max(math.prod(map(hint, shape_of(fake))) for fake in fakes)
+    return max(map(elements_of, fakes_of([node, *node.all_input_nodes])))
 
 
 def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
@@ -126,7 +125,7 @@ def _aten_row_time(node: fx.Node) -> float:
         return 0.0
     elements, length, innermost = _elements(node), math.inf, set[int]()
     fakes = fakes_of([node, *node.all_input_nodes])
-    counts = [math.prod(map(hint, shape_of(fake))) for fake in fakes]
+    counts = [elements_of(fake) for fake in fakes]
     is_uniform = set(counts) <= {1, elements}
     for fake in (fake for fake, count in zip(fakes, counts, strict=True) if count == elements):
         layout = zip(map(hint, strides_of(fake)), map(hint, shape_of(fake)), strict=True)

@@ -7,7 +7,6 @@ several readers, siblings that read the same data, and reductions with what foll
 from collections.abc import Sequence
 
 from minidynamo.codegen.loops import Kernel, Statement
-from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Index, Size, divide, hint, row_major
 from minidynamo.errors import blaming
 from minidynamo.settings import switches
@@ -77,17 +76,9 @@ def merge(first: Kernel, second: Kernel) -> Kernel:
         return stored[statement.detail]
 
     second.copy_into(merged, counters=of_second, rewrite=forward)
-    if merged.is_split and _needs_second_pass(merged):
+    if merged.is_split and merged.needs_second_pass:
         raise Refused("the reduction is shared among threads, and must end before it is used")
     return merged.coalesced()
-
-
-def _needs_second_pass(kernel: Kernel) -> bool:
-    return any(
-        passes > (kernel.body[number].op in FOLDS)
-        and (kernel.body[number].op in FOLDS or kernel.is_per_element(number))
-        for number, passes in enumerate(kernel.passes)
-    )
 
 
 def _common_loops(host: Kernel, guest: Kernel) -> tuple[Kernel, Counters, Counters]:

@@ -202,6 +202,13 @@ class Kernel:
 
         return self.copy_into(self.blank(), rewrite=rename)
 
+    def reordered(self, order: list[int]) -> Kernel:
+        """The same work with the loops nested in another order, given outermost first."""
+        sizes = tuple(self.sizes[axis] for axis in order)
+        reduced = frozenset(map(order.index, self.reduced))
+        counters = {axis: Index.along(order.index(axis)) for axis in order}
+        return self.copy_into(Kernel(sizes, reduced, self.device), counters=counters)
+
     def coalesced(self) -> Kernel:
         """Make one loop of two wherever every access runs on from the inner into the outer."""
         indices = set(self.indices())

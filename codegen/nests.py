@@ -149,11 +149,7 @@ def _in_memory_order(kernel: Kernel) -> Kernel:
     accesses = kernel.accesses("store") + kernel.accesses("load")
     leader = max(accesses, key=lambda access: kernel.elements(access.index.axes)).index
     order = sorted(range(len(kernel.sizes)), key=lambda axis: -abs(hint(leader.step(axis))))
-    if order == sorted(order):
-        return kernel
-    reduced = frozenset(map(order.index, kernel.reduced))
-    reordered = Kernel(tuple(kernel.sizes[axis] for axis in order), reduced, kernel.device)
-    return kernel.copy_into(reordered, counters={a: Index.along(order.index(a)) for a in order})
+    return kernel if order == sorted(order) else kernel.reordered(order)
 
 
 def is_cheap(value: Value, realized: Mapping[Value, Buffer]) -> bool:

@@ -7,9 +7,10 @@ from torch import fx
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.scheduler import Schedule
-from minidynamo.codegen.translation import Translation, base_of, is_number, op_of, readers_of
+from minidynamo.codegen.translation import Translation, base_of, op_of, readers_of
 from minidynamo.events import watching
 from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal
+from minidynamo.lowering.graphs import is_number
 
 _APART = "it needs loops of its own, or other steps have to run between the two"
 

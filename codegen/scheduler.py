@@ -6,7 +6,6 @@ can never form a cycle. Inductor's `Scheduler` searches among all pairs instead.
 """
 
 import contextlib
-import math
 from dataclasses import dataclass
 from typing import cast
 
@@ -19,18 +18,18 @@ from minidynamo.codegen.fusion import Refused, may_inline, merge
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests, inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
-from minidynamo.codegen.sizes import contiguous_strides, hint, shape_of
+from minidynamo.codegen.sizes import contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.translation import (
     Translation,
     base_of,
     is_allocation,
-    is_number,
     is_view,
     op_of,
     readers_of,
 )
 from minidynamo.codegen.values import Value
+from minidynamo.lowering.graphs import is_number
 
 MAX_INLINED = 48
 """How many ops a value may drag into its reader, and how deeply ops may nest there."""
@@ -52,7 +51,7 @@ Step = Kernel | Call
 
 
 def _elements(node: fx.Node) -> int:
-    return math.prod(map(hint, shape_of(node.meta["val"])))
+    return elements_of(node.meta["val"])
 
 
 def _elements_read(node: fx.Node) -> int:

@@ -7,6 +7,7 @@ that are right either way. Inductor does this with sympy, in `sizevars.py`.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -68,6 +69,11 @@ def strides_of(fake: Any) -> Shape:
 def hint(size: Size) -> int:
     """The value in the call that was traced."""
     return size.expr.hint if isinstance(size, Symbolic) else size
+
+
+def elements_of(fake: Any) -> int:
+    """How many there are in the call that was traced."""
+    return math.prod(map(hint, shape_of(fake)))
 
 
 def is_at_least(size: Size, least: Size) -> bool:

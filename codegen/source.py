@@ -13,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from minidynamo import generated
+from minidynamo.events.tracing import parse_stack
 
 
 class Names:
@@ -90,17 +91,18 @@ class Writer:
         return "\n".join(self.lines) + "\n"
 
 
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in .*(?:\n    (?! *File ")(.*))?', re.MULTILINE)
 _TORCH = f"{os.sep}torch{os.sep}"
 
 
 def user_line(node: fx.Node) -> str:
     """`model.py:12: y = x * 2`, from the innermost frame that is not torch's."""
-    frames = _FRAME.findall(node.stack_trace or "")
-    if not frames:
+    stack = parse_stack(node.stack_trace)
+    if not stack:
         return ""
-    path, line, code = next((each for each in frames[::-1] if _TORCH not in each[0]), frames[-1])
-    text = f"{os.path.basename(path)}:{line}" + (f": {code.strip()[:160]}" if code else "")
+    location = next((each for each in stack[::-1] if _TORCH not in each.filename), stack[-1])
+    text = f"{os.path.basename(location.filename)}:{location.line}"
+    if location.source:
+        text += f": {location.source[:160]}"
     # Nothing in it may end the comment, or in C continue it on the next line.
     text = "".join(character if character.isprintable() else " " for character in text)
     return re.sub(r"(\\|\?\?/| )+$", "", text)

@@ -30,7 +30,8 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.translation import base_of, is_number, is_view, op_of
+from minidynamo.codegen.translation import base_of, is_view, op_of
+from minidynamo.lowering.graphs import is_number
 from minidynamo.tensors.expressions import Symbol
 from minidynamo.tensors.operators import name_of
 

@@ -16,10 +16,11 @@ from minidynamo.codegen.arrays.tensor_runs import Backend, compile_runs
 from minidynamo.codegen.arrays.wrapper import Module, Passes, refusal
 from minidynamo.codegen.compiler import HELPERS
 from minidynamo.codegen.source import run_module
-from minidynamo.codegen.values import SYMBOLIC, Unsupported
+from minidynamo.codegen.values import Unsupported
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
+from minidynamo.tensors.numbers import SYMBOLIC
 
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}
 

@@ -10,7 +10,7 @@ from torch import fx
 
 from minidynamo.codegen import cost, values
 from minidynamo.codegen.arrays.layouts import name_of
-from minidynamo.codegen.arrays.regions import Region, parts_of, size_of
+from minidynamo.codegen.arrays.regions import Region, count_of, parts_of
 from minidynamo.codegen.arrays.schedule import RegionSchedule
 from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.sizes import hint
@@ -55,31 +55,31 @@ def _pass_time(value: Value) -> float:
         return 0.0
     rate = OPS[value.op].numpy_cost if value.op in OPS else _PASS
     width = max(each.dtype.itemsize for each in (value, *value.inputs))
-    return rate * max(map(size_of, (value, *value.inputs))) * width / 4
+    return rate * max(map(count_of, (value, *value.inputs))) * width / 4
 
 
 def _call_time(result: Tensor) -> float:
     """One pass for its costliest primitive, from memory and to memory."""
     parts = list(parts_of(result))
-    widest = max([result, *parts], key=size_of)
+    widest = max([result, *parts], key=count_of)
     if not widest.shape:
         return _SCALAR_CALL
     views = [part for part in parts if isinstance(part, values.View)]
     arrays = {*views, *(part for part in parts if isinstance(part, Tensor))}
     arrays -= {view.inputs[0] for view in views}
     time = max(map(_pass_time, parts))
-    time += sum(cost.traffic_time(size_of(array) * array.dtype.itemsize) for array in arrays)
+    time += sum(cost.traffic_time(count_of(array) * array.dtype.itemsize) for array in arrays)
     assert result.node is not None
-    size = size_of(result) * result.dtype.itemsize
+    size = count_of(result) * result.dtype.itemsize
     if any(
         each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays
     ):
         time += cost.traffic_time(size) / 2  # It may be written over a temporary.
     elif not result.node.meta["written"]:
         time += cost.traffic_time(size, is_fresh=True)
-    rows = size_of(widest) / hint(widest.shape[-1])
-    if size_of(result) not in (1, size_of(widest)):
+    rows = count_of(widest) / hint(widest.shape[-1])
+    if count_of(result) not in (1, count_of(widest)):
         time += _REDUCED_ROW * rows
-    elif any(size_of(array) > 1 and array.shape != widest.shape for array in arrays):
+    elif any(count_of(array) > 1 and array.shape != widest.shape for array in arrays):
         time += _ROW * rows
     return _CALL + time * _PASSES.get(name_of(result.node), 1)

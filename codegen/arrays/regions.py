@@ -58,7 +58,8 @@ def destination_of(node: fx.Node) -> fx.Node | None:
     return out if isinstance(out, fx.Node) else None
 
 
-def size_of(value: Value) -> int:
+def count_of(value: Value) -> int:
+    """How many elements it has."""
     return hint(product(value.shape))
 
 

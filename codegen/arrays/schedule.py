@@ -7,7 +7,7 @@ import torch
 from torch import fx
 
 from minidynamo.codegen import values
-from minidynamo.codegen.arrays.regions import Region, Write, parts_of, size_of
+from minidynamo.codegen.arrays.regions import Region, Write, count_of, parts_of
 from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
@@ -49,9 +49,9 @@ def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
         for part in (result, *(each for each in parts_of(result) if not isinstance(each, Tensor))):
             is_whole = isinstance(part, values.Reduction | values.Concat)
             for operand in set(part.operands):
-                counts[operand] += size_of(operand if is_whole else part)
+                counts[operand] += count_of(operand if is_whole else part)
         for view in (each for each in parts_of(result) if isinstance(each, values.View)):
-            counts[view.inputs[0]] += max(counts[view] - size_of(view), 0)  # It is broadcast.
+            counts[view.inputs[0]] += max(counts[view] - count_of(view), 0)  # It is broadcast.
     return counts
 
 
@@ -59,7 +59,6 @@ class RegionSchedule(Placement):
     def __init__(self, region: Region, outputs: list[fx.Node], names: Names, language: str) -> None:
         super().__init__(names)
         self.region = region
-        self._direct: dict[Value, Write] = {}
         self.outputs = {node: region.contents[region.layouts[node].memory] for node in outputs}
         self.may_warn = any(map(_may_warn, region.results.values()))
         self.direct: dict[Buffer, Write] = {}
@@ -68,7 +67,9 @@ class RegionSchedule(Placement):
             self._ready[self._new_buffer(value, torch.device("cpu"))] = -1
         self._reads = _elements_read(region.results.values())
         kept = self._kept(language)
-        self._direct = {write.value: write for write in region.writes if self._is_direct(write)}
+        self._direct: dict[Value, Write] = {
+            write.value: write for write in region.writes if self._is_direct(write)
+        }
         for node, value in region.results.items():
             if value in kept or self._deserves_memory(value):
                 self._realize(value, node)
@@ -98,7 +99,7 @@ class RegionSchedule(Placement):
         while pending:
             current = pending.pop()
             if current in self.realized:
-                loads += size_of(current)
+                loads += count_of(current)
             elif current not in seen:
                 ops.append(getattr(current, "op", ""))
                 pending += current.operands
@@ -107,9 +108,9 @@ class RegionSchedule(Placement):
         if not may_inline() or len(ops) > 2 * MAX_INLINED or not FOLDS.keys().isdisjoint(work):
             return True
         # `a[:, None] - b` is quicker to compute again than to fetch.
-        is_outer = len(work) <= 2 and 4 * loads <= size_of(value)
+        is_outer = len(work) <= 2 and 4 * loads <= count_of(value)
         is_cheap = is_outer and not any(op in OPS and OPS[op].is_costly for op in work)
-        return self._reads[value] > size_of(value) and bool(work) and not is_cheap
+        return self._reads[value] > count_of(value) and bool(work) and not is_cheap
 
     def _is_direct(self, write: Write) -> bool:
         """Whether the region's calls could still run instead, after this write."""
@@ -160,7 +161,7 @@ class RegionSchedule(Placement):
 
 def _covers(view: values.View) -> bool:
     sizes = [size for size, step in zip(view.shape, view.strides, strict=True) if step]
-    return product(sizes) == size_of(view.inputs[0])
+    return product(sizes) == count_of(view.inputs[0])
 
 
 def _with_long_rows(kernel: Kernel) -> Kernel:
@@ -170,7 +171,5 @@ def _with_long_rows(kernel: Kernel) -> Kernel:
     if not long or sizes[-1] > SHORT:
         return kernel
     order = [axis for axis in range(len(sizes)) if axis != long[-1]] + long[-1:]
-    reduced = frozenset(map(order.index, kernel.reduced))
-    reordered = Kernel(tuple(sizes[axis] for axis in order), reduced, kernel.device)
-    kernel.copy_into(reordered, counters={a: Index.along(order.index(a)) for a in order})
+    reordered = kernel.reordered(order)
     return kernel if reordered.is_split and kernel.needs_second_pass else reordered.coalesced()

@@ -9,8 +9,8 @@ from torch import fx
 from minidynamo.arrays import FakeArray, is_array_node
 from minidynamo.codegen.arrays.layouts import example_of, name_of
 from minidynamo.codegen.arrays.pieces import Function, Piece, Step, used_outside
-from minidynamo.codegen.values import SYMBOLIC
 from minidynamo.tensors import torch_private
+from minidynamo.tensors.numbers import SYMBOLIC
 
 Backend = Callable[[fx.GraphModule, list[Any]], Function]
 

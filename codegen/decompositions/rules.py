@@ -13,7 +13,8 @@ import torch
 
 from minidynamo.codegen.ops import arithmetic_type, type_name
 from minidynamo.codegen.sizes import Size
-from minidynamo.codegen.values import SYMBOLIC, Unsupported, Value, cast
+from minidynamo.codegen.values import Unsupported, Value, cast
+from minidynamo.tensors.numbers import SYMBOLIC
 
 aten = torch.ops.aten
 

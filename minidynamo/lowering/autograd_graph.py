@@ -15,7 +15,8 @@ import torch
 from minidynamo.tensors import torch_private
 
 Edge = tuple[Any, int]
-"""Where the gradient of one tensor goes: a node, and which of its results the tensor was."""
+"""Where the gradient of one tensor goes: a node, and which of its results the tensor was.
+For a leaf, the tensor's `id` stands in the place of the node."""
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
@@ -24,18 +25,12 @@ def edge_of(tensor: torch.Tensor) -> Edge:
 
 def edges_from(node: Any) -> list[Edge | None]:
     """One edge for each tensor argument of the forward op, or None if it needs no gradient."""
-    return [
-        None
-        if target is None
-        else (id(target.variable), 0)
-        if _is_leaf(target)
-        else (target, place)
-        for target, place in node.next_functions
-    ]
+    return [None if edge[0] is None else _as_edge(*edge) for edge in node.next_functions]
 
 
-def _is_leaf(node: Any) -> bool:
-    return type(node).__name__ == "AccumulateGrad"
+def _as_edge(node: Any, place: int) -> Edge:
+    is_leaf = type(node).__name__ == "AccumulateGrad"
+    return (id(node.variable), 0) if is_leaf else (node, place)
 
 
 def discover(tensors: Iterable[torch.Tensor], inputs: Collection[Edge]) -> dict[Any, list[Edge]]:
@@ -97,7 +92,7 @@ def propagate(
         for edge, gradient in _call(node, incoming):
             if gradient is not None:
                 gradient = _fit(gradient, edge)
-                key = (id(edge[0].variable), 0) if _is_leaf(edge[0]) else edge
+                key = _as_edge(*edge)
                 gradients[key] = (
                     accumulate(gradients[key], gradient) if key in gradients else gradient
                 )

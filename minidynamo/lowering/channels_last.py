@@ -18,7 +18,7 @@ from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.metadata import same
 from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import aten, name_of, overloads, tensors_in
-from minidynamo.tensors.size_rules import pointwise, rule_for
+from minidynamo.tensors.size_rules import is_pointwise
 
 # What the layout saves for each element of an op's images, in about the time of copying one.
 _SAVINGS = {
@@ -111,9 +111,9 @@ def _follows_its_inputs(node: Node) -> bool:
         return False
     if node.target in _SAVINGS:
         return True
-    rule = rule_for(node.target) if hasattr(node.target, "namespace") else None
-    is_pointwise = rule is not None and rule.sizes is pointwise
-    return is_pointwise and not (graphs.effects_at(node).random or "_like" in name_of(node.target))
+    if not hasattr(node.target, "namespace") or not is_pointwise(node.target):
+        return False
+    return not (graphs.effects_at(node).random or "_like" in name_of(node.target))
 
 
 def _choose_nodes(graph: Graph, handed_on: Mapping[Node, Node]) -> dict[Node, None]:

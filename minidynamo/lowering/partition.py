@@ -17,7 +17,7 @@ from minidynamo.lowering import graphs
 from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
-from minidynamo.tensors.size_rules import pointwise, rule_for
+from minidynamo.tensors.size_rules import is_pointwise
 
 _ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "scalar_tensor", "arange", "tril", "triu"}
 _FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "empty_like", "zeros_like"}
@@ -89,11 +89,8 @@ def _is_cheap(node: Node) -> bool:
     op = op_behind(node)
     if op is not node.target or not graphs.is_tensor(node):
         return False
-    rule = rule_for(op)
     name = operators.name_of(op)
-    return (
-        name in _ALSO_CHEAP or name in _FACTORIES or (rule is not None and rule.sizes is pointwise)
-    )
+    return name in _ALSO_CHEAP or name in _FACTORIES or is_pointwise(op)
 
 
 def _fuses(node: Node) -> bool:

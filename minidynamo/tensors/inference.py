@@ -16,7 +16,7 @@ from minidynamo.tensors import layer_rules, operators  # noqa: F401  (it registe
 from minidynamo.tensors.fake_tensor import NeedsData
 from minidynamo.tensors.metadata import Metadata, contiguous_strides, shrink
 from minidynamo.tensors.numbers import SYMBOLIC, fix, hint_of
-from minidynamo.tensors.probes import Outcome, probe
+from minidynamo.tensors.probes import Outcome, metadata_in, probe
 from minidynamo.tensors.size_rules import Rule, rule_for
 from minidynamo.tensors.view_rules import VIEW_RULES, Declined, require
 
@@ -64,7 +64,7 @@ def infer(op: Any, args: Any, kwargs: Any) -> Outcome:
         return probe(op, *_map_numbers(fix, (args, kwargs)))
     except RuntimeError as error:
         # The values in a tensor of lengths or counts must fit the other arguments, and ours do not.
-        dtypes = {each.dtype for each in _tensors_in((args, kwargs))}
+        dtypes = {each.dtype for each in metadata_in((args, kwargs))}
         has_counts = rule_for(op) is None and dtypes & {torch.int32, torch.int64}
         if has_counts or isinstance(error, torch.linalg.LinAlgError):
             raise NeedsData(f"{op} fails on made-up data: {error}") from error
@@ -80,10 +80,6 @@ def _refuse_if_data_decides(op: Any, args: Any, kwargs: Any) -> None:
         dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
     if dynamic or operators.name_of(op) in _UNTAGGED:
         raise NeedsData(f"the shape of the result of {op} depends on data")
-
-
-def _tensors_in(arguments: Any) -> list[Metadata]:
-    return [each for each in operators.values_in(arguments) if isinstance(each, Metadata)]
 
 
 def _is_symbolic(arguments: Any) -> bool:
@@ -103,7 +99,7 @@ def _follow_rule(rule: Rule, op: Any, args: Any, kwargs: Any) -> Outcome:
     arguments = operators.bind(op, args, kwargs)
     outs = operators.out_names(op)
     sizes = rule.sizes(*(value for name, value in arguments.items() if name not in outs))
-    tensors = _tensors_in(arguments)
+    tensors = metadata_in(arguments)
     # Shrinking guards all that the layout of the results can depend on, so it is always done.
     examples = {id(each): each.miniature() for each in tensors}
     if not rule.miniature:

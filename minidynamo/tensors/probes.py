@@ -54,6 +54,10 @@ def key_of_call(op: Any, args: Any, kwargs: Any) -> Any:
     return op, key_of(args), key_of(kwargs), torch.get_default_dtype(), torch.is_grad_enabled()
 
 
+def metadata_in(arguments: Any) -> list[Metadata]:
+    return [each for each in operators.values_in(arguments) if isinstance(each, Metadata)]
+
+
 def probe(op: Any, args: Any, kwargs: Any) -> Outcome:
     """Run an op whose arguments are concrete, with `Metadata` in place of each tensor."""
     key = key_of_call(op, args, kwargs)
@@ -71,7 +75,7 @@ def probe(op: Any, args: Any, kwargs: Any) -> Outcome:
 def _first_fill(op: Any, args: Any, kwargs: Any) -> int:
     """On a GPU, a bad integer, such as a pivot of 0, trips an assertion that cannot be caught.
     So the CPU's kernel says whether the op wants ones."""
-    tensors = [each for each in operators.values_in((args, kwargs)) if isinstance(each, Metadata)]
+    tensors = metadata_in((args, kwargs))
     if not any(x.device.type != "cpu" and x.dtype in (torch.int32, torch.int64) for x in tensors):
         return 0
     cpu = torch.device("cpu")

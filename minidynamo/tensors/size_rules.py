@@ -54,6 +54,11 @@ def rule_for(op: Any) -> Rule | None:
     return None
 
 
+def is_pointwise(op: Any) -> bool:
+    rule = rule_for(op)
+    return rule is not None and rule.sizes is pointwise
+
+
 def broadcast(*sizes: Sizes) -> Size:
     result: list[Any] = [1] * max(map(len, sizes), default=0)
     for size in sizes:
