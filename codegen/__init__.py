@@ -3,8 +3,9 @@
 `compiler.py` is the driver. In the order in which it uses them:
 
     translation.py   each op becomes a lazy value (values.py) by a rule of decompositions/
-    scheduler.py     chooses which values get memory, and orders kernels and calls to ATen
+    scheduler.py     chooses which values get memory, and orders the calls to ATen
     nests.py         one value becomes a nest of loops (loops.py) over primitives (ops.py)
+    placement.py     finds each nest a place among those calls, or a nest to merge with
     fusion.py        two nests become one
     cost.py          under "auto", hands back to ATen what NumPy would make slower
     loop_passes.py   runs the user's own passes on each kernel

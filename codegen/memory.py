@@ -18,7 +18,8 @@ from torch import fx
 from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.scheduler import Call, Schedule, Step
+from minidynamo.codegen.placement import Call, Step
+from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.sizes import product
 from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import Tensor, View

@@ -1,24 +1,22 @@
-"""Decide which values get memory, and put the kernels and the calls to ATen in order.
+"""Decide which values of an ATen graph get memory, and list its kernels and calls to ATen.
 
 One walk over the graph. Calls to ATen keep the graph's order, and with it the order of random
-numbers and errors. Each new kernel tries to merge with the last step that it depends on, which
-can never form a cycle. Inductor's `Scheduler` searches among all pairs instead.
+numbers and errors. Where each kernel goes among them is decided in `placement.py`. Inductor
+makes these choices in `GraphLowering.run_node`.
 """
 
-import contextlib
-from dataclasses import dataclass
 from typing import cast
 
 import torch
 from torch import fx
 
 from minidynamo.codegen import values
-from minidynamo.codegen.decompositions import Checked
-from minidynamo.codegen.fusion import Refused, may_inline, merge
+from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import build_nests, inlined_work, is_cheap
+from minidynamo.codegen.nests import inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
-from minidynamo.codegen.sizes import contiguous_strides, elements_of
+from minidynamo.codegen.placement import Call, Placement, Step
+from minidynamo.codegen.sizes import elements_of
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.translation import (
     Translation,
@@ -28,26 +26,10 @@ from minidynamo.codegen.translation import (
     op_of,
     readers_of,
 )
-from minidynamo.codegen.values import Value
 from minidynamo.lowering.graphs import is_number
 
 MAX_INLINED = 48
 """How many ops a value may drag into its reader, and how deeply ops may nest there."""
-
-WINDOW = 24
-"""How many steps back a kernel looks for others to merge with, so that compiling stays linear."""
-
-
-@dataclass(eq=False)
-class Call:
-    """A node of the graph that runs as it is, or with `check` only the test that it is valid."""
-
-    node: fx.Node
-    inputs: list[fx.Node]
-    check: Checked | None = None
-
-
-Step = Kernel | Call
 
 
 def _elements(node: fx.Node) -> int:
@@ -64,107 +46,6 @@ def _elements_read(node: fx.Node) -> int:
         return _elements(node) * max(results, 1)
 
     return sum(read_by(user) for user in node.users if not is_number(user))
-
-
-class Placement:
-    """The steps so far. It knows values and kernels, and so serves NumPy's graphs as well."""
-
-    def __init__(self, names: Names) -> None:
-        self.names = names
-        self.realized: dict[Value, Buffer] = {}
-        self.boundaries: dict[fx.Node | None, str] = {}
-        """For an op whose result passes from one kernel to another, the reason."""
-        self._origins: dict[Buffer, fx.Node | None] = {}
-        self._slots: list[Step | None] = []
-        self._ready: dict[Buffer, int] = {}
-        """The slot of the last step that writes each buffer."""
-
-    def reads(self, step: Step) -> list[Buffer]:
-        assert isinstance(step, Kernel)
-        return step.buffers("load")
-
-    def _device_of(self, origin: fx.Node) -> torch.device:
-        return torch.device("cpu")
-
-    def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
-        if isinstance(value, values.Tensor) and value.node is not None:
-            name = self.names.of(value.node)
-        else:
-            name = self.names.fresh("buffer")
-        strides = (
-            value.strides if isinstance(value, values.Tensor) else contiguous_strides(value.shape)
-        )
-        self.realized[value] = Buffer(name, value.shape, strides, value.dtype, device)
-        return self.realized[value]
-
-    def _realize(self, value: Value, origin: fx.Node | None, reason: str = "") -> None:
-        if value in self.realized:
-            return
-        if isinstance(value, values.Tensor) and value.node is not None:
-            origin = op_of(value.node)
-        assert origin is not None
-        buffer = self._new_buffer(value, self._device_of(origin))
-        self._origins[buffer] = origin
-        if reason:
-            self.boundaries[origin] = reason
-        for kernel in build_nests(value, buffer, origin, self.realized, self._realize):
-            self._place(kernel)
-
-    def _place(self, kernel: Kernel) -> None:
-        """Merge a new kernel into its last producer or a sibling, or else append it."""
-        earliest = max((self._ready[buffer] for buffer in kernel.buffers("load")), default=-1)
-        for slot in self._partners(kernel, earliest):
-            with contextlib.suppress(Refused):
-                kernel = self._merge(self._slots[slot], kernel)
-                break
-        else:
-            slot = len(self._slots)
-            self._slots.append(None)
-        self._slots[slot] = kernel = self._absorb_producers(kernel, slot)
-        for buffer in kernel.buffers("store"):
-            self._ready[buffer] = max(slot, self._ready.get(buffer, slot))
-
-    def _partners(self, kernel: Kernel, earliest: int) -> list[int]:
-        """The kernels from `earliest` on with which `kernel` would save a trip to memory."""
-        large = {b for b in kernel.buffers("load", "store") if b.elements >= kernel.elements()}
-        partners = []
-        for slot in range(len(self._slots) - 1, max(earliest, len(self._slots) - WINDOW) - 1, -1):
-            step = self._slots[slot] if slot >= 0 else None
-            if isinstance(step, Call) and not is_allocation(step.node):
-                break  # Running a sibling before this call would hold its memory for longer.
-            if isinstance(step, Kernel) and large.intersection(step.buffers("load", "store")):
-                partners.append(slot)
-        producer = self._slots[earliest] if earliest >= 0 else None
-        if isinstance(producer, Kernel) and set(self.reads(kernel)) & set(
-            producer.buffers("store")
-        ):
-            partners.insert(0, earliest)
-        return list(dict.fromkeys(partners))
-
-    def _absorb_producers(self, kernel: Kernel, slot: int) -> Kernel:
-        """Pull down the kernels that feed this one, where no step in between reads them."""
-        read_between: set[Buffer] = set()
-        for earlier in range(slot - 1, max(slot - WINDOW, 0) - 1, -1):
-            step = self._slots[earlier]
-            if step is None:
-                continue
-            written = set(step.buffers("store")) if isinstance(step, Kernel) else set()
-            if written & set(kernel.buffers("load")) and not written & read_between:
-                with contextlib.suppress(Refused):
-                    kernel = self._merge(step, kernel)
-                    self._slots[earlier] = None
-                    continue
-            read_between.update(self.reads(step))
-        return kernel
-
-    def _merge(self, first: Step | None, second: Kernel) -> Kernel:
-        assert isinstance(first, Kernel)
-        try:
-            return merge(first, second)
-        except Refused as refused:
-            for buffer in set(first.buffers("store")) & set(second.buffers("load")):
-                self.boundaries.setdefault(self._origins[buffer], str(refused))
-            raise
 
 
 class Schedule(Placement):

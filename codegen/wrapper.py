@@ -25,7 +25,7 @@ from minidynamo.codegen.aten_calls import (
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
-from minidynamo.codegen.scheduler import Call, Step
+from minidynamo.codegen.placement import Call, Step
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
 from minidynamo.codegen.source import Writer, tuple_of
@@ -88,8 +88,12 @@ class Wrapper:
         """The buffers that are sure to have the strides that were predicted."""
         self._numbers: dict[str, str] = {}
         """The name of each number that is made into a tensor once and for all."""
-        inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         self._is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
+        self._print_function()
+
+    def _print_function(self) -> None:
+        module = self.module
+        inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         if self._is_backward:  # It takes its inputs out of a list, so that it can free them.
             self.write("def consume(inputs):")
         else:
@@ -120,8 +124,7 @@ class Wrapper:
 
     def _check_saved_tensors(self) -> None:
         """No guard covers the inputs of a backward graph, and a hook may have repacked them."""
-        graph = self.module.graph
-        is_backward = self._is_backward
+        graph, is_backward = self.module.graph, self._is_backward
         for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
             if buffer is None or (is_backward and buffer not in self._strict):
                 continue
@@ -186,9 +189,8 @@ class Wrapper:
         self._allocated.update(written)
         self._as_predicted.update(written)
         signature = self.signatures[kernel]
-        arguments = [buffer.name for buffer in signature.buffers] + list(
-            map(str, signature.numbers)
-        )
+        arguments = [buffer.name for buffer in signature.buffers]
+        arguments += map(str, signature.numbers)
         self.write.listing(f"{signature.name}(", arguments, ")")
         for buffer in written:
             if buffer in self.plan.inputs:

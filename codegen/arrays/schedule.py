@@ -11,7 +11,8 @@ from minidynamo.codegen.arrays.regions import Region, Write, count_of, parts_of
 from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
-from minidynamo.codegen.scheduler import MAX_INLINED, Placement
+from minidynamo.codegen.placement import Placement
+from minidynamo.codegen.scheduler import MAX_INLINED
 from minidynamo.codegen.sizes import Index, hint, product
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.values import Tensor, Value

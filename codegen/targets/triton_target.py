@@ -82,12 +82,8 @@ class _Program:
         partials: Sequence[Buffer] = (),
         chunks: int = 1,
     ) -> None:
-        self.kernel, self.signature, self.partials, self.chunks = (
-            kernel,
-            signature,
-            partials,
-            chunks,
-        )
+        self.kernel, self.signature = kernel, signature
+        self.partials, self.chunks = partials, chunks
         self.name, self.write = f"{signature.name}_{suffix}", Writer()
         self.makes_partials = any(buffer in partials for buffer in kernel.buffers("store"))
         self.reads_partials = bool(partials) and not self.makes_partials
@@ -229,9 +225,8 @@ class _Program:
         masks += ["column_mask"] * bool(axes & self.kernel.reduced)
         if is_store and not masks:  # A block of values needs a block of addresses.
             index, masks = "row" if index == "0" else f"{index} + row", ["row_mask"]
-        elif (
-            not masks
-        ):  # Every value is a block: the interpreter mistypes scalars that it compares.
+        elif not masks:
+            # Every value is a block: the interpreter mistypes scalars that it compares.
             index = f"tl.full({self.unit}, {index}, INDEX)"
         offset = f"({index})" if " + " in index else index
         return f"{access.buffer.name} + {offset}", " & ".join(masks)
