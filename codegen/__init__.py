@@ -10,8 +10,13 @@
     cost.py          under "auto", hands back to ATen what NumPy would make slower
     loop_passes.py   runs the user's own passes on each kernel
     memory.py        lets results overwrite what is no longer needed
-    targets/         print each kernel
-    wrapper.py       prints the function that calls them, with the help of support/
+    targets/         print each kernel (signature.py), as passes over a row (passes.py) or in two
+                     stages (splitting.py)
+    report.py        tells the record of events what was fused, and what was not
+    wrapper.py       prints the function that calls the kernels and ATen (aten_calls.py)
+
+Most of these compute with sizes.py, and the printers write with source.py. Generated code calls
+support/ while it runs. arrays/ uses the same loop IR for graphs of NumPy calls.
 """
 
 from minidynamo.codegen.compiler import TARGETS, check_available, compile_graph

@@ -187,6 +187,10 @@ class Kernel:
         return Kernel(self.sizes, self.reduced, self.device)
 
     def keeping_stores(self, wanted: Callable[[Buffer], bool]) -> Kernel:
+        """Only the stores to some buffers, and what they need.
+
+        If that leaves no fold, and no store that is done once for each row, no axis is reduced.
+        """
         stores = [n for n in self.numbers_of("store") if wanted(self.body[n].detail.buffer)]
         needed, kept = self.needed_by(stores), self.blank()
         if all(map(self.is_per_element, stores)) and not set(needed) & {*self.numbers_of(*FOLDS)}:

@@ -1,6 +1,6 @@
 """From a graph of NumPy calls to fused kernels, through the same loop IR as for tensors.
 
-Nothing is lowered to ATen: the graph runs as it is, and some stretches of it are replaced.
+No NumPy call is lowered to ATen: the graph runs as it is, and some stretches of it are replaced.
 `compiler.py` is the driver. In the order in which it uses them:
 
     layouts.py       where each array lies in memory

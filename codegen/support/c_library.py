@@ -29,7 +29,8 @@ FLAGS = (
     *("-std=gnu11", "-O3", "-shared", "-fPIC"),
     "-fwrapv",  # Integers wrap around, as tensors do.
     "-ffp-contract=off",  # A fused multiply-add would make `a * b - a * b` differ from 0.
-    # Nobody reads errno or the exception flags. Neither flag changes a value.
+    # Nobody reads errno, and an op may be moved or skipped whatever exception it would note, which
+    # `arrays/schedule.py` allows for. Neither flag changes a value.
     *("-fno-math-errno", "-fno-trapping-math"),
     # Or the compiler pairs them into a `sincos`, which it cannot vectorize.
     *("-fno-builtin-sin", "-fno-builtin-sinf"),

@@ -2,8 +2,8 @@
 
 After each parallel op, torch's OpenMP workers spin for some milliseconds in wait for the next.
 Threads of our own would have to fight them for the cores, and took half as long again when we
-measured it. So we hand our work to those very workers. Where there are none, NumPy kernels use
-the threads of `runtime/tiles/helpers.c`.
+measured it. So we hand our work to those very workers. Where there are none, and for a program
+on NumPy's arrays, the tile runner uses the threads of `runtime/tiles/helpers.c`.
 """
 
 import ctypes

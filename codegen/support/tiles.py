@@ -1,7 +1,7 @@
 """Run the function of a tile on all the tiles of a NumPy kernel.
 
 `run_in_python` is the definition: a plain loop, which a debugger can step through. As a rule the
-tile runner does the same in C (`tile_programs.py`), on smaller tiles and on all of torch's threads.
+tile runner does the same in C (`tile_programs.py`), on smaller tiles and on several threads.
 """
 
 import ctypes

@@ -1,4 +1,8 @@
-"""The languages that a kernel can be printed in. To add one, add a module `<name>_target`."""
+"""The languages that a kernel can be printed in.
+
+To add one, add a module `<name>_target`, its spellings to `ops.py`, and its name to `TARGETS` in
+`compiler.py`.
+"""
 
 import importlib
 from collections.abc import Sequence

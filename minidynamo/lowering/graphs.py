@@ -1,4 +1,19 @@
-"""Build graphs of ATen ops, and ask simple questions about their nodes."""
+"""Build graphs of ATen ops, and ask simple questions about their nodes.
+
+The stages of lowering tell each other things through a node's `meta`:
+
+    val          its fake value
+    effects      what it does besides computing that
+    stack_trace  the user's lines that caused it
+    modules      the `nn.Module`s that it ran in
+    piece        the number of the graph that it will be copied into (pieces.py)
+    checkpoint   the number of the checkpoint that it lies in, or None
+    in_place     it is left as the write that it is, and is a piece by itself
+    backward     it belongs to the backward pass
+    accumulates  it adds up two gradients of one tensor
+    result       the caller gets this very tensor
+    exposed      its memory may be written to later
+"""
 
 import operator
 from collections.abc import Callable, Iterable

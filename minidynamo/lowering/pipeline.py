@@ -1,13 +1,14 @@
 """Lower a torch-level graph: record its ATen ops, compile them, and wrap the result.
 
-recording.py   run the graph on fakes (interpreter.py), and record it without mutation
-               (recorder.py, aliases.py)
-training.py    if gradients are needed: record the backward pass too (backward.py), choose what
-               to save for it (partition.py), and split the joint graph (joint.py)
-cleanup.py     remove dead and repeated nodes
+recording.py      run the graph on fakes (interpreter.py), and record it without mutation
+                  (recorder.py, aliases.py) as a graph of ATen ops (graphs.py)
+training.py       if gradients are needed: record the backward pass too (backward.py,
+                  autograd_graph.py), and split the joint graph (joint.py) at what is best
+                  saved (partition.py)
+cleanup.py        remove dead and repeated nodes
 channels_last.py  give the images between convolutions the layout that suits those
-pieces.py      copy out the graphs for the compiler
-wrapper.py     write the function that calls them and rebuilds what the caller can observe
+pieces.py         copy out the graphs for the compiler
+wrapper.py        write the function that calls them and rebuilds what the caller can observe
 
 On each call, run_time.py, autograd_function.py and replay.py do the rest. edits.py makes a
 graph whole again after a pass of the user's.

@@ -1,7 +1,18 @@
 """Tensors without data, and sizes without values: what tracing computes with.
 
-Read `fake_mode.py` first, then `inference.py` and the rules. Symbolic sizes start in
-`shape_env.py`. PyTorch's counterparts are `FakeTensorMode` and `ShapeEnv`.
+Fake tensors (PyTorch: `FakeTensorMode`), in the order in which one call meets them:
+
+    fake_mode.py    runs the call, or what stand_ins.py has in its place, and catches each ATen op
+    effects.py      says what the op does besides returning; overlap.py refuses some writes
+    inference.py    finds the metadata (metadata.py) of its results, by a rule (view_rules.py,
+                    size_rules.py, layer_rules.py) or by trying the real kernel (probes.py)
+    fake_tensor.py  makes a tensor of that
+
+Symbolic sizes (PyTorch: `ShapeEnv`) start in shape_env.py, which guards expressions.py's formulas.
+numbers.py makes those look like numbers to torch.
+
+operators.py reads an op's schema, regions.py has the ops that mark a region of a graph, and
+torch_private.py the names that torch may change.
 """
 
 from minidynamo.tensors.effects import Effects
