@@ -20,10 +20,7 @@ from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests
 from minidynamo.codegen.sizes import contiguous_strides
 from minidynamo.codegen.source import Names
-from minidynamo.codegen.translation import (
-    is_allocation,
-    op_of,
-)
+from minidynamo.codegen.translation import is_allocation, op_of
 from minidynamo.codegen.values import Value
 
 WINDOW = 24
