@@ -184,3 +184,19 @@ def test_a_class_out_of_range_raises(check):
 def test_a_shared_reduction_ends_before_its_result_is_used(check, large):
     compiled = check(lambda x: x - x.mean(), whole(200000), kernels=2)
     assert "shared among threads" in compiled.kernels[0].refusals[0].reason
+
+
+def test_a_kernel_whose_reductions_are_all_unread_reduces_nothing(check, large):
+    """The sum joins the loop of `x + 1` before it turns out that only its shape is used."""
+    compiled = check(lambda x: (x + 1, torch.ones_like(x.sum())), whole(70001), exact=True)
+    assert not any(kernel.reduced for kernel in compiled.kernels)
+
+
+def test_a_store_for_each_row_outlasts_an_unread_reduction(check, large):
+    def function(x, y):
+        z = x + y[:, None]
+        return z, torch.ones_like(z.sum(1)), y * 2
+
+    compiled = check(function, whole(3, 70001), whole(3), exact=True)
+    (rows,) = [kernel for kernel in compiled.kernels if kernel.reduced]
+    assert "mul(" in rows.loops and "sum(" not in rows.loops
