@@ -84,11 +84,11 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 @functools.cache
 def composite_kernel(op: Any) -> Callable[..., Any] | None:
-    """The definition of an op in terms of other ops, which autograd would have run."""
+    """The definition of an op in terms of other ops, which autograd would have run. The few that
+    have a real kernel too, such as `silu_backward`, run that in eager, and so stay whole."""
     key = _C.DispatchKey.CompositeImplicitAutograd
-    if _C._dispatch_has_kernel(op.name()) and _C._dispatch_has_kernel_for_dispatch_key(
-        op.name(), key
-    ):
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    if _C._dispatch_has_kernel(op.name()) and has(key) and not has(_C.DispatchKey.CPU):
         return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
     return None
 

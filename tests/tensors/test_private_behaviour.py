@@ -148,6 +148,7 @@ def test_batch_norm_writes_and_unsafe_view_aliases_without_saying_so():
 def test_a_composite_kernel_calls_other_ops():
     x = torch.ones(2, 2)
     assert private.composite_kernel(aten.mm.default) is None
+    assert private.composite_kernel(aten.silu_backward.default) is None
     with Listener() as ops:
         private.composite_kernel(aten.matmul.default)(x, x)
     assert ops == [aten.mm.default]
