@@ -9,7 +9,7 @@ Fake tensors (PyTorch: `FakeTensorMode`), in the order in which one call meets t
     fake_tensor.py  makes a tensor of that
 
 Symbolic sizes (PyTorch: `ShapeEnv`) start in shape_env.py, which guards expressions.py's formulas.
-numbers.py makes those look like numbers to torch.
+infix.py prints those, and numbers.py makes them look like numbers to torch.
 
 operators.py reads an op's schema, regions.py has the ops that mark a region of a graph, and
 torch_private.py the names that torch may change.
