@@ -93,7 +93,7 @@ PyObject *call_unhooked(PyObject *object, const char *method, const char *format
 }
 
 /* The cache that hangs on a code object (borrowed), made by Python the first time. */
-static Cache *cache_of(PyObject *code) {
+Cache *cache_of(PyObject *code) {
     void *cache = NULL;
     if (PyUnstable_Code_GetExtra(code, cache_slot, &cache) < 0) return NULL;
     if (cache) return cache;

@@ -89,6 +89,7 @@ extern PyObject *observer; /* a context variable */
 int hook_init(void);
 Hooked *switch_hook(Hooked *hooked);
 PyObject *call_unhooked(PyObject *object, const char *method, const char *format, ...);
+Cache *cache_of(PyObject *code);
 PyObject *after_fork(PyObject *module, PyObject *unused);
 PyObject *set_cache_factory(PyObject *module, PyObject *factory);
 

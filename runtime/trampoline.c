@@ -80,6 +80,7 @@ static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *v
         bool throwing = PyErr_Occurred();
         if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
         code = call_unhooked((PyObject *)cache, "resume_code", "(N)", PyBool_FromLong(throwing));
+        if (code && !cache_of(code)) Py_CLEAR(code); /* See `step_new`. */
     }
     if (!code) return NULL;
     PyObject *result = call_as(function, code, values);
@@ -158,6 +159,8 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
             return NULL;
         }
     }
+    /* Made now, and not when the step first runs: an interrupt then would skip open handlers. */
+    if (!cache_of(code)) return NULL;
     Step *self = (Step *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->code = Py_NewRef(code);

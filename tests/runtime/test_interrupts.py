@@ -1,5 +1,6 @@
 """Ctrl-C, at any moment, leaves `finally` blocks run and the compiler usable."""
 
+import collections
 import gc
 import itertools
 import signal
@@ -11,7 +12,7 @@ from harness import assert_same
 
 import minidynamo
 from minidynamo import events
-from minidynamo.rewrite.sites import all_sites
+from minidynamo.rewrite.sites import Start, all_sites
 
 
 def guarded(x, state):
@@ -76,6 +77,23 @@ def test_at_many_moments_of_compiling():
         minidynamo.reset()
         interrupt(number, compiled, x, state)
         assert_usable(compiled, x, state)
+
+
+def test_generated_code_has_its_cache_before_it_first_runs():
+    """Making one runs Python, and an interrupt there would belong to no frame of the user's."""
+
+    def profile(frame, event, argument):
+        if event == "call" and frame.f_code is Start.__init__.__code__:
+            makers[frame.f_locals["code"].co_name].append(frame.f_back.f_code.co_name)
+
+    makers, before = collections.defaultdict(list), sys.getprofile()
+    compiled = minidynamo.compile(guarded, backend="eager")
+    sys.setprofile(profile)
+    try:
+        compiled(torch.ones(3), {})
+    finally:
+        sys.setprofile(before)
+    assert len(makers["guarded"]) > 2 and set(makers["guarded"][1:]) == {"step_at"}
 
 
 def test_at_every_call_of_running():

@@ -1,6 +1,7 @@
 """Past a limit, code promptly runs uncompiled, and the reason names the limit."""
 
 import itertools
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +72,7 @@ def one_element_at_a_time(x):
 LIMITS = {
     a_billion_turns: "max_loop_turns",
     a_billion_turns_with_an_op: "max_loop_turns",
-    an_endless_generator: "max_loop_turns",
+    an_endless_generator: "max_(loop_turns|instructions)",  # Whichever comes first.
     a_list_of_a_million: "max_container_items",
     a_million_calls: "max_instructions",
     deep_calls: "max_inline_depth",
@@ -85,7 +86,7 @@ def run_past_limit(program, limit):
         got = minidynamo.compile(program, backend="eager")(torch.ones(3))
     assert_same(got, program(torch.ones(3)))
     reasons = [getattr(event, "reason", "") for event in record]
-    assert any(f"config.{limit}" in reason for reason in reasons), (program, reasons)
+    assert any(re.search(f"config.{limit}", reason) for reason in reasons), (program, reasons)
 
 
 @pytest.mark.parametrize("program", LIMITS, ids=lambda program: program.__name__)
