@@ -134,7 +134,9 @@ def test_functions_that_the_tracer_knows_by_file_and_name_exist(file, function):
 
 
 def test_symbolic_numbers_have_the_methods_that_torchs_cpp_calls():
-    header = Path(torch.__file__).parent / "include/torch/csrc/utils/python_symnode.h"
+    roots = (Path(torch.__file__).parent, Path(sys.base_prefix))  # pip's place, and conda's.
+    paths = (root / "include/torch/csrc/utils/python_symnode.h" for root in roots)
+    header = next(filter(Path.exists, paths))
     source = header.read_text(encoding="utf-8")
     called = {*re.findall(r'attr\("(\w+)"\)', source), *re.findall(r"SymNode (\w+)\(", source)}
     assert "guard_int" in called
