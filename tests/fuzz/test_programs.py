@@ -19,6 +19,22 @@ def test_random_programs(source):
     assert compare(source) >= 1
 
 
+def test_moving_a_key_to_where_it_is_changes_nothing():
+    source = """
+DYNAMIC = None
+
+def function(x, y, n, m, a, b, d, s, o, p):
+    KEPT.append(x + 1)
+    for label in ORDERED:
+        ORDERED.move_to_end('k')
+
+def main(call):
+    call(*arguments())
+    call(*arguments())
+"""
+    assert compare(source) >= 1
+
+
 @pytest.mark.slow
 @settings(seeded, max_examples=500)
 @given(programs)

@@ -68,9 +68,12 @@ def clear(trace: Trace, mapping: Dict, /) -> None:
 
 @model(collections.OrderedDict.move_to_end)
 def move_to_end(trace: Trace, mapping: Dict, key: Value, last: bool = True) -> None:
-    entries, moved = mappings.edit(trace, mapping), mappings.key_of(trace, key)
+    entries, moved = mappings.entries_of(trace, mapping), mappings.key_of(trace, key)
     if moved not in entries:
         raise exceptions.error(trace, KeyError, key)
+    if list(entries)[-1 if last else 0] == moved:  # No change, so a loop over it may go on.
+        return
+    mappings.edit(trace, mapping)
     for each in [moved] if last else [other for other in entries if other != moved]:
         entries[each] = entries.pop(each)
 
