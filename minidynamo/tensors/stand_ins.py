@@ -73,6 +73,23 @@ def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
 _STAND_INS[torch.nn.functional.one_hot] = _one_hot
 
 
+def _max_pool1d(function: Any) -> None:
+    """Without gradients, a real CPU tensor gets a kernel whose result is always contiguous. A
+    tensor subclass gets the two-dimensional one, which keeps the layout of its input."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
+            return result
+        return result.contiguous()
+
+    _STAND_INS[function] = stand_in
+
+
+for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
+    _max_pool1d(_function)
+
+
 def _select_symbolic(tensor: Any, index: Any) -> tuple[Any, Any]:
     """Apply the symbolic integers of a subscript, which torch would turn into plain ones."""
     items = list(index) if type(index) is tuple else [index]

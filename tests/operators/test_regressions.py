@@ -30,6 +30,13 @@ def rows_written_into_a_factorys_result(x, w):
 
 
 @lowered
+def pooling_a_transposed_signal(x, w):
+    signal = (x[None] * 2).transpose(1, 2)
+    pool = torch.nn.functional.max_pool1d
+    return pool(signal.detach(), 2, 1), pool(signal * w[0], 2, 1)
+
+
+@lowered
 def complex_derivatives(x, w):
     pairs = torch.view_as_complex(x[:, :4].reshape(3, 2, 2).contiguous())
     return torch.view_as_real(pairs * torch.polar(w[:2].abs(), w[2:4])), torch.fft.hfft(pairs)
