@@ -128,6 +128,8 @@ def assert_agree(got, want, exact=None, values=True, least_tolerance=0):
         assert got.facts.get(name) == fact, f"{name}: {got.facts.get(name)} for {fact}"
     for name in want.tensors if values else ():
         ours, theirs = got.tensors[name].to_dense(), want.tensors[name].to_dense()
+        if theirs.dtype == torch.complex32:  # torch cannot compare these.
+            ours, theirs = torch.view_as_real(ours), torch.view_as_real(theirs)
         if torch.equal(ours, theirs):
             continue
         tolerance = TOLERANCE.get(theirs.real.dtype, 0)
