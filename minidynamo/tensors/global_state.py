@@ -1,0 +1,178 @@
+"""The switches of torch that change what an op does, listed once (Dynamo: `GlobalStateGuard`).
+
+Guards, the caches of probes and of lowered graphs, and any replay of a forward pass read this
+table. Most of its getters and setters are private: the public ones wrap them in Python, which a
+guard cannot afford.
+"""
+
+import contextlib
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+_C: Any = torch._C
+
+# Patterns for the names of the ops that a switch can affect.
+EVERY_OP = ""
+ATTENTION = "attention|transformer"
+RECURRENT = "rnn|lstm|gru"
+CONVOLUTIONS = "conv"
+PRODUCTS = f"mm|mv|dot|linear|linalg|{ATTENTION}|{RECURRENT}|{CONVOLUTIONS}"
+LIBRARY_OPS = f"{PRODUCTS}|batch_norm|instance_norm|ctc_loss|grid"
+NO_OP = "^$"
+
+
+@dataclass(frozen=True)
+class Switch:
+    getter: Callable[..., Any]
+    setter: Callable[..., Any] = field(compare=False)
+    args: tuple[Any, ...] = ()
+    affects: str = field(default=EVERY_OP, compare=False)
+    device: str | None = field(default=None, compare=False)
+    """The one type of device on which it matters."""
+
+    def get(self) -> Any:
+        return self.getter(*self.args)
+
+    def set(self, value: Any) -> None:
+        self.setter(*self.args, value)
+
+
+def default_device() -> torch.device | None:
+    """The device of the mode that `torch.set_default_device` installs, if no other is active."""
+    match torch.overrides._get_current_function_mode_stack():
+        case [DeviceContext() as mode] if mode.device.type != "meta":
+            return mode.device
+    return None
+
+
+def _set_default_device(device: torch.device | None) -> None:
+    if default_device() is not None:
+        _C._pop_torch_function_stack()
+    if device is not None:
+        _C._push_on_torch_function_stack(DeviceContext(device))
+
+
+def attention_priority() -> tuple[int, ...]:
+    return tuple(_C._get_sdp_priority_order())
+
+
+def _flags(names: str, affects: str, device: str | None = None) -> Iterator[Switch]:
+    """Those that this release of torch has. The setter's name follows a colon if it differs."""
+    for name in names.split():
+        getter, _, setter = name.partition(":")
+        if hasattr(_C, f"_get_{getter}"):
+            accessors = getattr(_C, f"_get_{getter}"), getattr(_C, f"_set_{setter or getter}")
+            yield Switch(*accessors, affects=affects, device=device)
+
+
+def _precision(library: str, ops: str, affects: str, device: str | None = None) -> Switch:
+    accessors = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
+    return Switch(*accessors, (library, ops), affects, device)
+
+
+def _paired(get: Any, get_other: Any, set_both: Any, affects: str) -> tuple[Switch, Switch]:
+    """Two switches that share a setter."""
+    return (
+        Switch(get, lambda value: set_both(value, get_other()), affects=affects),
+        Switch(get_other, lambda value: set_both(get(), value), affects=NO_OP),
+    )
+
+
+def autocast_enabled(device: str) -> Switch:
+    return Switch(torch.is_autocast_enabled, torch.set_autocast_enabled, (device,))
+
+
+def autocast_dtype(device: str) -> Switch:
+    return Switch(torch.get_autocast_dtype, torch.set_autocast_dtype, (device,))
+
+
+GRAD_MODE = Switch(torch.is_grad_enabled, _C._set_grad_enabled)
+DEFAULT_DEVICE = Switch(default_device, _set_default_device)
+AUTOCAST_CACHE = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
+AUTOCAST_DEVICES = tuple(_C._autocast_supported_devices())
+ANOMALY_MODE, _ANOMALY_CHECKS_NAN = _paired(
+    torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled, torch.set_anomaly_enabled, ""
+)
+
+# These act on a call before it reaches a kernel.
+ABOVE_KERNELS = (
+    DEFAULT_DEVICE,
+    ANOMALY_MODE,
+    _ANOMALY_CHECKS_NAN,
+    AUTOCAST_CACHE,
+    *map(autocast_enabled, AUTOCAST_DEVICES),
+    *map(autocast_dtype, AUTOCAST_DEVICES),
+)
+# These choose a kernel, or change what it gives. One that others inherit from comes before them.
+IN_KERNELS = (
+    GRAD_MODE,
+    Switch(torch.get_default_dtype, torch.set_default_dtype),
+    *_paired(
+        _C._get_deterministic_algorithms,
+        _C._get_deterministic_algorithms_warn_only,
+        lambda mode, warn_only: _C._set_deterministic_algorithms(mode, warn_only=warn_only),
+        EVERY_OP,
+    ),
+    *_flags("deterministic_fill_uninitialized_memory", "empty"),
+    *_flags("flash_sdp_enabled:sdp_use_flash math_sdp_enabled:sdp_use_math", ATTENTION),
+    *_flags("mem_efficient_sdp_enabled:sdp_use_mem_efficient", ATTENTION),
+    *_flags("overrideable_sdp_enabled:sdp_use_overrideable", ATTENTION),
+    *_flags("math_sdp_allow_fp16_bf16_reduction", ATTENTION),
+    *_flags("cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3", ATTENTION, "cuda"),
+    Switch(attention_priority, _C._set_sdp_priority_order, affects=ATTENTION),
+    *_flags("mkldnn_enabled mkldnn_deterministic", LIBRARY_OPS),
+    *_flags("nnpack_enabled", CONVOLUTIONS, "cpu"),
+    *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark", LIBRARY_OPS, "cuda"),
+    *_flags("cublas_allow_fp16_accumulation", PRODUCTS, "cuda"),
+    _precision("generic", "all", NO_OP),
+    _precision("mkldnn", "all", NO_OP),
+    _precision("mkldnn", "matmul", PRODUCTS, "cpu"),
+    _precision("mkldnn", "conv", CONVOLUTIONS, "cpu"),
+    _precision("mkldnn", "rnn", RECURRENT, "cpu"),
+    _precision("cuda", "all", NO_OP),
+    _precision("cuda", "matmul", PRODUCTS, "cuda"),
+    _precision("cuda", "conv", CONVOLUTIONS, "cuda"),
+    _precision("cuda", "rnn", RECURRENT, "cuda"),
+)
+SWITCHES = ABOVE_KERNELS + IN_KERNELS
+
+Snapshot = tuple[Any, ...]
+
+
+@functools.cache
+def affecting(op_name: str) -> tuple[Switch, ...]:
+    """The switches in kernels that an op of this name may read."""
+    return tuple(each for each in IN_KERNELS if re.search(each.affects, op_name))
+
+
+def snapshot(switches: Iterable[Switch] = SWITCHES) -> Snapshot:
+    """The present values, which can be a key in a dict."""
+    return tuple([each.getter(*each.args) for each in switches])
+
+
+@contextlib.contextmanager
+def under(values: Snapshot) -> Iterator[None]:
+    """Run with all switches as they were when `snapshot()` was taken."""
+    before = snapshot()
+    try:
+        _restore(values)
+        yield
+    finally:
+        _restore(before)
+
+
+def _restore(values: Snapshot) -> None:
+    for switch, value in zip(SWITCHES, values, strict=True):
+        if switch.get() != value:  # Other threads share most switches, so touch no more.
+            switch.set(value)
+
+
+def is_any_autocast_enabled() -> bool:
+    """Torch's own answer overlooks MPS."""
+    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
