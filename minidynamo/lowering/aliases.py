@@ -29,6 +29,8 @@ class Memory:
     """It always has the strides of `root`, so that every view of the one is a view of the other."""
     placeholder: Node | None = None
     is_written: bool = False
+    is_written_in_place: bool = False
+    """Whether `contents` holds different values in different pieces of the graph."""
     has_views: bool = False
 
 

@@ -116,6 +116,12 @@ def _follows_its_inputs(node: Node) -> bool:
     return not (graphs.effects_at(node).random or "_like" in name_of(node.target))
 
 
+def _is_seen(node: Node) -> bool:
+    """By the caller, or by an in-place op, beside which there is no room for a copy."""
+    is_in_place = any(each.meta.get("in_place") for each in (node, *node.users))
+    return bool(is_in_place or node.meta.get("result") or node.meta.get("exposed"))
+
+
 def _choose_nodes(graph: Graph, handed_on: Mapping[Node, Node]) -> dict[Node, None]:
     """Start at the convolutions, and go on for as long as the ops do not mind."""
     chosen: dict[Node, None] = {}
@@ -124,7 +130,7 @@ def _choose_nodes(graph: Graph, handed_on: Mapping[Node, Node]) -> dict[Node, No
             continue
         chosen.update({x: None for x in node.all_input_nodes if handed_on.get(x) in chosen})
         parts = [user for user in node.users if user.target is operator.getitem]
-        is_seen = any(x.meta.get("result") or x.meta.get("exposed") for x in (node, *parts))
+        is_seen = any(map(_is_seen, (node, *parts)))
         is_seen = is_seen and not node.meta.get("backward")  # A gradient can be copied back.
         if is_seen or not _images(node) or not _follows_its_inputs(node):
             continue

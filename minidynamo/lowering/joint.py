@@ -17,16 +17,17 @@ Nodes = dict[Node, None]
 """A set that keeps its order."""
 
 
-def split(recording: Recording, backward: Backward) -> tuple[Piece, list[Piece]]:
+def split(recording: Recording, backward: Backward) -> tuple[list[Node], list[Node], list[Piece]]:
+    """The nodes of the forward pass, those that it must hand on, and a graph for each stage."""
     _clean(recording, backward)
-    bodies: dict[int, Nodes] = {0: {}} | {stage.piece: {} for stage in backward.stages}
+    bodies: dict[int, Nodes] = {stage.piece: {} for stage in backward.stages}
+    forward_nodes: Nodes = {}
     for node in recording.builder.graph.nodes:
         if node.op == "call_function" and not graphs.is_free(node):
-            bodies[node.meta["piece"]][node] = None
-    forward_nodes = bodies.pop(0)
+            bodies.get(node.meta["piece"], forward_nodes)[node] = None
     backward_nodes = [node for body in bodies.values() for node in body]
     gradients = [node for stage in backward.stages for node in stage.gradients()]
-    written = {each.placeholder for each in recording.inputs if each.memory.is_written}
+    written = {each.placeholder: each.memory for each in recording.inputs if each.memory.is_written}
     saved = dict.fromkeys(partition.choose_saved(forward_nodes, backward_nodes, gradients, written))
 
     stages = [
@@ -34,7 +35,8 @@ def split(recording: Recording, backward: Backward) -> tuple[Piece, list[Piece]]
     ]
     if events.watching():
         _report(recording, saved, stages, partition.forward_values_used(backward_nodes, gradients))
-    return _forward_piece(recording, forward_nodes, saved), stages
+    outputs = [*recording.results.values(), *saved]
+    return _needed_for(outputs, forward_nodes), outputs, stages
 
 
 def _clean(recording: Recording, backward: Backward) -> None:
@@ -64,14 +66,12 @@ def _update_exits(backward: Backward, output: Any) -> None:
         stage.exits = {edge: node and next(gradients) for edge, node in stage.exits.items()}
 
 
-def _forward_piece(recording: Recording, nodes: Nodes, saved: Nodes) -> Piece:
-    outputs = [*dict.fromkeys([*recording.results.values(), *filter(nodes.__contains__, saved)])]
-    # What only the backward pass needs, and recomputes, is not computed here.
+def _needed_for(outputs: list[Node], nodes: Nodes) -> list[Node]:
+    """What only the backward pass needs, and recomputes, is not computed by the forward pass."""
     needed = set(
         pieces.missing_ancestors([*outputs, *filter(cleanup.must_run, nodes)], lambda _: False)
     )
-    body = dict.fromkeys(node for node in nodes if node in needed)
-    return pieces.extract(recording.mode, body, outputs, recording.placeholders, graphs.is_free)
+    return [node for node in nodes if node in needed]
 
 
 def _backward_piece(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Piece:

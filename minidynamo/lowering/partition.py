@@ -9,11 +9,12 @@ capacities (PyTorch: `min_cut_rematerialization_partition`).
 import math
 import operator
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from torch.fx import Node
 
 from minidynamo.lowering import graphs
+from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
@@ -30,7 +31,7 @@ def choose_saved(
     forward: Collection[Node],
     backward: Collection[Node],
     gradients: list[Node],
-    written: Collection[Node],
+    written: Mapping[Node, Memory],
 ) -> list[Node]:
     """The forward values to save. `written` holds the inputs whose old values are gone by then."""
     needed = dict.fromkeys(forward_values_used(backward, gradients))
@@ -49,7 +50,11 @@ def choose_saved(
         return _region(node) is not None and node not in crossing and not _is_drawn(node)
 
     def may_recompute(node: Node) -> bool:
-        if graphs.is_free(node) or is_private_to_checkpoint(node):
+        if graphs.is_free(node):
+            return True
+        if written and any(owner_of(each) in written for each in node.all_input_nodes):
+            return False
+        if is_private_to_checkpoint(node):
             return True
         if not (switches().recomputation or node.meta.get("exposed")):  # That cannot be saved.
             return False
@@ -68,7 +73,8 @@ def choose_saved(
         if node.op == "placeholder" or node.meta.get("result"):
             # It costs nothing. But unless eager keeps it too, the caller is free to write to it.
             kept_by_eager = node in needed or node in crossing
-            return 0 if kept_by_eager and node not in written else math.inf
+            is_stale = node in written and written[node].contents is not node
+            return 0 if kept_by_eager and not is_stale else math.inf
         return graphs.bytes_of(node) + 1
 
     return _minimum_cut(needed, may_recompute, cost)

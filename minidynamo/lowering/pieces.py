@@ -3,7 +3,8 @@
 The parts are the stretches between in-place ops, the forward graph, and each backward graph.
 """
 
-from collections.abc import Callable, Collection, Iterable
+import itertools
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from minidynamo import generated
-from minidynamo.lowering.graphs import append_node, effects_at
+from minidynamo.lowering.graphs import append_node, effects_at, owner_of
 from minidynamo.tensors import FakeMode, torch_private
 
 
@@ -35,6 +36,23 @@ def missing_ancestors(nodes: Iterable[Node], have: Callable[[Node], bool]) -> li
             stack.append((node, True))
             stack += [(argument, False) for argument in reversed(node.all_input_nodes)]
     return list(order)
+
+
+def stretches(
+    work: list[Node], results: Iterable[Node]
+) -> Iterator[tuple[dict[Node, None], list[Node]]]:
+    """The nodes of each piece, and those among them that are results or that others need."""
+    bodies = [dict.fromkeys(body) for _, body in itertools.groupby(work, lambda n: n.meta["piece"])]
+    used_elsewhere = (
+        owner
+        for body in bodies[1:]
+        for node in body
+        for owner in map(owner_of, node.all_input_nodes)
+        if owner not in body
+    )
+    wanted = {node: place for place, node in enumerate(dict.fromkeys([*results, *used_elsewhere]))}
+    for body in bodies:
+        yield body, sorted(filter(wanted.__contains__, body), key=wanted.__getitem__)
 
 
 def extract(

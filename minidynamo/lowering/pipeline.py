@@ -14,16 +14,15 @@ On each call, run_time.py, autograd_function.py and replay.py do the rest. edits
 graph whole again after a pass of the user's.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
 from minidynamo import events
-from minidynamo.events.lowering import GraphLowered, GraphNotLowered
+from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.events.timing import timed
-from minidynamo.lowering import cleanup, graphs, pieces, run_time
+from minidynamo.lowering import cleanup, graphs, run_time
 from minidynamo.lowering.channels_last import choose_layouts
 from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recording import Recording
@@ -56,8 +55,7 @@ def _lower(
 ) -> Callable[..., Any]:
     try:
         recording = Recording(graph_module, mode, examples, in_place=True)
-        must_be_functional = recording.differentiable or recording.may_raise_after_writing
-        if recording.has_in_place_ops and must_be_functional:
+        if recording.differentiable and recording.recorder.wrote_new_tensor_in_place:
             recording = Recording(graph_module, mode, examples, in_place=False)
         if recording.differentiable:
             function = compile_for_training(recording, compiler)
@@ -78,31 +76,8 @@ def _compile_for_inference(recording: Recording, compiler: Compiler) -> Callable
     graph, symbols = recording.builder.graph, list(recording.builder.symbols.values())
     graph.output((*recording.results.values(), *symbols))
     cleanup.clean(graph)
-    if not recording.has_in_place_ops:
-        choose_layouts(graph, {})
+    choose_layouts(graph, {})
     wrapper = Wrapper.for_recording(recording)
     work = [node for node in graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
-    for number, group in itertools.groupby(work, lambda node: node.meta["piece"]):
-        body = dict.fromkeys(group)
-        if (first := next(iter(body))).meta.get("in_place"):
-            wrapper.call_in_place(first)
-            continue
-        needed_later = [node for node in body if _is_used_outside(node, body)]
-        results = [node for node in recording.results.values() if node in body]
-        outputs = list(dict.fromkeys(results + needed_later))
-        inputs = recording.placeholders if number == 0 else symbols
-        piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
-        events.emit(GraphLowered("aten", piece.graph_module))
-        wrapper.call_piece(compiler(piece.graph_module), piece)
+    wrapper.compute(work, recording.results.values(), compiler, "aten")
     return wrapper.finish()
-
-
-def _is_used_outside(node: Node, body: dict[Node, None]) -> bool:
-    users = list(node.users)
-    while users:
-        user = users.pop()
-        if user.op == "output" or not (user in body or graphs.is_free(user)):
-            return True
-        if user not in body:
-            users += user.users
-    return False

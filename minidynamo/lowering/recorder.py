@@ -2,6 +2,8 @@
 
 The recorder sits below autocast and autograd, so casts and backward ops reach it as ordinary
 ops. An op that writes is recorded as its functional twin; `aliases.py` keeps track of the rest.
+But a write to a part of an input stays as it is: the twin would give the whole tensor, and
+storing that would undo what another thread or process has written to the other parts.
 """
 
 import functools
@@ -30,15 +32,18 @@ from minidynamo.tensors import (
     operators,
     torch_private,
 )
+from minidynamo.tensors.metadata import same
 from minidynamo.tensors.operators import aten, map_values, tensors_in, values_in
 from minidynamo.tensors.probes import key_of
 from minidynamo.tensors.size_rules import rule_for
 from minidynamo.tensors.view_rules import permute
 
-# Below this many bytes, copying a whole tensor costs less than cutting the graph to write into it.
+# Below this many bytes, copying a new tensor costs less than cutting the graph to write into it.
 _BIG = 1 << 16
-_WRITES_AT_INDICES = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_"}
-_WRITES_AT_INDICES |= {"scatter_", "scatter_add_", "scatter_reduce_"}
+# They store only some of the elements of the tensor that they write to.
+_SELECTIVE = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "put_"}
+_SELECTIVE |= {"index_reduce_", "scatter_", "scatter_add_", "scatter_reduce_", "tril_", "triu_"}
+_SELECTIVE |= {"masked_fill_", "masked_scatter_", "embedding_renorm_"}
 # Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.
 _CHECK_PHASE = {"linalg_eig", "_linalg_eigh", "_linalg_svd"}
 # They overwrite their first argument without reading it.
@@ -50,11 +55,14 @@ class Recorder:
         self.mode = mode
         self.builder = GraphBuilder(mode)
         self.write_in_place = write_in_place
-        """Whether a small write into a big tensor may be left as the in-place op that it is."""
+        """Whether a small write into a big new tensor may be left as the in-place op that it is."""
+        self.wrote_new_tensor_in_place = False
         self.constants: dict[Node, torch.Tensor] = {}
         self.inference_modes_of_writes: set[bool] = set()
         self._aliases: dict[int, Alias] = {}
         self._last_written: dict[Storage, Memory] = {}
+        self._unstored: dict[Memory, None] = {}
+        """The inputs whose new contents have been computed, but not stored in them."""
 
     def add_input(self, name: str, value: Any) -> Node:
         if not isinstance(value, FakeTensor):
@@ -193,7 +201,7 @@ class Recorder:
         self._last_written |= {each.fake.fake_storage: each.memory for each in targets}
         fresh = [each for each in tensors_in(result) if not any(each is fake for fake in written)]
         twin = self._twin_for(op, args, kwargs, targets)
-        if twin is None or self._is_small_write_into_big_tensor(op, targets[0]):
+        if twin is None or any(self._stays_in_place(op, each) for each in targets):
             self._record_in_place(op, args, kwargs, targets, result)
             return
         kwargs = {
@@ -214,6 +222,16 @@ class Recorder:
             if metadata_of(node).dtype != target.metadata.dtype:
                 node = self.builder.call(aten._to_copy.default, node, dtype=target.metadata.dtype)
             aliases.write(self.builder, target, node)
+            if target.memory.placeholder is not None:
+                self._unstored[target.memory] = None
+
+    def store(self, memory: Memory) -> None:
+        """Copy the new contents of an input into it."""
+        target, value, tags = memory.placeholder, memory.contents, self.builder.tags
+        assert target is not None
+        self.builder.tags = tags | {"stack_trace": value.stack_trace}
+        self.builder.record(aten.copy_.default, (target, value), {}, target.meta["val"])
+        self.builder.tags = tags
 
     def _twin_for(self, op: Any, args: Any, kwargs: Any, targets: list[Alias]) -> Any:
         """The functional op that computes exactly what `op` writes, if there is one."""
@@ -247,23 +265,25 @@ class Recorder:
             aten.permute.default, mask, [order.index(d) for d in range(x.rank)]
         )
 
-    def _is_small_write_into_big_tensor(self, op: Any, target: Alias) -> bool:
-        if not self.write_in_place:
-            return False
-        memory = target.memory
-        part, whole = hint_of(target.metadata.numel), hint_of(memory.root.numel())
-        is_big = bytes_of(memory.contents) >= _BIG
-        if memory.contents is not memory.placeholder:
-            # A few large parts of a new tensor are better fused with what computes them.
-            return is_big and 16 * part <= whole
-        is_small = 2 * part <= whole or operators.name_of(op) in _WRITES_AT_INDICES
-        return is_small and (is_big or memory.root.metadata.is_symbolic)
+    def _stays_in_place(self, op: Any, target: Alias) -> bool:
+        memory, part = target.memory, target.metadata
+        whole = memory.root.metadata
+        if memory.placeholder is not None and not self.builder.tags.get("backward"):
+            is_whole = same(part.numel, whole.numel) and part.dtype == whole.dtype
+            return not is_whole or operators.name_of(op) in _SELECTIVE
+        # A few large parts of a new tensor are better fused with what computes them.
+        is_small = 16 * hint_of(part.numel) <= hint_of(whole.numel)
+        return self.write_in_place and is_small and bytes_of(memory.contents) >= _BIG
 
     def _record_in_place(self, op: Any, args: Any, kwargs: Any, targets: Any, result: Any) -> None:
         """Keep the op as it is. It will run by itself, between two compiled pieces of the graph."""
-        for target in targets:
-            target.memory.is_written = True
-            mark_exposed(target.memory.contents)
+        if any(target.memory.placeholder is not None for target in targets):
+            self._store_earlier_writes()
+        for memory in (target.memory for target in targets):
+            memory.is_written = memory.is_written_in_place = True
+            if memory.placeholder is None:
+                self.wrote_new_tensor_in_place = True
+                mark_exposed(memory.contents)
         args, kwargs = map_values(self.read, (args, kwargs))
         self.builder.tags["piece"] += 1
         self.builder.tags["in_place"] = True
@@ -273,6 +293,14 @@ class Recorder:
         for fake, node in zip(values_in(result), values_in(nodes), strict=True):
             if fake is not None and id(fake) not in self._aliases:
                 self._new_memory(fake, node)
+
+    def _store_earlier_writes(self) -> None:
+        """Whoever sees `ready[0] = 1` must also see the data that was written before it."""
+        for memory in self._unstored:
+            assert memory.placeholder is not None
+            self.store(memory)
+            memory.contents, memory.is_written_in_place = memory.placeholder, True
+        self._unstored.clear()
 
 
 def _passes_for_new(op: Any, source: FakeTensor) -> bool:

@@ -8,11 +8,11 @@ from torch.fx import GraphModule, Node
 
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Alias, Memory
-from minidynamo.lowering.graphs import CannotLower, effects_at
+from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.interpreter import Interpreter
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.tensors import FakeMode, FakeTensor, NeedsData, torch_private
-from minidynamo.tensors.operators import aten, tensors_in
+from minidynamo.tensors.operators import tensors_in
 
 
 @dataclass(frozen=True)
@@ -95,19 +95,6 @@ class Recording:
             raise CannotLower("it has results from both inside and outside inference mode")
         return modes.pop() if modes else torch.is_inference_mode_enabled()
 
-    @property
-    def has_in_place_ops(self) -> bool:
-        return any(node.meta.get("in_place") for node in self.builder.graph.nodes)
-
-    @property
-    def may_raise_after_writing(self) -> bool:
-        written = False
-        for node in self.builder.graph.nodes:
-            if written and effects_at(node).may_raise:
-                return True
-            written = written or any(each.is_input for each in effects_at(node).written)
-        return False
-
     def _check_that_autograd_state_can_be_rebuilt(self) -> None:
         for each in self.inputs:
             if each.gains_history and not each.memory.is_written:
@@ -127,10 +114,7 @@ class Recording:
                 raise CannotLower("it makes a new leaf that requires grad")
 
     def _write_inputs_back(self) -> None:
-        """The only writes of a functional graph: one `copy_` into each input that changed."""
+        """Where autograd has to record the write, the wrapper does it."""
         for each in self.inputs:
-            value = each.memory.contents
-            if value is not each.placeholder and not each.gains_history:
-                self.builder.tags["stack_trace"] = value.stack_trace
-                target = each.placeholder
-                self.builder.record(aten.copy_.default, (target, value), {}, target.meta["val"])
+            if each.memory.contents is not each.placeholder and not each.gains_history:
+                self.recorder.store(each.memory)

@@ -37,6 +37,16 @@ def inside(context: Callable[[], Any], function: Function) -> Function:
     return run
 
 
+def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
+    """Give an input that was written in place the history of an alias of it.
+
+    A copy of memory onto itself stores nothing, and so what is saved of it stays valid.
+    """
+    with torch_private.preserving_version(tensor):
+        tensor.copy_(alias)
+    tensor.grad_fn  # noqa: B018  A view notes the version at which this was last worked out.
+
+
 def unless_inputs_overlap(
     compiled: Function, original: Function, tensors: dict[int, Metadata], written: set[int]
 ) -> Function:

@@ -34,20 +34,17 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
         with with_gradients():
             return run_time.inside(with_gradients, compile_for_training(recording, compiler))
     backward = Backward(recording)
-    if recording.has_in_place_ops:
+    if recording.recorder.wrote_new_tensor_in_place:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
-    forward, backward_pieces = joint.split(recording, backward)
-    events.emit(GraphLowered("forward", forward.graph_module))
-    compiled_forward = compiler(forward.graph_module)
+    forward, outputs, backward_pieces = joint.split(recording, backward)
+    wrapper = Wrapper.for_recording(recording)
+    remember_call = functools.partial(Replay, plan_replay(backward))
+    replay = wrapper.call("replay", remember_call, *wrapper.inputs)
+    wrapper.compute(forward, outputs, compiler, "forward")
     stages = [
         _compile_stage(recording, number, stage, piece, compiler)
         for number, (stage, piece) in enumerate(zip(backward.stages, backward_pieces, strict=True))
     ]
-
-    wrapper = Wrapper.for_recording(recording)
-    remember_call = functools.partial(Replay, plan_replay(backward))
-    replay = wrapper.call("replay", remember_call, *wrapper.inputs)
-    wrapper.call_piece(compiled_forward, forward)
     _attach(wrapper, backward, replay, stages)
     return wrapper.finish()
 
@@ -134,7 +131,9 @@ def _attach(
 
     def result_at(edge: Edge, tangent: Node) -> Node:
         if alias := backward.visible.get(edge):
-            return wrapper.value(recording.results[alias.memory])
+            result = wrapper.value(recording.results[alias.memory])
+            is_input = alias.memory.contents is alias.memory.placeholder
+            return wrapper.graph.call_method("detach", (result,)) if is_input else result
         x = metadata_of(tangent)
         size = [*map(wrapper.value, x.size)]
         options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
@@ -153,7 +152,12 @@ def _attach(
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):
-                if alias.memory in wrapper.roots:  # An input: the write joins its history.
-                    wrapper.graph.call_method("copy_", (wrapper.roots[alias.memory], tokens[edge]))
+                memory = alias.memory
+                if memory.contents is memory.placeholder:
+                    wrapper.call(
+                        "adopt", run_time.adopt_history, wrapper.roots[memory], tokens[edge]
+                    )
+                elif memory.placeholder is not None:  # The write joins the input's history.
+                    wrapper.graph.call_method("copy_", (wrapper.roots[memory], tokens[edge]))
                 else:
-                    wrapper.roots[alias.memory] = tokens[edge]
+                    wrapper.roots[memory] = tokens[edge]

@@ -8,13 +8,14 @@ returned, and the autograd history. Views made here alias and differentiate as e
 import functools
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from minidynamo import generated
+from minidynamo import events, generated
+from minidynamo.events.lowering import GraphLowered, Level
 from minidynamo.lowering import graphs, pieces, run_time
 from minidynamo.lowering.aliases import Alias, Memory, Step
 from minidynamo.lowering.recording import Recording
@@ -57,6 +58,10 @@ class Wrapper:
             if each.is_written_unnoticed:
                 data = self.graph.call_function(getattr, (self.inputs[each.position], "data"))
                 self.values[each.placeholder] = data
+            elif each.memory.is_written_in_place and each.fake.requires_grad:
+                # Autograd must not follow the views that are written, nor save this very tensor.
+                plain = self.graph.call_method("detach", (self.inputs[each.position],))
+                self.values[each.placeholder] = plain
         for node, constant in recording.recorder.constants.items():
             self.values[node] = self.constant("constant", constant)
         return self
@@ -96,6 +101,21 @@ class Wrapper:
         if op in _METHODS and not kwargs:
             return self.graph.call_method(_METHODS[op], args)
         return self.graph.call_function(op, args, kwargs)
+
+    def compute(
+        self, work: list[Node], results: Iterable[Node], compiler: graphs.Compiler, level: Level
+    ) -> None:
+        """Call one compiled graph, or one for each stretch between in-place ops."""
+        recording = self.recording
+        inputs = recording.placeholders
+        for body, outputs in pieces.stretches(work, results):
+            if (first := next(iter(body))).meta.get("in_place"):
+                self.call_in_place(first)
+            else:
+                piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
+                events.emit(GraphLowered(level, piece.graph_module))
+                self.call_piece(compiler(piece.graph_module), piece)
+            inputs = list(recording.builder.symbols.values())
 
     def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
         arguments = [*map(self.value, piece.inputs)]

@@ -67,6 +67,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 is_view = torch.Tensor._is_view
+preserving_version = torch.autograd._unsafe_preserve_version_counter
 
 
 def is_zero_tensor(tensor: torch.Tensor) -> bool:

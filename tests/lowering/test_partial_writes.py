@@ -1,0 +1,148 @@
+"""A write to a part of an input stores only that part: others may be writing to the rest."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from lowering.checks import check, graph_of
+
+from minidynamo.lowering import lower
+
+ROWS = torch.tensor([1, 2])
+
+# Each leaves the last row of `x` alone.
+WRITES = {
+    "row": lambda x, y, rows: x[1].copy_(y[0]),
+    "most rows": lambda x, y, rows: x[:-1].mul_(y[:-1]),
+    "views of views": lambda x, y, rows: x.t().unsqueeze(0)[0, 1:, :2].add_(y[0, :2]),
+    "chunk": lambda x, y, rows: x.view(-1)[:12].view(2, 6).sub_(y[:2]),
+    "saved result": lambda x, y, rows: x[0].add_(y[0]).sigmoid_(),
+    "window": lambda x, y, rows: x.unfold(0, 2, 2)[0].add_(y[:2].t()),
+    "index_put": lambda x, y, rows: x.index_put_((rows,), y[:2]),
+    "index_add": lambda x, y, rows: x.index_add_(0, rows, y[:2]),
+    "index_copy": lambda x, y, rows: x.index_copy_(0, rows, y[:2]),
+    "scatter": lambda x, y, rows: x.scatter_(0, rows[:, None].expand(2, 6), y[:2]),
+    "mask": lambda x, y, rows: x.masked_fill_(torch.arange(4)[:, None] < 2, y[0, 0]),
+    "triangle": lambda x, y, rows: x.tril_(2),
+}
+
+
+def inputs(gradients):
+    x, y = (torch.randn(4, 6, requires_grad=name in gradients) for name in "xy")
+    return x * 1, y, ROWS, torch.randn(6, requires_grad=bool(gradients))
+
+
+def program_with(write):
+    def program(x, y, rows, weight):
+        before = x.clone() * weight
+        write(x, y * 2, rows)
+        return before.sin(), (x * weight).cos()
+
+    return program
+
+
+@pytest.mark.parametrize("gradients", ["", "w", "y", "xy"])
+@pytest.mark.parametrize("name", WRITES)
+def test_same_as_eager(name, gradients):
+    check(program_with(WRITES[name]), lambda: inputs(gradients))
+
+
+@pytest.mark.parametrize("gradients", ["", "w", "xy"])
+@pytest.mark.parametrize("name", WRITES)
+def test_what_another_writes_meanwhile_is_kept(name, gradients):
+    x, *rest = inputs(gradients)
+    last_row, counts = x.detach().numpy()[-1], []
+    last_row[:] = 0
+
+    def compiler(graph_module):
+        class Interrupted(torch.fx.Interpreter):
+            def run_node(self, node):
+                last_row[:] += 1
+                counts.append(1)
+                return super().run_node(node)
+
+        return Interrupted(graph_module).run
+
+    program = program_with(WRITES[name])
+    lower(graph_of(program, (x, *rest)), (x, *rest), compiler)(x, *rest)
+    assert counts and (last_row == len(counts)).all()
+
+
+@pytest.mark.parametrize("gradients", ["", "w", "xy"])
+def test_whole_and_partial_writes_take_turns(gradients):
+    def program(x, y, rows, weight):
+        x.mul_(y)
+        x[0] = y[1] * weight
+        middle = x + 1
+        x.add_(y)
+        return middle * weight, x[1]
+
+    check(program, lambda: inputs(gradients))
+
+
+def test_input_that_is_a_view_gets_its_history():
+    def program(x, y):
+        x[0] = y * 2
+        return ((x * y).sin(),)
+
+    def make_inputs():
+        whole = torch.randn(5, 6, requires_grad=True) * 1
+        return whole[1:], torch.randn(6, requires_grad=True)
+
+    check(program, make_inputs)
+
+
+def test_parts_of_a_parameter_are_updated_without_gradients():
+    def program(weight, x):
+        with torch.no_grad():
+            first, second = weight.chunk(2)
+            first.mul_(2)
+            first[0].add_(second[1])
+        return ((weight * x).sin(),)
+
+    check(program, lambda: (torch.randn(4, 6, requires_grad=True), torch.randn(6)))
+
+
+def test_data_is_stored_before_the_flag_that_announces_it():
+    def publish(data, ready):
+        data.add_(1)
+        ready[0] = 1
+        return (ready * 2,)
+
+    data, ready, seen = torch.zeros(3), torch.zeros(2), []
+
+    def compiler(graph_module):
+        def run(*inputs):
+            seen.append((data[0].item(), ready[0].item()))
+            return graph_module.forward(*inputs)
+
+        return run
+
+    lower(graph_of(publish, (data, ready)), (data, ready), compiler)(data, ready)
+    assert seen == [(0, 0), (1, 1)]
+
+
+def test_column_of_an_expanded_input():
+    def program(x):
+        x[:, 0].add_(1)
+        return (x * 2,)
+
+    check(program, lambda: (torch.arange(4.0)[:, None].expand(4, 4),))
+
+
+def test_later_write_to_a_saved_input_is_noticed_and_no_cycle_holds_it():
+    def program(cache, key):
+        cache[0] = key * 2
+        return (cache @ key,)
+
+    cache, key = torch.zeros(4, 6), torch.randn(6, requires_grad=True)
+    compiled = check(program, lambda: (torch.zeros(4, 6), torch.randn(6, requires_grad=True)))
+    (scores,) = compiled(cache, key)
+    cache[1] = 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        scores.sum().backward()
+    watched = weakref.ref(cache)
+    del cache, scores
+    gc.collect()
+    assert watched() is None
