@@ -40,9 +40,29 @@ on_switch: list[Callable[[], None]] = []
 """Called after a switch has changed. So the caches can follow, and no call has to check."""
 
 
+ON = ("1", "true", "t", "on", "yes", "y", "enable", "enabled")
+OFF = ("0", "false", "f", "off", "no", "n", "disable", "disabled", "none", "")
+
+
+def variable(name: str) -> str:
+    """An environment variable, without the spaces and quotes that `set` and `.env` files keep."""
+    text = os.environ.get(name, "").strip()
+    is_quoted = text[:1] in ("'", '"') and text.find(text[0], 1) == len(text) - 1
+    return text[1:-1].strip() if is_quoted else text
+
+
+def is_on(name: str) -> bool:
+    text = variable(name).lower()
+    if text.isdecimal():
+        return int(text) > 0
+    if text not in (*ON, *OFF):
+        raise ValueError(f"{name} must be 1, true, on or yes, or 0, false, off or no, not {text!r}")
+    return text in ON
+
+
 @dataclass
 class Config:
-    strict: bool = os.environ.get("MINIDYNAMO_STRICT", "0") not in ("", "0")
+    strict: bool = is_on("MINIDYNAMO_STRICT")
     """Raise on a fault inside minidynamo, instead of warning and running uncompiled."""
 
     recompile_limit: int = 8

@@ -1,13 +1,7 @@
-"""Build generated C with the system's compiler, cache it and call it (Inductor: `codecache.py`).
-
-An entry of the cache is `<folder>/<key>/<digest>.so`. The key covers everything that the machine
-code depends on. The digest is that of the file itself: loading a damaged library can crash the
-process, so it is checked first.
-"""
+"""Build generated C with the system's compiler, and call it (Inductor: `codecache.py`)."""
 
 import ctypes
 import functools
-import hashlib
 import os
 import platform
 import shlex
@@ -21,9 +15,11 @@ from typing import Any
 import numpy as np
 
 from minidynamo import generated
+from minidynamo.codegen.support import c_cache
 from minidynamo.codegen.support.c_prelude import PRELUDE
 from minidynamo.codegen.support.threads import openmp_threads
 from minidynamo.errors import BackendUnavailableError
+from minidynamo.settings import variable
 
 FLAGS = (
     *("-std=gnu11", "-O3", "-shared", "-fPIC"),
@@ -50,9 +46,13 @@ _NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double
 
 def find_compiler() -> tuple[str, ...]:
     """The command named by `CC`, or else the first of the usual ones."""
-    chosen = shlex.split(os.environ.get("CC", ""))
+    command = os.path.expanduser(variable("CC"))
+    try:  # A path needs no quotes for its spaces, and on Windows a backslash escapes nothing.
+        chosen = [command] if shutil.which(command) else shlex.split(command, posix=os.sep == "/")
+    except ValueError as error:
+        raise BackendUnavailableError(f"CC is {command!r}, which is no command: {error}") from None
     for name in chosen[:1] or ["cc", "gcc", "clang"]:
-        if path := shutil.which(name):
+        if path := shutil.which(name.strip('"')):
             return (path, *chosen[1:])
     missing = (
         f"CC names {chosen[0]!r}, which was not found" if chosen else "there is none on the PATH"
@@ -63,19 +63,13 @@ def find_compiler() -> tuple[str, ...]:
     )
 
 
-def cache_folder() -> Path:
-    if chosen := os.environ.get("MINIDYNAMO_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "minidynamo"
-
-
 class Library:
     def __init__(self, source: str) -> None:
         generated.write("kernels.c", source)
         compiler = find_compiler()
         facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
-        entry = cache_folder() / _digest(repr(facts).encode())
-        self._library = _load(entry) or _build(source, compiler, entry)
+        entry = c_cache.entry_for(facts)
+        self._library = c_cache.load(entry) or _build(source, compiler, entry)
 
     def kernel(self, name: str, tensors: int, numbers: Sequence[str] = ()) -> Callable[..., None]:
         """A function of some tensors, then some numbers. It releases the GIL while it runs."""
@@ -95,10 +89,6 @@ def _address_of(memory: Any) -> int:
     return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:32]
-
-
 @functools.cache
 def _version(compiler: tuple[str, ...]) -> bytes:
     return subprocess.run([*compiler, "--version"], capture_output=True, check=False).stdout
@@ -114,16 +104,6 @@ def _processor() -> list[str]:
     return [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
 
 
-def _load(entry: Path) -> ctypes.CDLL | None:
-    try:
-        for path in entry.glob("*.so"):
-            if _digest(path.read_bytes()) == path.stem:
-                return ctypes.CDLL(str(path.absolute()))
-    except OSError:
-        pass
-    return None
-
-
 def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory(prefix="minidynamo-") as folder:
         Path(folder, "prelude.h").write_text(PRELUDE, encoding="utf-8")
@@ -133,8 +113,8 @@ def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
             command = [*compiler, *FLAGS, *speed, f"{folder}/kernels.c", "-o", str(built), "-lm"]
             result = subprocess.run(command, capture_output=True, check=False)
             if result.returncode == 0 and built.exists():
-                _store(built.read_bytes(), entry)
-                return _load(entry) or ctypes.CDLL(str(built))
+                c_cache.store(built.read_bytes(), entry)
+                return c_cache.load(entry) or ctypes.CDLL(str(built))
     complaint = result.stderr.decode(errors="replace")[-2000:]
     if "kernels.c:" in complaint and "prelude.h" not in complaint:
         raise RuntimeError(f"the generated C is not valid:\n{complaint}")
@@ -142,15 +122,3 @@ def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
         f'backend="c" needs a working C compiler, and {compiler[0]} cannot build a shared library. '
         f"Install the headers of the C library, or point CC at another compiler.\n{complaint}"
     )
-
-
-def _store(library: bytes, entry: Path) -> None:
-    """Another process sees all of the file or none. Without a writable cache, we do without."""
-    try:
-        entry.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        entry.mkdir(mode=0o700, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=entry, suffix=".part", delete=False) as file:
-            file.write(library)
-        os.replace(file.name, entry / f"{_digest(library)}.so")
-    except OSError:
-        pass

@@ -1,7 +1,7 @@
 """`MINIDYNAMO_LOGS`: tell of events as they happen, on `logging` (PyTorch: `TORCH_LOGS`)."""
 
 import logging
-import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +19,7 @@ from minidynamo.events.tracing import (
     Recompiled,
     SizeFixed,
 )
+from minidynamo.settings import OFF, ON, variable
 from minidynamo.views.entries import title
 from minidynamo.views.text import bytecode, describe, folded_guards
 
@@ -65,7 +66,8 @@ def set_logs(channels: str) -> None:
     """Log these channels, and no others: names between commas, "all", or "" for none."""
     if not isinstance(channels, str):
         raise TypeError(f"set_logs() takes a string of names, not {type(channels).__name__}")
-    names = [name for part in channels.split(",") if (name := part.strip())]
+    words = re.split(r"[,;+\s]+", channels.lower().replace("-", "_"))
+    names = ["all" if word in ON else word for word in words if word not in OFF]
     for name in names:
         if name not in (*CHANNELS, "all"):
             valid = ", ".join(CHANNELS)
@@ -80,6 +82,6 @@ def set_logs(channels: str) -> None:
 
 
 try:
-    set_logs(os.environ.get("MINIDYNAMO_LOGS", ""))
+    set_logs(variable("MINIDYNAMO_LOGS"))
 except ValueError as error:
     raise ValueError(f"MINIDYNAMO_LOGS: {error}") from None
