@@ -112,6 +112,14 @@ static inline void frame_discard(PyThreadState *thread, _PyInterpreterFrame *fra
 #endif
 }
 
+/* What tells one greenlet from another: the first block of memory for its frames, which it keeps
+ * until it ends. NULL before its first frame. */
+static inline const void *frame_stack(PyThreadState *thread) {
+    _PyStackChunk *chunk = thread->datastack_chunk;
+    while (chunk && chunk->previous) chunk = chunk->previous;
+    return chunk;
+}
+
 /* Let this thread's Python calls nest deeper (or, with a negative number, less deep). */
 static inline void extend_recursion_limit(PyThreadState *thread, int frames) {
 #if PYTHON_3_12

@@ -2,7 +2,7 @@
  * to `evaluate_frame` instead of running it.
  *
  * CPython has one hook for the whole interpreter, so it is installed while any thread is inside
- * a compiled call, and a thread-local says whether this thread is one of them.
+ * a compiled call, and each thread keeps a list of the compiled calls that it is in.
  */
 #include "cpython.h"
 #include "runtime.h"
@@ -14,10 +14,18 @@
 #define FRAMES_FOR_THE_COMPILER 3000
 #define ARGUMENTS_ON_STACK 16
 
-static _Thread_local struct {
-    Hooked *current; /* borrowed from the call that is running it */
+/* An outermost compiled call. Greenlets take turns on one thread and finish in any order, so each
+ * has a scope, known by its stack of frames. It is on the heap, since they swap the C stack too. */
+typedef struct Scope {
+    const void *stack;
+    Hooked *current; /* borrowed from the call that is running it; NULL while switched off */
     int hooked_depth;
-    int claims;      /* this thread's share of `all_claims` */
+    struct Scope *older;
+} Scope;
+
+static _Thread_local struct {
+    Scope *newest;
+    int claims; /* this thread's share of `all_claims` */
     _PyInterpreterFrame *passed_on;
 } this_thread;
 
@@ -46,12 +54,38 @@ static void claim(int change) {
     }
 }
 
-/* Make `hooked` (or with NULL, nothing) govern this thread's frames. Returns what did before. */
-Hooked *switch_hook(Hooked *hooked) {
-    Hooked *before = this_thread.current;
-    this_thread.current = hooked;
+/* The scope that the running code is in, or NULL. */
+static Scope *running_scope(PyThreadState *thread) {
+    const void *stack = frame_stack(thread);
+    Scope *scope = this_thread.newest;
+    if (scope && !scope->stack) scope->stack = stack; /* The call came before the first frame. */
+    while (scope && scope->stack != stack) scope = scope->older;
+    return scope;
+}
+
+/* Make `hooked` (or with NULL, nothing) govern the frames of a scope. Returns what did before. */
+static Hooked *switch_scope(Scope *scope, Hooked *hooked) {
+    if (!scope) return NULL;
+    Hooked *before = scope->current;
+    scope->current = hooked;
     if (!before != !hooked) claim(hooked ? 1 : -1);
     return before;
+}
+
+Hooked *switch_hook(Hooked *hooked) { return switch_scope(running_scope(PyThreadState_Get()), hooked); }
+
+static Scope *open_scope(PyThreadState *thread) {
+    Scope *scope = PyMem_New(Scope, 1);
+    if (!scope) return (Scope *)PyErr_NoMemory();
+    *scope = (Scope){.stack = frame_stack(thread), .older = this_thread.newest};
+    return this_thread.newest = scope;
+}
+
+static void close_scope(Scope *scope) {
+    Scope **link = &this_thread.newest;
+    while (*link != scope) link = &(*link)->older;
+    *link = scope->older;
+    PyMem_Free(scope);
 }
 
 /* The other threads do not exist in the child of a fork. */
@@ -188,18 +222,59 @@ static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInter
     return call.witness ? end_witness(call.witness, result) : result;
 }
 
+static bool is_call_of(PyObject *callable, _PyInterpreterFrame *frame) {
+    if (!PyMethod_Check(callable)) return frame_function(frame) == callable;
+    if (frame_function(frame) != PyMethod_GET_FUNCTION(callable)) return false;
+    PyCodeObject *code = frame_code(frame);
+    PyObject *first = NULL;
+    if (code->co_argcount) {
+        first = frame_argument(frame, 0);
+    } else if (code->co_flags & CO_VARARGS) { /* as in a decorator's wrapper */
+        PyObject *rest = frame_argument(frame, code->co_kwonlyargcount);
+        if (PyTuple_GET_SIZE(rest)) first = PyTuple_GET_ITEM(rest, 0);
+    }
+    return first == PyMethod_GET_SELF(callable);
+}
+
+/* Whether its parameters are (self, *args, **kwargs), as those of `Module.__call__` are. */
+static bool takes_anything(PyCodeObject *code) {
+    int stars = CO_VARARGS | CO_VARKEYWORDS;
+    return code->co_argcount == 1 && !code->co_kwonlyargcount && (code->co_flags & stars) == stars;
+}
+
+/* Under a method of a compiled module, frames run as they are, until one is the module's
+ * `__call__` or its `forward`. */
+static PyObject *evaluate_waiting(PyObject *awaited, PyThreadState *thread, _PyInterpreterFrame *frame) {
+    PyObject *plain_call = PyTuple_GET_ITEM(awaited, 0), *compiled_call = PyTuple_GET_ITEM(awaited, 1);
+    Hooked *forward = (Hooked *)PyTuple_GET_ITEM(awaited, 2);
+    if (!is_plain_function(frame_code(frame))) return pass_on(thread, frame, 0);
+    if (is_call_of(plain_call, frame) && takes_anything(frame_code(frame))) {
+        PyObject *result = PyObject_Call(compiled_call, frame_argument(frame, 1), frame_argument(frame, 2));
+        frame_discard(thread, frame);
+        return result;
+    }
+    if (!is_call_of(forward->function, frame)) return pass_on(thread, frame, 0);
+    Hooked *waiting = switch_hook(forward);
+    PyObject *result = evaluate_hooked(forward, thread, frame);
+    switch_hook(waiting);
+    return result;
+}
+
 static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *frame, int throwing) {
     if (all_claims == 0) claim(0); /* Another hook has put ours back, after we had left. */
     if (frame->owner == FRAME_OWNED_BY_THREAD && !stack_has_room()) { /* not a generator's */
         frame_discard(thread, frame);
         return NULL;
     }
+    Scope *scope = running_scope(thread);
+    Hooked *hooked = scope ? scope->current : NULL;
     /* `tracing` is set inside the callbacks of debuggers and profilers, which are not the user's. */
-    if (!this_thread.current || throwing || thread->tracing) return pass_on(thread, frame, throwing);
-    if (this_thread.hooked_depth >= MAX_HOOKED_DEPTH) return evaluate_unhooked(thread, frame);
-    this_thread.hooked_depth++;
-    PyObject *result = evaluate_hooked(this_thread.current, thread, frame);
-    this_thread.hooked_depth--;
+    if (!hooked || throwing || thread->tracing) return pass_on(thread, frame, throwing);
+    if (scope->hooked_depth >= MAX_HOOKED_DEPTH) return evaluate_unhooked(thread, frame);
+    scope->hooked_depth++;
+    PyObject *result = PyTuple_Check(hooked->compiler) ? evaluate_waiting(hooked->compiler, thread, frame)
+                                                       : evaluate_hooked(hooked, thread, frame);
+    scope->hooked_depth--;
     return result;
 }
 
@@ -208,20 +283,26 @@ static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *fram
 static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
     Hooked *self = (Hooked *)callable;
     if (!stack_has_room()) return NULL;
+    PyThreadState *thread = PyThreadState_Get();
+    Scope *outer = running_scope(thread), *scope = outer;
+    if (!outer && self->compiler != Py_None && !(scope = open_scope(thread))) return NULL;
     /* Under another hook, keep ours installed even while it is switched off. */
     _PyFrameEvalFunction present = installed();
     bool is_shielding = (present == evaluate_frame ? previous_evaluator : present) != _PyEval_EvalFrameDefault;
     if (is_shielding) claim(1);
-    Hooked *before = switch_hook(self->compiler == Py_None ? NULL : self);
+    Hooked *before = switch_scope(scope, self->compiler == Py_None ? NULL : self);
     PyObject *result = PyObject_Vectorcall(self->function, args, count, keywords);
-    switch_hook(before);
+    switch_scope(scope, before);
     if (is_shielding) claim(-1);
+    if (scope != outer) close_scope(scope);
     return result;
 }
 
 static PyObject *hooked_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *function, *compiler, *key, *root_code;
     if (!PyArg_ParseTuple(args, "OOOO", &function, &compiler, &key, &root_code)) return NULL;
+    PyObject *part;
+    if (PyTuple_Check(compiler) && !PyArg_ParseTuple(compiler, "OOO!", &part, &part, &HookedType, &part)) return NULL;
     Hooked *self = (Hooked *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->function = Py_NewRef(function);

@@ -25,7 +25,9 @@
 #pragma GCC visibility push(hidden) /* so that these files call each other directly */
 #endif
 
-/* A callable that runs `function` with the hook on, or with it off if `compiler` is None. */
+/* A callable that runs `function` with the hook on, or with it off if `compiler` is None. For
+ * a method of a compiled module, `compiler` is a tuple of what the hook waits for instead: the
+ * module's `__call__`, what to call in its place, and a Hooked of its `forward`. */
 typedef struct {
     PyObject_HEAD
     PyObject *function;
