@@ -181,7 +181,7 @@ def test_a_pickled_function_keeps_its_passes():
     compiled = minidynamo.compile(torch.sin, backend="numpy", passes={"loops": sin_to_tanh})
     assert compiled._remake.keywords["passes"]["loops"] == (sin_to_tanh,)
     module = minidynamo.compile(torch.nn.ReLU(), passes={"aten": print}, check=True)
-    options = pickle.loads(pickle.dumps(module))._compiled_forward._remake.keywords
+    options = pickle.loads(pickle.dumps(module))._remake.keywords
     assert options["passes"]["aten"] == (print,) and options["check"]
 
 
