@@ -46,7 +46,7 @@ RESERVED = {
     *("library", "Library", "threads", "chunk", "start", "stretch", "failed", "malloc", "free"),
     *("fabs", "fabsf", "llabs", "inline_expf", "inline_tanhf"),
     *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),
-    *("row", "row_mask", "column", "column_mask", "span"),
+    *("adopt", "rehearse", "row", "row_mask", "column", "column_mask", "span"),
 }
 
 
@@ -99,7 +99,8 @@ def _generate(
             printed.setdefault(language, []).append((kernel, signature, source))
             emit(report.kernel_event(kernel, signature.name, language, source, schedule))
 
-    wrapper = Wrapper(module, plan, signatures)
+    compiled_late = [each for each in signatures if languages[each.device.type] == "triton"]
+    wrapper = Wrapper(module, plan, signatures, compiled_late)
     definitions = [PRINTERS[language].print_definitions(each) for language, each in printed.items()]
     source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
     names = tuple(signature.name for signature in signatures.values())

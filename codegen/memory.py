@@ -70,6 +70,10 @@ class MemoryPlan:
         buffer = None if step.check else self.schedule.buffer_of(step.node)
         return [buffer] if buffer else []
 
+    def writes_input(self, step: Step) -> bool:
+        is_copy = isinstance(step, Call) and step.node.target is aten.copy_.default
+        return is_copy or not self.inputs.isdisjoint(self.results_of(step))
+
     def _storage(self, buffer: Buffer) -> object:
         return _owner(self._nodes[buffer]) if buffer in self._nodes else buffer
 

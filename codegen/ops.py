@@ -76,11 +76,14 @@ OPS: dict[str, Op] = {
     "xor": _infix("np.bitwise_xor", "^"),
     "not": Op("np.logical_not", "!{0}", "~{0}", 0.05),
     # On integers. The divisor is positive or below -1, and the count is less than the width.
-    "quotient": Op("truncated_quotient", "{0} / {1}", "{0} // {1}", 8.0, 3.0),
-    "remainder": Op("np.fmod", "{0} % {1}", "{0} % {1}", 5.0, 3.0),
+    "quotient": Op("truncated_quotient", "{0} / {1}", "extra.quotient({0}, {1})", 8.0, 3.0),
+    "remainder": Op("np.fmod", "{0} % {1}", "extra.remainder({0}, {1})", 5.0, 3.0),
     # The divisor is a positive constant.
     "floor_divide": Op(
-        "np.floor_divide", "{0} / {1} - ({0} % {1} < 0)", "{0} // {1} - ({0} % {1} < 0)", 0.5
+        "np.floor_divide",
+        "{0} / {1} - ({0} % {1} < 0)",
+        "extra.quotient({0}, {1}) - (extra.remainder({0}, {1}) < 0)",
+        0.5,
     ),
     "shift_left": Op("np.left_shift", "(uint64_t){0} << {1}", "{0} << {1}", 0.3),
     "shift_right": _infix("np.right_shift", ">>"),

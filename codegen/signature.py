@@ -7,6 +7,11 @@ from minidynamo.codegen.sizes import Size, Symbolic
 from minidynamo.tensors.expressions import Symbol
 
 
+def _has_safe_name(size: Symbolic) -> bool:
+    """Sizes are named by us. Other symbols have the user's names, which a kernel may use itself."""
+    return isinstance(size.expr, Symbol) and size.expr.is_size
+
+
 @dataclass(frozen=True)
 class Signature:
     name: str
@@ -23,7 +28,7 @@ class Signature:
             found += [step for _, step in index.terms] + [index.offset]
         found += [kernel.body[number].detail for number in kernel.numbers_of("argument")]
         numbers = {
-            size: str(size) if isinstance(size.expr, Symbol) else f"n{place}"
+            size: str(size) if _has_safe_name(size) else f"n{place}"
             for place, size in enumerate(dict.fromkeys(n for n in found if isinstance(n, Symbolic)))
         }
         return Signature(name, kernel.buffers("load", "store"), numbers)

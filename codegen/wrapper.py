@@ -3,10 +3,11 @@
 Inductor's counterpart is `PythonWrapperCodegen`.
 """
 
+import itertools
 import keyword
 import math
 import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -75,8 +76,13 @@ def _is_contiguous(fake: torch.Tensor) -> bool:
 
 class Wrapper:
     def __init__(
-        self, module: fx.GraphModule, plan: MemoryPlan, signatures: Mapping[Kernel, Signature]
+        self,
+        module: fx.GraphModule,
+        plan: MemoryPlan,
+        signatures: Mapping[Kernel, Signature],
+        compiled_late: Collection[Kernel],
     ) -> None:
+        """`compiled_late` are the kernels that are only compiled when they are launched."""
         self.module, self.plan, self.signatures = module, plan, signatures
         self.names = plan.schedule.names
         self.constants: dict[str, Any] = {}
@@ -89,9 +95,9 @@ class Wrapper:
         self._numbers: dict[str, str] = {}
         """The name of each number that is made into a tensor once and for all."""
         self._is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
-        self._print_function()
+        self._print_function(compiled_late)
 
-    def _print_function(self) -> None:
+    def _print_function(self, compiled_late: Collection[Kernel]) -> None:
         module = self.module
         inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
         if self._is_backward:  # It takes its inputs out of a list, so that it can free them.
@@ -106,6 +112,8 @@ class Wrapper:
             self._check_saved_tensors()
             for node in module.graph.find_nodes(op="get_attr"):
                 self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
+            if compiled_late:
+                self._print_rehearsals({*compiled_late}, {*inputs, *self.constants})
             self._print_steps(kept={*self.constants, *(() if self._is_backward else inputs)})
         if self._is_backward:
             self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
@@ -139,6 +147,22 @@ class Wrapper:
             if symbol not in bound:
                 self.write(f"{symbol} = {self.names.of(node)}{reading}")
                 bound.add(symbol)
+
+    def _print_rehearsals(self, kernels: set[Kernel], present: set[str]) -> None:
+        """Once an input is written, the call cannot be made again, so no kernel may fail."""
+        late = list(itertools.dropwhile(lambda x: not self.plan.writes_input(x), self.plan.steps))
+        for step in late:
+            # The first writer fails before it writes, unless it takes two launches.
+            if isinstance(step, Kernel) and step in kernels and (step != late[0] or step.is_split):
+                signature = self.signatures[step]
+                arguments = [signature.name, f'"{step.device}"']
+                for buffer in signature.buffers:
+                    name = self.plan.homes.get(buffer, buffer).name
+                    is_there = buffer.name in present or (
+                        buffer in self.plan.inputs and name in present
+                    )
+                    arguments.append(name if is_there else str(buffer.dtype))
+                self.write.listing("rehearse(", [*arguments, *map(str, signature.numbers)], ")")
 
     def _print_steps(self, kept: set[str]) -> None:
         """Each variable is deleted after its last use, so that its memory can be used again."""

@@ -16,3 +16,12 @@ def private_kernel_caches(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def fresh_compiler():
     minidynamo.reset()
+
+
+@pytest.fixture
+def stub_gpu(monkeypatch):
+    """Each Triton launch on the CPU is also bound and compiled, as it would be for a GPU."""
+    pytest.importorskip("triton")
+    from stub_gpu import StubGpu
+
+    return StubGpu(monkeypatch)

@@ -7,9 +7,13 @@ Triton compiles a version for each, and there are few, as all are powers of two.
 import functools
 
 
-def longest_whole_row(rows: int, columns_are_adjacent: bool) -> int:
-    """The most columns that one block holds. With more, a program has to loop over them."""
-    return 8192 if columns_are_adjacent else 4096 // min(_power_of_two(rows), 64)
+def longest_whole_row(rows: int | None, columns_are_adjacent: bool) -> int:
+    """The most columns that one block holds. With more, a program has to loop over them.
+
+    With None for `rows`, it holds however many there are at the launch.
+    """
+    height = 64 if rows is None else min(_power_of_two(rows), 64)
+    return 8192 if columns_are_adjacent else 4096 // height
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,6 +26,32 @@ def minimum(a, b):
     return tl.where((a < b) | (a != a), a, b)
 
 
+# Triton's compiler takes the dividend of a signed `//` or `%` to be non-negative, and so gives
+# wrong results on a range that begins below zero (its issue 7749). We divide magnitudes.
+
+
+@triton.jit
+def _magnitude(x):
+    """Unsigned, since the least integer has no opposite."""
+    if x.dtype.primitive_bitwidth == 64:
+        magnitude = tl.abs(x).to(tl.uint64)
+    else:
+        magnitude = tl.abs(x.to(tl.int32)).to(tl.uint32)
+    return magnitude
+
+
+@triton.jit
+def quotient(a, b):
+    magnitude = (_magnitude(a) // _magnitude(b)).to(a.dtype)
+    return tl.where((a < 0) == (b < 0), magnitude, negate(magnitude))
+
+
+@triton.jit
+def remainder(a, b):
+    magnitude = (_magnitude(a) % _magnitude(b)).to(a.dtype)
+    return tl.where(a < 0, negate(magnitude), magnitude)
+
+
 @triton.jit
 def sum_over(block):
     return tl.sum(block, 1, keep_dims=True).to(block.dtype)

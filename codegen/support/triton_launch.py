@@ -4,7 +4,7 @@ Triton offers its interpreter to a whole process, through a variable that must b
 is imported. We want it for one launch, so we use the interpreter's classes directly.
 """
 
-import functools
+import contextvars
 import os
 import threading
 import types
@@ -16,10 +16,29 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime import interpreter
+from triton.runtime import interpreter, jit
 
 # Eager neither fuses a multiplication into an addition nor flushes tiny numbers to zero.
 GPU_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+_is_rehearsal = contextvars.ContextVar("minidynamo rehearsal", default=False)
+_MOST_REHEARSALS = 256
+
+
+def adopt(kernel: Any) -> Any:
+    """Make a generated kernel mortal, and give it a file name that `ptxas` accepts."""
+    _unregister(kernel.fn)
+    kernel.readable_code = code = kernel.fn.__code__
+    kernel.file_name = code.co_filename.encode("ascii", "replace").decode()
+    kernel.fn.__code__ = code.replace(co_filename=kernel.file_name)  # Older versions look here.
+    return kernel
+
+
+def _unregister(function: Any) -> None:
+    """Triton 3.9 keeps every kernel in a registry, for ever."""
+    registry = getattr(jit, "_triton_jit_function_registry", {})
+    registry.pop(f"{function.__module__}:{function.__qualname__}", None)
 
 
 def index_type(elements: int, *tensors: torch.Tensor) -> Any:
@@ -32,11 +51,41 @@ def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any
     device = arguments[0].device
     if grid[0] == 0:
         return
+    if _is_rehearsal.get():
+        grid = 0, 1
     if device.type == "cpu":
         _interpret(kernel, grid, arguments, constants)
     else:
         with torch.cuda.device(device):  # Triton takes the current stream of the current device.
             kernel[grid](*arguments, **constants, **GPU_OPTIONS)
+
+
+def rehearse(launcher: Callable[..., None], device: str, *arguments: Any) -> None:
+    """Launch with an empty grid, which compiles and loads the kernels and runs nothing.
+
+    Triton compiles at a launch, again for other sizes and alignments, and that can fail. So a
+    graph rehearses before it writes to an input. A dtype stands for a buffer that is still to come.
+    """
+    rehearsed = vars(launcher).setdefault("rehearsed", set())
+    key = tuple(map(_what_triton_sees, arguments))
+    if key in rehearsed:
+        return
+    stand_ins = [
+        torch.empty(1, dtype=each, device=device) if isinstance(each, torch.dtype) else each
+        for each in arguments
+    ]
+    context = contextvars.copy_context()
+    context.run(_is_rehearsal.set, True)
+    context.run(launcher, *stand_ins)
+    if len(rehearsed) >= _MOST_REHEARSALS:
+        rehearsed.clear()
+    rehearsed.add(key)
+
+
+def _what_triton_sees(argument: Any) -> int | None:
+    if isinstance(argument, torch.Tensor):
+        return argument.data_ptr() % 16 == 0
+    return argument if isinstance(argument, int) else None
 
 
 _lock = threading.RLock()
@@ -57,18 +106,21 @@ def _interpret(kernel: Any, grid: tuple[int, int], arguments: Any, constants: An
         refuse = triton.JITFunction.__call__
         triton.JITFunction.__call__ = lambda self, *args, **kwargs: self.fn(*args, **kwargs)
         try:
-            _interpreted(kernel.fn)[grid](*arguments, **constants)
+            _interpreted(kernel)[grid](*arguments, **constants)
         finally:
             triton.JITFunction.__call__ = refuse
+            _unregister(kernel.fn)  # The interpreter registers its copy under the same name.
 
 
-@functools.lru_cache(maxsize=256)
-def _interpreted(function: Any) -> Any:
+def _interpreted(kernel: Any) -> Any:
     """The interpreter patches the modules that it finds among the function's globals."""
-    names = {**function.__globals__, "libdevice": _Libdevice(), "__core": tl.core}
-    copy = types.FunctionType(function.__code__, names)
-    copy.__annotations__ = function.__annotations__
-    return interpreter.InterpretedFunction(copy)
+    if not hasattr(kernel, "interpreted"):
+        names = {**kernel.fn.__globals__, "libdevice": _Libdevice(), "__core": tl.core}
+        copy = types.FunctionType(kernel.readable_code, names)
+        copy.__annotations__ = kernel.fn.__annotations__
+        kernel.interpreted = interpreter.InterpretedFunction(copy)
+        kernel.interpreted.rewritten_fn = {}  # The one of its class would keep the copy for ever.
+    return kernel.interpreted
 
 
 class _Libdevice:

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.torch_version import TorchVersion
 
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
@@ -31,7 +32,7 @@ def check_available() -> None:
         import triton
     except ImportError as error:
         raise BackendUnavailableError(f"Triton is not installed. {remedy}") from error
-    if tuple(map(int, triton.__version__.split(".")[:2])) < (3, 6):
+    if TorchVersion(triton.__version__) < (3, 6):
         raise BackendUnavailableError(f"Triton 3.6 or later is needed. {remedy}")
 
 
@@ -43,7 +44,9 @@ def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
     write("from triton.language.extra import libdevice")
     write("from minidynamo.codegen.support import triton_functions as extra")
     write("from minidynamo.codegen.support.triton_blocks import choose_block")
-    write("from minidynamo.codegen.support.triton_launch import index_type, launch")
+    write(
+        "from minidynamo.codegen.support.triton_launch import adopt, index_type, launch, rehearse"
+    )
     return "\n\n".join([str(write), *sources])
 
 
@@ -90,7 +93,10 @@ class _Program:
         self.reduced = sorted(kernel.reduced)
         self.length = str(chunks) if self.reads_partials else self.count(self.reduced)
         self.columns_are_adjacent = self.reads_partials or len(kernel.sizes) - 1 in kernel.reduced
-        longest = longest_whole_row(kernel.elements(kernel.parallel), self.columns_are_adjacent)
+        rows = self.count(kernel.parallel)
+        longest = longest_whole_row(
+            int(rows) if rows.isdigit() else None, self.columns_are_adjacent
+        )
         self.loops = self.makes_partials or not self.length.isdigit() or int(self.length) > longest
         self.buffers = [buffer.name for buffer in kernel.buffers("load", "store")]
         self.unit = "[1, 1]" if kernel.reduced else "[1]"
@@ -129,8 +135,10 @@ class _Program:
             for number, name in self.signature.numbers.items()
         ]
         constants = ["ROWS", *["COLUMNS"] * bool(kernel.reduced), "INDEX"]
+        write("@adopt")
         write("@triton.jit")
-        parameters = [*self.buffers, *numbers, *(f"{name}: tl.constexpr" for name in constants)]
+        pointers = map(_pointer, kernel.buffers("load", "store"))
+        parameters = [*pointers, *numbers, *(f"{name}: tl.constexpr" for name in constants)]
         write.listing(f"def {self.name}(", parameters, "):")
         with write.indented():
             rows = "tl.arange(0, ROWS)" + "[:, None]" * bool(kernel.reduced)
@@ -149,9 +157,9 @@ class _Program:
         return str(write)
 
     def _wide_count(self, axes: Sequence[int]) -> str:
-        """A product of run-time sizes must not overflow the 32 bits that each arrives in."""
+        """Arithmetic on run-time sizes must not overflow the 32 bits that each arrives in."""
         first, *rest = self.count(axes).split(" * ")
-        return " * ".join([f"tl.cast({first}, INDEX)" if rest else first, *rest])
+        return " * ".join([first if first.isdigit() else f"tl.cast({first}, INDEX)", *rest])
 
     def _print_counters(self, flat: str, axes: list[int], count: str) -> None:
         self.write(f"{flat}_mask = {flat} < {count}")
@@ -204,12 +212,17 @@ class _Program:
             write(f"v{number} = extra.{fold.op}_over(v{number}_total)")
 
     def _print_statements(self, numbers: list[int]) -> None:
+        loaded, has_waited = self.kernel.buffers("load"), False
         for number in numbers:
             statement = self.kernel.body[number]
             self.write.note(
                 statement.origin if statement.op in OPS or statement.op in FOLDS else None
             )
             if statement.op == "store":
+                if statement.detail.buffer in loaded and not has_waited:
+                    # The thread that stores an element need not be the one that loads it.
+                    self.write("tl.debug_barrier()")
+                    has_waited = True
                 address, mask = self._address(statement.detail, is_store=True)
                 self.write(f"tl.store({address}, v{statement.operands[0]}, {mask})")
             elif not self._is_literal(number):
@@ -219,7 +232,7 @@ class _Program:
         if access.buffer in self.partials:
             column = "chunk" if self.makes_partials else "column"
             mask = "row_mask" + " & column_mask" * self.reads_partials
-            return f"{access.buffer.name} + row * {self.chunks} + {column}", mask
+            return f"{_pointer(access.buffer)} + row * {self.chunks} + {column}", mask
         axes, index = access.index.axes, access.index.spell(self.signature.spell)
         masks = ["row_mask"] * bool(axes - self.kernel.reduced)
         masks += ["column_mask"] * bool(axes & self.kernel.reduced)
@@ -229,7 +242,7 @@ class _Program:
             # Every value is a block: the interpreter mistypes scalars that it compares.
             index = f"tl.full({self.unit}, {index}, INDEX)"
         offset = f"({index})" if " + " in index else index
-        return f"{access.buffer.name} + {offset}", " & ".join(masks)
+        return f"{_pointer(access.buffer)} + {offset}", " & ".join(masks)
 
     def _is_literal(self, number: int) -> bool:
         """Triton takes a bare number for a float32, and only an operator accepts one."""
@@ -274,6 +287,11 @@ class _Program:
                 )
                 return f"extra.{op}_over(tl.where(column_mask, {operands[0]}, {identity}))"
         return OPS[statement.op].triton.format(*operands)
+
+
+def _pointer(buffer: Buffer) -> str:
+    """Triton mixes a kernel's parameters with names of its own, such as `options` and `debug`."""
+    return f"{buffer.name}_ptr"
 
 
 def _number(value: bool | int | float) -> str:

@@ -44,8 +44,7 @@ def test_tensor_semantics(case, backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", cases_in(tensor_semantics, "tensor_"), ids=name_of)
-def test_tensor_semantics_in_tritons_interpreter(case):
-    pytest.importorskip("triton")
+def test_tensor_semantics_in_tritons_interpreter(case, stub_gpu):
     compare(case, backend="triton")
     assert minidynamo.stats().graphs
 

@@ -118,34 +118,12 @@ class Checker:
                 assert signs_agree.all(), f"result {place}: the sign of a zero differs"
 
 
-def build_cubins(kernel, grid, arguments, constants):
-    """Compile a launch for two generations of GPU, which needs neither a GPU nor a driver."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime.jit import mangle_type
-
-    from minidynamo.codegen.support.triton_launch import GPU_OPTIONS
-
-    constants = dict(constants)
-    options = {"num_warps": constants.pop("num_warps"), **GPU_OPTIONS}
-    signature = {
-        parameter.name: parameter.annotation_type or mangle_type(argument)
-        for parameter, argument in zip(kernel.params, arguments)
-    }
-    signature |= dict.fromkeys(constants, "constexpr")
-    for capability in (80, 90):
-        source = triton.compiler.ASTSource(kernel, signature, constants)
-        built = triton.compile(source, target=GPUTarget("cuda", capability, 32), options=options)
-        assert built.asm["cubin"] and f"sm_{capability}" in built.asm["ptx"]
-
-
 @pytest.fixture(
     params=[
         pytest.param(("numpy", "cpu"), id="numpy"),
         pytest.param(("python", "cpu"), id="python", marks=pytest.mark.slow),
         pytest.param(("c", "cpu"), id="c"),
-        pytest.param(("triton", "cpu"), id="triton", marks=needs_triton),
-        pytest.param(("cubin", "cpu"), id="cubin", marks=[needs_triton, pytest.mark.slow]),
+        pytest.param(("triton", "cpu"), id="triton", marks=[needs_triton, pytest.mark.slow]),
         pytest.param(("triton", "cuda"), id="cuda", marks=[needs_triton, needs_gpu]),
     ]
 )
@@ -157,30 +135,9 @@ def check(request, monkeypatch):
         target = "numpy"
     elif target == "numpy":  # A tile that the runner cannot run raises the reason.
         monkeypatch.setattr(Tiled, "run_in_python", lambda tile, *_: tile.trace())
-    elif target == "cubin":
-        from minidynamo.codegen.support import triton_launch
-
-        interpret, target = triton_launch._interpret, "triton"
-
-        def interpret_and_build(*launch):
-            interpret(*launch)
-            build_cubins(*launch)
-
-        monkeypatch.setattr(triton_launch, "_interpret", interpret_and_build)
+    elif (target, device) == ("triton", "cpu"):
+        request.getfixturevalue("stub_gpu")
     return Checker(target, device)
-
-
-@pytest.fixture
-def large():
-    """Marks a test with large tensors. The interpreter runs it only once, with the cubins."""
-
-
-def pytest_collection_modifyitems(items):
-    def is_repeated(item):
-        chosen = getattr(item, "callspec", None) and item.callspec.params.get("check")
-        return chosen == ("triton", "cpu") and "large" in item.fixturenames
-
-    items[:] = [item for item in items if not is_repeated(item)]
 
 
 @pytest.fixture

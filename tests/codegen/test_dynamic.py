@@ -44,7 +44,7 @@ def test_one_kernel_serves_many_sizes(check, function):
     compare_calls(check, function, calls, kernels=1)
 
 
-def test_the_kind_of_reduction_that_was_chosen_is_right_at_other_sizes(check, large):
+def test_the_kind_of_reduction_that_was_chosen_is_right_at_other_sizes(check):
     calls = [(whole(600, 260),), (whole(2, 3),), (whole(5, 3011),)]
     for order in (calls, calls[1:] + calls[:1]):
         compare_calls(check, lambda x: ((x * 2).sum(), x.amax(0), x - x.mean()), order)

@@ -20,7 +20,7 @@ def test_a_lone_number_in_a_tensor_is_compared_and_combined(check):
     check(function, torch.randn(3, 5), torch.tensor(0.25))
 
 
-def test_rows_longer_than_a_tile(check, large):
+def test_rows_longer_than_a_tile(check):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(3, 131075), torch.randn(3, 1), kernels=1)
 
 

@@ -123,7 +123,7 @@ def test_casts(check, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
-def test_every_16_bit_float_converts_exactly(check, large, dtype):
+def test_every_16_bit_float_converts_exactly(check, dtype):
     every = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     wide = every.float()
     between = ((wide[:-1].double() + wide[1:].double()) / 2).float()

@@ -43,7 +43,7 @@ def test_axes(check, shape, dims):
     [((300007,), 0), ((2, 140001), 1), ((701, 515), 0), ((70001, 3), 0), ((43, 3, 3301), (0, 2))],
     ids=str,
 )
-def test_axes_that_threads_share(check, large, shape, dims):
+def test_axes_that_threads_share(check, shape, dims):
     test_axes(check, shape, dims)
 
 
@@ -88,7 +88,7 @@ def test_a_reduction_over_nothing_is_left_to_aten(check):
 
 
 @pytest.mark.parametrize("shape, dim", [((2**20,), 0), ((2**18, 2), 0), ((8, 2**16), 1)], ids=str)
-def test_long_sums_stay_accurate(check, large, shape, dim):
+def test_long_sums_stay_accurate(check, shape, dim):
     check(lambda x: (x * 1).sum(dim), torch.full(shape, 0.1))
 
 
@@ -181,18 +181,18 @@ def test_a_class_out_of_range_raises(check):
         compiled(torch.randn(2, 4), torch.tensor([0, 4]))
 
 
-def test_a_shared_reduction_ends_before_its_result_is_used(check, large):
+def test_a_shared_reduction_ends_before_its_result_is_used(check):
     compiled = check(lambda x: x - x.mean(), whole(200000), kernels=2)
     assert "shared among threads" in compiled.kernels[0].refusals[0].reason
 
 
-def test_a_kernel_whose_reductions_are_all_unread_reduces_nothing(check, large):
+def test_a_kernel_whose_reductions_are_all_unread_reduces_nothing(check):
     """The sum joins the loop of `x + 1` before it turns out that only its shape is used."""
     compiled = check(lambda x: (x + 1, torch.ones_like(x.sum())), whole(70001), exact=True)
     assert not any(kernel.reduced for kernel in compiled.kernels)
 
 
-def test_a_store_for_each_row_outlasts_an_unread_reduction(check, large):
+def test_a_store_for_each_row_outlasts_an_unread_reduction(check):
     def function(x, y):
         z = x + y[:, None]
         return z, torch.ones_like(z.sum(1)), y * 2

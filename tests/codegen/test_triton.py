@@ -1,0 +1,139 @@
+"""What only Triton's binder and compiler show, and its interpreter hides."""
+
+import gc
+import re
+import warnings
+import weakref
+
+import pytest
+import torch
+from harness import assert_same, check
+
+import minidynamo
+from minidynamo.errors import FallbackWarning
+
+triton_launch = pytest.importorskip("minidynamo.codegen.support.triton_launch")
+
+
+def run(gpu, function, *args, **options):
+    check(function, *args, backend="triton", **options)
+    assert gpu.launches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+def test_division_of_a_range_that_begins_below_zero(stub_gpu, dtype):
+    def divide(x):
+        steps = torch.arange(512, dtype=dtype) - 256
+        quotient = torch.div(steps, 16, rounding_mode="trunc")
+        return x + steps % 16, x + steps.fmod(16), x + quotient, x + steps // 16
+
+    stub_gpu.emulates = True
+    run(stub_gpu, divide, torch.zeros(512, dtype=dtype), calls=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int32, torch.int64])
+def test_division_of_the_least_and_greatest_integers(stub_gpu, dtype):
+    def divide(a, b):
+        return a // b, a % b, a.fmod(b), torch.div(a, b, rounding_mode="trunc")
+
+    limits = torch.iinfo(dtype)
+    numbers = torch.tensor([limits.min, limits.min + 1, limits.max, 3, 7], dtype=dtype)
+    run(stub_gpu, divide, numbers[:, None], numbers[numbers != 0])
+
+
+def test_an_input_is_read_before_another_thread_fills_it(stub_gpu):
+    def fill(x, y):
+        above = x > y[0]
+        x.copy_(y[0])
+        return above
+
+    stub_gpu.emulates = True
+    run(stub_gpu, fill, torch.randn(1024), torch.zeros(3), calls=1)
+
+
+def test_inputs_may_have_the_names_that_triton_uses(stub_gpu):
+    def add(params, options, backend, debug, num_warps, specialization, params_ptr, adopt, grid):
+        return params + options + backend + debug + specialization + params_ptr + adopt + grid
+
+    def scale(x, options, num_warps, row, block):
+        return x * options + num_warps + x * row - x * block
+
+    run(stub_gpu, add, *torch.randn(9, 8))
+    run(stub_gpu, scale, torch.randn(8), 3, 0.5, 4, 5, dynamic=True)
+
+
+def two_updates(x, y):
+    x.mul_(2).add_(1)
+    y.mul_(3).add_(1)
+
+
+def test_a_kernel_that_cannot_be_compiled_fails_before_any_write(stub_gpu, monkeypatch):
+    def refuse_the_second(kernel, *launch):
+        if kernel.fn.__name__.endswith("_1_kernel"):
+            refused.append(kernel)
+            raise RuntimeError("out of shared memory")
+        stub_gpu.launch(kernel, *launch)
+
+    monkeypatch.setattr(triton_launch, "_interpret", refuse_the_second)
+    monkeypatch.setattr(minidynamo.config, "strict", False)
+    refused = []
+    x, y = torch.ones(8), torch.ones(5)
+    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+        minidynamo.compile(two_updates, backend="triton")(x, y)
+    assert refused
+    assert_same((x, y), (torch.full((8,), 3.0), torch.full((5,), 4.0)))
+
+
+def test_each_version_of_a_kernel_is_rehearsed_once(stub_gpu):
+    compiled = minidynamo.compile(two_updates, backend="triton", dynamic=True)
+    for y, rehearsals in [(torch.ones(5), 1), (torch.ones(5), 0), (torch.ones(70), 1)]:
+        stub_gpu.launches.clear()
+        compiled(torch.ones(8), y)
+        empty = [built for grid, _, built in stub_gpu.launches if grid[0] == 0]
+        assert empty == [stub_gpu.launches[-1][2]] * rehearsals
+        assert (y == 4).all()
+
+
+def test_a_function_may_have_any_name(stub_gpu):
+    def größe(x):
+        return x * 17 + 19
+
+    run(stub_gpu, größe, torch.randn(8))
+    assert stub_gpu.launches[0][2].asm["ptx"].isascii()
+
+
+def test_a_size_just_under_2_to_the_31_is_widened_before_it_is_rounded_up(stub_gpu, monkeypatch):
+    monkeypatch.setattr(triton_launch, "index_type", lambda *_: triton_launch.tl.int64)
+    run(stub_gpu, lambda x: (x * x).sum(), torch.randn(2**16 + 1), dynamic=True, calls=1)
+    code = stub_gpu.launches[0][2].asm["ttir"]
+    assert re.search(r"arith.divsi .*: i64", code)
+    assert not re.search(r"arith.(addi|divsi) .*: i32", code)
+
+
+@pytest.mark.slow
+def test_blocks_stay_small_when_a_symbolic_size_grows(stub_gpu):
+    def softmax(x):
+        return x.softmax(0)
+
+    compiled = minidynamo.compile(softmax, backend="triton")
+    for width in (3, 4, 100):  # The second call makes the width symbolic.
+        x = torch.randn(1024, width)
+        assert_same(compiled(x), softmax(x))
+    assert minidynamo.stats().graphs == 2
+    assert max(block["ROWS"] * block["COLUMNS"] for _, block, _ in stub_gpu.launches) <= 4096
+
+
+def test_kernels_die_with_their_graph(stub_gpu, monkeypatch):
+    def remember(kernel, *launch):
+        kernels.append(weakref.ref(kernel))
+        stub_gpu.launch(kernel, *launch)
+
+    kernels = []
+    monkeypatch.setattr(triton_launch, "_interpret", remember)
+    minidynamo.compile(lambda x: x * 2 + 1, backend="triton")(torch.ones(8))
+    stub_gpu.launches.clear()
+    minidynamo.reset()
+    gc.collect()
+    assert kernels and not any(kernel() for kernel in kernels)
