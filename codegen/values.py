@@ -174,7 +174,8 @@ def cast(value: Any, dtype: torch.dtype) -> Value:
     return Pointwise(value.shape, dtype, (value,), "cast")
 
 
-_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "ne": "xor"}
+# NumPy's loop for the xor of bools may compare their bytes, and any byte but 0 is true.
+_ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and", "xor": "ne"}
 
 
 def apply(op: str, *operands: Any) -> Value:
@@ -185,7 +186,7 @@ def apply(op: str, *operands: Any) -> Value:
         op = _ON_BOOLS.get(op, op)
         if OPS[op].gives_bool:
             return apply(op, *(cast(operand, torch.uint8) for operand in operands))
-        if op not in ("and", "or", "xor", "not", "where"):
+        if op not in ("and", "or", "not", "where"):
             raise Unsupported(f"there is no {op} of bools")
     if OPS[op].floats_only and not dtype.is_floating_point:
         raise Unsupported(f"there is no {op} of integers")

@@ -19,7 +19,7 @@ Loop = tuple[int, int]
 """The address of the function, and of the data that it is called with."""
 
 _C_NAMES = {"power": "pow"}
-_VECTOR_MATH = frozenset(
+VECTOR_MATH = frozenset(
     "exp exp2 expm1 log log2 log10 log1p erf erfc pow hypot "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
 )
@@ -32,7 +32,7 @@ def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
         case np.copyto if codes[0] == codes[1]:
             return _own(f"copy_u{dtypes[0].itemsize}")
         case np.copyto:
-            return _own(f"cast_{codes[0].replace('b1', 'u1')}_{codes[1]}")
+            return _own(f"cast_{codes[0]}_{codes[1]}")
         case arrays.select if codes == ["b1", *[codes[-1]] * 3]:
             return _own(f"select_u{dtypes[-1].itemsize}")
         case arrays.convert_half:
@@ -86,7 +86,7 @@ def _address(library: str | None, name: str) -> int | None:
 @functools.cache
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
     """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
-    if name not in _VECTOR_MATH or code not in ("f4", "f8"):
+    if name not in VECTOR_MATH or code not in ("f4", "f8"):
         return None
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
     address = _address("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")

@@ -58,13 +58,15 @@ UNARY(to_f2, f4, f2, to_float16)
 UNARY(from_u2, u2, f4, from_bfloat16)
 UNARY(to_u2, f4, u2, to_bfloat16)
 
+/* A bool is any byte but 0, so it is not read as C's, which may only be 0 or 1. */
+#define VALUE(In, x) _Generic((In)0, b1: *(u1 *)&(x) != 0, default: (x))
 #define CAST(In, Out) LOOP(cast_##In##_##Out,                                                     \
     ROW(In, 0); ROW(Out, 1);                                                                      \
-    if (IS_ROW(In, 0) && IS_ROW(Out, 1)) EACH row1[i] = (Out)row0[i];                             \
-    else EACH AT(Out, 1) = (Out)AT(In, 0);)
+    if (IS_ROW(In, 0) && IS_ROW(Out, 1)) EACH row1[i] = (Out)VALUE(In, row0[i]);                  \
+    else EACH AT(Out, 1) = (Out)VALUE(In, AT(In, 0));)
 #define FOR_TARGETS(F, In) F(In, b1) F(In, u1) F(In, i1) F(In, i2) F(In, i4) F(In, i8) F(In, f4) F(In, f8)
 #define FOR_CASTS(F) FOR_TARGETS(F, u1) FOR_TARGETS(F, i1) FOR_TARGETS(F, i2) FOR_TARGETS(F, i4)  \
-    FOR_TARGETS(F, i8) FOR_TARGETS(F, f4) FOR_TARGETS(F, f8)
+    FOR_TARGETS(F, i8) FOR_TARGETS(F, f4) FOR_TARGETS(F, f8) FOR_TARGETS(F, b1)
 FOR_CASTS(CAST)
 
 /* An array of positions has no memory: the address of an element is its value. */
