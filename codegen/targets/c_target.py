@@ -21,6 +21,7 @@ from minidynamo.codegen.sizes import Symbolic, divide, hint, product
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support import c_library
+from minidynamo.codegen.support.c_prelude import header_for
 
 DEVICES: tuple[str, ...] = ("cpu",)
 
@@ -39,7 +40,8 @@ def check_available() -> None:
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
-    source = "\n".join(['#include "prelude.h"\n', *(source for _, _, source in kernels)])
+    functions = "\n".join(source for _, _, source in kernels)
+    source = f"{header_for(functions)}\n\n{functions}"
     quoted = source.replace("\\", "\\\\").replace('"""', '\\"\\"\\"')
     write = Writer()
     write("from minidynamo.codegen.support.c_library import Library\n")

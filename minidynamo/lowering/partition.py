@@ -16,6 +16,7 @@ from torch.fx import Node
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
+from minidynamo.lowering.same_bits import met_by_their_originals
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import is_pointwise
@@ -46,12 +47,17 @@ def choose_saved(
         if _region(owner) != _region(node)
     }
 
+    computed_once: set[Node] = set()
+
     def is_private_to_checkpoint(node: Node) -> bool:
-        return _region(node) is not None and node not in crossing and not _is_drawn(node)
+        is_kept = node in crossing or node in computed_once
+        return _region(node) is not None and not is_kept and not _is_drawn(node)
 
     def may_recompute(node: Node) -> bool:
         if graphs.is_free(node):
             return True
+        if node in computed_once:
+            return False
         if written and any(owner_of(each) in written for each in node.all_input_nodes):
             return False
         if is_private_to_checkpoint(node):
@@ -77,7 +83,11 @@ def choose_saved(
             return 0 if kept_by_eager and not is_stale else math.inf
         return graphs.bytes_of(node) + 1
 
-    return _minimum_cut(needed, may_recompute, cost)
+    while True:
+        saved = _minimum_cut(needed, may_recompute, cost)
+        if not (met := met_by_their_originals(forward, backward, saved)):
+            return saved
+        computed_once.update(met)
 
 
 def forward_values_used(backward: Iterable[Node], gradients: Iterable[Node]) -> list[Node]:
