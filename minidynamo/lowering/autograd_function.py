@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from minidynamo.lowering.replay import Replay
+from minidynamo.lowering.saved_tensors import Footprint, footprints_of, restored
 from minidynamo.tensors import refusal, torch_private
 
 
@@ -45,31 +46,38 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *exits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # Tensors inside `call` are hidden from autograd, so the results count as new.
-        ctx.stage, ctx.replay, ctx.numbers, saved, results = call
+        ctx.stage, ctx.replay, ctx.exits, saved, results = call
+        if any(map(torch_private.is_view, results)):
+            plain = {id(each): each.detach() for each in results}
+            saved, results = ([plain.get(id(x), x) for x in each] for each in (saved, results))
         ctx.save_for_backward(*saved)
+        ctx.footprints, ctx.result_footprints = footprints_of(saved), footprints_of(results)
         ctx.set_materialize_grads(False)
-        return tuple([x.detach() if torch_private.is_view(x) else x for x in results])
+        return tuple(results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         stage: CompiledStage = ctx.stage
         replay: Replay = ctx.replay
-        saved = ctx.saved_tensors
-        if saved and not torch_private.backward_keeps_graph():  # It can never run again.
+        unpacked = ctx.saved_tensors
+        if unpacked and not torch_private.backward_keeps_graph():  # It can never run again.
             ctx.replay = None
-        arrived = [each for each in gradients if each is not None]
-        if not arrived:
+        missing = [each is None for each in gradients]
+        if all(missing):
             return (None,) * len(ctx.needs_input_grad)
-        if reason := _reason_for_eager(stage, gradients, arrived):
-            return None, *replay.run_stage(stage.number, gradients, reason)
-        if len(arrived) < len(gradients):
-            results = torch_private.forward_results_of(ctx)
+        saved = restored(unpacked, ctx.footprints)
+        if reason := _reason_for_eager(stage, gradients, ctx.result_footprints):
+            # A second-order term leads to a result of this very stage only if it was saved.
+            own = {x.output_nr: x for x in unpacked if x is not None and x.grad_fn is ctx}
+            return None, *replay.run_stage(stage.number, reason, saved, gradients, own, ctx.exits)
+        if any(missing):
+            pairs = zip(gradients, ctx.result_footprints, strict=True)
             gradients = tuple(
-                arrived[0].new_zeros(result.shape, dtype=result.dtype) if each is None else each
-                for each, result in zip(gradients, results, strict=True)
+                torch.zeros(size, dtype=dtype, device=device) if each is None else each
+                for each, (size, _, dtype, device, _) in pairs
             )
-        inputs = [*ctx.numbers, *saved, *map(Tangent.arrange, stage.tangents, gradients)]
-        del saved
+        inputs = [*replay.numbers, *saved, *map(Tangent.arrange, stage.tangents, gradients)]
+        del saved, unpacked
         ctx.maybe_clear_saved_tensors()  # Unless the graph is kept for another backward pass.
         with torch_private.without_autocast():
             return None, *stage.backward(inputs)
@@ -80,19 +88,21 @@ attach = super(torch.autograd.Function, Compiled).apply
 
 
 def _reason_for_eager(
-    stage: CompiledStage, gradients: Sequence[Any], arrived: Sequence[Any]
+    stage: CompiledStage, gradients: Sequence[Any], results: list[Footprint]
 ) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass is itself being differentiated"
-    for each in arrived:
-        if (
+    for each, tangent, result in zip(gradients, stage.tangents, results, strict=True):
+        size, _, dtype, device, _ = result
+        if each is None:
+            if not tangent.zero_if_missing:
+                return "only some results of one op have a gradient"
+        elif (
             type(each) is not torch.Tensor
             or torch_private.is_batched_by_autograd(each)
             or refusal(each)
         ):
             return "a gradient is not a plain tensor"
-    if len(arrived) < len(gradients):
-        for each, tangent in zip(gradients, stage.tangents, strict=True):
-            if each is None and not tangent.zero_if_missing:
-                return "only some results of one op have a gradient"
+        elif (each.shape, each.dtype, each.device) != (size, dtype, device):
+            return "a hook has assigned to the data of a gradient"
     return None

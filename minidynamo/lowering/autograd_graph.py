@@ -62,6 +62,18 @@ def in_backward_order(nodes: dict[Any, list[Edge]]) -> Iterator[Any]:
                 heapq.heappush(ready, (ranks[target], target))
 
 
+def differentiate(
+    nodes: Iterable[Any], starts: Iterable[tuple[Edge, Any]], ends: list[Edge]
+) -> list[Any]:
+    """Send gradients from some edges of a real graph through its nodes, as far as `ends`."""
+    gradients: dict[Edge, Any] = {}
+    for edge, gradient in starts:
+        if gradient is not None:
+            gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
+    outside_any_backward(lambda: propagate(nodes, gradients, ends=set(ends)))
+    return [gradients.get(edge) for edge in ends]
+
+
 def outside_any_backward(function: Callable[[], None]) -> None:
     """During `autograd.grad`, nodes skip the gradients that *that* call does not need.
 
@@ -81,11 +93,12 @@ def propagate(
     gradients: dict[Edge, Any],
     before_node: Callable[[Any], None] = lambda node: None,
     accumulate: Callable[[Any, Any], Any] = torch.add,
+    ends: Collection[Edge] = (),
 ) -> None:
     """Run nodes in order. Each takes its gradients out of `gradients` and adds its results."""
     for node in nodes:
-        results = torch_private.forward_results_of(node)
-        incoming = [gradients.pop((node, place), None) for place in range(len(results))]
+        edges = [(node, place) for place in range(len(torch_private.forward_results_of(node)))]
+        incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
         if all(each is None for each in incoming):
             continue
         before_node(node)

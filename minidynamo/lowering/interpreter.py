@@ -7,9 +7,10 @@ import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
-from minidynamo import tensors
+from minidynamo import markers, tensors
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
+from minidynamo.lowering.tapes import Tape
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
@@ -30,6 +31,7 @@ class Interpreter:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder = recorder
         self.tags = recorder.builder.tags
+        self.tapes: dict[Node, Tape] = {}
         self._starts: list[int] = []
         self._tags_from_start: list[dict[str, Any]] = []
 
@@ -78,6 +80,9 @@ class Interpreter:
         self._tags_from_start.append(dict(self.tags))
         if node.op == "call_method":
             function = getattr(type(args[0]), function)
+        elif id(function) in markers.allowed_in_graph:
+            self.tapes[node] = Tape(self.recorder)
+            return self.tapes[node].record(function, args, kwargs)
         return self.recorder.mode.call(function, args, kwargs)
 
     def _run_checkpoint(self, body: GraphModule, args: Any) -> Any:

@@ -10,8 +10,9 @@ channels_last.py  give the images between convolutions the layout that suits tho
 pieces.py         copy out the graphs for the compiler
 wrapper.py        write the function that calls them and rebuilds what the caller can observe
 
-On each call, run_time.py, autograd_function.py and replay.py do the rest. edits.py makes a
-graph whole again after a pass of the user's.
+On each call, run_time.py, autograd_function.py and saved_tensors.py do the rest. A double
+backward takes replay.py, with replay_plan.py, tapes.py and grafting.py. edits.py makes a graph
+whole again after a pass of the user's.
 """
 
 from collections.abc import Callable, Sequence

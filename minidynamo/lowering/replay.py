@@ -1,185 +1,205 @@
 """Run a stage of the backward pass with eager autograd, for a double backward.
 
 A compiled backward graph cannot be differentiated. So the torch-level graph runs once more, in
-eager, from the same inputs and the same state of the random generator. That builds the autograd
-graph that was traced, but of real tensors, and each stage runs its own nodes of it.
+eager, from the same inputs and under the same global state. That builds the autograd graph that
+was traced, but of real tensors, and each stage runs its own nodes of it.
+
+The inputs are not copied, and a write through NumPy or `.data` leaves no trace. So the compiled
+forward graph runs again too. If it gives the tensors that a stage has saved, then all that the
+stage's gradients depend on is as it was.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Interpreter
+from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.lowering import autograd_graph
-from minidynamo.lowering.autograd_graph import edge_of
-from minidynamo.lowering.backward import Backward, Stage
-from minidynamo.lowering.graphs import effects_at
-from minidynamo.lowering.recording import Input
-from minidynamo.tensors import checkpoint, torch_private
+from minidynamo.lowering import autograd_graph, grafting
+from minidynamo.lowering.autograd_graph import Edge, edge_of
+from minidynamo.lowering.replay_plan import ReplayPlan
+from minidynamo.lowering.saved_tensors import copy_into, footprints_of, restored
+from minidynamo.tensors import FakeTensor, checkpoint, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
-from minidynamo.tensors.operators import aten, tensors_in
+from minidynamo.tensors.operators import map_values, tensors_in
 from minidynamo.tensors.stand_ins import stand_in_for
-
-
-@dataclass(frozen=True)
-class StagePlan:
-    """A stage, with each autograd node named by its place in the order of discovery."""
-
-    nodes: tuple[int, ...]
-    tangents: tuple[tuple[int, int], ...]
-    """A node, and which of its results."""
-    exits: tuple[tuple[int, int], ...]
-    """A node, and which of its edges."""
-
-
-@dataclass(frozen=True)
-class ReplayPlan:
-    graph_module: GraphModule
-    stages: tuple[StagePlan, ...]
-    node_count: int
-    written: tuple[int, ...]
-    """The positions of the inputs that the graph writes to."""
-    with_history: tuple[int, ...]
-    """Those of them whose writes autograd records."""
-    parameters: tuple[int, ...]
-    """The positions of the unwritten leaves that require grad."""
-    others: tuple[int, ...]
-    """The positions of all other tensors. A later in-place op could give those a history."""
-    random_devices: tuple[torch.device, ...]
-    autocast: tuple[tuple[str, bool, torch.dtype], ...]
-
-
-def plan_replay(backward: Backward) -> ReplayPlan:
-    recording = backward.recording
-    places = {node: place for place, node in enumerate(backward.nodes)}
-
-    def plan(stage: Stage) -> StagePlan:
-        sources = {
-            edge: (places[node], n)
-            for node in stage.nodes
-            for n, edge in enumerate(backward.nodes[node])
-        }
-        return StagePlan(
-            tuple(places[node] for node in stage.nodes),
-            tuple((places[node], place) for node, place in stage.tangents),
-            tuple(sources[edge] for edge in stage.exits),
-        )
-
-    def positions(test: Callable[[Input], Any]) -> tuple[int, ...]:
-        return tuple(each.position for each in recording.inputs if test(each))
-
-    def is_parameter(each: Input) -> bool:
-        return each.required_grad and each.grad_fn is None
-
-    nodes = recording.builder.graph.nodes
-    drawn = tensors_in([node.meta["val"] for node in nodes if effects_at(node).random])
-    device_types = sorted({each.fake.device.type for each in recording.inputs})
-    return ReplayPlan(
-        recording.graph_module,
-        tuple(map(plan, backward.stages)),
-        len(backward.nodes),
-        written=positions(lambda each: each.memory.is_written),
-        with_history=positions(lambda each: each.gains_history),
-        parameters=positions(lambda each: not each.memory.is_written and is_parameter(each)),
-        others=positions(lambda each: not each.memory.is_written and not is_parameter(each)),
-        random_devices=tuple(dict.fromkeys(each.device for each in drawn)),
-        autocast=tuple(
-            (d, torch.is_autocast_enabled(d), torch.get_autocast_dtype(d)) for d in device_types
-        ),
-    )
 
 
 class Replay:
     """What one call has to remember. It is made before the forward graph runs."""
 
-    def __init__(self, plan: ReplayPlan, *inputs: Any) -> None:
-        self.plan = plan
-        self.inputs = list(inputs)
-        for position in plan.written:
-            self.inputs[position] = inputs[position].clone()
-        self._watched = [inputs[position] for position in plan.parameters]
+    def __init__(self, plan: ReplayPlan, numbers: tuple[Any, ...], *inputs: Any) -> None:
+        self.plan, self.numbers = plan, numbers
+        self.histories: dict[int, torch.Tensor] = {}
+        self._inputs = list(inputs)
+        self._footprints = footprints_of([inputs[position] for position in plan.tensors])
         for position in plan.others:
-            # After `x += f(x)`, holding `x` itself would be a cycle that no collector can see.
-            tensor = inputs[position]
-            self.inputs[position] = tensor.detach()
-            self._watched.append(self.inputs[position])
-            if tensor.requires_grad:
-                self.inputs[position] = aten._unsafe_view.default(tensor, tensor.shape)
-        self._versions = _versions_of(self._watched)
+            self._inputs[position] = inputs[position].detach()
+            if inputs[position].requires_grad:
+                self.histories[position] = grafting.history_of(inputs[position])
+        for position in plan.copied:
+            self._inputs[position] = self._inputs[position].clone()
         self._random_states = [generator_of(device).get_state() for device in plan.random_devices]
-        self._nodes: list[tuple[Any, list[autograd_graph.Edge]]] = []
+        self._custom_results: list[torch.Tensor] = []
+        self._results: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._values: list[Any] = []
+        self._nodes: list[tuple[Any, list[Edge]]] = []
+        self._ends: grafting.Ends = {}
 
-    def run_stage(self, number: int, gradients: Sequence[Any], reason: str) -> list[Any]:
+    def keep(self, *custom_results: torch.Tensor) -> None:
+        self._custom_results = [each.detach() for each in custom_results]
+
+    def note_result(self, stage: int, place: int, result: torch.Tensor) -> None:
+        """For a result that its stage cannot save. To hold it would be a cycle."""
+        self._results[stage, place] = weakref.ref(result), torch_private.version_of(result)
+
+    def run_stage(
+        self,
+        number: int,
+        reason: str,
+        saved: Sequence[Any],
+        gradients: Sequence[Any],
+        real_results: dict[int, torch.Tensor],
+        real_exits: Sequence[torch.Tensor | None],
+    ) -> list[Any]:
         events.emit(RanEagerly(reason))
-        stage, nodes = self.plan.stages[number], self._nodes or self._run_forward()
-        pending = {
-            (nodes[node][0], place): gradient
-            for (node, place), gradient in zip(stage.tangents, gradients, strict=True)
-            if gradient is not None
-        }
-        own = [nodes[node][0] for node in stage.nodes]
-        autograd_graph.outside_any_backward(lambda: autograd_graph.propagate(own, pending))
-        return [pending.get(nodes[node][1][place]) for node, place in stage.exits]
+        self._check(number, reason, saved)
+        stage, nodes = self.plan.stages[number], self._nodes or self._run_eagerly()
+        starts = [(nodes[node][0], place) for node, place in stage.tangents]
+        exits = [nodes[node][1][place] for node, place in stage.exits]
 
-    def _run_forward(self) -> list[tuple[Any, list[autograd_graph.Edge]]]:
-        if _versions_of(self._watched) != self._versions:
-            raise RuntimeError(
-                "this backward pass has to run a compiled graph again, but one of the graph's "
-                "inputs has since been modified by an inplace operation"
-            )
-        with self._state_of_the_first_run():
-            inputs = list(self.inputs)
-            for position in self.plan.written:
-                inputs[position] = inputs[position].clone()
-            stops = {edge_of(each) for each in tensors_in(inputs)}
-            outputs = tensors_in(_AsTraced(self.plan.graph_module).run(*inputs))
-            outputs += [inputs[position] for position in self.plan.with_history]
-            self._nodes = list(autograd_graph.discover(outputs, stops).items())
-        if len(self._nodes) != self.plan.node_count:
+        def backward(gradients: Sequence[Any]) -> list[Any]:
+            own = [nodes[node][0] for node in stage.nodes]
+            return autograd_graph.differentiate(own, zip(starts, gradients, strict=True), exits)
+
+        twins = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
+        for place, result in (real_results | self._noted_results(number)).items():
+            twins[starts[place]] = grafting.history_of(result)
+        return grafting.run_grafted(backward, gradients, self._ends | twins)
+
+    def _noted_results(self, number: int) -> dict[int, torch.Tensor]:
+        return {
+            place: result
+            for (stage, place), (reference, version) in self._results.items()
+            if stage == number and (result := reference()) is not None
+            if result.requires_grad and torch_private.version_of(result) == version
+        }
+
+    def _check(self, number: int, reason: str, saved: Sequence[Any]) -> None:
+        self._values = self._values or self._run_compiled()
+        for old, place in zip(saved, self.plan.stages[number].saved, strict=True):
+            if place is not None and not _is_same(old, self._values[place]):
+                raise RuntimeError(
+                    f"a compiled graph has to run again because {reason}, but it gives other "
+                    "values than at first. One of its inputs has been modified: by an inplace "
+                    "operation, through .data or NumPy, or by the graph itself. Pass it a clone."
+                )
+
+    def _fresh_inputs(self) -> list[Any]:
+        """As they were laid out, and with copies of those that the graph writes to."""
+        inputs = list(self._inputs)
+        for position, footprint in zip(self.plan.tensors, self._footprints, strict=True):
+            (inputs[position],) = restored([inputs[position]], [footprint])
+            if position in self.plan.written:
+                inputs[position] = copy_into(footprint, inputs[position])
+        return inputs
+
+    def _run_compiled(self) -> list[Any]:
+        # Under any mode, ATen takes other paths and rounds differently. So use one only if needed.
+        with (
+            self._state_of_the_first_run(intercepts=bool(self.plan.custom_results)),
+            torch_private.InferenceMode(False),  # This also turns grad mode on.
+        ):
+            inputs = self._fresh_inputs()
+            return [*inputs, *self.plan.forward(*inputs)]
+
+    def _run_eagerly(self) -> list[tuple[Any, list[Edge]]]:
+        with torch_private.InferenceMode(False):
+            inputs = self._fresh_inputs()
+            for position, history in self.histories.items():
+                inputs[position] = grafting.Rejoined.apply(history, [inputs[position]])
+        self._ends = {edge_of(each): each for each in tensors_in(inputs) if each.requires_grad}
+        for position in self.histories.keys() & self.plan.with_history:
+            self._ends[edge_of(inputs[position])] = self.histories[position]
+        # Composite ops and views take other paths for fake tensors. A mode and this select them.
+        with self._state_of_the_first_run(intercepts=True), torch_private.replaying_views(True):
+            outputs = tensors_in(_AsTraced(self.plan.graph_module, self).run(*inputs))
+        outputs += [inputs[position] for position in self.plan.with_history]
+        nodes = list(autograd_graph.discover(outputs, self._ends).items())
+        if len(nodes) != self.plan.node_count:
             raise RuntimeError("a compiled graph took another path when it ran again in eager")
-        return self._nodes
+        self._nodes = nodes
+        return nodes
 
     @contextlib.contextmanager
-    def _state_of_the_first_run(self) -> Iterator[None]:
+    def _state_of_the_first_run(self, intercepts: bool) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
                 stack.callback(generator_of(device).set_state, generator_of(device).get_state())
                 generator_of(device).set_state(state)
-            for device_type, enabled, dtype in self.plan.autocast:
-                stack.enter_context(
-                    torch.autocast(
-                        device_type, dtype, enabled, cache_enabled=torch.is_autocast_cache_enabled()
-                    )
-                )
-            stack.enter_context(torch.enable_grad())
-            # Composite ops and views take other paths for fake tensors. These two select them.
-            stack.enter_context(torch_private.replaying_views(True))
-            torch_private.push_dispatch_mode(_PASS_THROUGH)
-            stack.callback(torch_private.pop_dispatch_mode)
+            stack.enter_context(torch_private.outside_batched_gradients())
+            stack.enter_context(torch_private.InferenceMode(self.plan.inference_mode))
+            stack.enter_context(global_state.under(self.plan.state))
+            torch.clear_autocast_cache()
+            stack.callback(torch.clear_autocast_cache)
+            ignore_hooks = torch_private.ignore_saved_tensors_hooks
+            stack.callback(ignore_hooks, ignore_hooks(True))
+            if intercepts:
+                # torch 2.10 crashes when it pops the last reference to a mode, so this has a name.
+                mode = _WithoutCustomOps(map_values(self._custom_result, self.plan.custom_results))
+                torch_private.push_dispatch_mode(mode)
+                stack.callback(torch_private.pop_dispatch_mode)
             yield
 
+    def _custom_result(self, planned: int | FakeTensor | None) -> torch.Tensor | None:
+        if not isinstance(planned, FakeTensor):
+            return None if planned is None else self._custom_results[planned].clone()
+        x = planned.metadata.map(self.evaluate)  # Nothing that matters has read it.
+        return torch.empty_strided(x.size, x.stride, dtype=x.dtype, device=x.device).zero_()
 
-def _versions_of(tensors: list[torch.Tensor]) -> list[int]:
-    return [torch_private.version_of(each) for each in tensors if not each.is_inference()]
+    def evaluate(self, value: Any) -> Any:
+        return self.plan.evaluate(self.numbers, value)
+
+
+@torch.no_grad()
+def _is_same(old: Any, new: Any) -> bool:
+    """The same kernels give the same bits, unless threads add in another order."""
+    if old is None or old.is_set_to(new) or torch.equal(old, new):
+        return True
+    if not (old.is_floating_point() or old.is_complex()):
+        return False
+    tolerance = torch.finfo(old.dtype).eps ** 0.75
+    typical = old[old != 0].abs().nanmedian().nan_to_num(0, posinf=0).item()
+    return torch.allclose(old, new, rtol=tolerance, atol=tolerance * typical, equal_nan=True)
 
 
 class _AsTraced(Interpreter):
     """Runs a graph with the same stand-ins as when it was recorded."""
 
+    def __init__(self, graph_module: GraphModule, replay: Replay) -> None:
+        super().__init__(graph_module)
+        self._replay = replay
+
+    def run_node(self, node: Node) -> Any:
+        if tape := self._replay.plan.tapes.get(node):
+            return tape.play(*self.fetch_args_kwargs_from_env(node), self._replay.evaluate)
+        return super().run_node(node)
+
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is checkpoint:
-            return _AsTraced(args[0]).run(*args[1:])
+            return _AsTraced(args[0], self._replay).run(*args[1:])
         return stand_in_for(target)(*args, **kwargs)
 
 
-class _PassThrough:
+class _WithoutCustomOps:
+    """A dispatch mode in which each custom op gives what it gave the first time."""
+
+    def __init__(self, results: list[Any]) -> None:
+        self._results = iter(results)
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **(kwargs or {}))
-
-
-_PASS_THROUGH = _PassThrough()  # torch 2.10 crashes when it pops the last reference to a mode.
+        return op(*args, **(kwargs or {})) if op.namespace == "aten" else next(self._results)

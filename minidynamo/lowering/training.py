@@ -15,38 +15,67 @@ from torch.fx import GraphModule, Node
 from minidynamo import events
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.lowering import cleanup, graphs, joint, pieces, run_time
+from minidynamo.lowering import cleanup, grafting, graphs, joint, pieces, run_time
+from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.autograd_function import CompiledStage, Tangent, attach
 from minidynamo.lowering.autograd_graph import Edge
 from minidynamo.lowering.backward import Backward, Stage
 from minidynamo.lowering.graphs import CannotLower, Compiler, metadata_of
 from minidynamo.lowering.recording import Input, Recording
-from minidynamo.lowering.replay import Replay, plan_replay
+from minidynamo.lowering.replay import Replay
+from minidynamo.lowering.replay_plan import plan_replay, results_of_custom_ops
+from minidynamo.lowering.saved_tensors import unless_hooks_change_values
 from minidynamo.lowering.wrapper import Wrapper
 from minidynamo.settings import config
-from minidynamo.tensors import torch_private
+from minidynamo.tensors import global_state, torch_private
 
 
 def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
-    if not torch.is_grad_enabled() or torch.is_inference_mode_enabled():
+    entry = global_state.snapshot(), torch.is_inference_mode_enabled()
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        compiled = _compile(recording, compiler, entry)
+    else:
         # The graph turns gradients on by itself, so its wrapper has to as well.
         with_gradients = functools.partial(torch_private.InferenceMode, False)
         with with_gradients():
-            return run_time.inside(with_gradients, compile_for_training(recording, compiler))
+            compiled = run_time.inside(with_gradients, _compile(recording, compiler, entry))
+    return unless_hooks_change_values(compiled, recording.graph_module.forward)
+
+
+def _compile(
+    recording: Recording, compiler: Compiler, entry: tuple[global_state.Snapshot, bool]
+) -> Callable[..., Any]:
     backward = Backward(recording)
     if recording.recorder.wrote_new_tensor_in_place:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
-    forward, outputs, backward_pieces = joint.split(recording, backward)
-    wrapper = Wrapper.for_recording(recording)
-    remember_call = functools.partial(Replay, plan_replay(backward))
-    replay = wrapper.call("replay", remember_call, *wrapper.inputs)
-    wrapper.compute(forward, outputs, compiler, "forward")
+    work, outputs, backward_pieces = joint.split(recording, backward)
+    custom_results = results_of_custom_ops(work)
+    forward, values = _compile_forward(recording, work, [*outputs, *custom_results], compiler)
     stages = [
         _compile_stage(recording, number, stage, piece, compiler)
         for number, (stage, piece) in enumerate(zip(backward.stages, backward_pieces, strict=True))
     ]
+    plan = plan_replay(backward, forward, values, [saved for _, saved in stages], entry)
+
+    wrapper = Wrapper.for_recording(recording)
+    numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
+    replay = wrapper.call("replay", functools.partial(Replay, plan), numbers, *wrapper.inputs)
+    computed = wrapper.call("compute", forward, *wrapper.inputs)
+    wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
+    if kept := results_of_custom_ops(values):
+        wrapper.graph.call_method("keep", (replay, *map(wrapper.value, kept)))
     _attach(wrapper, backward, replay, stages)
     return wrapper.finish()
+
+
+def _compile_forward(
+    recording: Recording, work: list[Node], outputs: list[Node], compiler: Compiler
+) -> tuple[Callable[..., Any], list[Node]]:
+    """The forward pass below autograd, and the nodes whose values it returns."""
+    wrapper = Wrapper.for_recording(recording)
+    wrapper.compute(work, outputs, compiler, "forward")
+    values = list(filter(set(work).__contains__, dict.fromkeys(outputs)))
+    return wrapper.returning(tuple(map(wrapper.value, values))), values
 
 
 def _compile_stage(
@@ -113,21 +142,26 @@ def _attach(
 ) -> None:
     """Call `Compiled.apply` for each stage, in the order of the forward pass."""
     recording = backward.recording
-    numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
     tokens: dict[Edge, Node] = {}
 
     def tensor_at(edge: Edge) -> Node:
         match backward.visible.get(edge):
             case None:
                 return tokens[edge]
-            case Input(position=position, gains_history=True):  # The copy has the old history.
+            case Input(position=position, gains_history=True):  # It needs its old history.
                 return wrapper.item(
-                    wrapper.graph.call_function(getattr, (replay, "inputs")), position
+                    wrapper.graph.call_function(getattr, (replay, "histories")), position
                 )
             case Input(position=position):
                 return wrapper.inputs[position]
             case alias:
                 return wrapper.tensor(alias)
+
+    def kept_for_replay(edge: Edge, tensor: Node) -> Node | None:
+        if isinstance(backward.visible.get(edge), Input):
+            return None
+        is_token = edge not in backward.visible
+        return tensor if is_token else wrapper.call("token", grafting.token_for, tensor)
 
     def result_at(edge: Edge, tangent: Node) -> Node:
         if alias := backward.visible.get(edge):
@@ -141,23 +175,29 @@ def _attach(
 
     for stage, (compiled, saved) in zip(backward.stages[::-1], stages[::-1], strict=True):
         results = tuple(result_at(*entry) for entry in stage.tangents.items())
+        exits = [*map(tensor_at, stage.exits)]
         call = (
             wrapper.constant("stage", compiled),
             replay,
-            numbers,
+            tuple(map(kept_for_replay, stage.exits, exits)),
             tuple(map(wrapper.value, saved)),
             results,
         )
-        attached = wrapper.call("attach", attach, call, *map(tensor_at, stage.exits))
+        attached = wrapper.call("attach", attach, call, *exits)
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):
-                memory = alias.memory
-                if memory.contents is memory.placeholder:
-                    wrapper.call(
-                        "adopt", run_time.adopt_history, wrapper.roots[memory], tokens[edge]
-                    )
-                elif memory.placeholder is not None:  # The write joins the input's history.
-                    wrapper.graph.call_method("copy_", (wrapper.roots[memory], tokens[edge]))
-                else:
-                    wrapper.roots[memory] = tokens[edge]
+                _hand_over(wrapper, alias.memory, tokens[edge])
+                if alias.memory.placeholder or alias.memory.contents.meta["checkpoint"] is not None:
+                    noted = compiled.number, place, wrapper.roots[alias.memory]
+                    wrapper.graph.call_method("note_result", (replay, *noted))
+
+
+def _hand_over(wrapper: Wrapper, memory: Memory, attached: Node) -> None:
+    """Give its history to the tensor that the caller knows."""
+    if memory.contents is memory.placeholder:
+        wrapper.call("adopt", run_time.adopt_history, wrapper.roots[memory], attached)
+    elif memory.placeholder is not None:  # The write joins the input's history.
+        wrapper.graph.call_method("copy_", (wrapper.roots[memory], attached))
+    else:
+        wrapper.roots[memory] = attached

@@ -133,10 +133,34 @@ def outside_batched_gradients() -> Iterator[None]:
             _C._vmapmode_increment_nesting()
 
 
+def _batch_level() -> int:
+    _C._vmapmode_increment_nesting()
+    return _C._vmapmode_decrement_nesting()
+
+
+def unbatched(tensor: Any) -> Any:
+    """The tensor behind a gradient of `is_grads_batched=True`. Any other value passes through."""
+    if tensor is None or not is_batched_by_autograd(tensor):
+        return tensor
+    return torch._remove_batch_dim(tensor, _batch_level(), 1, 0)
+
+
+def batched_like(tensor: Any, original: Any) -> Any:
+    """Undo `unbatched(original)`."""
+    if original is None or not is_batched_by_autograd(original):
+        return tensor
+    return torch._add_batch_dim(tensor, 0, _batch_level())
+
+
+def is_of_custom_op(grad_fn: Any) -> bool:
+    return type(grad_fn).__name__.startswith("GeneratedBackwardFor")
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 
 
+saved_tensors_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
 ignore_saved_tensors_hooks = _C._autograd._saved_tensors_hooks_set_tracing
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
