@@ -1,11 +1,15 @@
 """Generators: a traced frame that stops at each `yield`, and is run on by whoever iterates it."""
 
+import itertools
 import types
 
 from minidynamo.tracer import exceptions, frame
 from minidynamo.tracer.breaks import Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Object, Value, new_tuple, serial_numbers
+
+# After their end, the real ones take another item from their first argument each time.
+RETRYING = (zip, map, itertools.compress)
 
 
 class Generator(Iterator):
@@ -38,6 +42,8 @@ class Generator(Iterator):
             raise unsupported("resuming a generator that is running")
         if self.has_failed and self.cls is not types.GeneratorType:
             raise unsupported(f"using a {self.cls.__name__} again after it has raised")
+        if self.is_finished and self.cls in RETRYING:
+            raise unsupported(f"using a {self.cls.__name__} again after its end")
         if self.is_finished:
             self.returned = NONE
             return None

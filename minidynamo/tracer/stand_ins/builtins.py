@@ -77,6 +77,8 @@ pure(sorted_positions)
 
 @stand_in(sorted)
 def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
+    if type(reverse) not in (bool, int):
+        give_up("sorted() with this reverse")
     items = list(iterable)
     keys = items if key is None else [key(item) for item in items]
     if all(type(each) in (int, float, str) for each in keys):
@@ -112,7 +114,11 @@ def is_not(left: Any, right: Any, /) -> bool:
 
 @stand_in(functools.reduce)
 def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
-    for item in iterable:
+    try:
+        items = (item for item in iterable)
+    except TypeError:
+        give_up("reduce() of what is not iterable")
+    for item in items:
         total = item if total is Absent else function(total, item)
     if total is Absent:
         give_up("reduce() of nothing")
@@ -149,9 +155,13 @@ def follow(owner: Any, path: str) -> Any:
 
 @stand_in(operator.attrgetter)
 def attrgetter(path: str, /, *more: str) -> Any:
+    if not all(type(each) is str for each in (path, *more)):
+        give_up("attrgetter() of what is not a string")
     return lambda x: tuple(follow(x, each) for each in (path, *more)) if more else follow(x, path)
 
 
 @stand_in(operator.methodcaller)
 def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if type(name) is not str:
+        give_up("methodcaller() of what is not a string")
     return lambda owner: getattr(owner, name)(*args, **kwargs)

@@ -1,16 +1,23 @@
 """Lazy iterators: `zip`, `map`, `enumerate` and `itertools`.
 
-The real ones call `iter()` on their arguments at once and do the rest on demand, so most
-stand-ins here are a function that returns a generator.
+The real ones check their arguments and call `iter()` on them at once, and do the rest on demand.
+So no stand-in here is a generator function: each returns a generator. A generator expression
+calls `iter()` at once too. For an argument that may be bad, the real function runs instead.
 """
 
 import itertools
 from collections.abc import Iterator
 from operator import add, index
+from types import NoneType
 from typing import Any
 
 from minidynamo.tracer.registry import methods, pure, stand_in
 from minidynamo.tracer.stand_ins.primitives import Absent, give_up
+
+
+def opened(iterable: Any) -> Iterator[Any]:
+    """`iter(iterable)`, but a loop over the result calls no `__iter__` a second time."""
+    return (item for item in iterable)
 
 
 @stand_in(zip)
@@ -45,13 +52,8 @@ def filter_(test: Any, iterable: Any, /) -> Iterator[Any]:
 
 @stand_in(enumerate)
 def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
-    return numbered(iter(iterable), index(start))
-
-
-def numbered(iterator: Any, number: int) -> Iterator[Any]:
-    for item in iterator:
-        yield number, item
-        number += 1
+    number = index(start) - 1
+    return ((number := number + 1, item) for item in iterable)
 
 
 @stand_in(reversed)
@@ -70,11 +72,19 @@ def chain(*iterables: Any) -> Iterator[Any]:
 
 @stand_in(*methods(itertools.chain, "from_iterable"))
 def chain_from_iterable(cls: type, iterables: Any, /) -> Iterator[Any]:
+    if cls.__base__ is not object:
+        give_up("a subclass of chain")
     return (item for iterable in iterables for item in iterable)
 
 
 @stand_in(itertools.count)
 def count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
+    if type(start) not in (int, float) or type(step) not in (int, float):
+        give_up("count() of anything but ints and floats")
+    return counted(start, step)
+
+
+def counted(start: Any, step: Any) -> Iterator[Any]:
     while True:
         yield start
         start = start + step
@@ -87,8 +97,12 @@ def repeat(object: Any, times: Any = Absent) -> Iterator[Any]:
 
 @stand_in(itertools.cycle)
 def cycle(iterable: Any, /) -> Iterator[Any]:
+    return cycled(opened(iterable))
+
+
+def cycled(items: Iterator[Any]) -> Iterator[Any]:
     seen = []
-    for item in iterable:
+    for item in items:
         seen.append(item)
         yield item
     while seen:
@@ -98,6 +112,8 @@ def cycle(iterable: Any, /) -> Iterator[Any]:
 
 @stand_in(itertools.islice)
 def islice(iterable: Any, /, *bounds: Any) -> Iterator[Any]:
+    if not 1 <= len(bounds) <= 3 or any(type(x) not in (int, NoneType) for x in bounds):
+        give_up("islice() with these bounds")
     part = slice(*bounds)
     start, stop, step = part.start or 0, part.stop, 1 if part.step is None else part.step
     if start < 0 or step < 1 or (stop is not None and stop < 0):
@@ -110,10 +126,14 @@ def islice(iterable: Any, /, *bounds: Any) -> Iterator[Any]:
 @stand_in(itertools.accumulate)
 def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
     total = Absent if initial is None else initial
+    return accumulated(opened(iterable), add if func is None else func, total)
+
+
+def accumulated(items: Iterator[Any], function: Any, total: Any) -> Iterator[Any]:
     if total is not Absent:
         yield total
-    for item in iterable:
-        total = item if total is Absent else (func or add)(total, item)
+    for item in items:
+        total = item if total is Absent else function(total, item)
         yield total
 
 
@@ -134,7 +154,11 @@ def compress(data: Any, selectors: Any) -> Iterator[Any]:
 
 @stand_in(itertools.takewhile)
 def takewhile(test: Any, iterable: Any, /) -> Iterator[Any]:
-    for item in iterable:
+    return taken(test, opened(iterable))
+
+
+def taken(test: Any, items: Iterator[Any]) -> Iterator[Any]:
+    for item in items:
         if not test(item):
             return
         yield item
@@ -143,16 +167,17 @@ def takewhile(test: Any, iterable: Any, /) -> Iterator[Any]:
 @stand_in(itertools.dropwhile)
 def dropwhile(test: Any, iterable: Any, /) -> Iterator[Any]:
     is_dropping = True
-    for item in iterable:
-        is_dropping = is_dropping and bool(test(item))
-        if not is_dropping:
-            yield item
+    return (item for item in iterable if not (is_dropping := is_dropping and bool(test(item))))
 
 
 @stand_in(itertools.pairwise)
 def pairwise(iterable: Any, /) -> Iterator[Any]:
+    return paired(opened(iterable))
+
+
+def paired(items: Iterator[Any]) -> Iterator[Any]:
     previous = Absent
-    for item in iterable:
+    for item in items:
         if previous is not Absent:
             yield previous, item
         previous = item
@@ -160,7 +185,10 @@ def pairwise(iterable: Any, /) -> Iterator[Any]:
 
 @stand_in(itertools.zip_longest)
 def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
-    iterators = [iter(each) for each in iterables]
+    return padded([opened(each) for each in iterables], fillvalue)
+
+
+def padded(iterators: list[Any], fillvalue: Any) -> Iterator[Any]:
     while True:
         row = [next(iterator, Absent) for iterator in iterators]
         if all(item is Absent for item in row):
@@ -170,7 +198,10 @@ def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
 
 @stand_in(itertools.groupby)
 def groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
-    keyed = ((item if key is None else key(item), item) for item in iterable)
+    return grouped((item if key is None else key(item), item) for item in iterable)
+
+
+def grouped(keyed: Iterator[Any]) -> Iterator[Any]:
     ahead: list[Any] = []  # The one item that has been read and not yet given out.
     groups = 0
 
@@ -179,21 +210,26 @@ def groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
             ahead.extend(islice(keyed, 1))
         return bool(ahead)
 
+    def goes_on(label: Any) -> bool:
+        return has_more() and (label is ahead[0][0] or label == ahead[0][0])
+
     def group(label: Any, number: int) -> Iterator[Any]:
-        while number == groups and has_more() and ahead[0][0] == label:
+        while number == groups and goes_on(label):
             yield ahead.pop()[1]
 
     while has_more():
         label = ahead[0][0]
         yield label, group(label, groups)
         groups += 1
-        while has_more() and ahead[0][0] == label:
+        while goes_on(label):
             ahead.pop()
 
 
 @stand_in(itertools.tee)
 def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
-    iterator = iter(iterable)
+    if type(n) is not int or n < 1:
+        give_up("tee() into this many")
+    iterator = opened(iterable)
     seen: list[Any] = []
 
     def branch() -> Iterator[Any]:
@@ -209,6 +245,8 @@ def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
 
 @stand_in(itertools.product)
 def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
+    if type(repeat) is not int or repeat < 1:
+        give_up("product() with this repeat")
     rows: list[tuple[Any, ...]] = [()]
     for pool in [tuple(each) for each in iterables] * repeat:
         rows = [(*row, item) for row in rows for item in pool]
