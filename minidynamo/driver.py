@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from minidynamo import _runtime, collector, events, fallbacks, generated
+from minidynamo import _runtime, collector, events, fallbacks, foreign, generated
 from minidynamo.backends import Backend, is_ours
 from minidynamo.errors import GraphBreakError, MinidynamoError
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
@@ -175,9 +175,9 @@ class Compiler:
             compiled = backend(rewritten.graph, rewritten.example_inputs)
             return compiled, fallbacks.reporting_once(rewritten.name)
         try:
-            compiled = backend(rewritten.graph, rewritten.example_inputs)
-            if not callable(compiled):
-                raise TypeError(f"a backend must return a callable, not {type(compiled).__name__}")
+            compiled = foreign.compile_graph(
+                self.backend, rewritten.graph, rewritten.example_inputs
+            )
         except Exception as error:
             raise BackendFailed(error) from None
         return compiled, fallbacks.pass_on
