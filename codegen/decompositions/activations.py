@@ -11,6 +11,7 @@ from minidynamo.codegen.decompositions.rules import (
     decomposes,
     elementwise,
     fitting,
+    is_constant,
     promote,
     widen_float,
 )
@@ -106,13 +107,14 @@ def gelu_backward(grad: Value, x: Value, *, approximate: str = "none") -> Value:
 @elementwise(aten.softplus.default)
 def softplus(x: Value, beta: Any = 1, limit: Any = 20) -> Value:
     z = scaled(x, beta)
-    return where(z > limit, x, scaled(apply("log1p", exp(z)), 1 / beta))
+    smooth = apply("log1p", exp(z))
+    return where(z > fitting(limit, x.dtype), x, smooth if is_constant(beta, 1) else smooth / beta)
 
 
 @elementwise(aten.softplus_backward.default)
 def softplus_backward(grad: Value, x: Value, beta: Any, limit: Any) -> Value:
     z = scaled(x, beta)
-    return where(z > limit, grad, grad * sigmoid(z))
+    return where(z > limit, grad, grad * exp(z) / (exp(z) + 1))
 
 
 @elementwise(aten.mish.default)
@@ -123,14 +125,23 @@ def mish(x: Value) -> Value:
 @elementwise(aten.elu.default)
 def elu(x: Value, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Value:
     negative = scaled(apply("expm1", scaled(x, input_scale)), alpha * scale)
-    return where(x > 0, scaled(x, scale), negative)
+    return where(x < 0, negative, scaled(x, scale))
 
 
-@elementwise(aten.elu_backward.default)
+@decomposes(aten.elu_backward.default)
 def elu_backward(
-    grad: Value, alpha: Any, scale: Any, input_scale: Any, is_result: bool, x: Value
+    out: torch.Tensor,
+    grad: Value,
+    alpha: Any,
+    scale: Any,
+    input_scale: Any,
+    is_result: bool,
+    x: Value,
 ) -> Value:
+    grad, x = promote(grad, out.dtype), promote(x, out.dtype)
     slope = x + alpha * scale if is_result else exp(scaled(x, input_scale)) * (alpha * scale)
+    if out.device.type == "cpu":  # ATen's vector loops ask the opposite question. It shows at NaN.
+        return where(x > 0, scaled(grad, scale), scaled(grad, input_scale) * slope)
     return where(x <= 0, scaled(grad, input_scale) * slope, scaled(grad, scale))
 
 
@@ -139,8 +150,11 @@ def hardtanh(out: torch.Tensor, x: Value, low: Any = -1, high: Any = 1) -> Value
     return clamp_between(out, x, low, high)
 
 
-@elementwise(aten.hardtanh_backward.default)
-def hardtanh_backward(grad: Value, x: Value, low: Any, high: Any) -> Value:
+@decomposes(aten.hardtanh_backward.default)
+def hardtanh_backward(out: torch.Tensor, grad: Value, x: Value, low: Any, high: Any) -> Value:
+    grad, x = promote(grad, out.dtype), promote(x, out.dtype)
+    if out.device.type == "cpu":  # There, as in `elu_backward`, NaN goes the other way.
+        return where((x > low) & (x < high), grad, 0)
     return where((x <= low) | (x >= high), 0, grad)
 
 

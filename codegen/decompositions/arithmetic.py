@@ -159,6 +159,8 @@ def _unless_by_zero(result: Value, out: torch.Tensor, argument: Any, divisor: Va
 def _modulo(like_python: bool, out: torch.Tensor, x: Value, y: Any) -> Any:
     a, b = promote(x, out.dtype), promote(y, out.dtype)
     is_float = out.dtype.is_floating_point
+    if is_float and out.device.type == "cpu" and not (isinstance(y, int | float) and abs(y) >= 1):
+        raise Unsupported("if the quotient overflows, ATen's result depends on the element's place")
     rest = apply("fmod", a, b) if is_float else _divide_integers(a, b)[1]
     if like_python:
         rest = where(_points_away(rest, b), rest + b, rest)
@@ -181,7 +183,8 @@ for name, packet in {"shift_left": aten.__lshift__, "shift_right": aten.__rshift
 
 @decomposes(aten.pow.Tensor_Scalar)
 def power(out: torch.Tensor, base: Value, exponent: Any) -> Value:
-    x = promote(base, out.dtype)
+    """ATen has formulas of its own for some exponents, and they differ from `pow` at -inf."""
+    x, exponent = promote(base, out.dtype), constant(exponent)
     is_float = x.dtype.is_floating_point
     if is_constant(exponent, 0):
         return number(1, x.dtype)

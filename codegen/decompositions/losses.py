@@ -38,32 +38,32 @@ def _reduced(losses: Value, reduction: int) -> Value:
     return squeeze(fold(losses, dims), dims)
 
 
-@elementwise(aten.mse_loss.default)
+@elementwise(aten.mse_loss.default, float16=False)
 def mse_loss(x: Value, target: Value, reduction: int = MEAN) -> Value:
     error = x - target
     return _reduced(error * error, reduction)
 
 
-@elementwise(aten.mse_loss_backward.default)
+@elementwise(aten.mse_loss_backward.default, float16=False)
 def mse_loss_backward(grad: Value, x: Value, target: Value, reduction: int) -> Value:
     slope = grad * 2 / count(x, dims_of(x, None)) if reduction == MEAN else grad * 2
     return (x - target) * slope
 
 
-@elementwise(aten.smooth_l1_loss.default)
+@elementwise(aten.smooth_l1_loss.default, float16=False)
 def smooth_l1_loss(x: Value, target: Value, reduction: int = MEAN, beta: Any = 1.0) -> Value:
     error = apply("abs", x - target)
     return _reduced(where(error < beta, 0.5 * error * error / beta, error - 0.5 * beta), reduction)
 
 
-@elementwise(aten.huber_loss.default)
+@elementwise(aten.huber_loss.default, float16=False)
 def huber_loss(x: Value, target: Value, reduction: int = MEAN, delta: Any = 1.0) -> Value:
     error = apply("abs", x - target)
     near = apply("minimum", error, delta)
     return _reduced(near * (error - 0.5 * near), reduction)
 
 
-@elementwise(aten.binary_cross_entropy_with_logits.default)
+@elementwise(aten.binary_cross_entropy_with_logits.default, float16=False)
 def binary_cross_entropy_with_logits(
     x: Value,
     target: Value,

@@ -60,11 +60,19 @@ def log_softmax_backward(out: torch.Tensor, grad: Value, y: Value, dim: int, dty
 
 
 def _normalize(x: Value, dims: Sequence[int], epsilon: Any) -> tuple[Value, Value, Value]:
-    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation."""
-    center = mean(x, dims)
-    centered = x - center
-    scale = rsqrt(mean(centered * centered, dims) + epsilon)
-    return centered * scale, center, scale
+    """`x` with mean 0 and variance 1, its mean, and the reciprocal of its deviation.
+
+    In a row of nearly equal numbers, `scale` would magnify the rounding error of the mean. So the
+    pass that sums the squares also measures that error.
+    """
+    estimate = mean(x, dims)
+    deviation = x - estimate
+    error = mean(deviation, dims)
+    squares = mean(deviation * deviation, dims)
+    overflows = apply("eq", squares, math.inf)  # Then ATen gives zeros.
+    variance = where(overflows, squares, apply("maximum", squares - error * error, 0))
+    center, scale = estimate + error, rsqrt(variance + epsilon)
+    return (x - where(overflows, 0, center)) * scale, center, scale
 
 
 def _affine(x: Value, weight: Value | None, bias: Value | None) -> Value:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.arithmetic import is_infinite, is_nan
+from minidynamo.codegen.decompositions.arithmetic import clamp, is_infinite, is_nan
 from minidynamo.codegen.decompositions.rules import (
     aten,
     constant,
@@ -17,6 +17,7 @@ from minidynamo.codegen.decompositions.rules import (
     widen,
     widen_float,
 )
+from minidynamo.codegen.ops import HALVES, arithmetic_type
 from minidynamo.codegen.sizes import Size, product
 from minidynamo.codegen.values import (
     Unsupported,
@@ -50,6 +51,8 @@ def _fold(
     op: str, out: torch.Tensor, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     """`sum(x, dtype=...)` and its like convert first, and fold in the dtype of the result."""
+    if op == "prod" and out.dtype in HALVES:
+        raise Unsupported("ATen rounds each step of a 16-bit product")
     if out.dtype == torch.bool:
         op = {"sum": "max", "prod": "min"}.get(op, op)
     dims = dims_of(x, dim)
@@ -77,8 +80,10 @@ decomposes(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_qua
 def average(
     out: torch.Tensor, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
+    """Unlike `sum`, on the CPU it does not round the terms to a 16-bit `dtype`."""
     dims = dims_of(x, dim)
-    return _shaped(mean(widen_float(x.to(out.dtype)), dims), dims, keepdim)
+    terms = x.to(arithmetic_type(out.dtype) if out.device.type == "cpu" else out.dtype)
+    return _shaped(mean(widen_float(terms), dims), dims, keepdim)
 
 
 def _extreme_and_place(
@@ -100,22 +105,29 @@ decomposes(aten.argmax.default)(lambda *args, **kw: _extreme_and_place("max", *a
 decomposes(aten.argmin.default)(lambda *args, **kw: _extreme_and_place("min", *args, **kw)[1])
 
 
+def _careful_mean(x: Value, dims: Sequence[int]) -> Value:
+    """Like ATen's running mean, it cannot overflow, and that of equal numbers is exact."""
+    estimate = reduce("sum", x * (1 / number(count(x, dims), x.dtype)), dims)
+    return clamp(estimate, reduce("min", x, dims), reduce("max", x, dims))
+
+
 @decomposes(aten.var_mean.correction)
 def var_mean(
     out: Any, x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
     """In float64 on the CPU, like ATen: squares of float32 overflow where the root would not."""
-    dims, x = dims_of(x, dim), widen_float(x)
+    dims, given, x = dims_of(x, dim), x.dtype, widen_float(x)
     if (out[0] if isinstance(out, tuple | list) else out).device.type == "cpu":
         x = x.to(torch.float64)
     correction = 1 if correction is None else constant(correction)
     size = count(x, dims)
     if size <= correction if isinstance(size, int) else correction > 1:
         raise Unsupported("ATen warns that there are too few elements")
-    center = mean(x, dims)
+    center = mean(x, dims) if x.dtype.itemsize > given.itemsize else _careful_mean(x, dims)
     deviation = x - center
     freedom = size - correction if isinstance(size, int) else number(size, x.dtype) - correction
     variance = reduce("sum", deviation * deviation, dims) / freedom
+    center = where(is_nan(variance), variance, center)  # An infinity spoils a running mean.
     return _shaped(variance, dims, keepdim), _shaped(center, dims, keepdim)
 
 

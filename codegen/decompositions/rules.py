@@ -42,14 +42,17 @@ def decomposes(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Rule], Rule]:
+def elementwise(*ops: Any, numbers: int = 0, float16: bool = True) -> Callable[[Rule], Rule]:
     """Register a formula. Its tensors arrive promoted, and it does not get `out`.
 
     The first `numbers` arguments are promoted too if they are Python numbers, as in `x + 1`.
+    Without `float16`, ATen keeps that dtype: it rounds each step, and so overflows where we do not.
     """
 
     def register(formula: Rule) -> Rule:
         def rule(out: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            if out.dtype == torch.float16 and not float16:
+                raise Unsupported("ATen rounds each of its steps to float16")
             promoted = [
                 promote(arg, out.dtype) if isinstance(arg, Value) or place < numbers else arg
                 for place, arg in enumerate(args)

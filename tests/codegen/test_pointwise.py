@@ -70,7 +70,7 @@ def test_relu_keeps_the_zero_that_eager_keeps(check):
 def test_float_division(check, dtype):
     def ops(x, y):
         truncated = torch.div(x, y, rounding_mode="trunc")
-        return x / y, x // y, x % y, torch.fmod(x, y), truncated, x // 0.1, torch.copysign(x, y)
+        return x / y, x // y, x % -2.5, x.fmod(1), truncated, x // 0.1, torch.copysign(x, y)
 
     check(ops, *pairs(dtype), exact=True)
 

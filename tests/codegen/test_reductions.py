@@ -58,7 +58,8 @@ def test_dtypes(check, dtype):
         folds = x.sum(1), x.amax(1), x.amin(1), x[:, :3].prod(1), x.any(1), x.all(1), x.max()
         return *folds, x.sum(0, dtype=torch.float32), x.sum(1, dtype=dtype)
 
-    check(function, (whole(6, 37) * 9).to(torch.int64).to(dtype))
+    unfused = ["prod"] if dtype in (torch.float16, torch.bfloat16) else []
+    check(function, (whole(6, 37) * 9).to(torch.int64).to(dtype), unfused=unfused)
 
 
 def test_nan_and_infinity(check):
