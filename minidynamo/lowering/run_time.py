@@ -9,7 +9,7 @@ import torch
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.tensors import torch_private
+from minidynamo.tensors import global_state, torch_private
 from minidynamo.tensors.metadata import Metadata
 
 Function = Callable[..., Any]
@@ -94,7 +94,7 @@ def specialised_on_inputs(
         return repr(value)
 
     def find(inputs: Sequence[Any]) -> Function:
-        state = torch.is_grad_enabled(), torch_private.is_any_autocast_enabled()
+        state = *global_state.snapshot(), torch.is_inference_mode_enabled()
         key = tuple(itertools.chain(state, map(describe, inputs)))
         if key not in lowered:
             lowered[key] = lower_for(inputs)

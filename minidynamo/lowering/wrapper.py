@@ -19,7 +19,7 @@ from minidynamo.events.lowering import GraphLowered, Level
 from minidynamo.lowering import graphs, pieces, run_time
 from minidynamo.lowering.aliases import Alias, Memory, Step
 from minidynamo.lowering.recording import Recording
-from minidynamo.tensors import FakeTensor, expression_of, torch_private
+from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import aten, map_values, name_of, overloads
 
@@ -138,7 +138,7 @@ class Wrapper:
     def _below_autograd(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Casts and derivatives are in the graph already, so autocast and autograd must be off."""
         recording = self.recording
-        if torch_private.is_any_autocast_enabled():
+        if global_state.is_any_autocast_enabled():
             function = run_time.inside(torch_private.without_autocast, function)
         if recording.inference_mode != torch.is_inference_mode_enabled():
             mode = functools.partial(torch_private.InferenceMode, recording.inference_mode)

@@ -9,10 +9,11 @@ Fake tensors (PyTorch: `FakeTensorMode`), in the order in which one call meets t
     fake_tensor.py  makes a tensor of that
 
 Symbolic sizes (PyTorch: `ShapeEnv`) start in shape_env.py, which guards expressions.py's formulas.
-infix.py prints those, and numbers.py makes them look like numbers to torch.
+infix.py prints those, and numbers.py makes them look like numbers to torch. ranges.py keeps
+them within what an op accepts.
 
-operators.py reads an op's schema, regions.py has the ops that mark a region of a graph, and
-torch_private.py the names that torch may change.
+operators.py reads an op's schema, regions.py has the ops that mark a region of a graph,
+global_state.py torch's switches, and torch_private.py the names that torch may change.
 """
 
 from minidynamo.tensors.effects import Effects

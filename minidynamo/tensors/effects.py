@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors import numbers, operators
+from minidynamo.tensors import operators
 from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.size_rules import rule_for
 
@@ -33,10 +33,6 @@ class Effects:
 NO_EFFECTS = Effects()
 
 _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
-# Arguments that a kernel converts to the dtype of its tensor, raising if they overflow it.
-_CONVERTED = {"value", "fill_value", "s", "alpha", "exponent", "min", "max", "min_val", "max_val"}
-_SYMBOLIC_TYPES = {torch.SymInt, torch.SymFloat, numbers.SymInt, numbers.SymFloat}
-_WIDE = {torch.bool, torch.float32, torch.float64, torch.complex64, torch.complex128}
 
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
@@ -68,7 +64,7 @@ def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
     if operators.is_view(op) or operators.changes_layout(op):
         return False
     rule = rule_for(op)
-    if not _numbers_fit(op, args, kwargs) or rule is None or rule.may_raise:
+    if rule is None or rule.may_raise:
         return True
     name = operators.name_of(op).removesuffix("_")
     if name == "masked_fill" and isinstance(args[2], torch.Tensor):
@@ -78,28 +74,6 @@ def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
             return False
         return not isinstance(args[1], int) or args[1] == 0
     return False
-
-
-def _numbers_fit(op: Any, args: Any, kwargs: Any) -> bool:
-    """Guard that symbolic numbers are in range, since inference tries only those of this call."""
-    if _SYMBOLIC_TYPES.isdisjoint(map(type, (*args, *kwargs.values()))):
-        return True
-    tensors = operators.tensors_in(args)
-    dtype = kwargs.get("dtype") or (tensors[0].dtype if tensors else None)
-    if dtype is None or dtype in _WIDE:
-        return True
-    is_whole = not (dtype.is_floating_point or dtype.is_complex)
-    limits = torch.iinfo(dtype) if is_whole else torch.finfo(dtype)
-    for name, number in operators.bind(op, args, kwargs).items():
-        if name not in _CONVERTED or not isinstance(number, torch.SymInt | torch.SymFloat):
-            continue
-        is_int = isinstance(number, torch.SymInt)
-        if name == "exponent" and is_whole and is_int and number < 0:
-            return False
-        holds_any_int = limits.max >= torch.iinfo(torch.int64).max
-        if not (is_int and holds_any_int) and not limits.min <= number <= limits.max:
-            return False
-    return True
 
 
 def _is_inexact(operand: Any) -> bool:

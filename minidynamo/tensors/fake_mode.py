@@ -18,6 +18,7 @@ from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, fix, simplified
 from minidynamo.tensors.overlap import refuse_overlapping_write
 from minidynamo.tensors.probes import Outcome, caught_warnings, key_of, key_of_call
+from minidynamo.tensors.ranges import guard_ranges
 from minidynamo.tensors.shape_env import ShapeEnv
 from minidynamo.tensors.stand_ins import stand_in_for
 
@@ -36,6 +37,8 @@ class FakeMode:
     def __init__(self) -> None:
         self.shape_env = ShapeEnv()
         self.observer: Observer | None = None
+        self.op_names: set[str] = set()
+        """The ATen ops that have run since this was last emptied."""
         self._effects = NO_EFFECTS
         self._outcomes: dict[Any, Outcome] = {}
         self._conjugates: dict[Storage, Storage] = {}
@@ -49,6 +52,12 @@ class FakeMode:
             size = tuple(sizes.get(dim, each) for dim, each in enumerate(metadata.size))
             metadata = metadata.resized(size) or replace(metadata, size=size)
         return self.make_input(metadata, tensor.requires_grad, tensor.is_leaf)
+
+    def inference_twin(self, fake: FakeTensor) -> FakeTensor:
+        with self, torch_private.InferenceMode(True):
+            twin = FakeTensor(self, fake.metadata, fake.fake_storage)
+            twin.requires_grad = fake.requires_grad
+            return twin
 
     def make_input(
         self, metadata: Metadata, requires_grad: bool = False, is_leaf: bool = True
@@ -119,6 +128,8 @@ class FakeMode:
             return args[0]
         if op is aten._conj.default:
             return self._conjugate(args[0])
+        self.op_names.add(operators.name_of(op))
+        guard_ranges(op, args, kwargs)
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._effects |= effects

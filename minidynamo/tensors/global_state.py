@@ -76,10 +76,10 @@ def _precision(library: str, ops: str, affects: str, device: str | None = None) 
     return Switch(*accessors, (library, ops), affects, device)
 
 
-def _paired(get: Any, get_other: Any, set_both: Any, affects: str) -> tuple[Switch, Switch]:
-    """Two switches that share a setter."""
+def _paired(get: Any, get_other: Any, set_both: Any) -> tuple[Switch, Switch]:
+    """A mode and an option of it, which share a setter."""
     return (
-        Switch(get, lambda value: set_both(value, get_other()), affects=affects),
+        Switch(get, lambda value: set_both(value, get_other())),
         Switch(get_other, lambda value: set_both(get(), value), affects=NO_OP),
     )
 
@@ -93,11 +93,12 @@ def autocast_dtype(device: str) -> Switch:
 
 
 GRAD_MODE = Switch(torch.is_grad_enabled, _C._set_grad_enabled)
+DEFAULT_DTYPE = Switch(torch.get_default_dtype, torch.set_default_dtype)
 DEFAULT_DEVICE = Switch(default_device, _set_default_device)
 AUTOCAST_CACHE = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 AUTOCAST_DEVICES = tuple(_C._autocast_supported_devices())
 ANOMALY_MODE, _ANOMALY_CHECKS_NAN = _paired(
-    torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled, torch.set_anomaly_enabled, ""
+    torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled, torch.set_anomaly_enabled
 )
 
 # These act on a call before it reaches a kernel.
@@ -112,12 +113,11 @@ ABOVE_KERNELS = (
 # These choose a kernel, or change what it gives. One that others inherit from comes before them.
 IN_KERNELS = (
     GRAD_MODE,
-    Switch(torch.get_default_dtype, torch.set_default_dtype),
+    DEFAULT_DTYPE,
     *_paired(
         _C._get_deterministic_algorithms,
         _C._get_deterministic_algorithms_warn_only,
         lambda mode, warn_only: _C._set_deterministic_algorithms(mode, warn_only=warn_only),
-        EVERY_OP,
     ),
     *_flags("deterministic_fill_uninitialized_memory", "empty"),
     *_flags("flash_sdp_enabled:sdp_use_flash math_sdp_enabled:sdp_use_math", ATTENTION),
@@ -147,7 +147,9 @@ Snapshot = tuple[Any, ...]
 
 @functools.cache
 def affecting(op_name: str) -> tuple[Switch, ...]:
-    """The switches in kernels that an op of this name may read."""
+    """The switches in kernels that an op of this name may read. A custom op may read any."""
+    if "::" in op_name:
+        return IN_KERNELS
     return tuple(each for each in IN_KERNELS if re.search(each.affects, op_name))
 
 

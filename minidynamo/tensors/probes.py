@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors import effects, operators, torch_private
+from minidynamo.tensors import effects, global_state, operators, torch_private
 from minidynamo.tensors.fake_tensor import NeedsData, refusal
 from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, expression_of
@@ -51,7 +51,8 @@ def key_of(value: Any) -> Any:
 
 
 def key_of_call(op: Any, args: Any, kwargs: Any) -> Any:
-    return op, key_of(args), key_of(kwargs), torch.get_default_dtype(), torch.is_grad_enabled()
+    state = global_state.snapshot(global_state.affecting(operators.name_of(op)))
+    return op, key_of(args), key_of(kwargs), state
 
 
 def metadata_in(arguments: Any) -> list[Metadata]:

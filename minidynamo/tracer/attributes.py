@@ -4,11 +4,9 @@ An `nn.Module` needs nothing more: `self.weight` misses the instance dict, and i
 is inlined, which finds the parameter in `self._parameters`.
 """
 
-import functools
 import types
 
 import numpy
-import torch
 
 from minidynamo.tracer import (
     array_ops,
@@ -19,11 +17,10 @@ from minidynamo.tracer import (
     objects,
     reading,
     registry,
-    torch_callables,
 )
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Tensor, Value, new_object
+from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Value, new_object
 
 BOUND_TYPE: dict[type, type] = {
     types.FunctionType: types.MethodType,
@@ -35,8 +32,6 @@ BOUND_TYPE: dict[type, type] = {
 def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
     """`owner.name`"""
     owner = reading.read(trace, owner)
-    if isinstance(owner, Tensor) and is_tensor_method(name):
-        return bind(trace, Constant(getattr(torch.Tensor, name)), owner, owner.cls)
     if isinstance(owner, Array):
         return array_ops.get_property(trace, owner, name) or generic_get(trace, owner, name)
     try:
@@ -57,12 +52,6 @@ def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
             if found := calls.try_special(trace, owner, "__getattr__", Constant(name)):
                 return found
         raise
-
-
-@functools.cache
-def is_tensor_method(name: str) -> bool:
-    """These are looked up without guards: the graph calls them by name, as the user's code does."""
-    return torch_callables.is_op(getattr(torch.Tensor, name, None))
 
 
 def find_attribute(trace: Trace, owner: Value, name: str) -> Value | None:

@@ -94,4 +94,5 @@ def matches(trace: Trace, exception: Value, pattern: Value) -> bool:
     classes = [data.to_python(trace, option) for option in options]
     if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
         raise unsupported("catching what is not an exception class")
-    return any(base in classes for base in reading.type_of(trace, exception).__mro__)
+    cls = reading.type_of(trace, exception)
+    return any(objects.is_subclass(trace, cls, base) for base in classes)

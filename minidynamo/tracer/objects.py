@@ -10,12 +10,13 @@ from typing import Any
 
 from minidynamo import _runtime
 from minidynamo._runtime import MISSING
-from minidynamo.guards.checks import is_present
+from minidynamo.guards.checks import is_exactly, is_present
 from minidynamo.guards.sources import (
     Apply,
     ClassAttribute,
     Field,
     InstanceDict,
+    Item,
     Known,
     Proxied,
     lookup,
@@ -78,7 +79,7 @@ def instance_dict(trace: Trace, owner: Value) -> Dict | None:
 def class_attribute(trace: Trace, cls: type, name: str) -> Value | None:
     """The first entry of that name along the MRO, unbound."""
     if name in trace.written_class_attributes:
-        return search(trace, cls.__mro__, name)
+        return search(trace, mro_of(trace, cls), name)
     if (cls, name) not in trace.class_attributes:
         real, source = lookup(cls, name), ClassAttribute(cls, name)
         if not is_immutable(cls):
@@ -103,6 +104,24 @@ def search(trace: Trace, classes: tuple[type, ...], name: str) -> Value | None:
         if found:
             return found
     return None
+
+
+def is_subclass(trace: Trace, cls: type, base: type) -> bool:
+    """Whether `base` is in the MRO of `cls`, which an assignment to `__bases__` can change."""
+    answer = base in cls.__mro__
+    has_own_layout = is_immutable(base) and not issubclass(base, BaseException)
+    if not (cls is base or is_immutable(cls) or has_own_layout):
+        trace.guard(is_exactly(Apply(type.__subclasscheck__, Known(base), Known(cls)), answer))
+    return answer
+
+
+def mro_of(trace: Trace, cls: type) -> tuple[type, ...]:
+    """Guarded class by class, since a guard on the tuple would keep them alive."""
+    if not is_immutable(cls):
+        source = Field(Known(cls), "__mro__")
+        for index, base in enumerate(cls.__mro__[1:], 1):  # The last is always `object`.
+            trace.guard(is_exactly(Item(source, Known(index)), base))
+    return cls.__mro__
 
 
 def class_dict(trace: Trace, cls: type) -> Dict:

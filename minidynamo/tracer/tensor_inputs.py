@@ -40,6 +40,8 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     sizes = {dim: symbol.symbolic for dim, symbol in symbols.items()}
     tensor = Tensor(type(real), trace.fake_mode.from_real(real, sizes), source, real)
     tensor.symbolic_sizes = sizes
+    if not torch.is_inference_mode_enabled():
+        note_inference(trace, tensor, source)
     strides = tensor.fake.stride()
     static_sizes = tuple(None if dim in sizes else size for dim, size in enumerate(real.shape))
     static_strides = tuple(stride if type(stride) is int else None for stride in strides)
@@ -54,6 +56,16 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
             expected = numbers.source_of(trace, expression_of(stride))
             trace.guard(is_exactly(Apply(operator.eq, actual, expected), True))
     return tensor
+
+
+def note_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
+    """An inference tensor gets a fake that is one, so that torch refuses to save or write it."""
+    if not tensor.real.is_inference():
+        trace.torch_state.unguarded_inputs.append(source)
+        return
+    is_inference = Apply(torch.Tensor.is_inference, source)
+    trace.obstacles.append(trace.guard(is_exactly(is_inference, True)))
+    tensor.fake = trace.fake_mode.inference_twin(tensor.fake)
 
 
 def size_of(source: Source, dim: int) -> Source:

@@ -11,8 +11,8 @@ import numpy
 import torch
 from torch.fx import Node
 
-from minidynamo.tensors import Effects, FakeTensor, NeedsData, hint_of, storage_of
-from minidynamo.tracer import data, numbers, objects, reading, sequences, tensor_inputs
+from minidynamo.tensors import Effects, FakeTensor, NeedsData, hint_of, operators
+from minidynamo.tracer import data, numbers, objects, patches, reading, sequences, tensor_inputs
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.effects import note_tensor_op
@@ -108,6 +108,7 @@ def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Val
     arguments = Arguments(trace, function)
     fake_args = tuple(map(arguments.fake, args))
     fake_kwargs = {name: arguments.fake(value) for name, value in kwargs.items()}
+    patches.guard_unpatched(trace, function, arguments.tensors.values())
     result, effects = run_on_fakes(trace, function, fake_args, fake_kwargs)
     if callables.is_question(function):
         return data.from_python(result)
@@ -125,9 +126,15 @@ def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Val
 
 
 def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[Any, Effects]:
-    name = name_of(function)
+    name, state = name_of(function), trace.torch_state
+    tensors = operators.tensors_in((args, kwargs))
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        state.guard_autograd()
+    state.guard_ops({callables.qualified_name(function) or name}, tensors)
+    trace.fake_mode.op_names.clear()
     try:
-        result, effects = trace.fake_mode.run(function, args, kwargs)
+        with state.traced_inference_mode():
+            result, effects = trace.fake_mode.run(function, args, kwargs)
     except NeedsData as error:
         raise Unsupported(Break.TENSOR_DATA, f"{name} needs real tensors: {error}") from None
     except Exception as error:
@@ -137,6 +144,7 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
         raise Unsupported(Break.TENSOR_OP, reason, is_users_exception=is_eagers_too) from None
     if effects.warned:
         raise Unsupported(Break.TENSOR_OP, f"{name} gives a warning")
+    state.guard_ops(trace.fake_mode.op_names, tensors + operators.tensors_in(result))
     numbers.collect_guards(trace)
     return result, effects
 
@@ -147,11 +155,6 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
             raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
         # An op that returns its argument gives the same object, not an equal one.
         tensor = arguments.get(id(result)) or Tensor(torch.Tensor, result)
-        is_new_storage = all(
-            storage_of(x.fake) is not storage_of(result) for x in arguments.values()
-        )
-        if trace.torch_state.inference_modes and is_new_storage:
-            trace.torch_state.inference_storages.add(storage_of(result))
         if id(result) not in arguments or (tensor.node and tensor.node.graph is node.graph):
             tensor.node = node
         return tensor

@@ -10,7 +10,10 @@ from typing import Any
 
 import torch
 
+from minidynamo.libraries import TORCH
+
 C_NAMESPACES = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
+C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 PYTHON_NAMESPACES = (torch.nn.functional, torch.functional, torch.masked._ops)
 
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div"
@@ -47,16 +50,18 @@ def candidates() -> dict[int, tuple[str, Any, bool]]:
                 found[id(function)] = name, function, False
     for module in PYTHON_NAMESPACES:
         for name, function in vars(module).items():
-            if type(function) is types.FunctionType and function.__module__ == module.__name__:
+            if is_written_in_torch(function) and function.__module__ == module.__name__:
                 found[id(function)] = name, function, False
     for cls in (torch._C.TensorBase, torch.Tensor):
         for name, method in vars(cls).items():
-            if (
-                callable(method)
-                and getattr(method, "__module__", "torch._tensor") == "torch._tensor"
-            ):
+            if type(method) in C_METHODS or is_written_in_torch(method):
                 found.setdefault(id(method), (name, method, True))
     return found
+
+
+def is_written_in_torch(function: Any) -> bool:
+    """A patch may have copied the name and module of what it replaces, but not its file."""
+    return type(function) is types.FunctionType and function.__code__.co_filename.startswith(TORCH)
 
 
 def is_op(real: Any) -> bool:
@@ -75,6 +80,12 @@ def qualifies(key: int) -> bool:
     if type(function) is types.FunctionType and not is_method:
         return not name.startswith("_")
     return not name.startswith("__") and hasattr(torch.ops.aten, name)
+
+
+def qualified_name(real: Any) -> str | None:
+    """For a member of `torch.ops`, its name, after its namespace unless that is ATen's."""
+    name = getattr(getattr(real, "overloadpacket", real), "_qualified_op_name", None)
+    return name and name.removeprefix("aten::")
 
 
 def method_name(real: Any) -> str | None:

@@ -9,31 +9,21 @@ floating-point error modes are switches too.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from minidynamo.guards.checks import Equal
+from minidynamo.guards.checks import Equal, is_exactly
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
-from minidynamo.tensors import Storage
+from minidynamo.tensors import global_state, torch_private
+from minidynamo.tensors.global_state import GRAD_MODE, Switch, default_device
 from minidynamo.tracer import reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object
 
-
-@dataclass(frozen=True)
-class Switch:
-    getter: Callable[..., Any]
-    setter: Callable[..., Any]
-    args: tuple[Any, ...] = ()
-
-    def get(self) -> Any:
-        return self.getter(*self.args)
-
-    def set(self, value: Any) -> None:
-        self.setter(*self.args, value)
+if TYPE_CHECKING:
+    from minidynamo.tracer.patches import Reach
 
 
 def autocast_nesting() -> int:
@@ -47,15 +37,7 @@ def set_autocast_nesting(depth: int) -> None:
         (torch.autocast_increment_nesting if difference > 0 else torch.autocast_decrement_nesting)()
 
 
-def default_device() -> torch.device | None:
-    """The device of the mode that `torch.set_default_device` installs, if no other is active."""
-    match torch.overrides._get_current_function_mode_stack():
-        case [mode] if type(mode).__name__ == "DeviceContext" and mode.device.type != "meta":
-            return mode.device
-    return None
-
-
-GRAD_MODE = Switch(torch.is_grad_enabled, torch._C._set_grad_enabled)
+IS_INFERENCE = torch.Tensor.is_inference
 AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
 
 # What must be quiet for a graph to mean what it says: each getter, and its value when it is.
@@ -77,7 +59,12 @@ class TorchState:
         self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
-        self.inference_storages: set[Storage] = set()
+        self.inference_storages: set[Any] = set()
+        self.unguarded_inputs: list[Source] = []
+        """The tensors that are taken, without a guard so far, not to be inference tensors."""
+        self.guarded_switches: set[Switch] = set()
+        self.reaches: dict[int, Reach] = {}
+        """By the id of an op, what has been guarded against patches."""
         self.raised_at_entry: bool | None = None
         """Whether NumPy's floating-point errors were exceptions, once that has been guarded."""
 
@@ -85,7 +72,9 @@ class TorchState:
         """Call a getter. Unless the traced code set what it gets, guard the answer."""
         value = getter(*args)
         if not any((each.getter, each.args) == (getter, args) for each in self.at_entry):
-            self.trace.guard(reading.constant_check(value, Apply(getter, *map(Known, args))))
+            source = Apply(getter, *map(Known, args))
+            check = Equal(source, value) if type(value) is tuple else None
+            self.trace.guard(check or reading.constant_check(value, source))
         return value
 
     def guard_entry(self) -> None:
@@ -103,13 +92,47 @@ class TorchState:
             self.trace.obstacles += self.trace.guards[first:]
             raise LeaveUncompiled(f"{active[0]} is active, and must see every op")
 
-        for getter in (torch.is_grad_enabled, torch.is_inference_mode_enabled):
-            self.guarded(getter)
-        self.guarded(torch.get_default_dtype)
-        if self.guarded(torch._C._is_any_autocast_enabled):
-            for device in ("cpu", "cuda", "xpu", "mps"):
-                if self.guarded(torch.is_autocast_enabled, device):
-                    self.guarded(torch.get_autocast_dtype, device)
+        self.guarded(torch.is_inference_mode_enabled)
+        self.guard_switch(GRAD_MODE)
+        self.guard_switch(global_state.DEFAULT_DTYPE)
+
+    def guard_switch(self, switch: Switch) -> Any:
+        if switch in self.guarded_switches:
+            return switch.get()
+        self.guarded_switches.add(switch)
+        return self.guarded(switch.getter, *switch.args)
+
+    def guard_ops(self, names: set[str], tensors: list[torch.Tensor]) -> None:
+        """Guard the switches that can affect these ops, and no more: each guard costs a call."""
+        devices = {each.device.type for each in tensors}
+        for device in sorted(devices):
+            for name in sorted(names):
+                for switch in global_state.affecting(name):
+                    if switch.device in (None, device):
+                        self.guard_switch(switch)
+            if device in global_state.AUTOCAST_DEVICES:
+                if self.guard_switch(global_state.autocast_enabled(device)):
+                    self.guard_switch(global_state.autocast_dtype(device))
+                    self.guard_switch(global_state.AUTOCAST_CACHE)
+
+    def guard_autograd(self) -> None:
+        """Guard what only matters to an op that autograd records."""
+        if self.guard_switch(global_state.ANOMALY_MODE):
+            self.trace.obstacles.append(self.trace.guards[-1])
+            raise LeaveUncompiled("anomaly mode is active, and must see every op")
+        while self.unguarded_inputs:
+            source = self.unguarded_inputs.pop()
+            self.trace.guard(is_exactly(Apply(IS_INFERENCE, source), False))
+
+    @contextlib.contextmanager
+    def traced_inference_mode(self) -> Iterator[None]:
+        """Only ops run in the inference mode that traced code has entered, not the tracer."""
+        with contextlib.ExitStack() as stack:
+            if self.inference_modes:
+                grad_mode = GRAD_MODE.get()
+                stack.enter_context(torch_private.InferenceMode(True))
+                GRAD_MODE.set(grad_mode)
+            yield
 
     def guard_forward_ad_level(self) -> int:
         forward_ad = torch.autograd.forward_ad
@@ -120,9 +143,7 @@ class TorchState:
     def set(self, switch: Switch, value: Any) -> None:
         self.guard_entry()
         if switch not in self.at_entry:
-            self.at_entry[switch] = self.in_graph[switch] = self.guarded(
-                switch.getter, *switch.args
-            )
+            self.at_entry[switch] = self.in_graph[switch] = self.guard_switch(switch)
         try:
             switch.set(value)
         except (TypeError, RuntimeError) as error:

@@ -132,7 +132,21 @@ def honest_type(trace: Trace, value: Value) -> type:
 
 @model(*methods(type, "__instancecheck__"))
 def instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
-    return cls in reading.type_of(trace, value).__mro__ or cls in honest_type(trace, value).__mro__
+    if objects.is_subclass(trace, reading.type_of(trace, value), cls):
+        return True
+    honest_type(trace, value)
+    return False
+
+
+@model(*methods(type, "__subclasscheck__"))
+def subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
+    return objects.is_subclass(trace, subclass, cls)
+
+
+@model(*methods(type, "mro"))
+def mro(trace: Trace, cls: type, /) -> Any:
+    objects.mro_of(trace, cls)
+    return data.run(trace, type.mro, cls)
 
 
 @model(abc.ABCMeta.__subclasscheck__)
@@ -290,7 +304,7 @@ def join(trace: Trace, separator: str, parts: Value, /) -> Any:
 
 pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
 pure(ascii, bin, chr, hash, hex, oct, ord, bytes, sys.intern)
-pure(*methods(type, "__repr__ __or__ __ror__ __subclasscheck__ mro"))
+pure(*methods(type, "__repr__ __or__ __ror__"))
 
 
 # Exceptions

@@ -120,9 +120,10 @@ def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Value:
     owner = reading.read(trace, objects.field(trace, proxy, "__self__") or NONE)
     is_class = isinstance(owner, Constant) and after in getattr(owner.real, "__mro__", ())
     cls = owner.real if is_class else owner.cls
-    if after not in cls.__mro__ or name == "__class__":
+    classes = objects.mro_of(trace, cls)
+    if after not in classes or name == "__class__":
         raise unsupported("this use of super()")
-    found = objects.search(trace, cls.__mro__[cls.__mro__.index(after) + 1 :], name)
+    found = objects.search(trace, classes[classes.index(after) + 1 :], name)
     if found is None:
         return attributes.generic_get(trace, proxy, name)
     return attributes.bind(trace, found, None if is_class else owner, cls)
@@ -231,7 +232,7 @@ def field_of_class(trace: Trace, cls: type, descriptor: Any) -> Any:
         return new_object(types.MappingProxyType, **{".mapping": objects.class_dict(trace, cls)})
     if name in ("__annotations__", "__abstractmethods__") and name not in vars(cls):
         raise unsupported(f"reading {name} of a class that has none")
-    if objects.is_immutable(cls) or name in ("__mro__", "__bases__", "__base__", "__flags__"):
+    if objects.is_immutable(cls) or name == "__flags__":
         return descriptor.__get__(cls)
     return Lazy(descriptor.__get__(cls), Field(Known(cls), name))
 

@@ -5,10 +5,16 @@ from typing import Any
 import torch
 
 from minidynamo.tensors import enter_inference_mode, exit_inference_mode
+from minidynamo.tensors.global_state import (
+    AUTOCAST_CACHE,
+    GRAD_MODE,
+    autocast_dtype,
+    autocast_enabled,
+)
 from minidynamo.tracer import data
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import model
-from minidynamo.tracer.torch_state import AUTOCAST_NESTING, GRAD_MODE, Switch
+from minidynamo.tracer.torch_state import AUTOCAST_NESTING
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object, Value, new_object
 
@@ -36,21 +42,17 @@ def set_grad_enabled(trace: Trace, enabled: bool, /) -> None:
 @model(torch.set_autocast_enabled)
 def set_autocast_enabled(trace: Trace, device: str, enabled: bool, /) -> None:
     data.run(trace, trace.torch_state.guarded, torch.get_autocast_dtype, device)
-    switch = Switch(torch.is_autocast_enabled, torch.set_autocast_enabled, (device,))
-    trace.torch_state.set(switch, enabled)
+    trace.torch_state.set(autocast_enabled(device), enabled)
 
 
 @model(torch.set_autocast_dtype)
 def set_autocast_dtype(trace: Trace, device: str, dtype: torch.dtype, /) -> None:
-    trace.torch_state.set(
-        Switch(torch.get_autocast_dtype, torch.set_autocast_dtype, (device,)), dtype
-    )
+    trace.torch_state.set(autocast_dtype(device), dtype)
 
 
 @model(torch.set_autocast_cache_enabled)
 def set_autocast_cache_enabled(trace: Trace, enabled: bool, /) -> None:
-    switch = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
-    trace.torch_state.set(switch, enabled)
+    trace.torch_state.set(AUTOCAST_CACHE, enabled)
 
 
 def register_nesting(function: Any, change: int) -> None:
@@ -70,7 +72,6 @@ def clear_autocast_cache(trace: Trace, /) -> None:
 
 
 # Inference mode is a C++ object, which cannot be rebuilt: a `with` block must end in its graph.
-# It is traced as `no_grad`, which gives the same metadata.
 
 
 @model(torch._C._InferenceMode)

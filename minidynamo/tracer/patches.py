@@ -1,0 +1,201 @@
+"""Guarding that an op is still torch's own, and has not been monkey-patched.
+
+An op is one node, and the Python behind it is not traced: `F.softmax` calls `input.softmax`, and
+`x + y` calls `Tensor.__add__`. So its code is searched for all that it might call, and each of
+those is guarded. An op that might reach a patch breaks the graph, and the patch runs for real.
+"""
+
+import functools
+import sys
+from collections.abc import Collection
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from minidynamo import markers
+from minidynamo._runtime import MISSING
+from minidynamo.cpython.decode import decode
+from minidynamo.guards.checks import Guard, is_exactly
+from minidynamo.guards.sources import (
+    ClassAttribute,
+    Field,
+    InstanceDict,
+    Item,
+    Known,
+    Source,
+    lookup,
+)
+from minidynamo.libraries import is_library
+from minidynamo.tensors.expressions import MIRRORED
+from minidynamo.tracer import mappings, objects, reading, torch_callables
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Tensor
+
+HOMES_OF_OPS = (*torch_callables.PYTHON_NAMESPACES, sys.modules["torch._tensor"])
+
+
+class Reach:
+    """All that one op might call. It is guarded as it is found."""
+
+    def __init__(self, trace: Trace, op: Any) -> None:
+        self.trace = trace
+        self.methods: set[str] = set()
+        self.globals: dict[tuple[ModuleType, str], Any] = {}
+        self.functions: set[FunctionType] = set()
+        self.classes: set[type] = set()
+        if name := torch_callables.method_name(op):
+            self.methods.add(name)
+            self.expect(op, lookup(torch.Tensor, name), ClassAttribute(torch.Tensor, name))
+        elif getattr(op, "__module__", None) == "_operator":
+            self.add_methods(special_methods(op))
+        elif torch_callables.is_op(op) and is_of_torch(home := sys.modules.get(op.__module__)):
+            if found := vars(home).get(op.__name__):  # The source of a graph calls it by name.
+                self.expect(op, found, source_in(home, op.__name__))
+        elif id(op) not in markers.allowed_in_graph and is_foreign(op):
+            raise patched("a method of Tensor")  # One that the tracer itself has looked up.
+        else:
+            return
+        self.follow(op)
+
+    def check(self, tensors: Collection[Tensor]) -> None:
+        """Guard what depends on the arguments, and look for patches that traced code has made."""
+        trace = self.trace
+        for cls in {torch.Tensor, *(each.cls for each in tensors)} - self.classes:
+            self.classes.add(cls)
+            done: set[str] = set()
+            while waiting := sorted(self.methods - done):  # One method may call others.
+                done.update(waiting)
+                for name in waiting:
+                    self.pin(lookup(cls, name), ClassAttribute(cls, name))
+        if written := self.methods & trace.written_class_attributes:
+            raise patched(f"Tensor.{min(written)}")
+        for (module, name), real in self.globals.items():
+            namespace: Any = trace.objects.get(id(vars(module)))
+            if namespace in trace.written:
+                now = mappings.lookup(trace, namespace, Constant(name)) or Constant(MISSING)
+                if not reading.is_same(trace, now, Constant(real)):
+                    raise patched(f"{module.__name__}.{name}")
+        for name in sorted(each for each in self.methods if not each.startswith("__")):
+            for tensor in tensors:
+                self.refuse_own_method(tensor, name)
+
+    def refuse_own_method(self, tensor: Tensor, name: str) -> None:
+        if tensor.source or tensor.attributes:
+            own = objects.instance_dict(self.trace, tensor)
+            if own and mappings.lookup(self.trace, own, Constant(name)):
+                raise patched(f"{name} of one tensor")
+
+    def expect(self, op: Any, found: Any, source: Source) -> None:
+        guard = self.pin(found, source)
+        if found is not op and getattr(found, "__name__", None) != op.__name__:
+            self.trace.obstacles.append(guard)
+            raise patched(source.name)
+
+    def pin(self, real: Any, source: Source) -> Guard:
+        guard = self.trace.guard(is_exactly(source, real))
+        if is_foreign(real):
+            self.trace.obstacles.append(guard)
+            raise patched(source.name)
+        self.follow(real)
+        return guard
+
+    def follow(self, function: Any) -> None:
+        if type(function) is not FunctionType or function in self.functions:
+            return
+        self.functions.add(function)
+        code, known = function.__code__, Known(function)
+        self.pin(code, Field(known, "__code__"))
+        if function.__defaults__:
+            self.pin(function.__defaults__, Field(known, "__defaults__"))
+        for index, cell in enumerate(function.__closure__ or ()):
+            if callable(cell.cell_contents):  # What a decorator wraps.
+                source = Item(Field(known, "__closure__"), Known(index))
+                self.pin(cell.cell_contents, Field(source, "cell_contents"))
+        home = sys.modules.get(function.__globals__.get("__name__", ""))
+        if home in HOMES_OF_OPS:
+            paths, methods = uses_in(code)
+            self.add_methods(methods)
+            for path in paths:
+                self.follow_path(home, path)
+
+    def add_methods(self, names: set[str]) -> None:
+        self.methods.update(each for each in names if callable(getattr(torch.Tensor, each, None)))
+
+    def follow_path(self, module: Any, path: list[str]) -> None:
+        """A global, and attributes of it, as far as they lead through torch's modules."""
+        for name in path:
+            if "torch_function" in name:
+                return  # These serve subclasses and modes, which are never in a graph.
+            real = vars(module).get(name, MISSING)
+            is_there = callable(real) or is_of_torch(real) or module is torch._VF
+            if is_there and (module, name) not in self.globals:
+                self.globals[module, name] = real
+                self.pin(real, source_in(module, name))
+            if not is_of_torch(real):
+                return
+            module = real
+
+
+def guard_unpatched(trace: Trace, op: Any, tensors: Collection[Tensor]) -> None:
+    reaches = trace.torch_state.reaches
+    if id(op) not in reaches:
+        reaches[id(op)] = Reach(trace, op)
+    reaches[id(op)].check(tensors)
+
+
+def source_in(module: Any, name: str) -> Source:
+    return Item(InstanceDict(Known(module)), Known(name))
+
+
+def is_of_torch(module: Any) -> bool:
+    return isinstance(module, ModuleType) and module.__name__.partition(".")[0] == "torch"
+
+
+def is_foreign(real: Any) -> bool:
+    """Whether calling it, or fetching it from a class, might run code that is not torch's."""
+    if type(real) is FunctionType:
+        return is_foreign(real.__code__)
+    if type(real) is CodeType:
+        return not is_library(real.co_filename)
+    if not (callable(real) or hasattr(type(real), "__get__")):
+        return False
+    return not reading.is_constant(real)
+
+
+def patched(name: str) -> Unsupported:
+    return Unsupported(Break.TENSOR_OP, f"an op may call {name}, which has been replaced")
+
+
+def special_methods(function: Any) -> set[str]:
+    """The methods that an operator, such as `operator.iadd`, may look for on a tensor."""
+    name = function.__name__.strip("_")
+    plain = name.removeprefix("i")
+    reflected = MIRRORED[function].__name__ if function in MIRRORED else f"r{plain}"
+    return {f"__{each}__" for each in (name, plain, reflected)}
+
+
+@functools.lru_cache(maxsize=1024)
+def uses_in(code: CodeType) -> tuple[list[list[str]], set[str]]:
+    """The dotted names that start at a global, and the names that may be methods of a tensor."""
+    paths: list[list[str]] = []
+    methods: set[str] = set()
+    path = None
+    for name, argument, *_ in decode(code).instructions:
+        if name == "LOAD_GLOBAL":
+            paths.append(path := [argument])
+        elif name == "LOAD_ATTR" and path:
+            path.append(argument)
+        else:
+            path = None
+        if name == "LOAD_ATTR" and not path:
+            methods.add(argument)
+        elif name == "OPERATOR":
+            methods |= special_methods(argument[0])
+        elif name == "STORE_SUBSCR":
+            methods.add("__setitem__")
+        elif name == "LOAD_CONST" and type(argument) is CodeType:
+            paths += uses_in(argument)[0]
+            methods |= uses_in(argument)[1]
+    return paths, methods
