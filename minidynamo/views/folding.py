@@ -76,7 +76,7 @@ def fold_of(guard: GuardRecord) -> Fold | None:
     kind, origin = guard.kind, guard.origin
     if kind is GuardKind.TENSOR or (kind is GuardKind.ALIASING and origin is GuardOrigin.INPUT):
         return None
-    if origin is GuardOrigin.STATE:
+    if origin is GuardOrigin.STATE or guard.expression.endswith(".is_inference() is False"):
         return Fold.STATE
     is_value = kind in (GuardKind.VALUE, GuardKind.CONDITION)
     is_value = is_value and not (guard.in_library and guard.expected == "None")

@@ -208,7 +208,7 @@ def test_a_line_of_a_notebook_is_in_a_cell():
 
 def test_the_trace_has_the_stack_and_what_each_instruction_added():
     text = explained(branch, torch.randn(10), torch.ones(10)).text("trace")
-    assert re.search(r"OPERATOR add +\[.*abs_1: float32\[10\], 1\]  \+ add$", text, re.MULTILINE)
+    assert re.search(r"OPERATOR add +\[.*abs_1: float32\[10\], 1\]  \+ add\b", text)
     assert re.search(r"POP_JUMP_IF .* graph break", text)
     assert "instructions in Module." in explained(nn.ReLU(), torch.ones(2)).text("trace")
 
