@@ -29,7 +29,7 @@ from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recording import Recording
 from minidynamo.lowering.training import compile_for_training
 from minidynamo.lowering.wrapper import Wrapper
-from minidynamo.tensors import FakeMode
+from minidynamo.tensors import FakeMode, global_state
 
 
 @timed("lowering")
@@ -56,6 +56,8 @@ def _lower(
 ) -> Callable[..., Any]:
     try:
         recording = Recording(graph_module, mode, examples, in_place=True)
+        if recording.differentiable and global_state.ANOMALY_MODE.get():
+            raise CannotLower("anomaly mode is active, and must see every op")
         if recording.differentiable and recording.recorder.wrote_new_tensor_in_place:
             recording = Recording(graph_module, mode, examples, in_place=False)
         if recording.differentiable:

@@ -117,7 +117,7 @@ class TorchState:
 
     def guard_autograd(self) -> None:
         """Guard what only matters to an op that autograd records."""
-        if self.guard_switch(global_state.ANOMALY_MODE):
+        if self.guard_switch(global_state.ANOMALY_MODE) and not self.trace.options.fullgraph:
             self.trace.obstacles.append(self.trace.guards[-1])
             raise LeaveUncompiled("anomaly mode is active, and must see every op")
         while self.unguarded_inputs:

@@ -109,7 +109,7 @@ def test_scenario(program):
     check_scenario(program)
 
 
-@pytest.mark.parametrize("fullgraph", [False])
+@pytest.mark.parametrize("fullgraph", [False, True])
 def test_anomaly_mode_sees_every_derivative(fullgraph):
     def run(compile):
         compiled, x = compile(lambda x: x.relu().sqrt() * 0), torch.zeros(2, requires_grad=True)

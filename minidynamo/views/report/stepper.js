@@ -50,7 +50,7 @@ function seek(direction, fits = () => true) {
 }
 
 function untilGrown(kind) {
-  const next = now.segment[kind].find((row) => row.step >= now.step)?.step;
+  const next = now.segment[kind].find((row) => row.step >= now.step && row.kind !== "faint")?.step;
   seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
 }
 
