@@ -1,7 +1,7 @@
 """Running generated source so that tracebacks and debuggers can read it (Inductor: `PyCodeCache`).
 
-As a rule the source lives in `linecache`. Inside `minidynamo.dump` it is a real file, because that
-is what a debugger's breakpoints refer to.
+The source lives in `linecache`. Inside `minidynamo.dump` it goes by the name of a real file, since
+that is what a debugger's breakpoints refer to. That file has the same lines, with secrets hidden.
 """
 
 import contextlib
@@ -28,8 +28,13 @@ class Source:
 
     def __init__(self, filename: str, text: str) -> None:
         lines = [f"{line}\n" for line in text.split("\n")]  # `splitlines` splits at more.
-        linecache.cache[filename] = (len(text), None, lines, filename)
-        weakref.finalize(self, linecache.cache.pop, filename, None).atexit = False
+        linecache.cache[filename] = entry = (len(text), None, lines, filename)
+
+        def forget() -> None:
+            if linecache.cache.get(filename) is entry:  # A later dump may use the name again.
+                del linecache.cache[filename]
+
+        weakref.finalize(self, forget).atexit = False
 
 
 def forgetful(module: fx.GraphModule) -> fx.GraphModule:
@@ -59,6 +64,10 @@ def for_entry(label: str) -> Iterator[None]:
         _prefix.reset(token)
 
 
+def is_in_an_entry() -> bool:
+    return bool(_prefix.get())
+
+
 def comment(text: str) -> str:
     """A Python comment. Nothing in the user's text can end it."""
     return "# " + "".join(each if each.isprintable() else " " for each in text).rstrip()
@@ -74,6 +83,6 @@ def execute(name: str, text: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Run a module's source in `namespace`. `name` says what it is, such as "kernels"."""
     path = write(f"{name}.py", text)
     filename = path or f"<minidynamo {_prefix.get()}{name} {next(_numbers)}>"
-    namespace["__generated__"] = path or Source(filename, text)
+    namespace["__generated__"] = Source(filename, text)
     exec(compile(text, filename, "exec"), namespace)
     return namespace

@@ -62,9 +62,6 @@ class Debugger(Protocol):
     """What `dump` changes about running."""
 
     def compiler_for(self, compiler: Compiler) -> Compiler: ...
-    def admits(
-        self, site: Site, version: Version, function: FunctionType, values: tuple[Any, ...]
-    ) -> bool: ...
 
 
 @dataclass(frozen=True)
@@ -115,8 +112,6 @@ class Call:
         is_hit = version is not None
         if version is None:
             version = compiler.version_for(hooked, site, function, values)
-            if self.debugger:  # As the guard machine does, check a new entry before it runs.
-                self.debugger.admits(site, version, function, values)
         serial = version.serial if version.compiled else None
         self.introduce(site, version)
         self.tell(
@@ -140,14 +135,13 @@ class Call:
     ) -> bool:
         if version.entry not in site.entries:
             return False  # It was compiled under other switches.
-        is_admitted = not self.debugger or self.debugger.admits(site, version, function, values)
         with torch._C.DisableTorchFunction():  # This goes on where the guard on modes stops.
             report = version.entry.diagnose(function, values)
             if version.compiled and self.numbers:
                 self.introduce(site, version)
                 failures = tuple(version.guards.failures(report))
                 tried.append(Attempt(version.serial, version.compiled.entry, failures))
-        return is_admitted and version.guards.distance(report) == 0
+        return version.guards.distance(report) == 0
 
     def introduce(self, site: Site, version: Version) -> None:
         for record in self.numbers if version.compiled else ():

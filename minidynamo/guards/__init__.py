@@ -2,5 +2,5 @@
 
 Both are data, with two renderings: a Python expression for people, and instructions for the
 machine in runtime/guards.c. Read `sources`, then `checks`, then `program`. `names` spells
-values for all of them, and `rendering` writes a program as a function that a debugger can stop in.
+values for all of them.
 """

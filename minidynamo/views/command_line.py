@@ -19,7 +19,7 @@ from minidynamo.events.lowering import GraphNotLowered, RanEagerly
 from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback
-from minidynamo.views import folding, text
+from minidynamo.views import files, folding, text
 from minidynamo.views.entries import counted
 from minidynamo.views.explanation import Views
 from minidynamo.views.listings import quote
@@ -31,11 +31,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     run = parser.add_subparsers(required=True, dest="command").add_parser(
         "run",
         help="run a script as Python would, and tell what it compiled",
-        usage="minidynamo run [-h] [--report FILE] [--dump DIR] script.py [args ...]",
+        usage="minidynamo run [-h] [--report FILE] [--dump DIR] [--reveal] script.py [args ...]",
         allow_abbrev=False,
     )
     run.add_argument("--report", metavar="FILE", help="write the HTML report to this file")
     run.add_argument("--dump", metavar="DIR", help="write the generated code to this folder")
+    run.add_argument(
+        "--reveal", action="store_true", help="write outside strings, data and paths there too"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="the script and its own arguments")
     options = parser.parse_args(arguments)
     command = options.script[options.script[:1] == ["--"] :]
@@ -47,10 +50,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
             source = Path(command[0]).read_bytes()
             report = None if options.report is None else writable(options.report, command[0])
             if options.dump is not None:
-                stack.enter_context(minidynamo.dump(options.dump))
+                stack.enter_context(minidynamo.dump(options.dump, reveal=options.reveal))
         except (OSError, ValueError) as error:
             run.error(str(error))
-        summarise_at_exit(stack.enter_context(minidynamo.watch()) if report else None, report)
+        calls = stack.enter_context(minidynamo.watch()) if report else None
+        summarise_at_exit(calls, report, options.reveal)
         return run_script(source, command)
 
 
@@ -59,6 +63,7 @@ def writable(name: str, script: str) -> Path:
     path = Path(name).absolute()
     if path.exists() and path.samefile(script):
         raise ValueError(f"the report would overwrite the script {script!r}")
+    files.check_replaceable(path, "html")
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
         raise ValueError(f"cannot write the report to {name!r}")
@@ -87,7 +92,7 @@ def run_script(source: bytes, command: list[str]) -> int:
     return 0
 
 
-def summarise_at_exit(calls: Views | None, report: Path | None) -> None:
+def summarise_at_exit(calls: Views | None, report: Path | None, reveal: bool) -> None:
     """By then the script's threads and exit handlers have run, and its exit status is settled."""
     record, process = list[Event](), os.getpid()
 
@@ -105,7 +110,7 @@ def summarise_at_exit(calls: Views | None, report: Path | None) -> None:
         tell(summary(Views(record)))
         if calls is not None and report:
             try:
-                tell(f"wrote {calls.save(report)}")
+                tell(f"wrote {calls.save(report, reveal=reveal)}")
             except OSError as error:
                 tell(f"cannot write the report: {error}")
 

@@ -12,7 +12,7 @@ import os
 import tempfile
 import textwrap
 import zlib
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from typing import Any
 import graphviz
 
 from minidynamo.events.tracing import Location
+from minidynamo.views import files
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
@@ -201,6 +202,27 @@ def load_graphviz() -> Any:
 class Diagram(graphviz.Digraph):
     """A `graphviz.Digraph` that is laid out by the Graphviz inside pygraphviz."""
 
+    twin: Callable[[], "Diagram"] | None = None
+    """Draws the same from a redacted record. That is what is saved."""
+    drawn = 0
+    """How many lines of the body are ours. The user may add more."""
+
+    def with_twin(self, twin: Callable[[], "Diagram"]) -> "Diagram":
+        self.twin, self.drawn = twin, len(self.body)
+        return self
+
+    def copy(self) -> "Diagram":
+        copy = super().copy()
+        copy.twin, copy.drawn = self.twin, self.drawn
+        return copy
+
+    def redacted(self) -> "Diagram":
+        if self.twin is None:
+            return self
+        copy = super().copy()
+        copy.body = self.twin().body + self.body[self.drawn :]
+        return copy
+
     @functools.cached_property
     def letters(self) -> dict[Hashable, str]:
         """The letter of each panel that shows the inside of a folded box."""
@@ -215,7 +237,11 @@ class Diagram(graphviz.Digraph):
         for start in starts:
             parts.append(part := self.copy())
             part.body = self.body[start : self.body.index("\t}\n", start) + 1] + legend
-        return (parts[::-1] if self.graph_attr["rankdir"] == "LR" else parts) or [self]
+        parts = parts[::-1] if self.graph_attr["rankdir"] == "LR" else parts
+        twins = functools.cache(lambda: self.redacted().panels)
+        for number, part in enumerate(parts):
+            part.with_twin(functools.partial(lambda place: twins()[place], number))
+        return parts or [self]
 
     @classmethod
     def blank(cls, name: str, direction: str) -> "Diagram":
@@ -262,12 +288,16 @@ class Diagram(graphviz.Digraph):
             data = graph.draw(format=format, prog=self.engine)
         return data.decode(encoding) if encoding else data
 
-    def save(self, filename: Any = None, directory: Any = None, **_: Any) -> str:
-        """Write the diagram in the format that the file's suffix names, and return the path."""
+    def save(
+        self, filename: Any = None, directory: Any = None, *, reveal: bool = False, **_: Any
+    ) -> str:
+        """Write the diagram in the format that the file's suffix names, and return the path.
+
+        Strings and numbers from outside the source are hidden, unless you `reveal` them.
+        """
         path = Path(directory or self.directory, filename or self.filename)
-        data = self.pipe("dot" if path.suffix == ".gv" else path.suffix[1:].lower() or "dot")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(data)
+        kind = "dot" if path.suffix == ".gv" else path.suffix[1:].lower() or "dot"
+        files.write(path, kind, (self if reveal else self.redacted()).pipe(kind))
         return os.fspath(path)
 
     def render(
@@ -277,11 +307,12 @@ class Diagram(graphviz.Digraph):
         view: bool = False,
         format: str | None = None,
         outfile: Any = None,
+        reveal: bool = False,
         **_: Any,
     ) -> str:
         """`save`, under the name and arguments that users of `graphviz` know."""
         name = outfile or f"{filename or self.filename}.{format or self.format}"
-        path = self.save(name, directory)
+        path = self.save(name, directory, reveal=reveal)
         if view:
             graphviz.view(path)
         return path

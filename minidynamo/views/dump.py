@@ -1,69 +1,91 @@
 """`dump`: write generated code to files, and run it from them (PyTorch: the `depyf` package).
 
 Nothing is decompiled. Rewritten frames, graphs and kernels are Python source to begin with, the
-guards have a Python rendering, and a resume function is shown as the function that it is a copy of.
+guards are expressions, and a resume function is shown as the function that it is a copy of.
 """
 
 import ast
 import contextlib
+import itertools
 import os
 import re
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
-from types import FunctionType
-from typing import Any
 
 from torch.fx import GraphModule
 
 from minidynamo import events, generated, watching
 from minidynamo.driver import Compiler
-from minidynamo.events.lowering import GraphLowered
+from minidynamo.events.lowering import GraphLowered, RanEagerly
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, GraphCaptured, ResumeRecord
 from minidynamo.generated import comment
-from minidynamo.guards.rendering import Rendering
-from minidynamo.rewrite.sites import Site, Version, refresh_all
-from minidynamo.tracer.root import argument_sources
+from minidynamo.rewrite.sites import refresh_all
 from minidynamo.views.dump_folder import Folder
-from minidynamo.views.listings import quote_innermost, type_of
+from minidynamo.views.entries import place
+from minidynamo.views.listings import quote, quote_innermost, type_of
+from minidynamo.views.redaction import Redactor
 
 
 class Debugger:
     """Compiles afresh, so that whatever runs inside the block comes from a file."""
 
-    def __init__(self, folder: Folder) -> None:
-        self.folder = folder
+    def __init__(self, folder: Folder, reveal: bool) -> None:
+        self.folder, self.redactor = folder, None if reveal else Redactor()
         self.twins: weakref.WeakKeyDictionary[Compiler, Compiler] = weakref.WeakKeyDictionary()
-        self.checkers: dict[int, Callable[..., bool]] = {}
         self.resume_points: set[str] = set()
+        self.heard: list[events.Event] = []
+        self.unwritten: dict[str, str] = {}
+        """An entry's files wait for its guards, which tell what is to be hidden in them."""
 
     def compiler_for(self, compiler: Compiler) -> Compiler:
         return self.twins.get(compiler) or self.twins.setdefault(compiler, compiler.twin())
 
-    def admits(
-        self, site: Site, version: Version, function: FunctionType, values: tuple[Any, ...]
-    ) -> bool:
-        if not version.compiled:
-            return True
-        if version.serial not in self.checkers:
-            rendering = Rendering(version.guards, argument_sources(site.program, site.point))
-            frame = version.compiled
-            text = f'"""The guards of {frame.site}, entry {frame.entry}."""\n\n\n{rendering.source}'
-            code = generated.execute(f"{frame.label}_guards", text, {})["guards_pass"].__code__
-            self.checkers[version.serial] = rendering.checker(code)
-        return self.checkers[version.serial](function, *values)
+    def add_file(self, filename: str, text: str) -> str | None:
+        if path := self.folder.reserve(filename):
+            self.unwritten[path] = text
+        if not generated.is_in_an_entry():
+            self.write_files()
+        return path
+
+    def write_files(self) -> None:
+        if self.redactor:
+            self.redactor.learn(self.heard)
+        self.heard.clear()
+        while self.unwritten:
+            path, text = self.unwritten.popitem()
+            self.folder.write(path, self.redactor.text(text) if self.redactor else text)
 
     def hear(self, event: events.Event) -> None:
+        if not isinstance(event, RanEagerly):  # There is one for each call.
+            self.heard.append(event)
         match event:
             case GraphCaptured():
                 run_from_a_file("graph", f"{event.name}, as it was traced", event.graph_module)
             case GraphLowered():
                 run_from_a_file(event.level, f"The {event.level} graph", event.graph_module)
-            case FrameCompiled(step=step) if step:
-                for _, point in step.exits:
-                    if point.name not in self.resume_points:
-                        self.resume_points.add(point.name)
-                        self.folder.write(f"{point.name}.py", resume_file(point))
+            case FrameCompiled():
+                self.write_files()
+                self.write_listings(self.redactor.copy(event) if self.redactor else event)
+
+    def write_listings(self, frame: FrameCompiled) -> None:
+        listings = {f"{frame.label}_guards.py": guards_file(frame)}
+        for _, point in frame.step.exits if frame.step else ():
+            if point.name not in self.resume_points:
+                self.resume_points.add(point.name)
+                listings[f"{point.name}.py"] = resume_file(point)
+        for filename, text in listings.items():
+            if path := self.folder.reserve(filename):
+                self.folder.write(path, text)
+
+
+def guards_file(frame: FrameCompiled) -> str:
+    title = f'"""The guards of {frame.site}, entry {frame.entry}, for reading. They run in C."""'
+    lines = [title, "", "", "def guards():"]
+    for location, guards in itertools.groupby(frame.guards, lambda guard: guard.location):
+        lines.append(f"    {comment(quote(location))}")
+        lines += (f"    assert {guard.expression}" for guard in guards)
+    return "\n".join([*lines, "    return True", ""])
 
 
 def run_from_a_file(name: str, title: str, module: GraphModule) -> None:
@@ -94,7 +116,7 @@ def resume_file(point: ResumeRecord) -> str:
     except (SyntaxError, ValueError):  # The lines of a lambda, for example.
         source = "".join(f"{comment(line)}\n" for line in source.rstrip().split("\n"))
     header = f'"""{point.name}, for reading. Set breakpoints in the original."""\n'
-    return f"{header}\n{comment(str(point.location))}\n{source}\n\n{as_comments(point.bytecode)}"
+    return f"{header}\n{comment(place(point.location))}\n{source}\n\n{as_comments(point.bytecode)}"
 
 
 def as_comments(bytecode: tuple[BytecodeLine, ...]) -> str:
@@ -103,20 +125,21 @@ def as_comments(bytecode: tuple[BytecodeLine, ...]) -> str:
 
 
 @contextlib.contextmanager
-def dump(folder: str | os.PathLike[str]) -> Iterator[Path]:
+def dump(folder: str | os.PathLike[str], *, reveal: bool = False) -> Iterator[Path]:
     """Write what this thread compiles inside the block to `folder`, whose path it gives.
 
-    Guards, rewritten frames, graphs and kernels run from those files, so a debugger can stop in
-    them. The block has a cache of its own: functions that were compiled before are compiled again.
+    Rewritten frames, graphs and kernels run as those files, so a debugger can stop in them. The
+    block has a cache of its own: functions that were compiled before are compiled again. On disk,
+    strings and numbers from outside the source are hidden, unless you `reveal` them.
     """
     files = Folder(folder)
-    debugger = Debugger(files)
-    token = generated.writer.set(files.write)
+    debugger = Debugger(files, reveal)
+    token = generated.writer.set(debugger.add_file)
     try:
         with events.listening(debugger.hear), watching.observing(debugger=debugger):
             yield files.path
     finally:
         generated.writer.reset(token)
         debugger.twins.clear()
-        debugger.checkers.clear()
         refresh_all()  # This drops the block's entries.
+        debugger.write_files()  # Those of an entry that came to nothing.

@@ -1,10 +1,11 @@
 """The folder that `dump` writes to. It replaces its own files, and never one of the user's."""
 
+import contextlib
 import itertools
-import linecache
 import os
 import tempfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 from minidynamo import fallbacks
@@ -43,18 +44,26 @@ class Folder:
         except OSError as error:
             raise type(error)(f"dump() cannot write to {self.path}: {error.strerror}") from None
 
-    def write(self, filename: str, text: str) -> str | None:
-        """Returns the file's path, or None after a warning: the call must not fail for this."""
+    def reserve(self, filename: str) -> str | None:
+        """The path for a new file. Like `write`, it only warns: a call must not fail for this."""
+        with self.warning_on_failure(filename):
+            return str(self.free_path(filename))
+        return None
+
+    def write(self, path: str, text: str) -> None:
+        with self.warning_on_failure(os.path.basename(path)):
+            Path(path).write_bytes(
+                signed(text.encode(errors="backslashreplace"), Path(path).suffix)
+            )
+
+    @contextlib.contextmanager
+    def warning_on_failure(self, filename: str) -> Iterator[None]:
         try:
-            path = self.free_path(filename)
-            path.write_bytes(signed(text.encode(errors="backslashreplace"), path.suffix))
+            yield
         except (OSError, UnicodeError) as error:
             if not self.has_warned:
                 self.has_warned = True
                 fallbacks.warn(f"dump() cannot write {filename}: {error}", FallbackWarning)
-            return None
-        linecache.cache.pop(str(path), None)
-        return str(path)
 
     def free_path(self, filename: str) -> Path:
         stem, suffix = os.path.splitext(filename)

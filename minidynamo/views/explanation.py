@@ -36,6 +36,7 @@ from minidynamo.views.diff import Diff, diff
 from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
 from minidynamo.views.listings import listing
+from minidynamo.views.redaction import redacted
 from minidynamo.views.steps import Steps, steps_of
 from minidynamo.watching import recording_calls
 
@@ -178,18 +179,22 @@ class Views:
         if has_earlier and stage in NEED_COMPILING:
             remark = "Code that was compiled before the watching began is left out."
             diagram.node("earlier", remark, shape="plain")
-        return diagram
+        record = list(self.events)  # It may grow.
+        return diagram.with_twin(lambda: Views(redacted(record)).diagram(stage, fold=fold))
 
     @property
     def steps(self) -> Steps:
         """The state of the tracer at each instruction."""
         return steps_of(self.events)
 
-    def save(self, path: str | os.PathLike[str]) -> str:
-        """Write the report: one HTML page that needs no network."""
+    def save(self, path: str | os.PathLike[str], *, reveal: bool = False) -> str:
+        """Write the report: one HTML page that needs no network.
+
+        Strings and numbers from outside the source, and paths, are hidden unless you `reveal` them.
+        """
         from minidynamo.views import report  # It imports this module.
 
-        return report.save(self, path)
+        return report.save(self, path, reveal)
 
     def diff(self, other: "Views") -> Diff:
         """The nodes, kernels and bytes moved that differ in `other`."""

@@ -24,6 +24,10 @@ SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items
 }
 
 
+class Words(str):
+    """What a saved graph has in place of an example, or of an argument that is hidden."""
+
+
 def quote(location: Location) -> str:
     """A line of source with its place. Code typed into `exec` or a prompt may have no source."""
     has_source = location.source and not is_ours(location)
@@ -39,6 +43,8 @@ def type_of(node: Node) -> str:
 
     def describe(value: Any) -> str:
         match value:
+            case Words():
+                return value
             case torch.Tensor():
                 sizes = ", ".join(map(str, value.shape))
                 return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
@@ -69,6 +75,8 @@ def argument(value: Any) -> str:
     match value:
         case Node():
             return value.name
+        case Words():
+            return value
         case tuple():
             return f"({', '.join(map(argument, value))}{',' * (len(value) == 1)})"
         case list():

@@ -9,13 +9,12 @@ import sys
 
 import pytest
 import torch
-from harness import assert_same, check, observe, of_kind
-from torch import nn
+from harness import assert_same, check, of_kind
 
 import minidynamo
 from minidynamo import events
 from minidynamo.events.calls import SegmentRan
-from minidynamo.views.dump import Debugger, dump
+from minidynamo.views.dump import dump
 from minidynamo.watching import recording_calls
 
 
@@ -82,11 +81,11 @@ def test_every_stage_is_written_as_python_even_if_it_was_compiled_before(tmp_pat
 )
 def test_pdb_stops_in_the_files_as_they_run(tmp_path, backend, file, statement):
     compiled = minidynamo.compile(toy, backend=backend)
-    places = {"toy_0_guards.py": "return True", "toy_0_rewritten.py": "graph_0", file: statement}
+    places = {"toy_0_rewritten.py": "graph_0", file: statement}
     with dump(tmp_path):
         compiled(A, B)
         commands = [f"break {tmp_path / at}:{line_of(tmp_path / at, places[at])}" for at in places]
-        commands += ["continue", "p a.tolist()", "continue", "continue", "continue"]
+        commands += ["continue", "p a.tolist()", "continue", "continue"]
         result, stops, output = debug(commands, lambda: compiled(A, B))
     assert stops == list(places), output
     assert "[0.0, 1.0, 2.0, 3.0]" in output
@@ -113,58 +112,11 @@ def test_the_tiles_of_a_large_kernel_run_where_the_debugger_sees_them(tmp_path):
     assert max(collections.Counter(seen).values()) > 4
 
 
-def test_a_breakpoint_shows_which_guard_fails(tmp_path):
-    compiled = minidynamo.compile(lambda x, mode: x + len(mode), backend="eager")
+def test_the_guards_are_listed_under_their_lines(tmp_path):
     with dump(tmp_path):
-        compiled(A, "old")
-        path = tmp_path / "lambda_0_guards.py"
-        commands = [f"tbreak {path}:{line_of(path, 'old') + 1}", "continue", "p mode", "continue"]
-        result, stops, output = debug(commands, lambda: compiled(A, "newer"))
-    assert stops == [path.name] and "'newer'" in output
-    assert_same(result, A + 5)
-
-
-class Loud(dict):
-    def __getitem__(self, key):
-        print("read", key)
-        return super().__getitem__(key)
-
-
-class Slotted:
-    __slots__ = ("gain",)
-
-
-def test_the_rendering_agrees_with_the_machine_and_runs_nothing_of_the_users(tmp_path, monkeypatch):
-    def function(x, y, n, table, layer, slotted, extra):
-        if x.size(0) % 2 == 0 and n > -3 and x is not y:
-            x = x + table["a"] * getattr(slotted, "gain", 0.0) + len(extra[-1])
-        return layer(x) * n
-
-    def arguments(rows=4, n=2, table=None, gain=0.0, bias=True, alias=False, extra=("ab",)):
-        x, slotted = torch.ones(rows, 3), Slotted()
-        if gain is not None:
-            slotted.gain = gain
-        layer = layers[bias]
-        return x, x if alias else x + 1, n, table or Loud(a=1.5), layer, slotted, extra
-
-    def admits(self, site, version, function, values):
-        verdict = original(self, site, version, function, values)
-        verdicts.append(verdict)
-        assert verdict == (version.guards.distance(version.entry.diagnose(function, values)) == 0)
-        return verdict
-
-    layers, verdicts, original = [nn.Linear(3, 2, False), nn.Linear(3, 2)], [], Debugger.admits
-    monkeypatch.setattr(Debugger, "admits", admits)
-    compiled = minidynamo.compile(function, backend="eager", dynamic=True)
-    with dump(tmp_path), minidynamo.config.patch(recompile_limit=50):
-        for changes in (
-            *({}, {}, {"rows": 6}, {"rows": 5}, {"n": -5}, {"n": 2.0}, {"alias": True}),
-            *({"table": Loud(b=1)}, {"table": Loud(a=2.5)}, {"gain": -0.0}, {"gain": None}),
-            *({"gain": float("nan")}, {"bias": False}, {"extra": ()}, {"extra": ("a",)}, {}),
-        ):
-            got, want = (observe(each, *arguments(**changes)) for each in (compiled, function))
-            assert_same((got["value"], got["stdout"]), (want["value"], want["stdout"]))
-    assert verdicts.count(True) > 10 and verdicts.count(False) > 10
+        minidynamo.compile(lambda x, mode: x + len(mode), backend="eager")(A, "old")
+    listing = contents(tmp_path)["lambda_0_guards.py"]
+    assert "# test_dump.py:" in listing and "    assert mode == 'old'\n" in listing
 
 
 def test_tracebacks_point_to_the_users_lines(tmp_path):
@@ -244,7 +196,7 @@ def test_odd_names_and_text_stay_text(tmp_path):
     exec(compile(source, str(path), "exec"), namespace)
     function = namespace["größe"]
     function.__code__ = function.__code__.replace(co_qualname="../" + "é" * 300)
-    with dump(tmp_path / "ou t é") as folder:
+    with dump(tmp_path / "ou t é", reveal=True) as folder:
         check(function, A, B, odd, backend="numpy", graphs=None, breaks=None)
     files = contents(folder)
     for name in files:

@@ -299,7 +299,8 @@ def test_hostile_text_appears_literally(visit, tmp_path):
     function, x = runpy.run_path(str(script))["größe"], torch.ones(3)
     record = minidynamo.explain(function, backend="numpy")(x, "</script>", {HOSTILE: 1})
     record.again(x, "<b>\\é", {HOSTILE: 1})
-    page = visit(saved(record, tmp_path))
+    record.save(tmp_path / "report.html", reveal=True)
+    page = visit(tmp_path / "report.html")
     assert texts(page, "#name") == [f"größe ({script.name}:1)"]
     assert texts(page, "#recompiles :is(del, ins)")[:2] == ["'</script>'", repr("<b>\\é")]
     press(page, "2")

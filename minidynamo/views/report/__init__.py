@@ -17,30 +17,35 @@ import re
 from pathlib import Path
 from typing import Any
 
+from minidynamo.views import files
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.entries import entries_of
 from minidynamo.views.explanation import Views
+from minidynamo.views.redaction import HIDDEN, redacted
 from minidynamo.views.report.overview import overview_of
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Stages
 from minidynamo.views.report.stepper import stepper_of
 from minidynamo.views.steps import steps_by_entry
 
+WHAT_IS_HIDDEN = (
+    f"{HIDDEN} and '<hidden>' stand for numbers and strings from outside the source. To see them, "
+    "save with reveal=True, or run with --reveal."
+)
 
-def save(record: Views, path: str | os.PathLike[str]) -> str:
+
+def save(record: Views, path: str | os.PathLike[str], reveal: bool) -> str:
     """Write the report, and return its path."""
-    file = Path(path)
-    page = page_of(data_of(record))
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.write_text(page, encoding="utf-8")
-    return os.fspath(file)
+    files.write(Path(path), "html", page_of(data_of(record, reveal)).encode())
+    return os.fspath(Path(path))
 
 
-def data_of(record: Views) -> dict[str, Any]:
-    events, sources = list(record.events), Sources()
+def data_of(record: Views, reveal: bool = False) -> dict[str, Any]:
+    events = list(record.events) if reveal else redacted(record.events)
+    record, sources = Views(events), Sources(shows_paths=reveal)
     traces = list(zip(entries_of(events), steps_by_entry(events), strict=True))
     stages = Stages(traces, sources)
-    return {
+    data: dict[str, Any] = {
         "summary": record.summary,
         "overview": overview_of(events, sources),
         "stages": stages.as_data(),
@@ -50,6 +55,9 @@ def data_of(record: Views) -> dict[str, Any]:
         },
         "sources": sources.as_data(),  # Last, when all the lines that are needed are known.
     }
+    if not reveal and re.search(f"{HIDDEN}|<hidden", str([data["overview"], data["stages"]])):
+        data["overview"]["notices"].append(WHAT_IS_HIDDEN)
+    return data
 
 
 def page_of(data: dict[str, Any]) -> str:

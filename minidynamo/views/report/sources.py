@@ -1,19 +1,19 @@
 """The source that the report shows. Each line has a number, by which all else refers to it."""
 
-import ast
 import linecache
 import os
-import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.views.drawing import line_class
 from minidynamo.views.entries import is_ours
+from minidynamo.views.vocabulary import lines_around
 
 
 class Sources:
-    def __init__(self) -> None:
+    def __init__(self, shows_paths: bool) -> None:
+        self.shows_paths = shows_paths
         self.files: dict[str, dict[int, int]] = {}
         """For each file, the report's number for each of its lines that is needed."""
         self.count = 0
@@ -46,11 +46,7 @@ class Sources:
     def file_as_data(self, filename: str) -> dict[str, Any]:
         """The whole of each function that has a needed line, and nothing else of the file."""
         texts, needed = linecache.getlines(filename), self.files[filename]
-        shown, spans = set(needed), function_spans(texts)
-        for number in needed:
-            if around := [span for span in spans if number in span]:
-                innermost = min(around, key=len)
-                shown.update(innermost)
+        shown = {each for number in needed for each in lines_around(filename, number)}
         lines = []
         for number in sorted(shown):
             location = Location(filename, number, "")
@@ -60,22 +56,5 @@ class Sources:
                 line["svgClass"] = line_class(location)
             lines.append(line | {"id": self.line(location)})
         name, is_linked = os.path.basename(filename), filename in self.linked
-        return {"name": name, "path": filename, "isLinked": is_linked, "lines": lines}
-
-
-def function_spans(texts: list[str]) -> list[range]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
-            tree = ast.parse("".join(texts))
-    except (SyntaxError, ValueError):  # It has been edited since, or it is a cell with magics.
-        return []
-    return list(spans_in(tree))
-
-
-def spans_in(parent: ast.AST) -> Iterator[range]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(each.lineno for each in [node, *node.decorator_list])
-            yield range(first, (node.end_lineno or first) + 1)
-        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
-            yield from spans_in(node)
+        path = filename if self.shows_paths else name
+        return {"name": name, "path": path, "isLinked": is_linked, "lines": lines}

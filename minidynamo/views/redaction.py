@@ -1,0 +1,258 @@
+"""A copy of a record that is fit to be saved: without outside strings and without data.
+
+Views never hide anything. They are handed this copy, in which every text of every event has lost
+each string, number and word that the `Vocabulary` does not know. So a new event or view is safe
+without a line of its own. Dynamo has no counterpart.
+"""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from torch import fx
+
+from minidynamo import generated
+from minidynamo.events import Event
+from minidynamo.events.steps import ListedInstruction, Step
+from minidynamo.events.tracing import (
+    BytecodeLine,
+    FrameCompiled,
+    GuardKind,
+    GuardOrigin,
+    GuardRecord,
+    Location,
+    ResumeRecord,
+)
+from minidynamo.tracer.breaks import Break
+from minidynamo.views.listings import Words, argument, type_of
+from minidynamo.views.vocabulary import (
+    NUMBER,
+    QUOTED,
+    WORD,
+    Vocabulary,
+    failures_of,
+    is_about_sizes,
+    numbers_in,
+    our_pieces,
+    our_words,
+    value_of,
+)
+
+HIDDEN = "HIDDEN"
+"""It stands for a number. Like all that replaces a token, it leaves Python source valid."""
+
+TOKEN = re.compile(
+    rf"""
+      (?P<quotation>(?:\#|//)\ (?:backward\ of\ )?[^\n'"]+?:\d+(?::\ |$)(?P<source>.*))
+    | (?<!\w)b?(?:
+        '(?P<clipped>(?:[^'\n]|\\'){{75,76}}\.\.\.)(?=,\ |\)|$)
+      | '(?P<single>(?:[^'\\\n]|\\.)*)(?:'|$)
+      | "(?P<double>(?:[^"\\\n]|\\.)*)(?:"|$)
+    )
+    | (?P<word>{WORD})
+    | (?:(?<![\w)\]])-)?(?P<number>{NUMBER})(?P<suffix>\w*)
+    """,
+    re.VERBOSE | re.MULTILINE,
+)
+# The strings by which we spell a device, a dtype, a special float or what a layer of torch holds.
+OUR_STRINGS = re.compile(
+    r"(cpu|cuda|mps|xpu|meta)(:\d+)?|(b?float|u?int|complex)\d{1,3}|bool|nan|-?inf|-?0\.0"
+    r"|weight|bias|running_mean|running_var|num_batches_tracked|"
+)
+IN_SIZES = re.compile(
+    r"([\w\])]\[[^\[\]]*|(^|== |strides )\([\w, ]*|(^len|\.dim|\.size|\.stride)\((.*\) == )?)$"
+)
+# Where a guard spells the name of a variable, an attribute or a layer as a string.
+NAMESPACE = r"(\bG|__globals__|__builtins__|_modules|_parameters|_buffers)"
+BEFORE_A_NAME = re.compile(rf"({NAMESPACE}\[|(lookup|hasattr)\(.*, |\._modules\)\) == \(.*)$")
+AFTER_A_NAME = re.compile(rf" (not )?in (vars\(|.*{NAMESPACE}$)")
+# These are guarded by their identity, so no guard spells what is read from them.
+HOLDERS_OF_TEXT = ("that_Match", "that_Pattern")
+EXCEPTION_TEXT = re.compile(r"(?s)((?:Error|Exception|raised|fail|traced).*?: ).+")
+FOLDERS = re.compile(r"""(?<=File ")[^"]*[/\\]|(?<![\w/])([A-Za-z]:)?([/\\][^\s/\\'"]+)+[/\\]""")
+
+
+def redacted(record: Sequence[Event]) -> list[Event]:
+    redactor = Redactor()
+    redactor.learn(record)
+    return [redactor.copy(event) for event in record]
+
+
+class Redactor:
+    def __init__(self) -> None:
+        self.known = Vocabulary()
+        self.hides_words = self.hides_numbers = False
+        """Whatever the tracer reads from outside is guarded. So until a guard has something to
+        hide, all the names and numbers in generated code come from the source and from sizes."""
+        self.secrets: set[str] = set()
+        """The parts of what guards hide. A key may turn up again in a generated name."""
+        self.data: set[float] = set()
+        """The numbers that were guarded on after a tensor's data was read."""
+        self.has_read_data = False
+        self.aliases: dict[str, int] = {}
+        self.copies: dict[object, Any] = {}
+
+    def learn(self, record: Sequence[Event]) -> None:
+        for event in record:
+            self.known.learn(event)
+        for event in record:
+            for failure in failures_of(event):
+                self.learn_secrets(failure.guard, failure.new)
+            if isinstance(event, FrameCompiled):
+                for guard in event.guards:
+                    self.learn_secrets(guard)
+                cause = event.graph_break
+                self.has_read_data |= bool(cause and cause.kind == Break.TENSOR_DATA.name)
+        self.copies.clear()
+
+    def learn_secrets(self, guard: GuardRecord, *values: str) -> None:
+        is_of_a_layer = guard.in_library and "._modules[" in guard.expression
+        is_of_torch = is_of_a_layer or guard.origin is GuardOrigin.STATE
+        is_value = guard.kind in (GuardKind.VALUE, GuardKind.CONDITION)
+        if self.has_read_data and is_value and not is_about_sizes(guard) and not is_of_torch:
+            self.data.update(*map(numbers_in, (guard.expected, *values)))
+        self.hides_numbers |= guard.expected in HOLDERS_OF_TEXT
+        for token in TOKEN.finditer(guard.expression):
+            if self.replace(token, is_strict=True) != token[0]:
+                self.hides_numbers |= token["single"] not in our_words()  # Such as 'mean'.
+                self.hides_words = True
+                self.secrets.update(re.findall(r"[^\W_]{2,}", token[0].lower()))
+
+    def copy(self, part: Any, is_strict: bool = False) -> Any:
+        """Of an event, or of anything in one. What is shared stays shared."""
+        if isinstance(part, str):
+            return self.text(part, is_strict)
+        if isinstance(part, Location) or not has_parts(part):
+            return part  # Views take only the file's name and its source from a location.
+        if id(part) not in self.copies:
+            self.copies[id(part)] = part, self.copy_parts(part, is_strict)
+        return self.copies[id(part)][1]
+
+    def copy_parts(self, part: Any, is_strict: bool) -> Any:
+        if isinstance(part, fx.GraphModule):
+            return self.graph(part)
+        if type(part) in (tuple, list):
+            return type(part)(self.copy(each, is_strict) for each in part)
+        names = getattr(part, "_fields", None) or [each.name for each in dataclasses.fields(part)]
+        return type(part)(**{name: self.field(part, name) for name in names})
+
+    def field(self, owner: Any, name: str) -> Any:
+        value = getattr(owner, name)
+        match owner, name:
+            case (ResumeRecord(), "source") | (_, "remedy" | "stack_trace"):
+                return value
+            case GuardRecord(), "expected" if value.endswith(" others"):
+                return value
+            case ListedInstruction() | BytecodeLine(), "argument" if "CONST" not in owner.name:
+                return re.sub(WORD, lambda found: self.text(found[0]), value)
+            case (GuardRecord(), "expression" | "expected") | (
+                Step(),
+                "stack" | "locals" | "guards",
+            ):
+                return self.copy(value, is_strict=self.has_read_data)
+            case _, "old" | "new" | "condition":
+                return self.text(value, is_strict=True)
+            case _, "reason":  # It may tell of a value on which no guard was kept.
+                value = FOLDERS.sub("", EXCEPTION_TEXT.sub(rf"\1{HIDDEN}", value))
+                return self.text(value, is_strict=True)
+        return self.copy(value)
+
+    def graph(self, module: fx.GraphModule) -> fx.GraphModule:
+        """A graph to be listed and drawn. It has words in place of examples, and cannot run."""
+        copy, nodes = generated.forgetful(fx.GraphModule({}, fx.Graph())), {}
+
+        def operand(value: Any) -> Any:
+            if isinstance(value, fx.Node):
+                return nodes[value]
+            words = self.text(argument(value))
+            return value if words == argument(value) else Words(words)
+
+        for node in module.graph.nodes:
+            target = self.copy(node.target)
+            args, kwargs = fx.node.map_aggregate((node.args, node.kwargs), operand)
+            new = nodes[node] = copy.graph.create_node(node.op, target, args, dict(kwargs))
+            new.name = self.text(node.name)
+            for key, value in node.meta.items():
+                if key in ("val", "example_value"):
+                    new.meta[key] = Words(self.text(type_of(node)))
+                elif key in ("source", "modules", "backward", "accumulates"):
+                    new.meta[key] = self.copy(value)
+            new.stack_trace = node.stack_trace
+        for name, child in module.named_children():
+            if isinstance(child, fx.GraphModule):
+                copy.add_module(self.text(name), self.copy(child))
+        return copy
+
+    def text(self, text: str, is_strict: bool = False) -> str:
+        """`is_strict` is for a text that tells a value itself, rather than what came of it."""
+        if (text, is_strict) not in self.copies:
+            copy = TOKEN.sub(lambda token: self.replace(token, is_strict), text)
+            self.copies[text, is_strict] = copy
+        return self.copies[text, is_strict]
+
+    def replace(self, token: re.Match[str], is_strict: bool) -> str:
+        if token["quotation"]:
+            is_source = token["source"][:QUOTED] in self.known.beginnings
+            return token[0] if is_source else token[0][0] + self.text(token[0][1:], is_strict)
+        if token["word"]:
+            return self.word(token[0]) if is_strict or self.hides_words else token[0]
+        if token["number"]:
+            is_checked = is_strict or self.hides_numbers
+            return HIDDEN if is_checked and not self.shows_number(token, is_strict) else token[0]
+        if token["double"] is not None and "'" not in token["double"]:  # Then no `repr` made it.
+            return token[0].replace(token["double"], self.text(token["double"], is_strict))
+        content = token["single"] or token["double"] or token["clipped"] or ""
+        if self.shows_string(token, content):
+            return token[0]
+        # Numbering the characters of a text would only put it in cipher.
+        return f"'<hidden {self.alias(content)}>'" if len(content) > 2 else "'<hidden>'"
+
+    def shows_string(self, token: re.Match[str], content: str) -> bool:
+        if content in self.known.strings or OUR_STRINGS.fullmatch(content):
+            return True
+        if BEFORE_A_NAME.search(before(token)) or AFTER_A_NAME.match(token.string, token.end()):
+            is_layer = content.isdigit() and len(content) <= 3
+            return is_layer or content in self.known.names or content in our_words()
+        is_special = content.startswith("_") and content in our_words()
+        return len(content) > 1 and (is_special or content in self.known.names)
+
+    def shows_number(self, token: re.Match[str], is_strict: bool) -> bool:
+        value, is_size_or_index = value_of(token["number"]), IN_SIZES.search(before(token))
+        if token["suffix"] not in ("", "f", "j", "u"):
+            return False
+        if value in self.data and not (is_size_or_index and value < 10):
+            return value in self.known.literals and not is_strict
+        if value in self.known.literals or value in self.known.sizes:
+            return True
+        if is_size_or_index and type(value) is int and value < 100:
+            return token["number"] not in self.secrets
+        return value < 10 and value == float(f"{value:.0e}")  # Such as 3, 0.5 and 1e-05.
+
+    def word(self, word: str) -> str:
+        """A generated name keeps its beginning, up to the first piece that is not known."""
+        if word in self.known.names or word.removesuffix("f") in our_words() or word in our_words():
+            return word
+        pieces = word.split("_")
+        for count, piece in enumerate(pieces):
+            if not self.shows_piece(piece.lower()):
+                return "_".join([*pieces[:count], f"hidden{self.alias(word)}"])
+        return word
+
+    def shows_piece(self, piece: str) -> bool:
+        stem = piece.rstrip("0123456789")
+        if piece in self.known.names or (piece == stem and stem in self.known.pieces):
+            return True
+        is_known = stem in self.known.pieces or stem in our_pieces()
+        return is_known and len(piece) - len(stem) <= 4 and piece not in self.secrets
+
+    def alias(self, text: str) -> int:
+        return self.aliases.setdefault(text, len(self.aliases) + 1)
+
+
+def before(token: re.Match[str]) -> str:
+    return token.string[max(token.start() - 200, 0) : token.start()]
+
+
+def has_parts(value: object) -> bool:
+    return isinstance(value, tuple | list | fx.GraphModule) or dataclasses.is_dataclass(value)

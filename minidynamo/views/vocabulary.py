@@ -1,0 +1,223 @@
+"""What a saved file may show: the names, literals and sizes of a program, and our own words.
+
+Whatever else a record holds came from outside the program's source, and `redaction.py` hides it.
+"""
+
+import ast
+import builtins
+import dis
+import functools
+import itertools
+import linecache
+import operator
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy
+import torch
+from torch.fx import GraphModule
+
+from minidynamo import codegen
+from minidynamo.arrays import FakeArray
+from minidynamo.events import Event
+from minidynamo.events.calls import CallEnded, CallStarted, SegmentRan
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphLowered
+from minidynamo.events.steps import Listing, SegmentTraced
+from minidynamo.events.tracing import (
+    FrameCompiled,
+    GraphBreak,
+    GraphCaptured,
+    GuardFailure,
+    GuardKind,
+    GuardRecord,
+    Location,
+    Recompiled,
+    SizeFixed,
+    parse_stack,
+)
+from minidynamo.libraries import MINIDYNAMO
+from minidynamo.views.listings import operation
+
+WORD = r"[^\W\d]\w*"
+NUMBER = r"0x[0-9a-f]+|\d[\d_]*\.?\d*(?:e[-+]?\d+)?"
+STRING = r"""(?<!\w)[brf]?(['"])((?:\\.|.)*?)(?:\1|$)"""
+QUOTED = 16
+"""By so many characters, a comment in generated code is known to quote the source."""
+ABOUT_SIZES = re.compile(r"(\.shape|\.strides|\.stride\(\d*\)|\.size\(\d+\))$|^len\(")
+
+
+def value_of(number: str) -> float:
+    number = number.replace("_", "")
+    is_integer = number.startswith("0x") or number.isdigit()
+    return int(number, 16 if number.startswith("0x") else 10) if is_integer else float(number)
+
+
+def numbers_in(text: str) -> set[float]:
+    return {value_of(each) for each in re.findall(rf"(?<!\w)(?:{NUMBER})", text)}
+
+
+def pieces_of(words: Iterable[str]) -> set[str]:
+    """Generated names join others with underscores, number them, and may change their case."""
+    return {piece.rstrip("0123456789") for word in words for piece in word.lower().split("_")}
+
+
+@functools.cache
+def our_words() -> frozenset[str]:
+    """Every word of our own messages and generated code, and the names that Python, torch and
+    NumPy define. These are read from the source, so that no list has to be kept up."""
+    folders = {Path(MINIDYNAMO), Path(codegen.__file__).parent}
+    files = (path for each in folders for kind in ("*.py", "*.h") for path in each.rglob(kind))
+    text = " ".join(path.read_text("utf-8") for path in files)
+    owners = (builtins, operator, numpy, numpy.ndarray, torch, torch.Tensor, torch.nn.functional)
+    names = (name for each in (*owners, torch.nn, torch.nn.Module()) for name in dir(each))
+    return frozenset([*re.findall(WORD, text), *names, *dis.opname])
+
+
+@functools.cache
+def our_pieces() -> frozenset[str]:
+    return frozenset(pieces_of(our_words()))
+
+
+@functools.lru_cache(maxsize=64)
+def function_spans(source: str) -> list[range]:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
+            return list(spans_in(ast.parse(source)))
+    except (SyntaxError, ValueError):  # It has been edited since, or it is a cell with magics.
+        return []
+
+
+def spans_in(parent: ast.AST) -> Iterator[range]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = min(each.lineno for each in [node, *node.decorator_list])
+            yield range(first, (node.end_lineno or first) + 1)
+        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
+            yield from spans_in(node)
+
+
+def lines_around(filename: str, line: int) -> range:
+    """The source that is embedded for a line's sake: the innermost function that holds it."""
+    spans = function_spans("".join(linecache.getlines(filename)))
+    return min((span for span in spans if line in span), key=len, default=range(line, line + 1))
+
+
+class Vocabulary:
+    def __init__(self) -> None:
+        self.names: set[str] = set()
+        """Of the source's variables and attributes, and of classes, functions, files and ops."""
+        self.pieces: set[str] = set()
+        self.strings: set[str] = set()
+        """The source's string literals as they are spelled, without the quotes."""
+        self.literals: set[float] = {0, 1}
+        self.sizes: set[float] = set()
+        self.lines: set[tuple[str, int]] = set()
+        self.beginnings = {""}
+        self.listings: set[Listing] = set()
+
+    def learn(self, event: Event) -> None:
+        for failure in failures_of(event):
+            self.add_guard(failure.guard)
+            self.sizes |= numbers_in(failure.new) if ABOUT_SIZES.search(failure.subject) else set()
+        match event:
+            case SegmentTraced():
+                for listing in {event.listing, *(step.listing for step in event.steps)}:
+                    self.add_listing(listing)
+            case GraphCaptured() | GraphLowered():
+                self.add_graph(event.graph_module)
+            case KernelGenerated():
+                self.add_names(event.name)
+                self.sizes |= numbers_in(" ".join(filter(str.isdigit, event.sizes)))
+            case FrameCompiled():
+                exits = [point.name for _, point in event.step.exits] if event.step else []
+                self.add_names(event.name, event.site, event.graph or "", *event.resumes, *exits)
+                self.add_source(event.location)
+                for guard in event.guards:
+                    self.add_guard(guard)
+            case GraphBreak():
+                self.add_source(*event.stack)
+            case SizeFixed():
+                self.add_source(event.location)
+            case CallStarted() | SegmentRan():
+                self.add_names(event.site)
+                self.add_source(event.location)
+            case CallEnded(raised=str(name)):
+                self.add_names(name)
+
+    def add_names(self, *texts: str) -> None:
+        words = set(re.findall(WORD, " ".join(texts))) - self.names
+        self.names |= words
+        self.pieces |= pieces_of(words)
+
+    def add_literals(self, text: str) -> None:
+        self.strings.update(content for _, content in re.findall(STRING, text))
+        for value in numbers_in(text):
+            self.literals.add(value)
+            if value < 1e38:  # As kernels spell it.
+                self.literals |= {float(numpy.float32(value)), float(str(numpy.float32(value)))}
+
+    def add_source(self, *locations: Location) -> None:
+        for filename, line, function in locations:
+            self.add_names(function)
+            if (filename, line) not in self.lines:
+                self.add_names(Path(filename).name)
+                for number in lines_around(filename, line):
+                    self.lines.add((filename, number))
+                    self.add_names(text := linecache.getline(filename, number))
+                    self.add_literals(text.rstrip())
+                    self.beginnings.add(text.strip()[:QUOTED])
+
+    def add_listing(self, listing: Listing) -> None:
+        """Its constants are the source's literals too, as Python has joined and folded them."""
+        if listing in self.listings:
+            return
+        self.listings.add(listing)
+        self.add_names(listing.qualified_name)
+        self.add_source(listing.location)
+        for each in listing.instructions:
+            if each.name != "LOAD_CONST":
+                self.add_names(each.argument)
+            elif listing.location.source:
+                self.add_literals(each.argument)
+
+    def add_graph(self, module: GraphModule) -> None:
+        for stack_trace in {node.stack_trace for node in module.graph.nodes}:
+            self.add_source(*parse_stack(stack_trace))
+        for node in module.graph.nodes:
+            if node.op.startswith("call"):
+                self.add_names(node.name, operation(node), *node.kwargs)
+            self.add_names(*(cls for _, cls in node.meta.get("modules", ())))
+            self.add_sizes(node.meta.get("val", node.meta.get("example_value")))
+        for child in module.children():
+            if isinstance(child, GraphModule):
+                self.add_graph(child)
+
+    def add_sizes(self, example: object) -> None:
+        """Kernels merge neighbouring dimensions, so the products of those are sizes too."""
+        if isinstance(example, torch.Tensor | FakeArray):
+            sizes = [each for each in example.shape if type(each) is int]
+            for start in range(len(sizes)):
+                self.sizes.update(itertools.accumulate(sizes[start:], operator.mul))
+
+    def add_guard(self, guard: GuardRecord) -> None:
+        self.add_source(guard.location)
+        self.add_names(re.sub(STRING, "", guard.path[0]))  # An argument, a class or a module.
+        if is_about_sizes(guard):
+            self.sizes |= numbers_in(guard.expected)
+        elif guard.expected.isidentifier():  # A class, a function or a member of an enum.
+            self.add_names(guard.expected)
+
+
+def failures_of(event: Event) -> Iterator[GuardFailure]:
+    if isinstance(event, Recompiled):
+        yield from event.failures
+    elif isinstance(event, SegmentRan):
+        yield from (failure for attempt in event.tried for failure in attempt.failures)
+
+
+def is_about_sizes(guard: GuardRecord) -> bool:
+    is_shape = guard.kind in (GuardKind.TENSOR, GuardKind.LENGTH)
+    return is_shape or bool(ABOUT_SIZES.search(guard.path[-1]))
