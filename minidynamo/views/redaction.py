@@ -123,15 +123,19 @@ class Redactor:
         """Of an event, or of anything in one. What is shared stays shared."""
         if isinstance(part, str):
             return self.text(part, is_strict)
-        if isinstance(part, Location) or not has_parts(part):
-            return part  # Views take only the file's name and its source from a location.
         if id(part) not in self.copies:
+            if isinstance(part, Location) or not has_parts(part):
+                return part  # Views take only the file's name and its source from a location.
             self.copies[id(part)] = part, self.copy_parts(part, is_strict)
         return self.copies[id(part)][1]
 
     def copy_parts(self, part: Any, is_strict: bool) -> Any:
         if isinstance(part, fx.GraphModule):
             return self.graph(part)
+        if type(part) is Step:  # A model has tens of thousands.
+            listing, at, depth, *texts = part
+            copies = (self.copy(each, self.has_read_data) for each in texts)
+            return Step(self.copy(listing), at, depth, *copies)
         if type(part) in (tuple, list):
             return type(part)(self.copy(each, is_strict) for each in part)
         names = getattr(part, "_fields", None) or [each.name for each in dataclasses.fields(part)]
@@ -160,7 +164,8 @@ class Redactor:
 
     def graph(self, module: fx.GraphModule) -> fx.GraphModule:
         """A graph to be listed and drawn. It has words in place of examples, and cannot run."""
-        copy, nodes = generated.forgetful(fx.GraphModule({}, fx.Graph())), {}
+        copy = generated.forgetful(fx.GraphModule({}, fx.Graph()))
+        nodes: dict[fx.Node, fx.Node] = {}
 
         def operand(value: Any) -> Any:
             if isinstance(value, fx.Node):
@@ -211,11 +216,13 @@ class Redactor:
     def shows_string(self, token: re.Match[str], content: str) -> bool:
         if content in self.known.strings or OUR_STRINGS.fullmatch(content):
             return True
+        is_special = content.startswith("_") and content in our_words()
+        if len(content) > 1 and (is_special or content in self.known.names):
+            return True
         if BEFORE_A_NAME.search(before(token)) or AFTER_A_NAME.match(token.string, token.end()):
             is_layer = content.isdigit() and len(content) <= 3
             return is_layer or content in self.known.names or content in our_words()
-        is_special = content.startswith("_") and content in our_words()
-        return len(content) > 1 and (is_special or content in self.known.names)
+        return False
 
     def shows_number(self, token: re.Match[str], is_strict: bool) -> bool:
         value, is_size_or_index = value_of(token["number"]), IN_SIZES.search(before(token))
