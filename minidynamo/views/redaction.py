@@ -146,15 +146,12 @@ class Redactor:
         match owner, name:
             case (ResumeRecord(), "source") | (_, "remedy" | "stack_trace"):
                 return value
-            case GuardRecord(), "expected" if value.endswith(" others"):
+            case GuardRecord(kind=GuardKind.ALIASING), "expected" if value.endswith(" others"):
                 return value
             case ListedInstruction() | BytecodeLine(), "argument" if "CONST" not in owner.name:
                 return re.sub(WORD, lambda found: self.text(found[0]), value)
-            case (GuardRecord(), "expression" | "expected") | (
-                Step(),
-                "stack" | "locals" | "guards",
-            ):
-                return self.copy(value, is_strict=self.has_read_data)
+            case GuardRecord(), "expression" | "expected":
+                return self.text(value, is_strict=self.has_read_data)
             case _, "old" | "new" | "condition":
                 return self.text(value, is_strict=True)
             case _, "reason":  # It may tell of a value on which no guard was kept.
