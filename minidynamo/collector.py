@@ -9,7 +9,10 @@ where the graphs of dead functions lie, so now and then we do that too.
 import contextlib
 import gc
 import itertools
+import sys
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 FULL_COLLECTION_EVERY = 300
 _compilations = itertools.count(1)
@@ -20,18 +23,40 @@ _collector_was_enabled: list[bool] = []
 def paused() -> Iterator[None]:
     """The caller holds the compiler's lock, so only one thread is ever inside."""
     was_enabled = gc.isenabled()
+    with passing_on_interrupts():
+        try:
+            _collector_was_enabled.append(was_enabled)
+            gc.disable()
+            yield
+        finally:
+            try:
+                is_due = was_enabled and next(_compilations) % FULL_COLLECTION_EVERY == 0
+                gc.collect(2 if is_due else 0)
+            finally:
+                if was_enabled:
+                    gc.enable()
+                _collector_was_enabled.pop()
+
+
+@contextlib.contextmanager
+def passing_on_interrupts() -> Iterator[None]:
+    """Compiling lets many objects die, and Python ignores a Ctrl-C that lands in a finaliser."""
+    previous, thread, interrupts = sys.unraisablehook, threading.get_ident(), []
+
+    def hook(ignored: Any) -> None:
+        is_interrupt = issubclass(ignored.exc_type, KeyboardInterrupt | SystemExit)
+        if is_interrupt and threading.get_ident() == thread:
+            interrupts.append(ignored.exc_value or ignored.exc_type)
+        else:
+            previous(ignored)
+
     try:
-        _collector_was_enabled.append(was_enabled)
-        gc.disable()
+        sys.unraisablehook = hook
         yield
     finally:
-        try:
-            is_due = was_enabled and next(_compilations) % FULL_COLLECTION_EVERY == 0
-            gc.collect(2 if is_due else 0)
-        finally:
-            if was_enabled:
-                gc.enable()
-            _collector_was_enabled.pop()
+        sys.unraisablehook = previous
+        if interrupts:
+            raise interrupts.pop()
 
 
 def abandon_pause() -> None:

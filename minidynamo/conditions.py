@@ -66,7 +66,7 @@ def _call_once(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 @model(guard)
 def _trace_guard(trace: Trace, fn: Value, /, *args: Value) -> Value:
     state = trace.torch_state
-    if trace.written or trace.graph.written_inputs or state.current() != state.at_entry:
+    if trace.journal.writes or trace.graph.written_inputs or state.current() != state.at_entry:
         raise _refusal("a guard runs before the call, and could not see what the call has changed")
     function, given = _function_of(trace, fn)
     operands = [*given, *(_from_outside(trace, each) for each in args)]

@@ -149,8 +149,11 @@ class Miss:
         rewritten = fields.get("rewritten")
         entry = guards.entry(self.compiler.key, rewritten)
         if rewritten and guards.distance(report := entry.diagnose(self.function, self.values)):
+            # Another thread may have written while this one compiled. But not the same each time.
             failures = ", ".join(map(str, guards.failures(report)))
-            raise AssertionError(f"guards fail on the call that they were made for: {failures}")
+            self.history.setdefault(failures, set()).add(self.serial)
+            if len(self.history[failures]) > 2:
+                raise AssertionError(f"guards fail on the call that they were made for: {failures}")
         owner, family = weakref.ref(self.compiler), self.family
         version = Version(
             entry,

@@ -21,6 +21,7 @@
 #pragma GCC diagnostic ignored "-Wsign-compare"
 #endif
 #include <internal/pycore_frame.h>
+#include <internal/pycore_runtime.h>
 #if PYTHON_3_14
 #include <internal/pycore_interpframe.h>
 #include <internal/pycore_stackref.h>
@@ -28,6 +29,9 @@
 #ifdef __GNUC__
 #pragma GCC diagnostic pop
 #endif
+
+/* The identity of the one thread in which Python runs signal handlers. */
+#define MAIN_THREAD (_PyRuntime.main_thread)
 
 #if PYTHON_3_13
 PyAPI_FUNC(void) _PyEval_FrameClearAndPop(PyThreadState *, _PyInterpreterFrame *);

@@ -211,9 +211,11 @@ int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result) {
     }
     *result = NULL;
     if (status == 1) {
+        bool were_held = interrupts_held_by && interrupts_held_by == PyThread_get_thread_ident();
         *result = entry->rewritten == Py_None
                       ? Py_NewRef(RUN_UNCOMPILED)
                       : call_registers(entry->rewritten, registers, entry->outputs, entry->output_count);
+        if (interrupts_held_by && !were_held) release_interrupts();
     }
     while (done > 0) Py_XDECREF(registers[--done]);
     if (registers != few) PyMem_Free(registers);

@@ -33,6 +33,8 @@ static PyMethodDef functions[] = {
     {"set_cache_factory", set_cache_factory, METH_O, NULL},
     {"set_tensor_type", set_tensor_type, METH_VARARGS, NULL},
     {"after_fork", after_fork, METH_NOARGS, NULL},
+    {"commit", commit, METH_VARARGS, NULL},
+    {"hold_interrupts", hold_interrupts, METH_NOARGS, NULL},
     {"instance_dict", instance_dict, METH_O, NULL},
     {"handled_exception", handled_exception, METH_NOARGS, NULL},
     {"outer_exception", outer_exception, METH_NOARGS, NULL},

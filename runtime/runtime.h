@@ -3,6 +3,7 @@
  *   hook.c        the PEP 523 frame hook, and the callable that switches it on
  *   trampoline.c  runs one frame: cache lookup, rewritten frame, hand-offs at graph breaks
  *   guards.c      a cache entry, and the small machine that checks its guards
+ *   commit.c      makes the writes of a segment all at once, and keeps Ctrl-C waiting meanwhile
  *   tensor.c      the guard on a tensor's metadata
  *   stack.c       turns the end of the C stack into a RecursionError
  *   module.c      the table of what Python can call, and a few small accessors
@@ -102,6 +103,12 @@ PyObject *follow_handoffs(Call *call, PyObject *handoff);
 
 /* guards.c */
 int run_if_guards_pass(Entry *entry, Inputs inputs, PyObject **result);
+
+/* commit.c */
+extern unsigned long interrupts_held_by;
+PyObject *commit(PyObject *module, PyObject *args);
+PyObject *hold_interrupts(PyObject *module, PyObject *unused);
+void release_interrupts(void);
 
 /* stack.c */
 bool stack_has_room(void);

@@ -54,6 +54,35 @@ def error_after_write(x, big=torch.zeros(100_000)):  # noqa: B008
     return big[x.long()]
 
 
+def shared_state(x, jobs=[1.0, 2.0] * 9, total=torch.zeros(4)):  # noqa: B008
+    job = jobs.pop()
+    total += x.detach() * job
+
+
+@torch.library.custom_op("manual::doubled", mutates_args=())
+def doubled(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(torch.empty_like)
+
+
+def custom_op(x, log=[]):  # noqa: B006
+    log.append("doubling")
+    return doubled(x.detach())
+
+
+def custom_op_mended(x, log=[]):  # noqa: B006
+    y = doubled(x.detach())
+    log.append("doubled")
+    return y
+
+
+def finaliser(x, streams=[(n for n in range(3)) for _ in range(9)]):  # noqa: B006
+    streams.pop()
+    return x + 1
+
+
 def unknown_call(x):
     print("doubling")
     return x * 2

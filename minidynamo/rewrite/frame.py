@@ -1,4 +1,4 @@
-"""The rewritten frame: call the graph, replay the side effects, and return or hand off.
+"""The rewritten frame: call the graph, commit the side effects, and return or hand off.
 
 Dynamo writes it as bytecode. Ours is Python source, so what you can read is what runs:
 
@@ -23,6 +23,7 @@ from minidynamo import _runtime, generated
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Argument, Source
+from minidynamo.rewrite.commit import Commit
 from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.rewrite.sites import Site, Step
@@ -44,12 +45,9 @@ class RewrittenFrame:
         self.name = self.builder.fresh(site.name)
         self.step: Step | None = None
         self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
-        if trace.handled[0] is not trace.handled_at_entry:
-            self.builder.lines.append(
-                self.builder.call(_runtime.set_handled_exception, *trace.handled)
-            )
+        self.commit = Commit(trace, self.builder)
+        self.switches = self.replay_switches()
         self.builder.finish()
-        self.replay_switches()
         self.graph = self.finish_graph()
         self.call_lines: list[str] = []
 
@@ -71,14 +69,18 @@ class RewrittenFrame:
         items.append(self.builder.helper(self.step, self.step.name))
         return f"[{', '.join(items)}]"
 
-    def replay_switches(self) -> None:
-        state, builder = self.trace.torch_state, self.builder
+    def replay_switches(self) -> list[str]:
+        """Leave the thread as the traced code did: its exception, its grad mode and the like."""
+        trace, builder, lines = self.trace, self.builder, []
+        state = trace.torch_state
+        if trace.handled[0] is not trace.handled_at_entry:
+            lines.append(builder.call(_runtime.set_handled_exception, *trace.handled))
         if state.clears_autocast_cache:
-            builder.lines.append(builder.call(torch.clear_autocast_cache))
+            lines.append(builder.call(torch.clear_autocast_cache))
         for switch, value in state.current().items():
             if value != state.at_entry[switch]:
-                arguments = map(Constant, (*switch.args, value))
-                builder.lines.append(builder.call(switch.setter, *arguments))
+                lines.append(builder.call(switch.setter, *map(Constant, (*switch.args, value))))
+        return lines
 
     def finish_graph(self) -> GraphModule | None:
         graph = self.trace.graph
@@ -106,6 +108,7 @@ class RewrittenFrame:
             "try:",
             f"    {targets}{builder.helper(compiled, name)}({', '.join(inputs)})",
             "except BaseException as error:",
+            *(f"    {line}" for line in self.commit.on_error),
             f"    return {recover}({', '.join(['error', snapshot, *inputs])})",
         ]
 
@@ -122,7 +125,7 @@ class RewrittenFrame:
             tuple(at for storage, at in written.items() if storage in graph.saved_inputs),
             tuple(at for storage, at in written.items() if storage not in graph.saved_inputs),
             tuple(devices) if graph.is_random and graph.may_raise else (),
-            on_fault,
+            None if self.trace.has_custom_op else on_fault,
         )
 
     @property
@@ -133,7 +136,8 @@ class RewrittenFrame:
 
     @property
     def source(self) -> str:
-        body = [*self.call_lines, *self.builder.lines, f"return {self.exit}"]
+        body = [*self.commit.before_graph, *self.call_lines, *self.builder.lines]
+        body += [*self.commit.after_graph, *self.switches, f"return {self.exit}"]
         header = f"def {self.name}({', '.join(map(self.builder.parameter, self.parameters))}):\n"
         return header + "".join(f"    {line}\n" for line in body)
 

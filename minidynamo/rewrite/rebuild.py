@@ -1,4 +1,4 @@
-"""Python source that makes symbolic values real, and replays side effects (Dynamo: `PyCodegen`).
+"""Python source that makes symbolic values real (Dynamo: `PyCodegen`).
 
 A value from outside becomes a parameter, which the guard machine loads before anything is
 written. A tensor is an output of the graph. A new object is first made empty and filled later,
@@ -14,9 +14,10 @@ import torch
 from torch.fx import Node
 
 from minidynamo.guards.names import fresh_name, spell
-from minidynamo.guards.sources import Known, Source, lookup
+from minidynamo.guards.sources import Known, Source
 from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Computed,
@@ -47,15 +48,6 @@ CONSTRUCTORS: dict[type, tuple[Any, tuple[str, ...]]] = {
         for part in ("keys", "values", "items")
     },
 }
-
-
-def store_field(owner: Any, name: str, value: Any) -> None:
-    lookup(type(owner), name).__set__(owner, value)
-
-
-def delete_field(owner: Any, name: str) -> None:
-    store_field(owner, name, None)  # The trace may have both set and deleted it.
-    lookup(type(owner), name).__delete__(owner)
 
 
 class Builder:
@@ -98,8 +90,20 @@ class Builder:
             return self.parameter(self._known.setdefault(id(real), Known(real)))  # Held weakly.
         return self.helper(real)
 
+    def function(self, function: Any) -> str:
+        """A method that is written in C goes by its class, as in `list.append`."""
+        owner = getattr(function, "__objclass__", None) or getattr(function, "__self__", None)
+        if isinstance(owner, type):
+            return f"{self.helper(owner)}.{function.__name__}"
+        return self.helper(function)
+
     def call(self, function: Any, *values: Value) -> str:
-        return f"{self.helper(function)}({self.join(values)})"
+        return f"{self.function(function)}({self.join(values)})"
+
+    def call_tuple(self, call: Call, first: Value | None = None) -> str:
+        """A call that is to be made later: `(function, *arguments)`."""
+        start = f"{self.build(first)}, " if first else ""
+        return f"({start}{self.function(call.function)}, {self.join(call.arguments)})"
 
     def join(self, values: Any) -> str:
         return ", ".join([self.build(value) for value in values])
@@ -139,9 +143,8 @@ class Builder:
                     made = f"{self.constant(cls)}({made})"
                 elif cls is not tuple:
                     made = f"{self.helper(tuple)}.__new__({self.constant(cls)}, {made})"
-            case Set() if value.base is frozenset:
-                members = self.join(value.members[key] for key in value.keys)
-                made = f"{self.helper(frozenset)}.__new__({self.constant(cls)}, [{members}])"
+            case Set():
+                return self.create_set(value)
             case List() | Dict() if cls in (list, dict):
                 made = "[]" if cls is list else "{}"
             case Object(base=type() as base):
@@ -151,6 +154,27 @@ class Builder:
             case _:
                 made = self.create_builtin(value, {name: x for name, x in fields.items() if x})
         return self.assign(f"new_{cls.__name__}", made)
+
+    def create_set(self, value: Set) -> str:
+        """By the calls that the traced code made, since its order depends on them."""
+        if value.history is None:
+            raise self.trace.outlives(value)
+        maker, *changes = value.history
+        made = f"{self.function(maker.function)}({', '.join(map(self.operand, maker.arguments))})"
+        name = self._names[id(value)] = self.assign(f"new_{value.cls.__name__}", made)
+        for change in changes:
+            operands = ", ".join([name, *map(self.operand, change.arguments)])
+            self.lines.append(f"{self.function(change.function)}({operands})")
+        return name
+
+    def operand(self, value: Value) -> str:
+        """A list or dict among the arguments of a set's method is its own, and is needed full."""
+        if isinstance(value, List) and value.cls is list:
+            return f"[{self.join(value.items)}]"
+        if isinstance(value, Dict) and value.cls is dict:
+            keys = self.join(key for key, _ in value.entries.values())
+            return f"{self.helper(dict)}.fromkeys([{keys}])"
+        return self.build(value)
 
     def create_builtin(self, value: Object, fields: dict[str, Value]) -> str:
         if value.cls in CONSTRUCTORS:
@@ -178,70 +202,38 @@ class Builder:
         raise self.trace.outlives(value)
 
     def finish(self) -> None:
-        """Fill the new objects, and then replay what was done to the real ones."""
-        effects = [line for target in self.trace.written for line in self.contents(target)]
+        """Fill the new objects."""
         while self._unfilled:
             value = self._unfilled.popleft()
             statements = self.contents(value)  # This may add lines that create more objects.
             self.lines += statements
             if value.attributes and value.attributes.entries:
                 self.build(value.attributes)
-        self.lines += effects
 
     def contents(self, value: Object) -> list[str]:
         """Statements that store what the object holds. They bypass overrides, already traced."""
         name, lines = self.build(value), []
-        if isinstance(value, List):
-            lines = self.list_contents(name, value)
+        if isinstance(value, List) and value.items:
+            lines = [f"{self.helper(list)}.extend({name}, [{self.join(value.items)}])"]
         elif isinstance(value, Deque):
             items = self.join(value.items)
             lines = [f"{self.helper(deque)}.__init__({name}, [{items}], {value.items.maxlen})"]
         elif isinstance(value, Dict):
-            lines = self.dict_contents(name, value)
-        elif isinstance(value, Set) and (value.is_rewritten or value.base is set):
-            members = self.join(value.members[key] for key in value.keys)
-            lines = [f"{self.helper(set)}.__init__({name}, [{members}])"]
-        elif isinstance(value, Set) and value.added:
-            lines = [f"{self.helper(set)}.update({name}, [{self.join(value.added.values())}])"]
+            store = mappings.base_of(value).__setitem__
+            lines = [self.call(store, value, *pair) for pair in value.entries.values()]
         if arguments := value.fields.get(".initial args"):
             initialiser = self.join([value.fields[".initialiser"]])
             lines.append(f"{initialiser}({name}, *{self.build(arguments)})")
-        for field in self.stored_fields(value):
+        for field in stored_fields(value):
             if content := value.fields[field]:
-                lines.append(self.call(store_field, value, Constant(field), content))
-            elif value.source:
-                lines.append(self.call(delete_field, value, Constant(field)))
+                lines.append(self.call(object.__setattr__, value, Constant(field), content))
         return lines
 
-    def stored_fields(self, value: Object) -> list[str]:
-        if value.source:
-            return list(value.written_fields)
-        if value.base is None and value.cls not in (types.CellType, types.FunctionType):
-            return []
-        if isinstance(value, Tuple):
-            return []
-        fixed = ("__code__", "__closure__")
-        return [name for name in value.fields if name[0] != "." and name not in fixed]
 
-    def list_contents(self, name: str, value: List) -> list[str]:
-        if value.source and value.is_rewritten:
-            return [f"{self.helper(list)}.__init__({name}, [{self.join(value.items)}])"]
-        items = value.appended if value.source else value.items
-        return [f"{self.helper(list)}.extend({name}, [{self.join(items)}])"] if items else []
-
-    def dict_contents(self, name: str, value: Dict) -> list[str]:
-        base, lines = self.helper(mappings.base_of(value)), []
-        keys: Any = value.entries
-        if value.source and value.is_rewritten:
-            lines.append(f"{base}.clear({name})")
-        elif value.source:
-            keys = value.stored
-            lines += [
-                f"{base}.pop({name}, {self.build(key)}, None)" for key in value.removed.values()
-            ]
-        for pair in (self.join(value.entries[key]) for key in keys):
-            if isinstance(value.owner, Constant):
-                lines.append(f"{self.helper(type)}.__setattr__({self.build(value.owner)}, {pair})")
-            else:
-                lines.append(f"{base}.__setitem__({name}, {pair})")
-        return lines
+def stored_fields(value: Object) -> list[str]:
+    if value.base is None and value.cls not in (types.CellType, types.FunctionType):
+        return []
+    if isinstance(value, Tuple):
+        return []
+    fixed = ("__code__", "__closure__")
+    return [name for name in value.fields if name[0] != "." and name not in fixed]

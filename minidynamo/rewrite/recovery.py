@@ -15,6 +15,7 @@ from torch.fx import GraphModule
 
 from minidynamo._runtime import RUN_UNCOMPILED
 from minidynamo.errors import MinidynamoError
+from minidynamo.tensors.effects import generator_of
 from minidynamo.tracer.torch_state import Switch
 
 
@@ -23,6 +24,10 @@ class Snapshot:
     copies: dict[int, Any]
     versions: dict[int, int]
     random_states: dict[torch.device, torch.Tensor]
+
+    def rewind_generators(self) -> None:
+        for device, state in self.random_states.items():
+            generator_of(device).set_state(state)
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,8 @@ class Recovery:
     written: tuple[int, ...]
     """The positions of the other written inputs. No op that is known to fail comes after them."""
     random_devices: tuple[torch.device, ...]
-    on_fault: Callable[[Exception], None]
+    on_fault: Callable[[Exception], None] | None
+    """None if the graph must not run twice. Its errors then leave the function as they are."""
 
     @property
     def needs_snapshot(self) -> bool:
@@ -59,44 +65,75 @@ class Recovery:
     def __call__(self, error: BaseException, snapshot: Snapshot | None, *inputs: Any) -> Any:
         """Returns RUN_UNCOMPILED, or raises."""
         leave_inference_modes(error)
-        if not is_from_an_op(error) or not self.undo(snapshot, inputs):
-            self.restore_switches()
+        self.restore_switches()
+        if not self.on_fault or not is_from_an_op(error):
             raise error
-        if not self.written:
-            # If the graph as it was traced does not fail, then the backend is at fault.
-            try:
-                self.graph.forward(*inputs)
-            except Exception as again:
-                leave_inference_modes(again)
-            else:
-                self.undo(snapshot, inputs)
-                self.on_fault(error)
-            self.undo(snapshot, inputs)
+        snapshot = snapshot or Snapshot({}, {}, {})
+        scratch = with_own_memory(inputs, (*self.saved, *self.written))
+        for position, copy in snapshot.copies.items():
+            memory_of(scratch[position])[...] = copy
+        is_our_fault = self.rehearse(scratch, snapshot)
+        if is_our_fault or not self.graph.meta["may_raise"]:
+            if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
+                raise error
+        for position, copy in snapshot.copies.items():
+            written = differences(scratch[position], copy)  # The rest may be another thread's.
+            memory_of(inputs[position])[written] = copy[written]
+        if is_our_fault:
+            self.on_fault(error)
         return RUN_UNCOMPILED
+
+    def rehearse(self, scratch: list[Any], snapshot: Snapshot) -> bool:
+        """Run the graph as it was traced. Returns whether that succeeds."""
+        snapshot.rewind_generators()
+        try:
+            self.graph.forward(*scratch)
+        except Exception as again:
+            leave_inference_modes(again)
+            return False
+        finally:
+            self.restore_switches()
+            snapshot.rewind_generators()
+        return True
 
     def restore_switches(self) -> None:
         for switch, value in self.switches.items():
             switch.set(value)
         torch.clear_autocast_cache()
 
-    def undo(self, snapshot: Snapshot | None, inputs: tuple[Any, ...]) -> bool:
-        self.restore_switches()
-        if snapshot is None:
-            return True
-        if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
-            return False
-        for position, copy in snapshot.copies.items():
-            if isinstance(copy, torch.Tensor):
-                inputs[position].data.copy_(copy)
-            else:
-                inputs[position][...] = copy
-        for device, state in snapshot.random_states.items():
-            generator_of(device).set_state(state)
-        return True
-
 
 def copy_of(value: Any) -> Any:
     return value.detach().clone() if isinstance(value, torch.Tensor) else value.copy()
+
+
+def memory_of(value: Any) -> Any:
+    """What to write through, unseen by autograd."""
+    return value.data if isinstance(value, torch.Tensor) else value
+
+
+def with_own_memory(inputs: tuple[Any, ...], written: tuple[int, ...]) -> list[Any]:
+    """The inputs. Those that are written, and their aliases, get a copy of their memory."""
+    tensors = [inputs[at] for at in written if isinstance(inputs[at], torch.Tensor)]
+    copies = {x.untyped_storage().data_ptr(): x.untyped_storage().clone() for x in tensors}
+
+    def moved(position: int, x: Any) -> Any:
+        if not isinstance(x, torch.Tensor):
+            return x.copy("K") if position in written else x
+        if (copy := copies.get(x.untyped_storage().data_ptr())) is None:
+            return x
+        return x.new_empty(0).set_(copy, x.storage_offset(), x.size(), x.stride())
+
+    return [moved(*each) for each in enumerate(inputs)]
+
+
+def differences(first: Any, second: Any) -> Any:
+    """Where the bits of two tensors, or of two arrays, differ."""
+    if isinstance(second, torch.Tensor):
+        dense = [x.detach().clone(memory_format=torch.contiguous_format) for x in (first, second)]
+        left, right = (x[..., None].view(torch.uint8) for x in dense)
+    else:
+        left, right = (x.copy()[..., None].view("uint8") for x in (first, second))
+    return (left != right).any(-1)
 
 
 def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:
@@ -105,12 +142,6 @@ def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:
         return False
     has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
     return isinstance(error, (RuntimeError, IndexError, ValueError) if has_hooks else Exception)
-
-
-def generator_of(device: torch.device) -> torch.Generator:
-    if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
 
 
 def leave_inference_modes(error: BaseException) -> None:

@@ -29,6 +29,11 @@ class Break(enum.Enum):
     )
     OVERLAP = "Pass the whole array and slice it inside the compiled function, or pass a copy."
     ERROR_AFTER_WRITE = "Write to the input after the last op that can fail, or write to a copy."
+    SHARED_STATE = (
+        "Take from the container, or flip the flag, outside the function that writes to a tensor."
+    )
+    CUSTOM_OP = "Call the custom op before any write, and outside `try` and `with` blocks."
+    FINALISER = "Let go of the object outside the compiled function."
     UNKNOWN_CALL = (
         "Move the call out of the compiled function, skip it when minidynamo.is_compiling(), or "
         "use minidynamo.allow_in_graph if it only computes on tensors."

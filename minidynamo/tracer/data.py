@@ -19,6 +19,7 @@ from minidynamo.tracer import (
     sets,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -87,7 +88,8 @@ def from_python(real: Any) -> Value:
         made.entries = {key: (from_python(key), from_python(item)) for key, item in real.items()}
         return made
     if cls is frozenset or cls is set:
-        return sets.new_set(cls, real, {key: from_python(key) for key in real})
+        maker = Call(frozenset, (Constant(real),)) if cls is frozenset else None
+        return sets.new_set(cls, real, {key: from_python(key) for key in real}, maker)
     if cls is slice:
         return new_object(slice, **{part: from_python(getattr(real, part)) for part in SLICE_PARTS})
     if reading.is_constant(real) or cls is types.FunctionType:

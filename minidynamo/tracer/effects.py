@@ -2,8 +2,12 @@
 
 If a graph raises, its segment is run again uncompiled. So no op may fail after a write to an
 input, unless that write can be undone. `rewrite/recovery.py` does the undoing.
+
+A custom op may have effects of its own, so its graph never runs again. No op of such a graph may
+fail in a place where more has to happen than that the error leaves the function.
 """
 
+import types
 from typing import Any
 
 import numpy
@@ -15,27 +19,39 @@ from minidynamo.guards.sources import Apply, Field
 from minidynamo.tensors import Effects
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Array, Computed, Tensor
+from minidynamo.tracer.values import Array, Computed, Object, Tensor, serial_numbers
 
 # An input up to this size is copied before the graph runs, if an op might fail after writing it.
 LARGEST_SAVED_INPUT = 1 << 16
+BOUND = (types.MethodType, types.BuiltinMethodType)
+ONLY_SWITCH = (
+    torch.no_grad,
+    torch.enable_grad,
+    torch.set_grad_enabled,
+    torch.inference_mode,
+    torch.autocast,
+)
 
 
 def note_tensor_op(trace: Trace, function: Any, effects: Effects) -> None:
     state = trace.torch_state
     if effects.written & state.inference_storages and not state.inference_modes:
         raise Unsupported(Break.RAISES, "it writes to an inference tensor")
+    if effects.may_raise:
+        note_possible_failure(trace, function, effects.opaque)
     for each in note_writes(trace, effects):
         if isinstance(each, Tensor):
             guard_writable(trace, each)
     trace.graph.is_random |= effects.random
-    if effects.may_raise:
+    if effects.may_raise and not trace.has_custom_op:
         prepare_for_failure(trace, function)
     keep_arrays_apart(trace)
 
 
 def note_array_op(trace: Trace, function: Any, effects: Effects) -> None:
     trace.graph.has_arrays = True
+    if effects.may_raise or (trace.has_custom_op and floating_point_may_raise(trace)):
+        note_possible_failure(trace, function, is_custom=False)
     note_writes(trace, effects)
     if effects.may_raise or (trace.graph.written_inputs and floating_point_may_raise(trace)):
         prepare_for_failure(trace, function)
@@ -55,12 +71,46 @@ def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
     """Returns the inputs that had not been written before."""
     graph = trace.graph
     graph.written |= effects.written
-    new = {graph.memory_of(each)[0] for each in effects.written} - graph.written_inputs.keys()
+    memories = {graph.memory_of(each)[0] for each in effects.written}
+    if any(storage.is_input for storage in memories):
+        trace.irreversible.append(next(serial_numbers))
+        trace.has_deferred_writes |= not effects.opaque
+    new = memories - graph.written_inputs.keys()
     if not any(storage.is_input for storage in new):
         return []
     found = [x for x in trace.objects.values() if isinstance(x, Computed) and x.storage in new]
     graph.written_inputs.update({each.storage: each for each in found})
     return found
+
+
+def note_possible_failure(trace: Trace, function: Any, is_custom: bool) -> None:
+    has_writes = any(trace.journal.writes.values()) or trace.has_deferred_writes
+    trace.needs_recovery |= has_writes or is_in_a_block(trace)
+    if trace.needs_recovery and (is_custom or trace.has_custom_op):
+        name = getattr(function, "__name__", "an op")
+        reason = f"{name} might fail after a write or in a block, in a graph with a custom op"
+        raise Unsupported(Break.CUSTOM_OP, reason)
+    if is_custom:
+        trace.has_custom_op = True
+        trace.irreversible.append(next(serial_numbers))
+
+
+def is_in_a_block(trace: Trace) -> bool:
+    """Whether an error here would meet a handler, but for one that only restores grad mode or
+    autocast. It is raised where the segment began, so the blocks that are open there count too."""
+    root: Any = trace.frames[0]
+    if root.program.instructions[root.start].handler:
+        return True
+    for frame in (each for each in trace.frames if each.instruction.handler):
+        names = [instruction.name for instruction in frame.program.instructions]
+        if names.count("PUSH_EXC_INFO") > names.count("WITH_EXCEPT_START"):
+            return True
+        held = frame.stack[: frame.instruction.handler.depth]  # type: ignore[union-attr]
+        for value in (each for each in held if getattr(each, "cls", None) in BOUND):
+            owner = isinstance(value, Object) and value.fields.get("__self__")
+            if not owner or owner.source or owner.cls not in ONLY_SWITCH:
+                return True
+    return False
 
 
 def prepare_for_failure(trace: Trace, function: Any) -> None:

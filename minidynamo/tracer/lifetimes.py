@@ -10,27 +10,44 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from minidynamo._runtime import MISSING
 from minidynamo.guards.sources import StackSlot, lookup
+from minidynamo.settings import config
 from minidynamo.tracer.values import Lazy, Value, reachable
 
-HOLDERS = (list, tuple, dict, set, types.MethodType)
+# These hold nothing, or else live on whatever happens to the object that refers to them.
+NOT_FOLLOWED = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
+PLAIN = frozenset({int, float, bool, str, bytes, types.NoneType, object})
 
 
 def is_iterator(real: Any) -> bool:
     return lookup(type(real), "__next__") is not MISSING
 
 
-def has_finaliser(real: Any, depth: int = 3) -> bool:
-    """Whether its death runs code, or that of something which it visibly holds."""
-    cls = type(real)
-    if issubclass(cls, type):
+def has_finaliser(real: Any) -> bool:
+    """Whether its death may run code, or that of anything that it holds. Guards call this."""
+    if type(real) in PLAIN or (type(real) is torch.Tensor and not weakref.getweakrefcount(real)):
         return False
+    seen, pending = {id(real)}, [real]
+    while pending and len(seen) <= config.max_container_items:
+        current = pending.pop()
+        if issubclass(type(current), NOT_FOLLOWED):
+            continue
+        if lookup(type(current), "__del__") is not MISSING or has_callback(current):
+            return True
+        is_function = type(current) is types.FunctionType  # Its globals live on.
+        for part in (current.__closure__ or ()) if is_function else gc.get_referents(current):
+            if type(part) not in PLAIN and id(part) not in seen:
+                seen.add(id(part))
+                pending.append(part)
+    return bool(pending)
+
+
+def has_callback(real: Any) -> bool:
     references = (each for each in weakref.getweakrefs(real) if issubclass(type(each), weakref.ref))
-    if lookup(cls, "__del__") is not MISSING or any(each.__callback__ for each in references):
-        return True
-    parts = gc.get_referents(real)[:20] if depth and (cls in HOLDERS or is_iterator(real)) else ()
-    return any(has_finaliser(part, depth - 1) for part in parts)
+    return any(each.__callback__ for each in references)
 
 
 def is_mortal(value: Value) -> bool:

@@ -4,8 +4,8 @@ A real dict is guarded one key at a time, until something needs all of it. That 
 globals and every object's attributes are dicts too.
 """
 
-import collections
 import enum
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -16,8 +16,10 @@ from minidynamo.guards.checks import Equal, Same, is_present
 from minidynamo.guards.sources import Apply, Item, Known, Source
 from minidynamo.tracer import numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
+    NONE,
     Constant,
     Dict,
     Identity,
@@ -82,7 +84,7 @@ def check_addresses(key: Hashable, others: Iterable[Hashable]) -> None:
 
 def base_of(mapping: Dict) -> Any:
     """The class written in C that keeps the entries in order."""
-    return collections.OrderedDict if issubclass(mapping.cls, collections.OrderedDict) else dict
+    return OrderedDict if issubclass(mapping.cls, OrderedDict) else dict
 
 
 def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
@@ -102,6 +104,8 @@ def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
 
 def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
     key = key_of(trace, key_value)
+    if mapping.source:
+        trace.journal.note_read((mapping, key))
     if key in mapping.entries:
         return mapping.entries[key][1]
     check_addresses(key, mapping.entries)
@@ -119,23 +123,64 @@ def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
 def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
     key = key_of(trace, key_value)
     check_addresses(key, mapping.entries)
-    trace.note_write(mapping)
+    if isinstance(mapping.owner, Constant):  # A class, which must hear of the change.
+        function, target = type.__setattr__, mapping.owner
+    else:
+        function, target = base_of(mapping).__setitem__, mapping
+    trace.journal.record(mapping, function, target, key_value, value, label=("store", key))
+    if mapping.source:
+        note_overwrite(trace, mapping, key, key_value)
     mapping.entries[key] = mapping.entries.get(key, (key_value,))[0], value
     mapping.absent.discard(key)
-    mapping.stored[key] = None
+
+
+def note_overwrite(trace: Trace, mapping: Dict, key: Hashable, key_value: Value) -> None:
+    place, load = (mapping, key), load_of(mapping, key_value)
+    if key in mapping.entries:
+        trace.journal.overwrite(place, mapping.entries[key][1], load)
+    elif mapping.is_complete or key in mapping.absent:
+        trace.journal.overwrite(place, Constant(MISSING), load)
+    else:
+        entry = (is_plain_key(key) or isinstance(key, Object)) and real_entry(mapping, key)
+        trace.journal.overwrite(place, Lazy(*entry) if entry else Constant(MISSING), None)
+
+
+def load_of(mapping: Dict, key_value: Value) -> Call:
+    return Call(dict.get, (mapping, key_value, Constant(MISSING)))
 
 
 def remove(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
     """Remove a key and return its value, or None if it is not there."""
     found = lookup(trace, mapping, key_value)
     if found:
-        key = key_of(trace, key_value)
-        trace.note_write(mapping)
+        key, journal = key_of(trace, key_value), trace.journal
+        journal.forget(mapping, ("store", key), ("move", key))
+        journal.record(mapping, base_of(mapping).pop, mapping, key_value, NONE, label=("pop", key))
+        if mapping.source:
+            journal.remove((mapping, key), found, load_of(mapping, key_value))
         del mapping.entries[key]
         mapping.absent.add(key)
-        mapping.stored.pop(key, None)
-        mapping.removed[key] = key_value
     return found
+
+
+def move_to_end(trace: Trace, mapping: Dict, key_value: Value, last: bool) -> bool:
+    """Returns whether the key is there."""
+    found = lookup(trace, mapping, key_value)
+    if found:
+        key, journal = key_of(trace, key_value), trace.journal
+        arguments = mapping, key_value, Constant(last)
+        journal.forget(mapping, ("move", key))
+        journal.record(mapping, OrderedDict.move_to_end, *arguments, label=("move", key))
+        if mapping.source:
+            journal.remove((mapping, key), found, load_of(mapping, key_value))
+        move(mapping.entries, key, last)
+    return found is not None
+
+
+def move(entries: dict[Hashable, Any], key: Hashable, last: bool) -> None:
+    if next(reversed(entries) if last else iter(entries)) != key:  # Else a loop over it may go on.
+        for each in [key] if last else [other for other in entries if other != key]:
+            entries[each] = entries.pop(each)
 
 
 def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value]]:
@@ -156,29 +201,25 @@ def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value
     entries = {}
     for real_key, key_value in zip(real_keys, keys, strict=True):
         key = key_of(trace, key_value)
-        check_addresses(key, (*mapping.entries, *mapping.removed) if type(key) is int else ())
-        if key in mapping.removed:
-            continue
+        check_addresses(key, (*mapping.entries, *mapping.absent) if type(key) is int else ())
         if key in mapping.entries:
             entries[key] = key_value, mapping.entries[key][1]
         else:
             item = Item(mapping.source, key_value.source or Known(real_key))
-            entries[key] = key_value, Lazy(dict.__getitem__(mapping.real, real_key), item)
-    for key in mapping.stored:
-        entries.setdefault(key, mapping.entries[key])
+            entries[key] = key_value, Lazy(dict.get(mapping.real, real_key), item)
+    for (verb, key), write in trace.journal.writes.get(mapping, {}).items():  # type: ignore[misc]
+        if verb == "store":
+            entries.setdefault(key, mapping.entries[key])
+        elif verb == "pop":
+            entries.pop(key, None)
+        else:
+            move(entries, key, last=write.arguments[-1].real)  # type: ignore[attr-defined]
     mapping.entries, mapping.is_complete = entries, True
     return entries
 
 
-def edit(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value]]:
-    """All entries, for the caller to reorder or clear."""
-    trace.note_write(mapping)
-    mapping.is_rewritten = True
-    return entries_of(trace, mapping)
-
-
 def length_of(trace: Trace, mapping: Dict) -> int:
-    if mapping.is_complete or mapping.stored or mapping.removed:
+    if mapping.is_complete or mapping in trace.journal.writes:
         return len(entries_of(trace, mapping))
     sequences.guard_length(trace, mapping, dict.__len__(mapping.real))
     return dict.__len__(mapping.real)

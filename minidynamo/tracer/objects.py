@@ -22,8 +22,10 @@ from minidynamo.guards.sources import (
     lookup,
 )
 from minidynamo.tracer import mappings, reading
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, Lazy, Object, Value, new_dict
+from minidynamo.tracer.values import NONE, Constant, Dict, Lazy, Object, Tensor, Value, new_dict
 
 IMMUTABLE_TYPE_FLAG = 1 << 8
 
@@ -34,22 +36,39 @@ def is_immutable(cls: type) -> bool:
 
 def field(trace: Trace, owner: Object, name: str) -> Value | None:
     """What a descriptor written in C gives for this object, or None if it is empty."""
+    if owner.source:
+        trace.journal.note_read((owner, name))
     if name not in owner.fields and owner.source:
-        source = Field(owner.source, name)
-        try:
-            real = lookup(owner.cls, name).__get__(owner.real, owner.cls)
-        except (AttributeError, ValueError):
-            real = MISSING
+        real, source = real_field(owner, name)
         if owner.cls is types.CellType or not is_immutable(lookup(owner.cls, name).__objclass__):
             trace.guard(is_present(source, real is not MISSING))
         owner.fields[name] = reading.outside(real, source)
     return owner.fields.get(name)
 
 
+def real_field(owner: Object, name: str) -> tuple[Any, Field]:
+    assert owner.source
+    try:
+        real = lookup(owner.cls, name).__get__(owner.real, owner.cls)
+    except (AttributeError, ValueError):
+        real = MISSING
+    return real, Field(owner.source, name)
+
+
 def set_field(trace: Trace, owner: Object, name: str, value: Value | None) -> None:
-    trace.note_write(owner)
+    """With None, empty the field."""
+    journal, place = trace.journal, (owner, Constant(name))
+    journal.record(owner, object.__setattr__, *place, value or NONE, label=("store", name))
+    journal.forget(owner, ("delete", name))
+    if value is None:
+        journal.record(owner, object.__delattr__, *place, label=("delete", name))
+    if owner.source and not isinstance(owner, Tensor):
+        if issubclass(owner.cls, threading.local):
+            raise unsupported("writing to a slot of a threading.local")
+        load = Call(object.__getattribute__, place) if name in owner.fields else None
+        old = owner.fields[name] if load else Lazy(*real_field(owner, name))
+        journal.overwrite((owner, name), old or Constant(MISSING), load)
     owner.fields[name] = value
-    owner.written_fields[name] = None
 
 
 def instance_dict(trace: Trace, owner: Value) -> Dict | None:

@@ -104,7 +104,11 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
         if isinstance(left, Array):
             function = function_of(f"i{name}")
             return array_ops.record_syntax(trace, function, left, right, in_place=True)
-    if result := numbers.operate(trace, function, left, right):
+    if numbers.is_number(left) and numbers.is_number(right):
+        result = numbers.operate(trace, function, *operands)
+        result = result or data.fold(trace, function, operands, {})
+        if name in ("add", "sub"):
+            result.counted_from = left.counted_from or left
         return result
     if all(is_builtin_constant(each) or isinstance(each, Number) for each in operands):
         if name in ("eq", "ne") and sum(map(is_numeric, operands)) == 1:

@@ -73,7 +73,7 @@ class Reach:
             raise patched(f"Tensor.{min(written)}")
         for (module, name), real in self.globals.items():
             namespace: Any = trace.objects.get(id(vars(module)))
-            if namespace in trace.written:
+            if namespace in trace.journal.writes:
                 now = mappings.lookup(trace, namespace, Constant(name)) or Constant(MISSING)
                 if not reading.is_same(trace, now, Constant(real)):
                     raise patched(f"{module.__name__}.{name}")

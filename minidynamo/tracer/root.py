@@ -95,7 +95,7 @@ class RootFrame(Frame):
         traceback = exception.fields.get("__traceback__")
         step = len(self.trace.step_starts) - 1
         if isinstance(traceback, Object) and traceback.source is None:
-            step = self.trace.step_that_made(traceback)
+            step = self.trace.step_at(traceback.serial)
         failure = Unsupported(Break.RAISES, f"{exception.cls.__name__} is raised", step)
         failure.stack = (self.location,)
         return failure

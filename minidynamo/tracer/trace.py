@@ -18,6 +18,7 @@ from minidynamo.libraries import MINIDYNAMO
 from minidynamo.settings import config
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.journal import Journal
 from minidynamo.tracer.steps import StepRecorder
 from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Value
 
@@ -71,8 +72,14 @@ class Trace:
         self.compared: dict[Object, None] = {}
         """The real objects that were used as keys, or given to `id()`."""
 
-        self.written: dict[Object, None] = {}
-        """The real objects with pending side effects."""
+        self.journal = Journal(self)
+        self.irreversible: list[int] = []
+        """A serial number for each op that cannot be undone: a write to an input, a custom op."""
+        self.has_custom_op = False
+        self.has_deferred_writes = False
+        """Whether an ATen op writes to an input. A backend may put that off until the end."""
+        self.needs_recovery = False
+        """Whether an op can fail where more must happen than that its error leaves the function."""
         self.written_class_attributes: set[str] = set()
         self.has_dropped = False
         """Whether the root frame has let go of an object that it was handed."""
@@ -104,20 +111,14 @@ class Trace:
         self.guards.append(guard)
         return guard
 
-    def note_write(self, target: Object) -> None:
-        if self.read_only_before and (target.source or target.serial < self.read_only_before):
-            reason = f"it changes a {target.cls.__name__} that is not its own"
-            raise Unsupported(Break.CHECKPOINT, reason)
-        if target.source:
-            self.written[target] = None
-
-    def step_that_made(self, value: Object) -> int:
-        return max(bisect.bisect(self.step_starts, value.serial) - 1, 0)
+    def step_at(self, serial: int) -> int:
+        """The step of the root frame during which this serial number was drawn."""
+        return max(bisect.bisect(self.step_starts, serial) - 1, 0)
 
     def outlives(self, value: Object) -> Unsupported:
         """The break for a value that exists only in the tracer, and is needed after the trace."""
         what = "an exception" if value.cls is TracebackType else f"a {value.cls.__name__}"
-        step = self.step_that_made(value)
+        step = self.step_at(value.serial)
         failure = Unsupported(Break.OUTLIVES, f"{what} is still in use when the graph ends", step)
         failure.stack = (self.frames[0].location._replace(line=self.step_lines[step]),)
         return failure
@@ -131,7 +132,7 @@ class Trace:
         kinds = defaultdict(list)
         for each in self.objects.values():
             kinds[aliasing_kind(each)].append(each)
-        at_stake = dict.fromkeys([Tensor, *map(aliasing_kind, self.written)])
+        at_stake = dict.fromkeys([Tensor, *map(aliasing_kind, self.journal.writes)])
         for group in (*(kinds[kind] for kind in at_stake), self.compared):
             if len(group) > 1:
                 self.guard(Distinct(*(each.source for each in group if each.source)))

@@ -25,6 +25,8 @@ class Value:
     cls: type
     source: Source | None = None
     """Where the value came from, or None if the traced code made it."""
+    counted_from: "Value | None" = None
+    """For a sum of numbers, its first term."""
 
 
 class Null(Value):
@@ -73,7 +75,6 @@ class Object(Value):
         self.fields: dict[str, Value | None] = {}
         """What C keeps outside `__dict__`, such as slots or a cell's contents. None if empty.
         A name that starts with a dot is for what C keeps and Python cannot see."""
-        self.written_fields: dict[str, None] = {}
         self.attributes: Dict | None = None
         self.base: type | None = None
         """For a new instance, the builtin class whose `__new__` made it."""
@@ -128,7 +129,8 @@ class List(Sequence):
         super().__init__(cls, source, real)
         self.appended: list[Value] = []
         """Appending to a real list needs neither its items nor its length."""
-        self.is_rewritten = False
+        self.shifts = 0
+        """How often items have changed their places."""
 
 
 class Dict(Object):
@@ -138,9 +140,6 @@ class Dict(Object):
         self.is_complete = source is None
         """Until it is, `entries` has only the keys that were asked for or written."""
         self.absent: set[Hashable] = set()
-        self.stored: dict[Hashable, None] = {}
-        self.removed: dict[Hashable, Value] = {}
-        self.is_rewritten = False
         self.owner: Value | None = None
         """The new object, or the class, whose `__dict__` this is."""
 
@@ -153,7 +152,8 @@ class Set(Object):
         self.members: dict[Hashable, Value] = {}
         self.added: dict[Hashable, Value] = {}
         """Adding to a real set needs none of its members."""
-        self.is_rewritten = False
+        self.history: list[Any] | None = []
+        """The calls that made a new set, on which its order depends. None if that is unknown."""
 
 
 class Deque(Object):

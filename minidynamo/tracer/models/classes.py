@@ -18,7 +18,6 @@ from minidynamo.tracer import (
     objects,
     reading,
     sequences,
-    sets,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model
@@ -26,7 +25,6 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
     Object,
-    Set,
     Value,
     new_dict,
     new_list,
@@ -103,19 +101,6 @@ def new_list_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Valu
 @model(dict.__new__)
 def new_dict_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
     return new_instance(dict, new_dict(cls=cls))
-
-
-@model(set.__new__)
-def new_set(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
-    return new_instance(set, sets.new_set(cls, set(), {}))
-
-
-@model(frozenset.__new__)
-def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
-    if items and cls is frozenset and reading.type_of(trace, items) is frozenset:
-        return items
-    collected: Set = calls.call(trace, Constant(set), [items] if items else [])  # type: ignore[assignment]
-    return new_instance(frozenset, sets.new_set(cls, frozenset(collected.keys), collected.members))
 
 
 @model(tuple.__new__)

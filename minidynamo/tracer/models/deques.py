@@ -28,17 +28,28 @@ def register(method: Any, convert: Any) -> None:
     @model(method)
     def apply(trace: Trace, queue: Deque, /, *args: Value) -> Any:
         if method not in (deque.__len__, deque.__getitem__):
-            trace.note_write(queue)
+            trace.journal.allow_write(queue)
         return data.run(trace, method, queue.items, *(convert(trace, each) for each in args))
 
 
 for _names, _convert in (
     ("append appendleft", lambda trace, value: value),
-    ("extend extendleft", lambda trace, value: iteration.all_items(trace, value)),
     ("__len__ __getitem__ pop popleft clear rotate", lambda trace, x: data.to_python(trace, x)),
 ):
     for _method in methods(deque, _names):
         register(_method, _convert)
+
+
+def register_extension(method: Any, add: Any) -> None:
+    @model(method)
+    def extend(trace: Trace, queue: Deque, iterable: Value, /) -> None:
+        trace.journal.allow_write(queue)
+        for item in list(queue.items) if iterable is queue else iteration.iterate(trace, iterable):
+            add(queue.items, item)  # One by one, since a generator may look at the deque.
+
+
+register_extension(deque.extend, deque.append)
+register_extension(deque.extendleft, deque.appendleft)
 
 
 @model(deque.__iter__)

@@ -63,19 +63,14 @@ def delete_item(trace: Trace, mapping: Dict, key: Value, /) -> None:
 
 @model(*methods(DICTS, "clear"))
 def clear(trace: Trace, mapping: Dict, /) -> None:
-    mappings.edit(trace, mapping).clear()
+    for key, _ in list(mappings.entries_of(trace, mapping).values()):
+        mappings.remove(trace, mapping, key)
 
 
 @model(collections.OrderedDict.move_to_end)
 def move_to_end(trace: Trace, mapping: Dict, key: Value, last: bool = True) -> None:
-    entries, moved = mappings.entries_of(trace, mapping), mappings.key_of(trace, key)
-    if moved not in entries:
+    if not mappings.move_to_end(trace, mapping, key, last):
         raise exceptions.error(trace, KeyError, key)
-    if list(entries)[-1 if last else 0] == moved:  # No change, so a loop over it may go on.
-        return
-    mappings.edit(trace, mapping)
-    for each in [moved] if last else [other for other in entries if other != moved]:
-        entries[each] = entries.pop(each)
 
 
 @model(primitives.underlying)

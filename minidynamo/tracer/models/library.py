@@ -15,6 +15,7 @@ from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tracer import data, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Lazy, Object, Value, new_object
@@ -58,18 +59,25 @@ def get_context_variable(trace: Trace, variable: Object, default: Value | None =
 
 @model(weakref.ref.__call__)
 def dereference(trace: Trace, reference: Object, /) -> Value:
-    if trace.written or trace.has_dropped:
+    if trace.journal.writes or trace.has_dropped:
         raise unsupported("a weak reference, whose target this graph may have let die,")
     assert reference.source
     return Lazy(weakref.ref.__call__(reference.real), Apply(weakref.ref.__call__, reference.source))
 
 
 def cached_result(wrapper: Any, *args: Any) -> Any:
-    """What an `lru_cache` would return without calling its function, or MISSING."""
+    """What an `lru_cache` would return without calling its function, or MISSING.
+
+    Calling it would count as a use. So this looks at what the garbage collector is shown: the
+    class, then key, result and class of each link if the cache is bounded, and then the table.
+    """
     key = args[0] if len(args) == 1 and type(args[0]) in (str, int) else args
-    tables = (each for each in gc.get_referents(wrapper) if type(each) is dict)
-    is_hit = any(key in table for table in tables if table is not vars(wrapper))
-    return wrapper(*args) if is_hit else MISSING
+    parts = gc.get_referents(wrapper)
+    size = wrapper.cache_info().currsize
+    if wrapper.cache_info().maxsize is None:
+        return parts[1].get(key, MISSING)
+    links = dict(zip(parts[1 : 3 * size : 3], parts[2 : 3 * size : 3], strict=True))
+    return links.get(key, MISSING)
 
 
 @model(*methods(LRU_CACHE, "__call__"))
@@ -81,6 +89,7 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Value) -> Value:
     if real is MISSING:
         trace.obstacles.append(guard)
         raise Unsupported(Break.UNKNOWN_CALL, "a function under lru_cache has no cached result yet")
+    trace.journal.cache_hits.append(Call(LRU_CACHE.__call__, (wrapper, *args)))
     return Lazy(real, source)
 
 

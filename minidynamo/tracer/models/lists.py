@@ -41,28 +41,44 @@ def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Value:
     items = sequences.items_of(trace, sequence)
     container = items if isinstance(sequence, List) else tuple(items)  # For the error message.
     found = data.run(trace, operator.getitem, container, index)
+    if sequence.source and isinstance(index, int):
+        trace.journal.note_read((sequence, index % len(items)))
     return like(sequence, list(found)) if isinstance(index, slice) else found
 
 
 @model(list.__setitem__)
 def set_item(trace: Trace, sequence: List, index: Any, value: Value, /) -> None:
+    if isinstance(index, int):
+        return sequences.store(trace, sequence, index, value)
     stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
-    data.run(trace, operator.setitem, sequences.edit(trace, sequence), index, stored)
+    sequences.edit(trace, sequence, list.__setitem__, index, stored, leaving=index)
 
 
-def register_edit(method: Any) -> None:
-    @model(method)
-    def edit(trace: Trace, sequence: List, /, *positions: Any) -> Any:
-        return data.run(trace, method, sequences.edit(trace, sequence), *positions)
+@model(list.__delitem__)
+def delete_item(trace: Trace, sequence: List, index: Any, /) -> None:
+    sequences.edit(trace, sequence, list.__delitem__, index, leaving=index)
 
 
-for _method in methods(list, "__delitem__ pop clear reverse"):
-    register_edit(_method)
+@model(list.pop)
+def pop(trace: Trace, sequence: List, index: int = -1, /) -> Value:
+    if index == -1 and (item := sequences.take_back(trace, sequence)):
+        return item
+    return sequences.edit(trace, sequence, list.pop, index, leaving=index)
+
+
+@model(list.clear)
+def clear(trace: Trace, sequence: List, /) -> None:
+    sequences.edit(trace, sequence, list.clear, leaving=slice(None))
+
+
+@model(list.reverse)
+def reverse(trace: Trace, sequence: List, /) -> None:
+    sequences.edit(trace, sequence, list.reverse)
 
 
 @model(list.insert)
 def insert(trace: Trace, sequence: List, index: int, item: Value, /) -> None:
-    data.run(trace, sequences.edit(trace, sequence).insert, index, item)
+    sequences.edit(trace, sequence, list.insert, index, item)
 
 
 @model(list.extend)
@@ -82,7 +98,7 @@ def add_in_place(trace: Trace, sequence: List, iterable: Value, /) -> Value:
 
 @model(list.__init__)
 def initialise(trace: Trace, sequence: List, iterable: Value | None = None, /) -> None:
-    sequences.edit(trace, sequence).clear()
+    clear(trace, sequence)
     if iterable:
         extend(trace, sequence, iterable)
 

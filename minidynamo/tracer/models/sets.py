@@ -4,19 +4,32 @@ from collections.abc import Hashable
 from typing import Any
 
 from minidynamo.tracer import exceptions, iteration, mappings, reading, sets
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.journal import Call
+from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NOT_IMPLEMENTED, Iterator, Set, Value
+from minidynamo.tracer.values import (
+    NONE,
+    NOT_IMPLEMENTED,
+    Constant,
+    Dict,
+    Iterator,
+    Set,
+    Value,
+    new_dict,
+    new_list,
+)
 
 SETS = (set, frozenset)
 QUESTIONS = """union intersection difference symmetric_difference issubset issuperset isdisjoint
     copy __len__ __or__ __and__ __sub__ __xor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
-UPDATES = """__init__ update intersection_update difference_update symmetric_difference_update clear
+UPDATES = """intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
 
 model(*methods(SETS, "__contains__"))(sets.contains)
 model(set.add)(sets.add)
+model(set.discard)(sets.discard)
 
 
 @model(*methods(SETS, "__iter__"))
@@ -26,55 +39,108 @@ def iterate(trace: Trace, group: Set, /) -> Value:
     return Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
 
 
-@model(set.discard)
-def discard(trace: Trace, group: Set, item: Value, /) -> None:
-    sets.edit(trace, group).discard(mappings.key_of(trace, item))
-
-
 @model(set.remove)
 def remove(trace: Trace, group: Set, item: Value, /) -> None:
     if not sets.contains(trace, group, item):
         raise exceptions.error(trace, KeyError, item)
-    discard(trace, group, item)
+    sets.discard(trace, group, item)
 
 
-def keys_in(trace: Trace, iterable: Value, members: dict[Hashable, Value]) -> Any:
-    """The keys of an iterable, in the kind of container from which CPython would fill a set."""
+@model(set.__new__)
+def new_set(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    return new_instance(set, sets.new_set(cls, set(), {}, Call(set.__new__, (Constant(cls),))))
+
+
+@model(frozenset.__new__)
+def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+    if items and cls is frozenset and reading.type_of(trace, items) is frozenset:
+        return items
+    members: dict[Hashable, Value] = {}
+    keys, argument = operand(trace, items or new_list(), members)
+    maker = argument and Call(frozenset.__new__, (Constant(cls), argument))
+    return new_instance(frozenset, sets.new_set(cls, frozenset(keys), members, maker))
+
+
+@model(set.__init__)
+def initialise(trace: Trace, group: Set, iterable: Value | None = None, /) -> None:
+    if group.source or group.keys:
+        change(trace, set.clear, group, ())
+    if iterable:
+        update(trace, group, iterable)
+
+
+@model(set.update)
+def update(trace: Trace, group: Set, /, *others: Value) -> None:
+    for other in others:
+        other = reading.read(trace, other)
+        if isinstance(other, Set) or other.cls is dict:  # CPython makes room for these at once.
+            change(trace, set.update, group, (other,))
+        else:
+            for item in iteration.iterate(trace, other):
+                sets.add(trace, group, item)
+
+
+def operand(
+    trace: Trace, iterable: Value, members: dict[Hashable, Value]
+) -> tuple[Any, Value | None]:
+    """The keys of an iterable, in the kind of container from which CPython would fill a set, and
+    the same as an argument for the journal. Its items are added to `members`."""
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Set):
         keys = sets.keys_of(trace, iterable)
-        pairs = [(key, iterable.members[key]) for key in keys]
-    else:
-        pairs = [(mappings.key_of(trace, x), x) for x in iteration.all_items(trace, iterable)]
-        keys = dict(pairs) if iterable.cls is dict else [key for key, _ in pairs]
+        members.update({key: iterable.members[key] for key in keys if key not in members})
+        return keys, sets.as_it_is_now(iterable)
+    pairs = [(mappings.key_of(trace, x), x) for x in iteration.all_items(trace, iterable)]
     for key, member in pairs:
         members.setdefault(key, member)
-    return keys
+    if iterable.cls is not dict:
+        return [key for key, _ in pairs], new_list(member for _, member in pairs)
+    copy: Dict = new_dict()
+    copy.entries = {key: (member, NONE) for key, member in pairs}
+    return dict(pairs), copy
 
 
-def register(method: Any, is_update: bool) -> None:
-    is_operator = method.__name__.startswith("__") and method.__name__ != "__init__"
+def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[Any, Any, Any]:
+    """What the real method gives, a value for each key that it may hold, and its arguments."""
+    members = {key: group.members[key] for key in keys}
+    operands = [operand(trace, other, members) for other in others]
+    try:
+        result = method(keys, *(each for each, _ in operands))
+    except TypeError as error:
+        raise Unsupported(Break.RAISES, str(error)) from None
+    return result, members, [argument for _, argument in operands]
+
+
+def ask(trace: Trace, method: Any, group: Set, others: tuple[Value, ...]) -> Any:
+    result, members, arguments = run(trace, method, group, sets.keys_of(trace, group), others)
+    if not isinstance(result, SETS):
+        return result
+    if method is frozenset.copy and group.cls is frozenset:
+        return group
+    arguments.insert(0, sets.as_it_is_now(group))
+    maker = Call(method, tuple(arguments)) if all(arguments) else None
+    return sets.new_set(type(result), result, members, maker)
+
+
+def change(trace: Trace, method: Any, group: Set, others: tuple[Value, ...]) -> Any:
+    if method is set.difference_update and any(isinstance(x, Iterator) for x in others):
+        raise unsupported("difference_update() by an iterator, which may look at the set,")
+    result, group.members, arguments = run(trace, method, group, sets.edit(trace, group), others)
+    sets.record(trace, group, method, *arguments)
+    return None if result is None else group
+
+
+def register(method: Any, handler: Any) -> None:
+    is_operator = method.__name__.startswith("__")
 
     @model(method)
     def apply(trace: Trace, group: Set, /, *others: Value) -> Any:
         if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
             return NOT_IMPLEMENTED
-        own = sets.edit(trace, group) if is_update else sets.keys_of(trace, group)
-        members = {key: group.members[key] for key in own}
-        arguments = [keys_in(trace, other, members) for other in others]
-        try:
-            result = method(own, *arguments)
-        except TypeError as error:
-            raise Unsupported(Break.RAISES, str(error)) from None
-        if method is frozenset.copy and group.cls is frozenset:
-            return group
-        if is_update:
-            group.members = members
-            return None if result is None else group
-        return sets.new_set(type(result), result, members) if isinstance(result, SETS) else result
+        return handler(trace, method, group, others)
 
 
 for _method in methods(SETS, QUESTIONS):
-    register(_method, is_update=False)
+    register(_method, ask)
 for _method in methods(set, UPDATES):
-    register(_method, is_update=True)
+    register(_method, change)

@@ -1,0 +1,139 @@
+"""A segment is a transaction: its guards read, its graph runs, and then its journal is committed.
+
+Meanwhile another thread may have changed a value that the journal read and overwrites. If the
+graph has changed nothing, the segment then runs again, uncompiled. If it has, say by writing to an
+input, there is no way back. So such a graph is never in one segment with a `jobs.pop()`, and its
+counters are added to rather than stored, so that no thread's `+=` is lost.
+"""
+
+from typing import Any, NamedTuple, NoReturn
+
+from minidynamo._runtime import RUN_UNCOMPILED, commit, hold_interrupts
+from minidynamo.errors import MinidynamoError
+from minidynamo.rewrite.rebuild import Builder
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.journal import LENGTH, Call, Journal, Premise
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Lazy, Value
+
+
+class Counter(NamedTuple):
+    """A number to which the segment has only added."""
+
+    premise: Premise
+    store: Call
+
+
+class Commit:
+    """The lines of the rewritten frame that make the journal's writes."""
+
+    def __init__(self, trace: Trace, builder: Builder) -> None:
+        self.trace, self.builder = trace, builder
+        self.before_graph: list[str] = []
+        self.on_error: list[str] = []
+        self.after_graph: list[str] = []
+        writes, premises, counters = sort_out(trace.journal)
+        if trace.irreversible:
+            self.commit_for_good(writes, premises, counters)
+        else:
+            writes += [each.store for each in counters]
+            self.after_graph = self.commit(writes, premises + [each.premise for each in counters])
+
+    def commit_for_good(
+        self, writes: list[Call], premises: list[Premise], counters: list[Counter]
+    ) -> None:
+        trace, builder = self.trace, self.builder
+        atomic = [each for each in premises if each.is_atomic]
+        if atomic and not trace.options.fullgraph:
+            raise keep_apart(trace, atomic[0])
+        if (writes or counters) and not trace.has_custom_op:
+            self.before_graph.append(builder.call(hold_interrupts))
+        self.after_graph += self.commit(writes, atomic, can_run_again=False)
+
+        # A count that is taken before the first write may say where to write, so it goes first.
+        early = [each for each in counters if each.premise.serial < trace.irreversible[0]]
+        self.before_graph += self.commit([x.store for x in early], [x.premise for x in early])
+        for counter in counters:
+            (*place, new), old = counter.store.arguments, counter.premise.old
+            store = builder.call_tuple(Call(counter.store.function, tuple(place)))
+            start = f"{builder.helper(add_to)}({builder.call_tuple(counter.premise.load)}, {store}"
+            if counter in early:
+                self.on_error.append(f"{start}, {builder.join([new, old])})")
+            else:
+                self.after_graph.append(f"{start}, {builder.join([old, new])})")
+
+    def commit(
+        self, writes: list[Call], premises: list[Premise], can_run_again: bool = True
+    ) -> list[str]:
+        if not writes:
+            return []
+        builder = self.builder
+        name, lines = self.listing("writes", [builder.call_tuple(each) for each in writes])
+        if not premises:
+            return [*lines, f"{builder.helper(commit)}({name})"]
+        rows = [builder.call_tuple(each.load, first=each.old) for each in premises]
+        unchanged, more = self.listing("unchanged", rows)
+        if can_run_again:
+            otherwise = f"return {builder.helper(RUN_UNCOMPILED, 'RUN_UNCOMPILED')}"
+        else:
+            otherwise = builder.call(raise_conflict)
+        test = f"if not {builder.helper(commit)}({name}, {unchanged}):"
+        return [*lines, *more, test, f"    {otherwise}"]
+
+    def listing(self, hint: str, rows: list[str]) -> tuple[str, list[str]]:
+        name = self.builder.fresh(hint)
+        if len(rows) == 1:
+            return name, [f"{name} = [{rows[0]}]"]
+        return name, [f"{name} = [", *(f"    {row}," for row in rows), "]"]
+
+
+def sort_out(journal: Journal) -> tuple[list[Call], list[Premise], list[Counter]]:
+    """The writes and their premises, but for the counters, and for values that were put back."""
+    writes = {target: dict(calls) for target, calls in journal.writes.items()}
+    premises, counters = [], []
+    for (target, key), premise in journal.premises.items():
+        if premise is None:
+            continue
+        stays_in_place = not premise.is_removed and (target, LENGTH) not in journal.premises
+        store = writes[target].get(("store", key)) if stays_in_place else None
+        new, old = store and store.arguments[-1], premise.old
+        if new and (new is old or (isinstance(old, Lazy) and new is old.known)):
+            del writes[target]["store", key]
+        elif new and counts_on(new, old):
+            counters.append(Counter(premise, writes[target].pop(("store", key))))
+        else:
+            premises.append(premise)
+    remaining = [call for calls in writes.values() for call in calls.values()]
+    return [*journal.cache_hits, *remaining], premises, counters
+
+
+def counts_on(new: Value, old: Value) -> bool:
+    start = new.counted_from and new.counted_from.source
+    return bool(start and old.source and start.name == old.source.name)
+
+
+def keep_apart(trace: Trace, premise: Premise) -> Unsupported:
+    """The break between an atomic update and the nearest op that cannot be undone."""
+    own = trace.step_at(premise.serial)
+    others = [trace.step_at(serial) for serial in trace.irreversible]
+    earlier = [step for step in others if step <= own]
+    step = min(earlier[-1] + 1, own) if earlier else others[0]
+    name = premise.load.arguments[0].source.name  # type: ignore[union-attr]
+    reason = f"{name} is read and changed, beside an op that cannot be undone"
+    failure = Unsupported(Break.SHARED_STATE, reason, step)
+    failure.stack = premise.stack
+    return failure
+
+
+def add_to(load: tuple[Any, ...], store: tuple[Any, ...], old: Any, new: Any) -> None:
+    """Move a counter from `old` to `new`, or as far from where another thread has left it."""
+    now = old
+    while not commit([(*store, new if now is old else now + (new - old))], [(now, *load)]):
+        now = load[0](*load[1:])
+
+
+def raise_conflict() -> NoReturn:
+    raise MinidynamoError(
+        "another thread changed what this function updates, while its graph ran and wrote to a "
+        "tensor. Guard the call with a lock, or compile it without fullgraph=True"
+    )
