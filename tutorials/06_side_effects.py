@@ -158,7 +158,8 @@ show(explanation.text("rewritten"))
 # %% [markdown]
 # Only the `Report`, because only it *escapes*. The lists and the dict existed inside the tracer,
 # and cost nothing at run time. `Report.__init__` is not called either: it was traced, and what is
-# replayed is its effect.
+# replayed is its effect. The append is replayed as an append, by `commit`, and not by copying the
+# list back, which would erase what another thread had added meanwhile.
 #
 # A write into a *tensor*, such as `x.add_(1)`, is different: it stays in the graph as an operation.
 # Chapter 8 deals with those. And an effect that cannot wait or cannot be modelled, such as `print`,

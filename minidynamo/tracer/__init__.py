@@ -22,6 +22,7 @@ The rest can wait until you meet it:
     numbers             sizes and numbers that change from call to call
     torch_state         grad mode, autocast and other switches
     patches             guards that an op has not been monkey-patched
+    journal             writes to objects from outside
     effects             writes to the inputs of a graph
     lifetimes           objects whose death can be seen
     steps               notes for the stepper

@@ -50,7 +50,7 @@ class Premise:
 class Journal:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.writes: dict[Object, dict[Hashable, Call]] = {}
+        self.writes: dict[Object, dict[Any, Call]] = {}
         """The writes of each object, in order. One replaces an earlier one with its label."""
         self.premises: dict[Place, Premise | None] = {}
         """Each place that has lost its value. None if the trace had not read that."""

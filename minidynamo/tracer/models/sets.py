@@ -57,7 +57,7 @@ def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Val
         return items
     members: dict[Hashable, Value] = {}
     keys, argument = operand(trace, items or new_list(), members)
-    maker = argument and Call(frozenset.__new__, (Constant(cls), argument))
+    maker = Call(frozenset.__new__, (Constant(cls), argument)) if argument else None
     return new_instance(frozenset, sets.new_set(cls, frozenset(keys), members, maker))
 
 
