@@ -178,10 +178,11 @@ class Wrapper:
                 self.write(f"del {', '.join(dead)}")
 
     def _names(self, step: Step) -> list[str]:
-        """The variables that a step reads or sets."""
+        """The variables that a step reads or sets. Numbers are left out, since views read them."""
         if isinstance(step, Kernel):
             return [buffer.name for buffer in step.buffers("load", "store")]
         nodes = [node for node in map(base_of, step.inputs) if self._has_variable(node)]
+        nodes = [node for node in nodes if not is_number(node)]
         nodes += [step.node] * bool(step.node.users and not step.check)
         homes = [
             self.plan.homes[new] for new in self.plan.results_of(step) if new in self.plan.homes
