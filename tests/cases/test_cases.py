@@ -4,7 +4,7 @@ import functools
 import inspect
 
 import pytest
-from cases import python_semantics, tensor_semantics
+from cases import exactness, outside_state, python_semantics, tensor_semantics
 from harness import assert_same, name_of, observe
 
 import minidynamo
@@ -66,4 +66,30 @@ def test_dynamic_shapes(case, dynamic):
 @pytest.mark.parametrize("case", cases_in(tensor_semantics, "numpy_"), ids=name_of)
 def test_numpy_programs_keep_their_meaning(case, backend):
     compare(case, backend=backend)
+    assert minidynamo.stats().graphs
+
+
+WITH_KERNELS = [
+    *cases_in(exactness, ("tensor_", "numpy_", "grad_of_")),
+    outside_state.thread_rows_of_a_shared_result,
+    outside_state.grad_activations_kept_in_bfloat16_with_dropout,
+    outside_state.float_learning_rate_overflows,
+    outside_state.numpy_write_through_ravel_of_a_mixed_order_result,
+    outside_state.warning_made_an_error_for_this_module,
+]
+OTHERS = [
+    case for case in cases_in(exactness) + cases_in(outside_state) if case not in WITH_KERNELS
+]
+
+
+@pytest.mark.parametrize("backend", ["auto", "numpy", pytest.param("c", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("case", WITH_KERNELS, ids=name_of)
+def test_kernels_are_exact(case, backend):
+    compare(case, backend=backend)
+    assert minidynamo.stats().graphs
+
+
+@pytest.mark.parametrize("case", OTHERS, ids=name_of)
+def test_state_outside_the_graph(case):
+    compare(case)
     assert minidynamo.stats().graphs
