@@ -209,7 +209,9 @@ def test_numpy_graphs_raise_no_alarm_and_are_written_once():
     options = {"backend": "numpy", "check": True, "passes": {"torch": harmless}}
     explanation = minidynamo.explain(with_arrays, **options)(a, b)
     assert any("sin" in kernel.nodes for kernel in explanation.kernels)
-    assert_same(b, arrays()[1] + 1)
+    written_once = arrays()[1]
+    written_once += 1
+    assert_same(b, written_once)
 
 
 @pytest.mark.parametrize("level, wrong", [("torch", to_cos), ("loops", wrong_loops)])

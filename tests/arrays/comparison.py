@@ -3,6 +3,7 @@
 import warnings
 
 import numpy as np
+from comparer import assert_same
 from harness import of_kind
 
 import minidynamo
@@ -11,7 +12,7 @@ from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.events.tracing import Fallback
 
-TOLERANCE = {np.dtype(np.float32): 2e-4, np.dtype(np.float64): 1e-10}
+TOLERANCE = {np.float32: 2e-4, np.float64: 1e-10}
 
 
 def observe(function, make_arguments):
@@ -22,29 +23,12 @@ def observe(function, make_arguments):
             result = function(*arguments)
         except ArithmeticError as error:
             result = repr(error)
-    results = result if isinstance(result, tuple) else (result,)
-    return [*results, *arguments], [str(each.message) for each in caught]
-
-
-def traits(value, others):
-    if not isinstance(value, np.ndarray):
-        return type(value)
-    arrays = [each for each in others if isinstance(each, np.ndarray)]
-    sharing = [(value is each, np.shares_memory(value, each)) for each in arrays]
-    return value.dtype, value.shape, value.strides, value.flags.writeable, sharing
+    return {"warnings": [str(each.message) for each in caught], "call": (result, arguments)}
 
 
 def assert_alike(got, want, least_tolerance=0):
-    assert got[1] == want[1], f"warnings {got[1]} for {want[1]}"
-    for place, (ours, theirs) in enumerate(zip(got[0], want[0], strict=True)):
-        seen = traits(ours, got[0]), traits(theirs, want[0])
-        assert seen[0] == seen[1], (place, *seen)
-        if tolerance := TOLERANCE.get(getattr(theirs, "dtype", None)):
-            tolerance = max(tolerance, least_tolerance)
-            scale = np.abs(theirs[np.isfinite(theirs)]).max(initial=1)
-            np.testing.assert_allclose(ours, theirs, tolerance, tolerance * scale)
-        else:
-            np.testing.assert_array_equal(ours, theirs)
+    tolerances = {kind: (max(each, least_tolerance),) * 2 for kind, each in TOLERANCE.items()}
+    assert_same(got, want, tolerances=tolerances, scaled=True)
 
 
 def compare(function, make_arguments, backend, least_tolerance=0, fullgraph=True, **options):

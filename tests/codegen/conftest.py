@@ -3,6 +3,7 @@
 import importlib.util
 from dataclasses import dataclass
 
+import comparer
 import pytest
 import torch
 from torch import fx
@@ -78,8 +79,7 @@ class Checker:
         state = torch.get_rng_state()
         expected = function(*theirs)
         torch.set_rng_state(state)
-        self.assert_same(compiled(*ours), expected, exact, slack)
-        self.assert_same(ours, theirs, exact, slack)
+        self.assert_same([compiled(*ours), ours], [expected, theirs], exact, slack)
         count = len(compiled.kernels)
         assert count > 0 if kernels is None else count == kernels, compiled.source
         if unfused is not None:
@@ -99,23 +99,9 @@ class Checker:
 
     @staticmethod
     def assert_same(actual, expected, exact=False, slack=1):
-        pairs = zip(tensors_in(actual), tensors_in(expected), strict=True)
-        for place, (got, want) in enumerate(pairs):
-            tolerance = 0 if exact else slack * TOLERANCES.get(want.dtype, 0)
-            torch.testing.assert_close(
-                got,
-                want,
-                rtol=tolerance,
-                atol=tolerance,
-                equal_nan=True,
-                msg=lambda text: f"result {place}: {text}",
-            )
-            if want.numel() > 1:
-                strides = zip(want.shape, got.stride(), want.stride())
-                assert all(size == 1 or a == b for size, a, b in strides), f"result {place}"
-            if exact and want.is_floating_point():
-                signs_agree = (got.signbit() == want.signbit()) | want.isnan()
-                assert signs_agree.all(), f"result {place}: the sign of a zero differs"
+        tolerances = {dtype: (slack * each,) * 2 for dtype, each in TOLERANCES.items()}
+        got, want = list(tensors_in(actual)), list(tensors_in(expected))
+        comparer.assert_same(got, want, tolerances=comparer.EXACT if exact else tolerances)
 
 
 @pytest.fixture(

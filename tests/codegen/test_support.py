@@ -37,7 +37,7 @@ def test_several_threads_may_call_one_kernel(checker, target, three_threads):
     compiled = checker(target)(normalize, inputs[0])
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(compiled, inputs * 3))
-    checker.assert_same(results, [normalize(x) for x in inputs] * 3)
+    checker.assert_same(results, [normalize(x) for x in inputs * 3])
 
 
 @on_the_cpu

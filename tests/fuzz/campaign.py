@@ -12,6 +12,7 @@ import ast
 import faulthandler
 import gc
 import random
+import re
 import signal
 import time
 import traceback
@@ -35,7 +36,8 @@ def failure_of(source, backend):
     try:
         compare(source, backend)
     except (Exception, TooSlow) as error:
-        kind = type(error).__name__, str(error).partition("\n")[0]
+        differing = re.match(r"call\[\d+\]\['(.*?)'\]", str(error))
+        kind = type(error).__name__, differing[1] if differing else str(error).partition("\n")[0]
         return kind, "".join(traceback.format_exception(error, limit=-4))
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)

@@ -1,6 +1,5 @@
 """Run a random program compiled and in eager, and compare all that it could see afterwards."""
 
-import collections
 import contextlib
 import io
 import sys
@@ -9,6 +8,8 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from comparer import EXACT, Snapshot, assert_same
+from fuzz.fixed import Slots
 
 import minidynamo
 from minidynamo import events
@@ -19,36 +20,25 @@ PRELUDE = compile(Path(__file__).with_name("prelude.py").read_text(), "<prelude>
 STATE = "G LOG TABLE KEPT ORDERED COUNTS QUEUE LAYER SLOTS PROXY tick".split()
 
 
-def snapshot(value, seen):
-    """`value` as plain data. An object or a storage that was met before is told by its number."""
-    if value is None or isinstance(value, int | float | str):
-        return repr(value)
-    if isinstance(value, tuple):
-        return tuple(snapshot(each, seen) for each in value)
-    if id(value) in seen:
-        return f"object {seen[id(value)][0]}"
-    seen[id(value)] = len(seen), value
-    match value:
-        case torch.Tensor():
-            storage = seen.setdefault(("storage", value.untyped_storage().data_ptr()), (len(seen),))
-            parts = repr((value.tolist(), value.dtype, value.stride(), value.requires_grad))
-            parts = parts, storage
-        case list() | collections.deque():
-            parts = tuple(value)
-        case dict():
-            parts = tuple(value.items())
-        case set():
-            parts = tuple(sorted(value))
-        case types.FunctionType():
-            parts = tuple(map(contents_of, value.__closure__ or ()))
-        case BaseException():
-            chain = value.__cause__, value.__context__, value.__suppress_context__
-            parts = value.args, tuple(lines_of(value.__traceback__)), chain
-        case torch.nn.Module():
-            parts = value.training, value.total
-        case _:
-            parts = getattr(value, "__dict__", None) or getattr(value, "first", None)
-    return type(value).__name__, snapshot(parts, seen)
+class State(Snapshot):
+    """Each side has its own functions, so these are told by what they hold. ATen computes both
+    sides, so no stride may differ."""
+
+    def parts_of(self, value):
+        match value:
+            case types.FunctionType():
+                return {" closure": tuple(map(contents_of, value.__closure__ or ()))}
+            case torch.nn.Module():
+                return {".training": value.training, ".total": value.total}
+            case Slots():
+                return {".first": getattr(value, "first", None)}
+            case None | int() | str():
+                return None
+        parts = super().parts_of(value)
+        return getattr(value, "__dict__", {}) if parts is None else parts
+
+    def strides_of(self, tensor):
+        return tensor.stride()
 
 
 def contents_of(cell):
@@ -56,14 +46,6 @@ def contents_of(cell):
         return cell.cell_contents
     except ValueError:
         return "empty"
-
-
-def lines_of(traceback):
-    while traceback:
-        code = traceback.tb_frame.f_code
-        if code.co_filename in (FILENAME, "<prelude>"):
-            yield code.co_name, traceback.tb_lineno
-        traceback = traceback.tb_next
 
 
 def observe(code, backend=None):
@@ -77,7 +59,6 @@ def observe(code, backend=None):
     calls = []
 
     def call(*arguments):
-        seen = {}
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             try:
                 result = function(*arguments)
@@ -88,7 +69,7 @@ def observe(code, backend=None):
         state = {name: names[name] for name in STATE}
         state |= {"arguments": arguments, "result": result, "shared": names["Box"].shared}
         state |= {"printed": printed.getvalue(), "grad mode": torch.is_grad_enabled()}
-        calls.append({name: snapshot(value, seen) for name, value in state.items()})
+        calls.append(State(state))
         names["KEPT"].clear()
 
     torch.default_generator.manual_seed(0)
@@ -105,10 +86,7 @@ def compare(source, backend="eager"):
     # The limit is not what is tested here, and a helper in a loop could reach it.
     with minidynamo.config.patch(strict=True, recompile_limit=100):
         got = observe(code, backend)
-    for number, (ours, theirs) in enumerate(zip(got, wanted, strict=True)):
-        for name in theirs:
-            both = f"compiled: {ours[name]}\neager:    {theirs[name]}"
-            assert ours[name] == theirs[name], f"{name} differs\nin call {number}\n{both}"
+    assert_same(got, wanted, "call", EXACT)
     assert not events.counts[Fallback], "a frame fell back to eager"
     assert events.counts[GraphCaptured], "no graph was captured"
     return events.counts[GraphCaptured]

@@ -62,7 +62,7 @@ def function(x, y, n, m, a, b, d, s, o, p):
 def main(call):
     call(*arguments())
 """
-    with pytest.raises(AssertionError, match=f"{what} differs"):
+    with pytest.raises(AssertionError, match=rf"^call\[0\]\['{what}'\]"):
         compare(source)
 
 
@@ -70,6 +70,6 @@ def main(call):
 def test_a_failure_is_shrunk():
     wrong = "print(torch.compiler.is_compiling())"
     source = write_program(random.Random(0)).replace("KEPT.append(x + 1)", wrong, 1)
-    shrunk = shrink(source, ("AssertionError", "printed differs"))
+    shrunk = shrink(source, ("AssertionError", "printed"))
     assert wrong in shrunk
     assert len(shrunk.splitlines()) <= 7

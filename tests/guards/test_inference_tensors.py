@@ -19,7 +19,8 @@ def inference_tensor(requires_grad=False):
 
 def with_gradient(function, x, weight):
     result = function(x, weight)
-    return result, result.requires_grad and torch.autograd.grad(result.sum(), weight)
+    incoming = torch.ones(result.shape)
+    return result, result.requires_grad and torch.autograd.grad(result, weight, incoming)
 
 
 USES = {

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import dataclass
 
+import comparer
 import torch
 from torch.fx import Graph, GraphModule
 
@@ -10,6 +11,14 @@ from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned
 from minidynamo.lowering import lower
 from minidynamo.tensors import FakeMode
+
+TOLERANCES = {
+    torch.float16: (1e-3, 1e-5),
+    torch.bfloat16: (1.6e-2, 1e-5),
+    torch.float32: (1.3e-6, 1e-5),
+    torch.float64: (1e-7, 1e-7),
+}
+"""Tight, since ATen computes both sides."""
 
 
 def graph_of(function, inputs, symbolic=False):
@@ -107,22 +116,17 @@ def observe(function, make_inputs):
     versions = [each._version for each in tensors]
     outputs = function(*inputs)
     seen = tensors + [each for each in outputs if isinstance(each, torch.Tensor)]
-    facts = {
-        "types": [type(each) for each in outputs],
-        "strides": [[s for n, s in zip(x.shape, x.stride()) if n > 1] for x in seen],
-        "flags": [(x.requires_grad, x.is_leaf, x.is_inference(), x._is_view()) for x in seen],
-        "identity": [[x is y for y in seen] for x in seen],
-        "aliasing": [[torch._C._is_alias_of(x, y) for y in seen] for x in seen],
+    observed = {
+        "call": comparer.Snapshot({"inputs": inputs, "outputs": list(outputs)}),
+        "views": [each._is_view() for each in seen],
         "bumped": [x._version != before for x, before in zip(tensors, versions)],
         "next random number": torch.rand(()).item(),
     }
-    values = [x.detach().clone() if isinstance(x, torch.Tensor) else x for x in (*inputs, *outputs)]
     differentiable = [each for each in seen if each.grad_fn is not None]
     if differentiable:
         weights = [torch.randn(each.shape, dtype=each.dtype) for each in differentiable]
         torch.autograd.backward(differentiable, weights)
-    facts["no gradient"] = [each.grad is None for each in leaves]
-    return facts, values + [each.grad for each in leaves]
+    return observed | {"gradients": [each.grad for each in leaves]}
 
 
 def _leaves_behind(tensors):
@@ -135,11 +139,9 @@ def _leaves_behind(tensors):
     return leaves
 
 
-def assert_same(function, compiled, make_inputs, **tolerances):
-    expected, actual = observe(function, make_inputs), observe(compiled, make_inputs)
-    for name, fact in expected[0].items():
-        assert actual[0][name] == fact, (name, actual[0][name], fact)
-    torch.testing.assert_close(actual[1], expected[1], equal_nan=True, **tolerances)
+def assert_same(function, compiled, make_inputs):
+    want, got = observe(function, make_inputs), observe(compiled, make_inputs)
+    comparer.assert_same(got, want, tolerances=TOLERANCES)
 
 
 def check(function, make_inputs, **options):

@@ -1,21 +1,12 @@
-"""Everything that a caller can see of a call on tensors, and when two such sights agree."""
+"""Everything that a caller can see of a call on tensors, and of a backward pass after it."""
 
 import copy
-from dataclasses import dataclass, field
 
 import torch
-from harness import TOLERANCE
+from comparer import Snapshot
 from torch.utils import _pytree as pytree
 
 import minidynamo
-
-
-@dataclass
-class Observation:
-    facts: dict = field(default_factory=dict)
-    """What must be equal."""
-    tensors: dict = field(default_factory=dict)
-    """What must be equal up to rounding."""
 
 
 def leaves_of(tree):
@@ -60,94 +51,56 @@ def weights_like(tensor):
     return (steps / 4).view(tensor.shape).to(tensor.dtype)
 
 
-def observe(function, arguments):
-    """Call `function`, then differentiate each result that has a history."""
-    seen, inputs = Observation(), tensors_of(arguments)
+def observe(function, arguments, beside=(), order=1):
+    """Call `function`, then differentiate each result that has a history, `order` times over.
+
+    `beside` are tensors that the call may affect: leaves behind its inputs, or memory around them.
+    """
+    inputs = tensors_of([arguments, beside])
     versions = [each._version for each in inputs]
     devices = sorted({"cpu", *(each.device.type for each in inputs)})
     torch.manual_seed(0) if len(devices) > 1 else torch.default_generator.manual_seed(0)
+    results, exception = None, None
     try:
         results = function(*arguments)
     except minidynamo.MinidynamoError:
         raise
     except Exception as error:
-        seen.facts["exception"] = type(error), str(error)
-        results = None
-    else:
-        seen.facts["exception"] = None
-    seen.facts["structure"] = str(pytree.tree_structure(results))
-    seen.facts["next random number"] = [torch.rand((), device=each).item() for each in devices]
-    seen.facts["written"] = [each._version != old for each, old in zip(inputs, versions)]
-
-    named = {f"input {place}": each for place, each in enumerate(inputs)}
-    for place, result in enumerate(pytree.tree_leaves(results)):
-        if isinstance(result, torch.Tensor):
-            named[f"result {place}"] = result
-        else:
-            seen.facts[f"result {place}"] = repr(result)
-    for name, tensor in named.items():
-        seen.facts[name] = _describe(tensor, named)
-        seen.tensors[name] = tensor.detach().clone()
-    _differentiate(seen, tensors_of(results) + [x for x in inputs if not x.is_leaf], inputs)
+        exception = type(error), str(error)
+    seen = {"exception": exception, "structure": str(pytree.tree_structure(results))}
+    seen["next random number"] = [repr(torch.rand((), device=each).item()) for each in devices]
+    seen["written"] = [each._version != old for each, old in zip(inputs, versions)]
+    seen["call"] = Snapshot({"inputs": inputs, "results": pytree.tree_leaves(results)})
+    roots = tensors_of(results) + [each for each in inputs if not each.is_leaf]
+    seen["gradients"] = _differentiate(roots, inputs, order)
     return seen
 
 
-def _describe(tensor, named):
-    facts = {"dtype": tensor.dtype, "shape": tensor.shape, "layout": tensor.layout}
-    facts |= {"requires_grad": tensor.requires_grad, "is_leaf": tensor.is_leaf}
-    facts["is"] = next(name for name, other in named.items() if other is tensor)
-    if tensor.layout is torch.strided and tensor.numel():
-        facts["strides"] = [step for n, step in zip(tensor.shape, tensor.stride()) if n > 1]
-        strided = [each for each in named.items() if each[1].layout is torch.strided]
-        owner = next(each for each in strided if torch._C._is_alias_of(tensor, each[1]))
-        facts["memory"] = owner[0], tensor.storage_offset() - owner[1].storage_offset()
-        facts["is_conj"] = tensor.is_conj()
-    return facts
-
-
-def _differentiate(seen, results, inputs):
+def _differentiate(results, inputs, order):
     roots = [each for each in results if each.requires_grad and each.layout is torch.strided]
     leaves = [each for each in inputs if each.requires_grad and each.is_leaf]
-    if not roots or not leaves:
-        return
+    if not roots or not leaves or not order:
+        return []
     try:
         weights = list(map(weights_like, roots))
-        gradients = torch.autograd.grad(roots, leaves, weights, allow_unused=True)
+        gradients = torch.autograd.grad(
+            roots, leaves, weights, allow_unused=True, create_graph=order > 1
+        )
     except minidynamo.MinidynamoError:
         raise
     except Exception as error:
-        seen.facts["gradients"] = type(error), str(error).partition(":")[0]
-        return
-    seen.facts["gradients"] = [x if x is None else (x.dtype, x.shape, x.layout) for x in gradients]
-    seen.tensors |= {f"gradient {n}": x for n, x in enumerate(gradients) if x is not None}
+        return [f"{type(error).__name__}: {str(error).partition(':')[0]}"]
+    return [
+        *map(_as_accumulated, gradients),
+        *_differentiate(tensors_of(gradients), leaves, order - 1),
+    ]
 
 
-def assert_agree(got, want, exact=None, values=True, least_tolerance=0):
-    """`exact()` observes the same call in float64. Being as near to it as eager is will do."""
-    for name, fact in want.facts.items():
-        assert got.facts.get(name) == fact, f"{name}: {got.facts.get(name)} for {fact}"
-    for name in want.tensors if values else ():
-        ours, theirs = got.tensors[name].to_dense(), want.tensors[name].to_dense()
-        if theirs.dtype == torch.complex32:  # torch cannot compare these.
-            ours, theirs = torch.view_as_real(ours), torch.view_as_real(theirs)
-        if torch.equal(ours, theirs):
-            continue
-        tolerance = TOLERANCE.get(theirs.real.dtype, 0)
-        tolerance = tolerance and max(tolerance, least_tolerance)
-        try:
-            torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=tolerance, equal_nan=True)
-        except AssertionError as error:
-            truth = exact().tensors.get(name) if exact and tolerance else None
-            if truth is None or not _is_as_accurate(ours, theirs, truth, tolerance):
-                raise AssertionError(f"{name}: {error}") from None
-
-
-def _is_as_accurate(ours, theirs, truth, tolerance):
-    ours, theirs = ours.to(truth.dtype), theirs.to(truth.dtype)
-    near = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
-    is_close = torch.isclose(ours, theirs, **near) | torch.isclose(ours, truth, **near)
-    eager_error = (theirs - truth).abs().nan_to_num(0, 0, 0).max()
-    return bool((is_close | ((ours - truth).abs() <= 2 * eager_error)).all())
+def _as_accumulated(gradient):
+    """Autograd promises nothing of a gradient's strides or memory until it is stored in `.grad`."""
+    if gradient is None or gradient.layout is not torch.strided:
+        return gradient
+    return gradient.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
 
 
 def in_float64(arguments):

@@ -1,19 +1,33 @@
 """Random programs with many results, differentiated in random ways, against eager autograd."""
 
+import os
 import random
 
+import hypothesis
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from operators.programs import seeded
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.lowering import backward
+
+
+def seeded(count):
+    """The same `count` examples in every run. FUZZ_TIMES multiplies it; FUZZ_SEED gives others."""
+    chosen = settings(
+        max_examples=count * int(os.environ.get("FUZZ_TIMES", 1)),
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        report_multiple_bugs=False,
+    )
+    return lambda test: hypothesis.seed(int(os.environ.get("FUZZ_SEED", 0)))(chosen(test))
+
 
 STEPS = [
     lambda a, b: a * b,

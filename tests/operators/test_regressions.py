@@ -2,9 +2,10 @@
 
 import pytest
 import torch
+from comparer import assert_same
 from harness import collect, name_of, of_kind
-from operators.observation import assert_agree, observe
-from operators.programs import make_tensor
+from operators.observation import observe
+from operators.programs import Input, Program
 
 import minidynamo
 from minidynamo import events
@@ -49,13 +50,13 @@ def derivative_of_hardtanh_at_nan(x, w):
 
 def compare(function, backend, **options):
     def arguments():
-        return [make_tensor(shape, "float32", "contiguous", True) for shape in ((3, 5), (5,))]
+        return [Input(shape, gradient="leaf").make()[0] for shape in ((3, 5), (5,))]
 
     with events.recording() as record:
         got = observe(minidynamo.compile(function, backend=backend, **options), arguments())
     want = observe(function, arguments())
-    assert want.facts["exception"] is None
-    assert_agree(got, want)
+    assert want["exception"] is None
+    assert_same(got, want)
     return record
 
 
@@ -91,6 +92,29 @@ def test_a_derivative_that_checks_values_still_raises():
         return torch.view_as_real(torch.linalg.eig(x[:, :3] - x[:, :3].t() + w[:3].diag())[1])
 
     with pytest.raises(RuntimeError, match="ill-defined"):
-        x, w = (make_tensor(shape, "float32", "contiguous", True) for shape in ((3, 5), (5,)))
+        x, w = (Input(shape, gradient="leaf").make()[0] for shape in ((3, 5), (5,)))
         minidynamo.compile(function, fullgraph=True)(x, w).sum().backward()
     assert of_kind(compare(function, "aten"), GraphNotLowered)
+
+
+SHRUNKEN = {
+    "a saved size that a view reads last": (
+        [Input((3, 3, 3), gradient="history")],
+        lambda x: (x @ x.mT).max(0)[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "numpy", pytest.param("c", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("inputs, function", SHRUNKEN.values(), ids=SHRUNKEN)
+def test_a_shrunken_random_program(inputs, function, backend, dynamic):
+    def run(function):
+        return observe(function, *Program(inputs, (), ()).arguments())
+
+    compiled = minidynamo.compile(function, backend=backend, dynamic=dynamic, fullgraph=True)
+    with events.recording() as record:
+        got, want = run(compiled), run(function)
+    assert want["exception"] is None
+    assert_same(got, want)
+    assert of_kind(record, GraphLowered) and not of_kind(record, GraphNotLowered)

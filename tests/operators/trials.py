@@ -6,9 +6,9 @@ import warnings
 from dataclasses import dataclass, field
 
 import torch
+from comparer import Snapshot, assert_same
 from harness import of_kind
 from operators.observation import (
-    assert_agree,
     fresh_copy,
     in_float64,
     observe,
@@ -137,7 +137,7 @@ class Trial:
     def _compare(self, label, program, calls, gradients=False, **options):
         """Returns the events of the compiled call, and whether eager raised."""
         want = observe(program, [fresh_copy(calls, gradients)])
-        raised = want.facts["exception"] is not None
+        raised = want["exception"] is not None
         if raised and len(calls) > 1:
             return [], raised
         half_written = raised and "out" in calls[0][2]  # It may have been resized, and no more.
@@ -152,7 +152,9 @@ class Trial:
                 got = observe(compiled, [fresh_copy(calls, gradients)])
                 # After a break, the helpers of the chain are frames that meet many kinds of value.
                 assert of_kind(record, GraphBreak) or not of_kind(record, Fallback), "fell back"
-                assert_agree(got, want, exact, self.entry.has_defined_values and not half_written)
+                if half_written or not self.entry.has_defined_values:
+                    got, want = Snapshot(got).facts_only(), Snapshot(want).facts_only()
+                assert_same(got, want, truth=exact)
             except AssertionError as error:
                 _add_new(self.verdict.failures, [f"{label}: {error}"])
             except minidynamo.MinidynamoError:

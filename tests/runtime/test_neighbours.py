@@ -27,7 +27,7 @@ X = torch.ones(3)
 def test_cprofile_counts_calls_on_both_sides_of_the_hook():
     compiled, profile = minidynamo.compile(branch, backend="numpy"), cProfile.Profile()
     results = profile.runcall(lambda: [compiled(X) for _ in range(5)])
-    assert_same(results, [branch(X)] * 5)
+    assert_same(results, [branch(X) for _ in range(5)])
     counts = {name: calls for (_, _, name), (calls, *_) in pstats.Stats(profile).stats.items()}
     assert counts["noted"] == 5 and minidynamo.stats().kernels
 
