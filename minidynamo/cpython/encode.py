@@ -7,6 +7,7 @@ of the original, so that tracebacks, warnings and `super()` cannot tell them apa
 
 import inspect
 import weakref
+from dataclasses import replace
 from types import CodeType
 from typing import Any
 
@@ -21,6 +22,7 @@ from minidynamo.cpython.instructions import (
     Program,
     ResumePoint,
 )
+from minidynamo.cpython.liveness import live_locals
 from minidynamo.cpython.simplify import LOAD_LOCAL
 from minidynamo.cpython.version import VERSION
 
@@ -85,12 +87,76 @@ def step_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[Resu
         leave(point_after(instruction, point, jump=True))
     if handler:
         assembler.items.append(raised)
-        if handler.pushes_offset:  # Nothing reads it, and on 3.14 the real one is not an object.
-            assembler.emit("LOAD_CONST", 0)
-            assembler.emit("SWAP", 2)
-        nulls = point.nulls[: handler.depth] + (False,) * (1 + handler.pushes_offset)
-        leave(ResumePoint(handler.target, point.locals, nulls))
+        assembler.push_offset(handler)
+        leave(point_in_handler(handler, point))
     return assembler.finish(), exits
+
+
+def loop_code(
+    program: Program, point: ResumePoint, body: frozenset[int]
+) -> tuple[CodeType, list[ResumePoint]] | None:
+    """Like `step_code`, but it runs on for as long as it is inside the body of a loop.
+
+    None if the body handles exceptions, or if which locals are bound depends on the way taken.
+    """
+    instructions = {index: program.instructions[index] for index in body}
+    handlers = {each.handler.target: each.handler for each in instructions.values() if each.handler}
+    stored = {each.argument for each in instructions.values() if each.name == "STORE_FAST"}
+    # Nothing reads these before it sets them, so they may as well be bound from the start.
+    unread = sorted(stored - {*point.locals} - live_locals(program, point.index))
+    start = replace(point, locals=tuple(sorted([*point.locals, *unread])))
+    points = points_within(program, start, body)
+    if not points or not body.isdisjoint(handlers):
+        return None
+    labels = [Label() for _ in program.instructions]
+    assembler = Assembler(program, point)
+    assembler.slack += len(stored)
+    assembler.emit("DELETE_FAST", ".extra")
+    for name in unread:
+        assembler.emit("LOAD_CONST", None)
+        assembler.emit("STORE_FAST", name)
+    assembler.emit("JUMP_FORWARD", labels[point.index])
+    exits: list[ResumePoint] = []
+    for index, after in sorted(points.items()):  # In their order, so that each falls through.
+        assembler.items.append(labels[index])
+        if instruction := instructions.get(index):
+            target = labels[instruction.argument.target] if instruction.name in JUMPS else None
+            handler = instruction.handler and instruction.handler._replace(pushes_offset=False)
+            assembler.protected(native(instruction, target), handler, labels)
+        else:
+            if index in handlers:
+                assembler.push_offset(handlers[index])
+            assembler.hand_off(after, len(exits))
+            exits.append(after)
+    return assembler.finish(), exits
+
+
+def points_within(
+    program: Program, start: ResumePoint, body: frozenset[int]
+) -> dict[int, ResumePoint] | None:
+    """The point before each instruction of `body`, and before each one that it leads out to."""
+    points: dict[int, ResumePoint] = {}
+    pending = [start]
+    while pending:
+        point = pending.pop()
+        if point.index in points:
+            if points[point.index] != point:
+                return None
+            continue
+        points[point.index], instruction = point, program.instructions[point.index]
+        if point.index in body:
+            if instruction.name not in NEVER_FALL_THROUGH:
+                pending.append(point_after(instruction, point, jump=False))
+            if instruction.name in JUMPS:
+                pending.append(point_after(instruction, point, jump=True))
+            if instruction.handler:
+                pending.append(point_in_handler(instruction.handler, point))
+    return points
+
+
+def point_in_handler(handler: Handler, point: ResumePoint) -> ResumePoint:
+    nulls = point.nulls[: handler.depth] + (False,) * (1 + handler.pushes_offset)
+    return ResumePoint(handler.target, point.locals, nulls)
 
 
 def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> ResumePoint:
@@ -185,6 +251,11 @@ class Assembler:
             else:
                 self.load_and_forget(f".stack{slot}")
         self.items.append(Instr("NOP", lineno=line))
+
+    def push_offset(self, handler: Handler) -> None:
+        if handler.pushes_offset:  # Nothing reads it, and on 3.14 the real one is not an object.
+            self.emit("LOAD_CONST", 0)
+            self.emit("SWAP", 2)
 
     def hand_off(self, point: ResumePoint, way_out: int) -> None:
         for slot in reversed(range(len(point.nulls))):

@@ -68,6 +68,7 @@ class GraphBuilder:
 
     def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
         node = self.graph.create_node(kind, target, tuple(args), kwargs)
+        node.meta["instruction"] = self.trace.frames[0].current
         self.op_count += 1
         return self.annotate(node, example)
 

@@ -1,0 +1,48 @@
+"""The loops of a program, found from its jumps."""
+
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
+
+from minidynamo.cpython.instructions import Program
+from minidynamo.cpython.liveness import successors
+
+
+@dataclass(frozen=True)
+class Loop:
+    header: int
+    latches: frozenset[int]
+    """The instructions that jump back to the header."""
+    body: frozenset[int]
+    """All that can reach a latch without passing the header, and the header."""
+
+
+_results: weakref.WeakKeyDictionary[Program, list[Loop]] = weakref.WeakKeyDictionary()
+
+
+def loops_around(program: Program, index: int) -> list[Loop]:
+    """Outermost first."""
+    if program not in _results:
+        _results[program] = sorted(find_loops(program), key=lambda loop: -len(loop.body))
+    return [loop for loop in _results[program] if index in loop.body]
+
+
+def find_loops(program: Program) -> list[Loop]:
+    sources = defaultdict[int, set[int]](set)
+    for index, instruction in enumerate(program.instructions):
+        for after in successors(program, index):
+            sources[after].add(index)
+        if instruction.handler:
+            sources[instruction.handler.target].add(index)
+    loops = []
+    for header in list(sources):
+        latches = {index for index in sources[header] if index > header}
+        body, pending = {header}, list(latches)
+        while pending:
+            if (index := pending.pop()) not in body:
+                body.add(index)
+                pending += sources[index]
+        # Since 3.12 handlers stand at the end, and jump back without making a loop.
+        if latches and (header == 0 or 0 not in body):
+            loops.append(Loop(header, frozenset(latches), frozenset(body)))
+    return loops
