@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from minidynamo import events, settings
 from minidynamo.arrays import is_array_node
+from minidynamo.arrays.user_lines import forward_of
 from minidynamo.codegen import TARGETS, check_available, compile_graph
 from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.lowering import edits, lower
@@ -25,7 +26,7 @@ NO_PASSES = Passes()
 
 def eager(graph: GraphModule, example_inputs: list[Any]) -> Function:
     """Run the graph as it was traced."""
-    return graph.forward
+    return forward_of(graph)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Lowering:
             return compile_tensors(graph, example_inputs)
         if graph.meta.get("has_unknown_arrays"):
             events.emit(GraphNotLowered("a pass has changed its NumPy calls"))
-            return graph.forward
+            return forward_of(graph)
         from minidynamo.codegen.arrays import compile_arrays  # Most programs never need it.
 
         def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import fx
 
+from minidynamo.arrays.user_lines import forward_of
 from minidynamo.codegen.arrays import cost
 from minidynamo.codegen.arrays.layouts import Layouts, basic_index, example_of
 from minidynamo.codegen.arrays.pieces import Function, Piece, Step, join, used_outside
@@ -43,7 +44,7 @@ def compile_arrays(
         if destination := destination_of(node):
             node.replace_all_uses_with(destination)
     if target not in _LANGUAGES:
-        return join(module, compile_runs(module, list(graph.nodes), compile_tensors)).forward
+        return forward_of(join(module, compile_runs(module, list(graph.nodes), compile_tensors)))
     with timed("code generation"):
         printed = Module(graph, _LANGUAGES[target], passes)
         cutter = _Cutter(module, graph, printed, weighs_costs=target == "auto")
@@ -51,11 +52,11 @@ def compile_arrays(
         regions = [step for step in cutter.steps if isinstance(step, Piece)]
         namespace = run_module(source, {**HELPERS}) if regions else {}
         for piece in regions:
-            piece.function = with_fallback(namespace[piece.name], piece.extract(module).forward)
+            piece.function = with_fallback(namespace[piece.name], forward_of(piece.extract(module)))
     joined = join(module, compile_runs(module, cutter.steps, compile_tensors))
     reasons = tuple(refusal(node, reason) for node, reason in cutter.unfused.items())
     emit(WrapperGenerated(f"{source}\n\n{joined.code.strip()}\n", kernels, reasons))
-    return joined.forward
+    return forward_of(joined)
 
 
 class _Cutter:

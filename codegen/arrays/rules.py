@@ -22,7 +22,7 @@ from minidynamo.codegen.ops import HALVES, TYPES, type_name
 from minidynamo.codegen.values import Number, Unsupported, Value, apply, narrow, reduce, where
 
 NUMPY_TYPES = {dtype: np.dtype(type_name(dtype)) for dtype in TYPES if dtype not in HALVES}
-_KERNEL_TYPES = {theirs: ours for ours, theirs in NUMPY_TYPES.items()}
+_KERNEL_TYPES = {theirs.type: ours for ours, theirs in NUMPY_TYPES.items()}
 
 FORMULAS: dict[np.ufunc, Callable[..., Value]] = {}
 """Of ufuncs. The operands arrive in the dtypes of the loop that NumPy would choose."""
@@ -40,9 +40,10 @@ class Weak:
 
 
 def kernel_type(dtype: np.dtype) -> torch.dtype:
-    if dtype not in _KERNEL_TYPES:
-        raise Unsupported(f"kernels on arrays have no {dtype}")
-    return _KERNEL_TYPES[dtype]
+    """By the scalar type, since `long long` equals `long` as a dtype, and a kernel makes one."""
+    if dtype.type not in _KERNEL_TYPES:
+        raise Unsupported(f"kernels on arrays have no {dtype.type.__name__}")
+    return _KERNEL_TYPES[dtype.type]
 
 
 def convert(operand: Any, dtype: torch.dtype) -> Value:

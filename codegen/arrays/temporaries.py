@@ -34,13 +34,8 @@ def reuse_temporaries(graph: fx.Graph) -> bool:
             continue
         for operand in node.all_input_nodes:
             old, memory = example_of(operand), layouts[operand].memory
-            is_alike = (old.dtype, old.shape, old.strides) == (
-                result.dtype,
-                result.shape,
-                result.strides,
-            )
             is_own = memory.is_private and memory.maker is operand and old.writeable
-            if is_alike and is_own and len(operand.users) == 1:
+            if old.is_like(result) and is_own and len(operand.users) == 1:
                 node.target, node.kwargs, has_changed = ufunc, {"out": operand}, True
                 break
     return has_changed

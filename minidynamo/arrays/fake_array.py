@@ -23,14 +23,19 @@ class FakeArray:
     writeable: bool = True
     is_scalar: bool = False
     """A `numpy.float32`, for example, which is not the same as an array without dimensions."""
+    owns_data: bool = False
 
     @staticmethod
     def of(real: Any, storage: Storage, offset: int = 0) -> "FakeArray":
         is_scalar = isinstance(real, numpy.generic)
         writeable = not is_scalar and real.flags.writeable
-        return FakeArray(
-            real.dtype, real.shape, real.strides, storage, offset, writeable, is_scalar
-        )
+        traits = writeable, is_scalar, real.flags.owndata
+        return FakeArray(real.dtype, real.shape, real.strides, storage, offset, *traits)
+
+    def is_like(self, other: "FakeArray") -> bool:
+        """`long` and `long long` are equal dtypes, but their scalars are of different classes."""
+        is_same_type = self.dtype.type is other.dtype.type
+        return is_same_type and (self.shape, self.strides) == (other.shape, other.strides)
 
     @property
     def cls(self) -> type:

@@ -23,6 +23,7 @@ def read_array(trace: Trace, real: numpy.ndarray, source: Source) -> Object:
     numbers.refuse_if_volatile(trace, f"{source.name}.shape", real.shape, is_number=True)
     for name in ("dtype", "shape", "strides"):
         trace.guard(Equal(Field(source, name), getattr(real, name)))
+    trace.guard(is_exactly(Field(Field(source, "dtype"), "metadata"), real.dtype.metadata))
     flags = Field(source, "flags")
     for name in ("aligned", "writeable"):
         trace.guard(is_exactly(Field(flags, name), getattr(real.flags, name)))

@@ -15,9 +15,19 @@ from minidynamo.arrays import FakeArray, functions
 from minidynamo.arrays.fake_array import refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
+from minidynamo.arrays.user_lines import Caller
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, Storage, fix, hint_of, storage_of
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tracer import array_inputs, data, effects, numbers, reading, sequences, tensor_ops
+from minidynamo.tracer import (
+    array_inputs,
+    array_temporaries,
+    data,
+    effects,
+    numbers,
+    reading,
+    sequences,
+    tensor_ops,
+)
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Array, Constant, List, Number, Sequence, Tensor, Value
@@ -136,6 +146,15 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     answer = run_probe(listed, plain_args, plain_kwargs, operands)
     if listed.is_question:
         return data.from_python(answer)
+    if isinstance(answer, Result):
+        function, layout = listed.function, answer.layout
+        place = array_temporaries.overwritten(
+            trace, function, plain_args, arguments.operands, layout
+        )
+        if place is not None:  # Writing to a copy is safe, even if someone does hold the array.
+            copy = record(trace, functions.LISTED[id(numpy.copy)], [args[place]], {})
+            update = array_temporaries.IN_PLACE[function]
+            return record_syntax(trace, update, copy, args[1 - place], in_place=True)
     is_scalar = isinstance(answer, Result) and answer.layout.is_scalar
     has_float = any(type(hint_of(each)) is float for each in arguments.numbers)
     if is_scalar and not operands and not has_float:  # As in `np.prod(x.shape)`.
@@ -150,7 +169,7 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
     kind = "call_method" if listed.method else "call_function"
     node_args, node_kwargs = map_plain(arguments.node, (fake_args, fake_kwargs))
     node = trace.graph.add(kind, listed.method or listed.function, node_args, node_kwargs, None)
-    node.meta.update(written=storages, may_raise=may_raise)
+    node.meta.update(written=storages, may_raise=may_raise, caller=caller_of(trace))
     effects.note_array_op(trace, listed.function, Effects(storages, may_raise=may_raise))
 
     read = operands[1:] if listed.function in (operator.getitem, operator.setitem) else operands
@@ -165,6 +184,13 @@ def record(trace: Trace, listed: Listed, args: list[Value], kwargs: dict[str, Va
         assert isinstance(result, Array)
         result.recipe = (listed.function, args, kwargs)
     return result
+
+
+def caller_of(trace: Trace) -> tuple[Caller, int]:
+    """Whom NumPy would warn, and at which line. A stand-in is C, which has no frame."""
+    frame = next(x for x in reversed(trace.frames) if not isinstance(x.globals_of, Constant))
+    filename, line, _ = frame.location
+    return Caller.of(filename, frame.globals_of.real.__globals__), line
 
 
 def is_known_number(value: Value) -> bool:
