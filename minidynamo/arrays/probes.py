@@ -4,6 +4,10 @@ Where a result lies in memory tells whether it is a view, and of what. Answers a
 so a loop costs one probe for each kind of call in it.
 """
 
+import contextlib
+import threading
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,7 +17,6 @@ from torch.fx.node import map_aggregate
 
 from minidynamo.arrays.fake_array import FakeArray, refusal
 from minidynamo.tensors import NeedsData, Storage
-from minidynamo.tensors.probes import caught_warnings
 
 MOST_REMEMBERED = 4096
 
@@ -73,6 +76,26 @@ def attempt(function: Any, args: Any, kwargs: Any, operands: list[Operand], is_z
     if caught:
         raise NeedsData("it gives a warning")
     return described
+
+
+@contextlib.contextmanager
+def caught_warnings() -> Iterator[list[Any]]:
+    """`warnings.catch_warnings` would make every module forget which it has shown already."""
+
+    def catch(message: Any, *details: Any) -> None:
+        if threading.get_ident() == thread:
+            caught.append(message)
+        else:
+            show(message, *details)
+
+    caught: list[Any] = []
+    thread, show, filters = threading.get_ident(), warnings.showwarning, warnings.filters
+    try:
+        warnings.showwarning = catch  # type: ignore[assignment]
+        warnings.filters = [("always", None, Warning, None, 0)]
+        yield caught
+    finally:
+        warnings.showwarning, warnings.filters = show, filters
 
 
 def map_plain(function: Any, value: Any) -> Any:

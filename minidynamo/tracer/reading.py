@@ -126,7 +126,7 @@ def constant_check(real: Any, source: Source) -> Check:
 
 def exact_text(real: Any) -> str | None:
     if issubclass(type(real), numpy.generic):
-        return f"{real.dtype} {real.item()!r}"
+        return f"{real.dtype} {real.dtype.char} {real.item()!r}"  # Two C types are "int64".
     return repr(real) if type(real) in GUARDED_BY_TEXT else None
 
 
