@@ -32,7 +32,7 @@ def check_available() -> None:
         import triton
     except ImportError as error:
         raise BackendUnavailableError(f"Triton is not installed. {remedy}") from error
-    if TorchVersion(triton.__version__) < (3, 6):
+    if TorchVersion(triton.__version__) < "3.6":
         raise BackendUnavailableError(f"Triton 3.6 or later is needed. {remedy}")
 
 

@@ -14,7 +14,9 @@ import torch
 from torch.fx import GraphModule
 
 from minidynamo._runtime import RUN_UNCOMPILED
+from minidynamo.arrays.user_lines import forward_of
 from minidynamo.errors import MinidynamoError
+from minidynamo.rewrite.repeated_warnings import already_shown
 from minidynamo.tensors.effects import generator_of
 from minidynamo.tracer.torch_state import Switch
 
@@ -72,10 +74,13 @@ class Recovery:
         scratch = with_own_memory(inputs, (*self.saved, *self.written))
         for position, copy in snapshot.copies.items():
             memory_of(scratch[position])[...] = copy
-        is_our_fault = self.rehearse(scratch, snapshot)
-        if is_our_fault or not self.graph.meta["may_raise"]:
-            if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
-                raise error
+        with already_shown() as repeats:
+            is_our_fault = self.rehearse(scratch, snapshot)
+            if is_our_fault:  # Nobody knows how far the compiled graph got.
+                repeats.expected.clear()
+            if is_our_fault or not self.graph.meta["may_raise"]:
+                if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
+                    raise error
         for position, copy in snapshot.copies.items():
             written = differences(scratch[position], copy)  # The rest may be another thread's.
             memory_of(inputs[position])[written] = copy[written]
@@ -87,7 +92,7 @@ class Recovery:
         """Run the graph as it was traced. Returns whether that succeeds."""
         snapshot.rewind_generators()
         try:
-            self.graph.forward(*scratch)
+            forward_of(self.graph)(*scratch)
         except Exception as again:
             leave_inference_modes(again)
             return False

@@ -20,9 +20,9 @@ class Repeats:
 
     def __call__(self, message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
         key = str(message), filename, line
-        is_ours = threading.get_ident() == self.thread
+        is_ours = threading.get_ident() == self.thread and category is RuntimeWarning  # NumPy's
         if is_ours and self.is_learning:
-            self.expected += [key] * issubclass(category, RuntimeWarning)  # NumPy's kind
+            self.expected.append(key)
         elif is_ours and key in self.expected:
             self.expected.remove(key)
             self.leave_if_done()
@@ -37,9 +37,13 @@ class Repeats:
 @contextlib.contextmanager
 def already_shown() -> Iterator[Repeats]:
     """The block repeats what the failed graph warned of. Drop that now, and the next time too."""
-    repeats = warnings.showwarning = Repeats()
+    repeats = Repeats()
     try:
+        warnings.showwarning = repeats  # type: ignore[assignment]
         yield repeats
+    except BaseException:
+        repeats.expected.clear()  # There is no next time.
+        raise
     finally:
         repeats.is_learning = False
         repeats.leave_if_done()

@@ -190,7 +190,8 @@ def caller_of(trace: Trace) -> tuple[Caller, int]:
     """Whom NumPy would warn, and at which line. A stand-in is C, which has no frame."""
     frame = next(x for x in reversed(trace.frames) if not isinstance(x.globals_of, Constant))
     filename, line, _ = frame.location
-    return Caller.of(filename, frame.globals_of.real.__globals__), line
+    function: Any = frame.globals_of
+    return Caller.of(filename, function.real.__globals__), line
 
 
 def is_known_number(value: Value) -> bool:

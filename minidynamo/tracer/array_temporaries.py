@@ -60,7 +60,9 @@ def _is_temporary(trace: Trace, array: Array) -> bool:
     is_held = any(isinstance(part, Array) and part.storage is array.storage for part in parts)
     # The locals of a stand-in are not those of the C function that it stands for.
     is_in_stand_in = isinstance(trace.frames[-1].globals_of, Constant)
-    may_be_held_outside = not is_held and (trace.written or isinstance(array.source, StackSlot))
+    may_be_held_outside = not is_held and (
+        trace.journal.writes or isinstance(array.source, StackSlot)
+    )
     if (is_in_stand_in or may_be_held_outside) and not trace.options.fullgraph:
         reason = "NumPy may write the result over an operand, which lies in another order"
         raise Unsupported(Break.ARRAY_OP, reason)

@@ -2,7 +2,6 @@
 
 import gc
 import re
-import warnings
 import weakref
 
 import pytest
@@ -72,17 +71,14 @@ def two_updates(x, y):
 def test_a_kernel_that_cannot_be_compiled_fails_before_any_write(stub_gpu, monkeypatch):
     def refuse_the_second(kernel, *launch):
         if kernel.fn.__name__.endswith("_1_kernel"):
-            refused.append(kernel)
             raise RuntimeError("out of shared memory")
         stub_gpu.launch(kernel, *launch)
 
     monkeypatch.setattr(triton_launch, "_interpret", refuse_the_second)
     monkeypatch.setattr(minidynamo.config, "strict", False)
-    refused = []
     x, y = torch.ones(8), torch.ones(5)
-    with warnings.catch_warnings(action="ignore", category=FallbackWarning):
+    with pytest.warns(FallbackWarning, match="out of shared memory"):
         minidynamo.compile(two_updates, backend="triton")(x, y)
-    assert refused
     assert_same((x, y), (torch.full((8,), 3.0), torch.full((5,), 4.0)))
 
 
