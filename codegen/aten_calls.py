@@ -86,7 +86,7 @@ def _binding(op: Any) -> str | None:
 def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
     if op in METHODS and first_is_tensor:
         if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
-            arguments = [arguments[0], arguments[1][1:-1]]  # `x.view(2, 3)` is the quicker form.
-        return f"{arguments[0]}.{name_of(op)}({', '.join(arguments[1:])})"
+            arguments = [arguments[0], arguments[1][1:-1]]  # Loose sizes are parsed faster.
+        return f"Tensor.{name_of(op)}({', '.join(arguments)})"
     function = _binding(op) or (str(op) if op.namespace == "aten" else f"torch.ops.{op}")
     return f"{function}({', '.join(arguments)})"

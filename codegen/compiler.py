@@ -30,9 +30,9 @@ TARGETS = ("auto", "numpy", "c", "triton")
 _HEADER = """\
 import math
 
-import torch
 from minidynamo.codegen.support.buffers import allocate, mark_written, with_strides
 from minidynamo.codegen.support.checks import check_classes, check_divisor
+from minidynamo.codegen.support.unpatched import Tensor, torch
 
 aten = torch.ops.aten
 """

@@ -15,6 +15,8 @@ from minidynamo.lowering.replay import Replay
 from minidynamo.lowering.saved_tensors import Footprint, footprints_of, restored
 from minidynamo.tensors import refusal, torch_private
 
+_Tensor: Any = torch._C.TensorBase  # Its methods cannot be monkey-patched.
+
 
 @dataclass(frozen=True)
 class Tangent:
@@ -27,11 +29,12 @@ class Tangent:
 
     def arrange(self, gradient: torch.Tensor) -> torch.Tensor:
         if self.order is None:
-            return gradient.contiguous()
-        permuted = gradient.permute(self.order)
+            return _Tensor.contiguous(gradient)
+        permuted = _Tensor.permute(gradient, self.order)
         if permuted.is_contiguous():
             return gradient
-        return permuted.contiguous().permute([self.order.index(d) for d in range(len(self.order))])
+        inverse = [self.order.index(dim) for dim in range(len(self.order))]
+        return _Tensor.permute(_Tensor.contiguous(permuted), inverse)
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ class Compiled(torch.autograd.Function):
         # Tensors inside `call` are hidden from autograd, so the results count as new.
         ctx.stage, ctx.replay, ctx.exits, saved, results = call
         if any(map(torch_private.is_view, results)):
-            plain = {id(each): each.detach() for each in results}
+            plain = {id(each): _Tensor.detach(each) for each in results}
             saved, results = ([plain.get(id(x), x) for x in each] for each in (saved, results))
         ctx.save_for_backward(*saved)
         ctx.footprints, ctx.result_footprints = footprints_of(saved), footprints_of(results)
@@ -92,6 +95,8 @@ def _reason_for_eager(
 ) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass is itself being differentiated"
+    if torch.is_anomaly_enabled():
+        return "anomaly mode must see each derivative"
     for each, tangent, result in zip(gradients, stage.tangents, results, strict=True):
         size, _, dtype, device, _ = result
         if each is None:

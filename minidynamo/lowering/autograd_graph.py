@@ -117,11 +117,23 @@ def _call(node: Any, incoming: list[Any]) -> list[tuple[Edge, Any]]:
         raise NotImplementedError(f"{node.name()} has a result that gets no gradient")
     outgoing = node.apply(*incoming) if is_custom else node(*incoming)
     outgoing = outgoing if isinstance(outgoing, tuple) else (outgoing,)
+    _check_for_anomaly(node, outgoing)
     edges = list(node.next_functions)
     if is_custom:  # It also answers for its arguments that are not tensors.
         outgoing = [x for x, needed in zip(outgoing, node.needs_input_grad, strict=False) if needed]
         edges = [edge for edge in edges if edge[0] is not None]
     return [(edge, x) for edge, x in zip(edges, outgoing, strict=True) if edge[0] is not None]
+
+
+def _check_for_anomaly(node: Any, outgoing: tuple[Any, ...]) -> None:
+    """What the engine does after each node."""
+    if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+        for place, gradient in enumerate(outgoing):
+            if gradient is not None and gradient.isnan().any():
+                name = node.name()
+                raise RuntimeError(
+                    f"Function '{name}' returned nan values in its {place}th output."
+                )
 
 
 def _fit(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:

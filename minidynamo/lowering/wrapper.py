@@ -60,7 +60,7 @@ class Wrapper:
                 self.values[each.placeholder] = data
             elif each.memory.is_written_in_place and each.fake.requires_grad:
                 # Autograd must not follow the views that are written, nor save this very tensor.
-                plain = self.graph.call_method("detach", (self.inputs[each.position],))
+                plain = self.call_method("detach", self.inputs[each.position])
                 self.values[each.placeholder] = plain
         for node, constant in recording.recorder.constants.items():
             self.values[node] = self.constant("constant", constant)
@@ -95,11 +95,15 @@ class Wrapper:
             self.values[missing] = self._call_op(missing.target, args, kwargs)
         return self.values[node]
 
+    def call_method(self, name: str, *args: Any) -> Node:
+        """Torch's own method, whatever `torch.Tensor` has been patched with."""
+        return self.call(name, getattr(torch._C.TensorBase, name), *args)
+
     def _call_op(self, op: Any, args: Any, kwargs: Any) -> Node:
         if op is aten._reshape_alias.default:
             op, args = aten.view.default, args[:2]
         if op in _METHODS and not kwargs:
-            return self.graph.call_method(_METHODS[op], args)
+            return self.call_method(_METHODS[op], *args)
         return self.graph.call_function(op, args, kwargs)
 
     def compute(
@@ -128,7 +132,7 @@ class Wrapper:
         for index, node in enumerate(piece.outputs):
             self.values[node] = self.item(results, index)
             if graphs.is_view(node):  # Its memory is new, and so autograd must not see a view.
-                self.values[node] = self.graph.call_method("detach", (self.values[node],))
+                self.values[node] = self.call_method("detach", self.values[node])
 
     def call_in_place(self, node: Node) -> None:
         op: Any = node.target

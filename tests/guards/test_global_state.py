@@ -120,6 +120,17 @@ def test_anomaly_mode_sees_every_derivative(fullgraph):
     check_scenario(run, fullgraph=fullgraph)
 
 
+@pytest.mark.parametrize("value", [0.0, 1.0])
+def test_anomaly_mode_around_the_backward_pass_alone(value):
+    def run(compile):
+        x = torch.full((2,), value, requires_grad=True)
+        loss = compile(lambda x: x.relu().sqrt() * 0 + x)(x).sum()
+        with warnings.catch_warnings(action="ignore"), torch.autograd.set_detect_anomaly(True):
+            return outcome(loss.backward), x.grad
+
+    check_scenario(run)
+
+
 def test_a_switch_is_guarded_only_where_it_can_matter():
     def run(compile):
         names = "attention", "onednn", "mps", "anomaly"

@@ -1,5 +1,6 @@
 """Monkey-patches of torch and of classes, made before and after the first call."""
 
+import contextlib
 import functools
 from unittest import mock
 
@@ -192,6 +193,31 @@ def bases_decide_what_is_caught(compile):
 @pytest.mark.parametrize("program", SCENARIOS, ids=name_of)
 def test_scenario(program, backend):
     check_scenario(program, backend)
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+@pytest.mark.parametrize("backend", ["auto", "numpy"])
+def test_generated_code_sees_no_patch_that_the_program_does_not(backend, patched_first):
+    functions = "mm addmm mul add sigmoid sum tanh".split()
+    methods = "t view transpose permute expand unsqueeze contiguous clone".split()
+
+    def program(x, weight):
+        y = F.linear(x, weight, weight[0]).sigmoid().tanh()
+        return (y @ y.mT * 2 + 1).mT, y.reshape(-1), weight.T
+
+    def run(compile):
+        compiled, weight = compile(program), torch.rand(4, 4, requires_grad=True)
+        x = torch.rand(2, 3, 4)
+        if not patched_first:
+            compiled(x, weight)
+        with contextlib.ExitStack() as stack:
+            for owner, names in ((torch, functions), (torch.Tensor, methods)):
+                for name in names:
+                    stack.enter_context(mock.patch.object(owner, name, side_effect=KeyError(name)))
+            results = compiled(x, weight)
+            return results, torch.autograd.grad(results[0].mean() + results[1].mean(), weight)
+
+    check_scenario(run, backend)
 
 
 def test_a_patched_method_is_inlined(monkeypatch):
