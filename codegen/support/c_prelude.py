@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from minidynamo.codegen.support.inner_loops import VECTOR_MATH
+from minidynamo.codegen.support.inner_loops import TOO_ROUGH, VECTOR_MATH
 
 PRELUDE = Path(__file__).with_name("floats.h").read_text(encoding="utf-8")
 PRELUDE += r"""
@@ -86,15 +86,20 @@ PRELUDE += r"""
 _SINCE_GLIBC_22 = ("exp", "log", "sin", "cos", "pow")
 _BINARY = ("pow", "atan2", "hypot")
 _INLINE = ("expf", "tanhf")
+_BOUNDED = dict.fromkeys(("sinf", "cosf"), "within_one_f4")
+_BOUNDED |= dict.fromkeys(("sin", "cos"), "within_one_f8")
 
 
 def header_for(source: str) -> str:
     """The lines that come before some kernels. Each function named here takes time to compile."""
     lines = ['#include "prelude.h"']
-    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE)
+    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE, TOO_ROUGH)
     for name in sorted(VECTOR_MATH):
         version, operands = 22 if name in _SINCE_GLIBC_22 else 35, "vv" if name in _BINARY else "v"
         for kind, function in (("float", f"{name}f"), ("double", name)):
             if function in called:
                 lines.append(f"VECTORIZED_SINCE_2_{version}({kind}, {operands}, {function})")
+    lines += [
+        f"#define {name}(x) {_BOUNDED[name]}({name}(x))" for name in _BOUNDED if name in called
+    ]
     return "\n".join(lines)

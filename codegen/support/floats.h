@@ -33,6 +33,19 @@ static inline uint16_t to_float16(float x) {
     return (bits_of(x) >> 16 & 0x8000) | result;
 }
 
+// glibc's vector sin and cos may pass 1 by a unit or two of the last place, and an `acos` or a
+// `sqrt(1 - x)` would make a NaN of that.
+static inline float within_one_f4(float x) {
+    const uint32_t excess = bits_of(fabsf(x)) - bits_of(1.0f);
+    return float_of(bits_of(x) - (excess < 16 ? excess : 0));
+}
+
+static inline double within_one_f8(double x) {
+    typedef union { double number; uint64_t bits; } Double;
+    const uint64_t excess = (Double){fabs(x)}.bits - (Double){1.0}.bits;
+    return (Double){.bits = (Double){x}.bits - (excess < 16 ? excess : 0)}.number;
+}
+
 // exp and tanh are in every softmax and most activations. These inline versions take half the time
 // of glibc's, which is also slow on the very negative numbers of a masked softmax. They are within
 // 1.5 and 3 units of the last place.

@@ -23,6 +23,8 @@ VECTOR_MATH = frozenset(
     "exp exp2 expm1 log log2 log10 log1p erf erfc pow hypot "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
 )
+TOO_ROUGH = ("log10",)
+"""In float64 it misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 
 
 def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
@@ -86,11 +88,12 @@ def _address(library: str | None, name: str) -> int | None:
 @functools.cache
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
     """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
-    if name not in VECTOR_MATH or code not in ("f4", "f8"):
-        return None
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
+    if name not in VECTOR_MATH or code not in ("f4", "f8") or name + suffix in TOO_ROUGH:
+        return None
     address = _address("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
-    from_glibc = _own(f"{'unary' if arity == 1 else 'binary'}_{code}", address) if address else None
+    caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"
+    from_glibc = _own(f"{caller}_{code}", address) if address else None
     return _own(f"{name}_{code}") or from_glibc
 
 

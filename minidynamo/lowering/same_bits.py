@@ -75,4 +75,5 @@ def _is_exact(node: Node) -> bool:
         return True
     name = operators.name_of(graphs.op_behind(node))
     is_factory = all(map(graphs.is_number, node.all_input_nodes))
-    return is_factory or (name in _EXACT and "alpha" not in node.kwargs)
+    has_alpha = "alpha" in node.kwargs or (name in ("add", "sub", "rsub") and len(node.args) > 2)
+    return is_factory or (name in _EXACT and not has_alpha)

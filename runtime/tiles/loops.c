@@ -185,6 +185,17 @@ VECTOR_MATH(unary_f4, f4, 1, ((f4_vector (*)(f4_vector))data)(x))
 VECTOR_MATH(unary_f8, f8, 1, ((f8_vector (*)(f8_vector))data)(x))
 VECTOR_MATH(binary_f4, f4, 2, ((f4_vector (*)(f4_vector, f4_vector))data)(x, y))
 VECTOR_MATH(binary_f8, f8, 2, ((f8_vector (*)(f8_vector, f8_vector))data)(x, y))
+
+/* sin and cos */
+#define WAVE(T) WIDE static void wave_##T(PARAMETERS) {                                           \
+    const intptr_t n = *count;                                                                    \
+    ROW(T, 1);                                                                                    \
+    unary_##T(operands, count, steps, data);                                                      \
+    if (IS_ROW(T, 1)) EACH row1[i] = within_one_##T(row1[i]);                                     \
+    else EACH AT(T, 1) = within_one_##T(AT(T, 1));                                                \
+}
+WAVE(f4)
+WAVE(f8)
 #endif
 
 #define ENTRY(name) {#name, name##_plain, name##_wide}
@@ -200,6 +211,7 @@ const NamedLoop own_loops[] = {
     ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
 #if defined(__x86_64__)
     {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8},
+    {"wave_f4", NULL, wave_f4}, {"wave_f8", NULL, wave_f8},
     {"binary_f4", NULL, binary_f4}, {"binary_f8", NULL, binary_f8},
 #endif
     {0},

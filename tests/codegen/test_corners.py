@@ -95,3 +95,15 @@ def test_options_that_change_between_calls(backend):
                 compiled(EDGES, option), function(EDGES, option), equal_nan=True
             )
     assert any(isinstance(each, KernelGenerated) for each in record)
+
+
+@pytest.mark.parametrize("dtype, width", [(torch.float32, 1e-3), (torch.float64, 1e-8)], ids=str)
+def test_rounding_does_not_lead_out_of_a_range(check, dtype, width):
+    def function(x, powers):
+        beyond = (x.sin().abs() > 1) | (x.cos().abs() > 1)
+        return beyond.any(), x[:50].sin(), x[:50].cos(), powers.log10().floor()
+
+    peaks = torch.randint(-3, 4, (30_000,)).double() * math.pi / 2
+    x = (peaks + torch.randn_like(peaks) * width).to(dtype)
+    x[:2] = torch.tensor([math.nan, math.inf])
+    check(function, x, torch.tensor([10.0**n for n in range(-10, 11)], dtype=dtype))
