@@ -4,7 +4,7 @@ recording.py      run the graph on fakes (interpreter.py), and record it without
                   (recorder.py, aliases.py) as a graph of ATen ops (graphs.py)
 training.py       if gradients are needed: record the backward pass too (backward.py,
                   autograd_graph.py), and split the joint graph (joint.py) at what is best
-                  saved (partition.py)
+                  saved (partition.py, same_bits.py)
 cleanup.py        remove dead and repeated nodes
 channels_last.py  give the images between convolutions the layout that suits those
 pieces.py         copy out the graphs for the compiler
