@@ -70,7 +70,7 @@ class Compiler:
         self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
     ) -> Version:
         with all_sites.lock, collector.paused():
-            return self.settle(Miss(self, site, function, values, hooked._root_code))
+            return self.settle(Miss(self, site, function, values, hooked))
 
     def settle(self, miss: Miss) -> Version:
         try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from minidynamo import events, fallbacks, families, screening
+from minidynamo import _runtime, events, fallbacks, families, screening
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
 from minidynamo.events.tracing import (
     Fallback,
@@ -39,10 +39,11 @@ class Miss:
         site: Site,
         function: types.FunctionType,
         values: tuple[Any, ...],
-        root_code: types.CodeType | None,
+        hooked: _runtime.Hooked,
     ) -> None:
         self.compiler, self.site, self.function, self.values = compiler, site, function, values
-        self.is_requested = site.is_resume_point or function.__code__ is root_code
+        self.requester, self.is_root = hooked._function, function.__code__ is hooked._root_code
+        self.is_requested = site.is_resume_point or self.is_root
         """False for a frame that uncompiled code merely happens to call."""
         self.earlier = site.versions_of(compiler)
         self.family = families.Family([])
@@ -65,9 +66,10 @@ class Miss:
         return self.site.histories.setdefault(self.compiler, {}).setdefault(self.family.kin, {})
 
     def settle_without_compiling(self) -> Version | None:
-        self.family = families.family_of(self.function, self.inputs)
+        self.family = families.family_of(self.function, self.inputs, self.is_root)
         if version := self.diagnose():
             return version
+        self.forget_the_dead()
         key = self.family.key, self.switches
         own = [version for version in self.earlier if (version.family, version.switches) == key]
         if len(self.earlier) >= config.recompile_limit * FAMILIES_PER_SITE:
@@ -78,6 +80,19 @@ class Miss:
         if not self.is_requested and not screening.may_touch_tensors(self.function, self.values):
             return self.skip("it has nothing to do with tensors")
         return None
+
+    def forget_the_dead(self) -> None:
+        """An entry outlives the module that it was made for, since it may fit the next one. It
+        gives way when the site is full, unless the compiled function that made it is still in use:
+        one that makes a new module on each call would never stop compiling."""
+        histories = self.site.histories.get(self.compiler, {})
+        for kin in [*filter(families.has_died, histories)]:
+            del histories[kin]
+        if len(self.earlier) >= config.recompile_limit * FAMILIES_PER_SITE:
+            abandoned = (each for each in self.earlier if each.requester() is None)
+            if oldest := next((each for each in abandoned if families.has_died(each.family)), None):
+                self.site.drop(oldest)
+                self.earlier.remove(oldest)
 
     def diagnose(self) -> Version | None:
         """Record why the nearest entry missed. One may fit after all, if another thread made it."""
@@ -159,6 +174,7 @@ class Miss:
             entry,
             guards,
             owner,
+            weakref.ref(self.requester),
             family.key,
             family.kin,
             self.causes,

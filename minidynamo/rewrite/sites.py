@@ -54,8 +54,10 @@ class Version:
     guards: GuardProgram
     owner: weakref.ref[Any]
     """The compiler that made it."""
-    family: tuple[int, ...]
-    kin: tuple[int, ...]
+    requester: weakref.ref[Any]
+    """The function that was being called through `compile` then."""
+    family: tuple[Any, ...]
+    kin: tuple[Any, ...]
     causes: tuple[str, ...]
     """What had changed, if it is a recompile."""
     serial: int
@@ -138,6 +140,10 @@ class Site(_runtime.Cache):
         if any(each.is_dead for each in self.versions):
             self.refresh()
         return [version for version in self.versions if version.owner() is compiler]
+
+    def drop(self, version: Version) -> None:
+        self.versions.remove(version)
+        self.refresh()
 
     def refresh(self, *added: Version) -> None:
         """Show the hook the entries that may fit: none that was compiled under other switches."""

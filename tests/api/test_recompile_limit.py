@@ -1,0 +1,90 @@
+"""What has died uses up nobody's recompile limit."""
+
+import functools
+import gc
+
+import pytest
+import torch
+from harness import assert_same, collect, name_of
+from torch import nn
+
+import minidynamo
+from minidynamo import misses
+
+X = torch.ones(2)
+MAKERS = []
+compile = functools.partial(minidynamo.compile, backend="eager")
+
+
+@collect(MAKERS)
+def sequential(n):
+    return nn.Sequential(nn.Linear(2, 2), *(nn.Tanh() for _ in range(n)))
+
+
+@collect(MAKERS)
+def module_of_a_new_class(n):
+    return type("Fresh", (nn.Module,), {"forward": lambda self, x: x + n})()
+
+
+@collect(MAKERS)
+def object_of_a_new_class(n):
+    return type("Fresh", (), {"__call__": lambda self, x: x + n})()
+
+
+@collect(MAKERS)
+def closure(n):
+    steps = [torch.sin] * (n + 1)
+    return lambda x: sum(step(x) for step in steps)
+
+
+@collect(MAKERS)
+def closure_with_a_break(n):
+    weights = torch.ones([1] * n)
+
+    def function(x):
+        minidynamo.graph_break()
+        return x * weights
+
+    return function
+
+
+@pytest.mark.parametrize("make", MAKERS, ids=name_of)
+def test_short_lived_callables_all_run_compiled(make, monkeypatch):
+    monkeypatch.setattr(misses, "FAMILIES_PER_SITE", 3)
+    with minidynamo.config.patch(recompile_limit=2):
+        for n in range(12):
+            function = make(n)
+            assert_same(compile(function)(X), function(X))
+            del function
+            gc.collect(1)
+    assert (minidynamo.stats().graphs, minidynamo.stats().fallbacks) == (12, 0)
+
+
+def test_short_lived_modules_as_arguments():
+    apply = compile(lambda model, x: model(x))
+    for n in range(20):
+        apply(sequential(n), X)
+    assert (minidynamo.stats().graphs, minidynamo.stats().fallbacks) == (20, 0)
+
+
+def test_code_outlives_its_module_for_the_next_one_like_it():
+    for _ in range(3):
+        compile(sequential(1))(X)
+    assert minidynamo.stats().graphs == 1
+
+
+def test_one_function_cannot_compile_without_end(monkeypatch):
+    monkeypatch.setattr(misses, "FAMILIES_PER_SITE", 3)
+    apply = compile(lambda model, x: model(x))
+    with minidynamo.config.patch(recompile_limit=2), pytest.warns(minidynamo.RecompileLimitWarning):
+        for n in range(12):
+            apply(sequential(n), X)
+    assert minidynamo.stats().graphs == 6
+
+
+def test_a_module_that_is_compiled_afresh_for_each_call_keeps_its_count():
+    model = nn.Tanh()
+    with minidynamo.config.patch(recompile_limit=2), pytest.warns(minidynamo.RecompileLimitWarning):
+        for n in range(5):
+            compile(model, dynamic=False)(torch.ones(n))
+    assert minidynamo.stats().graphs == 2
