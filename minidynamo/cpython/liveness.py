@@ -3,6 +3,7 @@
 A tensor that no one reads again need not be an output of the graph, and so can be fused away.
 """
 
+import re
 import weakref
 from collections.abc import Iterator
 
@@ -14,6 +15,7 @@ READS = frozenset({"LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"})
 INSPECTS_FRAME = frozenset(
     {"locals", "vars", "dir", "eval", "exec", "breakpoint", "set_trace", "f_locals"}
 )
+FORMULA = re.compile(r"@\w|[\w)] *[-+*/<>=!&|]+ *[\w(]|\w\(\w")
 
 _results: weakref.WeakKeyDictionary[Program, list[frozenset[str]]] = weakref.WeakKeyDictionary()
 
@@ -33,11 +35,19 @@ def successors(program: Program, index: int) -> Iterator[int]:
         yield instruction.argument.target
 
 
+def words_in_formulas(program: Program) -> set[str]:
+    """A callee may look up in our frame the names in a string such as "a * b" or "size > @most"."""
+    constants = (each.argument for each in program.instructions if each.name == "LOAD_CONST")
+    formulas = (each for each in constants if type(each) is str and FORMULA.search(each))
+    return set(re.findall(r"\w+", " ".join(formulas)))
+
+
 def analyse(program: Program) -> list[frozenset[str]]:
     code = program.code
     always = set(code.co_cellvars)
     if INSPECTS_FRAME.intersection(code.co_names):
         always.update(code.co_varnames)
+    always.update(words_in_formulas(program).intersection(code.co_varnames))
     if "__class__" in code.co_freevars:
         always.update(program.parameters[:1])  # `super()` reads it.
 

@@ -24,6 +24,7 @@ from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Argument, Source
 from minidynamo.rewrite.commit import Commit
+from minidynamo.rewrite.onlookers import has_onlooker
 from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.rewrite.sites import Site, Step
@@ -56,12 +57,14 @@ class RewrittenFrame:
         if NEED_ONE_FRAME.intersection(program.code.co_names):
             raise LeaveUncompiled("it has a graph break, and uses locals() or exec()")
         live = live_locals(program, frame.current)
-        names = sorted(
+        bound = sorted(frame.slots.keys() & {*program.code.co_varnames, *program.code.co_cellvars})
+        names = [
             name
-            for name, value in frame.slots.items()
-            if name in (*program.code.co_varnames, *program.code.co_cellvars)
-            and (name in live or keeps_something_alive(value, frame.stack))
-        )
+            for name in bound
+            if name in live or keeps_something_alive(frame.slots[name], frame.stack)
+        ]
+        if names != bound and has_onlooker(frame):
+            names = bound
         nulls = tuple(value is NULL for value in frame.stack)
         values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
         items = [self.builder.build(value) for value in values]
