@@ -18,8 +18,8 @@ from minidynamo.compiled import CompiledFunction, hook_arguments
 from minidynamo.driver import Compiler
 
 # As a slot, `__call__` is the compiled call itself, with no Python frame in between.
-SLOTS = ("__call__", "_original_module", "_remake")
-NOT_PASSED_ON = frozenset({*SLOTS, "__reduce_ex__", "__copy__", "__deepcopy__"})
+SLOTS = ("__call__", "_remake")
+NOT_PASSED_ON = frozenset({*SLOTS, "_original_module", "__reduce_ex__", "__copy__", "__deepcopy__"})
 # Special methods that are about making, finding or ending an object, and not about using it.
 LIFE_CYCLE = frozenset({"__new__", "__init__", "__init_subclass__", "__getattr__", "__del__"})
 
@@ -52,7 +52,7 @@ def original_of(value: Any) -> Any:
     return value._original_module if issubclass(type(value), CompiledModule) else value
 
 
-class CompiledModule(torch.nn.Module):
+class CompiledModule(markers.ModuleProxy):
     __slots__ = SLOTS
     _original_module: Any
     _remake: Any
@@ -121,6 +121,11 @@ class Method:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "__wrapped__"), name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """So that `inspect` finds the source."""
+        return self.__wrapped__.__class__
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Method) and self.__wrapped__ is other.__wrapped__

@@ -17,6 +17,7 @@ from minidynamo.errors import RecompileLimitWarning
 from minidynamo.lowering import edits
 from minidynamo.rewrite.sites import all_sites
 from minidynamo.settings import config
+from minidynamo.tensors import torch_private
 
 Function = Callable[..., Any]
 # Compiled code must not keep a backend alive, so it holds a function that gives it.
@@ -108,19 +109,11 @@ class Lookout(torch.overrides.TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
-def dispatch_modes() -> list[Any]:
-    """Those that are active, and the one that `make_fx(pre_dispatch=True)` keeps apart."""
-    _C: Any = torch._C
-    modes = [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
-    early = torch._ops._get_dispatch_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY)
-    return modes if early is None else [*modes, early]
-
-
 def is_recorded(args: Sequence[Any]) -> bool:
     """Our own lowering records too, for a backend that delegates to it, but keeps the symbols."""
     tensors = (each for each in args if isinstance(each, torch.Tensor))
     subclassed = [each for each in tensors if type(each) not in (torch.Tensor, torch.nn.Parameter)]
-    recorders = (*dispatch_modes(), *subclassed)
+    recorders = (*torch_private.dispatch_modes(), *subclassed)
     return torch.jit.is_tracing() or any(  # type: ignore[attr-defined, no-untyped-call]
         not type(each).__module__.startswith("minidynamo.") for each in recorders
     )

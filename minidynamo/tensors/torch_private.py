@@ -36,6 +36,13 @@ def pop_dispatch_mode() -> None:
     _C._pop_torch_dispatch_stack(None)
 
 
+def dispatch_modes() -> list[Any]:
+    """Those that are active, and the one that `make_fx(pre_dispatch=True)` keeps apart."""
+    modes = [_C._get_dispatch_stack_at(at) for at in range(_C._len_torch_dispatch_stack())]
+    early = torch._ops._get_dispatch_mode_pre_dispatch(_C._TorchDispatchModeKey.PROXY)
+    return modes if early is None else [*modes, early]
+
+
 def make_tensor_without_data(cls: type, metadata: Any, ask_python_for_sizes: bool) -> Any:
     tensor: torch.Tensor = torch.Tensor._make_wrapper_subclass(
         cls,

@@ -137,6 +137,7 @@ def methods_look_like_methods(compile):
     method = net.generate
     facts = method.__name__, method.__doc__, method.__self__ is net, method == net.generate
     signatures = [str(inspect.signature(each)) for each in (method, net.forward)]
+    signatures += inspect.getfile(net.forward), inspect.getsource(method)
     copies = [each(X) for each in (copy.deepcopy(method), pickle.loads(pickle.dumps(method)))]
     return facts, inspect.ismethod(method), signatures, copies, net.double().float() is net
 
@@ -230,6 +231,19 @@ def test_inside_other_compiled_code_it_is_one_graph():
     assert plain[0].seen == 2
     assert_same(got, function(*plain, X))
     assert minidynamo.stats().graphs == 1
+
+
+def test_a_parent_that_looks_through_its_compiled_children_is_one_graph():
+    def function(parent, gains, x):
+        for child in parent.children():
+            if isinstance(child, Net) and not isinstance(child, Sized):
+                x = child(x) * gains[child]
+        return x + sum(each.sum() for each in parent.parameters())
+
+    plain = Net()
+    gains, parent = {plain: 3.0}, nn.Sequential(minidynamo.compile(plain), nn.Tanh(), plain)
+    got = minidynamo.compile(function, backend="eager", fullgraph=True)(parent, gains, X)
+    assert_same(got, function(nn.Sequential(plain, nn.Tanh(), plain), gains, X))
 
 
 def test_a_disabled_module_is_not_compiled_by_any_way_in():

@@ -122,20 +122,24 @@ def is_subclass(trace: Trace, cls: Value, classes: Value, /) -> bool:
     return any_class(trace, classes, "__subclasscheck__", cls)
 
 
-def honest_type(trace: Trace, value: Value) -> type:
+def claimed_type(trace: Trace, value: Value) -> type:
     """`isinstance` also believes `value.__class__`, which a proxy overrides."""
     cls = reading.type_of(trace, value)
     if objects.class_constant(trace, cls, "__class__") is not object.__dict__["__class__"]:
-        raise unsupported(f"isinstance() of a {cls.__name__}, which overrides __class__,")
+        claimed = reading.read(trace, attributes.get_attribute(trace, value, "__class__"))
+        if not (isinstance(claimed, Constant) and isinstance(claimed.real, type)):
+            raise unsupported(f"isinstance() of a {cls.__name__} whose __class__ is not a class")
+        cls = claimed.real
     return cls
 
 
 @model(*methods(type, "__instancecheck__"))
 def instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
-    if objects.is_subclass(trace, reading.type_of(trace, value), cls):
+    actual = reading.type_of(trace, value)
+    if objects.is_subclass(trace, actual, cls):
         return True
-    honest_type(trace, value)
-    return False
+    claimed = claimed_type(trace, value)
+    return claimed is not actual and objects.is_subclass(trace, claimed, cls)
 
 
 @model(*methods(type, "__subclasscheck__"))
@@ -159,7 +163,8 @@ def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
 
 @model(abc.ABCMeta.__instancecheck__)
 def abstract_instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
-    return is_subclass(trace, Constant(honest_type(trace, value)), Constant(cls))
+    kinds = dict.fromkeys([claimed_type(trace, value), reading.type_of(trace, value)])
+    return any(is_subclass(trace, Constant(kind), Constant(cls)) for kind in kinds)
 
 
 @model(callable)
