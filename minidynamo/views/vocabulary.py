@@ -32,6 +32,7 @@ from minidynamo.events.tracing import (
     GraphCaptured,
     GuardFailure,
     GuardKind,
+    GuardOrigin,
     GuardRecord,
     Location,
     Recompiled,
@@ -205,6 +206,8 @@ class Vocabulary:
     def add_guard(self, guard: GuardRecord) -> None:
         self.add_source(guard.location)
         self.add_names(re.sub(STRING, "", guard.path[0]))  # An argument, a class or a module.
+        if guard.origin is GuardOrigin.STATE and is_a_switch_of_torch(guard):
+            self.add_literals(guard.expression)
         if is_about_sizes(guard):
             self.sizes |= numbers_in(guard.expected)
         elif guard.expected.isidentifier():  # A class, a function or a member of an enum.
@@ -216,6 +219,12 @@ def failures_of(event: Event) -> Iterator[GuardFailure]:
         yield from event.failures
     elif isinstance(event, SegmentRan):
         yield from (failure for attempt in event.tried for failure in attempt.failures)
+
+
+def is_a_switch_of_torch(guard: GuardRecord) -> bool:
+    """And not a function that the user gave to `minidynamo.guard`."""
+    name = guard.expression.partition("(")[0]
+    return name.startswith("_get_") and hasattr(torch._C, name)
 
 
 def is_about_sizes(guard: GuardRecord) -> bool:

@@ -71,12 +71,21 @@ def exceptions(x, text):
         return x
 
 
+def current_token():
+    return TOKEN
+
+
+def user_guard(x):
+    return x * len(minidynamo.guard(current_token))
+
+
 def keyed(name):
     return X, {name: X + 1}, types.SimpleNamespace(**{name: 2})
 
 
 PROGRAMS = {
     environment: [(X,)],
+    user_guard: [(X,)],
     derived_strings: [(X, TOKEN), (X, OTHER), (X, LONG)],
     keys: [keyed(KEY), keyed(PHRASE)],
     data: [(X, torch.tensor(INTEGERS[::way]), torch.tensor(FLOATS)) for way in (1, -1)],
