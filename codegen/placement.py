@@ -8,7 +8,9 @@ Which values deserve memory is for a subclass to say: `scheduler.py` for a graph
 """
 
 import contextlib
+import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import fx
@@ -16,6 +18,7 @@ from torch import fx
 from minidynamo.codegen import values
 from minidynamo.codegen.decompositions import Checked
 from minidynamo.codegen.fusion import Refused, merge
+from minidynamo.codegen.lifetimes import MOST_HELD
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests
 from minidynamo.codegen.sizes import contiguous_strides
@@ -50,7 +53,10 @@ class Placement:
         self._origins: dict[Buffer, fx.Node | None] = {}
         self._slots: list[Step | None] = []
         self._ready: dict[Buffer, int] = {}
-        """The slot of the last step that writes each buffer."""
+        """The slot of the last step that writes each buffer. An input has -1."""
+        self._last_call = -1
+        self._hosts: set[int] = set()
+        """The slots into which a kernel has moved from beyond a call."""
 
     def reads(self, step: Step) -> list[Buffer]:
         assert isinstance(step, Kernel)
@@ -89,6 +95,8 @@ class Placement:
         for slot in self._partners(kernel, earliest):
             with contextlib.suppress(Refused):
                 kernel = self._merge(self._slots[slot], kernel)
+                if slot < self._last_call:
+                    self._hosts.add(slot)
                 break
         else:
             slot = len(self._slots)
@@ -101,13 +109,14 @@ class Placement:
         """The kernels from `earliest` on with which `kernel` would save a trip to memory."""
         large = {b for b in kernel.buffers("load", "store") if b.elements >= kernel.elements()}
         partners = []
-        for slot in range(len(self._slots) - 1, max(earliest, len(self._slots) - WINDOW) - 1, -1):
-            step = self._slots[slot] if slot >= 0 else None
-            if isinstance(step, Call) and not is_allocation(step.node):
-                break  # Running a sibling before this call would hold its memory for longer.
+        # Running before a call would hold the kernel's results in memory for longer.
+        first = max(earliest, self._last_call + 1, len(self._slots) - WINDOW)
+        for slot in reversed(range(first, len(self._slots))):
+            step = self._slots[slot]
             if isinstance(step, Kernel) and large.intersection(step.buffers("load", "store")):
                 partners.append(slot)
-        producer = self._slots[earliest] if earliest >= 0 else None
+        # A producer may still take one such kernel, but not all the turns of a loop.
+        producer = self._slots[earliest] if earliest >= 0 and earliest not in self._hosts else None
         if isinstance(producer, Kernel) and set(self.reads(kernel)) & set(
             producer.buffers("store")
         ):
@@ -117,18 +126,29 @@ class Placement:
     def _absorb_producers(self, kernel: Kernel, slot: int) -> Kernel:
         """Pull down the kernels that feed this one, where no step in between reads them."""
         read_between: set[Buffer] = set()
+        most_held = math.inf
         for earlier in range(slot - 1, max(slot - WINDOW, 0) - 1, -1):
             step = self._slots[earlier]
             if step is None:
                 continue
             written = set(step.buffers("store")) if isinstance(step, Kernel) else set()
-            if written & set(kernel.buffers("load")) and not written & read_between:
+            is_movable = written & set(kernel.buffers("load")) and not written & read_between
+            if is_movable and self._held_by(step, kernel) <= most_held:
                 with contextlib.suppress(Refused):
                     kernel = self._merge(step, kernel)
                     self._slots[earlier] = None
                     continue
             read_between.update(self.reads(step))
+            is_call = isinstance(step, Call) and not is_allocation(step.node)
+            most_held = min(most_held, 1 if is_call else MOST_HELD)
         return kernel
+
+    def _held_by(self, producer: Any, reader: Kernel) -> float:
+        """The temporaries that a kernel keeps alive by running late, over what it hands on."""
+        needed = set(reader.buffers("load"))
+        freed = [b for b in producer.buffers("load") if self._ready[b] >= 0 and b not in needed]
+        made = needed.intersection(producer.buffers("store"))
+        return sum(each.elements for each in freed) / max(sum(each.elements for each in made), 1)
 
     def _merge(self, first: Step | None, second: Kernel) -> Kernel:
         assert isinstance(first, Kernel)

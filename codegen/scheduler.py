@@ -12,6 +12,7 @@ from torch import fx
 
 from minidynamo.codegen import values
 from minidynamo.codegen.fusion import may_inline
+from minidynamo.codegen.lifetimes import Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
@@ -38,14 +39,16 @@ def _elements(node: fx.Node) -> int:
 
 def _elements_read(node: fx.Node) -> int:
     """By all readers together. If it is more than there are, inlining would repeat work."""
-
-    def read_by(user: fx.Node) -> int:
-        if is_view(user):
-            return _elements_read(user)
-        results = sum(op_of(each) is user for each in user.users)  # Each may get its own kernel.
-        return _elements(node) * max(results, 1)
-
-    return sum(read_by(user) for user in node.users if not is_number(user))
+    total, pending = 0, [node]
+    while pending:
+        read = pending.pop()
+        for user in read.users:
+            if is_view(user):
+                pending.append(user)
+            elif not is_number(user):
+                results = sum(op_of(each) is user for each in user.users)  # Each may get a kernel.
+                total += _elements(read) * max(results, 1)
+    return total
 
 
 class Schedule(Placement):
@@ -55,6 +58,7 @@ class Schedule(Placement):
         super().__init__(names)
         self.graph, self.translation = graph, translation
         self._depths: dict[fx.Node, int] = {}
+        self._lifetimes = Lifetimes(graph, translation)
         for node in graph.nodes:
             self._visit(node)
         self.steps = self._without_unread_stores()
@@ -100,6 +104,9 @@ class Schedule(Placement):
             return bool(readers)
         if _elements_read(node) > _elements(node) and not is_cheap(value, self.realized):
             return True
+        if not self._lifetimes.may_stay_lazy(node):
+            self.boundaries[op_of(node)] = "computing it later would keep its operands in memory"
+            return True
         self._depths[node] = depth
         return False
 
@@ -116,6 +123,8 @@ class Schedule(Placement):
         for base in map(base_of, call.inputs):
             if base in self.translation.values:
                 self._realize(self.translation.values[base], op_of(base))
+        if not is_allocation(call.node):
+            self._last_call = len(self._slots)
         self._slots.append(call)
 
     def _without_unread_stores(self) -> list[Step]:

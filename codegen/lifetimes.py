@@ -1,0 +1,55 @@
+"""Notice when a lazy value keeps more memory alive than it would take if it were stored.
+
+In `sum(x.roll(i) for i in range(60))`, one kernel could do all the additions. But it would run
+last, and until then all sixty terms would be in memory, where eager has one at a time. Inductor
+looks at `realize_acc_reads_size_threshold`, and then reorders kernels in `memory.py`.
+"""
+
+from itertools import accumulate
+
+from torch import fx
+
+from minidynamo.codegen.translation import Translation, base_of, is_view, op_of, readers_of
+from minidynamo.lowering.graphs import bytes_of, is_number, is_tensor
+from minidynamo.tensors.size_rules import is_pointwise
+
+MOST_HELD = 3
+"""How many times its own size a value may keep alive while only other kernels run."""
+
+
+class Lifetimes:
+    def __init__(self, graph: fx.Graph, translation: Translation) -> None:
+        def allocates(node: fx.Node) -> bool:
+            if node in translation.decomposed:
+                return not is_pointwise(node.target)
+            return not (is_view(node) or is_number(node))
+
+        self._places = {node: place for place, node in enumerate(graph.nodes)}
+        self._allocations = [0, *accumulate(map(allocates, graph.nodes))]
+        """How many nodes before each place may take new memory."""
+        self._last_reads: dict[fx.Node, int] = {}
+        self._held: dict[fx.Node, set[fx.Node]] = {}
+        """For each lazy value, the temporaries that it will be computed from."""
+        self._excused_until = 0
+
+    def may_stay_lazy(self, node: fx.Node) -> bool:
+        """Across a call, one value at a time may hold twice its size, as `a @ b + c @ d` does."""
+        held: set[fx.Node] = set()
+        for base in map(base_of, op_of(node).all_input_nodes):
+            if base.op != "placeholder" and is_tensor(base):
+                held |= self._held.get(base, {base})
+        start, end = self._places[node], self._last_read(node)
+        kept_alive = sum(bytes_of(each) for each in held if self._last_read(each) < end)
+        if kept_alive > MOST_HELD * bytes_of(node):
+            return False
+        if kept_alive > bytes_of(node) and self._allocations[end] > self._allocations[start + 1]:
+            if kept_alive > 2 * bytes_of(node) or start < self._excused_until:
+                return False
+            self._excused_until = end
+        self._held[node] = held
+        return True
+
+    def _last_read(self, node: fx.Node) -> int:
+        if node not in self._last_reads:
+            self._last_reads[node] = max(map(self._places.__getitem__, readers_of(node)), default=0)
+        return self._last_reads[node]
