@@ -28,6 +28,9 @@ VIEWS = frozenset(
 
 _ALLOCATIONS = frozenset(overloads("empty empty_like empty_strided new_empty new_empty_strided"))
 
+# Cutting loops compares sizes many times, at a cost that grows with their length.
+_DEEPEST_SIZE = 12
+
 Veto = Callable[[fx.Node, list[Value | None]], str | None]
 """Given an op and its decomposed results, a reason to leave it to ATen after all."""
 
@@ -53,9 +56,11 @@ def base_of(node: Any) -> fx.Node:
 
 def readers_of(node: fx.Node) -> Iterator[fx.Node]:
     """The ops that read a node's elements, directly or through views."""
-    for user in node.users:
+    pending = list(node.users)[::-1]
+    while pending:
+        user = pending.pop()
         if is_view(user) or user.target is operator.getitem:
-            yield from readers_of(user)
+            pending += reversed(user.users)
         elif not is_number(user):
             yield user
 
@@ -136,6 +141,10 @@ class Translation:
                 raise Unsupported(f"kernels have no {type_name(fake.dtype)}")
             if any(isinstance(size, Symbolic) and hint(size) < 2 for size in shape_of(fake)):
                 raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
+            if any(
+                isinstance(n, Symbolic) and n.expr.depth > _DEEPEST_SIZE for n in shape_of(fake)
+            ):
+                raise Unsupported("the formula for one of its sizes is too long to reason about")
 
 
 def _conform(node: fx.Node, result: Any) -> list[Value | None]:

@@ -51,6 +51,7 @@ class GraphBuilder:
         self.graph = Graph()
         self.tags: dict[str, Any] = {"piece": 0, "stack_trace": None, "checkpoint": None}
         self.symbols: dict[Expr, Node] = {}
+        self._numbers: dict[Expr, Node] = {}
 
     def _append(
         self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str
@@ -85,7 +86,7 @@ class GraphBuilder:
             return value
         names = self.mode.shape_env.symbols
         return expression_of(value).evaluate(
-            lambda name: self.symbols[names[name]], self._arithmetic
+            lambda name: self.symbols[names[name]], self._arithmetic, self._numbers
         )
 
     def _arithmetic(self, function: Any, *operands: Any) -> Node:

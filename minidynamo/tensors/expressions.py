@@ -17,6 +17,9 @@ Function = Callable[..., Any]
 Monomial = tuple["Expr", ...]
 Terms = dict[Monomial, int]
 
+# Products are multiplied out only up to this many terms: their number can grow exponentially.
+_MOST_TERMS = 64
+
 MIRRORED: dict[Function, Function] = {
     operator.eq: operator.eq,
     operator.ne: operator.ne,
@@ -35,10 +38,25 @@ class Expr:
         self.hint = hint  # The value in the call being traced. Its type is the expression's.
         self.precedence = precedence
         self.depth = depth
+        self.known_bounds: tuple[float, float] | None = None
 
-    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
-        """Fold the expression: `symbol(name)` at each symbol, `apply(f, *operands)` above them."""
-        raise NotImplementedError
+    def evaluate(
+        self, symbol: Callable[[str], Any], apply: Function, known: dict["Expr", Any] | None = None
+    ) -> Any:
+        """Fold the expression: `symbol(name)` at each symbol, `apply(f, *operands)` above them.
+
+        A part that occurs twice is folded once, as is one that is `known` from an earlier call.
+        """
+        known = {} if known is None else known
+        match self:
+            case Symbol(name=name):
+                return symbol(name)
+            case Operation(function=function, operands=operands):
+                if self not in known:
+                    values = [each.evaluate(symbol, apply, known) for each in operands]
+                    known[self] = apply(function, *values)
+                return known[self]
+        return self.hint
 
     def symbols(self) -> Iterator["Symbol"]:
         return iter(())
@@ -59,18 +77,12 @@ class Constant(Expr):
         source = repr(value) if finite else f"float('{value}')"
         super().__init__(source, value, UNARY if source.startswith("-") else ATOM)
 
-    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
-        return self.hint
-
 
 class Symbol(Expr):
     def __init__(self, name: str, hint: int | float, is_size: bool) -> None:
         super().__init__(name, hint)
         self.name = name
         self.is_size = is_size
-
-    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
-        return symbol(self.name)
 
     def symbols(self) -> Iterator["Symbol"]:
         yield self
@@ -85,9 +97,6 @@ class Operation(Expr):
         source, precedence = _spell(function, operands)
         hint = function(*(operand.hint for operand in operands))
         super().__init__(source, hint, precedence, 1 + max(each.depth for each in operands))
-
-    def evaluate(self, symbol: Callable[[str], Any], apply: Function) -> Any:
-        return apply(self.function, *(each.evaluate(symbol, apply) for each in self.operands))
 
     def symbols(self) -> Iterator[Symbol]:
         for operand in self.operands:
@@ -156,8 +165,18 @@ def add_terms(left: Terms, right: Terms, scale: int = 1) -> Terms:
 def _multiply(left: Terms, right: Terms) -> Terms:
     total: Terms = {}
     for first, scale in left.items():
-        row = {tuple(sorted(first + second, key=str)): each for second, each in right.items()}
-        total = add_terms(total, row, scale)
+        for second, coefficient in right.items():
+            monomial = tuple(sorted(first + second, key=str))
+            total[monomial] = total.get(monomial, 0) + scale * coefficient
+    return {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
+
+
+def substitute(terms: Terms, replace: Callable[[Expr], Expr]) -> Terms:
+    """The polynomial with `replace(factor)` in the place of each factor."""
+    total: Terms = {}
+    for monomial, coefficient in terms.items():
+        factors = (terms_of(replace(factor)) for factor in monomial)
+        total = add_terms(total, functools.reduce(_multiply, factors, {(): coefficient}))
     return total
 
 
@@ -185,14 +204,19 @@ def _divide_exactly(dividend: Terms, divisor: Terms) -> Terms | None:
 
 def bounds(expr: Expr) -> tuple[float, float]:
     """The least and greatest value of an integer expression, given that sizes are at least 2."""
+    if expr.known_bounds is None:
+        expr.known_bounds = _find_bounds(expr)
+    return expr.known_bounds
+
+
+def _find_bounds(expr: Expr) -> tuple[float, float]:
     match expr:
         case Constant():
             return expr.hint, expr.hint
         case Symbol(is_size=True):
             return 2, math.inf
         case Polynomial():
-            negated = add_terms({}, expr.terms, -1)
-            return _least(expr.terms), -_least(negated)
+            return _bounds_of_terms(expr.terms)
         case Operation(operands=operands) if all(type(each.hint) is int for each in operands):
             lows, highs = zip(*map(bounds, operands), strict=True)
             if expr.function in (max, min):
@@ -204,6 +228,10 @@ def bounds(expr: Expr) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
+def _bounds_of_terms(terms: Terms) -> tuple[float, float]:
+    return _least(terms), -_least(add_terms({}, terms, -1))
+
+
 def _least(terms: Terms) -> float:
     """Write each factor as its least value plus something that is not negative, and expand."""
     expanded: Terms = {}
@@ -213,13 +241,14 @@ def _least(terms: Terms) -> float:
             low, high = bounds(factor)
             if len(monomial) == 1 and coefficient < 0 and high < math.inf:
                 product = {(): coefficient * int(high)}
-            elif low == -math.inf:
+            elif low == -math.inf or len(product) > _MOST_TERMS:
                 return -math.inf
             else:
                 product = _multiply(product, {(factor,): 1, (): int(low)})
-        expanded = add_terms(expanded, product)
+        for part, scale in product.items():
+            expanded[part] = expanded.get(part, 0) + scale
     least = expanded.pop((), 0)
-    return least if all(coefficient > 0 for coefficient in expanded.values()) else -math.inf
+    return least if all(coefficient >= 0 for coefficient in expanded.values()) else -math.inf
 
 
 def decide_within(function: Function, low: float, high: float, limit: int) -> bool | None:
@@ -251,14 +280,16 @@ def _build_from_integers(function: Function, *operands: Expr) -> Expr | None:
             return from_terms(add_terms({}, left, -1))
         case operator.add | operator.sub:
             return from_terms(add_terms(left, right, 1 if function is operator.add else -1))
-        case operator.mul:
+        case operator.mul if (
+            min(len(left), len(right)) < 2 or len(left) * len(right) <= _MOST_TERMS
+        ):
             return from_terms(_multiply(left, right))
         case operator.floordiv | operator.mod if right:
             return _divide(function, *operands)
     if function in MIRRORED:
         return _compare(function, add_terms(left, right, -1))
     if function in (max, min):
-        low, high = bounds(from_terms(add_terms(left, right, -1)))
+        low, high = _bounds_of_terms(add_terms(left, right, -1))
         if low >= 0 or high <= 0:
             return operands[0] if (low >= 0) == (function is max) else operands[1]
     return None
@@ -308,7 +339,7 @@ def _compare(function: Function, difference: Terms) -> Expr:
     if difference[min(difference, key=_rank)] < 0:
         function, common = MIRRORED[function], -common
     difference = {monomial: each // common for monomial, each in difference.items()}
-    low, high = bounds(from_terms(difference))
+    low, high = _bounds_of_terms(difference)
     # Slicing compares sizes with 2**63 - 1, which stands for "no end". No size gets near that.
     is_huge = low > -math.inf and high == math.inf and difference.get((), 0) < -(2**56)
     if is_huge and all(each.is_size for each in from_terms(difference).symbols()):

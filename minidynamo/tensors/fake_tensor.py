@@ -33,6 +33,8 @@ class Storage:
 class FakeTensor(torch.Tensor):
     fake_mode: "FakeMode"
     fake_storage: Storage
+    view_depth = 0
+    """How many views lie between it and its base. The tracer counts them."""
     _metadata: Metadata
     _asks_python: bool
     _replacements_seen: int

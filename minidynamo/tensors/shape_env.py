@@ -95,13 +95,9 @@ class ShapeEnv:
         if not isinstance(expr, expressions.Polynomial):
             operands = tuple(map(self.simplify, expr.operands))
             return expr if operands == expr.operands else build(expr.function, *operands)
-        total: Expr = Constant(0)
-        for monomial, coefficient in expr.terms.items():
-            product: Expr = Constant(coefficient)
-            for factor in monomial:
-                product = build(operator.mul, product, self.simplify(factor))
-            total = build(operator.add, total, product)
-        return total
+        if all(self.simplify(factor) == factor for monomial in expr.terms for factor in monomial):
+            return expr
+        return expressions.from_terms(expressions.substitute(expr.terms, self.simplify))
 
     def decide(self, condition: Expr) -> bool:
         """The truth of a condition in this call, guarded unless earlier guards imply it."""

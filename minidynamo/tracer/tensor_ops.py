@@ -36,6 +36,7 @@ PRINTABLE = (int, float, bool, complex, str, type(None), type(...), range)
 TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
 INFER_DTYPE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+LONGEST_CHAIN_OF_VIEWS = 256
 
 
 class Arguments:
@@ -155,6 +156,8 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
             raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
         # An op that returns its argument gives the same object, not an equal one.
         tensor = arguments.get(id(result)) or Tensor(torch.Tensor, result)
+        if id(result) not in arguments:
+            count_view(trace, result, [each.fake for each in arguments.values()])
         if id(result) not in arguments or (tensor.node and tensor.node.graph is node.graph):
             tensor.node = node
         return tensor
@@ -167,6 +170,15 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
         part = trace.graph.add("call_function", operator.getitem, (node, index), {}, item)
         items.append(wrap_result(trace, item, part, arguments))
     return like(result, items)
+
+
+def count_view(trace: Trace, view: FakeTensor, operands: list[Any]) -> None:
+    """For each view of a fake, torch copies the recipes of all the views that led to it."""
+    parents = (each for each in operands if each.fake_storage is view.fake_storage)
+    view.view_depth = max((each.view_depth + 1 for each in parents), default=0)
+    if view.view_depth > LONGEST_CHAIN_OF_VIEWS and not trace.options.fullgraph:
+        reason = f"more than {LONGEST_CHAIN_OF_VIEWS} views are taken, each from the last"
+        raise Unsupported(Break.LIMIT, reason)
 
 
 def like(result: Any, items: list[Value]) -> Value:

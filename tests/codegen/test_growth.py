@@ -1,0 +1,195 @@
+"""Fusion keeps few tensors alive, and what is compiled grows no faster than the program."""
+
+import operator
+
+import pytest
+import torch
+
+import minidynamo
+from minidynamo import events
+from minidynamo.codegen import compiler
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.memory import MemoryPlan
+from minidynamo.tensors import ShapeEnv, expression_of, expressions
+from minidynamo.tracer import tensor_ops
+
+TURNS = 20
+WEIGHT = (torch.randn(32, 32) / 8).requires_grad_()
+
+
+def sum_of_library_results(x):
+    return sum(x.roll(turn, 0) for turn in range(TURNS))
+
+
+def two_sums(x):
+    total = squares = 0
+    for turn in range(TURNS):
+        rolled = x.roll(turn, 0)
+        total, squares = total + rolled, squares + rolled * rolled
+    return total, squares
+
+
+def one_row_of_each(x):
+    return sum(x.roll(turn, 0)[0] for turn in range(TURNS))
+
+
+def state_that_a_library_reads(x):
+    total = 0
+    for _ in range(TURNS):
+        x = x * 0.5 + 1
+        total = total + x.roll(1, 0)
+    return total
+
+
+def sum_of_stencils(x):
+    total = 0
+    for _ in range(TURNS):
+        x = (x + x.t()) * 0.5 + 1
+        total = total + x
+    return total
+
+
+def weight_used_many_times(x):
+    x = x[:1]
+    for _ in range(TURNS):
+        x = (x @ WEIGHT).tanh()
+    return x
+
+
+def most_alive(plan, elements):
+    """How many temporaries of a given size are in use at once, if none shares its memory."""
+    first, last = {}, {}
+    for place, step in enumerate(plan.steps):
+        for buffer in plan.results_of(step):
+            first.setdefault(buffer, place)
+        last |= dict.fromkeys(plan.schedule.reads(step), place)
+    spans = [(at, last.get(each, at)) for each, at in first.items() if each.elements >= elements]
+    return max((sum(start <= at <= end for start, end in spans) for at, _ in spans), default=0)
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        sum_of_library_results,
+        two_sums,
+        one_row_of_each,
+        state_that_a_library_reads,
+        sum_of_stencils,
+        weight_used_many_times,
+    ],
+)
+def test_few_temporaries_are_alive_at_once(program, monkeypatch):
+    plans = []
+
+    def plan(schedule):
+        plans.append(MemoryPlan(schedule))
+        return plans[-1]
+
+    monkeypatch.setattr(compiler, "MemoryPlan", plan)
+    x = torch.randn(32, 32)
+    with events.recording():  # Then the backward graph is compiled at once.
+        result = minidynamo.compile(program, backend="numpy", fullgraph=True)(x)
+    torch.testing.assert_close(result, program(x), atol=1e-4, rtol=1e-4)
+    assert any(isinstance(step, Kernel) for step in plans[-1].steps)
+    assert 0 < max(most_alive(each, x.numel()) for each in plans) <= 7
+
+
+def test_two_products_still_fuse_with_what_follows_a_third(checker):
+    def program(x):
+        return (x @ x + x.t() @ x) * (x @ x.t())
+
+    checker("numpy")(program, torch.randn(8, 8), kernels=1, unfused=["mm"])
+
+
+@pytest.fixture
+def expressions_made(monkeypatch):
+    made, initialise = [], expressions.Expr.__init__
+
+    def counting(self, *args):
+        made.append(1)
+        initialise(self, *args)
+
+    monkeypatch.setattr(expressions.Expr, "__init__", counting)
+    return made
+
+
+def scramble(turns, n):
+    for _ in range(turns):
+        n = (n * 7 + n // 5) % 101
+    return n
+
+
+def halve_or_triple(turns, n):
+    for _ in range(turns):
+        n = n // 2 if n % 2 == 0 else 3 * n + 1
+    return n
+
+
+@pytest.mark.parametrize("program", [scramble, halve_or_triple])
+def test_each_bound_is_worked_out_once(program, monkeypatch):
+    calls, least = [], expressions._least
+
+    def counting(terms):
+        calls.append(1)
+        assert len(calls) < 40 * 40
+        return least(terms)
+
+    monkeypatch.setattr(expressions, "_least", counting)
+    n = ShapeEnv().new_symbol("n", 27, is_size=False)
+    assert program(40, n) == program(40, 27)
+    assert calls
+
+
+def test_a_part_that_an_expression_repeats_is_one_node():
+    def program(x, n):
+        return x * scramble(7, n)
+
+    graphs = []
+    compiled = minidynamo.compile(
+        program, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph.forward
+    )
+    for n in (5, 6):
+        torch.testing.assert_close(compiled(torch.ones(2), n), program(torch.ones(2), n))
+    (graph,) = graphs
+    assert len(graph.graph.find_nodes(op="call_function", target=operator.mod)) == 7
+
+
+def test_products_of_sums_are_not_multiplied_out_without_end(expressions_made):
+    env = ShapeEnv()
+    sizes = [env.new_symbol(f"s{place}", 2, is_size=True) for place in range(24)]
+    product = 1
+    for size in sizes:
+        product = product * (size + 1)
+    assert product > 0
+    assert expression_of(product).hint == 3**24
+    assert len(expressions_made) < 10_000
+
+
+def test_a_sum_of_many_sizes_takes_work_in_proportion(expressions_made):
+    def work(count):
+        env, before = ShapeEnv(), len(expressions_made)
+        sum(env.new_symbol(f"s{place}", 2 + place, is_size=True) for place in range(count))
+        return len(expressions_made) - before
+
+    assert work(240) < 5 * work(60)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_long_chain_of_views_is_cut(fullgraph, monkeypatch):
+    def program(x):
+        total = 0
+        for _ in range(30):
+            x = x[1:].t().t()
+            total = total + x[0]
+        return total, x
+
+    def backend(graph, inputs):
+        sizes.append(len(graph.graph.nodes))
+        return graph.forward
+
+    monkeypatch.setattr(tensor_ops, "LONGEST_CHAIN_OF_VIEWS", 12)
+    x, sizes = torch.randn(40, 3), []
+    total, rest = minidynamo.compile(program, backend=backend, fullgraph=fullgraph)(x)
+    torch.testing.assert_close((total, rest), program(x))
+    assert rest._base is x
+    assert len(sizes) == 1 if fullgraph else 0 < sum(sizes) < 80
