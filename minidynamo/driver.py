@@ -122,6 +122,7 @@ class Compiler:
             GuardProgram([*trace.guards, *miss.obstacles], rewritten.parameters),
             rewritten=rewritten.function(),
             step=step,
+            work=None if miss.is_requested else site.shared.work,
             compiled=compiled,
             story=(graph_break, *story) if is_reported else tuple(story),
         )

@@ -79,6 +79,8 @@ class Miss:
             return self.reach_limit(own)
         if not self.is_requested and not screening.may_touch_tensors(self.function, self.values):
             return self.skip("it has nothing to do with tensors")
+        if not self.is_requested and self.site.shared.work.is_idle:
+            return self.skip("it has a graph break, and computes only on single elements")
         return None
 
     def forget_the_dead(self) -> None:

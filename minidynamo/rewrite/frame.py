@@ -45,6 +45,8 @@ class RewrittenFrame:
         self.builder = Builder(trace)
         self.name = self.builder.fresh(site.name)
         self.step: Step | None = None
+        if result is None or site.is_resume_point:
+            site.note_work(frame)
         self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
         self.commit = Commit(trace, self.builder)
         self.switches = self.replay_switches()
@@ -68,7 +70,7 @@ class RewrittenFrame:
         nulls = tuple(value is NULL for value in frame.stack)
         values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
         items = [self.builder.build(value) for value in values]
-        self.step = site.step_at(ResumePoint(frame.current, tuple(names), nulls))
+        self.step = choose_step(site, frame, ResumePoint(frame.current, tuple(names), nulls))
         items.append(self.builder.helper(self.step, self.step.name))
         return f"[{', '.join(items)}]"
 
@@ -146,6 +148,18 @@ class RewrittenFrame:
 
     def function(self) -> FunctionType:
         return generated.execute("rewritten", self.source, self.builder.namespace).pop(self.name)
+
+
+def choose_step(site: Site, frame: RootFrame, point: ResumePoint) -> Step:
+    work = site.shared.work
+    if loop := work.idle_loop(frame):
+        if step := site.step_at(point, loop):
+            return step
+        if not loop.body.isdisjoint(work.on_scalars):
+            raise LeaveUncompiled("a loop over single elements has a graph break")
+    step = site.step_at(point)
+    assert step
+    return step
 
 
 def keeps_something_alive(value: Value, stack: list[Value]) -> bool:

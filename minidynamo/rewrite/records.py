@@ -48,8 +48,11 @@ def step_record(step: Step) -> StepRecord:
         "jump": instruction.name in JUMPS,
         "exception": instruction.handler is not None,
     }
-    exits = zip(filter(ways.get, ways), map(resume_record, step.exits), strict=True)
-    return StepRecord(step.name, step.location, instruction.name, bytecode_of(step.code), (*exits,))
+    name, taken = instruction.name, list(filter(ways.get, ways))
+    if step.is_loop:
+        name, taken = "the loop", [f"exit {number + 1}" for number in range(len(step.exits))]
+    exits = zip(taken, map(resume_record, step.exits), strict=True)
+    return StepRecord(step.name, step.location, name, bytecode_of(step.code), (*exits,))
 
 
 def resume_record(site: Site) -> ResumeRecord:

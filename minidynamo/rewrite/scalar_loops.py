@@ -2,6 +2,7 @@
 
 Each hand-off takes as long as dozens of Python's own operations, and a graph of scalars wins
 nothing back. What follows the loop is compiled as usual. Dynamo leaves the whole frame instead.
+A function that such a loop calls is left alone too, once it has shown that it is no different.
 """
 
 import operator
@@ -24,12 +25,16 @@ class Work:
     on_arrays: set[int] = field(default_factory=set)
     """The instructions that led to an op on an array or a tensor that has dimensions."""
     on_scalars: set[int] = field(default_factory=set)
+    is_idle: bool = False
+    """Whether every line has run, and there were ops only on scalars."""
 
     def add(self, frame: RootFrame) -> None:
         self.lines.update(frame.trace.step_lines)
         for node in frame.trace.graph.graph.nodes:
             if "instruction" in node.meta and (ranks := ranks_of(node)):
                 (self.on_arrays if any(ranks) else self.on_scalars).add(node.meta["instruction"])
+        has_all_run = all(each.line in self.lines for each in frame.program.instructions)
+        self.is_idle = has_all_run and bool(self.on_scalars) and not self.on_arrays
 
     def idle_loop(self, frame: RootFrame) -> Loop | None:
         """The outermost loop around the break whose turn has ended with nothing worth a graph."""

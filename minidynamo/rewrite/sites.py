@@ -17,10 +17,13 @@ from minidynamo import _runtime, libraries, settings
 from minidynamo.cpython import encode
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
+from minidynamo.cpython.loops import Loop
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, Location, ResumeRecord
 from minidynamo.guards.names import identifier
 from minidynamo.guards.program import GuardProgram
+from minidynamo.rewrite.scalar_loops import Work
+from minidynamo.tracer.root import RootFrame
 
 
 class AllSites:
@@ -44,6 +47,7 @@ class Step(_runtime.Step):
     location: Location
     instruction: Instruction
     exits: tuple["Site", ...]
+    is_loop: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,10 +76,12 @@ class Version:
     compiled: FrameCompiled | None = None
     story: tuple[Event, ...] = ()
     """Its break, graph and kernels, for whoever begins to watch later."""
+    work: Work | None = None
+    """Of a function that nobody asked to compile."""
 
     @property
     def is_dead(self) -> bool:
-        return self.owner() is None or self.guards.is_stale
+        return self.owner() is None or self.guards.is_stale or bool(self.work and self.work.is_idle)
 
 
 @dataclass(eq=False)
@@ -84,7 +90,8 @@ class Shared:
 
     program: Program
     sites: dict[ResumePoint, "Site"] = field(default_factory=dict)
-    steps: dict[ResumePoint, Step] = field(default_factory=dict)
+    steps: dict[tuple[ResumePoint, Loop | None], Step] = field(default_factory=dict)
+    work: Work = field(default_factory=Work)
     long_loops: set[int] = field(default_factory=set)
 
 
@@ -161,6 +168,7 @@ class Site(_runtime.Cache):
             if "shared" in vars(self):
                 for found in (self.shared.long_loops, self.shared.steps, self.shared.sites):
                     found.clear()
+                self.shared.work = Work()
 
     def resume_code(self, throwing: bool) -> CodeType:
         """The resume function. The trampoline asks for it when the rest must run uncompiled."""
@@ -169,18 +177,34 @@ class Site(_runtime.Cache):
             self._resume_codes[throwing] = code
         return self._resume_codes[throwing]
 
-    def step_at(self, point: ResumePoint) -> Step:
-        """The step that runs the instruction at `point` natively."""
-        steps = self.shared.steps
-        if point not in steps:
-            code, exits = encode.step_code(self.program, point)
+    def step_at(self, point: ResumePoint, loop: Loop | None = None) -> Step | None:
+        """The step that runs the instruction at `point` natively, or the rest of a loop from there.
+
+        None for a loop that cannot be a step.
+        """
+        steps, program = self.shared.steps, self.program
+        if (point, loop) not in steps:
+            made = (
+                encode.loop_code(program, point, loop.body)
+                if loop
+                else encode.step_code(program, point)
+            )
+            if made is None:
+                return None
+            code, exits = made
             step = Step(code, tuple(map(self.resume_site, exits)))
-            step.instruction = self.program.instructions[point.index]
+            step.instruction, step.is_loop = program.instructions[point.index], bool(loop)
             step.location = self.location._replace(line=step.instruction.line)
             namesakes = sum(each.location == step.location for each in steps.values())
-            step.name = f"step_at_line_{step.location.line}" + f"_{namesakes + 1}" * (namesakes > 0)
-            steps[point] = step
-        return steps[point]
+            step.name = f"{'loop' if loop else 'step'}_at_line_{step.location.line}"
+            step.name += f"_{namesakes + 1}" if namesakes else ""
+            steps[point, loop] = step
+        return steps[point, loop]
+
+    def note_work(self, frame: RootFrame) -> None:
+        self.shared.work.add(frame)
+        if self.shared.work.is_idle:
+            refresh_all()  # The entries at the function's start are dead now.
 
     def resume_site(self, point: ResumePoint) -> "Site":
         if point not in self.shared.sites:
