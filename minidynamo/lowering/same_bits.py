@@ -29,35 +29,35 @@ def met_by_their_originals(
         return []
     graph, kept = next(iter(backward)).graph, set(saved)
     again = set(pieces.missing_ancestors(backward, kept.__contains__))
-    bits: dict[Node, int] = {}
+    inexact: list[Node] = []
     made_from: dict[Node, int] = {}
     """The inexact recomputed values behind each forward value."""
     old: dict[Node, int] = {}
     new: dict[Node, int] = {}
     """Those that reach each value of the backward graphs with their first bits, and with others."""
     after_gradients: set[Node] = set()
-    met = 0
+    found: dict[Node, None] = {}
     for node in graph.nodes:
-        arguments = node.all_input_nodes
+        arguments, bit = node.all_input_nodes, 0
         if node in again and node in forward and not _is_exact(node):
-            bits[node] = 1 << len(bits)
-        made_from[node] = _union(made_from, arguments) | bits.get(node, 0)
+            bit = 1 << len(inexact)
+            inexact.append(node)
+        made_from[node] = _union(made_from, arguments) | bit
         if node in kept:
             old[node] = made_from[node]
         elif node in again:
             first, second = _union(old, arguments), _union(new, arguments)
-            met |= first & second
+            met = first & second
+            while met:
+                last = inexact[met.bit_length() - 1]
+                found[last] = None
+                met &= ~made_from[last]
             is_gradient = node.op == "placeholder" and node.meta.get("backward")
             if is_gradient or not after_gradients.isdisjoint(arguments):
                 after_gradients.add(node)  # A gradient is only scaled and added, never compared.
             else:
-                old[node], new[node] = first, second | bits.get(node, 0)
-    found = []
-    for node in reversed(bits):
-        if met & bits[node]:
-            found.append(node)
-            met &= ~made_from[node]
-    return found
+                old[node], new[node] = first, second | bit
+    return list(found)
 
 
 def _union(sets: dict[Node, int], nodes: Iterable[Node]) -> int:

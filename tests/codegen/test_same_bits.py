@@ -9,7 +9,7 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphPartitioned
-from minidynamo.lowering import lower
+from minidynamo.lowering import lower, partition
 
 
 def spaced(*shape):
@@ -109,5 +109,19 @@ def test_a_value_that_never_meets_its_original_is_still_recomputed():
     x, w = (torch.randn(8, 8, requires_grad=True) for _ in range(2))
     with events.recording() as record:
         minidynamo.compile(function, backend="numpy")(x, w)
-    (partition,) = (each for each in record if isinstance(each, GraphPartitioned))
-    assert {"silu", "add"} <= set(partition.recomputed)
+    (chosen,) = (each for each in record if isinstance(each, GraphPartitioned))
+    assert {"silu", "add"} <= set(chosen.recomputed)
+
+
+def test_a_deep_model_needs_no_cut_for_each_layer(monkeypatch):
+    def function(x):
+        for _ in range(12):
+            x = F.gelu(x)
+            x = x * 2 - x.amax(1, keepdim=True)
+        return x
+
+    cuts, cut = [], partition._minimum_cut
+    monkeypatch.setattr(partition, "_minimum_cut", lambda *given: cuts.append(1) or cut(*given))
+    compiled, x = minidynamo.compile(function, backend=lowered_with_other_bits), spaced(4, 5)
+    torch.testing.assert_close(gradient_of(compiled, x), gradient_of(function, x))
+    assert 1 < len(cuts) <= 3
