@@ -205,7 +205,8 @@ class Wrapper:
         if (home.shape, home.strides) == (buffer.shape, buffer.strides):
             return home.name
         # A temporary changes its own shape, so that no result turns into a view.
-        return f"{home.name}.as_strided{'_' * (buffer not in self.plan.inputs)}({layout})"
+        method = "as_strided" if buffer in self.plan.inputs else "as_strided_"
+        return f"Tensor.{method}({home.name}, {layout})"
 
     def _print_kernel(self, kernel: Kernel) -> None:
         written = [buffer for buffer in kernel.buffers("store") if buffer not in self._allocated]
@@ -270,7 +271,7 @@ class Wrapper:
         if not hasattr(op, "namespace") or any(map(keyword.iskeyword, str(op).split("."))):
             return f"{self._constant(op)}({', '.join(arguments)})"
         if op is torch.ops.aten.copy.default and result is not None:
-            return f"{self._memory_for(result)}.copy_({', '.join(arguments[1:])})"
+            return f"Tensor.copy_({', '.join([self._memory_for(result), *arguments[1:]])})"
         if op in FIRST_RESULT and all(user.args[1:] == (0,) for user in node.users):
             return f"({FIRST_RESULT[op]}({', '.join(arguments)}),)"
         if op in ARITHMETIC and result is not None:
@@ -279,7 +280,7 @@ class Wrapper:
             memory, method = self._memory_for(result), f"{name_of(op)}_"
             is_update = op in ELEMENTWISE and memory == arguments[0]
             if op in IN_PLACE or (is_update and hasattr(torch.Tensor, method)):
-                return f"{memory}.{method}({', '.join(arguments[1:])})"
+                return f"Tensor.{method}({', '.join([memory, *arguments[1:]])})"
             arguments.append(f"out={memory}")
         elif op is torch.ops.aten.addmm.default and (weight := _transposed(node)):
             return f"torch._C._nn.linear({arguments[1]}, {self._spell(weight)}, {arguments[0]})"
@@ -311,7 +312,8 @@ class Wrapper:
         if (view.shape, view.strides, view.offset) == (whole.shape, whole.strides, 0):
             return base
         offset = f", {base}.storage_offset() + {view.offset}" * (view.offset != 0)
-        return f"{base}.as_strided({tuple_of(view.shape)}, {tuple_of(view.strides)}{offset})"
+        layout = f"{tuple_of(view.shape)}, {tuple_of(view.strides)}{offset}"
+        return f"Tensor.as_strided({base}, {layout})"
 
     def _spell(self, value: Any) -> str:
         match value:

@@ -15,6 +15,8 @@ from typing import Any
 import torch
 from torch.utils._device import DeviceContext
 
+from minidynamo.tensors import torch_private
+
 _C: Any = torch._C
 
 # Patterns for the names of the ops that a switch can affect.
@@ -177,4 +179,4 @@ def _restore(values: Snapshot) -> None:
 
 def is_any_autocast_enabled() -> bool:
     """Torch's own answer overlooks MPS."""
-    return _C._is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+    return torch_private.is_any_autocast_enabled() or torch.is_autocast_enabled("mps")

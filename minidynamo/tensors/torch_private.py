@@ -96,9 +96,18 @@ def composite_kernel(op: Any) -> Callable[..., Any] | None:
     have a real kernel too, such as `silu_backward`, run that in eager, and so stay whole."""
     key = _C.DispatchKey.CompositeImplicitAutograd
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if _C._dispatch_has_kernel(op.name()) and has(key) and not has(_C.DispatchKey.CPU):
-        return lambda *args, **kwargs: op._op_dk(key, *args, **kwargs)
-    return None
+    if not (_C._dispatch_has_kernel(op.name()) and has(key)) or has(_C.DispatchKey.CPU):
+        return None
+    tracking = _C.DispatchKey.ADInplaceOrView
+    is_tracked = has(tracking)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_tracked or not op.is_view:
+            return op._op_dk(key, *args, **kwargs)
+        with _C._SetExcludeDispatchKeyGuard(tracking, False):  # Its parts mark the result a view.
+            return op._op_dk(key, *args, **kwargs)
+
+    return run
 
 
 def fake_implementation(op: Any) -> Callable[..., Any] | None:

@@ -34,9 +34,6 @@ ONLY_SWITCH = (
 
 
 def note_tensor_op(trace: Trace, function: Any, effects: Effects) -> None:
-    state = trace.torch_state
-    if effects.written & state.inference_storages and not state.inference_modes:
-        raise Unsupported(Break.RAISES, "it writes to an inference tensor")
     if effects.may_raise:
         note_possible_failure(trace, function, effects.opaque)
     for each in note_writes(trace, effects):
@@ -135,12 +132,8 @@ def guard_writable(trace: Trace, tensor: Tensor) -> None:
     real = tensor.real
     if real.requires_grad:
         trace.guard(is_exactly(Field(tensor.source, "is_leaf"), real.is_leaf))
-    if not torch.is_inference_mode_enabled():
-        is_inference = Apply(torch.Tensor.is_inference, tensor.source)
-        guard = trace.guard(is_exactly(is_inference, real.is_inference()))
-        if real.is_inference():
-            trace.obstacles.append(guard)
-            raise Unsupported(Break.TENSOR_KIND, "it writes to an inference tensor")
+    if not (torch.is_inference_mode_enabled() or real.is_inference()):
+        trace.guard(is_exactly(Apply(torch.Tensor.is_inference, tensor.source), False))
 
 
 def keep_arrays_apart(trace: Trace) -> None:

@@ -38,18 +38,19 @@ HASH_BY_IDENTITY = (object.__hash__, torch.Tensor.__hash__)
 def key_of(trace: Trace, value: Value) -> Hashable:
     """Something that hashes and compares, in the tracer's own dicts, as the real key would."""
     value = reading.read(trace, value)
+    hash_function = objects.pinned(trace, value.cls, "__hash__")
     match value:
-        case Constant() if isinstance(value.real, enum.Enum) or value.cls.__hash__ is not None:
+        case Constant() if isinstance(value.real, enum.Enum) or hash_function is not None:
             return value.real
         case Number():
             return key_of(trace, numbers.as_constant(trace, value))
         case Identity():
             return value
-        case Tuple() if reading.inherits(value.cls, "__hash__", tuple) or value.cls is torch.Size:
+        case Tuple() if hash_function is tuple.__hash__ or value.cls is torch.Size:
             return tuple(key_of(trace, item) for item in sequences.items_of(trace, value))
         case Set() if value.cls is frozenset:
             return frozenset(sets.keys_of(trace, value))
-        case Object() if value.cls.__hash__ in HASH_BY_IDENTITY:
+        case Object() if hash_function in HASH_BY_IDENTITY:
             return by_identity(trace, value)
         case Object() if issubclass(value.cls, ModuleProxy):
             return key_of(trace, objects.field(trace, value, "_original_module") or value)

@@ -134,6 +134,19 @@ def is_subclass(trace: Trace, cls: type, base: type) -> bool:
     return answer
 
 
+def pinned(trace: Trace, cls: type, name: str) -> Any:
+    """A special method that is not called, but decides what the tracer does."""
+    real = lookup(cls, name)
+    if not is_immutable(cls):
+        trace.guard(is_exactly(ClassAttribute(cls, name), real))
+    return real
+
+
+def inherits(trace: Trace, cls: type, name: str, base: type) -> bool:
+    """Whether `cls` has `base`'s own version of a special method."""
+    return pinned(trace, cls, name) is pinned(trace, base, name)
+
+
 def mro_of(trace: Trace, cls: type) -> tuple[type, ...]:
     """Guarded class by class, since a guard on the tuple would keep them alive."""
     if not is_immutable(cls):

@@ -158,10 +158,9 @@ def is_tensor_arithmetic(name: str, left: Value, right: Value) -> bool:
 
 def goes_first(trace: Trace, right: type, left: type, reflected: str, compares: bool) -> bool:
     """A subclass on the right is asked before its base class on the left."""
-    if right is left or left not in right.__mro__:
+    if right is left or not objects.is_subclass(trace, right, left):
         return False
-    objects.class_attribute(trace, right, reflected)
-    return compares or not reading.inherits(right, reflected, left)
+    return compares or not objects.inherits(trace, right, reflected, left)
 
 
 def attempt(trace: Trace, owner: Value, name: str, other: Value) -> Value | None:

@@ -28,6 +28,7 @@ from minidynamo.guards.sources import (
 )
 from minidynamo.libraries import is_library
 from minidynamo.tensors.expressions import MIRRORED
+from minidynamo.tensors.stand_ins import stand_in_for
 from minidynamo.tracer import mappings, objects, reading, torch_callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -58,6 +59,8 @@ class Reach:
         else:
             return
         self.follow(op)
+        if (stand_in := stand_in_for(op)) is not op:  # What runs on fakes in its place.
+            self.add_methods(uses_in(stand_in.__code__)[1])
 
     def check(self, tensors: Collection[Tensor]) -> None:
         """Guard what depends on the arguments, and look for patches that traced code has made."""

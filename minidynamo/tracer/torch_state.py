@@ -59,7 +59,6 @@ class TorchState:
         self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
-        self.inference_storages: set[Any] = set()
         self.unguarded_inputs: list[Source] = []
         """The tensors that are taken, without a guard so far, not to be inference tensors."""
         self.guarded_switches: set[Switch] = set()

@@ -131,7 +131,7 @@ class TestAuto:
         compiled = checker("auto")(
             function, torch.randn(4, 4), torch.randn(4, 4), kernels=0, unfused=None
         )
-        assert "= arg1.mul_(" in compiled.source and compiled.source.count("out=") == 3
+        assert "= Tensor.mul_(arg1" in compiled.source and compiled.source.count("out=") == 3
         assert compiled.source.count(".add_(") == 1 and "relu_(" in compiled.source
         assert ".copy_(" not in compiled.source
 

@@ -64,6 +64,7 @@ def test_views_inside_inference_mode():
     def function(weight):
         with torch.inference_mode():
             views = weight[1:], weight.view(-1), weight.detach(), weight.unbind()[0]
+            views += weight.T, weight.reshape(-1), weight.narrow(0, 0, 1), *weight.chunk(2)
             return weight + 1, [each.requires_grad for each in views], views
 
     check(function, torch.rand(2, 3, requires_grad=True), backend="auto")

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from guards.scenarios import check_scenario
+from guards.scenarios import check_scenario, outcome
 from harness import check, collect, name_of
 
 from minidynamo.tracer import torch_callables
@@ -189,6 +189,22 @@ def bases_decide_what_is_caught(compile):
     return before, compiled(torch.ones(2))
 
 
+@scenario
+def hash_of_a_key(compile):
+    class Key:
+        def __eq__(self, other):
+            return True
+
+        __hash__ = object.__hash__
+
+    compiled, keys = compile(lambda x, a, b: x * len({a, b})), (Key(), Key())
+    seen = [compiled(torch.ones(2), *keys)]
+    for replacement in (lambda self: 1, None):
+        Key.__hash__ = replacement
+        seen.append(outcome(compiled, torch.ones(2), *keys))
+    return seen
+
+
 @pytest.mark.parametrize("backend", ["eager", "auto"])
 @pytest.mark.parametrize("program", SCENARIOS, ids=name_of)
 def test_scenario(program, backend):
@@ -199,7 +215,7 @@ def test_scenario(program, backend):
 @pytest.mark.parametrize("backend", ["auto", "numpy"])
 def test_generated_code_sees_no_patch_that_the_program_does_not(backend, patched_first):
     functions = "mm addmm mul add sigmoid sum tanh".split()
-    methods = "t view transpose permute expand unsqueeze contiguous clone".split()
+    methods = "t view transpose permute expand contiguous clone as_strided tanh_ add_".split()
 
     def program(x, weight):
         y = F.linear(x, weight, weight[0]).sigmoid().tanh()

@@ -49,7 +49,7 @@ def construct(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Valu
         raise unsupported(f"making a {cls.__name__}, whose __del__ must run at the right time,")
     new = attributes.get_attribute(trace, Constant(cls), "__new__")
     instance = calls.call(trace, new, [Constant(cls), *args], kwargs)
-    if cls in reading.type_of(trace, instance).__mro__:
+    if objects.is_subclass(trace, reading.type_of(trace, instance), cls):
         if objects.class_constant(trace, cls, "__init__") is not object.__init__:
             result = calls.call_special(trace, instance, "__init__", *args, **kwargs)
             if not reading.is_none(trace, result):
@@ -75,7 +75,7 @@ def new_instance(base: type, made: Object) -> Object:
 
 @model(object.__new__)
 def new_plain(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
-    is_for_init = reading.inherits(cls, "__new__", object) and (
+    is_for_init = objects.inherits(trace, cls, "__new__", object) and (
         objects.class_constant(trace, cls, "__init__") is not object.__init__
     )
     if (args or kwargs) and not is_for_init:
