@@ -60,6 +60,21 @@ bool is_handoff(PyObject *result) {
            PyObject_TypeCheck(last_item(result), &StepType);
 }
 
+/* Generated code has the parameters of the original, for callees that look at its frame. It reads
+ * only the first, so `value` will do for them all. */
+static PyObject *call_with_each(PyObject *function, PyCodeObject *code, PyObject *value) {
+    int count = code->co_argcount + code->co_kwonlyargcount;
+    PyObject *few[16], *keywords = NULL, *result = NULL;
+    PyObject **arguments = count <= (int)Py_ARRAY_LENGTH(few) ? few : PyMem_New(PyObject *, count);
+    if (!arguments) return PyErr_NoMemory();
+    for (int i = 0; i < count; i++) arguments[i] = value;
+    if (code->co_kwonlyargcount) keywords = PyTuple_GetSlice(code->co_localsplusnames, code->co_argcount, count);
+    if (keywords || !code->co_kwonlyargcount) result = PyObject_Vectorcall(function, arguments, code->co_argcount, keywords);
+    Py_XDECREF(keywords);
+    if (arguments != few) PyMem_Free(arguments);
+    return result;
+}
+
 /* Call generated code with the globals and closure of `function`. The code empties `values`. */
 static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
     PyObject *stand_in = PyFunction_New(code, PyFunction_GET_GLOBALS(function));
@@ -67,7 +82,7 @@ static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
     PyFunctionObject *copy = (PyFunctionObject *)stand_in, *original = (PyFunctionObject *)function;
     copy->func_closure = Py_XNewRef(original->func_closure);
     Py_SETREF(copy->func_builtins, Py_NewRef(original->func_builtins));
-    PyObject *result = PyObject_CallOneArg(stand_in, values);
+    PyObject *result = call_with_each(stand_in, (PyCodeObject *)code, values);
     Py_DECREF(stand_in);
     return result;
 }

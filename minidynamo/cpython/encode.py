@@ -1,8 +1,8 @@
 """From neutral instructions back to real code: steps and resume functions.
 
-Both take one argument, a list of the live locals, the stack and one more item, and begin with a
-prologue that puts those values back in their places. Both carry the name, file and line numbers
-of the original, so that tracebacks, warnings and `super()` cannot tell them apart from it.
+The first argument of both is a list of the live locals, the stack and one more item, and a
+prologue puts those values back in their places. Both carry the name, parameters, file and lines
+of the original, so that tracebacks, warnings and `inspect` cannot tell them apart from it.
 """
 
 import inspect
@@ -218,7 +218,9 @@ class Assembler:
         self.items: list[Any] = []
         self.slack = len(point.locals) + len(point.nulls) + 4
         # `super()` looks for `self` in the first argument, so the list arrives under that name.
-        self.parameter = program.parameters[0] if self.code.co_argcount else ".values"
+        self.is_named = bool(self.code.co_argcount or self.code.co_kwonlyargcount)
+        self.parameters = program.parameters if self.is_named else (".values",)
+        self.parameter = self.parameters[0]
         self.prologue(point, program.instructions[point.index].line)
 
     def emit(self, name: str, argument: Any = UNSET) -> None:
@@ -241,6 +243,9 @@ class Assembler:
         self.emit("LOAD_CONST", None)
         self.emit("BUILD_SLICE", 2)
         self.emit("DELETE_SUBSCR")
+        for name in self.parameters[1:]:
+            if name not in names:
+                self.emit("DELETE_FAST", name)
         for name in names:
             if name in self.code.co_cellvars:  # `locals()` unwraps a cell only after MAKE_CELL.
                 self.emit("MAKE_CELL", CellVar(name))
@@ -288,8 +293,12 @@ class Assembler:
         bytecode.name, bytecode.qualname = original.co_name, original.co_qualname
         bytecode.filename, bytecode.first_lineno = original.co_filename, original.co_firstlineno
         bytecode.cellvars, bytecode.freevars = [*original.co_cellvars], [*original.co_freevars]
-        bytecode.argcount, bytecode.argnames = 1, [self.parameter]
-        stars = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+        # Naming all the variables here keeps their order in `f_locals`.
+        bytecode.argnames = [*dict.fromkeys([*self.parameters, *original.co_varnames])]
+        bytecode.argcount = original.co_argcount if self.is_named else 1
+        bytecode.posonlyargcount = original.co_posonlyargcount
+        bytecode.kwonlyargcount = original.co_kwonlyargcount
+        stars = 0 if self.is_named else inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
         bytecode.flags = CompilerFlags(original.co_flags & ~stars)
         # Handler depths must be kept: computed afresh, they are wrong once a range is split.
         code = bytecode.to_code(
