@@ -243,3 +243,13 @@ def test_the_runtime_finds_the_fast_way_to_read_a_tensors_metadata():
     )
     contents_of = signature(("PyCapsule_GetPointer", ctypes.pythonapi))
     assert contents_of(capsule, b"dlpack_exchange_api")[0] == 1  # The major version.
+
+
+def test_the_active_dispatch_modes_are_listed():
+    listener = Listener()
+    private.push_dispatch_mode(listener)
+    try:
+        (found,) = private.dispatch_modes()
+    finally:
+        private.pop_dispatch_mode()
+    assert found is listener and private.dispatch_modes() == []
