@@ -6,6 +6,8 @@ move an edge. So a *graft* hides the replayed graph in one node whose inputs are
 and runs it by hand as far as their twins.
 """
 
+import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,8 +34,12 @@ def history_of(tensor: torch.Tensor) -> torch.Tensor:
 def token_for(tensor: torch.Tensor) -> torch.Tensor:
     """The history alone, without the memory."""
     token = history_of(tensor)
-    token.data = tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+    token.data = _without_memory(tensor)
     return token
+
+
+def _without_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
 
 
 class Rejoined(torch.autograd.Function):
@@ -47,6 +53,45 @@ class Rejoined(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> Any:
         return gradient, None
+
+
+class Marked(torch.autograd.Function):
+    """Does nothing to a tensor, but can give a token for it: a saved result keeps its edge."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.save_for_backward(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+def weak_history_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """For a node to find its own result by. The tensor may die while its hooks live on."""
+    if torch_private.is_view(tensor):  # Its node is made anew after each write, hooks and all.
+        view, version = weakref.ref(tensor), torch_private.version_of(tensor)
+
+        def unless_written() -> torch.Tensor | None:
+            found = view()
+            return found if found is None or torch_private.version_of(found) == version else None
+
+        return unless_written
+    with (
+        torch.autograd.graph.saved_tensors_hooks(_without_memory, lambda token: token),
+        torch_private.preserving_version(tensor),
+    ):
+        node: Any = weakref.ref(Marked.apply(tensor).grad_fn)
+
+    def unless_freed() -> torch.Tensor | None:
+        with contextlib.suppress(RuntimeError):
+            return node() and node().saved_tensors[0]
+        return None
+
+    return unless_freed
 
 
 def run_grafted(

@@ -10,8 +10,7 @@ stage's gradients depend on is as it was.
 """
 
 import contextlib
-import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +21,7 @@ from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering import autograd_graph, grafting
 from minidynamo.lowering.autograd_graph import Edge, edge_of
 from minidynamo.lowering.replay_plan import ReplayPlan
-from minidynamo.lowering.saved_tensors import copy_into, footprints_of, restored
+from minidynamo.lowering.saved_tensors import copy_into, restore
 from minidynamo.tensors import FakeTensor, checkpoint, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
 from minidynamo.tensors.operators import map_values, tensors_in
@@ -36,7 +35,6 @@ class Replay:
         self.plan, self.numbers = plan, numbers
         self.histories: dict[int, torch.Tensor] = {}
         self._inputs = list(inputs)
-        self._footprints = footprints_of([inputs[position] for position in plan.tensors])
         for position in plan.others:
             self._inputs[position] = inputs[position].detach()
             if inputs[position].requires_grad:
@@ -45,7 +43,7 @@ class Replay:
             self._inputs[position] = self._inputs[position].clone()
         self._random_states = [generator_of(device).get_state() for device in plan.random_devices]
         self._custom_results: list[torch.Tensor] = []
-        self._results: dict[tuple[int, int], tuple[weakref.ref[torch.Tensor], int]] = {}
+        self._results: list[tuple[int, int, Callable[[], torch.Tensor | None]]] = []
         self._values: list[Any] = []
         self._nodes: list[tuple[Any, list[Edge]]] = []
         self._ends: grafting.Ends = {}
@@ -55,7 +53,7 @@ class Replay:
 
     def note_result(self, stage: int, place: int, result: torch.Tensor) -> None:
         """For a result that its stage cannot save. To hold it would be a cycle."""
-        self._results[stage, place] = weakref.ref(result), torch_private.version_of(result)
+        self._results.append((stage, place, grafting.weak_history_of(result)))
 
     def run_stage(
         self,
@@ -77,17 +75,11 @@ class Replay:
             return autograd_graph.differentiate(own, zip(starts, gradients, strict=True), exits)
 
         twins = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
-        for place, result in (real_results | self._noted_results(number)).items():
-            twins[starts[place]] = grafting.history_of(result)
+        noted = [(place, find()) for owner, place, find in self._results if owner == number]
+        for place, result in [*real_results.items(), *noted]:
+            if result is not None:
+                twins[starts[place]] = grafting.history_of(result)
         return grafting.run_grafted(backward, gradients, self._ends | twins)
-
-    def _noted_results(self, number: int) -> dict[int, torch.Tensor]:
-        return {
-            place: result
-            for (stage, place), (reference, version) in self._results.items()
-            if stage == number and (result := reference()) is not None
-            if result.requires_grad and torch_private.version_of(result) == version
-        }
 
     def _check(self, number: int, reason: str, saved: Sequence[Any]) -> None:
         self._values = self._values or self._run_compiled()
@@ -102,8 +94,10 @@ class Replay:
     def _fresh_inputs(self) -> list[Any]:
         """As they were laid out, and with copies of those that the graph writes to."""
         inputs = list(self._inputs)
-        for position, footprint in zip(self.plan.tensors, self._footprints, strict=True):
-            (inputs[position],) = restored([inputs[position]], [footprint])
+        for position, metadata in self.plan.tensors.items():
+            x = metadata.map(self.evaluate)
+            footprint = torch.Size(x.size), x.stride, x.dtype, x.device, 0
+            inputs[position] = restore(inputs[position], footprint)
             if position in self.plan.written:
                 inputs[position] = copy_into(footprint, inputs[position])
         return inputs

@@ -14,13 +14,15 @@ from minidynamo.lowering.graphs import effects_at
 from minidynamo.lowering.recording import Input
 from minidynamo.lowering.tapes import Tape
 from minidynamo.tensors import FakeTensor, expression_of, global_state
+from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import name_of, tensors_in
 
 # A written input of at most this many bytes, such as a running mean, is copied on each call.
 _SMALL = 1 << 18
-# After their first result, these ops return scratch memory that they do not fill.
-_LEAVE_SCRATCH = ("attention", "embedding_bag", "ctc_loss", "cudnn", "rnn")
+# After their first result, these ops return what may differ from run to run: memory that they do
+# not fill, or running statistics.
+_LEAVE_SCRATCH = ("attention", "embedding_bag", "ctc_loss", "cudnn", "rnn", "batch_norm")
 
 
 @dataclass(frozen=True)
@@ -45,8 +47,8 @@ class ReplayPlan:
     stages: tuple[StagePlan, ...]
     node_count: int
     symbols: tuple[str, ...]
-    tensors: tuple[int, ...]
-    """The positions of the inputs that are tensors."""
+    tensors: dict[int, Metadata]
+    """The inputs that are tensors, by position."""
     written: tuple[int, ...]
     with_history: tuple[int, ...]
     """The written inputs whose writes autograd records."""
@@ -106,7 +108,7 @@ def plan_replay(
         _plan_stages(backward, [tuple(map(places.get, each)) for each in saved]),
         len(backward.nodes),
         symbols=tuple(each.source for each in recording.builder.symbols),
-        tensors=positions(lambda each: True),
+        tensors={each.position: graphs.metadata_of(each.placeholder) for each in recording.inputs},
         written=positions(lambda each: each.memory.is_written),
         with_history=positions(lambda each: each.gains_history),
         copied=positions(_is_worth_copying),

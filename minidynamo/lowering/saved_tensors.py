@@ -35,14 +35,12 @@ def restored(tensors: Sequence[Any], footprints: list[Any]) -> Sequence[Any]:
     try:
         if footprints_of(tensors) == footprints:
             return tensors
-    except RuntimeError:  # It has no strides or no address, and `_restore` will say so.
+    except RuntimeError:  # It has no strides or no address, and `restore` will say so.
         pass
-    return [
-        x if x is None else _restore(x, old) for x, old in zip(tensors, footprints, strict=True)
-    ]
+    return [x if x is None else restore(x, old) for x, old in zip(tensors, footprints, strict=True)]
 
 
-def _restore(tensor: torch.Tensor, footprint: Footprint) -> torch.Tensor:
+def restore(tensor: torch.Tensor, footprint: Footprint) -> torch.Tensor:
     reason = refusal(tensor)
     if not reason and tensor.shape != footprint[0]:
         reason = f"its shape was {list(footprint[0])}, and is {list(tensor.shape)}"
@@ -53,7 +51,9 @@ def _restore(tensor: torch.Tensor, footprint: Footprint) -> torch.Tensor:
     if reason:
         raise RuntimeError(f"a tensor has changed since a compiled graph kept it: {reason}")
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    if is_plain and (tensor.stride(), tensor.dtype, tensor.device) == footprint[1:4]:
+    steps = zip(tensor.shape, tensor.stride(), footprint[1], strict=True)
+    has_strides = all(size < 2 or actual == wanted for size, actual, wanted in steps)
+    if is_plain and has_strides and (tensor.dtype, tensor.device) == footprint[2:4]:
         return tensor
     return copy_into(footprint, tensor)
 

@@ -121,7 +121,7 @@ def after(change):
         x, scale = inputs()[0], torch.arange(24.0).view(6, 4)
         loss = function(x, scale)
         change(scale, loss)
-        return torch.autograd.grad(loss, x)
+        return torch.autograd.grad(loss, x)[0].contiguous()
 
     return step
 

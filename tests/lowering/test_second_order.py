@@ -96,7 +96,8 @@ def test_hooks_and_derivatives_by_results_up_to_third_order(program, dynamic):
     compare(step, program, dynamic=dynamic)
 
 
-def test_hook_on_a_result_that_nobody_holds():
+@pytest.mark.parametrize("program", [saved_by_its_own_op, inside_a_checkpoint])
+def test_hook_on_a_result_that_nobody_holds(program):
     def step(function):
         x, w = leaf(3, 3), leaf(3, 3)
         features, loss = function(x, w)
@@ -104,17 +105,21 @@ def test_hook_on_a_result_that_nobody_holds():
         del features
         return grad(penalty_of(loss, x), w)
 
-    compare(step, saved_by_its_own_op)
+    compare(step, program)
 
 
+@pytest.mark.parametrize("is_view", [False, True])
 @pytest.mark.parametrize("write", [lambda x: x.tanh_(), lambda x: x[1:].tanh_().sum().detach()])
-def test_hook_on_an_input_that_was_written(write):
+def test_hook_on_an_input_that_was_written(write, is_view):
     def step(function):
         x = leaf(3, 3)
-        hidden = x * 2
+        hidden = (x * 2).t() if is_view else x * 2
         function(hidden)
+        loss = (hidden + 1).sin().sum()
         hidden.register_hook(lambda gradient: gradient * 3)
-        return grad(penalty_of(hidden.sin().sum(), x), x)
+        if not is_view:
+            del hidden
+        return grad(penalty_of(loss, x), x)
 
     compare(step, write)
 
@@ -164,6 +169,18 @@ def test_inner_steps_of_meta_learning_through_several_stages(monkeypatch):
     assert sum(each.level == "backward" for each in of_kind(record, GraphLowered)) > 2
 
 
+def test_penalty_through_a_checkpoint_that_updates_running_statistics_twice():
+    def program(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True).sin().sum()
+
+    def step(function):
+        x, statistics = leaf(5, 3), [torch.rand(3).double() for _ in range(2)]
+        loss = checkpoint(function, x, *statistics, use_reentrant=False)
+        return grad(penalty_of(loss, x), x)
+
+    compare(step, program)
+
+
 def test_penalty_through_layers_that_write_to_their_buffers():
     def step(compile):
         torch.manual_seed(0)
@@ -178,9 +195,10 @@ def test_penalty_through_layers_that_write_to_their_buffers():
     assert minidynamo.stats().kernels
 
 
-def test_graph_of_a_second_order_pass_is_freed():
+@pytest.mark.parametrize("program", [saved_by_its_own_op, inside_a_checkpoint])
+def test_graph_of_a_second_order_pass_is_freed(program):
     x, w = leaf(3, 3), leaf(3, 3)
-    features, loss = compiled(saved_by_its_own_op)(x, w)
+    features, loss = compiled(program)(x, w)
     penalty = penalty_of(loss, x)
     references = [weakref.ref(each) for each in (features, loss.grad_fn, features.grad_fn)]
     del features, loss, penalty
