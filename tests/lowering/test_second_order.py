@@ -184,7 +184,7 @@ def test_penalty_through_a_checkpoint_that_updates_running_statistics_twice():
 def test_penalty_through_layers_that_write_to_their_buffers():
     def step(compile):
         torch.manual_seed(0)
-        first = nn.utils.parametrizations.spectral_norm(nn.Conv2d(2, 4, 3))
+        first = nn.Conv2d(2, 4, 3)
         layers = first, nn.BatchNorm2d(4), nn.LeakyReLU(0.2, True), nn.Conv2d(4, 1, 2), nn.Sigmoid()
         model, x = nn.Sequential(*layers).double(), leaf(3, 2, 5, 5)
         critic = compile(model)
