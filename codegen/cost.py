@@ -245,4 +245,23 @@ def unprofitable(
             # If some ops are to blame, the others get another chance without them.
             slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]
             losers.update(dict.fromkeys(slow or nodes, reason))
-    return losers
+    return _with_twins(losers, decomposed) if losers else losers
+
+
+def _with_twins(
+    losers: dict[fx.Node, str], decomposed: Mapping[fx.Node, Results]
+) -> dict[fx.Node, str]:
+    """Equal ops stay apart if one is a result. On two targets, they could round differently."""
+    firsts: dict[tuple[object, str], fx.Node] = {}
+    first_of: dict[fx.Node, fx.Node] = {}
+    for node in next(iter(losers)).graph.nodes:
+        arguments = fx.node.map_arg((node.args, node.kwargs), first_of.get)
+        first_of[node] = firsts.setdefault((node.target, repr(arguments)), node)
+    lost = {first_of[node] for node in losers}
+    twins = [
+        node
+        for node, results in decomposed.items()
+        if first_of[node] in lost and node not in losers
+        if any(op in OPS and OPS[op].is_costly for op, _, _ in _primitives(results))
+    ]
+    return losers | dict.fromkeys(twins, "ATen runs an equal op, and the two must round alike")

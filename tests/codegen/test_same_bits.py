@@ -125,3 +125,16 @@ def test_a_deep_model_needs_no_cut_for_each_layer(monkeypatch):
     compiled, x = minidynamo.compile(function, backend=lowered_with_other_bits), spaced(4, 5)
     torch.testing.assert_close(gradient_of(compiled, x), gradient_of(function, x))
     assert 1 < len(cuts) <= 3
+
+
+def test_an_op_that_is_written_twice_runs_on_one_target():
+    def function(x, w):
+        y = F.gelu(x)  # As a result, it is not merged with the other.
+        largest = y.topk(1).values
+        return y, y @ w, (F.gelu(x) * 2 == largest * 2).sum(1), (x * 2 + 1).relu().sum()
+
+    x, w = spaced(128, 301), torch.randn(301, 2)
+    with events.recording() as record:
+        results = minidynamo.compile(function)(x, w)
+    assert any(isinstance(each, KernelGenerated) for each in record)
+    torch.testing.assert_close(results, function(x, w), rtol=1e-4, atol=1e-4)
