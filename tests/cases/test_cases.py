@@ -92,4 +92,6 @@ def test_kernels_are_exact(case, backend):
 @pytest.mark.parametrize("case", OTHERS, ids=name_of)
 def test_state_outside_the_graph(case):
     compare(case)
-    assert minidynamo.stats().graphs
+    # Anomaly mode must see each op's own derivative, so nothing is compiled under it.
+    is_eager = case is exactness.grad_anomaly_mode_sees_a_nan_that_is_masked_later
+    assert minidynamo.stats().graphs or is_eager
