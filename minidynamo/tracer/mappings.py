@@ -7,7 +7,7 @@ globals and every object's attributes are dicts too.
 import enum
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -127,10 +127,9 @@ def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
 def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
     key = key_of(trace, key_value)
     check_addresses(key, mapping.entries)
+    function, target = base_of(mapping).__setitem__, cast(Value, mapping)
     if isinstance(mapping.owner, Constant):  # A class, which must hear of the change.
         function, target = type.__setattr__, mapping.owner
-    else:
-        function, target = base_of(mapping).__setitem__, mapping
     trace.journal.record(mapping, function, target, key_value, value, label=("store", key))
     if mapping.source:
         note_overwrite(trace, mapping, key, key_value)
@@ -211,7 +210,7 @@ def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value
         else:
             item = Item(mapping.source, key_value.source or Known(real_key))
             entries[key] = key_value, Lazy(dict.get(mapping.real, real_key), item)
-    for (verb, key), write in trace.journal.writes.get(mapping, {}).items():  # type: ignore[misc]
+    for (verb, key), write in trace.journal.writes.get(mapping, {}).items():
         if verb == "store":
             entries.setdefault(key, mapping.entries[key])
         elif verb == "pop":
