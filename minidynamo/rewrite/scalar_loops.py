@@ -9,12 +9,16 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import Tensor
 from torch.fx import Node
 
+from minidynamo.arrays import FakeArray
 from minidynamo.cpython.loops import Loop, loops_around
 from minidynamo.tracer.root import RootFrame
 
 INDEXING = (operator.getitem, operator.setitem)
+FEW_ELEMENTS = 16
+"""An array this small, such as a point, counts as a scalar: NumPy's time is all in the call."""
 
 
 @dataclass
@@ -23,7 +27,7 @@ class Work:
 
     lines: set[int] = field(default_factory=set)
     on_arrays: set[int] = field(default_factory=set)
-    """The instructions that led to an op on an array or a tensor that has dimensions."""
+    """The instructions that led to an op on more than scalars."""
     on_scalars: set[int] = field(default_factory=set)
     is_idle: bool = False
     """Whether every line has run, and there were ops only on scalars."""
@@ -31,8 +35,9 @@ class Work:
     def add(self, frame: RootFrame) -> None:
         self.lines.update(frame.trace.step_lines)
         for node in frame.trace.graph.graph.nodes:
-            if "instruction" in node.meta and (ranks := ranks_of(node)):
-                (self.on_arrays if any(ranks) else self.on_scalars).add(node.meta["instruction"])
+            if "instruction" in node.meta and (examples := computed_with(node)):
+                kind = self.on_scalars if all(map(is_scalar, examples)) else self.on_arrays
+                kind.add(node.meta["instruction"])
         has_all_run = all(each.line in self.lines for each in frame.program.instructions)
         self.is_idle = has_all_run and bool(self.on_scalars) and not self.on_arrays
 
@@ -48,8 +53,17 @@ class Work:
         return None
 
 
-def ranks_of(node: Node) -> list[int]:
-    """Of what an op computes with. Taking one element out of an array does not compute on that."""
-    operands = node.all_input_nodes[1:] if node.target in INDEXING else node.all_input_nodes
-    examples: list[Any] = [each.meta.get("example_value") for each in (node, *operands)]
-    return [example.ndim for example in examples if hasattr(example, "ndim")]
+def computed_with(node: Node) -> list[Any]:
+    """The arrays and tensors of an op. Indexing does not compute on what it indexes, and a view
+    says nothing about the work to come."""
+    is_indexing = node.target in INDEXING
+    operands = node.all_input_nodes[1:] if is_indexing else node.all_input_nodes
+    result = node.meta["example_value"]
+    examples = [each.meta["example_value"] for each in operands]
+    if not is_indexing or getattr(result, "ndim", None) == 0:
+        examples.append(result)
+    return [example for example in examples if isinstance(example, FakeArray | Tensor)]
+
+
+def is_scalar(example: Any) -> bool:
+    return example.size <= FEW_ELEMENTS if isinstance(example, FakeArray) else example.ndim == 0

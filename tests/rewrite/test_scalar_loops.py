@@ -138,6 +138,25 @@ def with_a_closure(data):
 
 
 @loop
+def over_rows(data):
+    grid, count = data.reshape(2, -1), 0
+    for row in grid:
+        for index in range(len(row)):
+            if grid[0][index] > row[index]:
+                count += 1
+    return count
+
+
+@loop
+def over_points(data):
+    count = 0
+    for point in data.reshape(-1, 2):
+        if (point / 2).sum() > 100:
+            count += 1
+    return count
+
+
+@loop
 def over_a_tensor(data):
     count = 0
     for value in torch.from_numpy(data):
