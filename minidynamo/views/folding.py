@@ -24,7 +24,7 @@ class Fold(enum.Enum):
 
 
 MOST_CONSTANTS = 12
-ATTRIBUTE = re.compile(r"(.*)\.(dtype|shape|strides|flags\.\w+)")
+ATTRIBUTE = re.compile(r"(.*)\.(dtype|dtype\.metadata|shape|strides|flags\.\w+)")
 LAYER = re.compile(r"\._modules\['(\d+)'\]$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "

@@ -162,7 +162,9 @@ def describe(event: Event) -> str:
             lines = event.rewritten_source.splitlines()
             lines = [each if len(each) <= WIDTH else f"{each[: WIDTH - 4]} ..." for each in lines]
             if event.resumes:
-                lines.append("# The step runs one instruction natively, and hands off to:")
+                is_loop = "loop_at_line_" in event.rewritten_source.splitlines()[-1]
+                what = "the rest of the loop" if is_loop else "one instruction"
+                lines.append(f"# The step runs {what} natively, and hands off to:")
                 lines += (f"#     {name}" for name in event.resumes)
             return section("Rewritten frame", lines)
     raise TypeError(f"there are no words for an event of type {type(event).__name__}")
