@@ -154,7 +154,7 @@ def resumed_alike(proxy: Any, result: Any) -> Any:
     """The body of a generator or a coroutine only runs after its method has returned."""
 
     def generator() -> Generator[Any, Any, Any]:
-        return (yield from Resumed(proxy, result))  # type: ignore[no-any-return]
+        return (yield from Resumed(proxy, result))
 
     async def coroutine() -> Any:
         return await Resumed(proxy, result)

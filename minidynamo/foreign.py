@@ -35,7 +35,7 @@ def call_backend(backend: WeakBackend, graph: GraphModule, inputs: list[Any]) ->
     compiled = backend()(graph, inputs)
     if not callable(compiled):
         raise TypeError(f"a backend must return a callable, not {type(compiled).__name__}")
-    return compiled  # type: ignore[no-any-return]
+    return compiled
 
 
 class ForEachSize:
@@ -114,6 +114,6 @@ def is_recorded(args: Sequence[Any]) -> bool:
     tensors = (each for each in args if isinstance(each, torch.Tensor))
     subclassed = [each for each in tensors if type(each) not in (torch.Tensor, torch.nn.Parameter)]
     recorders = (*torch_private.dispatch_modes(), *subclassed)
-    return torch.jit.is_tracing() or any(  # type: ignore[attr-defined, no-untyped-call]
+    return torch.jit.is_tracing() or any(
         not type(each).__module__.startswith("minidynamo.") for each in recorders
     )

@@ -72,7 +72,9 @@ static Hooked *switch_scope(Scope *scope, Hooked *hooked) {
     return before;
 }
 
-Hooked *switch_hook(Hooked *hooked) { return switch_scope(running_scope(PyThreadState_Get()), hooked); }
+Hooked *switch_hook(Hooked *hooked) {
+    return switch_scope(running_scope(PyThreadState_Get()), hooked);
+}
 
 static Scope *open_scope(PyThreadState *thread) {
     Scope *scope = PyMem_New(Scope, 1);

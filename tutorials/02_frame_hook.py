@@ -122,7 +122,7 @@ overhear(model, x)
 # Whatever that function returns is the result of the call. This is how minidynamo does it:
 
 # %%
-quote("runtime/hook.c:claim", "runtime/hook.c:switch_hook")
+quote("runtime/hook.c:claim", "runtime/hook.c:switch_scope")
 
 # %% [markdown]
 # The hook is on only for the length of a compiled call, and only for the calling thread. Each frame

@@ -10,10 +10,13 @@ import functools
 import gc
 import sys
 import types
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 from minidynamo import _runtime
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply
 from minidynamo.libraries import is_library
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import NULL, Constant, Lazy, Object, reachable
@@ -28,11 +31,39 @@ HOLDERS = (
 WITHOUT_CODE = (str, int, float, bool, types.NoneType, types.BuiltinFunctionType)
 MOST_FUNCTIONS, MOST_ITEMS = 1000, 50
 
+_verdicts: weakref.WeakKeyDictionary[types.CodeType, bool] = weakref.WeakKeyDictionary()
+
 
 def has_onlooker(frame: RootFrame) -> bool:
-    held = (part for value in (*frame.stack, *frame.slots.values()) for part in reachable(value))
-    values = [real_or_class(part) for part in held if part is not NULL]
-    pending, seen = collections.deque([(real_or_class(frame.function), values)]), set()
+    values = (value for value in (*frame.stack, *frame.slots.values()) if value is not NULL)
+    held = [part for value in values for part in reachable(value)]
+    if leads_to_a_reader(real_or_class(frame.function), [*map(real_or_class, held)]):
+        return True
+    for value in held:  # The next call may bring another callback.
+        function = function_of(real_or_class(value))
+        if value.source and function and not is_library(function.__code__.co_filename):
+            verdict = Apply(reads_callers_locals, value.source)
+            frame.trace.guard(is_exactly(verdict, reads_callers_locals(function)))
+    return False
+
+
+def function_of(real: Any) -> types.FunctionType | None:
+    real = real.__func__ if type(real) is types.MethodType else real
+    return real if type(real) is types.FunctionType else None
+
+
+def reads_callers_locals(real: Any) -> bool:
+    if (function := function_of(real)) is None:
+        return False
+    if (verdict := _verdicts.get(function.__code__)) is None:
+        verdict = _verdicts[function.__code__] = leads_to_a_reader(function, [])
+    return verdict
+
+
+def leads_to_a_reader(function: types.FunctionType, values: list[Any]) -> bool:
+    """`values` are the objects that its frame holds."""
+    pending = collections.deque([(function, values)])
+    seen: set[tuple[types.FunctionType, int]] = set()
     while pending:
         function, values = pending.popleft()
         names = names_in(function.__code__)

@@ -7,7 +7,7 @@ import types
 
 import pytest
 import torch
-from harness import Graphs, check, collect, name_of
+from harness import Graphs, assert_same, check, collect, name_of
 
 import minidynamo
 
@@ -112,6 +112,18 @@ def with_every_kind_of_parameter(x, /, gone=1, rate=0.1, *rest, name="run", **op
 @pytest.mark.parametrize("program", PROGRAMS, ids=name_of)
 def test_a_callee_sees_the_dead_locals(program):
     check(program, torch.ones(2), graphs=None, breaks=None)
+
+
+def test_a_callback_that_looks_may_follow_ones_that_do_not():
+    def function(x, callback):
+        y = x + 1
+        minidynamo.graph_break()
+        return callback()
+
+    x, compiled = torch.ones(2), minidynamo.compile(function, backend="eager")
+    compiled(x, lambda: print("one")), compiled(x, lambda: print("another"))
+    assert minidynamo.stats().graphs == 1
+    assert_same(compiled(x, callers_locals), function(x, callers_locals))
 
 
 def test_an_ordinary_break_still_drops_them():
