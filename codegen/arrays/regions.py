@@ -201,7 +201,7 @@ class Region:
             raise Unsupported("`where=` leaves elements unset")
         # NumPy skips the other elements, and so does not warn about them. Nothing warns about 1.
         args = [values.where(where, x, 1) if isinstance(x, Tensor | View) else x for x in args]
-        old = self._read(out, self.layouts[out])
+        old = self._unmasked(out)
         return values.where(where, convert(call_ufunc(ufunc, args, dtype), old.dtype), old)
 
     # Writing
@@ -222,7 +222,14 @@ class Region:
         is_mask = isinstance(mask, Value) and (mask.dtype, mask.shape) == (torch.bool, whole.shape)
         if not is_mask or value.shape:
             raise Unsupported("it is neither a constant slice, nor one number under a mask")
-        self._write(node, array, (...,), values.where(mask, value, self._read(array, whole)))
+        self._write(node, array, (...,), values.where(mask, value, self._unmasked(array)))
+
+    def _unmasked(self, array: fx.Node) -> Value:
+        """What a masked write keeps. A kernel stores that again, over another thread's writes."""
+        layout = self.layouts[array]
+        if not (layout.memory.is_private or any(write.layout == layout for write in self.writes)):
+            raise Unsupported("a kernel would store all of an input, not only what the mask picks")
+        return self._read(array, layout)
 
     def _write(self, node: fx.Node, array: fx.Node, key: tuple[Any, ...], value: Value) -> None:
         layout = self._usable(array).part(key)

@@ -145,9 +145,7 @@ class GraphBuilder:
         expression = expression_of(symbolic)
         if self.parent:
             return self.lift(self.parent.node_of_number(symbolic))
-        if expression not in self._number_nodes:
-            self._number_nodes[expression] = expression.evaluate(self._symbol_node, self._apply)
-        return self._number_nodes[expression]
+        return expression.evaluate(self._symbol_node, self._apply, self._number_nodes)
 
     def _symbol_node(self, name: str) -> Node:
         symbol = self.trace.symbols[name]

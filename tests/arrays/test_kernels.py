@@ -141,7 +141,7 @@ def in_place_operators_return_their_operand(x, y):
 @writes
 def masked_ufunc_does_not_warn(x, y):
     divisor = np.floor(y) - 3
-    return np.divide(x, divisor, out=x, where=divisor != 0)
+    return np.divide(x, divisor, out=x + 1, where=divisor != 0)
 
 
 @writes
@@ -167,6 +167,34 @@ def test_writes(program, backend):
     kernels, reruns = compare(program, pair(), backend)
     # A C compiler may move a division out from under its mask, which costs time and nothing else.
     assert kernels and (not reruns or (program, backend) == (masked_ufunc_does_not_warn, "c"))
+
+
+def assign_under_a_mask(x, mask):
+    x[mask] = 0
+
+
+def add_under_a_mask(x, mask):
+    np.add(x, 1, out=x, where=mask)
+
+
+@pytest.mark.parametrize("write", [assign_under_a_mask, add_under_a_mask], ids=name_of)
+def test_no_kernel_stores_what_a_mask_leaves_of_an_input(write):
+    """Another thread may be writing there. A new array is nobody else's, and so it fuses."""
+
+    def to_input(x, y):
+        write(x, y > 5)
+
+    def to_new_array(x, y):
+        write(z := x * 2, y > 5)
+        return z
+
+    for program, is_fused in [(to_input, False), (to_new_array, True)]:
+        compare(program, pair(), "numpy")
+        minidynamo.reset()
+        with events.recording() as record:
+            minidynamo.compile(program, backend="numpy")(*pair()())
+        refusals = [each for event in of_kind(record, WrapperGenerated) for each in event.unfused]
+        assert any("mask picks" in each.reason for each in refusals) != is_fused
 
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.0, 95.0, -800.0, 800.0, 3e38, np.inf, -np.inf, np.nan]
