@@ -253,3 +253,10 @@ def test_the_active_dispatch_modes_are_listed():
     finally:
         private.pop_dispatch_mode()
     assert found is listener and private.dispatch_modes() == []
+
+
+def test_preserving_version_hides_a_write():
+    x = torch.ones(2)
+    with private.preserving_version(x):
+        x.add_(1)
+    assert private.version_of(x) == 0 and x[0] == 2
