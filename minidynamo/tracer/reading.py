@@ -17,7 +17,7 @@ from minidynamo import markers
 from minidynamo._runtime import MISSING
 from minidynamo.arrays.functions import LISTED
 from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
-from minidynamo.guards.sources import Apply, Known, Source, lookup
+from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tracer import array_inputs, numbers, registry, tensor_inputs, torch_callables
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -186,8 +186,3 @@ def is_same(trace: Trace, left: Value, right: Value) -> bool:
 
 def is_none(trace: Trace, value: Value) -> bool:
     return is_same(trace, value, Constant(None))
-
-
-def inherits(cls: type, name: str, base: type) -> bool:
-    """Whether `cls` has `base`'s own version of a method. For questions that need no guard."""
-    return lookup(cls, name) is lookup(base, name)

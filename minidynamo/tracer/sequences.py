@@ -7,7 +7,7 @@ from typing import Any
 from minidynamo.guards.checks import Equal, is_present
 from minidynamo.guards.sources import Item, Known, Length
 from minidynamo.settings import config
-from minidynamo.tracer import data, numbers, reading
+from minidynamo.tracer import data, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, Call, Place
 from minidynamo.tracer.trace import Trace
@@ -121,6 +121,7 @@ def places_of(sequence: List, items: list[Value]) -> Iterator[tuple[Place, Value
             yield (sequence, index), item, Call(list.__getitem__, (sequence, Constant(index)))
 
 
-def is_plain(sequence: Sequence) -> bool:
+def is_plain(trace: Trace, sequence: Sequence) -> bool:
     """Whether C code that walks the stored items sees what a `for` loop would."""
-    return reading.inherits(sequence.cls, "__iter__", list if isinstance(sequence, List) else tuple)
+    base = list if isinstance(sequence, List) else tuple
+    return objects.inherits(trace, sequence.cls, "__iter__", base)

@@ -59,7 +59,7 @@ class Arguments:
                 return self.constant(real)
             case Array(fake=fake) as scalar if fake.is_scalar:
                 return self.constant(data.to_python(self.trace, scalar))
-            case Sequence() as sequence if sequences.is_plain(sequence):
+            case Sequence() as sequence if sequences.is_plain(self.trace, sequence):
                 items = [self.fake(item) for item in sequences.items_of(self.trace, sequence)]
                 return items if isinstance(sequence, List) else tuple(items)
             case Object() as part if part.cls is slice:
