@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from comparer import assert_same
 from harness import collect, name_of, of_kind
 from operators.observation import observe
@@ -101,6 +102,20 @@ SHRUNKEN = {
     "a saved size that a view reads last": (
         [Input((3, 3, 3), gradient="history")],
         lambda x: (x @ x.mT).max(0)[0],
+    ),
+    "arithmetic on a mask of 255": ([Input((230, 8), "bool")], lambda m: (m + -1) * m * m),
+    "a mask of 255 is counted": ([Input((64, 64), "bool")], lambda m: (m.sum(-1), m.sin())),
+    "ties between a mask of 255 and a number": (
+        [Input((1024,), gradient="leaf"), Input((1024,), "bool")],
+        lambda x, m: torch.minimum(m, x),
+    ),
+    "the norm of one long constant row": (
+        [Input((4099,), filling="constant rows")],
+        lambda x: F.layer_norm(x, x.shape[-1:]),
+    ),
+    "the gradient of an extreme of rounded values": (
+        [Input((67, 61), filling="distinct", gradient="leaf")],
+        lambda x: F.gelu(x).amax(1),
     ),
 }
 
