@@ -11,10 +11,13 @@ from torch import fx
 
 from minidynamo.codegen.translation import Translation, base_of, is_view, op_of, readers_of
 from minidynamo.lowering.graphs import bytes_of, is_number, is_tensor
+from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import is_pointwise
 
 MOST_HELD = 3
 """How many times its own size a value may keep alive while only other kernels run."""
+# A part amid zeros. A kernel can follow the seams of only a few, and has the others stored.
+_PADDED = (aten.select_backward.default, aten.slice_backward.default)
 
 
 class Lifetimes:
@@ -46,7 +49,7 @@ class Lifetimes:
             if kept_alive > 2 * bytes_of(node) or start < self._excused_until:
                 return False
             self._excused_until = end
-        self._held[node] = held
+        self._held[node] = held | {node} if node.target in _PADDED else held
         return True
 
     def _last_read(self, node: fx.Node) -> int:

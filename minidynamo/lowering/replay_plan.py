@@ -149,7 +149,7 @@ def _is_worth_copying(each: Input) -> bool:
 
 
 def _is_scratch(node: Node) -> bool:
-    is_extra = node.target is operator.getitem and node.args[1] != 0
+    is_extra = node.target is operator.getitem and bool(node.args[1])
     return is_extra and any(word in name_of(graphs.op_behind(node)) for word in _LEAVE_SCRATCH)
 
 

@@ -56,6 +56,13 @@ def weight_used_many_times(x):
     return x
 
 
+def rows_and_columns_of_a_weight(x):
+    x = x[0]
+    for turn in range(TURNS):
+        x = (x * WEIGHT[turn] + WEIGHT[:, turn : turn + 1].t()).tanh()
+    return x
+
+
 def most_alive(plan, elements):
     """How many temporaries of a given size are in use at once, if none shares its memory."""
     first, last = {}, {}
@@ -76,6 +83,7 @@ def most_alive(plan, elements):
         state_that_a_library_reads,
         sum_of_stencils,
         weight_used_many_times,
+        rows_and_columns_of_a_weight,
     ],
 )
 def test_few_temporaries_are_alive_at_once(program, monkeypatch):
