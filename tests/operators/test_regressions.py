@@ -46,7 +46,8 @@ def complex_derivatives(x, w):
 
 @lowered
 def derivative_of_hardtanh_at_nan(x, w):
-    return torch.nn.functional.hardtanh(w + torch.nan)
+    """Whole vectors: for the elements after the last one, eager passes the gradient on."""
+    return torch.nn.functional.hardtanh(w.repeat(64) + torch.nan)
 
 
 def compare(function, backend, **options):
