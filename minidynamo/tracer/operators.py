@@ -15,6 +15,7 @@ from minidynamo.tracer import (
     iteration,
     numbers,
     objects,
+    patches,
     reading,
     registry,
     tensor_ops,
@@ -165,7 +166,7 @@ def goes_first(trace: Trace, right: type, left: type, reflected: str, compares: 
 
 def attempt(trace: Trace, owner: Value, name: str, other: Value) -> Value | None:
     """Call one special method, knowing which operands those written in C decline."""
-    if isinstance(owner, Tensor):
+    if isinstance(owner, Tensor) and not patches.is_foreign(objects.pinned(trace, owner.cls, name)):
         is_convertible = hasattr(other.cls, "__torch_function__") or hasattr(other.cls, "__array__")
         if is_convertible or issubclass(other.cls, int | float | complex | tuple | list):
             raise unsupported(f"an operator between a tensor and a {other.cls.__name__}")

@@ -52,7 +52,7 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
         trace.guard(is_exactly(Apply(operator.ge, symbol.source, Known(2)), True))
     for dim, stride in enumerate(strides):
         if type(stride) is not int:
-            actual = Apply(torch.Tensor.stride, source, Known(dim))
+            actual = Apply(torch._C.TensorBase.stride, source, Known(dim))
             expected = numbers.source_of(trace, expression_of(stride))
             trace.guard(is_exactly(Apply(operator.eq, actual, expected), True))
     return tensor
@@ -63,13 +63,13 @@ def note_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
     if not tensor.real.is_inference():
         trace.torch_state.unguarded_inputs.append(source)
         return
-    is_inference = Apply(torch.Tensor.is_inference, source)
+    is_inference = Apply(torch._C.TensorBase.is_inference, source)
     trace.obstacles.append(trace.guard(is_exactly(is_inference, True)))
     tensor.fake = trace.fake_mode.inference_twin(tensor.fake)
 
 
 def size_of(source: Source, dim: int) -> Source:
-    return Apply(torch.Tensor.size, source, Known(dim))
+    return Apply(torch._C.TensorBase.size, source, Known(dim))
 
 
 def dynamic_dimensions(trace: Trace, real: torch.Tensor, source: Source) -> list[int]:

@@ -190,6 +190,14 @@ def bases_decide_what_is_caught(compile):
 
 
 @scenario
+def operator_that_takes_another_kind_of_operand(compile):
+    x, compiled = torch.rand(3), compile(lambda x: (x + 1, x == "name"))
+    before = compiled(x)
+    with mock.patch.object(torch.Tensor, "__eq__", lambda self, other: self * len(other)):
+        return before, compiled(x)
+
+
+@scenario
 def hash_of_a_key(compile):
     class Key:
         def __eq__(self, other):
