@@ -108,6 +108,8 @@ class Rehearsal:
             rounds = self._judge(statement, operands)
             with caught_warnings() as warned:
                 result = eval(statement.expression, dict(NAMESPACE), self.values)
+            for each in self.values.values():
+                each.grad_fn  # It raises for a result of `chunk` whose base has been written.
         except (RuntimeError, IndexError, TypeError, ValueError):
             raise UnfairError from None
         if warned or result.numel() > MOST_ELEMENTS or result.dim() > 5:
