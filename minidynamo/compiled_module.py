@@ -18,8 +18,8 @@ from minidynamo.compiled import CompiledFunction, hook_arguments
 from minidynamo.driver import Compiler
 
 # As a slot, `__call__` is the compiled call itself, with no Python frame in between.
-SLOTS = ("__call__", "_remake")
-NOT_PASSED_ON = frozenset({*SLOTS, "_original_module", "__reduce_ex__", "__copy__", "__deepcopy__"})
+SLOTS = ("__call__", "_original_module", "_remake")
+NOT_PASSED_ON = frozenset({*SLOTS, "__reduce_ex__", "__copy__", "__deepcopy__"})
 # Special methods that are about making, finding or ending an object, and not about using it.
 LIFE_CYCLE = frozenset({"__new__", "__init__", "__init_subclass__", "__getattr__", "__del__"})
 
@@ -52,7 +52,7 @@ def original_of(value: Any) -> Any:
     return value._original_module if issubclass(type(value), CompiledModule) else value
 
 
-class CompiledModule(markers.ModuleProxy):
+class CompiledModule(torch.nn.Module):
     __slots__ = SLOTS
     _original_module: Any
     _remake: Any
@@ -76,13 +76,6 @@ class CompiledModule(markers.ModuleProxy):
 
     def __delattr__(self, name: str) -> None:
         delattr(self._original_module, name)
-
-    # Hooks and `modules()` give the original, and a parent holds the proxy: either finds the other.
-    def __eq__(self, other: object) -> Any:
-        return self._original_module == original_of(other)
-
-    def __hash__(self) -> int:
-        return hash(self._original_module)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._remake, (self._original_module,)

@@ -15,12 +15,6 @@ DYNAMIC_DIMENSIONS = "_minidynamo_dynamic_dimensions"
 allowed_in_graph: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-class ModuleProxy(torch.nn.Module):
-    """The base of compiled modules. One hashes and compares as its original does."""
-
-    __slots__ = ("_original_module",)
-
-
 def graph_break() -> None:
     """End the graph here. Tracing resumes after this call."""
 

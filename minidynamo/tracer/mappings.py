@@ -14,7 +14,6 @@ import torch
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import Equal, Same, is_present
 from minidynamo.guards.sources import Apply, Item, Known, Source
-from minidynamo.markers import ModuleProxy
 from minidynamo.tracer import numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.journal import Call
@@ -52,8 +51,6 @@ def key_of(trace: Trace, value: Value) -> Hashable:
             return frozenset(sets.keys_of(trace, value))
         case Object() if hash_function in HASH_BY_IDENTITY:
             return by_identity(trace, value)
-        case Object() if issubclass(value.cls, ModuleProxy):
-            return key_of(trace, objects.field(trace, value, "_original_module") or value)
     raise unsupported(f"using a {value.cls.__name__} as a key")
 
 

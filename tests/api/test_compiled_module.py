@@ -89,12 +89,11 @@ def the_class_changes_under_either_name(compile):
 
 
 @collect(SCENES)
-def a_child_is_found_under_either_name(compile):
+def a_hook_of_a_child_gets_what_the_parent_lists(compile):
     parent, called = nn.Sequential(compile(Net()), nn.Tanh()), []
     names = {module: name for name, module in parent.named_modules()}
-    by_child = {child: name for name, child in parent.named_children()}
-    parent[0].register_forward_hook(lambda module, *_: called.append(by_child[module]))
-    return parent(X), called, names[parent[0]], list(parent.state_dict())
+    parent[0].register_forward_hook(lambda module, *_: called.append(names[module]))
+    return parent(X), called, list(parent.state_dict())
 
 
 @collect(SCENES)
@@ -241,9 +240,10 @@ def test_a_parent_that_looks_through_its_compiled_children_is_one_graph():
         return x + sum(each.sum() for each in parent.parameters())
 
     plain = Net()
-    gains, parent = {plain: 3.0}, nn.Sequential(minidynamo.compile(plain), nn.Tanh(), plain)
+    parent = nn.Sequential(minidynamo.compile(plain), nn.Tanh())
+    gains = {parent[0]: 3.0, plain: 4.0}
     got = minidynamo.compile(function, backend="eager", fullgraph=True)(parent, gains, X)
-    assert_same(got, function(nn.Sequential(plain, nn.Tanh(), plain), gains, X))
+    assert_same(got, function(nn.Sequential(plain, nn.Tanh()), {plain: 3.0}, X))
 
 
 def test_a_disabled_module_is_not_compiled_by_any_way_in():
