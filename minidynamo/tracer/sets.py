@@ -119,9 +119,10 @@ def add(trace: Trace, group: Set, value: Value) -> None:
 
 def discard(trace: Trace, group: Set, value: Value) -> None:
     key = mappings.key_of(trace, value)
-    note_change(trace, group, key, value)
-    edit(trace, group).discard(key)
-    record(trace, group, set.discard, value)
+    if contains(trace, group, value):
+        note_change(trace, group, key, value)
+        edit(trace, group).discard(key)
+        record(trace, group, set.discard, value)
 
 
 def note_change(trace: Trace, group: Set, key: Hashable, value: Value) -> None:

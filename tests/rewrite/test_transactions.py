@@ -132,6 +132,16 @@ def test_a_count_is_taken_back_before_a_failed_graph_runs_again():
     check(function, torch.ones(2), torch.tensor([5]), state, raises=True, calls=3)
 
 
+def test_assigning_a_buffer_beside_a_write_is_one_graph():
+    def function(x, module):
+        module.total = module.total + x.mul_(2)
+        return module.total
+
+    module = torch.nn.Module()
+    module.register_buffer("total", torch.zeros(2))
+    check(function, torch.ones(2), module)
+
+
 def test_fullgraph_raises_on_a_conflict_that_it_cannot_settle():
     def work(x):
         x += jobs.pop()
