@@ -17,7 +17,7 @@ JUPYTER := $(VENV)/jupyter.done
 
 NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
 
-.PHONY: test-operators test-sanitized notebooks site catalogue
+.PHONY: test-core test-operators test-sanitized notebooks site catalogue
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
@@ -29,6 +29,7 @@ help:
 	@echo "make catalogue  write docs/graph_breaks.md from the code"
 	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
 	@echo "make test-slow  run the tests that are marked slow"
+	@echo "make test-core  run the core's tests in a copy without the plug-ins"
 	@echo "make test-operators  compare all of PyTorch's op_db and module_db with eager"
 	@echo "make test-sanitized  run the quick tests under AddressSanitizer and UBSan"
 	@echo "make lint       run ruff, mypy, and the C compiler with warnings as errors"
@@ -46,6 +47,9 @@ test: setup
 
 test-slow: setup $(DOCS)
 	$(PYTEST) -m slow $(ARGS)
+
+test-core: setup
+	$(BIN)/python tests/core_alone.py --numprocesses=auto --maxprocesses=4 --dist=worksteal $(ARGS)
 
 # The browser and pip, which some tests start, cannot run under a preloaded sanitizer.
 test-sanitized: setup

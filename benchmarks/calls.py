@@ -12,7 +12,7 @@ from harness import Row, assert_close, interleave, print_header, print_row, prin
 from torch._dynamo.eval_frame import _debug_get_cache_entry_list
 
 import minidynamo
-from minidynamo.rewrite.sites import all_sites
+from minidynamo.cache.code_cache import all_caches
 
 COMPILERS = {"minidynamo": minidynamo.compile, "torch.compile": torch.compile}
 
@@ -64,7 +64,7 @@ def guards_of_gpt2() -> Row:
         compiled = compile(logits, backend="eager", fullgraph=True)
         assert_close("GPT-2", compiled(model, tokens), logits(model, tokens))
 
-    (version,) = (each for site in all_sites if site.name == "logits" for each in site.versions)
+    (version,) = (each for site in all_caches if site.name == "logits" for each in site.versions)
     entry = version.guards.entry(None, lambda *inputs: True)
     (peer,) = _debug_get_cache_entry_list(logits.__code__)
     check, variables = peer.guard_manager.root.check, {"model": model, "tokens": tokens}

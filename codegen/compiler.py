@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo.codegen import cost, loop_passes, report
+from minidynamo.codegen import report
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.ops import OPS
@@ -17,12 +17,14 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.support import arrays
 from minidynamo.codegen.targets import PRINTERS
+from minidynamo.codegen.tiles import cost
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning, blaming
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
+from minidynamo.research import loop_passes
 from minidynamo.tensors.operators import name_of
 
 TARGETS = ("auto", "numpy", "c", "triton")

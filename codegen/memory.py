@@ -18,7 +18,7 @@ from torch import fx
 from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.placement import Call, Step
+from minidynamo.codegen.placement import Call, SchedulerNode
 from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.sizes import product
 from minidynamo.codegen.translation import op_of
@@ -64,20 +64,20 @@ class MemoryPlan:
                 self._move_into_temporary(buffer, place)
         self.steps = [step for place, step in enumerate(schedule.steps) if place not in removed]
 
-    def results_of(self, step: Step) -> list[Buffer]:
+    def results_of(self, step: SchedulerNode) -> list[Buffer]:
         if isinstance(step, Kernel):
             return step.buffers("store")
         buffer = None if step.check else self.schedule.buffer_of(step.node)
         return [buffer] if buffer else []
 
-    def writes_input(self, step: Step) -> bool:
+    def writes_input(self, step: SchedulerNode) -> bool:
         is_copy = isinstance(step, Call) and step.node.target is aten.copy_.default
         return is_copy or not self.inputs.isdisjoint(self.results_of(step))
 
     def _storage(self, buffer: Buffer) -> object:
         return _owner(self._nodes[buffer]) if buffer in self._nodes else buffer
 
-    def _record(self, place: int, step: Step) -> None:
+    def _record(self, place: int, step: SchedulerNode) -> None:
         for buffer in self.results_of(step):
             self._writers[buffer].append(place)
         if isinstance(step, Kernel):

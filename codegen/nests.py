@@ -51,34 +51,34 @@ class _Realize(Exception):
 
 
 @dataclass(frozen=True)
-class Region:
+class LoopDomain:
     """Loops, and the part of a tensor that they cover: an index along each of its dims."""
 
     sizes: Shape
     reduced: frozenset[int]
     place: Place
 
-    def replacing(self, axis: int, sizes: Sequence[Size], counter: Index) -> Region:
+    def replacing(self, axis: int, sizes: Sequence[Size], counter: Index) -> LoopDomain:
         """Put loops of `sizes` in the place of one, whose counter they then express."""
         shift = len(sizes) - 1
         counters = {old: Index.along(old + shift * (old > axis)) for old in range(len(self.sizes))}
         counters[axis] = counter
-        return Region(
+        return LoopDomain(
             (*self.sizes[:axis], *sizes, *self.sizes[axis + 1 :]),
             frozenset().union(*(counters[old].axes for old in self.reduced)),
             tuple(index.substitute(counters) for index in self.place),
         )
 
-    def without_single_turns(self) -> Region:
+    def without_single_turns(self) -> LoopDomain:
         if 1 not in self.sizes:
             return self
         return self.replacing(self.sizes.index(1), [], Index()).without_single_turns()
 
-    def split(self, axis: int, inner: Size) -> Region:
+    def split(self, axis: int, inner: Size) -> LoopDomain:
         counter = Index.along(axis) * inner + Index.along(axis + 1)
         return self.replacing(axis, [self.sizes[axis] // inner, inner], counter)
 
-    def cut(self, axis: int, at: Size) -> list[Region]:
+    def cut(self, axis: int, at: Size) -> list[LoopDomain]:
         return [
             self.replacing(axis, [at], Index.along(axis)),
             self.replacing(axis, [self.sizes[axis] - at], Index.along(axis) + Index(at)),
@@ -126,11 +126,11 @@ def _empty_nest(buffer: Buffer, origin: fx.Node | None) -> Kernel:
     return kernel
 
 
-def _first_regions(value: Value) -> list[Region]:
+def _first_regions(value: Value) -> list[LoopDomain]:
     place = tuple(map(Index.along, range(len(value.shape))))
     if isinstance(value, values.Reduction):
-        return [Region(value.inputs[0].shape, frozenset(value.dims), place)]
-    whole = Region(value.shape, frozenset(), place)
+        return [LoopDomain(value.inputs[0].shape, frozenset(value.dims), place)]
+    whole = LoopDomain(value.shape, frozenset(), place)
     if not isinstance(value, values.Concat):
         return [whole]
     return [

@@ -39,7 +39,7 @@ class Call:
     check: Checked | None = None
 
 
-Step = Kernel | Call
+SchedulerNode = Kernel | Call
 
 
 class Placement:
@@ -51,14 +51,14 @@ class Placement:
         self.boundaries: dict[fx.Node | None, str] = {}
         """For an op whose result passes from one kernel to another, the reason."""
         self._origins: dict[Buffer, fx.Node | None] = {}
-        self._slots: list[Step | None] = []
+        self._slots: list[SchedulerNode | None] = []
         self._ready: dict[Buffer, int] = {}
         """The slot of the last step that writes each buffer. An input has -1."""
         self._last_call = -1
         self._hosts: set[int] = set()
         """The slots into which a kernel has moved from beyond a call."""
 
-    def reads(self, step: Step) -> list[Buffer]:
+    def reads(self, step: SchedulerNode) -> list[Buffer]:
         assert isinstance(step, Kernel)
         return step.buffers("load")
 
@@ -150,7 +150,7 @@ class Placement:
         made = needed.intersection(producer.buffers("store"))
         return sum(each.elements for each in freed) / max(sum(each.elements for each in made), 1)
 
-    def _merge(self, first: Step | None, second: Kernel) -> Kernel:
+    def _merge(self, first: SchedulerNode | None, second: Kernel) -> Kernel:
         assert isinstance(first, Kernel)
         try:
             return merge(first, second)

@@ -16,7 +16,7 @@ from minidynamo.codegen.lifetimes import Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
-from minidynamo.codegen.placement import Call, Placement, Step
+from minidynamo.codegen.placement import Call, Placement, SchedulerNode
 from minidynamo.codegen.sizes import elements_of
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.translation import (
@@ -68,7 +68,7 @@ class Schedule(Placement):
         value = self.translation.values.get(base_of(node))
         return None if value is None else self.realized.get(value)
 
-    def reads(self, step: Step) -> list[Buffer]:
+    def reads(self, step: SchedulerNode) -> list[Buffer]:
         if isinstance(step, Kernel):
             return step.buffers("load")
         return [buffer for node in step.inputs if (buffer := self.buffer_of(node))]
@@ -127,9 +127,9 @@ class Schedule(Placement):
             self._last_call = len(self._slots)
         self._slots.append(call)
 
-    def _without_unread_stores(self) -> list[Step]:
+    def _without_unread_stores(self) -> list[SchedulerNode]:
         """Most buffers were only the way from one kernel to another that it has merged with."""
-        steps: list[Step] = []
+        steps: list[SchedulerNode] = []
         read: set[Buffer] = set()
         for step in reversed(self._slots):
             if isinstance(step, Kernel):

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo import generated
+from minidynamo.cpython import generated
 from minidynamo.events.tracing import parse_stack
 
 

@@ -26,7 +26,7 @@ from minidynamo.codegen.aten_calls import (
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
-from minidynamo.codegen.placement import Call, Step
+from minidynamo.codegen.placement import Call, SchedulerNode
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
 from minidynamo.codegen.source import Writer, tuple_of
@@ -177,7 +177,7 @@ class Wrapper:
             if dead and place < len(steps) - 2:
                 self.write(f"del {', '.join(dead)}")
 
-    def _names(self, step: Step) -> list[str]:
+    def _names(self, step: SchedulerNode) -> list[str]:
         """The variables that a step reads or sets. Numbers are left out, since views read them."""
         if isinstance(step, Kernel):
             return [buffer.name for buffer in step.buffers("load", "store")]

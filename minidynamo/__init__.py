@@ -19,7 +19,6 @@ try:
 
     from minidynamo.api import Stats, compile, disable, reset, stats
     from minidynamo.backends import list_backends, register_backend
-    from minidynamo.conditions import depends_on, guard
     from minidynamo.errors import (
         BackendUnavailableError,
         CheckError,
@@ -31,6 +30,7 @@ try:
         RecompileLimitWarning,
     )
     from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
+    from minidynamo.research.user_guards import depends_on, guard
     from minidynamo.settings import config
 finally:
     if _was_collecting:

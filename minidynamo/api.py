@@ -9,12 +9,12 @@ from typing import Any
 
 from minidynamo import events
 from minidynamo.backends import Backend, Pipeline, find_backend, with_options
+from minidynamo.cache.code_cache import all_caches
 from minidynamo.compiled_module import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Fallback, FrameCompiled, GraphBreak, GraphCaptured, Recompiled
-from minidynamo.passes import Pass, Passes
-from minidynamo.rewrite.sites import all_sites
+from minidynamo.research.passes import Pass, Passes
 
 _compilers: dict[Any, Compiler] = {}
 
@@ -116,7 +116,7 @@ def disable(fn: Callable[..., Any] | None = None) -> Any:
 
 def reset() -> None:
     """Forget all compiled code, and set the counts of `stats()` to zero."""
-    for site in list(all_sites):
+    for site in list(all_caches):
         site.clear()
     for compiler in list(_compilers.values()):
         compiler.reset()

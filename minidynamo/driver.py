@@ -11,21 +11,23 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from minidynamo import _runtime, collector, events, fallbacks, foreign, generated
-from minidynamo.backends import Backend, is_ours
+from minidynamo import _runtime, events
+from minidynamo.backends import Backend, foreign, is_ours
+from minidynamo.cache import fallbacks, gc_pause
+from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
+from minidynamo.cache.requests import CompileRequest
+from minidynamo.cpython import generated
 from minidynamo.errors import GraphBreakError, MinidynamoError
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.events.tracing import FrameCompiled, GraphBreak, GraphCaptured
 from minidynamo.guards.program import GuardProgram
-from minidynamo.misses import Miss
-from minidynamo.rewrite import records
 from minidynamo.rewrite.frame import RewrittenFrame
-from minidynamo.rewrite.sites import Site, Version, all_sites
 from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Restart, Unsupported
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.trace import Options
+from minidynamo.views import records
 
 # The events that an entry keeps. They hold only text, and the graph that the entry needs anyway.
 STORY = (GraphCaptured, KernelGenerated, WrapperGenerated)
@@ -61,20 +63,20 @@ class Compiler:
         return twin
 
     def __call__(
-        self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
+        self, hooked: Any, site: CodeCache, function: types.FunctionType, values: tuple[Any, ...]
     ) -> _runtime.Entry:
         """The frame hook calls this. It returns the entry to run, which is now in the cache."""
         return self.version_for(hooked, site, function, values).entry
 
     def version_for(
-        self, hooked: Any, site: Site, function: types.FunctionType, values: tuple[Any, ...]
-    ) -> Version:
-        with all_sites.lock, collector.paused():
-            return self.settle(Miss(self, site, function, values, hooked))
+        self, hooked: Any, site: CodeCache, function: types.FunctionType, values: tuple[Any, ...]
+    ) -> CacheEntry:
+        with all_caches.lock, gc_pause.paused():
+            return self.compile_or_skip(CompileRequest(self, site, function, values, hooked))
 
-    def settle(self, miss: Miss) -> Version:
+    def compile_or_skip(self, miss: CompileRequest) -> CacheEntry:
         try:
-            if version := miss.settle_without_compiling():
+            if version := miss.reuse_or_skip():
                 return version
             with generated.for_entry(f"{miss.site.unique_name}_{miss.entry_number}"):
                 return self.compile(miss)
@@ -92,7 +94,7 @@ class Compiler:
         raise error
 
     @timed("guards")  # All that is not one of the phases inside it.
-    def compile(self, miss: Miss) -> Version:
+    def compile(self, miss: CompileRequest) -> CacheEntry:
         rewritten, graph_break = self.trace(miss)
         trace, site, step, graph_name = rewritten.trace, miss.site, rewritten.step, None
         told: list[events.Event] = []
@@ -130,7 +132,7 @@ class Compiler:
         return version
 
     @timed("tracing")
-    def trace(self, miss: Miss) -> tuple[RewrittenFrame, GraphBreak | None]:
+    def trace(self, miss: CompileRequest) -> tuple[RewrittenFrame, GraphBreak | None]:
         """Trace until something is unsupported; then trace again, and stop before that."""
         site, stop, graph_break = miss.site, None, None
         options = Options(
@@ -187,11 +189,11 @@ class Compiler:
 def after_fork() -> None:
     """A thread that was compiling does not exist in the child, and will never tidy up."""
     _runtime.after_fork()
-    if all_sites.lock.acquire(blocking=False):
-        all_sites.lock.release()
+    if all_caches.lock.acquire(blocking=False):
+        all_caches.lock.release()
         return
-    all_sites.lock = threading.RLock()
-    collector.abandon_pause()
+    all_caches.lock = threading.RLock()
+    gc_pause.abandon_pause()
 
 
 if hasattr(os, "register_at_fork"):

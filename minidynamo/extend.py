@@ -16,13 +16,13 @@ import torch
 from minidynamo.api import reset
 from minidynamo.codegen import compiler, decompositions
 from minidynamo.codegen.fusion import default_policy as default_fusion_policy
-from minidynamo.codegen.loop_passes import rewrite
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, Op
 from minidynamo.codegen.sizes import hint, shape_of
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.errors import blaming
 from minidynamo.lowering import lower
+from minidynamo.research.loop_passes import rewrite
 from minidynamo.tensors.operators import values_in
 from minidynamo.tensors.torch_private import OpOverload
 from minidynamo.tracer import breaks

@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 
 from minidynamo.api import check_options, compile
 from minidynamo.backends import Backend
-from minidynamo.passes import Pass
+from minidynamo.research.passes import Pass
 from minidynamo.tensors import FakeMode
 
 

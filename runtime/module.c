@@ -59,7 +59,7 @@ PyMODINIT_FUNC PyInit__runtime(void) {
     PyObject *module = PyModule_Create(&definition);
     if (!module || hook_init() < 0 || tensor_init() < 0 ||
         PyModule_AddType(module, &HookedType) < 0 || PyModule_AddType(module, &CacheType) < 0 ||
-        PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &StepType) < 0 ||
+        PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &BreakStubType) < 0 ||
         !(observer = PyContextVar_New("minidynamo observer", NULL)) ||
         PyModule_AddObjectRef(module, "observer", observer) < 0 ||
         add_sentinel(module, "MISSING", &MISSING) < 0 ||

@@ -66,7 +66,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *code;
     PyObject *exits;
-} Step;
+} BreakStub;
 
 /* What guards can see of a frame. All borrowed. */
 typedef struct {
@@ -79,12 +79,12 @@ typedef struct {
 typedef struct {
     Hooked *hooked;
     PyObject *function;
-    PyObject *witness; /* NULL, or while somebody watches, a `Call` of minidynamo/watching.py */
+    PyObject *witness; /* NULL, or while somebody watches, a `Call` of minidynamo/views/watching.py */
 } Call;
 
 typedef struct TensorSpec TensorSpec;
 
-extern PyTypeObject HookedType, CacheType, EntryType, StepType;
+extern PyTypeObject HookedType, CacheType, EntryType, BreakStubType;
 extern PyObject *MISSING, *RUN_UNCOMPILED;
 extern PyObject *observer; /* a context variable */
 

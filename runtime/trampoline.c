@@ -1,7 +1,7 @@
 /* Runs a frame as a chain of segments, each from one graph break to the next.
  *
  * A segment's rewritten frame returns the function's result, or a hand-off: a list of the live
- * values that ends in a Step. The step runs one instruction natively, and returns the live values
+ * values that ends in a BreakStub. The step runs one instruction natively, and returns the live values
  * and the number of the way out that it took. Each way out has a cache of its own. This loop
  * makes the calls, so a million breaks need no more stack than one.
  */
@@ -57,7 +57,7 @@ static PyObject *last_item(PyObject *list) {
 
 bool is_handoff(PyObject *result) {
     return result && PyList_CheckExact(result) && PyList_GET_SIZE(result) > 0 &&
-           PyObject_TypeCheck(last_item(result), &StepType);
+           PyObject_TypeCheck(last_item(result), &BreakStubType);
 }
 
 /* Generated code has the parameters of the original, for callees that look at its frame. It reads
@@ -107,7 +107,7 @@ static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *v
 PyObject *follow_handoffs(Call *call, PyObject *result) {
     PyObject *function = call->function;
     while (is_handoff(result)) {
-        Step *step = (Step *)Py_NewRef(last_item(result));
+        BreakStub *step = (BreakStub *)Py_NewRef(last_item(result));
         PyObject *values = call_as(function, step->code, result);
         Py_CLEAR(result);
         if (PyTuple_GET_SIZE(step->exits) == 0) {
@@ -163,7 +163,7 @@ PyTypeObject CacheType = {
     .tp_members = cache_members,
 };
 
-/* The type Step. Python subclasses it to give it a name. */
+/* The type BreakStub. Python subclasses it to give it a name. */
 
 static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *code, *exits;
@@ -176,19 +176,19 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     }
     /* Made now, and not when the step first runs: an interrupt then would skip open handlers. */
     if (!cache_of(code)) return NULL;
-    Step *self = (Step *)type->tp_alloc(type, 0);
+    BreakStub *self = (BreakStub *)type->tp_alloc(type, 0);
     if (!self) return NULL;
     self->code = Py_NewRef(code);
     self->exits = Py_NewRef(exits);
     return (PyObject *)self;
 }
 
-static int step_traverse(Step *self, visitproc visit, void *arg) {
+static int step_traverse(BreakStub *self, visitproc visit, void *arg) {
     Py_VISIT(self->exits);
     return 0;
 }
 
-static void step_dealloc(Step *self) {
+static void step_dealloc(BreakStub *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->code);
     Py_XDECREF(self->exits);
@@ -196,15 +196,15 @@ static void step_dealloc(Step *self) {
 }
 
 static PyMemberDef step_members[] = {
-    {"code", T_OBJECT_EX, offsetof(Step, code), READONLY, NULL},
-    {"exits", T_OBJECT_EX, offsetof(Step, exits), READONLY, NULL},
+    {"code", T_OBJECT_EX, offsetof(BreakStub, code), READONLY, NULL},
+    {"exits", T_OBJECT_EX, offsetof(BreakStub, exits), READONLY, NULL},
     {0},
 };
 
-PyTypeObject StepType = {
+PyTypeObject BreakStubType = {
     PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "minidynamo._runtime.Step",
-    .tp_basicsize = sizeof(Step),
+    .tp_name = "minidynamo._runtime.BreakStub",
+    .tp_basicsize = sizeof(BreakStub),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = step_new,
     .tp_traverse = (traverseproc)step_traverse,

@@ -5,6 +5,14 @@ import pytest
 os.environ["MINIDYNAMO_STRICT"] = "1"
 
 import minidynamo
+from minidynamo import plugins
+
+
+def pytest_runtest_setup(item):
+    for folder in (each for mark in item.iter_markers("needs") for each in mark.args):
+        assert folder in plugins.PLUGINS
+        if not plugins.is_present(folder):
+            pytest.skip(f"needs the plug-in {folder}")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,7 @@ import ptx
 import triton
 from triton.backends.compiler import GPUTarget
 
-from minidynamo.codegen.support import triton_launch
+from minidynamo.codegen.triton import triton_launch
 
 
 class StubDriver:

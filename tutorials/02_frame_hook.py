@@ -219,7 +219,10 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # fails, the frame still runs, uncompiled.
 
 # %%
-quote("minidynamo.driver.Compiler.settle", "minidynamo.misses.Miss.settle_without_compiling")
+quote(
+    "minidynamo.driver.Compiler.compile_or_skip",
+    "minidynamo.cache.requests.CompileRequest.reuse_or_skip",
+)
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a

@@ -188,7 +188,7 @@ quote("minidynamo.tracer.calls.call_known")
 # instead.
 
 # %%
-quote("minidynamo.tracer.stand_ins.builtins.product")
+quote("minidynamo.polyfills.builtins.product")
 
 # %% [markdown]
 # **Predict:** a closure, a generator, `zip`, `sum`, and an exception that is caught. How many

@@ -144,7 +144,7 @@ draw(explanation.diagram("joint"), "10_joint")
 # result. On a first reading, pass over what speaks of regions, which are the checkpoints below.
 
 # %%
-quote("minidynamo.lowering.partition.choose_saved")
+quote("minidynamo.autograd.partition.choose_saved")
 
 # %% [markdown]
 # **Predict:** does it choose as `SavesAll` or as `Recomputes`? How many kernels are there in all?

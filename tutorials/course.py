@@ -59,10 +59,9 @@ def quote(*names):
     for name in names:
         try:
             file, source = source_of(name)
-        except (AttributeError, ImportError):
-            if not name.startswith("torch."):
-                raise
-            print(f"torch {torch.__version__} has no {name}.")
+        except (AttributeError, ImportError, LookupError, FileNotFoundError):
+            whose = f"torch {torch.__version__}" if name.startswith("torch.") else "This minidynamo"
+            print(f"{whose} has no {name}.")  # A notebook may be older than the source.
         else:
             is_c = file.endswith(".c")
             heading = f"/* {file} */" if is_c else f"# {file}"

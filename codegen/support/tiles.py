@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from minidynamo import _tiles, generated
-from minidynamo.codegen.support.tile_programs import Kind, trace_program
+from minidynamo import _tiles
+from minidynamo.codegen.tiles.tile_programs import Kind, trace_program
+from minidynamo.cpython import generated
 
 TILE = 2**16
 """About how many elements a tile has in Python, where each call takes a microsecond."""

@@ -30,7 +30,12 @@ class Target(Protocol):
 class _Printers(dict[str, Target]):
     def __missing__(self, name: str) -> Target:
         """A target that is not used is never imported."""
-        return cast(Target, importlib.import_module(f"{__name__}.{name}_target"))
+        return cast(
+            Target,
+            importlib.import_module(
+                f"minidynamo.codegen.{'targets' if name == 'numpy' else name}.{name}_target"
+            ),
+        )
 
 
 PRINTERS = _Printers()

@@ -4,7 +4,7 @@ A NumPy call is recorded as it is, and real NumPy says what it gives, so there a
 for dtypes, scalars or views. Dynamo translates NumPy to torch instead, in `torch._numpy`.
 
 Read `fake_array`, then `functions` for the calls that are recorded, and `probes` for how NumPy is
-asked. tracer/array_ops.py puts them together.
+asked. arrays/array_ops.py puts them together.
 """
 
 from torch.fx import Node

@@ -15,7 +15,7 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo import generated
+from minidynamo.cpython import generated
 
 
 @dataclass(frozen=True)

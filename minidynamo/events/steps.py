@@ -33,7 +33,7 @@ class Listing:
     instructions: tuple[ListedInstruction, ...]
 
 
-class Step(NamedTuple):
+class TracedInstruction(NamedTuple):
     """The interpreter just before an instruction, and what was added until the next step."""
 
     listing: Listing
@@ -66,5 +66,5 @@ class SegmentTraced(Event):
     start: int
     stop: int | None
     """The instruction that was left to CPython, or None if the trace reached a return."""
-    steps: tuple[Step, ...]
+    steps: tuple[TracedInstruction, ...]
     """They end early if there would be more than `tracer.steps.MOST_STEPS`."""

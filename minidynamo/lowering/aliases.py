@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.lowering.graphs import CannotLower, GraphBuilder, metadata_of
+from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, metadata_of
 from minidynamo.tensors import FakeTensor, operators
 from minidynamo.tensors.metadata import Metadata, same
 from minidynamo.tensors.operators import aten
@@ -35,7 +35,7 @@ class Memory:
 
 
 @dataclass(eq=False)
-class Step:
+class ViewOp:
     """One call of a view op, and all the views that it returned."""
 
     parent: "Alias"
@@ -57,7 +57,7 @@ class Alias:
     fake: FakeTensor
     metadata: Metadata
     memory: Memory
-    step: Step | None = None
+    step: ViewOp | None = None
     index: int | None = None
 
     def pick(self, result: Any) -> Node:
@@ -72,7 +72,7 @@ class Alias:
         return chain[::-1]
 
 
-def read(builder: GraphBuilder, alias: Alias) -> Node:
+def read(builder: AtenGraphBuilder, alias: Alias) -> Node:
     contents, unread = alias.memory.contents, []
     while alias.step is not None and alias.step.read_from is not contents:
         unread.append(alias)
@@ -88,7 +88,7 @@ def read(builder: GraphBuilder, alias: Alias) -> Node:
     return node
 
 
-def _apply(builder: GraphBuilder, step: Step, parent: Node) -> Any:
+def _apply(builder: AtenGraphBuilder, step: ViewOp, parent: Node) -> Any:
     if step.op in (aten.detach.default, aten.alias.default):
         return parent
     if step.op is aten._reshape_alias.default:  # A `view` that was told its strides.
@@ -96,7 +96,7 @@ def _apply(builder: GraphBuilder, step: Step, parent: Node) -> Any:
     return builder.call(step.op, parent, *step.args, **step.kwargs)
 
 
-def write(builder: GraphBuilder, alias: Alias, value: Node) -> None:
+def write(builder: AtenGraphBuilder, alias: Alias, value: Node) -> None:
     """Record that `alias` now holds `value`, which has its sizes and dtype."""
     root, *views = alias.lineage()
     steps = [view.step for view in views if view.step is not None]
@@ -121,7 +121,7 @@ def _repeats(view: Alias) -> bool:
     return view.metadata.repeats_elements()
 
 
-def with_layout(builder: GraphBuilder, value: Node, wanted: Metadata) -> Node:
+def with_layout(builder: AtenGraphBuilder, value: Node, wanted: Metadata) -> Node:
     if all(map(same, metadata_of(value).stride, wanted.stride)):
         return value
     return builder.call(aten.copy.default, builder.empty_like(wanted), value)
@@ -141,32 +141,36 @@ def _inverse(names: str) -> Callable[[Any], Any]:
 
 
 @_inverse("alias detach")
-def _unchanged(builder: GraphBuilder, parent: Alias, view: Alias, value: Node) -> Node:
+def _unchanged(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node) -> Node:
     return value
 
 
 @_inverse("""view.default _unsafe_view.default _reshape_alias expand unsqueeze squeeze.default
     squeeze.dim squeeze.dims""")
-def _reshape(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *rest: Any) -> Node:
+def _reshape(
+    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *rest: Any
+) -> Node:
     if not metadata_of(value).is_contiguous():
         value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
     return builder.call(aten.view.default, value, [*parent.metadata.size])
 
 
 @_inverse("t transpose.int")
-def _transpose(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *dims: int) -> Node:
+def _transpose(
+    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *dims: int
+) -> Node:
     return builder.call(aten.transpose.int, value, *(dims or (0, -1)))
 
 
 @_inverse("permute")
-def _permute(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, dims: Any) -> Node:
+def _permute(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, dims: Any) -> Node:
     back = sorted(range(len(dims)), key=lambda place: dims[place] % len(dims))
     return builder.call(aten.permute.default, value, back)
 
 
 def _scatter(op: Any) -> Callable[..., Node]:
     def inverse(
-        builder: GraphBuilder, parent: Alias, view: Alias, value: Node, *where: Any
+        builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *where: Any
     ) -> Node:
         if op is aten.slice_scatter.default and all(
             map(same, view.metadata.size, parent.metadata.size)
@@ -183,13 +187,13 @@ _inverse("diagonal.default")(_scatter(aten.diagonal_scatter.default))
 
 
 @_inverse("unbind.int")
-def _unbind(builder: GraphBuilder, parent: Alias, view: Alias, value: Node, dim: int) -> Node:
+def _unbind(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, dim: int) -> Node:
     return builder.call(aten.select_scatter.default, read(builder, parent), value, dim, view.index)
 
 
 @_inverse("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default")
 def _split(
-    builder: GraphBuilder, parent: Alias, view: Alias, value: Node, _: Any, dim: int
+    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, _: Any, dim: int
 ) -> Node:
     assert view.step is not None
     start = sum(each.metadata.size[dim] for each in view.step.results[: view.index])

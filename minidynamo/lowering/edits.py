@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo import generated
+from minidynamo.cpython import generated
 from minidynamo.lowering import graphs, pieces
-from minidynamo.lowering.graphs import CannotLower, GraphBuilder, effects_at, value_of
+from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, effects_at, value_of
 from minidynamo.lowering.interpreter import Interpreter
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Recording
@@ -220,7 +220,7 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
         owners = [*inputs, *map(_owner_of, values_in(graph.output_node().args))]
         return [*map(owners.index, owners[len(inputs) :])]
 
-    output, builder = graph.output_node(), GraphBuilder(mode)
+    output, builder = graph.output_node(), AtenGraphBuilder(mode)
     builder.graph, results = graph, [*values_in(output.args)]
     olds = zip(values_in(before.output_node().args), sharing(before), sharing(graph), strict=True)
     with graph.inserting_before(output):

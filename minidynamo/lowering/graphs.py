@@ -43,7 +43,7 @@ class CannotLower(Exception):
     """No compiled graph would be exact, so the graph must run as it is."""
 
 
-class GraphBuilder:
+class AtenGraphBuilder:
     """Appends nodes, each with its fake value in `meta["val"]` and with the current `tags`."""
 
     def __init__(self, mode: FakeMode) -> None:

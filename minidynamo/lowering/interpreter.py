@@ -8,9 +8,9 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from minidynamo import markers, tensors
+from minidynamo.autograd.tapes import Tape
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
-from minidynamo.lowering.tapes import Tape
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo import generated
+from minidynamo.cpython import generated
 from minidynamo.lowering.graphs import append_node, effects_at, owner_of
 from minidynamo.tensors import FakeMode, torch_private
 

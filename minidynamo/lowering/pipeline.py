@@ -21,14 +21,14 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidynamo import events
+from minidynamo.autograd.training import compile_for_training
 from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.events.timing import timed
 from minidynamo.lowering import cleanup, graphs, run_time
-from minidynamo.lowering.channels_last import choose_layouts
 from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recording import Recording
-from minidynamo.lowering.training import compile_for_training
-from minidynamo.lowering.wrapper import Wrapper
+from minidynamo.lowering.wrapper import RuntimeWrapper
+from minidynamo.nn.channels_last import choose_layouts
 from minidynamo.tensors import FakeMode, global_state
 
 
@@ -80,7 +80,7 @@ def _compile_for_inference(recording: Recording, compiler: Compiler) -> Callable
     graph.output((*recording.results.values(), *symbols))
     cleanup.clean(graph)
     choose_layouts(graph, {})
-    wrapper = Wrapper.for_recording(recording)
+    wrapper = RuntimeWrapper.for_recording(recording)
     work = [node for node in graph.nodes if node.op == "call_function" and not graphs.is_free(node)]
     wrapper.compute(work, recording.results.values(), compiler, "aten")
     return wrapper.finish()

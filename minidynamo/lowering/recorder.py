@@ -14,10 +14,10 @@ import torch
 from torch.fx import Node
 
 from minidynamo.lowering import aliases
-from minidynamo.lowering.aliases import Alias, Memory, Step
+from minidynamo.lowering.aliases import Alias, Memory, ViewOp
 from minidynamo.lowering.graphs import (
+    AtenGraphBuilder,
     CannotLower,
-    GraphBuilder,
     bytes_of,
     mark_exposed,
     metadata_of,
@@ -53,7 +53,7 @@ _OVERWRITES = {"copy_", "fill_", "zero_"}
 class Recorder:
     def __init__(self, mode: FakeMode, write_in_place: bool) -> None:
         self.mode = mode
-        self.builder = GraphBuilder(mode)
+        self.builder = AtenGraphBuilder(mode)
         self.write_in_place = write_in_place
         """Whether a small write into a big new tensor may be left as the in-place op that it is."""
         self.wrote_new_tensor_in_place = False
@@ -171,7 +171,9 @@ class Recorder:
     def _record_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         parent = self.alias_of(args[0])
         parent.memory.has_views = True
-        step = Step(parent, op, args[1:], kwargs, dict(self.builder.tags), torch.is_grad_enabled())
+        step = ViewOp(
+            parent, op, args[1:], kwargs, dict(self.builder.tags), torch.is_grad_enabled()
+        )
         for index, fake in enumerate(tensors_in(result)):
             alias = Alias(
                 fake, fake.metadata, parent.memory, step, None if fake is result else index

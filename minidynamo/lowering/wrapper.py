@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from minidynamo import events, generated
+from minidynamo import events
+from minidynamo.cpython import generated
 from minidynamo.events.lowering import GraphLowered, Level
 from minidynamo.lowering import graphs, pieces, run_time
-from minidynamo.lowering.aliases import Alias, Memory, Step
+from minidynamo.lowering.aliases import Alias, Memory, ViewOp
 from minidynamo.lowering.recording import Recording
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
@@ -28,7 +29,7 @@ _SAME_AS_METHOD = "view.default t transpose.int permute select.int unsqueeze det
 _METHODS = {op: name_of(op) for op in overloads(_SAME_AS_METHOD)} | {aten.sym_size.int: "size"}
 
 
-class Wrapper:
+class RuntimeWrapper:
     def __init__(self, recording: Recording, parameters: list[Node], is_forward: bool) -> None:
         """A backward function takes one list and empties it, so that each saved tensor can be
         freed after its last use (PyTorch: the boxed calling convention)."""
@@ -46,13 +47,13 @@ class Wrapper:
         """The node here for each node of the recorded graph."""
         self.roots: dict[Memory, Node] = {}
         """The tensor that the caller knows each memory by."""
-        self._steps: dict[Step, Node] = {}
+        self._steps: dict[ViewOp, Node] = {}
         self._is_forward = is_forward
 
     @staticmethod
-    def for_recording(recording: Recording) -> "Wrapper":
+    def for_recording(recording: Recording) -> "RuntimeWrapper":
         """A wrapper that takes the inputs of the torch-level graph."""
-        self = Wrapper(recording, recording.placeholders, is_forward=True)
+        self = RuntimeWrapper(recording, recording.placeholders, is_forward=True)
         for each in recording.inputs:
             self.roots[each.memory] = self.inputs[each.position]
             if each.is_written_unnoticed:
@@ -166,7 +167,7 @@ class Wrapper:
                 node = self.item(node, view.index)
         return node
 
-    def _take_step(self, step: Step, parent: Node) -> Node:
+    def _take_step(self, step: ViewOp, parent: Node) -> Node:
         args, kwargs = map_values(self.value, (step.args, step.kwargs))
         if step.grad_enabled == torch.is_grad_enabled():
             return self._call_op(step.op, (parent, *args), kwargs)

@@ -14,7 +14,7 @@ from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, Call, Journal, Premise
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Lazy, Value
+from minidynamo.tracer.values import Lazy, Variable
 
 
 class Counter(NamedTuple):
@@ -107,7 +107,7 @@ def sort_out(journal: Journal) -> tuple[list[Call], list[Premise], list[Counter]
     return [*journal.cache_hits, *remaining], premises, counters
 
 
-def counts_on(new: Value, old: Value) -> bool:
+def counts_on(new: Variable, old: Variable) -> bool:
     start = new.counted_from and new.counted_from.source
     return bool(start and old.source and start.name == old.source.name)
 

@@ -19,7 +19,9 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from minidynamo import _runtime, generated
+from minidynamo import _runtime
+from minidynamo.cache.code_cache import BreakStub, CodeCache
+from minidynamo.cpython import generated
 from minidynamo.cpython.instructions import ResumePoint
 from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Argument, Source
@@ -27,11 +29,10 @@ from minidynamo.rewrite.commit import Commit
 from minidynamo.rewrite.onlookers import has_onlooker
 from minidynamo.rewrite.rebuild import LITERALS, Builder
 from minidynamo.rewrite.recovery import Recovery
-from minidynamo.rewrite.sites import Site, Step
 from minidynamo.tensors import FakeTensor
 from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.root import RootFrame
-from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Tensor, Value, reachable
+from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Tensor, Variable, reachable
 
 # Through these, code can keep or change the dict of its locals, which belongs to one real frame.
 NEED_ONE_FRAME = frozenset({"locals", "exec"})
@@ -40,11 +41,11 @@ NEED_ONE_FRAME = frozenset({"locals", "exec"})
 class RewrittenFrame:
     """Building one raises `Unsupported` if the trace must stop earlier than it did."""
 
-    def __init__(self, site: Site, frame: RootFrame, result: Value | None) -> None:
+    def __init__(self, site: CodeCache, frame: RootFrame, result: Variable | None) -> None:
         self.trace = trace = frame.trace
         self.builder = Builder(trace)
         self.name = self.builder.fresh(site.name)
-        self.step: Step | None = None
+        self.step: BreakStub | None = None
         if result is None or site.is_resume_point:
             site.note_work(frame)
         self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
@@ -54,7 +55,7 @@ class RewrittenFrame:
         self.graph = self.finish_graph()
         self.call_lines: list[str] = []
 
-    def hand_off(self, site: Site, frame: RootFrame) -> str:
+    def hand_off(self, site: CodeCache, frame: RootFrame) -> str:
         program = frame.program
         if NEED_ONE_FRAME.intersection(program.code.co_names):
             raise LeaveUncompiled("it has a graph break, and uses locals() or exec()")
@@ -150,7 +151,7 @@ class RewrittenFrame:
         return generated.execute("rewritten", self.source, self.builder.namespace).pop(self.name)
 
 
-def choose_step(site: Site, frame: RootFrame, point: ResumePoint) -> Step:
+def choose_step(site: CodeCache, frame: RootFrame, point: ResumePoint) -> BreakStub:
     work = site.shared.work
     if loop := work.idle_loop(frame):
         if step := site.step_at(point, loop):
@@ -162,7 +163,7 @@ def choose_step(site: Site, frame: RootFrame, point: ResumePoint) -> Step:
     return step
 
 
-def keeps_something_alive(value: Value, stack: list[Value]) -> bool:
+def keeps_something_alive(value: Variable, stack: list[Variable]) -> bool:
     """Whether a local that nobody reads again must be kept all the same.
 
     An object from outside may have a finaliser, as a temporary directory does, and eager would

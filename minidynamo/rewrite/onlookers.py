@@ -15,9 +15,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from minidynamo import _runtime
+from minidynamo.cache.skip_rules import is_library
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply
-from minidynamo.libraries import is_library
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import NULL, Constant, Lazy, Object, reachable
 

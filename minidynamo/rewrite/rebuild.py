@@ -31,7 +31,7 @@ from minidynamo.tracer.values import (
     Object,
     Set,
     Tuple,
-    Value,
+    Variable,
 )
 
 LITERALS = (int, float, bool, str, bytes, types.NoneType, types.EllipsisType)
@@ -97,10 +97,10 @@ class Builder:
             return f"{self.helper(owner)}.{function.__name__}"
         return self.helper(function)
 
-    def call(self, function: Any, *values: Value) -> str:
+    def call(self, function: Any, *values: Variable) -> str:
         return f"{self.function(function)}({self.join(values)})"
 
-    def call_tuple(self, call: Call, first: Value | None = None) -> str:
+    def call_tuple(self, call: Call, first: Variable | None = None) -> str:
         """A call that is to be made later: `(function, *arguments)`."""
         start = f"{self.build(first)}, " if first else ""
         return f"({start}{self.function(call.function)}, {self.join(call.arguments)})"
@@ -108,7 +108,7 @@ class Builder:
     def join(self, values: Any) -> str:
         return ", ".join([self.build(value) for value in values])
 
-    def build(self, value: Value) -> str:
+    def build(self, value: Variable) -> str:
         """An expression for the real object."""
         if value.source:
             return self.parameter(value.source)
@@ -167,7 +167,7 @@ class Builder:
             self.lines.append(f"{self.function(change.function)}({operands})")
         return name
 
-    def operand(self, value: Value) -> str:
+    def operand(self, value: Variable) -> str:
         """A list or dict among the arguments of a set's method is its own, and is needed full."""
         if isinstance(value, List) and value.cls is list:
             return f"[{self.join(value.items)}]"
@@ -176,7 +176,7 @@ class Builder:
             return f"{self.helper(dict)}.fromkeys([{keys}])"
         return self.build(value)
 
-    def create_builtin(self, value: Object, fields: dict[str, Value]) -> str:
+    def create_builtin(self, value: Object, fields: dict[str, Variable]) -> str:
         if value.cls in CONSTRUCTORS:
             function, names = CONSTRUCTORS[value.cls]
             return self.call(function, *(fields[name] for name in names))

@@ -20,8 +20,12 @@ from minidynamo.tensors.effects import Effects
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.fake_mode import FakeMode
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData, Storage, refusal, storage_of
+from minidynamo.tensors.higher_order_ops import (
+    checkpoint,
+    enter_inference_mode,
+    exit_inference_mode,
+)
 from minidynamo.tensors.numbers import calculate, expression_of, fix, hint_of, simplified
-from minidynamo.tensors.regions import checkpoint, enter_inference_mode, exit_inference_mode
 from minidynamo.tensors.shape_env import ShapeEnv
 
 __all__ = [

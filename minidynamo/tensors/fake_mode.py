@@ -20,7 +20,7 @@ from minidynamo.tensors.overlap import refuse_overlapping_write
 from minidynamo.tensors.probes import Outcome, caught_warnings, key_of, key_of_call
 from minidynamo.tensors.ranges import guard_ranges
 from minidynamo.tensors.shape_env import ShapeEnv
-from minidynamo.tensors.stand_ins import stand_in_for
+from minidynamo.tensors.substitutes import substitute_for
 
 aten = torch.ops.aten
 
@@ -83,7 +83,7 @@ class FakeMode:
 
     def call(self, function: Any, args: Any, kwargs: Any) -> Any:
         """`run`, without collecting effects and warnings."""
-        function = stand_in_for(function)
+        function = substitute_for(function)
         self._conjugates.clear()
         with self:
             try:

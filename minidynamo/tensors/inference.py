@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors import layer_rules, operators  # noqa: F401  (it registers its rules)
+from minidynamo.nn import layer_rules  # noqa: F401
+from minidynamo.tensors import operators
 from minidynamo.tensors.fake_tensor import NeedsData
 from minidynamo.tensors.metadata import Metadata, contiguous_strides, shrink
 from minidynamo.tensors.numbers import SYMBOLIC, fix, hint_of

@@ -8,19 +8,11 @@ import types
 
 import numpy
 
-from minidynamo.tracer import (
-    array_ops,
-    calls,
-    data,
-    exceptions,
-    mappings,
-    objects,
-    reading,
-    registry,
-)
+from minidynamo.arrays import array_ops
+from minidynamo.tracer import calls, data, exceptions, mappings, objects, reading, registry
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Value, new_object
+from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Variable, new_object
 
 BOUND_TYPE: dict[type, type] = {
     types.FunctionType: types.MethodType,
@@ -29,7 +21,7 @@ BOUND_TYPE: dict[type, type] = {
 }
 
 
-def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
+def get_attribute(trace: Trace, owner: Variable, name: str) -> Variable:
     """`owner.name`"""
     owner = reading.read(trace, owner)
     if isinstance(owner, Array):
@@ -54,7 +46,7 @@ def get_attribute(trace: Trace, owner: Value, name: str) -> Value:
         raise
 
 
-def find_attribute(trace: Trace, owner: Value, name: str) -> Value | None:
+def find_attribute(trace: Trace, owner: Variable, name: str) -> Variable | None:
     """`getattr(owner, name, None)`"""
     try:
         return get_attribute(trace, owner, name)
@@ -64,7 +56,7 @@ def find_attribute(trace: Trace, owner: Value, name: str) -> Value | None:
         return None
 
 
-def generic_get(trace: Trace, owner: Value, name: str) -> Value:
+def generic_get(trace: Trace, owner: Variable, name: str) -> Variable:
     """`object.__getattribute__`: a data descriptor, the instance's dict, then the class."""
     inherited = objects.class_attribute(trace, owner.cls, name)
     if inherited and is_data_descriptor(trace, inherited):
@@ -77,12 +69,12 @@ def generic_get(trace: Trace, owner: Value, name: str) -> Value:
     raise no_attribute(trace, owner, name)
 
 
-def no_attribute(trace: Trace, owner: Value, name: str) -> "exceptions.Raised":
+def no_attribute(trace: Trace, owner: Variable, name: str) -> "exceptions.Raised":
     message = f"'{name_in_errors(owner.cls)}' object has no attribute '{name}'"
     return attribute_error(trace, message, owner, name)
 
 
-def attribute_error(trace: Trace, message: str, owner: Value, name: str) -> "exceptions.Raised":
+def attribute_error(trace: Trace, message: str, owner: Variable, name: str) -> "exceptions.Raised":
     raised = exceptions.error(trace, AttributeError, message)
     raised.exception.fields.update(name=Constant(name), obj=owner)
     return raised
@@ -93,14 +85,14 @@ def name_in_errors(cls: type) -> str:
     return f"{cls.__module__}.{cls.__name__}" if is_dotted else cls.__name__
 
 
-def is_data_descriptor(trace: Trace, value: Value, needs_get: bool = True) -> bool:
+def is_data_descriptor(trace: Trace, value: Variable, needs_get: bool = True) -> bool:
     cls = reading.type_of(trace, value)
     return (not needs_get or bool(objects.class_attribute(trace, cls, "__get__"))) and any(
         objects.class_attribute(trace, cls, name) for name in ("__set__", "__delete__")
     )
 
 
-def bind(trace: Trace, attribute: Value, instance: Value | None, cls: type) -> Value:
+def bind(trace: Trace, attribute: Variable, instance: Variable | None, cls: type) -> Variable:
     """What a class's attribute gives when it is reached through an instance, or the class."""
     kind = reading.type_of(trace, attribute)
     if kind in BOUND_TYPE:
@@ -112,7 +104,7 @@ def bind(trace: Trace, attribute: Value, instance: Value | None, cls: type) -> V
     )
 
 
-def set_attribute(trace: Trace, owner: Value, name: str, value: Value | None) -> None:
+def set_attribute(trace: Trace, owner: Variable, name: str, value: Variable | None) -> None:
     """`owner.name = value`, or with None, `del owner.name`."""
     if value is None:
         calls.call_special(trace, owner, "__delattr__", Constant(name))
@@ -120,7 +112,9 @@ def set_attribute(trace: Trace, owner: Value, name: str, value: Value | None) ->
         calls.call_special(trace, owner, "__setattr__", Constant(name), value)
 
 
-def set_through_descriptor(trace: Trace, owner: Value, name: str, value: Value | None) -> bool:
+def set_through_descriptor(
+    trace: Trace, owner: Variable, name: str, value: Variable | None
+) -> bool:
     descriptor = objects.class_attribute(trace, owner.cls, name)
     if not descriptor or not is_data_descriptor(trace, descriptor, needs_get=False):
         return False
@@ -131,7 +125,7 @@ def set_through_descriptor(trace: Trace, owner: Value, name: str, value: Value |
     return True
 
 
-def generic_set(trace: Trace, owner: Value, name: str, value: Value | None) -> None:
+def generic_set(trace: Trace, owner: Variable, name: str, value: Variable | None) -> None:
     """`object.__setattr__`: a data descriptor, or else the instance's dict."""
     if set_through_descriptor(trace, owner, name, value):
         return

@@ -33,7 +33,7 @@ class Break(enum.Enum):
         "Take from the container, or flip the flag, outside the function that writes to a tensor."
     )
     CUSTOM_OP = "Call the custom op before any write, and outside `try` and `with` blocks."
-    FINALISER = "Let go of the object outside the compiled function."
+    FINALIZER = "Let go of the object outside the compiled function."
     UNKNOWN_CALL = (
         "Move the call out of the compiled function, skip it when minidynamo.is_compiling(), or "
         "use minidynamo.allow_in_graph if it only computes on tensors."

@@ -7,14 +7,13 @@ from typing import Any
 import numpy
 
 from minidynamo import markers
-from minidynamo.arrays import functions
+from minidynamo.arrays import array_ops, functions
+from minidynamo.cache.skip_rules import is_library, is_off_limits
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
 from minidynamo.guards.sources import ClosureCell, Known
-from minidynamo.libraries import is_library, is_off_limits
 from minidynamo.settings import config
 from minidynamo.tracer import (
-    array_ops,
     attributes,
     data,
     frame,
@@ -36,17 +35,19 @@ from minidynamo.tracer.values import (
     Lazy,
     Object,
     Tuple,
-    Value,
+    Variable,
     new_dict,
     new_tuple,
 )
 
-Keywords = dict[str, Value]
+Keywords = dict[str, Variable]
 BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
-def call(trace: Trace, callee: Value, args: list[Value], kwargs: Keywords | None = None) -> Value:
+def call(
+    trace: Trace, callee: Variable, args: list[Variable], kwargs: Keywords | None = None
+) -> Variable:
     callee, kwargs = reading.read(trace, callee), kwargs or {}
     if isinstance(callee, Constant) and (result := call_known(trace, callee.real, args, kwargs)):
         return result
@@ -75,7 +76,7 @@ def unknown_call(real: Any) -> Unsupported:
     return Unsupported(Break.UNKNOWN_CALL, f"{name}() is written in C and may have side effects")
 
 
-def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> Value | None:
+def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) -> Variable | None:
     """Call what one of the tables knows, or return None."""
     key = id(real)
     if type(real) in C_METHODS:
@@ -83,8 +84,8 @@ def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> 
             raise unsupported(f"{real.__qualname__} on another type")
     if key in registry.MODELS:
         return call_model(trace, real, registry.MODELS[key], args, kwargs)
-    if key in registry.STAND_INS:
-        result = inline(trace, Constant(registry.STAND_INS[key]), args, kwargs)
+    if key in registry.POLYFILLS:
+        result = inline(trace, Constant(registry.POLYFILLS[key]), args, kwargs)
         if isinstance(result, generators.Generator) and isinstance(real, type):
             result.cls = real  # The stand-in for `zip` gives a generator that says it is a zip.
         return result
@@ -100,8 +101,8 @@ def call_known(trace: Trace, real: Any, args: list[Value], kwargs: Keywords) -> 
 
 
 def call_model(
-    trace: Trace, real: Any, model: registry.Model, args: list[Value], kwargs: Keywords
-) -> Value:
+    trace: Trace, real: Any, model: registry.Model, args: list[Variable], kwargs: Keywords
+) -> Variable:
     wanted = model.conversions(len(args), tuple(kwargs))
     if wanted is None:
         raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments")
@@ -118,7 +119,9 @@ def call_model(
     return data.from_python(model.function(trace, *values, **kwargs))
 
 
-def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value) -> Value:
+def call_special(
+    trace: Trace, owner: Variable, name: str, /, *args: Variable, **kwargs: Variable
+) -> Variable:
     """Call a special method, which Python looks up on the class and never on the instance."""
     result = try_special(trace, owner, name, *args, **kwargs)
     if result is None:
@@ -127,8 +130,8 @@ def call_special(trace: Trace, owner: Value, name: str, /, *args: Value, **kwarg
 
 
 def try_special(
-    trace: Trace, owner: Value, name: str, /, *args: Value, **kwargs: Value
-) -> Value | None:
+    trace: Trace, owner: Variable, name: str, /, *args: Variable, **kwargs: Variable
+) -> Variable | None:
     cls = reading.type_of(trace, owner)
     method = objects.class_attribute(trace, cls, name)
     if method is None:
@@ -139,7 +142,7 @@ def try_special(
     return call(trace, attributes.bind(trace, method, owner, cls), list(args), kwargs)
 
 
-def inline(trace: Trace, function: Value, args: list[Value], kwargs: Keywords) -> Value:
+def inline(trace: Trace, function: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     """Trace a Python function's own bytecode, into the same graph."""
     code = data.to_python(trace, part_of(trace, function, "__code__"))
     refuse_if_off_limits(code)
@@ -178,7 +181,7 @@ def refuse_if_off_limits(code: types.CodeType) -> None:
     raise Unsupported(Break.UNKNOWN_CALL, f"{code.co_qualname}() is never traced")
 
 
-def part_of(trace: Trace, function: Value, name: str) -> Value:
+def part_of(trace: Trace, function: Variable, name: str) -> Variable:
     """One of `__code__`, `__defaults__`, ... The stand-ins are constants, and need no guards."""
     if isinstance(function, Constant):
         return data.from_python(getattr(function.real, name))
@@ -186,7 +189,7 @@ def part_of(trace: Trace, function: Value, name: str) -> Value:
     return objects.field(trace, function, name) or Constant(None)
 
 
-def closure_of(trace: Trace, function: Value, code: types.CodeType) -> dict[str, Value]:
+def closure_of(trace: Trace, function: Variable, code: types.CodeType) -> dict[str, Variable]:
     if not code.co_freevars:
         return {}
     if isinstance(function, Constant):
@@ -195,7 +198,7 @@ def closure_of(trace: Trace, function: Value, code: types.CodeType) -> dict[str,
         source = function.source
     if source:
         real = function.real.__closure__  # type: ignore[attr-defined]
-        cells: list[Value] = [
+        cells: list[Variable] = [
             Lazy(real[index], ClosureCell(source, index, name))
             for index, name in enumerate(code.co_freevars)
         ]
@@ -207,8 +210,8 @@ def closure_of(trace: Trace, function: Value, code: types.CodeType) -> dict[str,
 
 
 def bind_arguments(
-    trace: Trace, function: Value, code: types.CodeType, args: list[Value], kwargs: Keywords
-) -> dict[str, Value]:
+    trace: Trace, function: Variable, code: types.CodeType, args: list[Variable], kwargs: Keywords
+) -> dict[str, Variable]:
     """Python's own rules. A call that does not fit breaks, and so raises its own TypeError."""
     count, total = code.co_argcount, code.co_argcount + code.co_kwonlyargcount
     names, stars = code.co_varnames[:total], iter(code.co_varnames[total:])
@@ -244,7 +247,7 @@ def mismatch(code: types.CodeType) -> Unsupported:
     return Unsupported(Break.RAISES, f"the arguments do not fit {code.co_qualname}()")
 
 
-def default_of(trace: Trace, function: Value, name: str, from_end: int) -> Value | None:
+def default_of(trace: Trace, function: Variable, name: str, from_end: int) -> Variable | None:
     """`from_end` is negative for a positional parameter: -1 for the last of them."""
     kind = "__defaults__" if from_end < 0 else "__kwdefaults__"
     defaults = reading.read(trace, part_of(trace, function, kind))

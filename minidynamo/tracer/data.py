@@ -7,17 +7,9 @@ from typing import Any
 import numpy
 import torch
 
+from minidynamo.arrays import array_inputs
 from minidynamo.tensors import hint_of
-from minidynamo.tracer import (
-    array_inputs,
-    exceptions,
-    mappings,
-    numbers,
-    objects,
-    reading,
-    sequences,
-    sets,
-)
+from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
@@ -31,7 +23,7 @@ from minidynamo.tracer.values import (
     Object,
     Sequence,
     Set,
-    Value,
+    Variable,
     new_dict,
     new_list,
     new_object,
@@ -43,7 +35,7 @@ SLICE_PARTS = ("start", "stop", "step")
 EXPECTED_ERRORS = (TypeError, ValueError, KeyError, IndexError, ZeroDivisionError, OverflowError)
 
 
-def to_python(trace: Trace, value: Value) -> Any:
+def to_python(trace: Trace, value: Variable) -> Any:
     """A real copy of a value that is made of constants. Anything else is a graph break."""
     value = reading.read(trace, value)
     if type(value) is Constant:
@@ -68,12 +60,12 @@ def to_python(trace: Trace, value: Value) -> Any:
     raise unsupported(f"passing a {value.cls.__name__} to a function written in C")
 
 
-def from_python(real: Any) -> Value:
+def from_python(real: Any) -> Variable:
     """The value for real data that nothing else can see or change."""
     cls = type(real)
     if cls in (str, int, bool, float):
         return Constant(real)
-    if isinstance(real, Value):
+    if isinstance(real, Variable):
         return real
     if real is None:
         return NONE
@@ -98,8 +90,8 @@ def from_python(real: Any) -> Value:
 
 
 def fold(
-    trace: Trace, function: Callable[..., Any], args: list[Value], kwargs: dict[str, Value]
-) -> Value:
+    trace: Trace, function: Callable[..., Any], args: list[Variable], kwargs: dict[str, Variable]
+) -> Variable:
     """Call a pure function now. The guards on its arguments make the result a constant."""
     real_args = [to_python(trace, value) for value in args]
     real_kwargs = {name: to_python(trace, value) for name, value in kwargs.items()}

@@ -11,7 +11,16 @@ from typing import Any
 from minidynamo.tracer import calls, data, objects, reading, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import FALSE, NONE, TRUE, Constant, Object, Tuple, Value, new_object
+from minidynamo.tracer.values import (
+    FALSE,
+    NONE,
+    TRUE,
+    Constant,
+    Object,
+    Tuple,
+    Variable,
+    new_object,
+)
 
 
 class Raised(BaseException):
@@ -24,14 +33,14 @@ class Raised(BaseException):
         return issubclass(self.exception.cls, cls)
 
 
-def new_exception(cls: type, base: type, args: Value) -> Object:
+def new_exception(cls: type, base: type, args: Variable) -> Object:
     made = new_object(cls, args=args, __cause__=NONE, __context__=NONE, __traceback__=NONE)
     made.fields["__suppress_context__"] = FALSE
     made.base = base
     return made
 
 
-def initialise(exception: Object, initialiser: Any, args: Value) -> None:
+def initialise(exception: Object, initialiser: Any, args: Variable) -> None:
     """Each builtin `__init__` sets fields of its own, so it is called again on the real object."""
     exception.fields |= {"args": args, ".initialiser": Constant(initialiser), ".initial args": args}
 
@@ -43,7 +52,7 @@ def error(trace: Trace, cls: type, *args: Any) -> Raised:
     return throw(trace, made)
 
 
-def being_handled(trace: Trace) -> Value:
+def being_handled(trace: Trace) -> Variable:
     """`sys.exception()`: the innermost exception being handled, or None."""
     for exception in reversed(trace.handled):
         if exception is trace.handled_at_entry:  # No need to know, and guard, whether it is None.
@@ -72,7 +81,7 @@ def leave_frame(trace: Trace, exception: Object) -> None:
         objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
 
 
-def instantiate(trace: Trace, value: Value) -> Object:
+def instantiate(trace: Trace, value: Variable) -> Object:
     """What `raise value` raises."""
     value = reading.read(trace, value)
     if isinstance(value, Constant) and issubclass(value.cls, type):
@@ -82,12 +91,12 @@ def instantiate(trace: Trace, value: Value) -> Object:
     return value
 
 
-def set_cause(trace: Trace, exception: Object, cause: Value) -> None:
+def set_cause(trace: Trace, exception: Object, cause: Variable) -> None:
     objects.set_field(trace, exception, "__cause__", cause)
     objects.set_field(trace, exception, "__suppress_context__", TRUE)
 
 
-def matches(trace: Trace, exception: Value, pattern: Value) -> bool:
+def matches(trace: Trace, exception: Variable, pattern: Variable) -> bool:
     """Whether `except pattern` catches the exception."""
     pattern = reading.read(trace, pattern)
     options = sequences.items_of(trace, pattern) if isinstance(pattern, Tuple) else [pattern]

@@ -3,24 +3,24 @@
 import builtins
 from collections import Counter
 
+from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import Instruction, Program
 from minidynamo.events.tracing import Location
-from minidynamo.libraries import is_library
 from minidynamo.settings import config
 from minidynamo.tracer import calls, data, exceptions, mappings, opcodes, reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, Object, Value
+from minidynamo.tracer.values import Constant, Dict, Object, Variable
 
 
 class Frame:
     def __init__(
-        self, trace: Trace, program: Program, function: Value, slots: dict[str, Value]
+        self, trace: Trace, program: Program, function: Variable, slots: dict[str, Variable]
     ) -> None:
         self.trace, self.program, self.function = trace, program, function
         self.slots = slots
         """The bound locals and free variables. The slot of a cell variable holds the cell."""
-        self.stack: list[Value] = []
+        self.stack: list[Variable] = []
         self.current = self.next = 0
         self.is_library = is_library(program.code.co_filename)
         self.turns: Counter[int] = Counter()
@@ -38,7 +38,7 @@ class Frame:
         code = self.program.code
         return Location(code.co_filename, self.instruction.line, code.co_name)
 
-    def run(self, thrown: Object | None = None) -> Value:
+    def run(self, thrown: Object | None = None) -> Variable:
         """Interpret instructions until one returns or yields a value."""
         trace, instructions = self.trace, self.program.instructions
         trace.frames.append(self)
@@ -99,13 +99,13 @@ class Frame:
         self.push(raised.exception)
         self.next = handler.target
 
-    def push(self, *values: Value) -> None:
+    def push(self, *values: Variable) -> None:
         self.stack += values
 
-    def pop(self) -> Value:
+    def pop(self) -> Variable:
         return self.stack.pop()
 
-    def pop_many(self, count: int) -> list[Value]:
+    def pop_many(self, count: int) -> list[Variable]:
         start = len(self.stack) - count
         values, self.stack[start:] = self.stack[start:], []
         return values
@@ -116,7 +116,7 @@ class Frame:
             raise unsupported(f"a function whose {name} is not a plain dict")
         return found
 
-    def load_global(self, name: str) -> Value:
+    def load_global(self, name: str) -> Variable:
         if isinstance(self.globals_of, Constant):  # A stand-in: nobody changes what it uses.
             own = self.globals_of.real.__globals__
             return data.from_python(own[name] if name in own else getattr(builtins, name))

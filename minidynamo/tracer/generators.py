@@ -6,7 +6,7 @@ import types
 from minidynamo.tracer import exceptions, frame
 from minidynamo.tracer.breaks import Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Iterator, Object, Value, new_tuple, serial_numbers
+from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers
 
 # After their end, the real ones take another item from their first argument each time.
 RETRYING = (zip, map, itertools.compress)
@@ -17,11 +17,11 @@ class Generator(Iterator):
         super().__init__(types.GeneratorType, self)  # type: ignore[arg-type]
         self.frame = suspended
         self.has_started = self.is_finished = self.has_failed = False
-        self.returned: Value = NONE
-        self.handled: Value = NONE
+        self.returned: Variable = NONE
+        self.handled: Variable = NONE
         suspended.trace.generators.append(self)
 
-    def __next__(self) -> Value:
+    def __next__(self) -> Variable:
         if (item := self.resume(NONE)) is None:
             raise StopIteration
         return item
@@ -35,7 +35,7 @@ class Generator(Iterator):
     def is_delegating(self) -> bool:
         return self.frame.program.instructions[self.frame.current - 1].name == "SEND"
 
-    def resume(self, sent: Value, thrown: Object | None = None) -> Value | None:
+    def resume(self, sent: Variable, thrown: Object | None = None) -> Variable | None:
         """Run to the next `yield` and return its value, or None if the generator returns."""
         trace = self.frame.trace
         if self.frame in trace.frames:

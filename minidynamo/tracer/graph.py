@@ -17,7 +17,7 @@ from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Computed, Lazy, Tensor, Value
+from minidynamo.tracer.values import Computed, Lazy, Tensor, Variable
 
 MODULE_CALL = "Module._wrapped_call_impl"
 """The function behind `Module.__call__`."""
@@ -25,7 +25,7 @@ MODULE_CALL = "Module._wrapped_call_impl"
 stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
 
 
-def describe_module(value: Value) -> tuple[str, str]:
+def describe_module(value: Variable) -> tuple[str, str]:
     cls = type(value.real) if isinstance(value, Lazy) else value.cls
     return value.source.name if value.source else "", cls.__name__
 

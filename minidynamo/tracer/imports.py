@@ -13,7 +13,7 @@ from minidynamo.guards.sources import InstanceDict, Item, Known
 from minidynamo.tracer import attributes, data, mappings, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, Value
+from minidynamo.tracer.values import Constant, Lazy, Variable
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 MODULES = Item(InstanceDict(Known(sys)), Known("modules"))
 
 
-def import_name(frame: Frame, name: str, level: int, from_list: tuple[str, ...] | None) -> Value:
+def import_name(frame: Frame, name: str, level: int, from_list: tuple[str, ...] | None) -> Variable:
     trace = frame.trace
     if level:
         package = data.to_python(trace, frame.load_global("__package__"))
@@ -38,7 +38,7 @@ def import_name(frame: Frame, name: str, level: int, from_list: tuple[str, ...] 
     return module
 
 
-def find_module(trace: Trace, name: str) -> Value:
+def find_module(trace: Trace, name: str) -> Variable:
     # A first import runs the module, which may do anything, so it is a graph break. Once it has
     # run, the guard below fails and the frame is traced whole. Only `fullgraph` cannot wait.
     if name not in sys.modules and trace.options.fullgraph:

@@ -8,10 +8,10 @@ from minidynamo.settings import config
 from minidynamo.tracer import attributes, calls, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Iterator, Sequence, Value
+from minidynamo.tracer.values import Constant, Iterator, Sequence, Variable
 
 
-def get_iterator(trace: Trace, iterable: Value) -> Value:
+def get_iterator(trace: Trace, iterable: Variable) -> Variable:
     """`iter(iterable)`"""
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Iterator) or is_outside_iterator(iterable):
@@ -29,7 +29,7 @@ class _BySubscript:
     def __getitem__(self, index: int) -> None: ...
 
 
-def by_subscript(trace: Trace, iterable: Value) -> HostIterator[Value]:
+def by_subscript(trace: Trace, iterable: Variable) -> HostIterator[Variable]:
     for index in itertools.count():
         try:
             yield calls.call_special(trace, iterable, "__getitem__", Constant(index))
@@ -39,11 +39,11 @@ def by_subscript(trace: Trace, iterable: Value) -> HostIterator[Value]:
             raise
 
 
-def is_outside_iterator(value: Value) -> bool:
+def is_outside_iterator(value: Variable) -> bool:
     return bool(value.source) and objects.is_immutable(value.cls) and hasattr(value.cls, "__next__")
 
 
-def refuse_outside_iterator(value: Value) -> None:
+def refuse_outside_iterator(value: Variable) -> None:
     """The position of an iterator written in C can be neither guarded nor replayed."""
     if is_outside_iterator(value):
         assert value.source
@@ -52,7 +52,7 @@ def refuse_outside_iterator(value: Value) -> None:
         raise Unsupported(Break.SEQUEL if is_sequel else Break.OUTSIDE_ITERATOR, reason)
 
 
-def next_item(trace: Trace, iterator: Value) -> Value | None:
+def next_item(trace: Trace, iterator: Variable) -> Variable | None:
     """`next(iterator)`, or None at the end."""
     iterator = reading.read(trace, iterator)
     if isinstance(iterator, Iterator):
@@ -66,7 +66,7 @@ def next_item(trace: Trace, iterator: Value) -> Value | None:
         return None
 
 
-def iterate(trace: Trace, iterable: Value) -> HostIterator[Value]:
+def iterate(trace: Trace, iterable: Variable) -> HostIterator[Variable]:
     iterator = get_iterator(trace, iterable)
     for _ in range(config.max_container_items + 1):
         if (item := next_item(trace, iterator)) is None:
@@ -75,7 +75,7 @@ def iterate(trace: Trace, iterable: Value) -> HostIterator[Value]:
     raise Unsupported(Break.LIMIT, "an iterable has more than config.max_container_items items")
 
 
-def unchanging(items: HostIterator[Value]) -> HostIterator[Value]:
+def unchanging(items: HostIterator[Variable]) -> HostIterator[Variable]:
     """The tracer's own dicts and deques notice a change during iteration as the real ones do."""
     try:
         yield from items
@@ -83,7 +83,7 @@ def unchanging(items: HostIterator[Value]) -> HostIterator[Value]:
         raise Unsupported(Break.RAISES, str(error)) from None
 
 
-def all_items(trace: Trace, iterable: Value) -> list[Value]:
+def all_items(trace: Trace, iterable: Variable) -> list[Variable]:
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Sequence) and iterable.cls in (tuple, list):
         return list(sequences.items_of(trace, iterable))

@@ -11,12 +11,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from minidynamo.cache.skip_rules import TORCH
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply
-from minidynamo.libraries import TORCH
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.lifetimes import has_finaliser
-from minidynamo.tracer.values import Constant, Lazy, Number, Object, Value, serial_numbers
+from minidynamo.tracer.lifetimes import has_finalizer
+from minidynamo.tracer.values import Constant, Lazy, Number, Object, Variable, serial_numbers
 
 if TYPE_CHECKING:
     from minidynamo.events.tracing import Location
@@ -32,12 +32,12 @@ LENGTH = object()
 class Call(NamedTuple):
     function: Any
     """Written in C, so that it bypasses what a subclass overrides. That was traced already."""
-    arguments: tuple[Value, ...]
+    arguments: tuple[Variable, ...]
 
 
 @dataclass(eq=False)
 class Premise:
-    old: Value
+    old: Variable
     load: Call
     """What must still give `old` when the journal is committed."""
     is_atomic: bool
@@ -64,7 +64,9 @@ class Journal:
             reason = f"it changes a {target.cls.__name__} that is not its own"
             raise Unsupported(Break.CHECKPOINT, reason)
 
-    def record(self, target: Object, function: Any, *arguments: Value, label: Any = None) -> None:
+    def record(
+        self, target: Object, function: Any, *arguments: Variable, label: Any = None
+    ) -> None:
         """Note a write. A new object needs none: it is built from what it holds in the end."""
         self.allow_write(target)
         if target.source:
@@ -79,17 +81,17 @@ class Journal:
     def note_read(self, place: Place) -> None:
         self.last_reads[place] = self.trace.frames[-1], self.trace.last_progress
 
-    def overwrite(self, place: Place, old: Value, load: Call | None) -> None:
+    def overwrite(self, place: Place, old: Variable, load: Call | None) -> None:
         """A place loses its value. `load` is None if the trace has not read that."""
         if place in self.premises:
             return
         if isinstance(old, Lazy) and not isinstance(old.known, Constant | Number):
-            self.refuse_finaliser(old)
+            self.refuse_finalizer(old)
         self.premises[place] = load and Premise(
             old, load, self.was_just_read(place), next(serial_numbers), self.trace.user_stack()
         )
 
-    def remove(self, place: Place, old: Value, load: Call) -> None:
+    def remove(self, place: Place, old: Variable, load: Call) -> None:
         """A value is taken from its place, which only one thread may do."""
         self.overwrite(place, old, load)
         if premise := self.premises[place]:
@@ -102,10 +104,10 @@ class Journal:
             return False
         return progress == self.trace.last_progress
 
-    def refuse_finaliser(self, old: Lazy) -> None:
+    def refuse_finalizer(self, old: Lazy) -> None:
         """It would run after the graph, and not where eager drops the last reference."""
-        may_run = has_finaliser(old.real)
-        guard = self.trace.guard(is_exactly(Apply(has_finaliser, old.source), may_run))
+        may_run = has_finalizer(old.real)
+        guard = self.trace.guard(is_exactly(Apply(has_finalizer, old.source), may_run))
         if may_run:
             self.trace.obstacles.append(guard)
-            raise Unsupported(Break.FINALISER, f"dropping {old.source.name} may run a finaliser")
+            raise Unsupported(Break.FINALIZER, f"dropping {old.source.name} may run a finaliser")

@@ -15,7 +15,7 @@ import torch
 from minidynamo._runtime import MISSING
 from minidynamo.guards.sources import StackSlot, lookup
 from minidynamo.settings import config
-from minidynamo.tracer.values import Lazy, Value, reachable
+from minidynamo.tracer.values import Lazy, Variable, reachable
 
 # These hold nothing, or else live on whatever happens to the object that refers to them.
 NOT_FOLLOWED = (type, types.ModuleType, types.CodeType, types.BuiltinFunctionType)
@@ -26,7 +26,7 @@ def is_iterator(real: Any) -> bool:
     return lookup(type(real), "__next__") is not MISSING
 
 
-def has_finaliser(real: Any) -> bool:
+def has_finalizer(real: Any) -> bool:
     """Whether its death may run code, or that of anything that it holds. Guards call this."""
     if type(real) in PLAIN or (type(real) is torch.Tensor and not weakref.getweakrefcount(real)):
         return False
@@ -50,15 +50,15 @@ def has_callback(real: Any) -> bool:
     return any(each.__callback__ for each in references)
 
 
-def is_mortal(value: Value) -> bool:
+def is_mortal(value: Variable) -> bool:
     """Any loop's iterator counts, since in another call it may wrap a generator."""
     if not isinstance(value, Lazy):
         return False
     is_of_a_loop = isinstance(value.source, StackSlot) and is_iterator(value.real)
-    return is_of_a_loop or has_finaliser(value.real)
+    return is_of_a_loop or has_finalizer(value.real)
 
 
-def held_by(*groups: Iterable[Value]) -> set[int]:
+def held_by(*groups: Iterable[Variable]) -> set[int]:
     """The ids of the real objects that these values keep alive."""
     parts = (part for values in groups for value in values for part in reachable(value))
     return {id(getattr(part, "real", None)) for part in parts if part.source}

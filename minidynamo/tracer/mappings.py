@@ -28,13 +28,13 @@ from minidynamo.tracer.values import (
     Object,
     Set,
     Tuple,
-    Value,
+    Variable,
 )
 
 HASH_BY_IDENTITY = (object.__hash__, torch.Tensor.__hash__)
 
 
-def key_of(trace: Trace, value: Value) -> Hashable:
+def key_of(trace: Trace, value: Variable) -> Hashable:
     """Something that hashes and compares, in the tracer's own dicts, as the real key would."""
     value = reading.read(trace, value)
     hash_function = objects.pinned(trace, value.cls, "__hash__")
@@ -68,7 +68,7 @@ def is_plain_key(key: Hashable) -> bool:
     """Whether the tracer's key is the real key itself."""
     if type(key) is tuple or type(key) is frozenset:
         return all(map(is_plain_key, key))
-    return not isinstance(key, Value)
+    return not isinstance(key, Variable)
 
 
 def check_addresses(key: Hashable, others: Iterable[Hashable]) -> None:
@@ -103,7 +103,7 @@ def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
     return dict.get(mapping.real, key.real, MISSING), Item(mapping.source, key.source)
 
 
-def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
+def lookup(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
     key = key_of(trace, key_value)
     if mapping.source:
         trace.journal.note_read((mapping, key))
@@ -121,10 +121,10 @@ def lookup(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
     return mapping.entries[key][1]
 
 
-def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
+def store(trace: Trace, mapping: Dict, key_value: Variable, value: Variable) -> None:
     key = key_of(trace, key_value)
     check_addresses(key, mapping.entries)
-    function, target = base_of(mapping).__setitem__, cast(Value, mapping)
+    function, target = base_of(mapping).__setitem__, cast(Variable, mapping)
     if isinstance(mapping.owner, Constant):  # A class, which must hear of the change.
         function, target = type.__setattr__, mapping.owner
     trace.journal.record(mapping, function, target, key_value, value, label=("store", key))
@@ -134,7 +134,7 @@ def store(trace: Trace, mapping: Dict, key_value: Value, value: Value) -> None:
     mapping.absent.discard(key)
 
 
-def note_overwrite(trace: Trace, mapping: Dict, key: Hashable, key_value: Value) -> None:
+def note_overwrite(trace: Trace, mapping: Dict, key: Hashable, key_value: Variable) -> None:
     place, load = (mapping, key), load_of(mapping, key_value)
     if key in mapping.entries:
         trace.journal.overwrite(place, mapping.entries[key][1], load)
@@ -145,11 +145,11 @@ def note_overwrite(trace: Trace, mapping: Dict, key: Hashable, key_value: Value)
         trace.journal.overwrite(place, Lazy(*entry) if entry else Constant(MISSING), None)
 
 
-def load_of(mapping: Dict, key_value: Value) -> Call:
+def load_of(mapping: Dict, key_value: Variable) -> Call:
     return Call(dict.get, (mapping, key_value, Constant(MISSING)))
 
 
-def remove(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
+def remove(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
     """Remove a key and return its value, or None if it is not there."""
     found = lookup(trace, mapping, key_value)
     if found:
@@ -163,7 +163,7 @@ def remove(trace: Trace, mapping: Dict, key_value: Value) -> Value | None:
     return found
 
 
-def move_to_end(trace: Trace, mapping: Dict, key_value: Value, last: bool) -> bool:
+def move_to_end(trace: Trace, mapping: Dict, key_value: Variable, last: bool) -> bool:
     """Returns whether the key is there."""
     found = lookup(trace, mapping, key_value)
     if found:
@@ -183,7 +183,7 @@ def move(entries: dict[Hashable, Any], key: Hashable, last: bool) -> None:
             entries[each] = entries.pop(each)
 
 
-def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value]]:
+def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Variable, Variable]]:
     """All entries, in order. For a real dict, this guards all of its keys and their order."""
     if mapping.is_complete:
         return mapping.entries
@@ -191,7 +191,7 @@ def entries_of(trace: Trace, mapping: Dict) -> dict[Hashable, tuple[Value, Value
     base = base_of(mapping)
     sequences.guard_length(trace, mapping, dict.__len__(mapping.real))
     real_keys = tuple(base.__iter__(mapping.real))
-    keys: list[Value] = list(map(Constant, real_keys))
+    keys: list[Variable] = list(map(Constant, real_keys))
     source = Apply(tuple, Apply(base.__iter__, mapping.source))
     if not all(type(key) in (str, int) for key in real_keys):
         keys = [Lazy(key, Item(source, Known(index))) for index, key in enumerate(real_keys)]
@@ -225,7 +225,7 @@ def length_of(trace: Trace, mapping: Dict) -> int:
     return dict.__len__(mapping.real)
 
 
-def is_plain(trace: Trace, mapping: Value) -> bool:
+def is_plain(trace: Trace, mapping: Variable) -> bool:
     """Whether C code would read its entries directly, rather than through `keys()` and `[]`."""
     if not isinstance(mapping, Dict):
         return False

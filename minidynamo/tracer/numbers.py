@@ -21,7 +21,7 @@ from minidynamo.settings import config
 from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Value
+from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Variable
 
 # A loop with a break enters its resume points with new values every turn. Compile for this many,
 # so that a flag or a short cycle is still a constant, and then stop asking what the value is.
@@ -45,7 +45,9 @@ def observe(trace: Trace, name: str, real: Any) -> int:
     return len(seen)
 
 
-def refuse_if_volatile(trace: Trace, name: str, real: Any, is_number: bool = False) -> None:
+def refuse_if_it_keeps_changing(
+    trace: Trace, name: str, real: Any, is_number: bool = False
+) -> None:
     """Break here rather than compile for yet another value.
 
     At a function's start only a number does so, and only when the recompile limit draws near:
@@ -69,7 +71,7 @@ def read_number(trace: Trace, real: int | float, source: Source) -> Number | Non
     wanted = has_changed or (dynamic and isinstance(source, Argument))
     fits = abs(real) < 2**62 if type(real) is int else math.isfinite(real)
     if dynamic is False or not wanted or not fits:
-        refuse_if_volatile(trace, source.name, real)
+        refuse_if_it_keeps_changing(trace, source.name, real)
         return None
     if not source.has_fixed_type:
         trace.guard(has_type(source, type(real)))
@@ -87,18 +89,18 @@ def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -
     return trace.symbols[name]
 
 
-def number_value(result: Any) -> Value:
+def number_value(result: Any) -> Variable:
     """The value for a plain or symbolic number."""
     result = simplified(result)
     hint = hint_of(result)
     return Constant(result) if hint is result else Number(result, type(hint))
 
 
-def is_number(value: Value) -> bool:
+def is_number(value: Variable) -> bool:
     return isinstance(value, Number | Constant) and value.cls in (int, float, bool)
 
 
-def operate(trace: Trace, function: Callable[..., Any], *operands: Any) -> Value | None:
+def operate(trace: Trace, function: Callable[..., Any], *operands: Any) -> Variable | None:
     """Apply a pure function to numbers without fixing them. None if it needs their values."""
     if not all(map(is_number, operands)) or not any(isinstance(x, Number) for x in operands):
         return None
@@ -122,7 +124,7 @@ def truth(trace: Trace, number: Number) -> bool:
     return answer
 
 
-def as_constant(trace: Trace, value: Value) -> Value:
+def as_constant(trace: Trace, value: Variable) -> Variable:
     """The value itself, unless it is a symbolic number: that is fixed at what it is now."""
     if isinstance(value, Identity):
         raise unsupported("the number that id() returns")
@@ -159,7 +161,7 @@ def collect_guards(trace: Trace, may_break: bool = True) -> None:
         for symbol in expression.symbols() if may_break else ():
             if not symbol.is_size:
                 name = trace.symbols[symbol.name].source.name
-                refuse_if_volatile(trace, name, symbol.hint, is_number=True)
+                refuse_if_it_keeps_changing(trace, name, symbol.hint, is_number=True)
         equation = f"{source_of(trace, expression).name} == {expression.hint}"
         stack = parse_stack(shape_env.fixed_at.get(index)) or trace.user_stack()
         events.emit(SizeFixed(equation, operation, stack[-1]))

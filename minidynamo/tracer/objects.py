@@ -25,7 +25,7 @@ from minidynamo.tracer import mappings, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Dict, Lazy, Object, Tensor, Value, new_dict
+from minidynamo.tracer.values import NONE, Constant, Dict, Lazy, Object, Tensor, Variable, new_dict
 
 IMMUTABLE_TYPE_FLAG = 1 << 8
 
@@ -34,7 +34,7 @@ def is_immutable(cls: type) -> bool:
     return bool(cls.__flags__ & IMMUTABLE_TYPE_FLAG)
 
 
-def field(trace: Trace, owner: Object, name: str) -> Value | None:
+def field(trace: Trace, owner: Object, name: str) -> Variable | None:
     """What a descriptor written in C gives for this object, or None if it is empty."""
     if owner.source:
         trace.journal.note_read((owner, name))
@@ -55,7 +55,7 @@ def real_field(owner: Object, name: str) -> tuple[Any, Field]:
     return real, Field(owner.source, name)
 
 
-def set_field(trace: Trace, owner: Object, name: str, value: Value | None) -> None:
+def set_field(trace: Trace, owner: Object, name: str, value: Variable | None) -> None:
     """With None, empty the field."""
     journal, place = trace.journal, (owner, Constant(name))
     journal.record(owner, object.__setattr__, *place, value or NONE, label=("store", name))
@@ -71,7 +71,7 @@ def set_field(trace: Trace, owner: Object, name: str, value: Value | None) -> No
     owner.fields[name] = value
 
 
-def instance_dict(trace: Trace, owner: Value) -> Dict | None:
+def instance_dict(trace: Trace, owner: Variable) -> Dict | None:
     if issubclass(owner.cls, threading.local) and isinstance(owner, Object) and owner.source:
         # Each thread has a dict of its own, which only the type's own lookup can find.
         source = Apply(threading.local.__getattribute__, owner.source, Known("__dict__"))
@@ -95,7 +95,7 @@ def instance_dict(trace: Trace, owner: Value) -> Dict | None:
     return owner.attributes
 
 
-def class_attribute(trace: Trace, cls: type, name: str) -> Value | None:
+def class_attribute(trace: Trace, cls: type, name: str) -> Variable | None:
     """The first entry of that name along the MRO, unbound."""
     if name in trace.written_class_attributes:
         return search(trace, mro_of(trace, cls), name)
@@ -107,13 +107,13 @@ def class_attribute(trace: Trace, cls: type, name: str) -> Value | None:
     return trace.class_attributes[cls, name]
 
 
-def wrap(cls: type, real: Any, source: Any) -> Value | None:
+def wrap(cls: type, real: Any, source: Any) -> Variable | None:
     if real is not MISSING and is_immutable(cls) and reading.is_constant(real):
         return Constant(real)
     return reading.outside(real, source)
 
 
-def search(trace: Trace, classes: tuple[type, ...], name: str) -> Value | None:
+def search(trace: Trace, classes: tuple[type, ...], name: str) -> Variable | None:
     """The first entry of that name in the classes' own dicts."""
     for cls in classes:
         if is_immutable(cls):

@@ -6,9 +6,8 @@ from typing import Any, TypeGuard
 
 import torch
 
+from minidynamo.arrays import array_inputs, array_ops
 from minidynamo.tracer import (
-    array_inputs,
-    array_ops,
     attributes,
     calls,
     data,
@@ -31,7 +30,7 @@ from minidynamo.tracer.values import (
     Number,
     Object,
     Tensor,
-    Value,
+    Variable,
 )
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
@@ -42,7 +41,7 @@ def function_of(name: str) -> Callable[..., Any]:
     return getattr(operator, f"__{name}__")
 
 
-def truth(trace: Trace, value: Value) -> bool:
+def truth(trace: Trace, value: Variable) -> bool:
     """`bool(value)`"""
     value = reading.read(trace, value)
     if is_builtin_constant(value):
@@ -63,7 +62,7 @@ def truth(trace: Trace, value: Value) -> bool:
     return length is None or truth(trace, length)
 
 
-def is_builtin_constant(value: Value) -> TypeGuard[Constant]:
+def is_builtin_constant(value: Variable) -> TypeGuard[Constant]:
     """Whether operators on it run no code of the user's, and so can be folded."""
     return isinstance(value, Constant) and (
         objects.is_immutable(value.cls)
@@ -73,7 +72,7 @@ def is_builtin_constant(value: Value) -> TypeGuard[Constant]:
     )
 
 
-def unary(trace: Trace, name: str, operand: Value) -> Value:
+def unary(trace: Trace, name: str, operand: Variable) -> Variable:
     operand, function = reading.read(trace, operand), function_of(name)
     if isinstance(operand, Tensor):
         return tensor_ops.record(trace, function, [operand], {})
@@ -86,7 +85,9 @@ def unary(trace: Trace, name: str, operand: Value) -> Value:
     return calls.call_special(trace, operand, f"__{name}__")
 
 
-def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = False) -> Value:
+def binary(
+    trace: Trace, name: str, left: Variable, right: Variable, in_place: bool = False
+) -> Variable:
     """`left + right`, `left += right`, `left < right` and all the others, by name."""
     left, right = reading.read(trace, left), reading.read(trace, right)
     function, operands = function_of(name), [left, right]
@@ -120,7 +121,9 @@ def binary(trace: Trace, name: str, left: Value, right: Value, in_place: bool = 
     return ask_operands(trace, name, left, right, in_place)
 
 
-def ask_operands(trace: Trace, name: str, left: Value, right: Value, in_place: bool) -> Value:
+def ask_operands(
+    trace: Trace, name: str, left: Variable, right: Variable, in_place: bool
+) -> Variable:
     """Python's protocol: try `__iadd__`, `__add__` and `__radd__`, until one does not decline."""
     attempts = [
         (left, f"__{name}__", right),
@@ -142,11 +145,11 @@ def ask_operands(trace: Trace, name: str, left: Value, right: Value, in_place: b
     raise Unsupported(Break.RAISES, reason)
 
 
-def is_numeric(value: Value) -> bool:
+def is_numeric(value: Variable) -> bool:
     return hasattr(value.cls, "__abs__")
 
 
-def is_tensor_arithmetic(name: str, left: Value, right: Value) -> bool:
+def is_tensor_arithmetic(name: str, left: Variable, right: Variable) -> bool:
     other = right if isinstance(left, Tensor) else left
     if not isinstance(left, Tensor) and not isinstance(right, Tensor):
         return False
@@ -164,7 +167,7 @@ def goes_first(trace: Trace, right: type, left: type, reflected: str, compares: 
     return compares or not objects.inherits(trace, right, reflected, left)
 
 
-def attempt(trace: Trace, owner: Value, name: str, other: Value) -> Value | None:
+def attempt(trace: Trace, owner: Variable, name: str, other: Variable) -> Variable | None:
     """Call one special method, knowing which operands those written in C decline."""
     if isinstance(owner, Tensor) and not patches.is_foreign(objects.pinned(trace, owner.cls, name)):
         is_convertible = hasattr(other.cls, "__torch_function__") or hasattr(other.cls, "__array__")
@@ -180,7 +183,7 @@ def attempt(trace: Trace, owner: Value, name: str, other: Value) -> Value | None
     return calls.try_special(trace, owner, name, other)
 
 
-def equal(trace: Trace, left: Value, right: Value) -> bool:
+def equal(trace: Trace, left: Variable, right: Variable) -> bool:
     """How containers compare their items: the same object is equal to itself."""
     left, right = reading.read(trace, left), reading.read(trace, right)
     if isinstance(left, Object) and reading.is_same(trace, left, right):
@@ -191,7 +194,7 @@ def equal(trace: Trace, left: Value, right: Value) -> bool:
     return truth(trace, binary(trace, "eq", left, right))
 
 
-def get_item(trace: Trace, container: Value, key: Value) -> Value:
+def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         return tensor_ops.record(trace, operator.getitem, [container, key], {})
@@ -206,7 +209,7 @@ def get_item(trace: Trace, container: Value, key: Value) -> Value:
     return calls.call_special(trace, container, "__getitem__", key)
 
 
-def set_item(trace: Trace, container: Value, key: Value, value: Value) -> None:
+def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) -> None:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         tensor_ops.record(trace, operator.setitem, [container, key, value], {})
@@ -216,7 +219,7 @@ def set_item(trace: Trace, container: Value, key: Value, value: Value) -> None:
         calls.call_special(trace, container, "__setitem__", key, value)
 
 
-def contains(trace: Trace, container: Value, item: Value) -> bool:
+def contains(trace: Trace, container: Variable, item: Variable) -> bool:
     is_sequence = reading.type_of(trace, container) in (list, tuple)  # Spare these the stand-in.
     if not is_sequence and (answer := calls.try_special(trace, container, "__contains__", item)):
         return truth(trace, answer)

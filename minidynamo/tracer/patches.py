@@ -15,6 +15,7 @@ import torch
 
 from minidynamo import markers
 from minidynamo._runtime import MISSING
+from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.decode import decode
 from minidynamo.guards.checks import Guard, is_exactly
 from minidynamo.guards.sources import (
@@ -26,9 +27,8 @@ from minidynamo.guards.sources import (
     Source,
     lookup,
 )
-from minidynamo.libraries import is_library
 from minidynamo.tensors.expressions import MIRRORED
-from minidynamo.tensors.stand_ins import stand_in_for
+from minidynamo.tensors.substitutes import substitute_for
 from minidynamo.tracer import mappings, objects, reading, torch_callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -59,8 +59,8 @@ class Reach:
         else:
             return
         self.follow(op)
-        if (stand_in := stand_in_for(op)) is not op:  # What runs on fakes in its place.
-            self.add_methods(uses_in(stand_in.__code__)[1])
+        if (polyfill := substitute_for(op)) is not op:  # What runs on fakes in its place.
+            self.add_methods(uses_in(polyfill.__code__)[1])
 
     def check(self, tensors: Collection[Tensor]) -> None:
         """Guard what depends on the arguments, and look for patches that traced code has made."""

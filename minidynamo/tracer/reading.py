@@ -15,10 +15,11 @@ import torch
 
 from minidynamo import markers
 from minidynamo._runtime import MISSING
+from minidynamo.arrays import array_inputs
 from minidynamo.arrays.functions import LISTED
 from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.tracer import array_inputs, numbers, registry, tensor_inputs, torch_callables
+from minidynamo.tracer import numbers, registry, tensor_inputs, torch_callables
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
@@ -30,7 +31,7 @@ from minidynamo.tracer.values import (
     Object,
     Set,
     Tuple,
-    Value,
+    Variable,
 )
 
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
@@ -56,7 +57,7 @@ CONTAINERS: tuple[tuple[Any, type[Object]], ...] = (
 BOUND_BUILTINS = (types.BuiltinMethodType, types.MethodWrapperType)
 
 
-def read(trace: Trace, value: Value) -> Any:
+def read(trace: Trace, value: Variable) -> Any:
     """The value itself, or for a lazy one, what it turns out to be."""
     if type(value) is not Lazy:
         return value
@@ -65,7 +66,7 @@ def read(trace: Trace, value: Value) -> Any:
     return value.known
 
 
-def look_at(trace: Trace, real: Any, source: Source) -> Value:
+def look_at(trace: Trace, real: Any, source: Source) -> Variable:
     if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
         return number
     if issubclass(type(real), numpy.inexact):
@@ -73,7 +74,9 @@ def look_at(trace: Trace, real: Any, source: Source) -> Value:
             return scalar
     if is_constant(real):
         if type(real) is str or issubclass(type(real), numpy.number):
-            numbers.refuse_if_volatile(trace, source.name, real, is_number=type(real) is not str)
+            numbers.refuse_if_it_keeps_changing(
+                trace, source.name, real, is_number=type(real) is not str
+            )
         trace.guard(constant_check(real, source))
         return Constant(real, source)
     if seen := trace.objects.get(id(real)):
@@ -144,12 +147,12 @@ def unbound(method: Any) -> Any:
     return None
 
 
-def outside(real: Any, source: Source) -> Value | None:
+def outside(real: Any, source: Source) -> Variable | None:
     """A lazy value for what a source gave, or None if it gave MISSING."""
     return None if real is MISSING else Lazy(real, source)
 
 
-def type_of(trace: Trace, value: Value) -> type:
+def type_of(trace: Trace, value: Variable) -> type:
     """The class of a value. For a lazy one, nothing else about it is guarded."""
     if not isinstance(value, Lazy):
         return value.cls
@@ -158,7 +161,7 @@ def type_of(trace: Trace, value: Value) -> type:
     return type(value.real)
 
 
-def is_same(trace: Trace, left: Value, right: Value) -> bool:
+def is_same(trace: Trace, left: Variable, right: Variable) -> bool:
     """`left is right`. For a lazy value, nothing but the answer is guarded."""
     left, right = (getattr(each, "known", None) or each for each in (left, right))
     if left is right:
@@ -184,5 +187,5 @@ def is_same(trace: Trace, left: Value, right: Value) -> bool:
     return same
 
 
-def is_none(trace: Trace, value: Value) -> bool:
+def is_none(trace: Trace, value: Variable) -> bool:
     return is_same(trace, value, Constant(None))

@@ -1,6 +1,6 @@
 """The tables that say what to do about a callable whose bytecode cannot or must not be inlined.
 
-`@model` gives a function of the tracer's, which works on symbolic values. `@stand_in` gives
+`@model` gives a function of the tracer's, which works on symbolic values. `@polyfill` gives
 plain Python to inline instead (Dynamo: `polyfills`). `PURE` callables just run, on constants.
 """
 
@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from minidynamo.tracer.values import Value
+from minidynamo.tracer.values import Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,18 +33,22 @@ class Model:
         for name, given in bound.arguments.items():
             annotation = signature.parameters[name].annotation
             for each in given if isinstance(given, tuple | dict) else (given,):
-                found[each] = Value if annotation == Value | None else annotation
+                found[each] = Variable if annotation == Variable | None else annotation
         kinds = (found[each] for each in (*range(count), *keywords))
         return [
-            (place, object if kind is Any else kind, type(kind) is type and issubclass(kind, Value))
+            (
+                place,
+                object if kind is Any else kind,
+                type(kind) is type and issubclass(kind, Variable),
+            )
             for place, kind in enumerate(kinds)
-            if kind is not Value
+            if kind is not Variable
         ]
 
 
 # By id, since not every callable can be hashed. `_targets` keeps the ids valid.
 MODELS: dict[int, Model] = {}
-STAND_INS: dict[int, Callable[..., Any]] = {}
+POLYFILLS: dict[int, Callable[..., Any]] = {}
 PURE: dict[int, bool] = {}
 _targets: dict[int, Any] = {}
 
@@ -62,8 +66,8 @@ def _register(table: dict[int, Any], targets: tuple[Any, ...], entry: Any) -> No
 def model(*targets: Any) -> Callable[[Function], Function]:
     """Register `function(trace, ...)` as what calling any of the targets does.
 
-    Its annotations say how to pass each argument. `Value` passes it as it is, perhaps lazy; a
-    subclass of `Value` reads it; anything else makes it a plain Python constant of that type.
+    Its annotations say how to pass each argument. `Variable` passes it as it is, perhaps lazy; a
+    subclass of `Variable` reads it; anything else makes it a plain Python constant of that type.
     An argument that does not fit is a graph break. It may return a value or plain data.
     """
 
@@ -74,11 +78,11 @@ def model(*targets: Any) -> Callable[[Function], Function]:
     return register
 
 
-def stand_in(*targets: Any) -> Callable[[Function], Function]:
+def polyfill(*targets: Any) -> Callable[[Function], Function]:
     """Register a Python function to be inlined in place of any of the targets."""
 
     def register(function: Function) -> Function:
-        _register(STAND_INS, targets, function)
+        _register(POLYFILLS, targets, function)
         return function
 
     return register

@@ -10,19 +10,28 @@ from typing import Any
 
 import torch
 
-from minidynamo import events
+from minidynamo import (
+    events,
+    polyfills,  # noqa: F401
+)
 from minidynamo.cpython.instructions import Program, ResumePoint
 from minidynamo.cpython.stack import call_with_room
 from minidynamo.events.steps import SegmentTraced
 from minidynamo.guards.sources import Argument, Function, StackSlot
-from minidynamo.tracer import calls, exceptions, generators, lifetimes, models, stand_ins  # noqa: F401
+from minidynamo.tracer import (
+    calls,
+    exceptions,
+    generators,
+    lifetimes,
+    models,  # noqa: F401
+)
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
-from minidynamo.tracer.steps import listing_of
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
-from minidynamo.tracer.values import NULL, Lazy, Object, Value, serial_numbers
+from minidynamo.tracer.values import NULL, Lazy, Object, Variable, serial_numbers
+from minidynamo.views.step_recording import listing_of
 
 PLAIN = (torch.Tensor, int, float, bool, str, types.NoneType)
 
@@ -59,7 +68,7 @@ class RootFrame(Frame):
         self.first_turns: dict[int, tuple[int, int]] = {}
         """For each loop, the step and the count of instructions when its second turn began."""
 
-    def trace_segment(self) -> Value | None:
+    def trace_segment(self) -> Variable | None:
         """Returns the function's result, or None if it stopped before the current instruction."""
         try:
             result = call_with_room(self.run)

@@ -11,7 +11,7 @@ from minidynamo.tracer import data, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, Call, Place
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, List, Object, Sequence, Value
+from minidynamo.tracer.values import Constant, Lazy, List, Object, Sequence, Variable
 
 
 def guard_length(trace: Trace, container: Object, length: int) -> None:
@@ -21,11 +21,11 @@ def guard_length(trace: Trace, container: Object, length: int) -> None:
         reason = f"{container.source.name} has more than config.max_container_items items"
         raise Unsupported(Break.LIMIT, reason)
     source = Length(container.source)
-    numbers.refuse_if_volatile(trace, source.name, length)
+    numbers.refuse_if_it_keeps_changing(trace, source.name, length)
     trace.guard(Equal(source, length))
 
 
-def items_of(trace: Trace, sequence: Sequence) -> list[Value]:
+def items_of(trace: Trace, sequence: Sequence) -> list[Variable]:
     if sequence.items is None:
         assert sequence.source
         base = list if isinstance(sequence, List) else tuple
@@ -39,7 +39,7 @@ def items_of(trace: Trace, sequence: Sequence) -> list[Value]:
     return sequence.items
 
 
-def length_of(trace: Trace, sequence: Sequence) -> Value:
+def length_of(trace: Trace, sequence: Sequence) -> Variable:
     """The length alone is a number like any other, so a growing list does not recompile."""
     if sequence.items is not None or not isinstance(sequence, List):
         return Constant(len(items_of(trace, sequence)))
@@ -49,7 +49,7 @@ def length_of(trace: Trace, sequence: Sequence) -> Value:
     return numbers.operate(trace, operator.add, length, added) or Constant(length.real + added.real)
 
 
-def item_alone(trace: Trace, sequence: Sequence, index: Any) -> Value | None:
+def item_alone(trace: Trace, sequence: Sequence, index: Any) -> Variable | None:
     """One item of a real list, such as `history[-1]`, with no guard on the length. Or None."""
     if not isinstance(sequence, List) or sequence.items is not None or type(index) is not int:
         return None
@@ -64,7 +64,7 @@ def item_alone(trace: Trace, sequence: Sequence, index: Any) -> Value | None:
     return Lazy(list.__getitem__(sequence.real, index), source)
 
 
-def append(trace: Trace, sequence: List, item: Value) -> None:
+def append(trace: Trace, sequence: List, item: Variable) -> None:
     trace.journal.record(sequence, list.append, sequence, item)
     if sequence.source:
         sequence.appended.append(item)
@@ -72,7 +72,7 @@ def append(trace: Trace, sequence: List, item: Value) -> None:
         sequence.items.append(item)
 
 
-def take_back(trace: Trace, sequence: List) -> Value | None:
+def take_back(trace: Trace, sequence: List) -> Variable | None:
     """Pop what was just appended to a real list, which then need not hear of either. Or None."""
     label, last = next(reversed(trace.journal.writes.get(sequence, {}).items()), (None, None))
     if last is None or last.function is not list.append:
@@ -84,7 +84,7 @@ def take_back(trace: Trace, sequence: List) -> Value | None:
     return sequence.appended.pop()
 
 
-def store(trace: Trace, sequence: List, index: int, value: Value) -> None:
+def store(trace: Trace, sequence: List, index: int, value: Variable) -> None:
     """`sequence[index] = value`"""
     items = items_of(trace, sequence)
     if sequence.appended or not -len(items) <= index < len(items):
@@ -113,7 +113,7 @@ def edit(trace: Trace, sequence: List, method: Any, *arguments: Any, leaving: An
     return result
 
 
-def places_of(sequence: List, items: list[Value]) -> Iterator[tuple[Place, Value, Call]]:
+def places_of(sequence: List, items: list[Variable]) -> Iterator[tuple[Place, Variable, Call]]:
     """For those of the items that the real list holds: where, and the call that loads each."""
     for item in items:
         if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:

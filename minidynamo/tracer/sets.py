@@ -13,14 +13,14 @@ from minidynamo.tracer import mappings, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.journal import LENGTH, Call
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, Set, Value
+from minidynamo.tracer.values import Constant, Lazy, Set, Variable
 
 
 def base_of(cls: type) -> Any:
     return frozenset if issubclass(cls, frozenset) else set
 
 
-def new_set(cls: type, keys: Any, members: dict[Hashable, Value], maker: Call | None) -> Set:
+def new_set(cls: type, keys: Any, members: dict[Hashable, Variable], maker: Call | None) -> Set:
     made = Set(cls)
     made.keys, made.members, made.base = keys, members, base_of(cls)
     made.history = maker and [maker]
@@ -54,7 +54,7 @@ def keys_of(trace: Trace, group: Set) -> Any:
     return group.keys
 
 
-def contains(trace: Trace, group: Set, value: Value) -> bool:
+def contains(trace: Trace, group: Set, value: Variable) -> bool:
     key = mappings.key_of(trace, value)
     if group.source:
         trace.journal.note_read((group, key))
@@ -70,7 +70,7 @@ def contains(trace: Trace, group: Set, value: Value) -> bool:
     return answer
 
 
-def items_of(trace: Trace, group: Set) -> list[Value]:
+def items_of(trace: Trace, group: Set) -> list[Variable]:
     """The members, in the order in which eager would give them."""
     keys = keys_of(trace, group)
     if group.source and group not in trace.journal.writes:
@@ -80,7 +80,7 @@ def items_of(trace: Trace, group: Set) -> list[Value]:
     return [group.members[key] for key in keys]
 
 
-def record(trace: Trace, group: Set, method: Any, *arguments: Value | None) -> None:
+def record(trace: Trace, group: Set, method: Any, *arguments: Variable | None) -> None:
     """Note a change. An argument is None if it is a set whose order is unknown."""
     known = [each for each in arguments if each]
     if group.source and len(known) < len(arguments):
@@ -99,14 +99,14 @@ def own_keys(group: Set) -> set[Hashable]:
     return group.keys
 
 
-def insert(group: Set, key: Hashable, value: Value) -> None:
+def insert(group: Set, key: Hashable, value: Variable) -> None:
     if key not in group.keys:
         mappings.check_addresses(key, group.keys)
         own_keys(group).add(key)
         group.members[key] = value
 
 
-def add(trace: Trace, group: Set, value: Value) -> None:
+def add(trace: Trace, group: Set, value: Variable) -> None:
     key = mappings.key_of(trace, value)
     note_change(trace, group, key, value)
     if group.keys is None and mappings.is_plain_key(key):
@@ -117,7 +117,7 @@ def add(trace: Trace, group: Set, value: Value) -> None:
     record(trace, group, set.add, value)
 
 
-def discard(trace: Trace, group: Set, value: Value) -> None:
+def discard(trace: Trace, group: Set, value: Variable) -> None:
     key = mappings.key_of(trace, value)
     if contains(trace, group, value):
         note_change(trace, group, key, value)
@@ -125,7 +125,7 @@ def discard(trace: Trace, group: Set, value: Value) -> None:
         record(trace, group, set.discard, value)
 
 
-def note_change(trace: Trace, group: Set, key: Hashable, value: Value) -> None:
+def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> None:
     """If the trace has asked whether this is a member, the answer must hold until the commit."""
     if group.source:
         was_asked = (group, key) in trace.journal.last_reads
@@ -139,7 +139,7 @@ def edit(trace: Trace, group: Set) -> set[Hashable]:
     """The keys, for a caller that may take some away."""
     keys_of(trace, group)
     if group.source and (group, LENGTH) not in trace.journal.premises:
-        trace.journal.refuse_finaliser(Lazy(group.real, group.source))
+        trace.journal.refuse_finalizer(Lazy(group.real, group.source))
         length = Constant(set.__len__(group.real))
         trace.journal.remove((group, LENGTH), length, Call(set.__len__, (group,)))
     return own_keys(group)

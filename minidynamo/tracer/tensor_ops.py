@@ -26,7 +26,7 @@ from minidynamo.tracer.values import (
     Object,
     Sequence,
     Tensor,
-    Value,
+    Variable,
     new_list,
     new_tuple,
 )
@@ -46,7 +46,7 @@ class Arguments:
         self.trace, self.function = trace, function
         self.tensors: dict[int, Tensor] = {}
 
-    def fake(self, value: Value) -> Any:
+    def fake(self, value: Variable) -> Any:
         match reading.read(self.trace, value):
             case Tensor(fake=fake) as tensor:
                 self.tensors[id(fake)] = tensor
@@ -103,7 +103,9 @@ def name_of(function: Any) -> str:
     return getattr(function, "__name__", None) or type(function).__name__
 
 
-def record(trace: Trace, function: Any, args: list[Value], kwargs: dict[str, Value]) -> Value:
+def record(
+    trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]
+) -> Variable:
     trace.torch_state.guard_entry()
     trace.graph.refuse_if_full()
     arguments = Arguments(trace, function)
@@ -150,7 +152,7 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
     return result, effects
 
 
-def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Value:
+def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Variable:
     if isinstance(result, FakeTensor):
         if result.device.type == "meta":
             raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
@@ -181,7 +183,7 @@ def count_view(trace: Trace, view: FakeTensor, operands: list[Any]) -> None:
         raise Unsupported(Break.LIMIT, reason)
 
 
-def like(result: Any, items: list[Value]) -> Value:
+def like(result: Any, items: list[Variable]) -> Variable:
     """A list or tuple of the same class as the one that an op returned."""
     if isinstance(result, list):
         return new_list(items)

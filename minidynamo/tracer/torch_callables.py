@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.libraries import TORCH
+from minidynamo.cache.skip_rules import TORCH
 
 C_NAMESPACES = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 from minidynamo import events
 from minidynamo._runtime import handled_exception, outer_exception
+from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
 from minidynamo.guards.sources import Apply
-from minidynamo.libraries import MINIDYNAMO
 from minidynamo.settings import config
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import Journal
-from minidynamo.tracer.steps import StepRecorder
-from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Value
+from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Variable
+from minidynamo.views.step_recording import StepRecorder
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -59,7 +59,7 @@ class Trace:
         self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))
         self.handled_further_out = Lazy(outer_exception(), Apply(outer_exception))
         self.innermost_at_entry = Lazy(sys.exception(), Apply(sys.exception))
-        self.handled: list[Value] = [self.handled_at_entry]
+        self.handled: list[Variable] = [self.handled_at_entry]
         """The exception being handled by the root frame, and by each generator that is running."""
 
         self.guards: list[Guard] = []
@@ -67,7 +67,7 @@ class Trace:
         """Guards on what may cause a break. They are kept even if tracing stops short of it."""
         self.objects: dict[int, Object] = {}
         """Every real object that was read, by its id."""
-        self.class_attributes: dict[tuple[type, str], Value | None] = {}
+        self.class_attributes: dict[tuple[type, str], Variable | None] = {}
         self.class_dicts: dict[type, Dict] = {}
         self.compared: dict[Object, None] = {}
         """The real objects that were used as keys, or given to `id()`."""

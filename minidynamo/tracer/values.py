@@ -21,36 +21,36 @@ from minidynamo.tensors import Storage, storage_of
 serial_numbers = itertools.count()
 
 
-class Value:
+class Variable:
     cls: type
     source: Source | None = None
     """Where the value came from, or None if the traced code made it."""
-    counted_from: "Value | None" = None
+    counted_from: "Variable | None" = None
     """For a sum of numbers, its first term."""
 
 
-class Null(Value):
+class Null(Variable):
     """CPython's NULL: the empty slot beside a callable, or a saved local that was unbound."""
 
 
-class Lazy(Value):
+class Lazy(Variable):
     """A value from outside that nothing has looked at yet, and that has no guard."""
 
     source: Source
 
     def __init__(self, real: Any, source: Source) -> None:
         self.real, self.source = real, source
-        self.known: Value | None = None
+        self.known: Variable | None = None
 
 
-class Constant(Value):
+class Constant(Variable):
     """A value that is the same in every call: a number, a string, a class, a builtin."""
 
     def __init__(self, real: Any, source: Source | None = None) -> None:
         self.real, self.source, self.cls = real, source, type(real)
 
 
-class Number(Value):
+class Number(Variable):
     """An int, float or bool that may differ from call to call: an expression over symbols."""
 
     def __init__(self, symbolic: Any, cls: type) -> None:
@@ -58,21 +58,21 @@ class Number(Value):
 
 
 @dataclass(frozen=True)
-class Identity(Value):
+class Identity(Variable):
     """`id(of)`. It can be compared and be a key, without anyone knowing the number."""
 
     of: Any
     cls = int
 
 
-class Object(Value):
+class Object(Variable):
     """Anything with an identity. One real object is one `Object`, by whatever path it is read."""
 
     def __init__(self, cls: type, source: Source | None = None, real: Any = None) -> None:
         self.cls, self.source, self.real = cls, source, real
         self.serial = next(serial_numbers)
         """Tells in which order objects were made."""
-        self.fields: dict[str, Value | None] = {}
+        self.fields: dict[str, Variable | None] = {}
         """What C keeps outside `__dict__`, such as slots or a cell's contents. None if empty.
         A name that starts with a dot is for what C keeps and Python cannot see."""
         self.attributes: Dict | None = None
@@ -80,7 +80,7 @@ class Object(Value):
         """For a new instance, the builtin class whose `__new__` made it."""
 
 
-def new_object(cls: type, **fields: Value | None) -> Object:
+def new_object(cls: type, **fields: Variable | None) -> Object:
     made = Object(cls)
     made.fields = fields
     return made
@@ -111,12 +111,12 @@ class Array(Computed):
 
     def __init__(self, fake: FakeArray, source: Source | None = None, real: Any = None) -> None:
         super().__init__(fake.cls, fake, source, real)
-        self.recipe: tuple[Any, list[Value], dict[str, Value]] | None = None
+        self.recipe: tuple[Any, list[Variable], dict[str, Variable]] | None = None
         """For a scalar made from numbers alone, the call that made it: it can yet be folded."""
 
 
 class Sequence(Object):
-    items: list[Value] | None = None
+    items: list[Variable] | None = None
     """None while the items of a real sequence have not been read."""
 
 
@@ -127,7 +127,7 @@ class Tuple(Sequence):
 class List(Sequence):
     def __init__(self, cls: type, source: Source | None = None, real: Any = None) -> None:
         super().__init__(cls, source, real)
-        self.appended: list[Value] = []
+        self.appended: list[Variable] = []
         """Appending to a real list needs neither its items nor its length."""
         self.shifts = 0
         """How often items have changed their places."""
@@ -136,11 +136,11 @@ class List(Sequence):
 class Dict(Object):
     def __init__(self, cls: type, source: Source | None = None, real: Any = None) -> None:
         super().__init__(cls, source, real)
-        self.entries: dict[Hashable, tuple[Value, Value]] = {}
+        self.entries: dict[Hashable, tuple[Variable, Variable]] = {}
         self.is_complete = source is None
         """Until it is, `entries` has only the keys that were asked for or written."""
         self.absent: set[Hashable] = set()
-        self.owner: Value | None = None
+        self.owner: Variable | None = None
         """The new object, or the class, whose `__dict__` this is."""
 
 
@@ -149,8 +149,8 @@ class Set(Object):
         super().__init__(cls, source, real)
         self.keys: Any = None if source else set()
         """A real set of keys, so that it iterates in the order that eager's would."""
-        self.members: dict[Hashable, Value] = {}
-        self.added: dict[Hashable, Value] = {}
+        self.members: dict[Hashable, Variable] = {}
+        self.added: dict[Hashable, Variable] = {}
         """Adding to a real set needs none of its members."""
         self.history: list[Any] | None = []
         """The calls that made a new set, on which its order depends. None if that is unknown."""
@@ -161,41 +161,41 @@ class Deque(Object):
 
     def __init__(self, cls: type) -> None:
         super().__init__(cls)
-        self.items: deque[Value] = deque()
+        self.items: deque[Variable] = deque()
         self.base = deque
 
 
 class Iterator(Object):
     """An iterator that traced code made. It cannot outlive the trace."""
 
-    def __init__(self, cls: type, items: HostIterator[Value]) -> None:
+    def __init__(self, cls: type, items: HostIterator[Variable]) -> None:
         super().__init__(cls)
         self.items = items
 
 
-def new_tuple(items: Iterable[Value], cls: type = tuple) -> Tuple:
+def new_tuple(items: Iterable[Variable], cls: type = tuple) -> Tuple:
     made = Tuple(cls)
     made.items, made.base = list(items), tuple
     return made
 
 
-def new_list(items: Iterable[Value] = (), cls: type = list) -> List:
+def new_list(items: Iterable[Variable] = (), cls: type = list) -> List:
     made = List(cls)
     made.items, made.base = list(items), list
     return made
 
 
-def new_dict(items: dict[str, Value] | None = None, cls: type = dict) -> Dict:
+def new_dict(items: dict[str, Variable] | None = None, cls: type = dict) -> Dict:
     made = Dict(cls)
     made.entries = {key: (Constant(key), value) for key, value in (items or {}).items()}
     made.base = dict
     return made
 
 
-def reachable(start: Value) -> HostIterator[Value]:
+def reachable(start: Variable) -> HostIterator[Variable]:
     """The value and all that it holds, each once. Nothing that came from outside is looked into."""
     seen: set[int] = set()
-    pending: list[Value | None] = [start]
+    pending: list[Variable | None] = [start]
     while pending:
         value = pending.pop()
         if value is None or id(value) in seen:

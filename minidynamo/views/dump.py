@@ -15,12 +15,14 @@ from pathlib import Path
 
 from torch.fx import GraphModule
 
-from minidynamo import events, generated, watching
+from minidynamo import events
+from minidynamo.cache.code_cache import refresh_all
+from minidynamo.cpython import generated
+from minidynamo.cpython.generated import comment
 from minidynamo.driver import Compiler
 from minidynamo.events.lowering import GraphLowered, RanEagerly
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, GraphCaptured, ResumeRecord
-from minidynamo.generated import comment
-from minidynamo.rewrite.sites import refresh_all
+from minidynamo.views import watching
 from minidynamo.views.dump_folder import Folder
 from minidynamo.views.entries import place
 from minidynamo.views.listings import quote, quote_innermost, type_of

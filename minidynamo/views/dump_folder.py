@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from minidynamo import fallbacks
+from minidynamo.cache import fallbacks
 from minidynamo.errors import FallbackWarning
 
 MAX_NAME_BYTES = 200  # File systems allow 255.

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from minidynamo import libraries
+from minidynamo.cache import skip_rules
 from minidynamo.events import Event
 from minidynamo.events.calls import CallEvent
 from minidynamo.events.lowering import RanEagerly
@@ -48,7 +48,7 @@ def compiled_entries(record: Iterable[Event]) -> list[tuple[FrameCompiled, tuple
 
 def is_ours(location: Location) -> bool:
     """A module or a builtin has no frame of its own, so `compile` lends it one."""
-    return location.filename.startswith(libraries.MINIDYNAMO)
+    return location.filename.startswith(skip_rules.MINIDYNAMO)
 
 
 def file_name(path: str) -> str:

@@ -38,7 +38,7 @@ from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
 from minidynamo.views.steps import Steps, steps_of
-from minidynamo.watching import recording_calls
+from minidynamo.views.watching import recording_calls
 
 View = TypeVar("View")
 Stage = Callable[[Sequence[Event]], Iterable[str]]

@@ -12,9 +12,9 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo import generated
+from minidynamo.cpython import generated
 from minidynamo.events import Event
-from minidynamo.events.steps import ListedInstruction, Step
+from minidynamo.events.steps import ListedInstruction, TracedInstruction
 from minidynamo.events.tracing import (
     BytecodeLine,
     FrameCompiled,
@@ -132,10 +132,10 @@ class Redactor:
     def copy_parts(self, part: Any, is_strict: bool) -> Any:
         if isinstance(part, fx.GraphModule):
             return self.graph(part)
-        if type(part) is Step:  # A model has tens of thousands.
+        if type(part) is TracedInstruction:  # A model has tens of thousands.
             listing, at, depth, *texts = part
             copies = (self.copy(each, self.has_read_data) for each in texts)
-            return Step(self.copy(listing), at, depth, *copies)
+            return TracedInstruction(self.copy(listing), at, depth, *copies)
         if type(part) in (tuple, list):
             return type(part)(self.copy(each, is_strict) for each in part)
         names = getattr(part, "_fields", None) or [each.name for each in dataclasses.fields(part)]

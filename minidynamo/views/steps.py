@@ -8,7 +8,7 @@ from typing import overload
 from torch.fx import Node
 
 from minidynamo.events import Event
-from minidynamo.events.steps import ListedInstruction, SegmentTraced, Step
+from minidynamo.events.steps import ListedInstruction, SegmentTraced, TracedInstruction
 from minidynamo.events.tracing import GraphCaptured, Location
 from minidynamo.views.entries import Entry, counted, entries_of, of_kind
 from minidynamo.views.listings import argument, declaration, quote, statement
@@ -35,7 +35,7 @@ class TracedStep:
     caller: "TracedStep | None"
     """The instruction that called this one's function, if that was inlined."""
     nodes: tuple[Node, ...]
-    event: Step
+    event: TracedInstruction
 
     @property
     def instruction(self) -> ListedInstruction:
@@ -77,7 +77,7 @@ class TracedStep:
             f"locals  {', '.join(f'{name} = {value}' for name, value in self.event.locals)}",
             *self.additions(),
         ]
-        heading = f"Step {self.number} of {self.frame}: {self.instruction}"
+        heading = f"TracedInstruction {self.number} of {self.frame}: {self.instruction}"
         return "\n".join([heading, *(f"    {line}".rstrip() for line in lines)])
 
 

@@ -21,6 +21,7 @@ from torch.fx import GraphModule
 
 from minidynamo import codegen
 from minidynamo.arrays import FakeArray
+from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.events import Event
 from minidynamo.events.calls import CallEnded, CallStarted, SegmentRan
 from minidynamo.events.kernels import KernelGenerated
@@ -39,7 +40,6 @@ from minidynamo.events.tracing import (
     SizeFixed,
     parse_stack,
 )
-from minidynamo.libraries import MINIDYNAMO
 from minidynamo.views.listings import operation
 
 WORD = r"[^\W\d]\w*"

@@ -11,7 +11,7 @@ from harness import check, collect, name_of, of_kind
 
 import minidynamo
 from minidynamo import events
-from minidynamo.codegen.arrays import rules
+from minidynamo.arrays.kernels import rules
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import RanEagerly
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from minidynamo import BackendUnavailableError
-from minidynamo.codegen.support import c_cache, c_library
+from minidynamo.codegen.c import c_cache, c_library
 
 pytestmark = pytest.mark.skipif(
     os.name != "posix" or not shutil.which("cc"), reason="needs a C compiler and file modes"

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import minidynamo
 from minidynamo import events
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.lowering import channels_last
+from minidynamo.nn import channels_last
 
 
 class Network(nn.Module):

@@ -7,9 +7,10 @@ from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo import events
+from minidynamo.autograd import partition
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphPartitioned
-from minidynamo.lowering import lower, partition
+from minidynamo.lowering import lower
 
 
 def spaced(*shape):

@@ -11,8 +11,8 @@ import pytest
 import torch
 
 from minidynamo.codegen import check_available
-from minidynamo.codegen.support import c_library
-from minidynamo.codegen.support.c_prelude import PRELUDE
+from minidynamo.codegen.c import c_library
+from minidynamo.codegen.c.c_prelude import PRELUDE
 from minidynamo.errors import BackendUnavailableError
 
 on_the_cpu = pytest.mark.parametrize("target", ["numpy", "c"])

@@ -5,9 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minidynamo.codegen.support import inner_loops
 from minidynamo.codegen.support.arrays import fold, partials
 from minidynamo.codegen.support.tiles import Tiled, tiled
+from minidynamo.codegen.tiles import inner_loops
 
 
 def steps_of(array):

@@ -11,7 +11,7 @@ from harness import assert_same, check
 import minidynamo
 from minidynamo.errors import FallbackWarning
 
-triton_launch = pytest.importorskip("minidynamo.codegen.support.triton_launch")
+triton_launch = pytest.importorskip("minidynamo.codegen.triton.triton_launch")
 
 
 def run(gpu, function, *args, **options):

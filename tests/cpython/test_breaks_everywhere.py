@@ -5,8 +5,8 @@ from cpython.programs import PROGRAMS
 from harness import assert_same, observe
 
 import minidynamo
+from minidynamo.cache.requests import CompileRequest
 from minidynamo.cpython.decode import decode
-from minidynamo.misses import Miss
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.root import RootFrame
 
@@ -57,7 +57,7 @@ def reachable(function, break_at):
 @each_program
 def test_a_break_at_each_instruction_in_turn(function, break_at, monkeypatch):
     program, places = reachable(function, break_at)
-    resolve = Miss.settle_without_compiling
+    resolve = CompileRequest.reuse_or_skip
 
     def leave_uncompiled_after_the_break(miss):
         if miss.site.is_resume_point and index in taken:
@@ -70,7 +70,7 @@ def test_a_break_at_each_instruction_in_turn(function, break_at, monkeypatch):
             resolve,
             leave_uncompiled_after_the_break,
         ):  # The latter runs resume functions.
-            monkeypatch.setattr(Miss, "settle_without_compiling", rest)
+            monkeypatch.setattr(CompileRequest, "reuse_or_skip", rest)
             taken = break_at(program, {index})
             taken.clear()
             compare(function, where, [n])

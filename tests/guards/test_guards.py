@@ -11,9 +11,9 @@ from torch import nn
 import minidynamo
 from minidynamo import events
 from minidynamo._runtime import MISSING
+from minidynamo.cache.code_cache import all_caches
 from minidynamo.events.tracing import FrameCompiled, Recompiled
 from minidynamo.guards.sources import Apply, Known, lookup
-from minidynamo.rewrite.sites import all_sites
 from minidynamo.tensors.infix import INFIX
 
 OFFSET = 1
@@ -200,7 +200,7 @@ def test_the_expressions_say_what_the_machine_checks():
         return x, x if alias else x + 1, n, table or {"a": 1.5}, layer, settings
 
     minidynamo.compile(function, backend="eager", dynamic=True)(*arguments())
-    (version,) = [version for site in all_sites for version in site.versions]
+    (version,) = [version for site in all_caches for version in site.versions]
     verdicts = set()
     for changes in (
         *({}, {"rows": 6}, {"rows": 5}, {"rows": 0}, {"n": -5}, {"n": 2.0}, {"alias": True}),

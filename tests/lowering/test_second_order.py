@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo import events
+from minidynamo.autograd import backward
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, RanEagerly
-from minidynamo.lowering import backward
 
 
 def leaf(*shape):

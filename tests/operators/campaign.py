@@ -27,7 +27,7 @@ from operators.programs import Input, draw_program
 import minidynamo
 from minidynamo import events
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.support import tile_programs
+from minidynamo.codegen.tiles import tile_programs
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphNotLowered, GraphPartitioned
 from minidynamo.events.tracing import Fallback, GraphBreak, GraphCaptured

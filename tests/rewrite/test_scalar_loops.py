@@ -10,7 +10,7 @@ from harness import assert_same, check, collect, name_of, observe, of_kind
 import minidynamo
 from minidynamo.events.calls import SegmentRan
 from minidynamo.events.tracing import GraphCaptured
-from minidynamo.watching import recording_calls
+from minidynamo.views.watching import recording_calls
 
 LOOPS = []
 loop = collect(LOOPS)

@@ -15,7 +15,7 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events.calls import SegmentRan
 from minidynamo.views.dump import dump
-from minidynamo.watching import recording_calls
+from minidynamo.views.watching import recording_calls
 
 
 def toy(a, b):

@@ -12,7 +12,7 @@ from harness import assert_same
 
 import minidynamo
 from minidynamo import events
-from minidynamo.rewrite.sites import Start, all_sites
+from minidynamo.cache.code_cache import Start, all_caches
 
 
 def guarded(x, state):
@@ -62,7 +62,7 @@ def assert_usable(compiled, x, state):
     assert not state.get("open")
     assert torch.is_grad_enabled() and gc.isenabled() and not events.watching()
     assert not torch._C._len_torch_dispatch_stack() and not torch._C._len_torch_function_stack()
-    assert not all_sites.lock._is_owned()
+    assert not all_caches.lock._is_owned()
     assert_same(compiled(x, state), guarded(x, {}))
     assert minidynamo.stats().kernels and not minidynamo.stats().fallbacks
 

@@ -14,7 +14,7 @@ from torch import nn
 
 import minidynamo
 from minidynamo.events.calls import CallStarted
-from minidynamo.watching import recording_calls
+from minidynamo.views.watching import recording_calls
 
 
 def broken(x, n):

@@ -18,7 +18,7 @@ from minidynamo.events.calls import (
 )
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import FrameCompiled, GraphBreak, GuardKind, GuardOrigin
-from minidynamo.watching import recording_calls
+from minidynamo.views.watching import recording_calls
 
 OFFSET = 1
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minidynamo.lowering import autograd_graph
+from minidynamo.autograd import autograd_graph
 from minidynamo.tensors import FakeMode, FakeTensor, expression_of, operators, size_rules
 from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.probes import probe

@@ -57,8 +57,8 @@ def check_bisect_right(answers):
         return x * phases[bisect.bisect_right(phases, step, key=lambda each: each.start) - 1].rate
 
     x = torch.tensor(1.0)
-    with mock.patch.dict(registry.STAND_INS):
-        registry.stand_in(bisect.bisect_right)(answers.bisect_right)
+    with mock.patch.dict(registry.POLYFILLS):
+        registry.polyfill(bisect.bisect_right)(answers.bisect_right)
         for step in (0, 25, 30, 999):
             answers.bisect_right(phases, step, key=lambda each: each.start)
             explain = minidynamo.explain(scaled, backend="eager", fullgraph=True)

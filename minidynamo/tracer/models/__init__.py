@@ -4,20 +4,20 @@ Each is a function under `@model(...)`. To teach the tracer a builtin, add one h
 in ../stand_ins if it is easier to say in plain Python. Importing this package registers them.
 """
 
-from minidynamo.tracer.models import (  # noqa: F401
-    arrays,
-    builtins,
-    checkpoint,
-    classes,
-    deques,
-    descriptors,
-    dicts,
-    iterators,
-    library,
-    lists,
-    markers,
-    numeric,
-    sets,
-    switches,
-    tensors,
+from minidynamo.arrays import models  # noqa: F401
+from minidynamo.tracer.models import (
+    builtins,  # noqa: F401
+    checkpoint,  # noqa: F401
+    classes,  # noqa: F401
+    deques,  # noqa: F401
+    descriptors,  # noqa: F401
+    dicts,  # noqa: F401
+    iterators,  # noqa: F401
+    library,  # noqa: F401
+    lists,  # noqa: F401
+    markers,  # noqa: F401
+    numeric,  # noqa: F401
+    sets,  # noqa: F401
+    switches,  # noqa: F401
+    tensors,  # noqa: F401
 )

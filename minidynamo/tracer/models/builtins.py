@@ -34,7 +34,7 @@ from minidynamo.tracer.values import (
     Identity,
     Object,
     Tuple,
-    Value,
+    Variable,
     new_object,
     new_tuple,
 )
@@ -42,13 +42,13 @@ from minidynamo.tracer.values import (
 
 def register_operator(name: str, in_place: bool) -> None:
     @model(operators.function_of(f"i{name}" if in_place else name))
-    def binary(trace: Trace, left: Value, right: Value, /) -> Value:
+    def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
         return operators.binary(trace, name, left, right, in_place)
 
 
 def register_unary(name: str, *also: Any) -> None:
     @model(operators.function_of(name), *also)
-    def unary(trace: Trace, operand: Value, /) -> Value:
+    def unary(trace: Trace, operand: Variable, /) -> Variable:
         return operators.unary(trace, name, operand)
 
 
@@ -69,17 +69,17 @@ model(iter)(iteration.get_iterator)
 
 
 @model(bool, operator.truth)
-def truth(trace: Trace, value: Value = NONE, /) -> bool:
+def truth(trace: Trace, value: Variable = NONE, /) -> bool:
     return operators.truth(trace, value)
 
 
 @model(operator.not_)
-def not_(trace: Trace, value: Value, /) -> bool:
+def not_(trace: Trace, value: Variable, /) -> bool:
     return not operators.truth(trace, value)
 
 
 @model(len)
-def length(trace: Trace, value: Value, /) -> Value:
+def length(trace: Trace, value: Variable, /) -> Variable:
     result = reading.read(trace, calls.call_special(trace, value, "__len__"))
     if result.cls is not int or (isinstance(result, Constant) and result.real < 0):
         raise unsupported("a __len__ that does not return a length")
@@ -87,7 +87,7 @@ def length(trace: Trace, value: Value, /) -> Value:
 
 
 @model(print)
-def print_(trace: Trace, *args: Value, **kwargs: Value) -> None:
+def print_(trace: Trace, *args: Variable, **kwargs: Variable) -> None:
     raise Unsupported(Break.UNKNOWN_CALL, "print() has a side effect that a graph cannot hold")
 
 
@@ -95,11 +95,11 @@ def print_(trace: Trace, *args: Value, **kwargs: Value) -> None:
 
 
 @model(type)
-def type_(trace: Trace, value: Value, /) -> type:
+def type_(trace: Trace, value: Variable, /) -> type:
     return reading.type_of(trace, value)
 
 
-def any_class(trace: Trace, classes: Value, check: str, subject: Value) -> bool:
+def any_class(trace: Trace, classes: Variable, check: str, subject: Variable) -> bool:
     classes = reading.read(trace, classes)
     if classes.cls is types.UnionType:
         classes = data.from_python(classes.real.__args__)
@@ -113,16 +113,16 @@ def any_class(trace: Trace, classes: Value, check: str, subject: Value) -> bool:
 
 
 @model(isinstance)
-def is_instance(trace: Trace, value: Value, classes: Value, /) -> bool:
+def is_instance(trace: Trace, value: Variable, classes: Variable, /) -> bool:
     return any_class(trace, classes, "__instancecheck__", value)
 
 
 @model(issubclass)
-def is_subclass(trace: Trace, cls: Value, classes: Value, /) -> bool:
+def is_subclass(trace: Trace, cls: Variable, classes: Variable, /) -> bool:
     return any_class(trace, classes, "__subclasscheck__", cls)
 
 
-def claimed_type(trace: Trace, value: Value) -> type:
+def claimed_type(trace: Trace, value: Variable) -> type:
     """`isinstance` also believes `value.__class__`, which a proxy overrides."""
     cls = reading.type_of(trace, value)
     if objects.class_constant(trace, cls, "__class__") is not object.__dict__["__class__"]:
@@ -134,7 +134,7 @@ def claimed_type(trace: Trace, value: Value) -> type:
 
 
 @model(*methods(type, "__instancecheck__"))
-def instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
+def instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
     actual = reading.type_of(trace, value)
     if objects.is_subclass(trace, actual, cls):
         return True
@@ -162,18 +162,18 @@ def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
 
 
 @model(abc.ABCMeta.__instancecheck__)
-def abstract_instance_check(trace: Trace, cls: type, value: Value, /) -> bool:
+def abstract_instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
     kinds = dict.fromkeys([claimed_type(trace, value), reading.type_of(trace, value)])
     return any(is_subclass(trace, Constant(kind), Constant(cls)) for kind in kinds)
 
 
 @model(callable)
-def is_callable(trace: Trace, value: Value, /) -> bool:
+def is_callable(trace: Trace, value: Variable, /) -> bool:
     return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
 
 
 @model(super)
-def super_(trace: Trace, cls: Value | None = None, owner: Value | None = None, /) -> Value:
+def super_(trace: Trace, cls: Variable | None = None, owner: Variable | None = None, /) -> Variable:
     if cls is None:
         cls, owner = implicit_super_arguments(trace)
     if cls is None or owner is None:
@@ -185,11 +185,11 @@ def super_(trace: Trace, cls: Value | None = None, owner: Value | None = None, /
     return new_object(super, __thisclass__=cls, __self__=owner)
 
 
-def implicit_super_arguments(trace: Trace) -> tuple[Value | None, Value | None]:
+def implicit_super_arguments(trace: Trace) -> tuple[Variable | None, Variable | None]:
     frame = trace.frames[-1]
     code = frame.program.code
 
-    def contents(slot: Value | None) -> Value | None:
+    def contents(slot: Variable | None) -> Variable | None:
         return slot and objects.field(trace, reading.read(trace, slot), "cell_contents")
 
     first = frame.slots.get(code.co_varnames[0]) if code.co_argcount else None
@@ -201,29 +201,31 @@ def implicit_super_arguments(trace: Trace) -> tuple[Value | None, Value | None]:
 
 
 @model(getattr)
-def get_attribute(trace: Trace, owner: Value, name: str, default: Value | None = None, /) -> Value:
+def get_attribute(
+    trace: Trace, owner: Variable, name: str, default: Variable | None = None, /
+) -> Variable:
     if default is None:
         return attributes.get_attribute(trace, owner, name)
     return attributes.find_attribute(trace, owner, name) or default
 
 
 @model(hasattr)
-def has_attribute(trace: Trace, owner: Value, name: str, /) -> bool:
+def has_attribute(trace: Trace, owner: Variable, name: str, /) -> bool:
     return attributes.find_attribute(trace, owner, name) is not None
 
 
 @model(setattr)
-def set_attribute(trace: Trace, owner: Value, name: str, value: Value, /) -> None:
+def set_attribute(trace: Trace, owner: Variable, name: str, value: Variable, /) -> None:
     attributes.set_attribute(trace, owner, name, value)
 
 
 @model(delattr)
-def delete_attribute(trace: Trace, owner: Value, name: str, /) -> None:
+def delete_attribute(trace: Trace, owner: Variable, name: str, /) -> None:
     attributes.set_attribute(trace, owner, name, None)
 
 
 @model(vars)
-def vars_(trace: Trace, owner: Value, /) -> Value:
+def vars_(trace: Trace, owner: Variable, /) -> Variable:
     found = attributes.find_attribute(trace, owner, "__dict__")
     if found is None:
         raise Unsupported(Break.RAISES, "vars() needs an object with a __dict__")
@@ -231,7 +233,7 @@ def vars_(trace: Trace, owner: Value, /) -> Value:
 
 
 @model(globals)
-def globals_(trace: Trace, /) -> Value:
+def globals_(trace: Trace, /) -> Variable:
     return trace.frames[-1].namespace()
 
 
@@ -239,7 +241,7 @@ def globals_(trace: Trace, /) -> Value:
 
 
 @model(id)
-def identity(trace: Trace, value: Value, /) -> Value:
+def identity(trace: Trace, value: Variable, /) -> Variable:
     value = reading.read(trace, value)
     if isinstance(value, Object):
         return Identity(mappings.by_identity(trace, value))
@@ -248,12 +250,12 @@ def identity(trace: Trace, value: Value, /) -> Value:
 
 
 @model(*methods(object, "__eq__"))
-def object_equal(trace: Trace, left: Value, right: Value, /) -> Any:
+def object_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
     return True if reading.is_same(trace, left, right) else NOT_IMPLEMENTED
 
 
 @model(*methods(object, "__ne__"))
-def object_not_equal(trace: Trace, left: Value, right: Value, /) -> Any:
+def object_not_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
     equal = calls.call_special(trace, left, "__eq__", right)
     if reading.is_same(trace, equal, NOT_IMPLEMENTED):
         return NOT_IMPLEMENTED
@@ -261,11 +263,11 @@ def object_not_equal(trace: Trace, left: Value, right: Value, /) -> Any:
 
 
 @model(*methods(object, "__lt__ __le__ __gt__ __ge__"))
-def object_order(trace: Trace, left: Value, right: Value, /) -> Value:
+def object_order(trace: Trace, left: Variable, right: Variable, /) -> Variable:
     return NOT_IMPLEMENTED
 
 
-def text(trace: Trace, value: Value, method: str, *args: Value) -> Value:
+def text(trace: Trace, value: Variable, method: str, *args: Variable) -> Variable:
     value = reading.read(trace, value)
     if operators.is_builtin_constant(value) and not callable(value.real):
         return data.fold(trace, getattr(value.cls, method), [value, *args], {})
@@ -278,31 +280,31 @@ def text(trace: Trace, value: Value, method: str, *args: Value) -> Value:
 
 
 @model(repr, *methods(object, "__str__"))
-def repr_(trace: Trace, value: Value, /) -> Value:
+def repr_(trace: Trace, value: Variable, /) -> Variable:
     return text(trace, value, "__repr__")
 
 
 @model(str)
-def str_(trace: Trace, value: Value | None = None, /, *encoding: Value) -> Any:
+def str_(trace: Trace, value: Variable | None = None, /, *encoding: Variable) -> Any:
     if value is None or encoding:
         return data.fold(trace, str, [value, *encoding] if value else [], {})
     return text(trace, value, "__str__")
 
 
 @model(format)
-def format_(trace: Trace, value: Value, specification: str = "", /) -> Value:
+def format_(trace: Trace, value: Variable, specification: str = "", /) -> Variable:
     return text(trace, value, "__format__", Constant(specification))
 
 
 @model(*methods(object, "__format__"))
-def object_format(trace: Trace, value: Value, specification: str, /) -> Value:
+def object_format(trace: Trace, value: Variable, specification: str, /) -> Variable:
     if specification:
         raise Unsupported(Break.RAISES, "this object takes no format specification")
     return text(trace, value, "__str__")
 
 
 @model(str.join)
-def join(trace: Trace, separator: str, parts: Value, /) -> Any:
+def join(trace: Trace, separator: str, parts: Variable, /) -> Any:
     texts = [data.to_python(trace, part) for part in iteration.all_items(trace, parts)]
     return data.run(trace, separator.join, texts)
 
@@ -319,7 +321,7 @@ model(sys.exception)(exceptions.being_handled)
 
 
 @model(sys.exc_info)
-def exc_info(trace: Trace, /) -> Value:
+def exc_info(trace: Trace, /) -> Variable:
     exception = reading.read(trace, exceptions.being_handled(trace))
     if not isinstance(exception, Object):
         return new_tuple([NONE] * 3)

@@ -15,14 +15,16 @@ from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Iterator, Tensor, Value, reachable, serial_numbers
+from minidynamo.tracer.values import Iterator, Tensor, Variable, reachable, serial_numbers
 
 # The options of checkpoint(), and the values for which the subgraph does the same.
 OPTIONS = {"use_reentrant": False, "preserve_rng_state": True, "debug": False, "early_stop": True}
 
 
 @model(torch.utils.checkpoint.checkpoint)
-def checkpoint(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) -> Value:
+def checkpoint(
+    trace: Trace, function: Variable, /, *args: Variable, **kwargs: Variable
+) -> Variable:
     options = {name: data.to_python(trace, kwargs.pop(name)) for name in OPTIONS if name in kwargs}
     is_plain = "use_reentrant" in options and options.items() <= OPTIONS.items()
     if not is_plain or kwargs.keys() & {"context_fn", "determinism_check"}:
@@ -56,8 +58,12 @@ def checkpoint(trace: Trace, function: Value, /, *args: Value, **kwargs: Value) 
 
 
 def speculate(
-    trace: Trace, body: GraphBuilder, function: Value, args: list[Value], kwargs: dict[str, Value]
-) -> Value:
+    trace: Trace,
+    body: GraphBuilder,
+    function: Variable,
+    args: list[Variable],
+    kwargs: dict[str, Variable],
+) -> Variable:
     state = trace.torch_state
     before, outer, limit = state.current(), trace.graph, trace.read_only_before
     trace.graph, trace.read_only_before = body, next(serial_numbers)
@@ -80,7 +86,7 @@ def speculate(
     return result
 
 
-def tensors_in(result: Value) -> list[Tensor]:
+def tensors_in(result: Variable) -> list[Tensor]:
     found = list(reachable(result))
     if any(isinstance(each, Iterator) for each in found):
         raise Unsupported(Break.CHECKPOINT, "the function of checkpoint() returns an iterator")

@@ -25,7 +25,7 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
     Object,
-    Value,
+    Variable,
     new_dict,
     new_list,
     new_object,
@@ -44,7 +44,7 @@ EXCEPTIONS = [
 
 
 @model(*methods(type, "__call__"))
-def construct(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def construct(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     if objects.class_attribute(trace, cls, "__del__"):
         raise unsupported(f"making a {cls.__name__}, whose __del__ must run at the right time,")
     new = attributes.get_attribute(trace, Constant(cls), "__new__")
@@ -74,7 +74,7 @@ def new_instance(base: type, made: Object) -> Object:
 
 
 @model(object.__new__)
-def new_plain(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def new_plain(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     is_for_init = objects.inherits(trace, cls, "__new__", object) and (
         objects.class_constant(trace, cls, "__init__") is not object.__init__
     )
@@ -84,34 +84,34 @@ def new_plain(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Valu
 
 
 @model(object.__init__)
-def initialise_plain(trace: Trace, instance: Value, /) -> None:
+def initialise_plain(trace: Trace, instance: Variable, /) -> None:
     pass
 
 
 @model(types.SimpleNamespace.__new__)
-def new_namespace(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def new_namespace(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     return new_instance(types.SimpleNamespace, Object(cls))
 
 
 @model(list.__new__)
-def new_list_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def new_list_(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     return new_instance(list, new_list(cls=cls))
 
 
 @model(dict.__new__)
-def new_dict_(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def new_dict_(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     return new_instance(dict, new_dict(cls=cls))
 
 
 @model(tuple.__new__)
-def new_tuple_(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+def new_tuple_(trace: Trace, cls: type, items: Variable | None = None, /) -> Variable:
     if items and cls is tuple and reading.type_of(trace, items) is tuple:
         return items
     return new_instance(tuple, new_tuple(iteration.all_items(trace, items) if items else (), cls))
 
 
 @model(torch.Size)
-def new_size(trace: Trace, sizes: Value | None = None, /) -> Value:
+def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
     items = iteration.all_items(trace, sizes) if sizes else []
     if not all(reading.type_of(trace, item) is int for item in items):
         raise unsupported("a torch.Size of what is not an int")
@@ -120,7 +120,7 @@ def new_size(trace: Trace, sizes: Value | None = None, /) -> Value:
 
 def register_exception(base: type) -> None:
     @model(base.__new__)
-    def new_exception(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+    def new_exception(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
         if issubclass(cls, INTRICATE_EXCEPTIONS):
             raise unsupported(f"making a {cls.__name__}")
         return new_instance(base, exceptions.new_exception(cls, base, new_tuple(args)))
@@ -128,7 +128,7 @@ def register_exception(base: type) -> None:
 
 def register_initialiser(initialiser: Any) -> None:
     @model(initialiser)
-    def initialise(trace: Trace, exception: Object, /, *args: Value) -> None:
+    def initialise(trace: Trace, exception: Object, /, *args: Variable) -> None:
         if exception.source:
             raise unsupported("initialising an exception again")
         exceptions.initialise(exception, initialiser, new_tuple(args))
@@ -142,7 +142,9 @@ for _cls in EXCEPTIONS:
 
 
 @model(functools.partial)
-def new_partial(trace: Trace, function: Value, /, *args: Value, **keywords: Value) -> Value:
+def new_partial(
+    trace: Trace, function: Variable, /, *args: Variable, **keywords: Variable
+) -> Variable:
     if not callable_type(reading.type_of(trace, function)):
         raise Unsupported(Break.RAISES, "partial() needs a callable")
     function = reading.read(trace, function)
@@ -164,7 +166,7 @@ def callable_type(cls: type) -> bool:
 
 
 @model(types.MethodType)
-def new_method(trace: Trace, function: Value, owner: Value, /) -> Value:
+def new_method(trace: Trace, function: Variable, owner: Variable, /) -> Variable:
     if not callable_type(reading.type_of(trace, function)) or reading.is_none(trace, owner):
         raise Unsupported(Break.RAISES, "a method needs a callable and an instance")
     return new_object(types.MethodType, __func__=function, __self__=owner)

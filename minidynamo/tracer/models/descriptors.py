@@ -33,7 +33,7 @@ from minidynamo.tracer.values import (
     Number,
     Object,
     Sequence,
-    Value,
+    Variable,
     new_dict,
     new_object,
 )
@@ -58,17 +58,17 @@ PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
 
 
 @model(*methods(ORDINARY, "__getattribute__"))
-def get_ordinary(trace: Trace, owner: Value, name: str, /) -> Value:
+def get_ordinary(trace: Trace, owner: Variable, name: str, /) -> Variable:
     return attributes.generic_get(trace, reading.read(trace, owner), name)
 
 
 @model(*methods(ORDINARY, "__setattr__ __delattr__"), *methods(types.ModuleType, "__setattr__"))
-def set_ordinary(trace: Trace, owner: Object, name: str, value: Value | None = None, /) -> None:
+def set_ordinary(trace: Trace, owner: Object, name: str, value: Variable | None = None, /) -> None:
     attributes.generic_set(trace, owner, name, value)
 
 
 @model(*methods(type, "__getattribute__"))
-def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Value:
+def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Variable:
     """As for an instance, but the class's own attributes come from its MRO, and are bound."""
     cls = owner.real
     from_metaclass = objects.class_attribute(trace, owner.cls, name)
@@ -83,7 +83,7 @@ def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Value:
 
 
 @model(*methods(type, "__setattr__"))
-def set_on_class(trace: Trace, owner: Constant, name: str, value: Value, /) -> None:
+def set_on_class(trace: Trace, owner: Constant, name: str, value: Variable, /) -> None:
     if objects.is_immutable(owner.real) or name.startswith("__"):
         raise unsupported(f"setting {owner.real.__name__}.{name}")
     if not attributes.set_through_descriptor(trace, owner, name, value):
@@ -92,7 +92,7 @@ def set_on_class(trace: Trace, owner: Constant, name: str, value: Value, /) -> N
 
 
 @model(*methods(types.ModuleType, "__getattribute__"))
-def get_from_module(trace: Trace, module: Object, name: str, /) -> Value:
+def get_from_module(trace: Trace, module: Object, name: str, /) -> Variable:
     try:
         return attributes.generic_get(trace, module, name)
     except exceptions.Raised as raised:
@@ -108,14 +108,14 @@ def get_from_module(trace: Trace, module: Object, name: str, /) -> Value:
 
 
 @model(*methods(types.MethodType, "__getattribute__"))
-def get_from_method(trace: Trace, method: Object, name: str, /) -> Value:
+def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
     if objects.class_attribute(trace, types.MethodType, name):
         return attributes.generic_get(trace, method, name)
     return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
 
 
 @model(*methods(super, "__getattribute__"))
-def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Value:
+def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Variable:
     after = data.to_python(trace, objects.field(trace, proxy, "__thisclass__") or NONE)
     owner = reading.read(trace, objects.field(trace, proxy, "__self__") or NONE)
     is_class = isinstance(owner, Constant) and after in getattr(owner.real, "__mro__", ())
@@ -133,19 +133,23 @@ def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Value:
 
 
 @model(*methods(tuple(attributes.BOUND_TYPE), "__get__"))
-def get_function(trace: Trace, function: Value, instance: Value, cls: Value = NONE, /) -> Value:
+def get_function(
+    trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
     return attributes.bind(
         trace, function, None if reading.is_none(trace, instance) else instance, object
     )
 
 
 @model(*methods(staticmethod, "__get__"))
-def get_static(trace: Trace, wrapper: Object, instance: Value, cls: Value = NONE, /) -> Any:
+def get_static(trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /) -> Any:
     return objects.field(trace, wrapper, "__func__")
 
 
 @model(*methods(PYBIND_METHOD, "__get__"))
-def get_pybind_method(trace: Trace, wrapper: Object, instance: Value, cls: Value = NONE, /) -> Any:
+def get_pybind_method(
+    trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /
+) -> Any:
     function = objects.field(trace, wrapper, "__func__")
     if reading.is_none(trace, instance):
         return function
@@ -153,7 +157,9 @@ def get_pybind_method(trace: Trace, wrapper: Object, instance: Value, cls: Value
 
 
 @model(*methods(classmethod, "__get__"))
-def get_class_method(trace: Trace, wrapper: Object, instance: Value, cls: Value, /) -> Value:
+def get_class_method(
+    trace: Trace, wrapper: Object, instance: Variable, cls: Variable, /
+) -> Variable:
     function = objects.field(trace, wrapper, "__func__") or NONE
     if reading.type_of(trace, function) not in (types.FunctionType, type):
         raise unsupported("a classmethod around another descriptor")
@@ -161,11 +167,13 @@ def get_class_method(trace: Trace, wrapper: Object, instance: Value, cls: Value,
 
 
 @model(*methods(types.ClassMethodDescriptorType, "__get__"))
-def get_builtin_class_method(trace: Trace, method: Value, instance: Value, cls: Value, /) -> Value:
+def get_builtin_class_method(
+    trace: Trace, method: Variable, instance: Variable, cls: Variable, /
+) -> Variable:
     return new_object(types.BuiltinMethodType, __func__=method, __self__=cls)
 
 
-def accessor(trace: Trace, descriptor: Object, name: str) -> Value:
+def accessor(trace: Trace, descriptor: Object, name: str) -> Variable:
     function = objects.field(trace, descriptor, name)
     if function is None or reading.is_none(trace, function):
         raise unsupported(f"a property without {name}")
@@ -173,19 +181,23 @@ def accessor(trace: Trace, descriptor: Object, name: str) -> Value:
 
 
 @model(*methods(property, "__get__"))
-def get_property(trace: Trace, descriptor: Object, instance: Value, cls: Value = NONE, /) -> Value:
+def get_property(
+    trace: Trace, descriptor: Object, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
     if reading.is_none(trace, instance):
         return descriptor
     return calls.call(trace, accessor(trace, descriptor, "fget"), [instance])
 
 
 @model(*methods(property, "__set__ __delete__"))
-def set_property(trace: Trace, descriptor: Object, instance: Value, /, *value: Value) -> None:
+def set_property(trace: Trace, descriptor: Object, instance: Variable, /, *value: Variable) -> None:
     calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
 
 
 @model(*methods(reading.TUPLE_FIELD, "__get__"))
-def get_tuple_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Value:
+def get_tuple_field(
+    trace: Trace, getter: Constant, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
     owner = reading.read(trace, instance)
     if not isinstance(owner, Sequence):
         return getter
@@ -194,7 +206,9 @@ def get_tuple_field(trace: Trace, getter: Constant, instance: Value, cls: Value 
 
 
 @model(*methods(FIELDS, "__get__"))
-def get_through_field(trace: Trace, getter: Constant, instance: Value, cls: Value = NONE, /) -> Any:
+def get_through_field(
+    trace: Trace, getter: Constant, instance: Variable, cls: Variable = NONE, /
+) -> Any:
     descriptor, owner = getter.real, reading.read(trace, instance)
     name = descriptor.__name__
     if owner is NONE and name != "__class__":
@@ -221,7 +235,7 @@ def get_through_field(trace: Trace, getter: Constant, instance: Value, cls: Valu
     return default_field(trace, owner, name)
 
 
-def is_own(owner: Value, descriptor: Any) -> bool:
+def is_own(owner: Variable, descriptor: Any) -> bool:
     """Guards find a field by its name, so no subclass may hide it."""
     return isinstance(owner, Object) and lookup(owner.cls, descriptor.__name__) is descriptor
 
@@ -261,7 +275,7 @@ def default_field(trace: Trace, owner: Object, name: str) -> Any:
 
 @model(*methods(FIELDS, "__set__ __delete__"))
 def set_through_field(
-    trace: Trace, setter: Constant, owner: Object, value: Value | None = None, /
+    trace: Trace, setter: Constant, owner: Object, value: Variable | None = None, /
 ) -> None:
     descriptor = setter.real
     name, base = descriptor.__name__, descriptor.__objclass__

@@ -7,9 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minidynamo.guards.sources import Proxied
-from minidynamo.tracer import calls, exceptions, iteration, mappings, reading
+from minidynamo.tracer import calls, exceptions, iteration, mappings, primitives, reading
 from minidynamo.tracer.registry import methods, model
-from minidynamo.tracer.stand_ins import primitives
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -17,7 +16,7 @@ from minidynamo.tracer.values import (
     Iterator,
     Lazy,
     Object,
-    Value,
+    Variable,
     new_object,
     new_tuple,
 )
@@ -29,7 +28,7 @@ model(dict.__len__)(mappings.length_of)
 
 
 @model(dict.__getitem__)
-def get_item(trace: Trace, mapping: Dict, key: Value, /) -> Value:
+def get_item(trace: Trace, mapping: Dict, key: Variable, /) -> Variable:
     found = mappings.lookup(trace, mapping, key) or calls.try_special(
         trace, mapping, "__missing__", key
     )
@@ -39,17 +38,17 @@ def get_item(trace: Trace, mapping: Dict, key: Value, /) -> Value:
 
 
 @model(dict.get)
-def get(trace: Trace, mapping: Dict, key: Value, default: Value = NONE, /) -> Value:
+def get(trace: Trace, mapping: Dict, key: Variable, default: Variable = NONE, /) -> Variable:
     return mappings.lookup(trace, mapping, key) or default
 
 
 @model(dict.__contains__)
-def contains(trace: Trace, mapping: Dict, key: Value, /) -> bool:
+def contains(trace: Trace, mapping: Dict, key: Variable, /) -> bool:
     return mappings.lookup(trace, mapping, key) is not None
 
 
 @model(*methods(DICTS, "pop"))
-def pop(trace: Trace, mapping: Dict, key: Value, default: Value | None = None, /) -> Value:
+def pop(trace: Trace, mapping: Dict, key: Variable, default: Variable | None = None, /) -> Variable:
     found = mappings.remove(trace, mapping, key) or default
     if found is None:
         raise exceptions.error(trace, KeyError, key)
@@ -57,7 +56,7 @@ def pop(trace: Trace, mapping: Dict, key: Value, default: Value | None = None, /
 
 
 @model(*methods(DICTS, "__delitem__"))
-def delete_item(trace: Trace, mapping: Dict, key: Value, /) -> None:
+def delete_item(trace: Trace, mapping: Dict, key: Variable, /) -> None:
     pop(trace, mapping, key)
 
 
@@ -68,7 +67,7 @@ def clear(trace: Trace, mapping: Dict, /) -> None:
 
 
 @model(collections.OrderedDict.move_to_end)
-def move_to_end(trace: Trace, mapping: Dict, key: Value, last: bool = True) -> None:
+def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -> None:
     if not mappings.move_to_end(trace, mapping, key, last):
         raise exceptions.error(trace, KeyError, key)
 
@@ -83,13 +82,13 @@ def underlying(trace: Trace, view: Object, /) -> Any:
 
 
 @model(types.MappingProxyType)
-def new_proxy(trace: Trace, mapping: Dict, /) -> Value:
+def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
     return new_object(types.MappingProxyType, **{".mapping": mapping})
 
 
 def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
     @model(*methods(type(example), f"__{direction.__name__}__"))
-    def iterate(trace: Trace, owner: Object, /) -> Value:
+    def iterate(trace: Trace, owner: Object, /) -> Variable:
         mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
         entries = mappings.entries_of(trace, reading.read(trace, mapping))
         pairs = direction(entries.values())
@@ -103,7 +102,7 @@ def register_view(cls: type, part: str) -> None:
     register_iteration(example, part, reversed)
 
     @model(*methods(cls, part))
-    def view(trace: Trace, mapping: Dict, /) -> Value:
+    def view(trace: Trace, mapping: Dict, /) -> Variable:
         return new_object(type(example), **{".mapping": mapping})
 
 

@@ -6,11 +6,11 @@ from minidynamo.tracer import calls, data, exceptions, generators, iteration, re
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Iterator, Value
+from minidynamo.tracer.values import NONE, Constant, Iterator, Variable
 
 
 @model(next)
-def next_(trace: Trace, iterator: Value, default: Value | None = None, /) -> Value:
+def next_(trace: Trace, iterator: Variable, default: Variable | None = None, /) -> Variable:
     iterator = reading.read(trace, iterator)
     if default is None and not isinstance(iterator, Iterator):
         iteration.refuse_outside_iterator(iterator)
@@ -20,7 +20,7 @@ def next_(trace: Trace, iterator: Value, default: Value | None = None, /) -> Val
     raise stop_iteration(trace, iterator)
 
 
-def stop_iteration(trace: Trace, iterator: Value) -> BaseException:
+def stop_iteration(trace: Trace, iterator: Variable) -> BaseException:
     returned = getattr(iterator, "returned", NONE)
     args = () if reading.is_none(trace, returned) else (returned,)
     return exceptions.error(trace, StopIteration, *args)
@@ -32,14 +32,14 @@ def traced_generator(value: Iterator) -> "generators.Generator":
 
 
 @model(*methods(types.GeneratorType, "send __next__"))
-def send(trace: Trace, generator: Iterator, sent: Value = NONE, /) -> Value:
+def send(trace: Trace, generator: Iterator, sent: Variable = NONE, /) -> Variable:
     if item := traced_generator(generator).resume(NONE if reading.is_none(trace, sent) else sent):
         return item
     raise stop_iteration(trace, generator)
 
 
 @model(types.GeneratorType.throw)
-def throw(trace: Trace, iterator: Iterator, thrown: Value, *legacy: Value) -> Value:
+def throw(trace: Trace, iterator: Iterator, thrown: Variable, *legacy: Variable) -> Variable:
     generator = traced_generator(iterator)
     if legacy and reading.type_of(trace, legacy[0]) is not data.to_python(trace, thrown):
         raise unsupported("throw() with a class and separate arguments")
@@ -57,11 +57,11 @@ def close(trace: Trace, iterator: Iterator, /) -> None:
 
 
 @model(*methods((str, bytes, range), "__iter__"))
-def iterate_constant(trace: Trace, constant: Constant, /) -> Value:
+def iterate_constant(trace: Trace, constant: Constant, /) -> Variable:
     items = iter(constant.real)
     return Iterator(type(items), map(Constant, items))
 
 
 @model(range.__reversed__)
-def reverse_range(trace: Trace, numbers: range, /) -> Value:
+def reverse_range(trace: Trace, numbers: range, /) -> Variable:
     return iterate_constant(trace, Constant(numbers[::-1]))

@@ -18,14 +18,14 @@ from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import Call
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Lazy, Object, Value, new_object
+from minidynamo.tracer.values import NONE, Lazy, Object, Variable, new_object
 
 LRU_CACHE = type(functools.cache(os.getcwd))
 
 
 def register_reading(getter: Any) -> None:
     @model(getter)
-    def read(trace: Trace, /) -> Value:
+    def read(trace: Trace, /) -> Variable:
         return Lazy(getter(), Apply(getter))
 
 
@@ -33,7 +33,7 @@ for _getter in (sys.getrecursionlimit, threading.get_ident):
     register_reading(_getter)
 
 
-def source_of(trace: Trace, value: Value) -> tuple[Any, Source]:
+def source_of(trace: Trace, value: Variable) -> tuple[Any, Source]:
     value = reading.read(trace, value)
     if isinstance(value, Object) and value.source:
         return value.real, value.source
@@ -42,7 +42,9 @@ def source_of(trace: Trace, value: Value) -> tuple[Any, Source]:
 
 
 @model(contextvars.ContextVar.get)
-def get_context_variable(trace: Trace, variable: Object, default: Value | None = None, /) -> Value:
+def get_context_variable(
+    trace: Trace, variable: Object, default: Variable | None = None, /
+) -> Variable:
     assert variable.source
     source = Apply(contextvars.ContextVar.get, variable.source, Known(MISSING))
     real = variable.real.get(MISSING)
@@ -58,7 +60,7 @@ def get_context_variable(trace: Trace, variable: Object, default: Value | None =
 
 
 @model(weakref.ref.__call__)
-def dereference(trace: Trace, reference: Object, /) -> Value:
+def dereference(trace: Trace, reference: Object, /) -> Variable:
     if trace.journal.writes or trace.has_dropped:
         raise unsupported("a weak reference, whose target this graph may have let die,")
     assert reference.source
@@ -81,7 +83,7 @@ def cached_result(wrapper: Any, *args: Any) -> Any:
 
 
 @model(*methods(LRU_CACHE, "__call__"))
-def call_cached(trace: Trace, wrapper: Object, /, *args: Value) -> Value:
+def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
     """A hit is a guarded read. A miss is a break, after which the next call will find a hit."""
     reals, sources = zip(*(source_of(trace, each) for each in (wrapper, *args)), strict=True)
     source, real = Apply(cached_result, *sources), data.run(trace, cached_result, *reals)
@@ -94,7 +96,9 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Value) -> Value:
 
 
 @model(*methods(LRU_CACHE, "__get__"))
-def bind_cached(trace: Trace, wrapper: Value, instance: Value, cls: Value = NONE, /) -> Value:
+def bind_cached(
+    trace: Trace, wrapper: Variable, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
     if reading.is_none(trace, instance):
         return wrapper
     return new_object(types.MethodType, __func__=wrapper, __self__=instance)

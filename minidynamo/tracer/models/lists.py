@@ -16,7 +16,7 @@ from minidynamo.tracer.values import (
     Iterator,
     List,
     Sequence,
-    Value,
+    Variable,
     new_list,
     new_tuple,
 )
@@ -27,7 +27,7 @@ model(*methods(SEQUENCES, "__len__"))(sequences.length_of)
 model(list.append)(sequences.append)
 
 
-def like(sequence: Sequence, items: list[Value]) -> Value:
+def like(sequence: Sequence, items: list[Variable]) -> Variable:
     if isinstance(sequence, List):
         return new_list(items)
     is_size = sequence.cls is torch.Size and all(getattr(x, "cls", int) is int for x in items)
@@ -35,7 +35,7 @@ def like(sequence: Sequence, items: list[Value]) -> Value:
 
 
 @model(*methods(SEQUENCES, "__getitem__"))
-def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Value:
+def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Variable:
     if item := sequences.item_alone(trace, sequence, index):
         return item
     items = sequences.items_of(trace, sequence)
@@ -47,7 +47,7 @@ def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Value:
 
 
 @model(list.__setitem__)
-def set_item(trace: Trace, sequence: List, index: Any, value: Value, /) -> None:
+def set_item(trace: Trace, sequence: List, index: Any, value: Variable, /) -> None:
     if isinstance(index, int):
         return sequences.store(trace, sequence, index, value)
     stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
@@ -60,7 +60,7 @@ def delete_item(trace: Trace, sequence: List, index: Any, /) -> None:
 
 
 @model(list.pop)
-def pop(trace: Trace, sequence: List, index: int = -1, /) -> Value:
+def pop(trace: Trace, sequence: List, index: int = -1, /) -> Variable:
     if index == -1 and (item := sequences.take_back(trace, sequence)):
         return item
     return sequences.edit(trace, sequence, list.pop, index, leaving=index)
@@ -77,19 +77,19 @@ def reverse(trace: Trace, sequence: List, /) -> None:
 
 
 @model(list.insert)
-def insert(trace: Trace, sequence: List, index: int, item: Value, /) -> None:
+def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
     sequences.edit(trace, sequence, list.insert, index, item)
 
 
 @model(list.extend)
-def extend(trace: Trace, sequence: List, iterable: Value, /) -> None:
+def extend(trace: Trace, sequence: List, iterable: Variable, /) -> None:
     is_stored = reading.type_of(trace, iterable) in (list, tuple) or iterable is sequence
     for item in (iteration.all_items if is_stored else iteration.iterate)(trace, iterable):
         sequences.append(trace, sequence, item)
 
 
 @model(list.__iadd__)
-def add_in_place(trace: Trace, sequence: List, iterable: Value, /) -> Value:
+def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variable:
     if hasattr(reading.type_of(trace, iterable), "__radd__") and not isinstance(iterable, Sequence):
         raise Unsupported(Break.PYTHON, "`list += x` is not traced where x has an __radd__")
     extend(trace, sequence, iterable)
@@ -97,18 +97,18 @@ def add_in_place(trace: Trace, sequence: List, iterable: Value, /) -> Value:
 
 
 @model(list.__init__)
-def initialise(trace: Trace, sequence: List, iterable: Value | None = None, /) -> None:
+def initialise(trace: Trace, sequence: List, iterable: Variable | None = None, /) -> None:
     clear(trace, sequence)
     if iterable:
         extend(trace, sequence, iterable)
 
 
 @model(list.copy)
-def copy(trace: Trace, sequence: List, /) -> Value:
+def copy(trace: Trace, sequence: List, /) -> Variable:
     return new_list(sequences.items_of(trace, sequence))
 
 
-def joined(trace: Trace, pattern: Sequence, left: Value, right: Value) -> Value:
+def joined(trace: Trace, pattern: Sequence, left: Variable, right: Variable) -> Variable:
     first, second = reading.read(trace, left), reading.read(trace, right)
     if type(first) is not type(second):
         return NOT_IMPLEMENTED
@@ -116,36 +116,36 @@ def joined(trace: Trace, pattern: Sequence, left: Value, right: Value) -> Value:
 
 
 @model(*methods(SEQUENCES, "__add__"))
-def add(trace: Trace, sequence: Sequence, other: Value, /) -> Value:
+def add(trace: Trace, sequence: Sequence, other: Variable, /) -> Variable:
     return joined(trace, sequence, sequence, other)
 
 
 @model(*methods(torch.Size, "__radd__"))
-def add_reflected(trace: Trace, size: Sequence, other: Value, /) -> Value:
+def add_reflected(trace: Trace, size: Sequence, other: Variable, /) -> Variable:
     return joined(trace, size, other, size)
 
 
 @model(*methods(SEQUENCES, "__mul__ __rmul__"))
-def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Value:
+def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
     items = sequences.items_of(trace, sequence)
     if len(items) * times > config.max_container_items:
         raise Unsupported(Break.LIMIT, "a sequence has more than config.max_container_items items")
     return like(sequence, items * times)
 
 
-def walk(items: list[Value], index: int, step: int) -> HostIterator[Value]:
+def walk(items: list[Variable], index: int, step: int) -> HostIterator[Variable]:
     while 0 <= index < len(items):  # The list may change while it is walked.
         yield items[index]
         index += step
 
 
 @model(*methods(SEQUENCES, "__iter__"))
-def iterate(trace: Trace, sequence: Sequence, /) -> Value:
+def iterate(trace: Trace, sequence: Sequence, /) -> Variable:
     cls: type = type(iter([] if isinstance(sequence, List) else ()))
     return Iterator(cls, walk(sequences.items_of(trace, sequence), 0, 1))
 
 
 @model(list.__reversed__)
-def iterate_backwards(trace: Trace, sequence: List, /) -> Value:
+def iterate_backwards(trace: Trace, sequence: List, /) -> Variable:
     items = sequences.items_of(trace, sequence)
     return Iterator(type(reversed([])), walk(items, len(items) - 1, -1))

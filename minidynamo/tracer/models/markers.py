@@ -3,13 +3,12 @@
 import torch
 
 from minidynamo import _runtime, markers
-from minidynamo.libraries import TORCH
-from minidynamo.tracer import calls, data, objects, reading
+from minidynamo.cache.skip_rules import TORCH
+from minidynamo.tracer import calls, data, objects, primitives, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import model
-from minidynamo.tracer.stand_ins import primitives
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Value
+from minidynamo.tracer.values import NONE, Constant, Object, Variable
 
 
 @model(markers.graph_break)
@@ -26,7 +25,7 @@ def is_compiling(trace: Trace, /) -> bool:
 
 
 @model(_runtime.Hooked.__call__)
-def call_hooked(trace: Trace, hooked: Object, /, *args: Value, **kwargs: Value) -> Value:
+def call_hooked(trace: Trace, hooked: Object, /, *args: Variable, **kwargs: Variable) -> Variable:
     """A compiled function is inlined like any other. A disabled one is a break."""
     if reading.is_none(trace, objects.field(trace, hooked, "_compiler") or NONE):
         raise Unsupported(Break.REQUESTED, "a function is excluded by minidynamo.disable")
@@ -39,5 +38,5 @@ def give_up(trace: Trace, what: str, /) -> None:
 
 
 @model(primitives.fold)
-def fold(trace: Trace, function: Constant, /, *args: Value, **kwargs: Value) -> Value:
+def fold(trace: Trace, function: Constant, /, *args: Variable, **kwargs: Variable) -> Variable:
     return data.fold(trace, function.real, list(args), kwargs)

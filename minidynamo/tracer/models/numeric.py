@@ -14,7 +14,7 @@ from minidynamo.tracer import calls, data, iteration, numbers, reading, registry
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Number, Object, Value, new_list, new_object
+from minidynamo.tracer.values import NONE, Number, Object, Variable, new_list, new_object
 
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, re.Pattern, re.Match),
@@ -41,7 +41,7 @@ def register_conversion(function: Any, special_methods: str, symbolic: Any = Non
     """A function of numbers, which asks other objects for one of its special methods."""
 
     @model(function)
-    def convert(trace: Trace, /, *args: Value, **kwargs: Value) -> Value:
+    def convert(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
         operands = [reading.read(trace, each) for each in args]
         if operands and isinstance(first := operands[0], Object):
             if issubclass(first.cls, torch.Tensor):
@@ -68,7 +68,7 @@ for _name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow"
 
 
 @model(math.fsum)
-def exact_sum(trace: Trace, items: Value, /) -> Value:
+def exact_sum(trace: Trace, items: Variable, /) -> Variable:
     return data.fold(trace, math.fsum, [new_list(iteration.all_items(trace, items))], {})
 
 
@@ -76,7 +76,7 @@ pure(*(each for each in vars(math).values() if callable(each) and not registry.k
 
 
 @model(slice)
-def new_slice(trace: Trace, first: Value, /, *rest: Value) -> Value:
+def new_slice(trace: Trace, first: Variable, /, *rest: Variable) -> Variable:
     start, stop, *step = (first, *rest) if rest else (NONE, first)
     if len(step) > 1:
         raise Unsupported(Break.RAISES, "slice() takes at most three arguments")

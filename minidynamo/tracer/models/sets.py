@@ -16,7 +16,7 @@ from minidynamo.tracer.values import (
     Dict,
     Iterator,
     Set,
-    Value,
+    Variable,
     new_dict,
     new_list,
 )
@@ -33,36 +33,36 @@ model(set.discard)(sets.discard)
 
 
 @model(*methods(SETS, "__iter__"))
-def iterate(trace: Trace, group: Set, /) -> Value:
+def iterate(trace: Trace, group: Set, /) -> Variable:
     items = sets.items_of(trace, group)
     in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
     return Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
 
 
 @model(set.remove)
-def remove(trace: Trace, group: Set, item: Value, /) -> None:
+def remove(trace: Trace, group: Set, item: Variable, /) -> None:
     if not sets.contains(trace, group, item):
         raise exceptions.error(trace, KeyError, item)
     sets.discard(trace, group, item)
 
 
 @model(set.__new__)
-def new_set(trace: Trace, cls: type, /, *args: Value, **kwargs: Value) -> Value:
+def new_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     return new_instance(set, sets.new_set(cls, set(), {}, Call(set.__new__, (Constant(cls),))))
 
 
 @model(frozenset.__new__)
-def new_frozenset(trace: Trace, cls: type, items: Value | None = None, /) -> Value:
+def new_frozenset(trace: Trace, cls: type, items: Variable | None = None, /) -> Variable:
     if items and cls is frozenset and reading.type_of(trace, items) is frozenset:
         return items
-    members: dict[Hashable, Value] = {}
+    members: dict[Hashable, Variable] = {}
     keys, argument = operand(trace, items or new_list(), members)
     maker = Call(frozenset.__new__, (Constant(cls), argument)) if argument else None
     return new_instance(frozenset, sets.new_set(cls, frozenset(keys), members, maker))
 
 
 @model(set.__init__)
-def initialise(trace: Trace, group: Set, iterable: Value | None = None, /) -> None:
+def initialise(trace: Trace, group: Set, iterable: Variable | None = None, /) -> None:
     if group.source or group.keys:
         change(trace, set.clear, group, ())
     if iterable:
@@ -70,7 +70,7 @@ def initialise(trace: Trace, group: Set, iterable: Value | None = None, /) -> No
 
 
 @model(set.update)
-def update(trace: Trace, group: Set, /, *others: Value) -> None:
+def update(trace: Trace, group: Set, /, *others: Variable) -> None:
     for other in others:
         other = reading.read(trace, other)
         if isinstance(other, Set) or other.cls is dict:  # CPython makes room for these at once.
@@ -81,8 +81,8 @@ def update(trace: Trace, group: Set, /, *others: Value) -> None:
 
 
 def operand(
-    trace: Trace, iterable: Value, members: dict[Hashable, Value]
-) -> tuple[Any, Value | None]:
+    trace: Trace, iterable: Variable, members: dict[Hashable, Variable]
+) -> tuple[Any, Variable | None]:
     """The keys of an iterable, in the kind of container from which CPython would fill a set, and
     the same as an argument for the journal. Its items are added to `members`."""
     iterable = reading.read(trace, iterable)
@@ -111,7 +111,7 @@ def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[
     return result, members, [argument for _, argument in operands]
 
 
-def ask(trace: Trace, method: Any, group: Set, others: tuple[Value, ...]) -> Any:
+def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
     result, members, arguments = run(trace, method, group, sets.keys_of(trace, group), others)
     if not isinstance(result, SETS):
         return result
@@ -122,7 +122,7 @@ def ask(trace: Trace, method: Any, group: Set, others: tuple[Value, ...]) -> Any
     return sets.new_set(type(result), result, members, maker)
 
 
-def change(trace: Trace, method: Any, group: Set, others: tuple[Value, ...]) -> Any:
+def change(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
     if method is set.difference_update and any(isinstance(x, Iterator) for x in others):
         raise unsupported("difference_update() by an iterator, which may look at the set,")
     result, group.members, arguments = run(trace, method, group, sets.edit(trace, group), others)
@@ -134,7 +134,7 @@ def register(method: Any, handler: Any) -> None:
     is_operator = method.__name__.startswith("__")
 
     @model(method)
-    def apply(trace: Trace, group: Set, /, *others: Value) -> Any:
+    def apply(trace: Trace, group: Set, /, *others: Variable) -> Any:
         if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
             return NOT_IMPLEMENTED
         return handler(trace, method, group, others)

@@ -16,7 +16,7 @@ from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.torch_state import AUTOCAST_NESTING
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Object, Value, new_object
+from minidynamo.tracer.values import Object, Variable, new_object
 
 
 def register_getter(getter: Any) -> None:
@@ -75,7 +75,7 @@ def clear_autocast_cache(trace: Trace, /) -> None:
 
 
 @model(torch._C._InferenceMode)
-def new_inference_mode(trace: Trace, enabled: bool, /) -> Value:
+def new_inference_mode(trace: Trace, enabled: bool, /) -> Variable:
     if not enabled:
         raise unsupported("inference_mode(False)")
     return new_object(torch._C._InferenceMode)
@@ -95,7 +95,7 @@ def enter(trace: Trace, mode: Object, /) -> None:
 
 
 @model(torch._C._InferenceMode.__dict__["__exit__"].__func__)
-def leave(trace: Trace, mode: Object, /, *exception: Value) -> None:
+def leave(trace: Trace, mode: Object, /, *exception: Variable) -> None:
     state = trace.torch_state
     if not state.inference_modes or state.inference_modes[-1][0] is not mode:
         raise unsupported("leaving an inference mode that began before this graph")

@@ -11,7 +11,7 @@ from minidynamo.tracer import iteration, objects, reading, tensor_inputs, tensor
 from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Tensor, Value
+from minidynamo.tracer.values import NONE, Constant, Object, Tensor, Variable
 
 METADATA = frozenset(
     """shape ndim dtype device layout requires_grad itemsize is_cpu is_cuda is_mps is_xpu is_xla
@@ -43,7 +43,7 @@ def get_property(trace: Trace, owner: Object, name: str) -> Any:
     raise Unsupported(Break.TENSOR_DATA, f"Tensor.{name} needs the real tensor")
 
 
-def set_property(trace: Trace, owner: Object, name: str, value: Value | None) -> None:
+def set_property(trace: Trace, owner: Object, name: str, value: Variable | None) -> None:
     tensor = traceable(owner)
     if name != "grad" or not tensor.source or not value or not reading.is_none(trace, value):
         raise Unsupported(Break.TENSOR_DATA, f"setting Tensor.{name} needs the real tensor")
@@ -51,7 +51,7 @@ def set_property(trace: Trace, owner: Object, name: str, value: Value | None) ->
 
 
 @model(torch.Tensor.__iter__)
-def iterate(trace: Trace, tensor: Object, /) -> Value:
+def iterate(trace: Trace, tensor: Object, /) -> Variable:
     rows = tensor_ops.record(trace, torch.Tensor.unbind, [tensor, Constant(0)], {})
     return iteration.get_iterator(trace, rows)
 
@@ -81,12 +81,12 @@ def overrides_torch_functions(trace: Trace, values: Any) -> bool:
 
 
 @model(torch._C._has_torch_function)
-def any_in_sequence(trace: Trace, values: Value, /) -> bool:
+def any_in_sequence(trace: Trace, values: Variable, /) -> bool:
     return overrides_torch_functions(trace, iteration.all_items(trace, values))
 
 
 @model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def any_argument(trace: Trace, /, *values: Value) -> bool:
+def any_argument(trace: Trace, /, *values: Variable) -> bool:
     return overrides_torch_functions(trace, values)
 
 
@@ -104,7 +104,7 @@ def log_api_usage(trace: Trace, event: str, /) -> None:
     torch._ops._OpNamespace.__getattr__,
     torch._ops.OpOverloadPacket.__getattr__,
 )
-def find_operator(trace: Trace, owner: Value, name: str, /) -> None:
+def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
     """`torch.ops` makes each attribute on first use. Let it, and then it is one like any other."""
     real = reading.read(trace, owner).real
     if hasattr(real, name) and name in vars(real):

@@ -10,7 +10,7 @@ from minidynamo.tracer import calls, generators, iteration, mappings, objects, o
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
 from minidynamo.tracer.opcodes.table import opcode, peek
-from minidynamo.tracer.values import NONE, NULL, Value, new_object
+from minidynamo.tracer.values import NONE, NULL, Variable, new_object
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -59,7 +59,7 @@ def for_iter(frame: Frame, branch: Branch) -> None:
 
 
 @opcode
-def return_value(frame: Frame, _: None) -> Value:
+def return_value(frame: Frame, _: None) -> Variable:
     """value --"""
     return frame.pop()
 
@@ -84,7 +84,7 @@ def call_function_ex(frame: Frame, has_keywords: bool) -> None:
     callee, args, *rest = (each for each in frame.pop_many(3 + has_keywords) if each is not NULL)
     positional = iteration.all_items(trace, must_iterate(frame, args))
     pairs = mappings.entries_of(trace, reading.read(trace, rest[0])).items() if rest else ()
-    keywords: dict[Any, Value] = {name: value for name, (_, value) in pairs}
+    keywords: dict[Any, Variable] = {name: value for name, (_, value) in pairs}
     if not all(type(name) is str for name in keywords):
         raise Unsupported(Break.RAISES, "a keyword is not a string")
     frame.push(calls.call(trace, callee, positional, keywords))
@@ -105,13 +105,13 @@ def make_function(frame: Frame, parts: tuple[str, ...]) -> None:
 
 
 @opcode
-def return_generator(frame: Frame, _: None) -> Value:
+def return_generator(frame: Frame, _: None) -> Variable:
     """--"""
     return generators.Generator(frame)
 
 
 @opcode
-def yield_value(frame: Frame, _: None) -> Value:
+def yield_value(frame: Frame, _: None) -> Variable:
     """value -- what is sent back"""
     return frame.pop()
 

@@ -8,6 +8,7 @@ from minidynamo.tracer import (
     attributes,
     calls,
     iteration,
+    language,
     mappings,
     operators,
     reading,
@@ -16,8 +17,7 @@ from minidynamo.tracer import (
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
-from minidynamo.tracer.stand_ins import language
-from minidynamo.tracer.values import Constant, Value, new_dict, new_list, new_tuple
+from minidynamo.tracer.values import Constant, Variable, new_dict, new_list, new_tuple
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -107,7 +107,7 @@ def build_set(frame: Frame, count: int) -> None:
     frame.push(apply(frame, set, new_list(frame.pop_many(count))))
 
 
-def dict_of(frame: Frame, keys: list[Value], values: list[Value]) -> Value:
+def dict_of(frame: Frame, keys: list[Variable], values: list[Variable]) -> Variable:
     made = new_dict()
     for key, value in zip(keys, values, strict=True):
         mappings.store(frame.trace, made, key, value)
@@ -195,7 +195,7 @@ def dict_merge(frame: Frame, depth: int) -> None:
     merge(frame, depth, may_overwrite=False)
 
 
-def must_iterate(frame: Frame, value: Value) -> Value:
+def must_iterate(frame: Frame, value: Variable) -> Variable:
     """Unpacking what is not iterable has error messages of its own. Leave those to CPython."""
     cls = reading.type_of(frame.trace, value)
     if not hasattr(cls, "__iter__") and not hasattr(cls, "__getitem__"):

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minidynamo.tracer import attributes, calls, exceptions, objects, reading
+from minidynamo.tracer import attributes, calls, exceptions, language, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
-from minidynamo.tracer.stand_ins import language
-from minidynamo.tracer.values import NONE, Constant, Object, Value
+from minidynamo.tracer.values import NONE, Constant, Object, Variable
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -64,7 +63,7 @@ def check_exc_match(frame: Frame, _: None) -> None:
     frame.push(Constant(exceptions.matches(frame.trace, frame.stack[-2], frame.pop())))
 
 
-def special_method(frame: Frame, owner: Value, name: str) -> Value:
+def special_method(frame: Frame, owner: Variable, name: str) -> Variable:
     cls = reading.type_of(frame.trace, owner)
     method = objects.class_attribute(frame.trace, cls, name)
     if method is None:

@@ -6,21 +6,23 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from minidynamo.tracer import calls, reading
-from minidynamo.tracer.values import Constant, Value
+from minidynamo.tracer.values import Constant, Variable
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
 
 
-HANDLERS: dict[str, Callable[[Frame, Any], Value | None]] = {}
+HANDLERS: dict[str, Callable[[Frame, Any], Variable | None]] = {}
 
 
-def opcode(handler: Callable[[Frame, Any], Value | None]) -> Callable[[Frame, Any], Value | None]:
+def opcode(
+    handler: Callable[[Frame, Any], Variable | None],
+) -> Callable[[Frame, Any], Variable | None]:
     HANDLERS[handler.__name__.upper()] = handler
     return handler
 
 
-def apply(frame: Frame, function: Any, *args: Value) -> Value:
+def apply(frame: Frame, function: Any, *args: Variable) -> Variable:
     return calls.call(frame.trace, Constant(function), list(args))
 
 

@@ -1,0 +1,124 @@
+"""Build generated C with the system's compiler, and call it (Inductor: `codecache.py`)."""
+
+import ctypes
+import functools
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from minidynamo.codegen.c import c_cache
+from minidynamo.codegen.c.c_prelude import PRELUDE
+from minidynamo.codegen.support.threads import openmp_threads
+from minidynamo.cpython import generated
+from minidynamo.errors import BackendUnavailableError
+from minidynamo.settings import variable
+
+FLAGS = (
+    *("-std=gnu11", "-O3", "-shared", "-fPIC"),
+    "-fwrapv",  # Integers wrap around, as tensors do.
+    "-ffp-contract=off",  # A fused multiply-add would make `a * b - a * b` differ from 0.
+    # Nobody reads errno, and an op may be moved or skipped whatever exception it would note, which
+    # `arrays/schedule.py` allows for. Neither flag changes a value.
+    *("-fno-math-errno", "-fno-trapping-math"),
+    # Or the compiler pairs them into a `sincos`, which it cannot vectorize.
+    *("-fno-builtin-sin", "-fno-builtin-sinf"),
+)
+
+# The first of these that the compiler accepts is used.
+SPEED_FLAGS = (
+    ("-fopenmp", "-march=native", "-mprefer-vector-width=512"),
+    ("-fopenmp", "-march=native"),
+    ("-fopenmp",),
+    ("-fopenmp-simd", "-march=native"),
+    (),
+)
+
+_NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
+
+
+def find_compiler() -> tuple[str, ...]:
+    """The command named by `CC`, or else the first of the usual ones."""
+    command = os.path.expanduser(variable("CC"))
+    try:  # A path needs no quotes for its spaces, and on Windows a backslash escapes nothing.
+        chosen = [command] if shutil.which(command) else shlex.split(command, posix=os.sep == "/")
+    except ValueError as error:
+        raise BackendUnavailableError(f"CC is {command!r}, which is no command: {error}") from None
+    for name in chosen[:1] or ["cc", "gcc", "clang"]:
+        if path := shutil.which(name.strip('"')):
+            return (path, *chosen[1:])
+    missing = (
+        f"CC names {chosen[0]!r}, which was not found" if chosen else "there is none on the PATH"
+    )
+    raise BackendUnavailableError(
+        f'backend="c" needs a C compiler, and {missing}. Install gcc or clang, or point CC at one. '
+        'The default backend, "auto", needs no compiler.'
+    )
+
+
+class Library:
+    def __init__(self, source: str) -> None:
+        generated.write("kernels.c", source)
+        compiler = find_compiler()
+        facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
+        entry = c_cache.entry_for(facts)
+        self._library = c_cache.load(entry) or _build(source, compiler, entry)
+
+    def kernel(self, name: str, tensors: int, numbers: Sequence[str] = ()) -> Callable[..., None]:
+        """A function of some tensors, then some numbers. It releases the GIL while it runs."""
+        function = self._library[name]
+        types = [_NUMBERS[each] for each in numbers]
+        function.argtypes = [*[ctypes.c_void_p] * tensors, *types, ctypes.c_int]
+
+        def call(*arguments: Any, threads: int = 0) -> None:
+            addresses = map(_address_of, arguments[:tensors])
+            if function(*addresses, *arguments[tensors:], threads or openmp_threads()):
+                raise MemoryError(f"{name} could not allocate its partial results")
+
+        return call
+
+
+def _address_of(memory: Any) -> int:
+    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
+
+
+@functools.cache
+def _version(compiler: tuple[str, ...]) -> bytes:
+    return subprocess.run([*compiler, "--version"], capture_output=True, check=False).stdout
+
+
+@functools.cache
+def _processor() -> list[str]:
+    """A home folder may be shared by machines with different instructions."""
+    try:
+        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()
+    except OSError:
+        return [platform.machine(), platform.processor(), platform.node()]
+    return [line for line in first if line.startswith(("model", "flags", "Features", "CPU part"))]
+
+
+def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
+    with tempfile.TemporaryDirectory(prefix="minidynamo-") as folder:
+        Path(folder, "prelude.h").write_text(PRELUDE, encoding="utf-8")
+        Path(folder, "kernels.c").write_text(source, encoding="utf-8")
+        built = Path(folder, "kernels.so")
+        for speed in SPEED_FLAGS:
+            command = [*compiler, *FLAGS, *speed, f"{folder}/kernels.c", "-o", str(built), "-lm"]
+            result = subprocess.run(command, capture_output=True, check=False)
+            if result.returncode == 0 and built.exists():
+                c_cache.store(built.read_bytes(), entry)
+                return c_cache.load(entry) or ctypes.CDLL(str(built))
+    complaint = result.stderr.decode(errors="replace")[-2000:]
+    if "kernels.c:" in complaint and "prelude.h" not in complaint:
+        raise RuntimeError(f"the generated C is not valid:\n{complaint}")
+    raise BackendUnavailableError(
+        f'backend="c" needs a working C compiler, and {compiler[0]} cannot build a shared library. '
+        f"Install the headers of the C library, or point CC at another compiler.\n{complaint}"
+    )

@@ -1,0 +1,1 @@
+"""Plug-in: the tile runner, and the model of what its kernels cost."""

@@ -1,0 +1,116 @@
+"""Turn the Python function of a tile into a program for the tile runner, by tracing it.
+
+This is the whole compiler's idea once more, in small: call the function on stand-ins for arrays,
+and write down what it does with them. The result is a list of NumPy's inner loops, which
+`runtime/tiles/` runs without Python and without the GIL.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minidynamo import _tiles
+from minidynamo.codegen.support import arrays
+from minidynamo.codegen.tiles.inner_loops import Loop, find_loop
+
+TILE_BYTES = 2**15
+"""About how much of the cache all the arrays of one tile may fill together."""
+
+LEAST_TILE = 1024
+"""With fewer elements, the calls of the inner loops would take longer than the loops."""
+
+GRAIN = 2**16
+"""How many elements, times the passes over them, are worth a thread."""
+
+Kind = tuple[type, tuple[int, ...]]
+"""The dtype of an array, and the axes that it varies along. `int` means an array of positions."""
+
+
+@dataclass(eq=False)
+class StandIn:
+    dtype: np.dtype
+    axes: tuple[int, ...]
+    trace: "Trace"
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, out: Any) -> Any:
+        if method != "__call__":
+            return NotImplemented
+        return self.trace.call(ufunc, operands, *out)
+
+    def __array_function__(self, function: Any, types: Any, operands: Any, keywords: Any) -> Any:
+        if function is np.copyto and keywords in ({}, {"casting": "unsafe"}):
+            target, source = operands
+            return self.trace.call(function, [source], target)
+        (out,) = keywords.values()
+        if function is arrays.fold:  # A ufunc reduces if its result stays in one place.
+            combine, terms = operands
+            return self.trace.call(combine, [out, terms], out)
+        return self.trace.call(function, operands, out)
+
+    def __bool__(self) -> bool:
+        raise TypeError("the function depends on the values in a tile")
+
+
+class Trace:
+    def __init__(self) -> None:
+        self.constants: dict[StandIn, np.ndarray] = {}
+        self.calls: list[tuple[Loop, list[StandIn]]] = []
+
+    def call(self, function: Any, operands: Sequence[Any], out: StandIn) -> StandIn:
+        is_copy = function in (np.copyto, arrays.select)
+        dtype = out.dtype if is_copy else next(x.dtype for x in operands if isinstance(x, StandIn))
+        stand_ins = [x if isinstance(x, StandIn) else self._constant(x, dtype) for x in operands]
+        loop = find_loop(function, [each.dtype for each in (*stand_ins, out)])
+        if loop is None:
+            raise TypeError(f"{function.__name__} has no inner loop for these dtypes")
+        self.calls.append((loop, [*stand_ins, out]))
+        return out
+
+    def _constant(self, number: Any, dtype: np.dtype) -> StandIn:
+        if np.ndim(number) or np.result_type(dtype, number) != dtype:
+            raise TypeError(f"{number!r} is no number of type {dtype}")
+        stand_in = StandIn(dtype, (), self)
+        with np.errstate(over="ignore"):
+            self.constants[stand_in] = np.array(number, dtype)
+        return stand_in
+
+
+def trace_program(
+    function: Callable[..., None],
+    given: Sequence[Kind],
+    scratch: Sequence[Kind],
+    whole: Sequence[int],
+) -> _tiles.Program:
+    """Raises if the function does anything but call ufuncs and primitives with `out=`."""
+    trace = Trace()
+    inputs = [StandIn(np.dtype(np.int8 if t is int else t), axes, trace) for t, axes in given]
+    temporaries = [StandIn(np.dtype(dtype), axes, trace) for dtype, axes in scratch]
+    parameters = inputs + temporaries
+    for place, (dtype, axes) in enumerate(given):
+        if dtype is int:  # It has no memory, so it is written into scratch first.
+            parameters[place] = StandIn(np.dtype(np.int64), axes, trace)
+            temporaries.append(parameters[place])
+            loop = _tiles.own_loop("positions") or 0, 0
+            trace.calls.append((loop, [inputs[place], parameters[place]]))
+    function(*parameters)
+
+    numbers = {each: n for n, each in enumerate([*inputs, *trace.constants, *temporaries])}
+    widest = max(len(each.axes) for each in numbers)
+    width = sum(each.dtype.itemsize for each in numbers if len(each.axes) == widest)
+    passes = sum(any(len(x.axes) == widest for x in operands) for _, operands in trace.calls)
+    return _tiles.Program(
+        kinds=[(each.dtype.itemsize, _bits(each.axes)) for each in numbers],
+        given=len(inputs),
+        constants=tuple(trace.constants.values()),
+        instructions=[(*loop, *map(numbers.__getitem__, rest)) for loop, rest in trace.calls],
+        whole=_bits(whole),
+        # What is computed once for each row takes its calls too, so those tiles get more rows.
+        tile=max(TILE_BYTES * (2 if whole else 1) // width, LEAST_TILE),
+        grain=max(GRAIN // max(passes, 1), 1),
+    )
+
+
+def _bits(axes: Sequence[int]) -> int:
+    return sum(1 << axis for axis in axes)

@@ -1,0 +1,252 @@
+"""A region: NumPy calls in a row, as lazy values.
+
+Its kernels read the arrays from before the region, and write to new ones. Only then, and if NumPy
+would have had nothing to warn about, are the user's writes to old arrays carried out. So
+
+- `x[1:] = x[:-1] * 2` reads the old values, as it does in NumPy;
+- until the end, the calls themselves can still run instead, with their own warnings and errors.
+
+A call that reads what such a write would have changed has to start the next region, unless it
+reads exactly the elements that were written.
+"""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import fx
+
+from minidynamo.arrays.kernels import rules
+from minidynamo.arrays.kernels.layouts import Layout, Layouts, Memory, basic_index, example_of
+from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
+from minidynamo.codegen import values
+from minidynamo.codegen.sizes import hint, product
+from minidynamo.codegen.values import Number, Tensor, Unsupported, Value, View
+
+Veto = Callable[[Tensor], str | None]
+"""Given what a call computes, a reason to leave it to NumPy after all."""
+
+_WEAK = {torch.SymInt: int, torch.SymFloat: float}
+
+
+@dataclass(frozen=True, eq=False)
+class Write:
+    """`array[key] = value`, put off."""
+
+    array: fx.Node
+    key: tuple[Any, ...]
+    layout: Layout
+    value: Tensor
+
+
+def destination_of(node: fx.Node) -> fx.Node | None:
+    """The array that an in-place operator, or a ufunc with `out=`, both writes and returns."""
+    if not node.meta.get("written") or node.op != "call_function":
+        return None
+    out: Any = node.kwargs.get("out")
+    if isinstance(node.target, np.ufunc) and node.target.nout == 1:
+        out = node.args[node.target.nin] if len(node.args) > node.target.nin else out
+    elif node.target in rules.OPERATORS:
+        out = node.args[0]
+    elif node.target is not np.clip:
+        return None
+    out = out[0] if isinstance(out, tuple) else out
+    return out if isinstance(out, fx.Node) else None
+
+
+def count_of(value: Value) -> int:
+    """How many elements it has."""
+    return hint(product(value.shape))
+
+
+def parts_of(
+    result: Tensor, operands_of: Callable[[Value], Iterable[Value]] = lambda value: value.operands
+) -> Iterator[Value]:
+    """The values that one call is made of, down to and including the arrays that it reads."""
+    pending, seen = list(result.inputs), set(result.inputs)
+    while pending:
+        yield (value := pending.pop())
+        if not isinstance(value, Tensor):
+            new = [each for each in dict.fromkeys(operands_of(value)) if each not in seen]
+            pending += new
+            seen.update(new)
+
+
+def _differs(operand: Any, out: Layout) -> bool:
+    return isinstance(operand, Value) and operand.dtype != kernel_type(out.dtype)
+
+
+class FusionGroup:
+    def __init__(self, layouts: Layouts, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
+        self.layouts, self.constants, self._veto = layouts, constants, veto
+        self.nodes: list[fx.Node] = []
+        self.inputs: dict[tuple[fx.Node, torch.dtype], Tensor] = {}
+        """The arrays from outside, and the Python numbers in each dtype that they take."""
+        self.results: dict[fx.Node, Tensor] = {}
+        """What each call computes, in order. Views compute nothing."""
+        self.contents: dict[Memory, Tensor] = {}
+        """Of the arrays that the region makes."""
+        self.writes: list[Write] = []
+
+    def add(self, node: fx.Node) -> None:
+        """Take in the next call, or raise `Unsupported`."""
+        inputs = self.inputs.copy()
+        try:
+            self._translate(node)
+        except Unsupported:
+            self.inputs = inputs
+            raise
+        self.nodes.append(node)
+
+    def affects(self, node: fx.Node) -> bool:
+        """Whether a node stands for an array that the region makes."""
+        return node in self.layouts and self.layouts[node].memory in self.contents
+
+    def is_written(self, memory: Memory) -> bool:
+        return any(write.layout.memory is memory for write in self.writes)
+
+    def _translate(self, node: fx.Node) -> None:
+        if self.layouts.is_view(node):
+            layout, maker = self.layouts[node], self.layouts[node].memory.maker
+            if not self.affects(node) or layout.dtype != self.layouts[maker].dtype:
+                raise Unsupported("it is not a plain view")
+        elif node.target is operator.setitem:
+            self._assign(node, *node.args)
+        elif destination := destination_of(node):
+            value = self._compute(node, destination)
+            self._write(node, destination, (...,), value)
+        elif node in self.layouts and not node.meta.get("written"):
+            layout = self._usable(node)
+            if not layout.is_dense or layout.offset:
+                raise Unsupported("its result is not a dense array")
+            value = self._compute(node, None)
+            if value.dtype != kernel_type(layout.dtype):
+                raise Unsupported("NumPy chose another dtype than the rule")
+            result = Tensor(layout.shape, value.dtype, (value,), layout.steps, node)
+            if reason := self._veto and self._veto(result):
+                raise Unsupported(reason)
+            self.results[node] = self.contents[layout.memory] = result
+        else:
+            raise Unsupported("it has no decomposition into loops")
+
+    def _usable(self, node: fx.Node) -> Layout:
+        if node not in self.layouts:
+            raise Unsupported(f"it takes a {type(example_of(node)).__name__}")
+        if self.layouts[node].size == 0:
+            raise Unsupported("one of its arrays is empty")
+        return self.layouts[node]
+
+    # Reading
+
+    def _operand(self, node: fx.Node) -> Any:
+        if node in self.constants and not isinstance(self.constants[node], np.ndarray):
+            constant = self.constants[node]
+            is_number = isinstance(constant, np.generic)
+            return (
+                Number((), kernel_type(constant.dtype), constant.item()) if is_number else constant
+            )
+        if kind := _WEAK.get(type(example_of(node))):
+            return Weak(kind, functools.partial(self._input, node, (), ()))
+        return self._read(node, self._usable(node))
+
+    def _input(self, node: fx.Node, shape: Any, steps: Any, dtype: torch.dtype) -> Tensor:
+        return self.inputs.setdefault((node, dtype), Tensor(shape, dtype, (), steps, node))
+
+    def _read(self, node: fx.Node, layout: Layout) -> Value:
+        dtype = kernel_type(layout.dtype)
+        if layout.memory in self.contents:
+            base = self.contents[layout.memory]
+            if layout == self.layouts[layout.memory.maker]:
+                return base
+            offset = layout.offset // layout.dtype.itemsize
+            return View(layout.shape, dtype, (base,), layout.steps, offset)
+        for write in reversed(self.writes):
+            if write.layout == layout:
+                return write.value
+            if write.layout.memory is layout.memory:
+                raise Unsupported("it reads an array of which a part has just been written")
+        return self._input(node, layout.shape, layout.steps, dtype)
+
+    def _compute(self, node: fx.Node, destination: fx.Node | None) -> Value:
+        target: Any = node.target
+        ufunc = target if isinstance(target, np.ufunc) else rules.OPERATORS.get(target)
+        if ufunc is None and target not in rules.RULES:
+            raise Unsupported("it has no decomposition into loops")
+        given = node.args[: ufunc.nin] if ufunc else node.args
+        options = {name: value for name, value in node.kwargs.items() if name != "out"}
+        args, kwargs = fx.node.map_arg((given, options), self._operand)
+        result = self._usable(destination or node)
+        if ufunc is None:
+            if destination and any(_differs(each, result) for each in (*args, *kwargs.values())):
+                raise Unsupported("its output has another dtype")
+            return call_rule(rules.RULES[target], kernel_type(result.dtype), *args, **kwargs)
+        if ufunc is not target:
+            if example_of(node).is_scalar and result.dtype.kind in "iu":
+                raise Unsupported("integer scalars warn when they overflow")
+            is_root = ufunc is np.power and type(args[1]) is float and args[1] == 0.5
+            if is_root and result.shape:
+                return call_ufunc(np.sqrt, args[:1], result.dtype)
+        return call_rule(self._masked_ufunc, ufunc, args, destination, **kwargs)
+
+    def _masked_ufunc(
+        self, ufunc: np.ufunc, args: Any, out: Any, /, *, dtype: Any = None, where: Any = True
+    ) -> Value:
+        if where is True:
+            return call_ufunc(ufunc, args, dtype)
+        if out is None or not isinstance(where, Value) or where.dtype != torch.bool:
+            raise Unsupported("`where=` leaves elements unset")
+        # NumPy skips the other elements, and so does not warn about them. Nothing warns about 1.
+        args = [values.where(where, x, 1) if isinstance(x, Tensor | View) else x for x in args]
+        old = self._unmasked(out)
+        return values.where(where, convert(call_ufunc(ufunc, args, dtype), old.dtype), old)
+
+    # Writing
+
+    def _assign(self, node: fx.Node, array: Any, index: Any, source: Any) -> None:
+        whole, key = self._usable(array), basic_index(index)
+        is_node = isinstance(source, fx.Node)
+        if key is not None and is_node and self.layouts.get(source) == whole.part(key):
+            return  # The end of `x[1:] += y`, which has written there already.
+        value = self._operand(source) if is_node else source
+        value = convert(value, kernel_type(whole.dtype))
+        if key is not None:
+            if not is_node or not (self.affects(source) or self.affects(array)):
+                raise Unsupported("it only copies")
+            self._write(node, array, key, value)
+            return
+        mask: Any = self._operand(index) if isinstance(index, fx.Node) else None
+        is_mask = isinstance(mask, Value) and (mask.dtype, mask.shape) == (torch.bool, whole.shape)
+        if not is_mask or value.shape:
+            raise Unsupported("it is neither a constant slice, nor one number under a mask")
+        self._write(node, array, (...,), values.where(mask, value, self._unmasked(array)))
+
+    def _unmasked(self, array: fx.Node) -> Value:
+        """What a masked write keeps. A kernel stores that again, over another thread's writes."""
+        layout = self.layouts[array]
+        if not (layout.memory.is_private or any(write.layout == layout for write in self.writes)):
+            raise Unsupported("a kernel would store all of an input, not only what the mask picks")
+        return self._read(array, layout)
+
+    def _write(self, node: fx.Node, array: fx.Node, key: tuple[Any, ...], value: Value) -> None:
+        layout = self._usable(array).part(key)
+        value = convert(value, kernel_type(layout.dtype))
+        if layout.size == 0 or len(value.shape) > len(layout.shape):
+            raise Unsupported("it writes nothing, or drops axes")
+        if not layout.is_distinct:
+            raise Unsupported("it may write one element twice")
+        memory = layout.memory
+        if memory in self.contents:
+            if layout != self.layouts[memory.maker]:
+                raise Unsupported("it writes a part of an array that is not in memory yet")
+            result = self.contents[memory] = Tensor(
+                layout.shape, value.dtype, (value,), layout.steps, node
+            )
+        else:
+            result = Tensor(layout.shape, value.dtype, (value,), layout.dense_steps, node)
+            self.writes = [write for write in self.writes if write.layout != layout]
+            self.writes.append(Write(array, key, layout, result))
+        self.results[node] = result

@@ -1,0 +1,178 @@
+"""Choose which values of a region get memory, and make its kernels."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import fx
+
+from minidynamo.arrays.kernels.regions import FusionGroup, Write, count_of, parts_of
+from minidynamo.codegen import values
+from minidynamo.codegen.fusion import may_inline
+from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.ops import FOLDS, OPS
+from minidynamo.codegen.placement import Placement
+from minidynamo.codegen.scheduler import MAX_INLINED
+from minidynamo.codegen.sizes import Index, hint, product
+from minidynamo.codegen.source import Names
+from minidynamo.codegen.values import Tensor, Value
+
+SHORT = 16
+"""An innermost loop of up to this many turns is moved outward."""
+
+_QUIET = {"where", "maximum", "minimum", "max", "min", "abs", "neg", "copysign"}
+"""Besides comparisons, the primitives on floats that never give NumPy cause to warn."""
+
+
+def _may_warn(result: Tensor) -> bool:
+    for part in parts_of(result):
+        if isinstance(part, values.Pointwise | values.Reduction) and part.op not in _QUIET:
+            given = part.inputs[-1].dtype
+            is_widening = part.op == "cast" and part.dtype == torch.float64
+            if given.is_floating_point and part.dtype != torch.bool and not is_widening:
+                return True
+    return False
+
+
+def _always_evaluated(value: Value) -> tuple[Value, ...]:
+    """The operands that a C compiler cannot skip. What it skips sets no floating-point flag."""
+    op, operands = getattr(value, "op", None), value.operands
+    is_settled = any(isinstance(x, values.Number) and x.value in (0, 1) for x in operands)
+    if op in ("and", "or", "pow") and is_settled:
+        return ()
+    return operands[:1] if op == "where" else operands
+
+
+def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
+    """Of each value, by all calls together. If it is more than there are, inlining repeats work."""
+    counts = Counter[Value]()
+    for result in results:
+        for part in (result, *(each for each in parts_of(result) if not isinstance(each, Tensor))):
+            is_whole = isinstance(part, values.Reduction | values.Concat)
+            for operand in set(part.operands):
+                counts[operand] += count_of(operand if is_whole else part)
+        for view in (each for each in parts_of(result) if isinstance(each, values.View)):
+            counts[view.inputs[0]] += max(counts[view] - count_of(view), 0)  # It is broadcast.
+    return counts
+
+
+class RegionSchedule(Placement):
+    def __init__(
+        self, region: FusionGroup, outputs: list[fx.Node], names: Names, language: str
+    ) -> None:
+        super().__init__(names)
+        self.region = region
+        self.outputs = {node: region.contents[region.layouts[node].memory] for node in outputs}
+        self.may_warn = any(map(_may_warn, region.results.values()))
+        self.direct: dict[Buffer, Write] = {}
+        """The results that are computed right where the user wants them written."""
+        for value in region.inputs.values():
+            self._ready[self._new_buffer(value, torch.device("cpu"))] = -1
+        self._reads = _elements_read(region.results.values())
+        kept = self._kept(language)
+        self._direct: dict[Value, Write] = {
+            write.value: write for write in region.writes if self._is_direct(write)
+        }
+        for node, value in region.results.items():
+            if value in kept or self._deserves_memory(value):
+                self._realize(value, node)
+        self.kernels = self._needed_for({self.realized[value] for value in kept})
+        self.copies = {
+            write: self._copy(write) for write in region.writes if write.value not in self._direct
+        }
+        """For each other write, the kernel that carries it out."""
+
+    def _kept(self, language: str) -> set[Value]:
+        """What the caller gets, and what NumPy may warn about although not all of it is used."""
+        kept: set[Value] = {*self.outputs.values(), *(each.value for each in self.region.writes)}
+        computed = set(kept)
+        for result in reversed(self.region.results.values()):
+            if result not in computed and _may_warn(result):
+                kept.add(result)
+            if result in computed or result in kept:
+                parts = list(
+                    parts_of(result, _always_evaluated) if language == "c" else parts_of(result)
+                )
+                views = [p for p in parts if isinstance(p, values.View) and not _covers(p)]
+                computed |= set(parts) - {view.inputs[0] for view in views}
+        return kept
+
+    def _deserves_memory(self, value: Tensor) -> bool:
+        ops, loads, pending, seen = [], 0, list[Value]([value]), set[Value]()
+        while pending:
+            current = pending.pop()
+            if current in self.realized:
+                loads += count_of(current)
+            elif current not in seen:
+                ops.append(getattr(current, "op", ""))
+                pending += current.operands
+            seen.add(current)
+        work = [op for op in ops if op]
+        if not may_inline() or len(ops) > 2 * MAX_INLINED or not FOLDS.keys().isdisjoint(work):
+            return True
+        # `a[:, None] - b` is quicker to compute again than to fetch.
+        is_outer = len(work) <= 2 and 4 * loads <= count_of(value)
+        is_cheap = is_outer and not any(op in OPS and OPS[op].is_costly for op in work)
+        return self._reads[value] > count_of(value) and bool(work) and not is_cheap
+
+    def _is_direct(self, write: Write) -> bool:
+        """Whether the region's calls could still run instead, after this write."""
+        memory, layouts = write.layout.memory, self.region.layouts
+        others = [each.layout for each in self.region.writes if each is not write]
+        others += [layouts[node] for node, _ in self.region.inputs if node in layouts]
+        is_alone = not any(other.memory is memory for other in others)
+        return is_alone and (memory.is_private or not self.may_warn)
+
+    def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
+        buffer = super()._new_buffer(value, device)
+        if isinstance(value, Tensor) and not value.inputs and not value.shape:
+            buffer.name = self.names.fresh(f"{buffer.name}_")  # A number, as an array.
+        elif isinstance(value, Tensor) and value.inputs and value in self._direct:
+            buffer.strides = self._direct[value].layout.steps
+            self.direct[buffer] = self._direct[value]
+        return buffer
+
+    def _needed_for(self, wanted: set[Buffer]) -> list[Kernel]:
+        kernels = []
+        for step in reversed(self._slots):
+            if isinstance(step, Kernel):
+                kernel = step.keeping_stores(wanted.__contains__)
+                if not kernel.numbers_of(*FOLDS):
+                    kernel = kernel.copy_into(Kernel(kernel.sizes, frozenset(), kernel.device))
+                wanted.update(kernel.buffers("load"))
+                kernels += [_with_long_rows(kernel.coalesced())] if kernel.body else []
+        return kernels[::-1]
+
+    def _copy(self, write: Write) -> Kernel:
+        source, layout = self.realized[write.value], write.layout
+        target = Buffer(
+            self.names.fresh("target"), source.shape, layout.steps, source.dtype, source.device
+        )
+        dims = [dim for dim, size in enumerate(layout.shape) if size != 1]
+        dims.sort(key=lambda dim: -abs(layout.strides[dim]))
+        kernel = Kernel(tuple(layout.shape[dim] for dim in dims), frozenset(), source.device)
+        read, written = (
+            Access(each, Index(0, tuple(enumerate(each.strides[dim] for dim in dims))))
+            for each in (source, target)
+        )
+        loaded = kernel.add(Statement("load", source.dtype, (), read, write.value.node))
+        kernel.add(Statement("store", source.dtype, (loaded,), written, write.value.node))
+        assert write.value.node is not None
+        kernel.origins.add(write.value.node)
+        return _with_long_rows(kernel.coalesced())
+
+
+def _covers(view: values.View) -> bool:
+    sizes = [size for size, step in zip(view.shape, view.strides, strict=True) if step]
+    return product(sizes) == count_of(view.inputs[0])
+
+
+def _with_long_rows(kernel: Kernel) -> Kernel:
+    """Arrays of points have rows of two or three, and NumPy starts its loop anew on each."""
+    sizes = [hint(size) for size in kernel.sizes]
+    long = [axis for axis, size in enumerate(sizes) if size > SHORT]
+    if not long or sizes[-1] > SHORT:
+        return kernel
+    order = [axis for axis in range(len(sizes)) if axis != long[-1]] + long[-1:]
+    reordered = kernel.reordered(order)
+    return kernel if reordered.is_split and kernel.needs_second_pass else reordered.coalesced()

@@ -1,0 +1,181 @@
+"""Print the kernels of a graph's regions, and for each region the function that calls them."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from torch import fx
+
+from minidynamo.arrays import FakeArray
+from minidynamo.arrays.kernels.layouts import example_of, name_of
+from minidynamo.arrays.kernels.regions import Write
+from minidynamo.arrays.kernels.schedule import RegionSchedule
+from minidynamo.codegen import report
+from minidynamo.codegen.compiler import RESERVED
+from minidynamo.codegen.loops import Buffer, Kernel
+from minidynamo.codegen.ops import TYPES
+from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.source import Names, Writer, tuple_of
+from minidynamo.codegen.targets import PRINTERS
+from minidynamo.events import emit
+from minidynamo.events.kernels import Refusal
+from minidynamo.research import loop_passes
+
+Passes = Sequence[Callable[[Kernel], Any]]
+
+_HEADER = """\
+import numpy as np
+from minidynamo.arrays.kernels.run_time import as_array, check_flags, expect
+from minidynamo.codegen.support.threads import float_errors
+"""
+
+_PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "corrcoef"}
+
+
+def refusal(node: fx.Node, reason: str) -> Refusal:
+    return Refusal(node.name, f"numpy.{name_of(node)}", reason)
+
+
+def _may_use_blas_threads(node: fx.Node) -> bool:
+    """Those and OpenMP's spin when idle, so each team would wait for the cores of the other."""
+    is_linalg = (
+        getattr(node.target, "__module__", None) == "numpy.linalg" and name_of(node) != "norm"
+    )
+    is_large = (
+        isinstance(x, FakeArray) and x.size >= 2**12 for x in map(example_of, node.all_input_nodes)
+    )
+    return (is_linalg or name_of(node) in _PRODUCTS) and any(is_large)
+
+
+def _spell_key(key: tuple[Any, ...]) -> str:
+    def spell(item: Any) -> str:
+        if not isinstance(item, slice):
+            return "..." if item is ... else repr(item)
+        parts = ["" if each is None else str(each) for each in (item.start, item.stop, item.step)]
+        return ":".join(parts).removesuffix(":")
+
+    return ", ".join(map(spell, key))
+
+
+class Module:
+    """The source of all regions of one graph."""
+
+    def __init__(self, graph: fx.Graph, language: str, passes: Passes) -> None:
+        self.language, self.passes = language, passes
+        self.names = Names({*RESERVED, *_HEADER.replace(",", " ").split(), "flags"})
+        self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
+        self._functions: list[str] = []
+        self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
+        self._boundaries: dict[fx.Node | None, str] = {}
+
+    def add(self, schedule: RegionSchedule, parameters: list[fx.Node]) -> str:
+        """Print the function for a region, and return its name."""
+        name, write = self.names.fresh("region_"), Writer()
+        self._boundaries |= schedule.boundaries
+        schedule.kernels = [loop_passes.run_passes(each, self.passes) for each in schedule.kernels]
+        write.listing(f"def {name}(", list(map(self.names.of, parameters)), "):")
+        with write.indented():
+            self._print_inputs(schedule, write)
+            self._print_kernels(schedule, write)
+            results = [
+                schedule.realized[value].name + "[()]" * example_of(node).is_scalar
+                for node, value in schedule.outputs.items()
+            ]
+            write(f"return {tuple_of(results)}")
+        self._functions.append(str(write))
+        return name
+
+    def _print_inputs(self, schedule: RegionSchedule, write: Writer) -> None:
+        region = schedule.region
+        for (node, dtype), value in region.inputs.items():
+            if not value.shape:
+                number = f"{self.names.of(node)}, {TYPES[dtype].numpy}"
+                write(f"{schedule.realized[value].name} = as_array({number})")
+        arrays = [node for node, _ in region.inputs] + [each.array for each in region.writes]
+        for node in dict.fromkeys(arrays):
+            if node.op != "placeholder" and (layout := region.layouts.get(node)) and layout.shape:
+                write(f"expect({self.names.of(node)}, {layout.shape}, {layout.strides})")
+
+    def _print_kernels(self, schedule: RegionSchedule, write: Writer) -> None:
+        kept = {schedule.realized[value] for value in schedule.outputs.values()}
+        kept.update(kernel.buffers("load")[0] for kernel in schedule.copies.values())
+        last_use = {
+            b: kernel for kernel in schedule.kernels for b in kernel.buffers("load", "store")
+        }
+        made: set[Buffer] = set()
+        if schedule.may_warn:
+            write("flags = 0")
+        for kernel in schedule.kernels:
+            for buffer in (each for each in kernel.buffers("store") if each not in made):
+                write(f"{buffer.name} = {self._memory_for(buffer, schedule.direct.get(buffer))}")
+                made.add(buffer)
+            self._print_call(kernel, write, "flags |= " * schedule.may_warn)
+            used = kernel.buffers("load", "store")
+            dead = [each.name for each in used if each in made - kept and last_use[each] is kernel]
+            if dead and kernel is not schedule.kernels[-1]:
+                write(f"del {', '.join(dead)}")
+        if schedule.may_warn:
+            write("check_flags(flags)")
+        for each, kernel in schedule.copies.items():
+            (target,) = kernel.buffers("store")
+            write(f"{target.name} = {self._memory_for(target, each)}")
+            self._print_call(kernel, write, stem="copy")
+
+    def _memory_for(self, buffer: Buffer, write: Write | None) -> str:
+        if write is not None:
+            return f"{self.names.of(write.array)}[{_spell_key(write.key)}]"
+        strides = tuple_of(step * buffer.dtype.itemsize for step in buffer.strides)
+        return (
+            f"np.ndarray({tuple_of(buffer.shape)}, {TYPES[buffer.dtype].numpy}, strides={strides})"
+        )
+
+    def _print_call(self, kernel: Kernel, write: Writer, start: str = "", stem: str = "") -> None:
+        """A Python loop is unrolled in the graph, and its turns all share one kernel."""
+        buffers = kernel.buffers("load", "store")
+        key = _structure(kernel, buffers)
+        if key not in self._kernels:
+            ops = dict.fromkeys(name_of(node).strip("_") for node in sorted(kernel.origins))
+            name = self.names.fresh(f"{stem or '_'.join(['fused', *list(ops)[:4]])}_")
+            signature = Signature.of(kernel, name)
+            source = PRINTERS[self.language].print_kernel(kernel, signature)
+            self._kernels[key] = kernel, signature, source
+        first, signature, source = self._kernels[key]
+        first.origins |= kernel.origins
+        function, arguments = signature.name, [buffer.name for buffer in buffers]
+        if self.language == "c":
+            arguments += ["threads=1"] * (self._calls_blas or "omp parallel" not in source)
+            if start:
+                function, arguments = "float_errors", [function, *arguments]
+        write.listing(f"{start}{function}(", arguments, ")")
+
+    def finish(self, unfused: Mapping[fx.Node, str]) -> tuple[str, tuple[str, ...]]:
+        """Report the kernels. Returns the source, and their names."""
+        kernels = list(self._kernels.values())
+        for kernel, signature, source in kernels:
+            nodes = sorted(kernel.origins)
+            ops = [f"numpy.{name_of(node)}" for node in nodes]
+            refusals = self._refusals(nodes, unfused)
+            emit(report.describe(kernel, signature.name, self.language, source, ops, refusals))
+        definitions = [PRINTERS[self.language].print_definitions(kernels)] if kernels else []
+        source = "\n\n".join([_HEADER, *definitions, *self._functions])
+        return source, tuple(signature.name for _, signature, _ in kernels)
+
+    def _refusals(self, nodes: list[fx.Node], unfused: Mapping[fx.Node, str]) -> Iterable[Refusal]:
+        inside = set(nodes)
+        for node in nodes:
+            edges = [(each, each) for each in node.all_input_nodes]
+            for neighbour, producer in edges + [(each, node) for each in node.users]:
+                reason = unfused.get(neighbour) or self._boundaries.get(producer)
+                if reason and neighbour not in inside:
+                    yield refusal(neighbour, reason)
+
+
+def _structure(kernel: Kernel, buffers: list[Buffer]) -> object:
+    """All that a kernel does, with its buffers known only by their places."""
+    places = {buffer: place for place, buffer in enumerate(buffers)}
+    statements = [
+        (each.op, each.dtype, each.operands, repr(each.detail))
+        if each.op not in ("load", "store")
+        else (each.op, each.dtype, each.operands, places[each.detail.buffer], each.detail.index)
+        for each in kernel.body
+    ]
+    return kernel.sizes, kernel.reduced, tuple(statements)

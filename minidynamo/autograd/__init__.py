@@ -1,0 +1,1 @@
+"""Plug-in: a compiled backward pass."""

@@ -1,0 +1,163 @@
+"""Hang the graph of a replayed backward pass on the tensors that the caller really got.
+
+A replay makes twins of the results, and second-order terms lead to those. But the caller's hooks
+are on the real results, and `autograd.grad` may ask for a derivative by one. Autograd cannot
+move an edge. So a *graft* hides the replayed graph in one node whose inputs are the real tensors,
+and runs it by hand as far as their twins.
+"""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from minidynamo.autograd import autograd_graph
+from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.tensors import torch_private
+from minidynamo.tensors.operators import aten
+
+Ends = dict[Edge, torch.Tensor]
+"""Each edge at which a replayed graph ends, and the tensor that is to get its gradient."""
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias that passes its gradient to `tensor` as it is now, whatever is written to it later.
+
+    After `x += f(x)`, holding `x` itself in the node of `f` is a cycle that no collector can see.
+    """
+    return aten._unsafe_view.default(tensor, tensor.shape)
+
+
+def token_for(tensor: torch.Tensor) -> torch.Tensor:
+    """The history alone, without the memory."""
+    token = history_of(tensor)
+    token.data = _without_memory(tensor)
+    return token
+
+
+def _without_memory(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
+
+
+class Rejoined(torch.autograd.Function):
+    """The values of one tensor, with the history of another."""
+
+    @staticmethod
+    def forward(ctx: Any, history: torch.Tensor, values: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient, None
+
+
+class Marked(torch.autograd.Function):
+    """Does nothing to a tensor, but can give a token for it: a saved result keeps its edge."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.mark_dirty(tensor)
+        ctx.save_for_backward(tensor)
+        ctx.set_materialize_grads(False)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Any) -> Any:
+        return gradient
+
+
+def weak_history_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
+    """For a node to find its own result by. The tensor may die while its hooks live on."""
+    if torch_private.is_view(tensor):  # Its node is made anew after each write, hooks and all.
+        view, version = weakref.ref(tensor), torch_private.version_of(tensor)
+
+        def unless_written() -> torch.Tensor | None:
+            found = view()
+            return found if found is None or torch_private.version_of(found) == version else None
+
+        return unless_written
+    with (
+        torch.autograd.graph.saved_tensors_hooks(_without_memory, lambda token: token),
+        torch_private.preserving_version(tensor),
+    ):
+        node: Any = weakref.ref(Marked.apply(tensor).grad_fn)
+
+    def unless_freed() -> torch.Tensor | None:
+        with contextlib.suppress(RuntimeError):
+            return node() and node().saved_tensors[0]
+        return None
+
+    return unless_freed
+
+
+def run_grafted(
+    backward: Callable[[Sequence[Any]], list[Any]], gradients: Sequence[Any], ends: Ends
+) -> list[Any]:
+    """Run a part of a replayed graph. If that is itself differentiated, it leads to `ends`."""
+    if not torch.is_grad_enabled():
+        return backward(gradients)
+    # Autograd sees only the tensor inside a batched one.
+    plain = [*map(torch_private.unbatched, gradients)]
+    found = backward([*map(torch_private.batched_like, plain, gradients)])
+    ends = ends | {edge_of(each): each for each in plain if _is_differentiable(each)}
+    grafted = _graft([*map(torch_private.unbatched, found)], ends)
+    return [*map(torch_private.batched_like, grafted, found)]
+
+
+def _is_differentiable(gradient: Any) -> bool:
+    return gradient is not None and gradient.requires_grad
+
+
+def _graft(outputs: list[Any], ends: Ends) -> list[Any]:
+    # As with stages, outputs share a node only if they lead to the same tensors. Then no hook and
+    # no node runs that would not in eager.
+    nodes = autograd_graph.discover(filter(_is_differentiable, outputs), ends)
+    bits = {edge: 1 << place for place, edge in enumerate(ends)}
+    reached: dict[Any, int] = defaultdict(int)
+    for node in reversed([*autograd_graph.in_backward_order(nodes)]):
+        for edge in nodes[node]:
+            reached[node] |= bits.get(edge) or reached[edge[0]]
+    groups: dict[int, list[int]] = defaultdict(list)
+    for place, output in enumerate(outputs):
+        if _is_differentiable(output):
+            groups[bits.get(edge_of(output)) or reached[output.grad_fn]].append(place)
+
+    twins = sum(bits[edge] for edge, real in ends.items() if edge != edge_of(real))
+    if not any(group & twins for group in groups):
+        return outputs
+    for group, places in groups.items():
+        own = {edge: real for edge, real in ends.items() if group & bits[edge]}
+        grafted = Graft.apply(([outputs[place] for place in places], own), *own.values())
+        for place, output in zip(places, grafted, strict=True):
+            outputs[place] = output
+    return outputs
+
+
+class Graft(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, hidden: tuple[list[Any], Ends], *real: torch.Tensor) -> tuple[Any, ...]:
+        ctx.hidden = hidden
+        ctx.set_materialize_grads(False)
+        return tuple(each.detach() for each in hidden[0])
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if ctx.hidden is None:
+            raise RuntimeError(
+                "Trying to backward through the graph a second time, after it has been freed. "
+                "Specify retain_graph=True the first time."
+            )
+        outputs, ends = ctx.hidden
+        if not torch_private.backward_keeps_graph():
+            ctx.hidden = None
+
+        def backward(gradients: Sequence[Any]) -> list[Any]:
+            nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
+            starts = zip(map(edge_of, outputs), gradients, strict=True)
+            return autograd_graph.differentiate(nodes, starts, [*ends])
+
+        return None, *run_grafted(backward, gradients, ends)

@@ -1,0 +1,187 @@
+"""Choose what the forward pass saves, and what the backward pass computes again.
+
+A pointwise op that fuses into a backward loop costs almost nothing to repeat, while a saved
+tensor costs memory and a trip there and back. Every path from a value that cannot be recomputed
+to the backward pass must hold a saved tensor, so the best choice is a minimum cut, with bytes as
+capacities (PyTorch: `min_cut_rematerialization_partition`).
+"""
+
+import math
+import operator
+from collections import defaultdict, deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+from torch.fx import Node
+
+from minidynamo.autograd.same_bits import met_by_their_originals
+from minidynamo.lowering import graphs
+from minidynamo.lowering.aliases import Memory
+from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
+from minidynamo.settings import switches
+from minidynamo.tensors import operators
+from minidynamo.tensors.size_rules import is_pointwise
+
+_ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "scalar_tensor", "arange", "tril", "triu"}
+_FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "empty_like", "zeros_like"}
+_FACTORIES |= {"ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
+# These fuse with the ops that feed them, though they are not worth repeating themselves.
+_FUSED_CONSUMERS = {"sum", "mean", "_softmax_backward_data", "_log_softmax_backward_data"}
+
+
+def choose_saved(
+    forward: Collection[Node],
+    backward: Collection[Node],
+    gradients: list[Node],
+    written: Mapping[Node, Memory],
+) -> list[Node]:
+    """The forward values to save. `written` holds the inputs whose old values are gone by then."""
+    needed = dict.fromkeys(forward_values_used(backward, gradients))
+    # Recomputing what a matmul reads would take a pass over memory of its own.
+    materialised = set(forward_values_used((node for node in backward if not _fuses(node)), ()))
+    # What a checkpoint is given, and what it gives to a later backward op, eager keeps as well.
+    crossing = {
+        owner
+        for node in (*forward, *backward)
+        if _region(node) is not None or node.meta.get("backward")
+        for owner in map(owner_of, _tensor_arguments(node))
+        if _region(owner) != _region(node)
+    }
+
+    computed_once: set[Node] = set()
+
+    def is_private_to_checkpoint(node: Node) -> bool:
+        is_kept = node in crossing or node in computed_once
+        return _region(node) is not None and not is_kept and not _is_drawn(node)
+
+    def may_recompute(node: Node) -> bool:
+        if graphs.is_free(node):
+            return True
+        if node in computed_once:
+            return False
+        if written and any(owner_of(each) in written for each in node.all_input_nodes):
+            return False
+        if is_private_to_checkpoint(node):
+            return True
+        if not (switches().recomputation or node.meta.get("exposed")):  # That cannot be saved.
+            return False
+        if not _is_cheap(node) or _is_drawn(node) or node.meta.get("result"):
+            return False
+        arguments = _tensor_arguments(node)
+        if any(_region(owner_of(each)) is not None for each in arguments):
+            return False  # One checkpoint must not set off the recomputation of another.
+        return node not in materialised or not arguments
+
+    def cost(node: Node) -> float:
+        if graphs.is_free(node) or is_private_to_checkpoint(node):
+            return math.inf
+        if not graphs.is_tensor(node) or node.meta.get("exposed"):
+            return math.inf
+        if node.op == "placeholder" or node.meta.get("result"):
+            # It costs nothing. But unless eager keeps it too, the caller is free to write to it.
+            kept_by_eager = node in needed or node in crossing
+            is_stale = node in written and written[node].contents is not node
+            return 0 if kept_by_eager and not is_stale else math.inf
+        return graphs.bytes_of(node) + 1
+
+    while True:
+        saved = _minimum_cut(needed, may_recompute, cost)
+        if not (met := met_by_their_originals(forward, backward, saved)):
+            return saved
+        computed_once.update(met)
+
+
+def forward_values_used(backward: Iterable[Node], gradients: Iterable[Node]) -> list[Node]:
+    """What eager autograd would save."""
+    used = [argument for node in backward for argument in node.all_input_nodes]
+    owners = (owner_of(node) for node in (*used, *gradients) if not is_number(node))
+    return [node for node in dict.fromkeys(owners) if not node.meta.get("backward")]
+
+
+def _tensor_arguments(node: Node) -> list[Node]:
+    return [each for each in node.all_input_nodes if not is_number(each)]
+
+
+def _is_cheap(node: Node) -> bool:
+    op = op_behind(node)
+    if op is not node.target or not graphs.is_tensor(node):
+        return False
+    name = operators.name_of(op)
+    return name in _ALSO_CHEAP or name in _FACTORIES or is_pointwise(op)
+
+
+def _fuses(node: Node) -> bool:
+    op = op_behind(node)
+    return _is_cheap(node) or (op is not None and operators.name_of(op) in _FUSED_CONSUMERS)
+
+
+def _region(node: Node) -> int | None:
+    return None if node.op == "placeholder" else node.meta["checkpoint"]
+
+
+def _is_drawn(node: Node) -> bool:
+    """Running it again would give other values, so even a checkpoint keeps it."""
+    effects = effects_at(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    return effects.random or effects.opaque
+
+
+# Each node is two vertices, `(node, _AFTER)` and `(node, _BEFORE)`, joined by an edge whose
+# capacity is the cost of saving it. Flow runs against the data: from the backward pass (`_START`)
+# to the values that cannot be recomputed (`_END`).
+
+_AFTER, _BEFORE = 0, 1
+Vertex = tuple[Node | None, int]
+_END: Vertex = (None, 0)
+
+
+def _minimum_cut(
+    needed: Collection[Node], may_recompute: Callable[[Node], bool], cost: Callable[[Node], float]
+) -> list[Node]:
+    room: dict[Vertex, dict[Vertex, float]] = defaultdict(dict)
+    nodes: dict[Node, None] = {}
+    stack = list(needed)
+    while stack:
+        if (node := stack.pop()) not in nodes:
+            nodes[node] = None
+            room[node, _AFTER][node, _BEFORE] = cost(node)
+            if may_recompute(node):
+                stack += _tensor_arguments(node)
+                room[node, _BEFORE] |= {
+                    (each, _AFTER): math.inf for each in _tensor_arguments(node)
+                }
+            else:
+                room[node, _BEFORE][_END] = math.inf
+
+    # Push flow from each needed value until none gets through (Edmonds and Karp). What a failed
+    # search has seen can never reach the end again, so no later search enters it.
+    stuck: set[Vertex] = set()
+    for node in needed:
+        while path := _find_path(room, (node, _AFTER), stuck):
+            flow = min(room[a][b] for a, b in path)
+            if flow == math.inf:
+                raise graphs.CannotLower(
+                    "its backward pass needs a value that has been overwritten"
+                )
+            for a, b in path:
+                room[a][b] -= flow
+                room[b][a] = room[b].get(a, 0) + flow
+    return [node for node in nodes if (node, _AFTER) in stuck and (node, _BEFORE) not in stuck]
+
+
+def _find_path(
+    room: dict[Vertex, dict[Vertex, float]], start: Vertex, stuck: set[Vertex]
+) -> list[tuple[Vertex, Vertex]]:
+    came_from, queue = {start: start}, deque([start])
+    while queue and _END not in came_from:
+        vertex = queue.popleft()
+        for neighbour, left in room[vertex].items():
+            if left > 0 and neighbour not in came_from and neighbour not in stuck:
+                came_from[neighbour] = vertex
+                queue.append(neighbour)
+    if _END not in came_from:
+        stuck.update(came_from)
+        return []
+    path, vertex = [], _END
+    while vertex != start:
+        path.append((came_from[vertex], vertex))
+        vertex = came_from[vertex]
+    return path

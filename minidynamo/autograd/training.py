@@ -1,0 +1,204 @@
+"""Compile a graph that needs gradients (PyTorch: `aot_dispatch_autograd`).
+
+One forward graph computes the results and all that is saved. Each stage of the backward pass
+gets a graph of its own, and the wrapper ties the stages into the real autograd graph.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from minidynamo import events
+from minidynamo.autograd import grafting, joint
+from minidynamo.autograd.autograd_function import CompiledStage, Tangent, attach
+from minidynamo.autograd.autograd_graph import Edge
+from minidynamo.autograd.backward import Backward, Stage
+from minidynamo.autograd.replay import Replay
+from minidynamo.autograd.replay_plan import plan_replay, results_of_custom_ops
+from minidynamo.autograd.saved_tensors import unless_hooks_change_values
+from minidynamo.errors import FallbackWarning, MinidynamoError
+from minidynamo.events.lowering import GraphLowered
+from minidynamo.lowering import cleanup, graphs, pieces, run_time
+from minidynamo.lowering.aliases import Memory
+from minidynamo.lowering.graphs import CannotLower, Compiler, metadata_of
+from minidynamo.lowering.recording import Input, Recording
+from minidynamo.lowering.wrapper import RuntimeWrapper
+from minidynamo.settings import config
+from minidynamo.tensors import global_state, torch_private
+
+
+def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
+    entry = global_state.snapshot(), torch.is_inference_mode_enabled()
+    if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
+        compiled = _compile(recording, compiler, entry)
+    else:
+        # The graph turns gradients on by itself, so its wrapper has to as well.
+        with_gradients = functools.partial(torch_private.InferenceMode, False)
+        with with_gradients():
+            compiled = run_time.inside(with_gradients, _compile(recording, compiler, entry))
+    return unless_hooks_change_values(compiled, recording.graph_module.forward)
+
+
+def _compile(
+    recording: Recording, compiler: Compiler, entry: tuple[global_state.Snapshot, bool]
+) -> Callable[..., Any]:
+    backward = Backward(recording)
+    if recording.recorder.wrote_new_tensor_in_place:
+        raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
+    work, outputs, backward_pieces = joint.split(recording, backward)
+    custom_results = results_of_custom_ops(work)
+    forward, values = _compile_forward(recording, work, [*outputs, *custom_results], compiler)
+    stages = [
+        _compile_stage(recording, number, stage, piece, compiler)
+        for number, (stage, piece) in enumerate(zip(backward.stages, backward_pieces, strict=True))
+    ]
+    plan = plan_replay(backward, forward, values, [saved for _, saved in stages], entry)
+
+    wrapper = RuntimeWrapper.for_recording(recording)
+    numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
+    replay = wrapper.call("replay", functools.partial(Replay, plan), numbers, *wrapper.inputs)
+    computed = wrapper.call("compute", forward, *wrapper.inputs)
+    wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
+    if kept := results_of_custom_ops(values):
+        wrapper.graph.call_method("keep", (replay, *map(wrapper.value, kept)))
+    _attach(wrapper, backward, replay, stages)
+    return wrapper.finish()
+
+
+def _compile_forward(
+    recording: Recording, work: list[Node], outputs: list[Node], compiler: Compiler
+) -> tuple[Callable[..., Any], list[Node]]:
+    """The forward pass below autograd, and the nodes whose values it returns."""
+    wrapper = RuntimeWrapper.for_recording(recording)
+    wrapper.compute(work, outputs, compiler, "forward")
+    values = list(filter(set(work).__contains__, dict.fromkeys(outputs)))
+    return wrapper.returning(tuple(map(wrapper.value, values))), values
+
+
+def _compile_stage(
+    recording: Recording, number: int, stage: Stage, piece: pieces.Piece, compiler: Compiler
+) -> tuple[CompiledStage, list[Node]]:
+    """The stage as it runs, and the tensors that are saved for it."""
+    events.emit(GraphLowered("backward", piece.graph_module))
+    symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
+    used = [*piece.inputs, *map(graphs.owner_of, stage.gradients())]
+    saved = [
+        node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *piece.outputs)
+    ]
+    function = RuntimeWrapper(recording, [*symbols, *saved, *tangents], is_forward=False)
+    if piece.outputs or any(map(cleanup.must_run, piece.graph_module.graph.nodes)):
+        # A compiler may add guards on symbols, and those must be known before this returns.
+        may_wait = not recording.mode.shape_env.symbols and not events.watching()
+        compiled = (
+            _on_first_call(compiler, piece.graph_module)
+            if may_wait
+            else _consuming(compiler(piece.graph_module))
+        )
+        function.call_piece(compiled, piece)
+    backward = function.returning(tuple(map(function.value, stage.exits.values())))
+    return CompiledStage(
+        number, tuple(map(_describe_tangent, stage.tangents.items())), backward
+    ), saved
+
+
+def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Callable[..., Any]:
+    """Many graphs that could be differentiated never are."""
+
+    @functools.cache
+    def compiled() -> Callable[..., Any]:
+        try:
+            return _consuming(compiler(graph_module))
+        except Exception as error:
+            if config.strict or isinstance(error, MinidynamoError):
+                raise
+            warnings.warn(
+                f"a backward graph runs unfused: {error!r}", FallbackWarning, stacklevel=2
+            )
+            return _consuming(graph_module.forward)
+
+    return lambda inputs: compiled()(inputs)
+
+
+def _consuming(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+    """The form of a compiled graph that takes a list, and empties it if it can."""
+    return getattr(function, "consume", lambda inputs: function(*inputs))
+
+
+def _describe_tangent(entry: tuple[Edge, Node]) -> Tangent:
+    (grad_fn, _), placeholder = entry
+    metadata = metadata_of(placeholder)
+    order = None if metadata.is_contiguous() else tuple(metadata.order()[::-1])
+    return Tangent(order, zero_if_missing=len(torch_private.forward_results_of(grad_fn)) == 1)
+
+
+def _attach(
+    wrapper: RuntimeWrapper,
+    backward: Backward,
+    replay: Node,
+    stages: list[tuple[CompiledStage, list[Node]]],
+) -> None:
+    """Call `Compiled.apply` for each stage, in the order of the forward pass."""
+    recording = backward.recording
+    tokens: dict[Edge, Node] = {}
+
+    def tensor_at(edge: Edge) -> Node:
+        match backward.visible.get(edge):
+            case None:
+                return tokens[edge]
+            case Input(position=position, gains_history=True):  # It needs its old history.
+                return wrapper.item(
+                    wrapper.graph.call_function(getattr, (replay, "histories")), position
+                )
+            case Input(position=position):
+                return wrapper.inputs[position]
+            case alias:
+                return wrapper.tensor(alias)
+
+    def kept_for_replay(edge: Edge, tensor: Node) -> Node | None:
+        if isinstance(backward.visible.get(edge), Input):
+            return None
+        is_token = edge not in backward.visible
+        return tensor if is_token else wrapper.call("token", grafting.token_for, tensor)
+
+    def result_at(edge: Edge, tangent: Node) -> Node:
+        if alias := backward.visible.get(edge):
+            result = wrapper.value(recording.results[alias.memory])
+            is_input = alias.memory.contents is alias.memory.placeholder
+            return wrapper.graph.call_method("detach", (result,)) if is_input else result
+        x = metadata_of(tangent)
+        size = [*map(wrapper.value, x.size)]
+        options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
+        return wrapper.graph.call_function(torch.empty_strided, (size, [0] * x.rank), options)
+
+    for stage, (compiled, saved) in zip(backward.stages[::-1], stages[::-1], strict=True):
+        results = tuple(result_at(*entry) for entry in stage.tangents.items())
+        exits = [*map(tensor_at, stage.exits)]
+        call = (
+            wrapper.constant("stage", compiled),
+            replay,
+            tuple(map(kept_for_replay, stage.exits, exits)),
+            tuple(map(wrapper.value, saved)),
+            results,
+        )
+        attached = wrapper.call("attach", attach, call, *exits)
+        for place, edge in enumerate(stage.tangents):
+            tokens[edge] = wrapper.item(attached, place)
+            if alias := backward.visible.get(edge):
+                _hand_over(wrapper, alias.memory, tokens[edge])
+                if alias.memory.placeholder or alias.memory.contents.meta["checkpoint"] is not None:
+                    noted = compiled.number, place, wrapper.roots[alias.memory]
+                    wrapper.graph.call_method("note_result", (replay, *noted))
+
+
+def _hand_over(wrapper: RuntimeWrapper, memory: Memory, attached: Node) -> None:
+    """Give its history to the tensor that the caller knows."""
+    if memory.contents is memory.placeholder:
+        wrapper.call("adopt", run_time.adopt_history, wrapper.roots[memory], attached)
+    elif memory.placeholder is not None:  # The write joins the input's history.
+        wrapper.graph.call_method("copy_", (wrapper.roots[memory], attached))
+    else:
+        wrapper.roots[memory] = attached

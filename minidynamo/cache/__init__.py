@@ -1,0 +1,1 @@
+"""Where compiled code is kept, and whether a frame is compiled at all."""

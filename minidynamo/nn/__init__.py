@@ -1,0 +1,1 @@
+"""Plug-in: sizes and kernels for the layers of neural networks."""

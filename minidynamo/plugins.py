@@ -1,0 +1,56 @@
+"""The one list of plug-ins, and the tables in which they register themselves.
+
+The core runs alone. A plug-in is a folder that can be deleted. It is imported when the core first
+misses something that it provides, and then fills the same tables as `minidynamo.extend` does.
+"""
+
+import functools
+import importlib.util
+from typing import TypeVar
+
+Key, Entry = TypeVar("Key"), TypeVar("Entry")
+
+# Each folder, and for each of its modules what that provides: entries of a table, or one of them.
+PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
+    "arrays": {},
+    "autograd": {},
+    "codegen.c": {},
+    "codegen.tiles": {},
+    "codegen.triton": {},
+    "nn": {},
+    "polyfills": {},
+    "research": {},
+    "views": {},
+}
+
+
+class Table(dict[Key, Entry]):
+    """A place where plug-ins, and researchers, add to what the core can do."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        TABLES[name] = self
+
+    def find(self, key: Key) -> Entry | None:
+        """The entry, for which a plug-in may have to be loaded first."""
+        if key not in self:
+            load(self.name)
+        if key not in self and type(key) is str:
+            load(f"{self.name}: {key}")
+        return self.get(key)
+
+
+TABLES: dict[str, Table] = {}
+
+
+@functools.cache
+def load(need: str) -> None:
+    """Import what provides this, unless it has been deleted."""
+    for folder, modules in PLUGINS.items():
+        for module, provided in modules.items():
+            if need in provided and is_present(folder):
+                importlib.import_module(f"minidynamo.{folder}.{module}")
+
+
+def is_present(folder: str) -> bool:
+    return importlib.util.find_spec(f"minidynamo.{folder}") is not None

@@ -1,0 +1,291 @@
+"""The methods of containers that compare, print or copy their items, and so may run any code."""
+
+from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
+from operator import ge, gt, le, lt
+from types import MappingProxyType, SimpleNamespace
+from typing import Any
+
+from torch import Size
+
+from minidynamo.tracer.primitives import Absent, fold, give_up, underlying
+from minidynamo.tracer.registry import methods, polyfill
+
+SEQUENCES = (list, tuple)
+COMPARED = (*SEQUENCES, Size)  # In some versions of torch, Size has comparisons of its own.
+DICTS = (dict, OrderedDict)
+KEYS, VALUES, ITEMS = (type(getattr({}, part)()) for part in ("keys", "values", "items"))
+
+
+def stored(sequence: Any) -> list[Any]:
+    """The items as C sees them, whatever a subclass overrides."""
+    return list(list.__iter__(sequence) if isinstance(sequence, list) else tuple.__iter__(sequence))
+
+
+def same(left: Any, right: Any) -> bool:
+    if type(left) is int or type(left) is str:  # No need to guard on their identity.
+        return bool(left == right)
+    return left is right or bool(left == right)
+
+
+# Lists and tuples
+
+
+@polyfill(*methods(SEQUENCES, "__contains__"))
+def contains(self: Any, wanted: Any, /) -> bool:
+    for item in stored(self):  # noqa: SIM110
+        if same(item, wanted):
+            return True
+    return False
+
+
+@polyfill(*methods(SEQUENCES, "index"))
+def index(self: Any, wanted: Any, /) -> int:
+    for position, item in enumerate(stored(self)):
+        if same(item, wanted):
+            return position
+    return fold(type(self).index, self, wanted)  # For its error.
+
+
+@polyfill(*methods(SEQUENCES, "count"))
+def count(self: Any, wanted: Any, /) -> int:
+    return len([item for item in stored(self) if same(item, wanted)])
+
+
+@polyfill(list.remove)
+def remove(self: Any, wanted: Any, /) -> None:
+    if not contains(self, wanted):
+        give_up("removing what is not in the list")
+    list.__delitem__(self, index(self, wanted))
+
+
+@polyfill(list.__imul__)
+def repeat_in_place(self: Any, times: int, /) -> Any:
+    list.__setitem__(self, slice(None), stored(self) * times)
+    return self
+
+
+@polyfill(list.sort)
+def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
+    list.__setitem__(self, slice(None), sorted(stored(self), key=key, reverse=reverse))
+
+
+def is_comparable(self: Any, other: Any) -> bool:
+    return isinstance(other, list) if isinstance(self, list) else isinstance(other, tuple)
+
+
+@polyfill(*methods(COMPARED, "__eq__"))
+def equal(self: Any, other: Any, /) -> Any:
+    if not is_comparable(self, other):
+        return NotImplemented
+    left, right = stored(self), stored(other)
+    if len(left) != len(right):
+        return False
+    for position in range(len(left)):  # noqa: SIM110
+        if not same(left[position], right[position]):
+            return False
+    return True
+
+
+@polyfill(*methods(COMPARED, "__ne__"))
+def not_equal(self: Any, other: Any, /) -> Any:
+    return not equal(self, other) if is_comparable(self, other) else NotImplemented
+
+
+def order(compare: Any, self: Any, other: Any) -> Any:
+    if not is_comparable(self, other):
+        return NotImplemented
+    for left, right in zip(stored(self), stored(other), strict=False):
+        if not same(left, right):
+            return compare(left, right)
+    return compare(len(self), len(other))
+
+
+polyfill(*methods(COMPARED, "__lt__"))(lambda self, other: order(lt, self, other))
+polyfill(*methods(COMPARED, "__le__"))(lambda self, other: order(le, self, other))
+polyfill(*methods(COMPARED, "__gt__"))(lambda self, other: order(gt, self, other))
+polyfill(*methods(COMPARED, "__ge__"))(lambda self, other: order(ge, self, other))
+
+
+@polyfill(*methods(SEQUENCES, "__repr__"))
+def show_sequence(self: Any, /) -> str:
+    text = ", ".join([repr(item) for item in stored(self)])
+    return f"[{text}]" if isinstance(self, list) else f"({text}{',' * (len(self) == 1)})"
+
+
+polyfill(Size.__repr__)(lambda self: f"torch.Size({list(self)})")
+
+
+@polyfill(Size.numel)
+def numel(self: Any, /) -> int:
+    total = 1
+    for size in self:
+        total *= size
+    return total
+
+
+# Dicts. `dict`'s own methods ignore what a subclass overrides; OrderedDict's respect it.
+
+
+def pairs_of(source: Any) -> Any:
+    if type(source) is dict:
+        return source.items()
+    return [(key, source[key]) for key in source.keys()] if hasattr(source, "keys") else source  # noqa: SIM118
+
+
+@polyfill(dict.update, dict.__init__)
+def update(self: Any, source: Any = (), /, **named: Any) -> None:
+    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+        source = dict.items(source)
+    for key, value in pairs_of(source):
+        dict.__setitem__(self, key, value)
+    for key, value in named.items():
+        dict.__setitem__(self, key, value)
+
+
+@polyfill(OrderedDict.update, OrderedDict.__init__)
+def update_ordered(self: Any, source: Any = (), /, **named: Any) -> None:
+    for key, value in pairs_of(source):
+        self[key] = value
+    for key, value in named.items():
+        self[key] = value
+
+
+@polyfill(dict.setdefault)
+def setdefault(self: Any, key: Any, default: Any = None, /) -> Any:
+    if not dict.__contains__(self, key):
+        dict.__setitem__(self, key, default)
+    return dict.get(self, key)
+
+
+@polyfill(OrderedDict.setdefault)
+def setdefault_ordered(self: Any, key: Any, default: Any = None) -> Any:
+    if key in self:
+        return self[key]
+    self[key] = default
+    return default
+
+
+@polyfill(*methods(DICTS, "popitem"))
+def popitem(self: Any, last: bool = True) -> Any:
+    keys = OrderedDict.keys(self) if isinstance(self, OrderedDict) else dict.keys(self)
+    key = next(reversed(keys) if last else iter(keys), Absent)
+    if key is Absent:
+        give_up("popitem() of an empty dict")
+    return key, dict.pop(self, key)
+
+
+polyfill(dict.copy)(lambda self: dict(self))
+polyfill(OrderedDict.copy)(lambda self: type(self)(self))
+polyfill(*methods(defaultdict, "copy __copy__"))(
+    lambda self: type(self)(self.default_factory, self)
+)
+
+
+@polyfill(*methods(DICTS, "fromkeys"))
+def fromkeys(cls: Any, keys: Any, value: Any = None, /) -> Any:
+    made = cls()
+    for key in keys:
+        made[key] = value
+    return made
+
+
+@polyfill(dict.__or__)
+def merged(self: Any, other: Any, /) -> Any:
+    return {**self, **other} if isinstance(other, dict) else NotImplemented
+
+
+@polyfill(dict.__ior__)
+def merge_in_place(self: Any, other: Any, /) -> Any:
+    update(self, other)
+    return self
+
+
+@polyfill(dict.__eq__)
+def dicts_equal(self: Any, other: Any, /) -> Any:
+    if not isinstance(other, dict):
+        return NotImplemented
+    return dict.__len__(self) == dict.__len__(other) and all(
+        dict.__contains__(other, key) and same(value, dict.get(other, key))
+        for key, value in dict.items(self)
+    )
+
+
+@polyfill(OrderedDict.__eq__)
+def ordered_dicts_equal(self: Any, other: Any, /) -> Any:
+    answer = dicts_equal(self, other)
+    return (
+        list(self) == list(other) if answer is True and isinstance(other, OrderedDict) else answer
+    )
+
+
+@polyfill(dict.__ne__)
+def dicts_differ(self: Any, other: Any, /) -> Any:
+    return not dicts_equal(self, other) if isinstance(other, dict) else NotImplemented
+
+
+@polyfill(dict.__repr__)
+def show_dict(self: Any, /) -> str:
+    return "{" + ", ".join([f"{key!r}: {value!r}" for key, value in dict.items(self)]) + "}"
+
+
+@polyfill(defaultdict.__init__)
+def initialise_with_default(self: Any, factory: Any = None, /, *args: Any, **named: Any) -> None:
+    if factory is not None and not callable(factory):
+        give_up("a default factory that is not callable")
+    self.default_factory = factory
+    update(self, *args, **named)
+
+
+@polyfill(defaultdict.__missing__)
+def missing(self: Any, key: Any, /) -> Any:
+    if self.default_factory is None:
+        raise KeyError(key)
+    self[key] = value = self.default_factory()
+    return value
+
+
+@polyfill(_count_elements)
+def count_elements(counts: Any, iterable: Any, /) -> None:
+    for item in iterable:
+        counts[item] = counts.get(item, 0) + 1
+
+
+@polyfill(SimpleNamespace.__init__)
+def initialise_namespace(self: Any, /, **named: Any) -> None:
+    self.__dict__.update(named)
+
+
+# Views and read-only proxies
+
+polyfill(*methods((KEYS, VALUES, ITEMS), "__len__"))(lambda self: dict.__len__(underlying(self)))
+polyfill(*methods(KEYS, "__contains__"))(lambda self, key: dict.__contains__(underlying(self), key))
+polyfill(*methods(KEYS, "isdisjoint"))(lambda self, other: set(self).isdisjoint(other))
+polyfill(*methods(KEYS, "__and__ __rand__"))(lambda self, other: set(self).intersection(other))
+polyfill(*methods(KEYS, "__or__"))(lambda self, other: set(self).union(other))
+polyfill(*methods(KEYS, "__sub__"))(lambda self, other: set(self).difference(other))
+polyfill(*methods(KEYS, "__rsub__"))(lambda self, other: set(other).difference(self))
+
+
+@polyfill(*methods(ITEMS, "__contains__"))
+def has_item(self: Any, pair: Any, /) -> bool:
+    if not isinstance(pair, tuple) or len(pair) != 2:
+        return False
+    found = dict.get(underlying(self), pair[0], Absent)
+    return found is not Absent and same(found, pair[1])
+
+
+@polyfill(*methods(KEYS, "__eq__"))
+def keys_equal(self: Any, other: Any, /) -> Any:
+    if not isinstance(other, (set, frozenset, KEYS)):
+        give_up("comparing a dict's keys with this")
+    return set(self) == set(other)
+
+
+def proxy_method(name: str) -> None:
+    polyfill(*methods(MappingProxyType, name))(
+        lambda self, *args: getattr(underlying(self), name)(*args)
+    )
+
+
+for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items".split():
+    proxy_method(_name)

@@ -1,0 +1,140 @@
+"""Notes on each instruction, for the stepper. Taken only while somebody is watching.
+
+Describing a value must not read it, or watching would add guards.
+"""
+
+import types
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from bytecode import UNSET
+
+from minidynamo.cache.skip_rules import is_library
+from minidynamo.cpython.instructions import NEVER_FALL_THROUGH, Branch, Instruction, Program
+from minidynamo.events.steps import ListedInstruction, Listing, TracedInstruction
+from minidynamo.events.tracing import Location
+from minidynamo.guards.checks import show
+from minidynamo.tracer.values import (
+    Array,
+    Computed,
+    Constant,
+    Dict,
+    Identity,
+    Lazy,
+    Null,
+    Number,
+    Object,
+    Sequence,
+    Variable,
+)
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
+
+MOST_STEPS = 300_000
+MOST_ITEMS = 4
+
+_listings: weakref.WeakKeyDictionary[Program, Listing] = weakref.WeakKeyDictionary()
+
+
+class StepRecorder:
+    def __init__(self) -> None:
+        self.steps: list[TracedInstruction] = []
+        self.nodes: list[str] = []
+        """The graph builder adds the name of each new node."""
+        self.guards_seen = 0
+        self.expressions: set[str] = set()
+        self.shared: dict[Any, Any] = {}
+        """Most steps have the same locals as another, and need no copy."""
+
+    def before_instruction(self, frame: "Frame") -> None:
+        if len(self.steps) == MOST_STEPS:
+            return
+        self.close_step(frame)
+        stack = tuple(map(describe, frame.stack))
+        slots = tuple((name, describe(value)) for name, value in frame.slots.items())
+        stack, slots = (self.shared.setdefault(each, each) for each in (stack, slots))
+        depth = len(frame.trace.frames) - 1
+        self.steps.append(
+            TracedInstruction(listing_of(frame.program), frame.current, depth, stack, slots, (), ())
+        )
+
+    def close_step(self, frame: "Frame") -> None:
+        """Credit the last step with the nodes and guards that have been added since it began."""
+        guards = frame.trace.guards[self.guards_seen :]
+        if self.steps and (guards or self.nodes):
+            expressions = dict.fromkeys(guard.check.expression for guard in guards)
+            new = tuple(each for each in expressions if each not in self.expressions)
+            self.steps[-1] = self.steps[-1]._replace(nodes=tuple(self.nodes), guards=new)
+            self.expressions.update(new)
+            self.guards_seen += len(guards)
+            self.nodes.clear()
+
+
+def listing_of(program: Program) -> Listing:
+    if program not in _listings:
+        code = program.code
+        _listings[program] = Listing(
+            Location(code.co_filename, code.co_firstlineno, code.co_name),
+            code.co_qualname,
+            is_library(code.co_filename),
+            tuple(map(list_instruction, program.instructions)),
+        )
+    return _listings[program]
+
+
+def list_instruction(instruction: Instruction) -> ListedInstruction:
+    name, argument, handler = instruction.name, instruction.argument, instruction.handler
+    target = argument.target if isinstance(argument, Branch) else None
+    match name, argument:
+        case _, Branch(when=when):
+            text = f"to {target}" if when is None else f"{when} to {target}"
+        case "LOAD_CONST", _:
+            text = show(argument)
+        case "OPERATOR", (function, _):
+            text = function.__name__
+        case "CALL", (count, keywords):
+            text = " ".join([str(count), *(f"{keyword}=" for keyword in keywords)])
+        case _:
+            text = argument if type(argument) is str else show(argument)
+            text = "" if argument is UNSET or argument is None else text
+    falls_through = name not in NEVER_FALL_THROUGH
+    return ListedInstruction(
+        name, text, instruction.line, falls_through, target, handler.target if handler else None
+    )
+
+
+def describe(value: Variable, depth: int = 1) -> str:
+    """What the tracer knows about a value, in a few words."""
+    if isinstance(value, Lazy):
+        return describe(value.known, depth) if value.known else f"unread {value.source.name}"
+    match value:
+        case Null():
+            return "NULL"
+        case Constant(real=real):
+            return show(real)
+        case Number():
+            return f"{value.cls.__name__} {value.symbolic}"
+        case Identity():
+            return "an id()"
+        case Computed(fake=fake):
+            name = value.node.name if value.node else value.source and value.source.name
+            if isinstance(value, Array):
+                return f"{name}: {fake}"
+            return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
+        case Sequence(items=list() as items) if depth:
+            shown = [describe(item, depth - 1) for item in items[:MOST_ITEMS]]
+            return f"{value.cls.__name__}({', '.join(shown + ['...'] * (len(items) > MOST_ITEMS))})"
+        case Dict(source=None) if depth:
+            keys = [describe(key, 0) for key, _ in list(value.entries.values())[:MOST_ITEMS]]
+            more = ["..."] * (len(value.entries) > MOST_ITEMS)
+            return f"{value.cls.__name__} with keys ({', '.join(keys + more)})"
+        case Object(fields={"cell_contents": Variable() as contents}) if depth:
+            return f"cell of {describe(contents, depth - 1)}"
+        case Object(source=None, fields={"__func__": Variable() as function}):
+            return f"method {describe(function, 0).removeprefix('function ')}"
+        case Object(real=real) if value.source and value.cls is types.FunctionType:
+            return f"function {real.__qualname__}"
+    return (
+        f"{value.cls.__name__} {value.source.name}" if value.source else f"new {value.cls.__name__}"
+    )
