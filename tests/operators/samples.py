@@ -18,6 +18,8 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.5, -3.0, 20.0, -100.0, math.inf, -ma
 WHOLE_EDGES = [0, 1, -1, 2, 3, -7, 63, 64, -100]
 # The sign that eager gives a computed NaN depends on where in the tensor it lies.
 READ_THE_SIGN = {"copysign", "signbit"}
+# So does the derivative of these at NaN. Kernels follow eager's vector loops, not its scalar tail.
+NEED_WHOLE_VECTORS = {f"nn.functional.{name}" for name in "elu selu celu hardtanh relu6".split()}
 
 
 def _call_unseeded(function, *args, **kwargs):
@@ -88,6 +90,7 @@ class Operator:
         if isinstance(info, UnaryUfuncInfo | BinaryUfuncInfo) and calls:
             edges = EDGES + [math.nan] * (self.name not in READ_THE_SIGN)
             edges = edges if dtype.is_floating_point else WHOLE_EDGES
+            edges = edges * 64 if self.name in NEED_WHOLE_VECTORS else edges
             edges = torch.tensor(edges, dtype=dtype, device=device)
             operands = [edges[:, None], edges] if isinstance(info, BinaryUfuncInfo) else [edges]
             operands = [each.clone().requires_grad_(gradients) for each in operands]
