@@ -142,7 +142,8 @@ class Compiler:
             frame = RootFrame(site.program, site.point, miss.function, miss.values, options, stop)
             try:
                 rewritten = RewrittenFrame(site, frame, frame.trace_segment())
-                frame.emit_steps(site.name)
+                if frame.trace.recorder:
+                    frame.trace.recorder.finish(frame, site.name, bool(rewritten.step))
                 return rewritten, graph_break if rewritten.step else None
             except Restart:
                 continue

@@ -5,9 +5,12 @@ from __future__ import annotations
 import bisect
 import sys
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch.fx import Node
 
 from minidynamo import events
 from minidynamo._runtime import handled_exception, outer_exception
@@ -15,12 +18,12 @@ from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import Check, Distinct, Guard
 from minidynamo.guards.sources import Apply
+from minidynamo.plugins import Table
 from minidynamo.settings import config
 from minidynamo.tensors import FakeMode
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import Journal
 from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Variable
-from minidynamo.views.step_recording import StepRecorder
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -28,6 +31,18 @@ if TYPE_CHECKING:
     from minidynamo.tracer.graph import GraphBuilder
     from minidynamo.tracer.numbers import Symbol
     from minidynamo.tracer.torch_state import TorchState
+
+
+class Recorder(Protocol):
+    """Takes notes on one trace. It must read no value, or watching would add guards."""
+
+    def before_instruction(self, frame: Frame) -> None: ...
+    def after_node(self, graph: GraphBuilder, node: Node) -> None: ...
+    def finish(self, root: Frame, name: str, has_stopped: bool) -> None: ...
+
+
+RECORDERS: Table[str, Callable[[], Recorder]] = Table("recorders")
+"""Under "instructions", what follows each trace while somebody is watching."""
 
 
 @dataclass(frozen=True)
@@ -53,7 +68,8 @@ class Trace:
         self.step_starts: list[int] = []
         """For each instruction of the root frame so far, the next serial number at its start."""
         self.step_lines: list[int] = []
-        self.recorder = StepRecorder() if events.watching() else None
+        make_recorder = events.watching() and RECORDERS.find("instructions")
+        self.recorder = make_recorder() if make_recorder else None
 
         # Read now: later, the tracer may be handling an exception of its own.
         self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))

@@ -5,15 +5,20 @@ Describing a value must not read it, or watching would add guards.
 
 import types
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bytecode import UNSET
+from torch.fx import Node
 
+from minidynamo import events
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import NEVER_FALL_THROUGH, Branch, Instruction, Program
-from minidynamo.events.steps import ListedInstruction, Listing, TracedInstruction
+from minidynamo.events.steps import ListedInstruction, Listing, SegmentTraced, TracedInstruction
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import show
+from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.graph import GraphBuilder
+from minidynamo.tracer.trace import RECORDERS
 from minidynamo.tracer.values import (
     Array,
     Computed,
@@ -28,11 +33,10 @@ from minidynamo.tracer.values import (
     Variable,
 )
 
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
-
 MOST_STEPS = 300_000
 MOST_ITEMS = 4
+MODULE_CALL = "Module._wrapped_call_impl"
+"""The function behind `Module.__call__`."""
 
 _listings: weakref.WeakKeyDictionary[Program, Listing] = weakref.WeakKeyDictionary()
 
@@ -41,13 +45,12 @@ class StepRecorder:
     def __init__(self) -> None:
         self.steps: list[TracedInstruction] = []
         self.nodes: list[str] = []
-        """The graph builder adds the name of each new node."""
         self.guards_seen = 0
         self.expressions: set[str] = set()
         self.shared: dict[Any, Any] = {}
         """Most steps have the same locals as another, and need no copy."""
 
-    def before_instruction(self, frame: "Frame") -> None:
+    def before_instruction(self, frame: Frame) -> None:
         if len(self.steps) == MOST_STEPS:
             return
         self.close_step(frame)
@@ -59,7 +62,20 @@ class StepRecorder:
             TracedInstruction(listing_of(frame.program), frame.current, depth, stack, slots, (), ())
         )
 
-    def close_step(self, frame: "Frame") -> None:
+    def after_node(self, graph: GraphBuilder, node: Node) -> None:
+        """Note the modules that are being called, outermost first (Dynamo: `nn_module_stack`)."""
+        calls = (at for at in graph.trace.frames if at.program.code.co_qualname == MODULE_CALL)
+        node.meta["modules"] = tuple(describe_module(frame.slots["self"]) for frame in calls)
+        if not graph.parent:
+            self.nodes.append(node.name)
+
+    def finish(self, root: Frame, name: str, has_stopped: bool) -> None:
+        self.close_step(root)
+        start = self.steps[0].at if self.steps else root.current
+        stop = root.current if has_stopped else None
+        events.emit(SegmentTraced(name, listing_of(root.program), start, stop, tuple(self.steps)))
+
+    def close_step(self, frame: Frame) -> None:
         """Credit the last step with the nodes and guards that have been added since it began."""
         guards = frame.trace.guards[self.guards_seen :]
         if self.steps and (guards or self.nodes):
@@ -69,6 +85,14 @@ class StepRecorder:
             self.expressions.update(new)
             self.guards_seen += len(guards)
             self.nodes.clear()
+
+
+RECORDERS["instructions"] = StepRecorder
+
+
+def describe_module(value: Variable) -> tuple[str, str]:
+    cls = type(value.real) if isinstance(value, Lazy) else value.cls
+    return value.source.name if value.source else "", cls.__name__
 
 
 def listing_of(program: Program) -> Listing:
