@@ -18,7 +18,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "codegen.tiles": {},
     "codegen.triton": {},
     "nn": {},
-    "polyfills": {},
+    "polyfills": {"builtins": ("polyfills",)},
     "research": {},
     "views": {},
 }

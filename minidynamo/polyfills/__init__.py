@@ -1,14 +1,28 @@
-"""Stand-ins: plain Python that the tracer inlines in place of functions written in C.
+"""Plug-in: Python's builtins and library, as far as they are written in C (Dynamo: `polyfills`).
 
-This code is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
+Without it, calling one of these is a graph break. The core has only what the language itself needs.
+
+    builtins, iterators, containers, copying, autograd
+        Polyfills: plain Python that the tracer inlines in place of the real function
+    sets, deques, generators, partials, text, introspection, library
+        Mostly models, which work on the tracer's variables, as those in tracer/models/ do
+
+A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
 but what the tracer knows, calls imported names rather than attributes of modules, and leaves errors
-to CPython by calling `give_up`. Dynamo: `polyfills`. Importing this package registers them.
+to CPython by calling `give_up`. Importing this package registers them all.
 """
 
-from minidynamo.polyfills import (
-    autograd,  # noqa: F401
-    builtins,  # noqa: F401
-    containers,  # noqa: F401
-    iterators,  # noqa: F401
+from minidynamo.polyfills import (  # noqa: F401
+    autograd,
+    builtins,
+    containers,
+    copying,
+    deques,
+    generators,
+    introspection,
+    iterators,
+    library,
+    partials,
+    sets,
+    text,
 )
-from minidynamo.tracer import language  # noqa: F401

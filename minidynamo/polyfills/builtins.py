@@ -125,11 +125,6 @@ def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
     return total
 
 
-@polyfill(functools.partial.__call__)
-def call_partial(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return self.func(*self.args, *args, **{**self.keywords, **kwargs})
-
-
 @polyfill(functools.cached_property.__get__)
 def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
     """The real one takes a lock in 3.11, and no longer does in later versions."""

@@ -84,20 +84,25 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
             raise unsupported(f"{real.__qualname__} on another type")
     if key in registry.MODELS:
         return call_model(trace, real, registry.MODELS[key], args, kwargs)
-    if key in registry.POLYFILLS:
-        result = inline(trace, Constant(registry.POLYFILLS[key]), args, kwargs)
-        if isinstance(result, generators.Generator) and isinstance(real, type):
-            result.cls = real  # The stand-in for `zip` gives a generator that says it is a zip.
-        return result
     if key in functions.LISTED:
         return array_ops.record(trace, functions.LISTED[key], args, kwargs)
-    if key in markers.allowed_in_graph or torch_callables.is_op(real):
+    is_op = key in markers.allowed_in_graph or torch_callables.is_op(real)
+    if is_op and key not in registry.POLYFILLS:
         if key in functions.TO_TENSOR and args and isinstance(reading.read(trace, args[0]), Array):
             return array_ops.record(trace, functions.TO_TENSOR[key], args, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
-    if key in registry.PURE:
+    return call_builtin(trace, real, args, kwargs) if registry.knows(real) else None
+
+
+def call_builtin(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) -> Variable:
+    if model := registry.MODELS.get(id(real)):
+        return call_model(trace, real, model, args, kwargs)
+    if id(real) not in registry.POLYFILLS:
         return data.fold(trace, real, args, kwargs)
-    return None
+    result = inline(trace, Constant(registry.POLYFILLS[id(real)]), args, kwargs)
+    if isinstance(result, generators.Generator) and isinstance(real, type):
+        result.cls = real  # The polyfill for `zip` gives a generator that says it is a zip.
+    return result
 
 
 def call_model(

@@ -9,6 +9,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from minidynamo import plugins
+from minidynamo.plugins import Table
 from minidynamo.tracer.values import Variable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -46,20 +48,26 @@ class Model:
         ]
 
 
-# By id, since not every callable can be hashed. `_targets` keeps the ids valid.
-MODELS: dict[int, Model] = {}
-POLYFILLS: dict[int, Callable[..., Any]] = {}
-PURE: dict[int, bool] = {}
-_targets: dict[int, Any] = {}
+# By id, since not every callable can be hashed. `TARGETS` keeps the ids valid.
+MODELS: Table[int, Model] = Table("models")
+"""Functions of the tracer's that do to variables what a callable does to real values."""
+POLYFILLS: Table[int, Callable[..., Any]] = Table("polyfills")
+"""Python functions that are inlined in place of a callable."""
+PURE: Table[int, Any] = Table("pure functions")
+"""Callables that are run while tracing."""
+TARGETS: Table[int, Any] = Table("known callables")
+"""All that the other three tables have entries for."""
 
 
 def knows(real: Any) -> bool:
-    return id(real) in _targets
+    if callable(real):
+        plugins.load(POLYFILLS.name)
+    return id(real) in TARGETS
 
 
 def _register(table: dict[int, Any], targets: tuple[Any, ...], entry: Any) -> None:
     for target in targets:
-        _targets[id(target)] = target
+        TARGETS[id(target)] = target
         table[id(target)] = entry
 
 

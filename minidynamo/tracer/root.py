@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 
-from minidynamo import (
-    events,
-    polyfills,  # noqa: F401
-)
+from minidynamo import events
 from minidynamo.cpython.instructions import Program, ResumePoint
 from minidynamo.cpython.stack import call_with_room
 from minidynamo.events.steps import SegmentTraced

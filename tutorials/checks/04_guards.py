@@ -3,7 +3,6 @@
 import functools
 import sys
 import weakref
-from unittest import mock
 
 import torch
 from course import expect
@@ -45,7 +44,7 @@ def check_model_switch_interval(answers):
 
     x, original = torch.tensor(1.0), sys.getswitchinterval()
     compiled = minidynamo.compile(scaled, backend="eager", fullgraph=True)
-    with mock.patch.dict(registry.MODELS):
+    with minidynamo.extend.temporarily():
         registry.model(sys.getswitchinterval)(answers.model_switch_interval)
         try:
             for interval in (0.002, 0.002, 0.008):

@@ -4,7 +4,6 @@ import bisect
 import operator
 import random
 from types import SimpleNamespace
-from unittest import mock
 
 import torch
 from course import expect
@@ -57,7 +56,7 @@ def check_bisect_right(answers):
         return x * phases[bisect.bisect_right(phases, step, key=lambda each: each.start) - 1].rate
 
     x = torch.tensor(1.0)
-    with mock.patch.dict(registry.POLYFILLS):
+    with minidynamo.extend.temporarily():
         registry.polyfill(bisect.bisect_right)(answers.bisect_right)
         for step in (0, 25, 30, 999):
             answers.bisect_right(phases, step, key=lambda each: each.start)

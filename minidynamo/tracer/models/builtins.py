@@ -1,42 +1,30 @@
 """The builtin functions, and the `operator` module, which the opcodes call too."""
 
-import _abc
-import abc
 import operator
-import sys
 import types
 from typing import Any
 
-import torch
-
 from minidynamo.cpython.instructions import free_slot
-from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer import (
     attributes,
     calls,
     data,
-    exceptions,
     iteration,
-    mappings,
     objects,
     operators,
     reading,
     sequences,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
     NOT_IMPLEMENTED,
     Constant,
-    Identity,
-    Object,
     Tuple,
     Variable,
     new_object,
-    new_tuple,
 )
 
 
@@ -147,26 +135,6 @@ def subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
     return objects.is_subclass(trace, subclass, cls)
 
 
-@model(*methods(type, "mro"))
-def mro(trace: Trace, cls: type, /) -> Any:
-    objects.mro_of(trace, cls)
-    return data.run(trace, type.mro, cls)
-
-
-@model(abc.ABCMeta.__subclasscheck__)
-def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
-    answer: bool = data.run(trace, _abc._abc_subclasscheck, cls, subclass)
-    if not answer:  # It may yet be registered.
-        trace.guard(is_exactly(Apply(_abc._abc_subclasscheck, Known(cls), Known(subclass)), False))
-    return answer
-
-
-@model(abc.ABCMeta.__instancecheck__)
-def abstract_instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
-    kinds = dict.fromkeys([claimed_type(trace, value), reading.type_of(trace, value)])
-    return any(is_subclass(trace, Constant(kind), Constant(cls)) for kind in kinds)
-
-
 @model(callable)
 def is_callable(trace: Trace, value: Variable, /) -> bool:
     return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
@@ -224,29 +192,7 @@ def delete_attribute(trace: Trace, owner: Variable, name: str, /) -> None:
     attributes.set_attribute(trace, owner, name, None)
 
 
-@model(vars)
-def vars_(trace: Trace, owner: Variable, /) -> Variable:
-    found = attributes.find_attribute(trace, owner, "__dict__")
-    if found is None:
-        raise Unsupported(Break.RAISES, "vars() needs an object with a __dict__")
-    return found
-
-
-@model(globals)
-def globals_(trace: Trace, /) -> Variable:
-    return trace.frames[-1].namespace()
-
-
-# Identity and text
-
-
-@model(id)
-def identity(trace: Trace, value: Variable, /) -> Variable:
-    value = reading.read(trace, value)
-    if isinstance(value, Object):
-        return Identity(mappings.by_identity(trace, value))
-    constant = data.to_python(trace, value)
-    return Identity((type(constant), constant))
+# Comparing plain objects
 
 
 @model(*methods(object, "__eq__"))
@@ -265,65 +211,3 @@ def object_not_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
 @model(*methods(object, "__lt__ __le__ __gt__ __ge__"))
 def object_order(trace: Trace, left: Variable, right: Variable, /) -> Variable:
     return NOT_IMPLEMENTED
-
-
-def text(trace: Trace, value: Variable, method: str, *args: Variable) -> Variable:
-    value = reading.read(trace, value)
-    if operators.is_builtin_constant(value) and not callable(value.real):
-        return data.fold(trace, getattr(value.cls, method), [value, *args], {})
-    if issubclass(value.cls, torch.Tensor):
-        raise Unsupported(Break.TENSOR_DATA, "the text of a tensor shows its data")
-    result = calls.call_special(trace, value, method, *args)
-    if reading.type_of(trace, result) is not str:
-        raise unsupported(f"a {method} that does not return a str")
-    return result
-
-
-@model(repr, *methods(object, "__str__"))
-def repr_(trace: Trace, value: Variable, /) -> Variable:
-    return text(trace, value, "__repr__")
-
-
-@model(str)
-def str_(trace: Trace, value: Variable | None = None, /, *encoding: Variable) -> Any:
-    if value is None or encoding:
-        return data.fold(trace, str, [value, *encoding] if value else [], {})
-    return text(trace, value, "__str__")
-
-
-@model(format)
-def format_(trace: Trace, value: Variable, specification: str = "", /) -> Variable:
-    return text(trace, value, "__format__", Constant(specification))
-
-
-@model(*methods(object, "__format__"))
-def object_format(trace: Trace, value: Variable, specification: str, /) -> Variable:
-    if specification:
-        raise Unsupported(Break.RAISES, "this object takes no format specification")
-    return text(trace, value, "__str__")
-
-
-@model(str.join)
-def join(trace: Trace, separator: str, parts: Variable, /) -> Any:
-    texts = [data.to_python(trace, part) for part in iteration.all_items(trace, parts)]
-    return data.run(trace, separator.join, texts)
-
-
-pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
-pure(ascii, bin, chr, hash, hex, oct, ord, bytes, sys.intern)
-pure(*methods(type, "__repr__ __or__ __ror__"))
-
-
-# Exceptions
-
-
-model(sys.exception)(exceptions.being_handled)
-
-
-@model(sys.exc_info)
-def exc_info(trace: Trace, /) -> Variable:
-    exception = reading.read(trace, exceptions.being_handled(trace))
-    if not isinstance(exception, Object):
-        return new_tuple([NONE] * 3)
-    traceback = objects.field(trace, exception, "__traceback__") or NONE
-    return new_tuple([Constant(exception.cls), exception, traceback])

@@ -30,7 +30,7 @@ NOT_PURE = {"__getattribute__", "__setattr__", "__enter__", "__exit__", "dump", 
 for _cls in IMMUTABLE:
     for _name, _method in vars(_cls).items():
         if isinstance(_method, METHOD_TYPES) and _name not in NOT_PURE:
-            if not registry.knows(_method):
+            if id(_method) not in registry.MODELS:
                 pure(_method)
 
 pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
@@ -72,7 +72,7 @@ def exact_sum(trace: Trace, items: Variable, /) -> Variable:
     return data.fold(trace, math.fsum, [new_list(iteration.all_items(trace, items))], {})
 
 
-pure(*(each for each in vars(math).values() if callable(each) and not registry.knows(each)))
+pure(*(each for each in vars(math).values() if callable(each) and id(each) not in registry.MODELS))
 
 
 @model(slice)

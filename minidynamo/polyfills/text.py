@@ -1,0 +1,81 @@
+"""`repr`, `str`, `format` and f-strings."""
+
+import sys
+from typing import Any
+
+import torch
+
+from minidynamo.tracer import (
+    calls,
+    data,
+    iteration,
+    operators,
+    reading,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.registry import methods, model, polyfill, pure
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import (
+    Constant,
+    Variable,
+)
+
+
+def text(trace: Trace, value: Variable, method: str, *args: Variable) -> Variable:
+    value = reading.read(trace, value)
+    if operators.is_builtin_constant(value) and not callable(value.real):
+        return data.fold(trace, getattr(value.cls, method), [value, *args], {})
+    if issubclass(value.cls, torch.Tensor):
+        raise Unsupported(Break.TENSOR_DATA, "the text of a tensor shows its data")
+    result = calls.call_special(trace, value, method, *args)
+    if reading.type_of(trace, result) is not str:
+        raise unsupported(f"a {method} that does not return a str")
+    return result
+
+
+@model(repr, *methods(object, "__str__"))
+def repr_(trace: Trace, value: Variable, /) -> Variable:
+    return text(trace, value, "__repr__")
+
+
+@model(str)
+def str_(trace: Trace, value: Variable | None = None, /, *encoding: Variable) -> Any:
+    if value is None or encoding:
+        return data.fold(trace, str, [value, *encoding] if value else [], {})
+    return text(trace, value, "__str__")
+
+
+@model(format)
+def format_(trace: Trace, value: Variable, specification: str = "", /) -> Variable:
+    return text(trace, value, "__format__", Constant(specification))
+
+
+@model(*methods(object, "__format__"))
+def object_format(trace: Trace, value: Variable, specification: str, /) -> Variable:
+    if specification:
+        raise Unsupported(Break.RAISES, "this object takes no format specification")
+    return text(trace, value, "__str__")
+
+
+@model(str.join)
+def join(trace: Trace, separator: str, parts: Variable, /) -> Any:
+    texts = [data.to_python(trace, part) for part in iteration.all_items(trace, parts)]
+    return data.run(trace, separator.join, texts)
+
+
+@polyfill(*methods((BaseException, AttributeError, NameError), "__str__"))
+def exception_text(self: BaseException, /) -> str:
+    return str(self.args[0] if len(self.args) == 1 else self.args) if self.args else ""
+
+
+@polyfill(KeyError.__str__)
+def key_error_text(self: KeyError, /) -> str:
+    return repr(self.args[0]) if len(self.args) == 1 else exception_text(self)
+
+
+@polyfill(BaseException.__repr__)
+def show_exception(self: BaseException, /) -> str:
+    return f"{type(self).__name__}({', '.join([repr(each) for each in self.args])})"
+
+
+pure(ascii, bin, chr, hex, oct, ord, bytes, sys.intern, type.__repr__)
