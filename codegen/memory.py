@@ -18,11 +18,10 @@ from torch import fx
 from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.placement import Call, SchedulerNode
-from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.scheduler import ExternCall, Schedule, SchedulerNode
 from minidynamo.codegen.sizes import product
 from minidynamo.codegen.translation import op_of
-from minidynamo.codegen.values import Tensor, View
+from minidynamo.codegen.values import TensorBox, View
 from minidynamo.tensors import operators
 from minidynamo.tensors.effects import effects_of
 
@@ -51,7 +50,7 @@ class MemoryPlan:
         self._nodes = {
             buffer: value.node
             for value, buffer in schedule.realized.items()
-            if isinstance(value, Tensor) and value.node is not None
+            if isinstance(value, TensorBox) and value.node is not None
         }
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
         self._readers: dict[Any, list[int]] = defaultdict(list)
@@ -71,7 +70,7 @@ class MemoryPlan:
         return [buffer] if buffer else []
 
     def writes_input(self, step: SchedulerNode) -> bool:
-        is_copy = isinstance(step, Call) and step.node.target is aten.copy_.default
+        is_copy = isinstance(step, ExternCall) and step.node.target is aten.copy_.default
         return is_copy or not self.inputs.isdisjoint(self.results_of(step))
 
     def _storage(self, buffer: Buffer) -> object:
@@ -92,7 +91,7 @@ class MemoryPlan:
     def _write_directly(self, place: int) -> bool:
         """Whether the step is a `copy_` to an input, whose value can be computed right there."""
         step, values = self.schedule.steps[place], self.schedule.translation.values
-        if not isinstance(step, Call) or step.node.target is not aten.copy_.default:
+        if not isinstance(step, ExternCall) or step.node.target is not aten.copy_.default:
             return False
         destination: Any = step.node.args[0]
         source: Any = step.node.args[1]
@@ -121,7 +120,7 @@ class MemoryPlan:
         self.inputs.add(buffer)
         # In `x.mul_(2).add_(1)` the product can be in `x` too, if ATen runs both.
         step = self.schedule.steps[place]
-        for old in self.schedule.reads(step) if isinstance(step, Call) else ():
+        for old in self.schedule.reads(step) if isinstance(step, ExternCall) else ():
             if (
                 _same_layout(old, home)
                 and self._readers[self._storage(old)][-1] == place

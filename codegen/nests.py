@@ -170,8 +170,8 @@ def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> tuple[list[s
             continue
         if isinstance(current, values.Pointwise | values.Reduction):
             ops.append(current.op)
-        pending += [operand for operand in dict.fromkeys(current.operands) if operand not in seen]
-        seen.update(current.operands)
+        pending += [operand for operand in dict.fromkeys(current.inputs) if operand not in seen]
+        seen.update(current.inputs)
     return ops, loads
 
 
@@ -214,7 +214,9 @@ class _Builder:
 
     def _refuse_repeated_work(self, value: Value, place: Place, origin: fx.Node | None) -> None:
         """Work that is broadcast along an outer loop would be done again on each of its turns."""
-        if isinstance(value, values.Pointwise) or (isinstance(value, values.Tensor) and value.node):
+        if isinstance(value, values.Pointwise) or (
+            isinstance(value, values.TensorBox) and value.node
+        ):
             axes = frozenset().union(*(index.axes for index in place))
             if axes != frozenset(range(len(axes))) and not is_cheap(value, self.realized):
                 raise _Realize(value, origin, "it is broadcast, so fusing would repeat its work")
@@ -238,12 +240,12 @@ class _Builder:
                 return add(op, tuple([self.element(each, place, origin) for each in inputs]))
             case values.Reindexed(inputs=(base,), source=source):
                 return self.element(base, tuple(source(place)), origin)
-            case values.Tensor(inputs=(result,), node=node):
+            case values.TensorBox(inputs=(result,), node=node):
                 if node is not None:
                     origin = op_of(node)
                     self.kernel.origins.add(op_of(node))
                 return self.element(result, place, origin)
-            case values.View(inputs=(values.Tensor() as base,)):
+            case values.View(inputs=(values.TensorBox() as base,)):
                 index = dot(place, value.strides) + Index(value.offset)
                 if base in self.realized:
                     return self._load(base, index, origin)
@@ -253,7 +255,7 @@ class _Builder:
         assert isinstance(value, values.Reduction), value
         raise _Realize(value, origin)
 
-    def _unravel(self, index: Index, base: values.Tensor, origin: fx.Node | None) -> Place:
+    def _unravel(self, index: Index, base: values.TensorBox, origin: fx.Node | None) -> Place:
         """The index along each dim of the element that would lie at `index` in memory.
 
         Hints guide the guess. It is proved right by finding each index within its dim.

@@ -5,19 +5,22 @@ numbers and errors. Where each kernel goes among them is decided in `placement.p
 makes these choices in `GraphLowering.run_node`.
 """
 
-from typing import cast
+import contextlib
+import math
+from dataclasses import dataclass
+from typing import Any, cast
 
 import torch
 from torch import fx
 
 from minidynamo.codegen import values
-from minidynamo.codegen.fusion import may_inline
-from minidynamo.codegen.lifetimes import Lifetimes
+from minidynamo.codegen.decompositions import Checked
+from minidynamo.codegen.fusion import Refused, may_inline, merge
+from minidynamo.codegen.lifetimes import MOST_HELD, Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import inlined_work, is_cheap
+from minidynamo.codegen.nests import build_nests, inlined_work, is_cheap
 from minidynamo.codegen.ops import FOLDS
-from minidynamo.codegen.placement import Call, Placement, SchedulerNode
-from minidynamo.codegen.sizes import elements_of
+from minidynamo.codegen.sizes import contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.translation import (
     Translation,
@@ -27,10 +30,147 @@ from minidynamo.codegen.translation import (
     op_of,
     readers_of,
 )
+from minidynamo.codegen.values import Value
 from minidynamo.lowering.graphs import is_number
 
 MAX_INLINED = 48
 """How many ops a value may drag into its reader, and how deeply ops may nest there."""
+
+
+WINDOW = 24
+"""How many steps back a kernel looks for others to merge with, so that compiling stays linear."""
+
+
+@dataclass(eq=False)
+class ExternCall:
+    """A node of the graph that runs as it is, or with `check` only the test that it is valid."""
+
+    node: fx.Node
+    inputs: list[fx.Node]
+    check: Checked | None = None
+
+
+SchedulerNode = Kernel | ExternCall
+
+
+class Scheduler:
+    """The steps so far. A slot is empty once its kernel has merged into a later one."""
+
+    def __init__(self, names: Names) -> None:
+        self.names = names
+        self.realized: dict[Value, Buffer] = {}
+        self.boundaries: dict[fx.Node | None, str] = {}
+        """For an op whose result passes from one kernel to another, the reason."""
+        self._origins: dict[Buffer, fx.Node | None] = {}
+        self._slots: list[SchedulerNode | None] = []
+        self._ready: dict[Buffer, int] = {}
+        """The slot of the last step that writes each buffer. An input has -1."""
+        self._last_call = -1
+        self._hosts: set[int] = set()
+        """The slots into which a kernel has moved from beyond a call."""
+
+    def reads(self, step: SchedulerNode) -> list[Buffer]:
+        assert isinstance(step, Kernel)
+        return step.buffers("load")
+
+    def _device_of(self, origin: fx.Node) -> torch.device:
+        return torch.device("cpu")
+
+    def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
+        if isinstance(value, values.TensorBox) and value.node is not None:
+            name = self.names.of(value.node)
+        else:
+            name = self.names.fresh("buffer")
+        strides = (
+            value.strides
+            if isinstance(value, values.TensorBox)
+            else contiguous_strides(value.shape)
+        )
+        self.realized[value] = Buffer(name, value.shape, strides, value.dtype, device)
+        return self.realized[value]
+
+    def _realize(self, value: Value, origin: fx.Node | None, reason: str = "") -> None:
+        if value in self.realized:
+            return
+        if isinstance(value, values.TensorBox) and value.node is not None:
+            origin = op_of(value.node)
+        assert origin is not None
+        buffer = self._new_buffer(value, self._device_of(origin))
+        self._origins[buffer] = origin
+        if reason:
+            self.boundaries[origin] = reason
+        for kernel in build_nests(value, buffer, origin, self.realized, self._realize):
+            self._place(kernel)
+
+    def _place(self, kernel: Kernel) -> None:
+        """Merge a new kernel into its last producer or a sibling, or else append it."""
+        earliest = max((self._ready[buffer] for buffer in kernel.buffers("load")), default=-1)
+        for slot in self._partners(kernel, earliest):
+            with contextlib.suppress(Refused):
+                kernel = self._merge(self._slots[slot], kernel)
+                if slot < self._last_call:
+                    self._hosts.add(slot)
+                break
+        else:
+            slot = len(self._slots)
+            self._slots.append(None)
+        self._slots[slot] = kernel = self._absorb_producers(kernel, slot)
+        for buffer in kernel.buffers("store"):
+            self._ready[buffer] = max(slot, self._ready.get(buffer, slot))
+
+    def _partners(self, kernel: Kernel, earliest: int) -> list[int]:
+        """The kernels from `earliest` on with which `kernel` would save a trip to memory."""
+        large = {b for b in kernel.buffers("load", "store") if b.elements >= kernel.elements()}
+        partners = []
+        # Running before a call would hold the kernel's results in memory for longer.
+        first = max(earliest, self._last_call + 1, len(self._slots) - WINDOW)
+        for slot in reversed(range(first, len(self._slots))):
+            step = self._slots[slot]
+            if isinstance(step, Kernel) and large.intersection(step.buffers("load", "store")):
+                partners.append(slot)
+        # A producer may still take one such kernel, but not all the turns of a loop.
+        producer = self._slots[earliest] if earliest >= 0 and earliest not in self._hosts else None
+        if isinstance(producer, Kernel) and set(self.reads(kernel)) & set(
+            producer.buffers("store")
+        ):
+            partners.insert(0, earliest)
+        return list(dict.fromkeys(partners))
+
+    def _absorb_producers(self, kernel: Kernel, slot: int) -> Kernel:
+        """Pull down the kernels that feed this one, where no step in between reads them."""
+        read_between: set[Buffer] = set()
+        most_held = math.inf
+        for earlier in range(slot - 1, max(slot - WINDOW, 0) - 1, -1):
+            step = self._slots[earlier]
+            if step is None:
+                continue
+            written = set(step.buffers("store")) if isinstance(step, Kernel) else set()
+            is_movable = written & set(kernel.buffers("load")) and not written & read_between
+            if is_movable and self._held_by(step, kernel) <= most_held:
+                with contextlib.suppress(Refused):
+                    kernel = self._merge(step, kernel)
+                    self._slots[earlier] = None
+                    continue
+            read_between.update(self.reads(step))
+            is_call = isinstance(step, ExternCall) and not is_allocation(step.node)
+            most_held = min(most_held, 1 if is_call else MOST_HELD)
+        return kernel
+
+    def _held_by(self, producer: Any, reader: Kernel) -> float:
+        """The temporaries that a kernel keeps alive by running late, over what it hands on."""
+        needed = set(reader.buffers("load"))
+        freed = [b for b in producer.buffers("load") if self._ready[b] >= 0 and b not in needed]
+        made = needed.intersection(producer.buffers("store"))
+        return sum(each.elements for each in freed) / max(sum(each.elements for each in made), 1)
+
+    def _merge(self, first: SchedulerNode | None, second: Kernel) -> Kernel:
+        assert isinstance(first, Kernel)
+        try:
+            return merge(first, second)
+        except Refused as refused:
+            for buffer in set(first.buffers("store")) & set(second.buffers("load")):
+                self.boundaries.setdefault(self._origins[buffer], str(refused))
+            raise
 
 
 def _elements(node: fx.Node) -> int:
@@ -51,7 +191,7 @@ def _elements_read(node: fx.Node) -> int:
     return total
 
 
-class Schedule(Placement):
+class Schedule(Scheduler):
     """The steps of an ATen graph."""
 
     def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
@@ -86,7 +226,7 @@ class Schedule(Placement):
             return
         if check := self.translation.checks.get(node):
             checked = node.args[check.argument]
-            self._append(Call(node, [checked] if isinstance(checked, fx.Node) else [], check))
+            self._append(ExternCall(node, [checked] if isinstance(checked, fx.Node) else [], check))
         if node in self.translation.values and self._deserves_memory(node):
             self._realize(self.translation.values[node], op_of(node))
 
@@ -112,14 +252,14 @@ class Schedule(Placement):
 
     def _call(self, node: fx.Node) -> None:
         if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.
-            self._append(Call(node, [cast(fx.Node, node.args[1])]))
+            self._append(ExternCall(node, [cast(fx.Node, node.args[1])]))
         elif node.op in ("call_function", "output"):
-            self._append(Call(node, node.all_input_nodes))
+            self._append(ExternCall(node, node.all_input_nodes))
         value = self.translation.values.get(node)
-        if isinstance(value, values.Tensor):
+        if isinstance(value, values.TensorBox):
             self._ready[self._new_buffer(value, node.meta["val"].device)] = len(self._slots) - 1
 
-    def _append(self, call: Call) -> None:
+    def _append(self, call: ExternCall) -> None:
         for base in map(base_of, call.inputs):
             if base in self.translation.values:
                 self._realize(self.translation.values[base], op_of(base))

@@ -13,7 +13,7 @@ from torch import fx
 from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
 from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
-from minidynamo.codegen.values import Tensor, Unsupported, Value, View, cast
+from minidynamo.codegen.values import TensorBox, Unsupported, Value, View, cast
 from minidynamo.lowering.graphs import is_number
 from minidynamo.tensors.operators import overloads, tensors_in
 
@@ -101,9 +101,9 @@ class Translation:
             offset = size_of(fake.storage_offset()) - size_of(base.meta["val"].storage_offset())
             return View(shape, fake.dtype, (self.values[base],), strides, offset)
         if op_of(node) not in self.decomposed:
-            return Tensor(shape, fake.dtype, (), strides, node)
+            return TensorBox(shape, fake.dtype, (), strides, node)
         result = self.decomposed[op_of(node)][0 if node is op_of(node) else node.args[1]]
-        return Tensor(shape, fake.dtype, (result,), strides, node)
+        return TensorBox(shape, fake.dtype, (result,), strides, node)
 
     def _decompose(self, node: fx.Node) -> None:
         if is_view(node) or is_number(node):

@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ def _operator(op: str, reflected: bool = False) -> Callable[[Value, Any], Value]
 class Value:
     shape: Shape
     dtype: torch.dtype
+    inputs: tuple[Value, ...] = field(default=(), init=False)
 
     __add__, __radd__ = _operator("add"), _operator("add", reflected=True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", reflected=True)
@@ -63,10 +64,6 @@ class Value:
     def to(self, dtype: torch.dtype) -> Value:
         return cast(self, dtype)
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return ()
-
 
 @dataclass(eq=False, repr=False)
 class Number(Value):
@@ -84,11 +81,9 @@ class Position(Value):
 
 @dataclass(eq=False, repr=False)
 class Derived(Value):
-    inputs: tuple[Value, ...]
+    """A value that is computed from others."""
 
-    @property
-    def operands(self) -> tuple[Value, ...]:
-        return self.inputs
+    inputs: tuple[Value, ...] = field()
 
 
 @dataclass(eq=False, repr=False)
@@ -119,7 +114,7 @@ class Reindexed(Derived):
 
 
 @dataclass(eq=False, repr=False)
-class Tensor(Derived):
+class TensorBox(Derived):
     """A value with the strides that it has, or would have, in memory.
 
     It is its input, broadcast. Without an input, it comes from outside: from the caller or ATen.
@@ -236,8 +231,8 @@ def reshape(value: Value, shape: Shape) -> Value:
     return View(shape, value.dtype, (base,), contiguous_strides(shape), 0)
 
 
-def _contiguous(value: Value, shape: Shape) -> Tensor:
-    return Tensor(shape, value.dtype, (value,), contiguous_strides(shape), None)
+def _contiguous(value: Value, shape: Shape) -> TensorBox:
+    return TensorBox(shape, value.dtype, (value,), contiguous_strides(shape), None)
 
 
 def squeeze(value: Value, dims: Sequence[int]) -> Value:

@@ -26,7 +26,7 @@ from minidynamo.codegen.aten_calls import (
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.memory import MemoryPlan
-from minidynamo.codegen.placement import Call, SchedulerNode
+from minidynamo.codegen.scheduler import ExternCall, SchedulerNode
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
 from minidynamo.codegen.source import Writer, tuple_of
@@ -222,7 +222,7 @@ class Wrapper:
             if buffer in self.plan.inputs:
                 self.write(f"mark_written({buffer.name})")
 
-    def _print_call(self, call: Call) -> None:
+    def _print_call(self, call: ExternCall) -> None:
         node = call.node
         if node.op == "output":
             results = node.args[0] if isinstance(node.args[0], tuple | list) else node.args

@@ -81,13 +81,13 @@ def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
     seen = set(pending)
     while pending:
         value = pending.pop()
-        if isinstance(value, values.Tensor) and value.node is not None:
+        if isinstance(value, values.TensorBox) and value.node is not None:
             continue
         if isinstance(value, values.Pointwise | values.Reduction):
             widest = value if isinstance(value, values.Pointwise) else value.inputs[0]
             found.append((value.op, hint(product(map(hint, widest.shape))), value.inputs[-1].dtype))
-        pending += [operand for operand in dict.fromkeys(value.operands) if operand not in seen]
-        seen.update(value.operands)
+        pending += [operand for operand in dict.fromkeys(value.inputs) if operand not in seen]
+        seen.update(value.inputs)
     return found
 
 

@@ -16,7 +16,7 @@ from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.tiles import cost
-from minidynamo.codegen.values import Tensor, Unsupported, Value
+from minidynamo.codegen.values import TensorBox, Unsupported, Value
 
 MARGIN = 0.85
 """Kernels must be expected to take less than this share of NumPy's time."""
@@ -44,7 +44,7 @@ def schedule_if_it_pays(
     return schedule
 
 
-def veto(result: Tensor) -> str | None:
+def veto(result: TensorBox) -> str | None:
     """A reason to leave one call to NumPy, whatever it could be fused with."""
     if sum(map(_pass_time, parts_of(result))) > 2 * _call_time(result):
         return "NumPy's own loop for it is much faster than a kernel's passes"
@@ -59,14 +59,14 @@ def _pass_time(value: Value) -> float:
     return rate * max(map(count_of, (value, *value.inputs))) * width / 4
 
 
-def _call_time(result: Tensor) -> float:
+def _call_time(result: TensorBox) -> float:
     """One pass for its costliest primitive, from memory and to memory."""
     parts = list(parts_of(result))
     widest = max([result, *parts], key=count_of)
     if not widest.shape:
         return _SCALAR_CALL
     views = [part for part in parts if isinstance(part, values.View)]
-    arrays = {*views, *(part for part in parts if isinstance(part, Tensor))}
+    arrays = {*views, *(part for part in parts if isinstance(part, TensorBox))}
     arrays -= {view.inputs[0] for view in views}
     time = max(map(_pass_time, parts))
     time += sum(cost.traffic_time(count_of(array) * array.dtype.itemsize) for array in arrays)

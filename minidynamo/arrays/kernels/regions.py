@@ -25,9 +25,9 @@ from minidynamo.arrays.kernels.layouts import Layout, Layouts, Memory, basic_ind
 from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
 from minidynamo.codegen import values
 from minidynamo.codegen.sizes import hint, product
-from minidynamo.codegen.values import Number, Tensor, Unsupported, Value, View
+from minidynamo.codegen.values import Number, TensorBox, Unsupported, Value, View
 
-Veto = Callable[[Tensor], str | None]
+Veto = Callable[[TensorBox], str | None]
 """Given what a call computes, a reason to leave it to NumPy after all."""
 
 _WEAK = {torch.SymInt: int, torch.SymFloat: float}
@@ -40,7 +40,7 @@ class Write:
     array: fx.Node
     key: tuple[Any, ...]
     layout: Layout
-    value: Tensor
+    value: TensorBox
 
 
 def destination_of(node: fx.Node) -> fx.Node | None:
@@ -64,13 +64,13 @@ def count_of(value: Value) -> int:
 
 
 def parts_of(
-    result: Tensor, operands_of: Callable[[Value], Iterable[Value]] = lambda value: value.operands
+    result: TensorBox, operands_of: Callable[[Value], Iterable[Value]] = lambda value: value.inputs
 ) -> Iterator[Value]:
     """The values that one call is made of, down to and including the arrays that it reads."""
     pending, seen = list(result.inputs), set(result.inputs)
     while pending:
         yield (value := pending.pop())
-        if not isinstance(value, Tensor):
+        if not isinstance(value, TensorBox):
             new = [each for each in dict.fromkeys(operands_of(value)) if each not in seen]
             pending += new
             seen.update(new)
@@ -84,11 +84,11 @@ class FusionGroup:
     def __init__(self, layouts: Layouts, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
         self.layouts, self.constants, self._veto = layouts, constants, veto
         self.nodes: list[fx.Node] = []
-        self.inputs: dict[tuple[fx.Node, torch.dtype], Tensor] = {}
+        self.inputs: dict[tuple[fx.Node, torch.dtype], TensorBox] = {}
         """The arrays from outside, and the Python numbers in each dtype that they take."""
-        self.results: dict[fx.Node, Tensor] = {}
+        self.results: dict[fx.Node, TensorBox] = {}
         """What each call computes, in order. Views compute nothing."""
-        self.contents: dict[Memory, Tensor] = {}
+        self.contents: dict[Memory, TensorBox] = {}
         """Of the arrays that the region makes."""
         self.writes: list[Write] = []
 
@@ -126,7 +126,7 @@ class FusionGroup:
             value = self._compute(node, None)
             if value.dtype != kernel_type(layout.dtype):
                 raise Unsupported("NumPy chose another dtype than the rule")
-            result = Tensor(layout.shape, value.dtype, (value,), layout.steps, node)
+            result = TensorBox(layout.shape, value.dtype, (value,), layout.steps, node)
             if reason := self._veto and self._veto(result):
                 raise Unsupported(reason)
             self.results[node] = self.contents[layout.memory] = result
@@ -153,8 +153,8 @@ class FusionGroup:
             return Weak(kind, functools.partial(self._input, node, (), ()))
         return self._read(node, self._usable(node))
 
-    def _input(self, node: fx.Node, shape: Any, steps: Any, dtype: torch.dtype) -> Tensor:
-        return self.inputs.setdefault((node, dtype), Tensor(shape, dtype, (), steps, node))
+    def _input(self, node: fx.Node, shape: Any, steps: Any, dtype: torch.dtype) -> TensorBox:
+        return self.inputs.setdefault((node, dtype), TensorBox(shape, dtype, (), steps, node))
 
     def _read(self, node: fx.Node, layout: Layout) -> Value:
         dtype = kernel_type(layout.dtype)
@@ -200,7 +200,7 @@ class FusionGroup:
         if out is None or not isinstance(where, Value) or where.dtype != torch.bool:
             raise Unsupported("`where=` leaves elements unset")
         # NumPy skips the other elements, and so does not warn about them. Nothing warns about 1.
-        args = [values.where(where, x, 1) if isinstance(x, Tensor | View) else x for x in args]
+        args = [values.where(where, x, 1) if isinstance(x, TensorBox | View) else x for x in args]
         old = self._unmasked(out)
         return values.where(where, convert(call_ufunc(ufunc, args, dtype), old.dtype), old)
 
@@ -242,11 +242,11 @@ class FusionGroup:
         if memory in self.contents:
             if layout != self.layouts[memory.maker]:
                 raise Unsupported("it writes a part of an array that is not in memory yet")
-            result = self.contents[memory] = Tensor(
+            result = self.contents[memory] = TensorBox(
                 layout.shape, value.dtype, (value,), layout.steps, node
             )
         else:
-            result = Tensor(layout.shape, value.dtype, (value,), layout.dense_steps, node)
+            result = TensorBox(layout.shape, value.dtype, (value,), layout.dense_steps, node)
             self.writes = [write for write in self.writes if write.layout != layout]
             self.writes.append(Write(array, key, layout, result))
         self.results[node] = result

@@ -11,11 +11,10 @@ from minidynamo.codegen import values
 from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
-from minidynamo.codegen.placement import Placement
-from minidynamo.codegen.scheduler import MAX_INLINED
+from minidynamo.codegen.scheduler import MAX_INLINED, Scheduler
 from minidynamo.codegen.sizes import Index, hint, product
 from minidynamo.codegen.source import Names
-from minidynamo.codegen.values import Tensor, Value
+from minidynamo.codegen.values import TensorBox, Value
 
 SHORT = 16
 """An innermost loop of up to this many turns is moved outward."""
@@ -24,7 +23,7 @@ _QUIET = {"where", "maximum", "minimum", "max", "min", "abs", "neg", "copysign"}
 """Besides comparisons, the primitives on floats that never give NumPy cause to warn."""
 
 
-def _may_warn(result: Tensor) -> bool:
+def _may_warn(result: TensorBox) -> bool:
     for part in parts_of(result):
         if isinstance(part, values.Pointwise | values.Reduction) and part.op not in _QUIET:
             given = part.inputs[-1].dtype
@@ -36,27 +35,30 @@ def _may_warn(result: Tensor) -> bool:
 
 def _always_evaluated(value: Value) -> tuple[Value, ...]:
     """The operands that a C compiler cannot skip. What it skips sets no floating-point flag."""
-    op, operands = getattr(value, "op", None), value.operands
+    op, operands = getattr(value, "op", None), value.inputs
     is_settled = any(isinstance(x, values.Number) and x.value in (0, 1) for x in operands)
     if op in ("and", "or", "pow") and is_settled:
         return ()
     return operands[:1] if op == "where" else operands
 
 
-def _elements_read(results: Iterable[Tensor]) -> Counter[Value]:
+def _elements_read(results: Iterable[TensorBox]) -> Counter[Value]:
     """Of each value, by all calls together. If it is more than there are, inlining repeats work."""
     counts = Counter[Value]()
     for result in results:
-        for part in (result, *(each for each in parts_of(result) if not isinstance(each, Tensor))):
+        for part in (
+            result,
+            *(each for each in parts_of(result) if not isinstance(each, TensorBox)),
+        ):
             is_whole = isinstance(part, values.Reduction | values.Concat)
-            for operand in set(part.operands):
+            for operand in set(part.inputs):
                 counts[operand] += count_of(operand if is_whole else part)
         for view in (each for each in parts_of(result) if isinstance(each, values.View)):
             counts[view.inputs[0]] += max(counts[view] - count_of(view), 0)  # It is broadcast.
     return counts
 
 
-class RegionSchedule(Placement):
+class RegionSchedule(Scheduler):
     def __init__(
         self, region: FusionGroup, outputs: list[fx.Node], names: Names, language: str
     ) -> None:
@@ -97,7 +99,7 @@ class RegionSchedule(Placement):
                 computed |= set(parts) - {view.inputs[0] for view in views}
         return kept
 
-    def _deserves_memory(self, value: Tensor) -> bool:
+    def _deserves_memory(self, value: TensorBox) -> bool:
         ops, loads, pending, seen = [], 0, list[Value]([value]), set[Value]()
         while pending:
             current = pending.pop()
@@ -105,7 +107,7 @@ class RegionSchedule(Placement):
                 loads += count_of(current)
             elif current not in seen:
                 ops.append(getattr(current, "op", ""))
-                pending += current.operands
+                pending += current.inputs
             seen.add(current)
         work = [op for op in ops if op]
         if not may_inline() or len(ops) > 2 * MAX_INLINED or not FOLDS.keys().isdisjoint(work):
@@ -125,9 +127,9 @@ class RegionSchedule(Placement):
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         buffer = super()._new_buffer(value, device)
-        if isinstance(value, Tensor) and not value.inputs and not value.shape:
+        if isinstance(value, TensorBox) and not value.inputs and not value.shape:
             buffer.name = self.names.fresh(f"{buffer.name}_")  # A number, as an array.
-        elif isinstance(value, Tensor) and value.inputs and value in self._direct:
+        elif isinstance(value, TensorBox) and value.inputs and value in self._direct:
             buffer.strides = self._direct[value].layout.steps
             self.direct[buffer] = self._direct[value]
         return buffer
