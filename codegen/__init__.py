@@ -8,7 +8,6 @@
     placement.py     finds each nest a place among those calls, or a nest to merge with
     fusion.py        two nests become one
     cost.py          under "auto", hands back to ATen what NumPy would make slower
-    loop_passes.py   runs the user's own passes on each kernel
     memory.py        lets results overwrite what is no longer needed
     targets/         print each kernel (signature.py), as passes over a row (passes.py) or in two
                      stages (splitting.py)

@@ -1,9 +1,9 @@
 """The driver: from an ATen graph to a function that runs it (Inductor: `compile_fx.py`)."""
 
-import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from torch import fx
@@ -20,11 +20,11 @@ from minidynamo.codegen.targets import PRINTERS
 from minidynamo.codegen.tiles import cost
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
-from minidynamo.errors import BackendUnavailableError, FallbackWarning, blaming
+from minidynamo.errors import BackendUnavailableError, FallbackWarning
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
-from minidynamo.research import loop_passes
+from minidynamo.plugins import Table
 from minidynamo.tensors.operators import name_of
 
 TARGETS = ("auto", "numpy", "c", "triton")
@@ -51,10 +51,9 @@ RESERVED = {
     *("adopt", "rehearse", "row", "row_mask", "column", "column_mask", "span"),
 }
 
-
-HELPERS: dict[str, Callable[..., Any]] = {}
-"""The functions that spell the user's own primitives in NumPy."""
-BUILT_IN = frozenset(OPS)
+AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, Schedule], AbstractContextManager[None]]]
+AROUND_GENERATION = Table("around generation")
+"""Context managers in which a schedule is printed and built. One may edit the schedule first."""
 
 
 def check_available(target: str) -> None:
@@ -66,22 +65,14 @@ def check_available(target: str) -> None:
 
 
 @timed("code generation")
-def compile_graph(
-    module: fx.GraphModule,
-    target: str,
-    passes: Sequence[Callable[[Kernel], Any]] = (),
-) -> Callable[..., tuple[Any, ...]]:
+def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[Any, ...]]:
     """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)
     languages = _languages(module.graph, target)
     schedule = _schedule(module.graph, languages, weighs_costs=target == "auto")
-    schedule.steps = [
-        loop_passes.run_passes(step, passes) if isinstance(step, Kernel) else step
-        for step in schedule.steps
-    ]
-    used = (each.op for step in schedule.steps if isinstance(step, Kernel) for each in step.body)
-    theirs = ", ".join(sorted({op for op in used if op in OPS} - BUILT_IN))
-    with blaming("a kernel with the primitive", theirs) if theirs else contextlib.nullcontext():
+    with ExitStack() as stack:
+        for around in AROUND_GENERATION.values():
+            stack.enter_context(around(module, schedule))
         return _generate(module, schedule, languages)
 
 
@@ -107,7 +98,7 @@ def _generate(
     source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
     names = tuple(signature.name for signature in signatures.values())
     emit(WrapperGenerated(source, names, report.unfused(schedule.translation)))
-    return run_module(source, wrapper.constants | HELPERS)["call"]
+    return run_module(source, {**wrapper.constants})["call"]
 
 
 def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
@@ -132,7 +123,7 @@ def _has_triton() -> bool:
 def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
     """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
     losers = cost.too_small(graph) if weighs_costs else {}
-    losers |= {node: "check mode tries without it" for node in graph.nodes if node.meta.get("left")}
+    losers |= {node: node.meta["unfused"] for node in graph.nodes if "unfused" in node.meta}
     symbols = {name for name, _, _ in symbol_sources(graph)}
     while True:
         translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)

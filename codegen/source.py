@@ -14,6 +14,11 @@ from torch import fx
 
 from minidynamo.cpython import generated
 from minidynamo.events.tracing import parse_stack
+from minidynamo.plugins import Table
+
+EXTRA_NAMES: Table[str, Any] = Table("names in kernels")
+"""The names in the spellings of added primitives, which no variable may have. Each comes with the
+Python function that it stands for, or with None."""
 
 
 class Names:
@@ -28,7 +33,8 @@ class Names:
     )
 
     def __init__(self, reserved: Iterable[str]) -> None:
-        self._taken = {*reserved, *keyword.kwlist, *dir(builtins), *self._C_WORDS.split()}
+        self._taken = {*reserved, *EXTRA_NAMES, *keyword.kwlist, *dir(builtins)}
+        self._taken.update(self._C_WORDS.split())
         self._counts: Counter[str] = Counter()
         self._nodes: dict[fx.Node, str] = {}
 
@@ -116,5 +122,6 @@ def tuple_of(items: Iterable[object]) -> str:
 def run_module(source: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Execute generated source so that tracebacks, debuggers and Triton can read it."""
     digest = hashlib.sha256(source.encode()).hexdigest()[:12]
+    namespace |= {name: function for name, function in EXTRA_NAMES.items() if function}
     namespace["__name__"] = f"minidynamo.generated_{digest}"
     return generated.execute("kernels", source, namespace)

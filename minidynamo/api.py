@@ -3,18 +3,17 @@
 import functools
 import types
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from minidynamo import events
-from minidynamo.backends import Backend, Pipeline, find_backend, with_options
+from minidynamo.backends import Backend, Wrapped, find_backend, with_options
 from minidynamo.cache.code_cache import all_caches
 from minidynamo.compiled_module import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Fallback, FrameCompiled, GraphBreak, GraphCaptured, Recompiled
-from minidynamo.research.passes import Pass, Passes
 
 _compilers: dict[Any, Compiler] = {}
 
@@ -25,7 +24,7 @@ def compile(
     backend: str | Backend = "auto",
     fullgraph: bool = False,
     dynamic: bool | None = None,
-    passes: Mapping[str, Pass | Sequence[Pass]] | None = None,
+    passes: Mapping[str, Any] | None = None,
     check: bool = False,
     **unknown: Any,
 ) -> Any:
@@ -37,8 +36,9 @@ def compile(
     `passes` maps the levels "torch", "aten" and "loops" to functions that edit what is compiled.
     With `check`, each call is compared with eager, and a difference raises `CheckError`.
     """
-    extras: dict[str, Any] = {"passes": Passes.of(passes)._asdict(), "check": check}
+    extras: dict[str, Any] = {"passes": passes, "check": check}
     function = check_options(backend, fullgraph, dynamic, unknown | extras)
+    extras["passes"] = function.passes if isinstance(function, Wrapped) else None  # a copy
     again = functools.partial(
         compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic, **extras
     )
@@ -61,7 +61,7 @@ def check_options(backend: Any, fullgraph: Any, dynamic: Any, others: dict[str, 
             raise TypeError(f"{name} must be True or False, not {value!r}")
     if not isinstance(dynamic, bool | None):
         raise TypeError(f"dynamic must be None, True or False, not {dynamic!r}")
-    return with_options(find_backend(backend), Passes.of(others.get("passes")), check)
+    return with_options(find_backend(backend), others.get("passes"), check)
 
 
 def check_callable(caller: str, fn: Any) -> None:
@@ -77,8 +77,8 @@ def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> 
 
     It holds the user's backend and passes weakly, and is forgotten when one of them dies.
     """
-    parts = backend if isinstance(backend, Pipeline) else Pipeline(backend, Passes(), False)
-    groups, check = ((parts.backend,), *parts.passes), parts.check
+    parts = backend if isinstance(backend, Wrapped) else Wrapped(backend, {}, False)
+    groups, levels, check = ((parts.backend,), *parts.passes.values()), [*parts.passes], parts.check
     key = (*(tuple(map(identity_of, group)) for group in groups), check, fullgraph, dynamic)
     if known := _compilers.get(key):
         return known
@@ -89,14 +89,12 @@ def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> 
 
     def assembled() -> Backend:
         (inner,), *passes = (tuple(each() for each in group) for group in references)
-        return with_options(inner, Passes(*passes), check)
+        return with_options(inner, dict(zip(levels, passes, strict=True)) or None, check)
 
     try:
         references = [[*map(weakly, group)] for group in groups]
     except TypeError:  # One of them cannot be weakly referred to.
-        return Compiler(
-            functools.partial(with_options, parts.backend, parts.passes, check), fullgraph, dynamic
-        )
+        return Compiler(lambda: backend, fullgraph, dynamic)
     return _compilers.setdefault(key, Compiler(assembled, fullgraph, dynamic))
 
 

@@ -6,7 +6,6 @@ What is registered applies to all that is compiled afterwards.
 
 import contextlib
 import functools
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
@@ -14,15 +13,17 @@ import numpy as np
 import torch
 
 from minidynamo.api import reset
-from minidynamo.codegen import compiler, decompositions
+from minidynamo.codegen import decompositions
 from minidynamo.codegen.fusion import default_policy as default_fusion_policy
 from minidynamo.codegen.loops import Kernel, Statement
-from minidynamo.codegen.ops import FOLDS, OPS, Op
+from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.sizes import hint, shape_of
+from minidynamo.codegen.source import EXTRA_NAMES
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.errors import blaming
 from minidynamo.lowering import lower
 from minidynamo.research.loop_passes import rewrite
+from minidynamo.research.primitives import primitive
 from minidynamo.tensors.operators import values_in
 from minidynamo.tensors.torch_private import OpOverload
 from minidynamo.tracer import breaks
@@ -110,70 +111,6 @@ def _run_rule(function: Any, rule: Any, out: Any, /, *args: Any, **kwargs: Any) 
         return result
 
 
-def primitive(
-    name: str,
-    *,
-    numpy: str | Callable[..., Any] = "",
-    c: str = "",
-    triton: str = "",
-    gives_bool: bool = False,
-    floats_only: bool = True,
-    cost: float = 1.0,
-) -> Callable[..., Value]:
-    """Add an op to the loop IR, and return the function that applies it in a rule.
-
-    `numpy` is a function that takes the operands and `out=`, or its name, as in "np.cbrt". `c` and
-    `triton` are expressions of `{0}`, `{1}`, ..., and in C `{f}` is the suffix of float32. A target
-    without a spelling leaves the op to ATen. `cost` is in nanoseconds for each element.
-    """
-    if not (isinstance(name, str) and name.isascii() and name.isidentifier()):
-        raise ValueError(f"the name of a primitive must be an identifier, not {name!r}")
-    if name in _BUILT_IN:
-        raise ValueError(f"{name!r} is a built-in primitive; choose another name")
-    function: Any = numpy
-    if isinstance(numpy, str) and numpy.startswith("np."):
-        function = getattr(np, numpy[3:], None)
-    if numpy and not callable(function):
-        raise ValueError(f"numpy must be a function, or a name such as 'np.cbrt', not {numpy!r}")
-    if not function:
-        numpy = ""
-    elif getattr(np, own_name := getattr(function, "__name__", ""), None) is function:
-        numpy = f"np.{own_name}"
-    else:  # Kernels call the loop of a ufunc directly, so it must stay one.
-        numpy, blamed = f"{name}_in_numpy", blaming("the primitive", name)(function)
-        compiler.HELPERS[numpy] = function if isinstance(function, np.ufunc) else blamed
-    try:
-        spelled = [
-            numpy,
-            *(text.format(*"0123456789", f=f) for text in (c, triton) for f in ("", "f")),
-        ]
-    except (LookupError, ValueError) as error:
-        raise ValueError(f"a spelling of {name} has a bad placeholder: {error}") from None
-    compiler.RESERVED.update(re.findall(r"[A-Za-z_]\w*", " ".join(spelled)))
-    OPS[name] = Op(numpy, c, triton, cost, cost, gives_bool=gives_bool, floats_only=floats_only)
-
-    def applied(*operands: Any) -> Value:
-        if isinstance(function, np.ufunc) and function.nin != len(operands):
-            raise TypeError(
-                f"{name} got {len(operands)} operands, but {numpy} takes {function.nin}"
-            )
-        return apply(name, *operands)
-
-    return applied
-
-
-_BUILT_IN = {
-    *compiler.BUILT_IN,
-    *FOLDS,
-    "load",
-    "store",
-    "constant",
-    "argument",
-    "position",
-    "cast",
-}
-
-
 def opcodes() -> dict[str, Callable[[Frame, Any], Any]]:
     """The handler of each instruction, by name. Its docstring gives its effect on the stack."""
     return dict(table.HANDLERS)
@@ -202,7 +139,7 @@ def opcode(name: str) -> Callable[[Function], Function]:
 @contextlib.contextmanager
 def temporarily() -> Iterator[None]:
     """Undo the registrations that are made inside the block, and forget all compiled code."""
-    tables: list[dict[Any, Any]] = [decompositions.RULES, OPS, compiler.HELPERS, table.HANDLERS]
+    tables: list[dict[Any, Any]] = [decompositions.RULES, OPS, EXTRA_NAMES, table.HANDLERS]
     saved = [dict(each) for each in tables]
     reset()
     try:

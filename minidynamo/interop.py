@@ -4,7 +4,7 @@ A graph from the real Dynamo has its fake tensors, symbols and guards in objects
 read without importing it. But its `forward` is plain Python, so we compile that like any function.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -12,14 +12,13 @@ from torch.fx import GraphModule
 
 from minidynamo.api import check_options, compile
 from minidynamo.backends import Backend
-from minidynamo.research.passes import Pass
 from minidynamo.tensors import FakeMode
 
 
 def get_backend(
     name: str = "auto",
     *,
-    passes: Mapping[str, Pass | Sequence[Pass]] | None = None,
+    passes: Mapping[str, Any] | None = None,
     check: bool = False,
 ) -> Backend:
     """The callable `(graph_module, example_inputs) -> callable` behind a backend's name."""

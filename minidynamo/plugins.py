@@ -19,7 +19,11 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "codegen.triton": {},
     "nn": {},
     "polyfills": {"builtins": ("polyfills",)},
-    "research": {},
+    "research": {
+        "experiment": ("backend wrappers: options",),
+        "primitives": (),
+        "user_guards": (),
+    },
     "views": {},
 }
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy
 
-from minidynamo.arrays import error_modes
+from minidynamo.arrays import backend, error_modes  # noqa: F401
 from minidynamo.tracer import operators
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model, pure

@@ -4,124 +4,102 @@ A backend is any callable `(torch.fx.GraphModule, example_inputs) -> callable`.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
-from minidynamo import events, settings
-from minidynamo.arrays import is_array_node
-from minidynamo.arrays.user_lines import forward_of
+from minidynamo import settings
 from minidynamo.codegen import TARGETS, check_available, compile_graph
-from minidynamo.events.lowering import GraphNotLowered
-from minidynamo.lowering import edits, lower
-from minidynamo.research.passes import Generate, Pass, Passes, PassResult, run_passes
+from minidynamo.errors import BackendUnavailableError
+from minidynamo.lowering import lower
+from minidynamo.plugins import Table
 
 Function = Callable[..., Any]
 Backend = Callable[[GraphModule, list[Any]], Function]
 
-NO_PASSES = Passes()
-
-
-def eager(graph: GraphModule, example_inputs: list[Any]) -> Function:
-    """Run the graph as it was traced."""
-    return forward_of(graph)
-
 
 @dataclass(frozen=True)
-class Lowering:
-    """Lower the graph, fuse it, and generate kernels for a target."""
+class Pipeline:
+    """Our own backend: lower the graph to ATen ops, then generate kernels for a target."""
 
     target: str | None
     """Without one, the lowered graphs run unfused, which tells a fault of lowering from one of a
     kernel."""
-    passes: Passes = NO_PASSES
-    check: bool = False
 
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        switches = settings.switches()  # A backward graph is compiled later, on its first use.
-        compile_tensors = functools.partial(
-            lower, compiler=functools.partial(self.compile_aten, switches)
-        )
-        if not any(map(is_array_node, graph.graph.nodes)):
-            return compile_tensors(graph, example_inputs)
-        if graph.meta.get("has_unknown_arrays"):
-            events.emit(GraphNotLowered("a pass has changed its NumPy calls"))
-            return forward_of(graph)
-        from minidynamo.arrays.kernels import compile_arrays  # Most programs never need it.
+        switches = settings.switches()
 
-        def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:
-            with settings.pinned(switches):
-                return compile_arrays(graph, self.target, compile_tensors, passes)
+        def generate(aten: GraphModule) -> Function:
+            with settings.pinned(switches):  # A backward graph comes later, on its first use.
+                return compile_graph(aten, self.target) if self.target else aten.forward
 
-        return self.finish("torch", [(None, graph)], generate)
+        if other := compiler_for(graph):
+            return other.compile(graph, self.target, functools.partial(lower, compiler=generate))
+        return lower(graph, example_inputs, generate)
 
-    def compile_aten(self, switches: settings.Switches, graph: GraphModule) -> Function:
-        def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:
-            with settings.pinned(switches):
-                return compile_graph(graph, self.target, passes) if self.target else graph.forward
 
-        return self.finish("aten", run_passes(graph, "aten", self.passes.aten), generate)
+def eager(graph: GraphModule, example_inputs: list[Any]) -> Function:
+    """Run the graph as it was traced."""
+    other = compiler_for(graph)
+    return other.as_traced(graph) if other else graph.forward
 
-    def finish(self, level: str, history: list[PassResult], generate: Generate) -> Function:
-        graph, loops = history[-1][1], self.passes.loops
-        compiled = generate(graph, loops)
-        if not self.check:
-            return compiled
-        from minidynamo.research import check
 
-        return check.checked(level, history, compiled, check.blame_kernels(graph, generate, loops))
+class GraphCompiler(NamedTuple):
+    """Takes over the graphs that have calls of another library than torch."""
+
+    owns: Callable[[Node], bool]
+    """Whether a node is one of those calls."""
+    compile: Callable[..., Function]
+    """`(graph, target, backend for the stretches of torch calls, edit_kernel=None)`"""
+    as_traced: Callable[[GraphModule], Function]
+
+
+GRAPH_COMPILERS: Table[str, GraphCompiler] = Table("graph compilers")
+"""By library. Whoever taught the tracer to record its calls also says how they are compiled."""
+
+
+def compiler_for(graph: GraphModule) -> GraphCompiler | None:
+    owners = (each for each in GRAPH_COMPILERS.values() if any(map(each.owns, graph.graph.nodes)))
+    return next(owners, None)
 
 
 @dataclass(frozen=True)
-class Pipeline:
-    """Any backend, with the user's passes and perhaps in check mode."""
+class Wrapped:
+    """A backend with the options `passes` and `check` around it. A subclass says what they do."""
 
     backend: Backend
-    passes: Passes
+    passes: dict[str, tuple[Function, ...]]
     check: bool
 
-    def __post_init__(self) -> None:
-        is_lowered = isinstance(self.backend, Lowering)
-        has_loops = isinstance(self.backend, Lowering) and self.backend.target
-        for level, is_reached in (("aten", is_lowered), ("loops", has_loops)):
-            if getattr(self.passes, level) and not is_reached:
-                raise ValueError(
-                    f"this backend never reaches the level {level!r}, so those passes would not "
-                    f"run; use one of {', '.join(map(repr, TARGETS))}"
-                )
-
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        history, backend = run_passes(graph, "torch", self.passes.torch), self.backend
-        what = f"the backend {settings.name_of(backend)}"
-        if isinstance(backend, Lowering):
-            backend, what = Lowering(backend.target, self.passes, self.check), "the lowered graph"
-        if not self.check:
-            return backend(graph, example_inputs)
-        from minidynamo.research import check
+        raise NotImplementedError
 
-        history[-1] = history[-1][0], edits.copy_of(graph)  # The backend may edit it too.
-        if not callable(compiled := backend(graph, example_inputs)):
-            return compiled
-        return check.checked("torch", history, compiled, check.blame_backend(history[-1][1], what))
+
+WRAPPERS: Table[str, Callable[..., Backend]] = Table("backend wrappers")
+"""Under "options", what makes a `Wrapped` of `(backend, passes, check)` as the user gave them."""
+
+
+def with_options(backend: Backend, passes: Any, check: bool) -> Backend:
+    if passes is None and not check:
+        return backend
+    if wrap := WRAPPERS.find("options"):
+        return wrap(backend, passes, check)
+    raise BackendUnavailableError("passes= and check= need a plug-in that has been deleted")
 
 
 BUILTIN: dict[str, Backend] = {
-    **{target: Lowering(target) for target in TARGETS},
-    "aten": Lowering(None),
+    **{target: Pipeline(target) for target in TARGETS},
+    "aten": Pipeline(None),
     "eager": eager,
 }
 _registered: dict[str, Backend] = {}
 
 
-def with_options(backend: Backend, passes: Passes, check: bool) -> Backend:
-    return Pipeline(backend, passes, check) if check or any(passes) else backend
-
-
 def is_ours(backend: Backend) -> bool:
     """Whether a failure of it is a fault in minidynamo. The user's own errors are passed on."""
-    inner = backend.backend if isinstance(backend, Pipeline) else backend
+    inner = backend.backend if isinstance(backend, Wrapped) else backend
     return any(inner is each for each in BUILTIN.values())
 
 

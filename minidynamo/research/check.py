@@ -21,21 +21,23 @@ from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import parse_stack
 from minidynamo.lowering.edits import call_of, copy_of, counterparts
 from minidynamo.research.comparison import Reference, clone, difference
-from minidynamo.research.passes import Generate, Pass, PassResult
+from minidynamo.research.passes import Pass, PassResult
 from minidynamo.settings import name_of
 from minidynamo.tensors.operators import map_values, values_in
 
 Function = Callable[..., Any]
+Generate = Callable[[GraphModule, Sequence[Pass]], Function]
+"""Makes the kernels of a graph, with these loop passes."""
 Blame = Callable[[Reference, str], CheckError]
 """Finds out why compiled code disagrees with the graph that it was compiled from."""
 
 
 def checked(level: str, history: list[PassResult], compiled: Function, blame: Blame) -> Function:
     """`compiled`, which first checks itself and the graphs that it was made from."""
-    names = [node.name for node in history[0][1].graph.find_nodes(op="placeholder")]
+    names = [node.name for node in history[0].graph.graph.find_nodes(op="placeholder")]
 
     def run(*inputs: Any) -> Any:
-        before = history[0][1]
+        before = history[0].graph
         reference = Reference(before, inputs, names, grads=level == "torch")
         for culprit, after in history[1:]:
             if found := reference.disagreement(after.forward):
@@ -70,7 +72,8 @@ def blame_kernels(module: GraphModule, generate: Generate, passes: Sequence[Pass
     def attempt(count: int, left: Sequence[Node] = ()) -> tuple[Function, list[events.Event]]:
         copy, names = copy_of(module), {node.name for node in left}
         for node in copy.graph.nodes:
-            node.meta["left"] = node.name in names
+            if node.name in names:
+                node.meta["unfused"] = "check mode tries without it"
         with events.recording() as record:
             return generate(copy, passes[:count]), record
 

@@ -1,14 +1,19 @@
 """Run the user's passes on kernels, after fusion and before memory is planned."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch.fx import GraphModule
+
+from minidynamo.codegen.compiler import AROUND_GENERATION
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
+from minidynamo.codegen.scheduler import Schedule
 from minidynamo.errors import blaming
 
-_OTHERS = ("load", "store", "constant", "argument", "position", "cast")
+OTHER_OPS = ("load", "store", "constant", "argument", "position", "cast")
 
 
 def rewrite(kernel: Kernel, rule: Callable[[Statement, Kernel], Statement | int | None]) -> Kernel:
@@ -26,6 +31,19 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement, Kernel], Statement | int 
     return kernel.copy_into(new, rewrite=replaced)
 
 
+@contextlib.contextmanager
+def _edit_schedule(module: GraphModule, schedule: Schedule) -> Iterator[None]:
+    """The passes come with the graph, which must not keep them alive afterwards."""
+    passes = module.meta.pop("loop_passes", ())
+    schedule.steps = [
+        run_passes(step, passes) if isinstance(step, Kernel) else step for step in schedule.steps
+    ]
+    yield
+
+
+AROUND_GENERATION["loop passes"] = _edit_schedule
+
+
 def run_passes(kernel: Kernel, passes: Sequence[Callable[[Kernel], Any]]) -> Kernel:
     for each in passes:
         with blaming("the loops pass", each):
@@ -39,7 +57,7 @@ def run_passes(kernel: Kernel, passes: Sequence[Callable[[Kernel], Any]]) -> Ker
 def _checked(before: Kernel, after: Kernel) -> Kernel:
     """The kernel without its dead statements, if the steps around it can still rely on it."""
     for number, statement in enumerate(after.body):
-        if statement.op not in (*OPS, *FOLDS, *_OTHERS):
+        if statement.op not in (*OPS, *FOLDS, *OTHER_OPS):
             raise ValueError(f"v{number} has the unknown op {statement.op!r}")
         if not all(0 <= operand < number for operand in statement.operands):
             raise ValueError(f"the operands of v{number} must be earlier statements")

@@ -13,9 +13,8 @@ from minidynamo.arrays.kernels.regions import FusionGroup, destination_of
 from minidynamo.arrays.kernels.run_time import with_fallback
 from minidynamo.arrays.kernels.schedule import RegionSchedule
 from minidynamo.arrays.kernels.tensor_runs import Backend, compile_runs
-from minidynamo.arrays.kernels.wrapper import Module, Passes, refusal
+from minidynamo.arrays.kernels.wrapper import EditKernel, Module, refusal
 from minidynamo.arrays.user_lines import forward_of
-from minidynamo.codegen.compiler import HELPERS
 from minidynamo.codegen.source import run_module
 from minidynamo.codegen.values import Unsupported
 from minidynamo.events import emit
@@ -34,7 +33,7 @@ _MAX_EARLY_ARRAYS = 4
 
 
 def compile_arrays(
-    module: fx.GraphModule, target: str | None, compile_tensors: Backend, passes: Passes = ()
+    module: fx.GraphModule, target: str | None, compile_tensors: Backend, edit_kernel: EditKernel
 ) -> Function:
     """A function that does what a graph with NumPy calls does. Other targets than "auto",
     "numpy" and "c" leave those calls as they are. `compile_tensors` gets each run of torch ops."""
@@ -46,11 +45,11 @@ def compile_arrays(
     if target not in _LANGUAGES:
         return forward_of(join(module, compile_runs(module, list(graph.nodes), compile_tensors)))
     with timed("code generation"):
-        printed = Module(graph, _LANGUAGES[target], passes)
+        printed = Module(graph, _LANGUAGES[target], edit_kernel)
         cutter = _Cutter(module, graph, printed, weighs_costs=target == "auto")
         source, kernels = printed.finish(cutter.unfused)
         regions = [step for step in cutter.steps if isinstance(step, Piece)]
-        namespace = run_module(source, {**HELPERS}) if regions else {}
+        namespace = run_module(source, {}) if regions else {}
         for piece in regions:
             piece.function = with_fallback(namespace[piece.name], forward_of(piece.extract(module)))
     joined = join(module, compile_runs(module, cutter.steps, compile_tensors))
@@ -92,7 +91,7 @@ class _Cutter:
             self.steps.append(node)
             self._early_arrays += node.target in _QUIET and bool(self._region.nodes)
             return True
-        if "written" not in node.meta or node.meta.get("left"):
+        if "written" not in node.meta or "unfused" in node.meta:
             return False
         try:
             self._region.add(node)

@@ -1,6 +1,6 @@
 """Print the kernels of a graph's regions, and for each region the function that calls them."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch import fx
@@ -18,9 +18,8 @@ from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import PRINTERS
 from minidynamo.events import emit
 from minidynamo.events.kernels import Refusal
-from minidynamo.research import loop_passes
 
-Passes = Sequence[Callable[[Kernel], Any]]
+EditKernel = Callable[[Kernel], Kernel] | None
 
 _HEADER = """\
 import numpy as np
@@ -59,8 +58,8 @@ def _spell_key(key: tuple[Any, ...]) -> str:
 class Module:
     """The source of all regions of one graph."""
 
-    def __init__(self, graph: fx.Graph, language: str, passes: Passes) -> None:
-        self.language, self.passes = language, passes
+    def __init__(self, graph: fx.Graph, language: str, edit_kernel: EditKernel) -> None:
+        self.language, self.edit_kernel = language, edit_kernel
         self.names = Names({*RESERVED, *_HEADER.replace(",", " ").split(), "flags"})
         self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
         self._functions: list[str] = []
@@ -71,7 +70,8 @@ class Module:
         """Print the function for a region, and return its name."""
         name, write = self.names.fresh("region_"), Writer()
         self._boundaries |= schedule.boundaries
-        schedule.kernels = [loop_passes.run_passes(each, self.passes) for each in schedule.kernels]
+        if self.edit_kernel:
+            schedule.kernels = [*map(self.edit_kernel, schedule.kernels)]
         write.listing(f"def {name}(", list(map(self.names.of, parameters)), "):")
         with write.indented():
             self._print_inputs(schedule, write)

@@ -1,0 +1,110 @@
+"""The options `passes=` and `check=`, as a backend that wraps another.
+
+Around a backend of ours, it takes the same two steps, with passes before and checks after each:
+
+    torch passes -> lower -> ATen passes -> fuse -> loop passes -> generate
+"""
+
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx import GraphModule
+
+from minidynamo import backends, events, settings
+from minidynamo.backends import Backend, Function, Pipeline
+from minidynamo.codegen import compile_graph
+from minidynamo.events.lowering import GraphNotLowered
+from minidynamo.lowering import edits, lower
+from minidynamo.research import check, loop_passes
+from minidynamo.research.passes import Pass, PassResult, run_passes
+
+LEVELS = ("torch", "aten", "loops")
+
+
+class Experiment(backends.Wrapped):
+    def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
+        history = run_passes(graph, "torch", self.passes["torch"])
+        if self.check:  # The backend may edit the graph too.
+            history[-1] = history[-1]._replace(graph=edits.copy_of(graph))
+        if isinstance(self.backend, Pipeline):
+            what = "the lowered graph"
+            compiled = self.lower(graph, example_inputs, self.backend.target)
+        else:
+            what = f"the backend {settings.name_of(self.backend)}"
+            compiled = self.backend(graph, example_inputs)
+        if not (self.check and callable(compiled)):
+            return compiled
+        blame = check.blame_backend(history[-1].graph, what)
+        return check.checked("torch", history, compiled, blame)
+
+    def lower(self, graph: GraphModule, example_inputs: list[Any], target: str | None) -> Function:
+        switches, other = settings.switches(), backends.compiler_for(graph)
+
+        def compile_aten(aten: GraphModule) -> Function:
+            return self.finish("aten", run_passes(aten, "aten", self.passes["aten"]), generate)
+
+        def generate(aten: GraphModule, passes: Sequence[Pass]) -> Function:
+            if target is None:
+                return aten.forward
+            aten.meta["loop_passes"] = passes
+            with settings.pinned(switches):
+                return compile_graph(aten, target)
+
+        if other is None:
+            return lower(graph, example_inputs, compile_aten)
+        if graph.meta.get("has_unknown_calls"):
+            events.emit(GraphNotLowered("a pass has changed its NumPy calls"))
+            return other.as_traced(graph)
+
+        def generate_other(graph: GraphModule, passes: Sequence[Pass]) -> Function:
+            compile_tensors = functools.partial(lower, compiler=compile_aten)
+            edit_kernel = functools.partial(loop_passes.run_passes, passes=passes)
+            with settings.pinned(switches):
+                return other.compile(graph, target, compile_tensors, edit_kernel)
+
+        return self.finish("torch", [PassResult(None, graph)], generate_other)
+
+    def finish(self, level: str, history: list[PassResult], generate: check.Generate) -> Function:
+        """Generate the kernels of the last graph in the history."""
+        graph, loops = history[-1].graph, self.passes["loops"]
+        compiled = generate(graph, loops)
+        if not self.check:
+            return compiled
+        return check.checked(level, history, compiled, check.blame_kernels(graph, generate, loops))
+
+
+def with_options(backend: Backend, given: Any, is_checked: bool) -> Backend:
+    passes, is_lowered = passes_of(given), isinstance(backend, Pipeline)
+    has_loops = isinstance(backend, Pipeline) and backend.target
+    for level, is_reached in (("aten", is_lowered), ("loops", has_loops)):
+        if passes[level] and not is_reached:
+            targets = [name for name in backends.BUILTIN if name not in ("aten", "eager")]
+            raise ValueError(
+                f"this backend never reaches the level {level!r}, so those passes would not "
+                f"run; use one of {', '.join(map(repr, targets))}"
+            )
+    is_plain = not (is_checked or any(passes.values()))
+    return backend if is_plain else Experiment(backend, passes, is_checked)
+
+
+backends.WRAPPERS["options"] = with_options
+
+
+def passes_of(given: Any) -> dict[str, tuple[Pass, ...]]:
+    """The argument `passes=`, with a tuple for every level."""
+    levels = ", ".join(map(repr, LEVELS))
+    if not isinstance(given, Mapping | None):
+        raise TypeError(
+            f"passes must be a dict such as {{'aten': [my_pass]}}, not a "
+            f"{type(given).__name__}; the levels are {levels}"
+        )
+    found: dict[str, tuple[Pass, ...]] = dict.fromkeys(LEVELS, ())
+    for level, listed in (given or {}).items():
+        if level not in LEVELS:
+            raise ValueError(f"unknown level {level!r} in passes; the levels are {levels}")
+        found[level] = tuple(listed) if isinstance(listed, list | tuple) else (listed,)
+        for each in found[level]:
+            if not callable(each):
+                raise TypeError(f"a pass must be callable, not {type(each).__name__}")
+    return found
