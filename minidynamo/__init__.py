@@ -6,7 +6,7 @@ Start with `driver.py`, which is the whole pipeline in order, or with docs/archi
 import gc
 import importlib
 import os
-from typing import TYPE_CHECKING
+from typing import Any
 
 # Importing makes no garbage, but enough objects to set off a collection of all of torch's, which
 # would take as long as the import itself.
@@ -17,6 +17,7 @@ try:
 
     require_runtime()
 
+    from minidynamo import plugins
     from minidynamo.api import Stats, compile, disable, reset, stats
     from minidynamo.backends import list_backends, register_backend
     from minidynamo.errors import (
@@ -36,39 +37,26 @@ finally:
     if _was_collecting:
         gc.enable()
 
-# These load on first use, each from its module: compiling needs none of them.
-_LAZY = {
-    "Explanation": "views.explanation",
-    "dump": "views.dump",
-    "explain": "views.explanation",
-    "get_backend": "interop",
-    "set_logs": "views.logs",
-    "watch": "views.explanation",
-}
 
-if TYPE_CHECKING:
-    from minidynamo import extend
-    from minidynamo.interop import get_backend
-    from minidynamo.views.dump import dump
-    from minidynamo.views.explanation import Explanation, explain, watch
-    from minidynamo.views.logs import set_logs
-else:
+def __getattr__(name: str) -> Any:
+    """The rest of `__all__` is loaded on first use: compiling needs none of it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name == "extend":
+        return importlib.import_module("minidynamo.extend")
+    if name == "get_backend":
+        return importlib.import_module("minidynamo.interop").get_backend
+    if found := plugins.NAMES.find(name):
+        return globals().setdefault(name, found)
+    raise AttributeError(f"minidynamo.{name} belongs to a plug-in that has been deleted")
 
-    def __getattr__(name: str) -> object:
-        if name == "extend":
-            return importlib.import_module("minidynamo.extend")
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_LAZY[name]}")
-        value = globals()[name] = getattr(module, name)
-        return value
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
 
 
 if os.environ.get("MINIDYNAMO_LOGS"):
-    importlib.import_module("minidynamo.views.logs")
+    plugins.NAMES.find("set_logs")  # Its module reads the variable.
 
 __version__ = "0.1.0"
 

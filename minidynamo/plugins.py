@@ -6,7 +6,7 @@ misses something that it provides, and then fills the same tables as `minidynamo
 
 import functools
 import importlib.util
-from typing import TypeVar
+from typing import Any, TypeVar
 
 Key, Entry = TypeVar("Key"), TypeVar("Entry")
 
@@ -24,7 +24,14 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "primitives": (),
         "user_guards": (),
     },
-    "views": {},
+    "views": {
+        "command_line": ("names: main",),
+        "dump": ("names: dump",),
+        "explanation": ("names: Explanation", "names: explain", "names: watch"),
+        "logs": ("names: set_logs",),
+        "records": ("describers",),
+        "step_recording": ("recorders",),
+    },
 }
 
 
@@ -45,6 +52,9 @@ class Table(dict[Key, Entry]):
 
 
 TABLES: dict[str, Table] = {}
+
+NAMES: Table[str, Any] = Table("names")
+"""What plug-ins add to `minidynamo` itself, such as `explain`."""
 
 
 @functools.cache

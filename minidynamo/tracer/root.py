@@ -10,10 +10,8 @@ from typing import Any
 
 import torch
 
-from minidynamo import events
 from minidynamo.cpython.instructions import Program, ResumePoint
 from minidynamo.cpython.stack import call_with_room
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import (
     calls,
@@ -28,7 +26,6 @@ from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
 from minidynamo.tracer.values import NULL, Lazy, Object, Variable, serial_numbers
-from minidynamo.views.step_recording import listing_of
 
 PLAIN = (torch.Tensor, int, float, bool, str, types.NoneType)
 
@@ -58,7 +55,7 @@ class RootFrame(Frame):
         self.slots.update(zip(point.locals, inputs, strict=False))
         self.stack = [NULL if is_null else next(inputs) for is_null in point.nulls]
         self.current = self.next = point.index
-        self.start, self.stop, self.has_stopped = point.index, stop, False
+        self.stop = stop
         # At a function's start, the caller still holds what it passed.
         handed = (*self.stack, *self.slots.values()) if options.is_resumed else ()
         self.mortals = lifetimes.held_by(filter(lifetimes.is_mortal, handed))
@@ -70,7 +67,7 @@ class RootFrame(Frame):
         try:
             result = call_with_room(self.run)
         except Stopped:
-            result, self.has_stopped = None, True
+            result = None
         except RecursionError:  # As with an object whose `__call__` is the object itself.
             raise Unsupported(Break.LIMIT, "special methods call each other without end") from None
         except exceptions.Raised as raised:
@@ -81,12 +78,6 @@ class RootFrame(Frame):
         for mode, _, _ in self.trace.torch_state.inference_modes:
             raise self.trace.outlives(mode)
         return result
-
-    def emit_steps(self, name: str) -> None:
-        if recorder := self.trace.recorder:
-            recorder.close_step(self)
-            listing, stop = listing_of(self.program), self.current if self.has_stopped else None
-            events.emit(SegmentTraced(name, listing, self.start, stop, tuple(recorder.steps)))
 
     def where_to_stop(self, failure: Unsupported) -> int:
         """The step at which the next attempt must stop. Each attempt stops sooner than the last."""

@@ -19,6 +19,7 @@ from minidynamo.events.lowering import GraphNotLowered, RanEagerly
 from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback
+from minidynamo.plugins import NAMES
 from minidynamo.views import files, folding, text
 from minidynamo.views.entries import counted
 from minidynamo.views.explanation import Views
@@ -133,3 +134,6 @@ def summary(views: Views) -> str:
     lines += text.describe_all(views.events, Fallback, GraphNotLowered)
     heading = f"{views.summary}; compiled in {seconds:.2f} s"
     return text.section(heading, dict.fromkeys(lines))
+
+
+NAMES["main"] = main

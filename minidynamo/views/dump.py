@@ -22,6 +22,7 @@ from minidynamo.cpython.generated import comment
 from minidynamo.driver import Compiler
 from minidynamo.events.lowering import GraphLowered, RanEagerly
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, GraphCaptured, ResumeRecord
+from minidynamo.plugins import NAMES
 from minidynamo.views import watching
 from minidynamo.views.dump_folder import Folder
 from minidynamo.views.entries import place
@@ -145,3 +146,6 @@ def dump(folder: str | os.PathLike[str], *, reveal: bool = False) -> Iterator[Pa
         debugger.twins.clear()
         refresh_all()  # This drops the block's entries.
         debugger.write_files()  # Those of an entry that came to nothing.
+
+
+NAMES["dump"] = dump

@@ -29,6 +29,7 @@ from minidynamo.events.tracing import (
     Recompiled,
     SizeFixed,
 )
+from minidynamo.plugins import NAMES
 from minidynamo.views import text
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
@@ -272,3 +273,6 @@ def explain(
         return Explanation(compiled, [], None).again(*args, **kwargs)
 
     return run
+
+
+NAMES.update(Explanation=Explanation, explain=explain, watch=watch)

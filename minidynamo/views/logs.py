@@ -19,6 +19,7 @@ from minidynamo.events.tracing import (
     Recompiled,
     SizeFixed,
 )
+from minidynamo.plugins import NAMES
 from minidynamo.settings import OFF, ON, variable
 from minidynamo.views.entries import title
 from minidynamo.views.text import bytecode, describe, folded_guards
@@ -80,6 +81,8 @@ def set_logs(channels: str) -> None:
         logging.getLogger("minidynamo").addHandler(_handler)
         events.subscribe(log)
 
+
+NAMES["set_logs"] = set_logs
 
 try:
     set_logs(variable("MINIDYNAMO_LOGS"))
