@@ -9,15 +9,15 @@ from itertools import accumulate
 
 from torch import fx
 
-from minidynamo.codegen.translation import Translation, base_of, is_view, op_of, readers_of
-from minidynamo.lowering.graphs import bytes_of, is_number, is_tensor
+from minidynamo.codegen.translation import Translation, is_view, readers_of
+from minidynamo.lowering.graphs import bytes_of, is_number
 from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import is_pointwise
 
 MOST_HELD = 3
 """How many times its own size a value may keep alive while only other kernels run."""
 # A part amid zeros. A kernel can follow the seams of only a few, and has the others stored.
-_PADDED = (aten.select_backward.default, aten.slice_backward.default)
+PADDED = (aten.select_backward.default, aten.slice_backward.default)
 
 
 class Lifetimes:
@@ -31,16 +31,13 @@ class Lifetimes:
         self._allocations = [0, *accumulate(map(allocates, graph.nodes))]
         """How many nodes before each place may take new memory."""
         self._last_reads: dict[fx.Node, int] = {}
-        self._held: dict[fx.Node, set[fx.Node]] = {}
-        """For each lazy value, the temporaries that it will be computed from."""
         self._excused_until = 0
 
-    def may_stay_lazy(self, node: fx.Node) -> bool:
-        """Across a call, one value at a time may hold twice its size, as `a @ b + c @ d` does."""
-        held: set[fx.Node] = set()
-        for base in map(base_of, op_of(node).all_input_nodes):
-            if base.op != "placeholder" and is_tensor(base):
-                held |= self._held.get(base, {base})
+    def may_stay_lazy(self, node: fx.Node, held: set[fx.Node]) -> bool:
+        """Whether a value may wait, although it will be computed from the temporaries `held`.
+
+        Across a call, one value at a time may hold twice its size, as `a @ b + c @ d` does.
+        """
         start, end = self._places[node], self._last_read(node)
         kept_alive = sum(bytes_of(each) for each in held if self._last_read(each) < end)
         if kept_alive > MOST_HELD * bytes_of(node):
@@ -49,7 +46,6 @@ class Lifetimes:
             if kept_alive > 2 * bytes_of(node) or start < self._excused_until:
                 return False
             self._excused_until = end
-        self._held[node] = held | {node} if node.target in _PADDED else held
         return True
 
     def _last_read(self, node: fx.Node) -> int:

@@ -13,17 +13,27 @@ and start again:
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import fx
 
-from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import HALVES, OPS
 from minidynamo.codegen.sizes import Index, Shape, Size, Symbolic, divide, dot, hint, is_at_least
 from minidynamo.codegen.translation import op_of
-from minidynamo.codegen.values import Value
+from minidynamo.codegen.values import (
+    Concat,
+    Number,
+    Pointwise,
+    Position,
+    Reduction,
+    Reindexed,
+    TensorBox,
+    Value,
+    View,
+    number,
+)
 
 MAX_NESTS = 16
 """How many pieces the loops of one value may be cut into."""
@@ -57,6 +67,10 @@ class LoopDomain:
     sizes: Shape
     reduced: frozenset[int]
     place: Place
+
+    @staticmethod
+    def covering(shape: Shape, reduced: Sequence[int] = ()) -> LoopDomain:
+        return LoopDomain(shape, frozenset(reduced), tuple(map(Index.along, range(len(shape)))))
 
     def replacing(self, axis: int, sizes: Sequence[Size], counter: Index) -> LoopDomain:
         """Put loops of `sizes` in the place of one, whose counter they then express."""
@@ -95,43 +109,39 @@ def build_nests(
     """The kernels that together store `value` in `buffer`."""
     if 0 in value.shape:
         return [_empty_nest(buffer, origin)]
-    pending, kernels = _first_regions(value), list[Kernel]()
+    pending, kernels = _first_domains(value), list[Kernel]()
     while pending:
-        region = pending.pop(0).without_single_turns()
-        builder = _Builder(Kernel(region.sizes, region.reduced, buffer.device), realized, value)
+        domain = pending.pop(0).without_single_turns()
+        builder = _Builder(Kernel(domain.sizes, domain.reduced, buffer.device), realized, value)
         builder.may_cut = len(pending) + len(kernels) < MAX_NESTS
+        place = value.result_at(domain.place) if isinstance(value, Reduction) else domain.place
         try:
-            builder.store(buffer, region.place, origin)
+            access = Access(buffer, dot(place, buffer.strides))
+            builder.store(_Element(value, domain.place, origin), access)
             kernels.append(_in_memory_order(builder.kernel).coalesced())
         except _Split as split:
-            pending.insert(0, region.split(split.axis, split.inner))
+            pending.insert(0, domain.split(split.axis, split.inner))
         except _Cut as cut:
-            pending[:0] = region.cut(cut.axis, cut.at)
+            pending[:0] = domain.cut(cut.axis, cut.at)
         except _Realize as needed:
             realize(needed.value, needed.origin, needed.reason)
-            pending.insert(0, region)
+            pending.insert(0, domain)
     return kernels
 
 
 def _empty_nest(buffer: Buffer, origin: fx.Node | None) -> Kernel:
     """It reads nothing: an empty tensor's strides are arbitrary, and a load could be hoisted."""
-    zero = values.number(0, buffer.dtype)
+    zero = number(0, buffer.dtype)
     builder = _Builder(Kernel((0,), frozenset(), buffer.device), {}, zero)
-    kernel, access = builder.kernel, Access(buffer, Index.along(0))
-    kernel.add(
-        Statement("store", buffer.dtype, (builder.element(zero, (), origin),), access, origin)
-    )
-    if origin is not None:
-        kernel.origins.add(origin)
-    return kernel
+    builder.store(_Element(zero, (), origin), Access(buffer, Index.along(0)))
+    return builder.kernel
 
 
-def _first_regions(value: Value) -> list[LoopDomain]:
-    place = tuple(map(Index.along, range(len(value.shape))))
-    if isinstance(value, values.Reduction):
-        return [LoopDomain(value.inputs[0].shape, frozenset(value.dims), place)]
-    whole = LoopDomain(value.shape, frozenset(), place)
-    if not isinstance(value, values.Concat):
+def _first_domains(value: Value) -> list[LoopDomain]:
+    if isinstance(value, Reduction):
+        return [LoopDomain.covering(value.inputs[0].shape, value.dims)]
+    whole = LoopDomain.covering(value.shape)
+    if not isinstance(value, Concat):
         return [whole]
     return [
         whole.replacing(value.dim, [piece.shape[value.dim]], Index.along(value.dim) + Index(start))
@@ -139,7 +149,7 @@ def _first_regions(value: Value) -> list[LoopDomain]:
     ]
 
 
-def _starts(concat: values.Concat) -> list[Size]:
+def _starts(concat: Concat) -> list[Size]:
     lengths = [piece.shape[concat.dim] for piece in concat.inputs]
     return [sum(lengths[:count]) for count in range(len(lengths))]
 
@@ -152,110 +162,142 @@ def _in_memory_order(kernel: Kernel) -> Kernel:
     return kernel if order == sorted(order) else kernel.reordered(order)
 
 
-def is_cheap(value: Value, realized: Mapping[Value, Buffer]) -> bool:
-    """Whether computing a value again costs about as much as loading it."""
-    ops, loads = inlined_work(value, realized)
-    if any(op in OPS and OPS[op].is_costly for op in ops):
-        return False
-    return len(ops) <= {0: 6, 1: 1}.get(loads, 0)
+@dataclass
+class Work:
+    """What a loop takes on by reading a lazy value."""
+
+    ops: list[str] = field(default_factory=list)
+    loads: list[Value] = field(default_factory=list)
+    nodes: list[fx.Node] = field(default_factory=list)
+    """Those of the graph that are inlined, also if they only copy."""
+
+    @property
+    def is_cheap(self) -> bool:
+        """Whether doing it again costs about as much as loading its result."""
+        if any(op in OPS and OPS[op].is_costly for op in self.ops):
+            return False
+        return len(self.ops) <= {0: 6, 1: 1}.get(len(self.loads), 0)
 
 
-def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> tuple[list[str], int]:
-    """The ops and the number of loads that a loop takes on by reading `value`."""
-    ops, loads, seen, pending = [], 0, {value}, [value]
+def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> Work:
+    work, seen, pending = Work(), {value}, [value]
     while pending:
         current = pending.pop()
         if current in realized:
-            loads += 1
+            work.loads.append(current)
             continue
-        if isinstance(current, values.Pointwise | values.Reduction):
-            ops.append(current.op)
-        pending += [operand for operand in dict.fromkeys(current.inputs) if operand not in seen]
+        if isinstance(current, Pointwise | Reduction):
+            work.ops.append(current.op)
+        elif isinstance(current, TensorBox) and current.node:
+            work.nodes.append(current.node)
+        pending += [each for each in dict.fromkeys(current.inputs) if each not in seen]
         seen.update(current.inputs)
-    return ops, loads
+    return work
+
+
+@dataclass(frozen=True)
+class _Element:
+    """The one of a value's elements that a turn of the loops needs, on behalf of an op."""
+
+    value: Value
+    place: Place
+    origin: fx.Node | None = field(compare=False)
+
+
+def _broadcast(value: Value, place: Sequence[Index], origin: fx.Node | None) -> _Element:
+    """The element of `value` that lies at `place` once it is broadcast to fit."""
+    padded = [Index()] * len(value.shape) + [*place]
+    pairs = zip(value.shape, padded[len(place) :], strict=True)
+    return _Element(value, tuple(Index() if size == 1 else at for size, at in pairs), origin)
 
 
 class _Builder:
+    """Fills one nest with the statements that compute `root`."""
+
     def __init__(self, kernel: Kernel, realized: Mapping[Value, Buffer], root: Value) -> None:
         self.kernel, self.realized, self.root = kernel, realized, root
         self.may_cut = True
-        self._known: dict[tuple[Value, Place], int] = {}
 
-    def store(self, buffer: Buffer, place: Place, origin: fx.Node | None) -> None:
-        root = self.root
-        if isinstance(root, values.Reduction):
-            operand = self.element(root.inputs[0], place, origin)
-            result = self.kernel.add(Statement(root.op, root.dtype, (operand,), None, origin))
-            place = tuple(Index() if dim in root.dims else at for dim, at in enumerate(place))
-        else:
-            result = self._compute(root, place, origin)
-        access = Access(buffer, dot(place, buffer.strides))
-        self.kernel.add(Statement("store", root.dtype, (result,), access, origin))
+    def store(self, result: _Element, access: Access) -> None:
+        """Depth first: an element is met once to find its operands, and again when it has them."""
+        numbers: dict[_Element, int] = {}
+        pending: list[tuple[_Element, list[_Element] | None]] = [(result, None)]
+        while pending:
+            element, operands = pending.pop()
+            if operands is not None:
+                numbers[element] = self._add(element, tuple(numbers[each] for each in operands))
+            elif element not in numbers:
+                operands = self._operands_of(element)
+                pending.append((element, operands))
+                pending += [(each, None) for each in reversed(operands)]
+        dtype, origin = result.value.dtype, result.origin
+        self.kernel.add(Statement("store", dtype, (numbers[result],), access, origin))
         if origin is not None:
             self.kernel.origins.add(origin)
 
-    def element(self, value: Value, place: Place, origin: fx.Node | None) -> int:
-        """The statement that gives `value` at `place`, which is broadcast to fit it."""
-        place = (Index(),) * (len(value.shape) - len(place)) + place
-        place = place[len(place) - len(value.shape) :]
-        place = tuple(Index() if n == 1 else at for n, at in zip(value.shape, place, strict=True))
-        if (value, place) not in self._known:
-            if value in self.realized:
-                number = self._load(value, dot(place, self.realized[value].strides), origin)
-            else:
-                self._refuse_repeated_work(value, place, origin)
-                number = self._compute(value, place, origin)
-            self._known[value, place] = number
-        return self._known[value, place]
+    def _is_in_memory(self, value: Value) -> bool:
+        return value in self.realized and value is not self.root
 
-    def _load(self, value: Value, index: Index, origin: fx.Node | None) -> int:
-        access = Access(self.realized[value], index)
-        return self.kernel.add(Statement("load", value.dtype, (), access, origin))
-
-    def _refuse_repeated_work(self, value: Value, place: Place, origin: fx.Node | None) -> None:
-        """Work that is broadcast along an outer loop would be done again on each of its turns."""
-        if isinstance(value, values.Pointwise) or (
-            isinstance(value, values.TensorBox) and value.node
-        ):
-            axes = frozenset().union(*(index.axes for index in place))
-            if axes != frozenset(range(len(axes))) and not is_cheap(value, self.realized):
-                raise _Realize(value, origin, "it is broadcast, so fusing would repeat its work")
-
-    def _compute(self, value: Value, place: Place, origin: fx.Node | None) -> int:
-        def add(op: str, operands: tuple[int, ...] = (), detail: object = None) -> int:
-            return self.kernel.add(Statement(op, value.dtype, operands, detail, origin))
-
+    def _operands_of(self, element: _Element) -> list[_Element]:
+        value, place, origin = element.value, element.place, element.origin
+        if self._is_in_memory(value):
+            return []
+        if isinstance(value, Pointwise | TensorBox) and self._repeats_work(element):
+            raise _Realize(value, origin, "it is broadcast, so fusing would repeat its work")
         match value:
-            case values.Number(value=Symbolic() as symbolic):
-                return add("argument", detail=symbolic)
-            case values.Number(dtype=dtype) if dtype in HALVES:
-                return add(
-                    "cast", (self._compute(replace(value, dtype=torch.float32), (), origin),)
-                )
-            case values.Number(value=constant):
-                return add("constant", detail=constant)
-            case values.Position(strides=strides):
-                return add("position", detail=dot(place, strides))
-            case values.Pointwise(op=op, inputs=inputs):
-                return add(op, tuple([self.element(each, place, origin) for each in inputs]))
-            case values.Reindexed(inputs=(base,), source=source):
-                return self.element(base, tuple(source(place)), origin)
-            case values.TensorBox(inputs=(result,), node=node):
-                if node is not None:
-                    origin = op_of(node)
-                    self.kernel.origins.add(op_of(node))
-                return self.element(result, place, origin)
-            case values.View(inputs=(values.TensorBox() as base,)):
-                index = dot(place, value.strides) + Index(value.offset)
-                if base in self.realized:
-                    return self._load(base, index, origin)
-                return self.element(base, self._unravel(index, base, origin), origin)
-            case values.Concat():
-                return self._piece(value, place, origin)
-        assert isinstance(value, values.Reduction), value
-        raise _Realize(value, origin)
+            case Reduction() if value is not self.root:
+                raise _Realize(value, origin)
+            case Reindexed() | View() | Concat():
+                return self._look_through(value, place, origin)
+            case Number(dtype=dtype) if dtype in HALVES:  # No target has literals of 16 bits.
+                return [_Element(replace(value, dtype=torch.float32), (), origin)]
+            case TensorBox(node=fx.Node() as node):
+                origin = op_of(node)
+                self.kernel.origins.add(origin)
+        return [_broadcast(each, place, origin) for each in value.inputs]
 
-    def _unravel(self, index: Index, base: values.TensorBox, origin: fx.Node | None) -> Place:
+    def _repeats_work(self, element: _Element) -> bool:
+        """Work that is broadcast along an outer loop would be done again on each of its turns."""
+        value, axes = element.value, {axis for index in element.place for axis in index.axes}
+        if axes == set(range(len(axes))) or (isinstance(value, TensorBox) and not value.node):
+            return False
+        return not inlined_work(value, self.realized).is_cheap
+
+    def _add(self, element: _Element, operands: tuple[int, ...]) -> int:
+        """The number of the statement that gives an element, given those of its operands."""
+        value, place = element.value, element.place
+        detail: object = None
+        match value:
+            case _ if self._is_in_memory(value):
+                buffer = self.realized[value]
+                op, detail = "load", Access(buffer, dot(place, buffer.strides))
+            case View(inputs=(base,)) if not operands:
+                op, detail = "load", Access(self.realized[base], value.address_of(place))
+            case Pointwise() | Reduction():
+                op = value.op
+            case Number() if operands:
+                op = "cast"
+            case Number(value=detail):
+                op = "argument" if isinstance(detail, Symbolic) else "constant"
+            case Position():
+                op, detail = "position", dot(place, value.strides)
+            case _:  # It only moves its operand.
+                return operands[0]
+        return self.kernel.add(Statement(op, value.dtype, operands, detail, element.origin))
+
+    def _look_through(self, value: Value, place: Place, origin: fx.Node | None) -> list[_Element]:
+        """The element that a value has moved to `place`, unless it can simply be loaded."""
+        match value:
+            case Reindexed(inputs=(base,)):
+                return [_broadcast(base, value.locate(place), origin)]
+            case View(inputs=(TensorBox() as base,)) if base not in self.realized:
+                place = self._unravel(value.address_of(place), base, origin)
+                return [_broadcast(base, place, origin)]
+            case Concat():
+                return [self._piece(value, place, origin)]
+        return []
+
+    def _unravel(self, index: Index, base: TensorBox, origin: fx.Node | None) -> Place:
         """The index along each dim of the element that would lie at `index` in memory.
 
         Hints guide the guess. It is proved right by finding each index within its dim.
@@ -294,12 +336,12 @@ class _Builder:
             return False
         return is_at_least(extremes[0], start) and is_at_least(end - 1, extremes[1])
 
-    def _piece(self, concat: values.Concat, place: Place, origin: fx.Node | None) -> int:
+    def _piece(self, concat: Concat, place: Place, origin: fx.Node | None) -> _Element:
         dim, index, starts = concat.dim, place[concat.dim], _starts(concat)
         for piece, start in zip(concat.inputs, starts, strict=True):
             if self._within(index, start, start + piece.shape[dim]):
                 inside = (*place[:dim], index + Index(-start), *place[dim + 1 :])
-                return self.element(piece, inside, origin)
+                return _broadcast(piece, inside, origin)
         match index.terms:
             case ((axis, 1),) if self.may_cut and axis not in self.kernel.reduced:
                 size = self.kernel.sizes[axis]

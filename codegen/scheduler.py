@@ -1,11 +1,15 @@
-"""Decide which values of an ATen graph get memory, and list its kernels and calls to ATen.
+"""Give values memory, and order their kernels and the calls to ATen (Inductor: `scheduler.py`).
 
-One walk over the graph. Calls to ATen keep the graph's order, and with it the order of random
-numbers and errors. Where each kernel goes among them is decided in `placement.py`. Inductor
-makes these choices in `GraphLowering.run_node`.
+`GraphScheduler` walks the graph once, and chooses which values deserve memory. Calls to ATen keep
+the graph's order, and with it the order of random numbers and errors.
+
+`Scheduler` finds each new kernel a place. It tries to merge it with the last step that it depends
+on, or with a later one that touches the same data. Neither can form a cycle. Inductor searches
+among all pairs instead.
 """
 
 import contextlib
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any, cast
@@ -13,29 +17,28 @@ from typing import Any, cast
 import torch
 from torch import fx
 
-from minidynamo.codegen import values
 from minidynamo.codegen.decompositions import Checked
 from minidynamo.codegen.fusion import Refused, may_inline, merge
-from minidynamo.codegen.lifetimes import MOST_HELD, Lifetimes
+from minidynamo.codegen.lifetimes import MOST_HELD, PADDED, Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import build_nests, inlined_work, is_cheap
+from minidynamo.codegen.nests import Work, build_nests, inlined_work
 from minidynamo.codegen.ops import FOLDS
-from minidynamo.codegen.sizes import contiguous_strides, elements_of
+from minidynamo.codegen.sizes import Shape, contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.translation import (
     Translation,
     base_of,
+    fakes_of,
     is_allocation,
     is_view,
     op_of,
     readers_of,
 )
-from minidynamo.codegen.values import Value
+from minidynamo.codegen.values import Reduction, TensorBox, Value
 from minidynamo.lowering.graphs import is_number
 
 MAX_INLINED = 48
-"""How many ops a value may drag into its reader, and how deeply ops may nest there."""
-
+"""How many primitives a value may drag into its reader."""
 
 WINDOW = 24
 """How many steps back a kernel looks for others to merge with, so that compiling stays linear."""
@@ -77,46 +80,55 @@ class Scheduler:
         return torch.device("cpu")
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
-        if isinstance(value, values.TensorBox) and value.node is not None:
-            name = self.names.of(value.node)
+        if isinstance(value, TensorBox):
+            node, strides = value.node, value.strides
         else:
-            name = self.names.fresh("buffer")
-        strides = (
-            value.strides
-            if isinstance(value, values.TensorBox)
-            else contiguous_strides(value.shape)
-        )
+            node, strides = None, contiguous_strides(value.shape)
+        name = self.names.of(node) if node else self.names.fresh("buffer")
         self.realized[value] = Buffer(name, value.shape, strides, value.dtype, device)
         return self.realized[value]
 
     def _realize(self, value: Value, origin: fx.Node | None, reason: str = "") -> None:
         if value in self.realized:
             return
-        if isinstance(value, values.TensorBox) and value.node is not None:
+        if isinstance(value, TensorBox) and value.node is not None:
             origin = op_of(value.node)
         assert origin is not None
         buffer = self._new_buffer(value, self._device_of(origin))
         self._origins[buffer] = origin
         if reason:
             self.boundaries[origin] = reason
+        if isinstance(value, TensorBox) and self._is_new_reduction(value.inputs[0], value.shape):
+            value = value.inputs[0]  # It needs memory anyway, and this will do.
+            self.realized[value] = buffer
         for kernel in build_nests(value, buffer, origin, self.realized, self._realize):
             self._place(kernel)
 
+    def _is_new_reduction(self, value: Value, shape: Shape) -> bool:
+        return isinstance(value, Reduction) and value.shape == shape and value not in self.realized
+
     def _place(self, kernel: Kernel) -> None:
-        """Merge a new kernel into its last producer or a sibling, or else append it."""
+        """Append a kernel, or merge it with those before it."""
+        slot = len(self._slots)
+        if any(isinstance(step, Kernel) for step in reversed(self._slots)):
+            kernel, slot = self._join_partner(kernel)
+            kernel = self._absorb_producers(kernel, slot)
+        if slot == len(self._slots):
+            self._slots.append(None)
+        self._slots[slot] = kernel
+        for buffer in kernel.buffers("store"):
+            self._ready[buffer] = max(slot, self._ready.get(buffer, slot))
+
+    def _join_partner(self, kernel: Kernel) -> tuple[Kernel, int]:
+        """A kernel and its slot: merged with its last producer or a sibling, if one agrees."""
         earliest = max((self._ready[buffer] for buffer in kernel.buffers("load")), default=-1)
         for slot in self._partners(kernel, earliest):
             with contextlib.suppress(Refused):
-                kernel = self._merge(self._slots[slot], kernel)
+                merged = self._merge(self._slots[slot], kernel)
                 if slot < self._last_call:
                     self._hosts.add(slot)
-                break
-        else:
-            slot = len(self._slots)
-            self._slots.append(None)
-        self._slots[slot] = kernel = self._absorb_producers(kernel, slot)
-        for buffer in kernel.buffers("store"):
-            self._ready[buffer] = max(slot, self._ready.get(buffer, slot))
+                return merged, slot
+        return kernel, len(self._slots)
 
     def _partners(self, kernel: Kernel, earliest: int) -> list[int]:
         """The kernels from `earliest` on with which `kernel` would save a trip to memory."""
@@ -130,9 +142,8 @@ class Scheduler:
                 partners.append(slot)
         # A producer may still take one such kernel, but not all the turns of a loop.
         producer = self._slots[earliest] if earliest >= 0 and earliest not in self._hosts else None
-        if isinstance(producer, Kernel) and set(self.reads(kernel)) & set(
-            producer.buffers("store")
-        ):
+        needed = set(kernel.buffers("load"))
+        if isinstance(producer, Kernel) and needed.intersection(producer.buffers("store")):
             partners.insert(0, earliest)
         return list(dict.fromkeys(partners))
 
@@ -173,10 +184,6 @@ class Scheduler:
             raise
 
 
-def _elements(node: fx.Node) -> int:
-    return elements_of(node.meta["val"])
-
-
 def _elements_read(node: fx.Node) -> int:
     """By all readers together. If it is more than there are, inlining would repeat work."""
     total, pending = 0, [node]
@@ -187,8 +194,19 @@ def _elements_read(node: fx.Node) -> int:
                 pending.append(user)
             elif not is_number(user):
                 results = sum(op_of(each) is user for each in user.users)  # Each may get a kernel.
-                total += _elements(read) * max(results, 1)
+                total += elements_of(read.meta["val"]) * max(results, 1)
     return total
+
+
+def _has_no_effect(step: SchedulerNode) -> bool:
+    return isinstance(step, Kernel) or is_allocation(step.node)
+
+
+def _temporaries_of(work: Work) -> set[fx.Node]:
+    """What has to stay in memory until some work is done, the graph's inputs aside."""
+    loaded = [each.node for each in work.loads if isinstance(each, TensorBox) and each.node]
+    padded = [node for node in work.nodes if node.target in PADDED]
+    return {node for node in loaded + padded if node.op != "placeholder"}
 
 
 class Schedule(Scheduler):
@@ -197,8 +215,6 @@ class Schedule(Scheduler):
     def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
         super().__init__(names)
         self.graph, self.translation = graph, translation
-        self._depths: dict[fx.Node, int] = {}
-        self._lifetimes = Lifetimes(graph, translation)
         for node in graph.nodes:
             self._visit(node)
         self.steps = self._without_unread_stores()
@@ -213,10 +229,14 @@ class Schedule(Scheduler):
             return step.buffers("load")
         return [buffer for node in step.inputs if (buffer := self.buffer_of(node))]
 
+    def writes(self, step: SchedulerNode) -> list[Buffer]:
+        if isinstance(step, Kernel):
+            return step.buffers("store")
+        buffer = None if step.check else self.buffer_of(step.node)
+        return [buffer] if buffer else []
+
     def _device_of(self, origin: fx.Node) -> torch.device:
-        fake = origin.meta["val"]
-        fake = fake if isinstance(fake, torch.Tensor) else next(f for f in fake if f is not None)
-        return fake.device
+        return fakes_of([origin])[0].device
 
     def _visit(self, node: fx.Node) -> None:
         if is_view(node) or is_number(node):
@@ -236,19 +256,21 @@ class Schedule(Scheduler):
             return True
         if not may_inline():
             return bool(readers)
-        ops, _ = inlined_work(value, self.realized)
-        depth = 1 + max(
-            (self._depths.get(base_of(n), 0) for n in op_of(node).all_input_nodes), default=0
-        )
-        if max(len(ops), depth) > MAX_INLINED or not FOLDS.keys().isdisjoint(ops):
+        work = inlined_work(value, self.realized)
+        is_long = len(work.ops) > MAX_INLINED or len(work.nodes) > 2 * MAX_INLINED
+        if is_long or not FOLDS.keys().isdisjoint(work.ops):
             return bool(readers)
-        if _elements_read(node) > _elements(node) and not is_cheap(value, self.realized):
+        if _elements_read(node) > elements_of(node.meta["val"]) and not work.is_cheap:
             return True
-        if not self._lifetimes.may_stay_lazy(node):
+        held = _temporaries_of(work) - {node}
+        if held and not self._lifetimes.may_stay_lazy(node, held):
             self.boundaries[op_of(node)] = "computing it later would keep its operands in memory"
             return True
-        self._depths[node] = depth
         return False
+
+    @functools.cached_property
+    def _lifetimes(self) -> Lifetimes:
+        return Lifetimes(self.graph, self.translation)
 
     def _call(self, node: fx.Node) -> None:
         if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.
@@ -256,7 +278,7 @@ class Schedule(Scheduler):
         elif node.op in ("call_function", "output"):
             self._append(ExternCall(node, node.all_input_nodes))
         value = self.translation.values.get(node)
-        if isinstance(value, values.TensorBox):
+        if isinstance(value, TensorBox):
             self._ready[self._new_buffer(value, node.meta["val"].device)] = len(self._slots) - 1
 
     def _append(self, call: ExternCall) -> None:
@@ -272,13 +294,10 @@ class Schedule(Scheduler):
         steps: list[SchedulerNode] = []
         read: set[Buffer] = set()
         for step in reversed(self._slots):
-            if isinstance(step, Kernel):
-                step = step.keeping_stores(read.__contains__).coalesced()
-                if not step.body:
-                    continue
-            elif step and is_allocation(step.node) and self.buffer_of(step.node) not in read:
+            if step is None or (_has_no_effect(step) and read.isdisjoint(self.writes(step))):
                 continue
-            if step is not None:
-                read.update(self.reads(step))
-                steps.append(step)
+            if isinstance(step, Kernel) and not read.issuperset(self.writes(step)):
+                step = step.keeping_stores(read.__contains__).coalesced()
+            read.update(self.reads(step))
+            steps.append(step)
         return steps[::-1]

@@ -139,24 +139,32 @@ class Translation:
         for fake in fakes:
             if fake.dtype not in TYPES:
                 raise Unsupported(f"kernels have no {type_name(fake.dtype)}")
-            if any(isinstance(size, Symbolic) and hint(size) < 2 for size in shape_of(fake)):
-                raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
-            if any(
-                isinstance(n, Symbolic) and n.expr.depth > _DEEPEST_SIZE for n in shape_of(fake)
-            ):
-                raise Unsupported("the formula for one of its sizes is too long to reason about")
+            for size in shape_of(fake):
+                if isinstance(size, Symbolic):
+                    _check_symbolic(size)
+
+
+def _check_symbolic(size: Symbolic) -> None:
+    if hint(size) < 2:
+        raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
+    if size.expr.depth > _DEEPEST_SIZE:
+        raise Unsupported("the formula for one of its sizes is too long to reason about")
 
 
 def _conform(node: fx.Node, result: Any) -> list[Value | None]:
     """Cast each result of a rule to the dtype that ATen gives it."""
-    fakes = node.meta["val"]
-    if isinstance(fakes, torch.Tensor):
-        return [cast(result, fakes.dtype)]
+    if isinstance(fake := node.meta["val"], torch.Tensor):
+        return [cast(result, fake.dtype)]
+    return _conform_tuple(node, result)
+
+
+def _conform_tuple(node: fx.Node, result: Any) -> list[Value | None]:
+    """None stands for a result that nobody uses."""
     if any(user.target is not operator.getitem for user in node.users):
         raise Unsupported("its results are used as one tuple")
     used = {user.args[1] for user in node.users}
     results: list[Value | None] = []
-    for place, (fake, value) in enumerate(zip(fakes, result, strict=True)):
+    for place, (fake, value) in enumerate(zip(node.meta["val"], result, strict=True)):
         if fake is None or place not in used:
             results.append(None)
         elif value is None and 0 not in shape_of(fake):

@@ -24,6 +24,7 @@ from minidynamo.codegen.sizes import (
     Size,
     Symbolic,
     contiguous_strides,
+    dot,
     is_at_least,
     size_of,
 )
@@ -95,10 +96,16 @@ class Pointwise(Derived):
 
 @dataclass(eq=False, repr=False)
 class Reduction(Derived):
-    """A fold of the input along `dims`, which stay in the shape with size 1."""
+    """A fold of the input along `dims`, which are dropped, or stay in the shape with size 1."""
 
     op: str
     dims: tuple[int, ...]
+
+    def result_at(self, place: Sequence[Index]) -> list[Index]:
+        """Where the result lies that an element of the input is folded into."""
+        if len(self.shape) < len(place):
+            return [at for dim, at in enumerate(place) if dim not in self.dims]
+        return [Index() if dim in self.dims else at for dim, at in enumerate(place)]
 
 
 @dataclass(eq=False, repr=False)
@@ -108,9 +115,9 @@ class Concat(Derived):
 
 @dataclass(eq=False, repr=False)
 class Reindexed(Derived):
-    """The input's elements in other places: `source` maps an index here to an index there."""
+    """The input's elements in other places: `locate` maps an index here to an index there."""
 
-    source: Callable[[Sequence[Index]], Sequence[Index]]
+    locate: Callable[[Sequence[Index]], Sequence[Index]]
 
 
 @dataclass(eq=False, repr=False)
@@ -131,6 +138,9 @@ class View(Derived):
     strides: Shape
     offset: Size
 
+    def address_of(self, place: Sequence[Index]) -> Index:
+        return dot(place, self.strides) + Index(self.offset)
+
 
 def number(value: Any, dtype: torch.dtype) -> Value:
     """A Python number, converted as ATen converts one: floats round and integers wrap."""
@@ -140,15 +150,19 @@ def number(value: Any, dtype: torch.dtype) -> Value:
         return cast(Number((), arithmetic_type(dtype), value), dtype)
     if not isinstance(value, bool | int | float):
         raise Unsupported(f"it takes a {type(value).__name__}")
-    if dtype == torch.bool:
-        return Number((), dtype, bool(value))
-    if not dtype.is_floating_point and not math.isfinite(value):
-        raise Unsupported(f"{value} is not a value of {type_name(dtype)}")
     if not dtype.is_floating_point:
-        limits = torch.iinfo(dtype)
-        return Number((), dtype, (int(value) - limits.min) % 2**limits.bits + limits.min)
+        return Number((), dtype, _wrapped(value, dtype))
     rounded = torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
     return Number((), dtype, rounded)
+
+
+def _wrapped(value: int | float, dtype: torch.dtype) -> int:
+    if dtype == torch.bool:
+        return bool(value)
+    if not math.isfinite(value):
+        raise Unsupported(f"{value} is not a value of {type_name(dtype)}")
+    limits = torch.iinfo(dtype)
+    return (int(value) - limits.min) % 2**limits.bits + limits.min
 
 
 def cast(value: Any, dtype: torch.dtype) -> Value:
@@ -156,8 +170,10 @@ def cast(value: Any, dtype: torch.dtype) -> Value:
         raise Unsupported(f"kernels have no {type_name(dtype)}")
     if not isinstance(value, Value):
         return number(value, dtype)
-    if value.dtype == dtype:
-        return value
+    return value if value.dtype == dtype else _converted(value, dtype)
+
+
+def _converted(value: Value, dtype: torch.dtype) -> Value:
     if isinstance(value, Number) and not isinstance(value.value, Symbolic):
         return number(value.value, dtype)
     if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
@@ -205,13 +221,16 @@ def where(condition: Value, if_true: Any, if_false: Any) -> Value:
     return apply("where", condition, if_true, if_false)
 
 
-def reduce(op: str, value: Value, dims: Iterable[int]) -> Value:
-    dims = tuple(dim for dim in sorted(dims) if value.shape[dim] != 1)
-    if not dims:
-        return value
+def reduce(op: str, value: Value, dims: Iterable[int], keepdim: bool = True) -> Value:
+    dims = tuple(sorted(dims))
+    if all(value.shape[dim] == 1 for dim in dims):
+        return value if keepdim else squeeze(value, dims)
     if not all(is_at_least(value.shape[dim], 1) for dim in dims):
         raise Unsupported("it may reduce over no elements")
-    shape = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
+    if keepdim:
+        shape = tuple(1 if dim in dims else size for dim, size in enumerate(value.shape))
+    else:
+        shape = tuple(size for dim, size in enumerate(value.shape) if dim not in dims)
     return Reduction(shape, value.dtype, (value,), op, dims)
 
 
@@ -238,10 +257,10 @@ def _contiguous(value: Value, shape: Shape) -> TensorBox:
 def squeeze(value: Value, dims: Sequence[int]) -> Value:
     kept = [dim for dim in range(len(value.shape)) if dim not in dims]
 
-    def source(index: Sequence[Index]) -> list[Index]:
+    def locate(index: Sequence[Index]) -> list[Index]:
         return [index[kept.index(d)] if d in kept else Index() for d in range(len(value.shape))]
 
-    return Reindexed(tuple(value.shape[dim] for dim in kept), value.dtype, (value,), source)
+    return Reindexed(tuple(value.shape[dim] for dim in kept), value.dtype, (value,), locate)
 
 
 def unsqueeze(value: Value, dim: int) -> Value:
@@ -250,10 +269,10 @@ def unsqueeze(value: Value, dim: int) -> Value:
 
 
 def narrow(value: Value, dim: int, start: Size, length: Size, step: int = 1) -> Value:
-    def source(index: Sequence[Index]) -> list[Index]:
+    def locate(index: Sequence[Index]) -> list[Index]:
         return [*index[:dim], index[dim] * step + Index(start), *index[dim + 1 :]]
 
-    return Reindexed(with_size(value.shape, dim, length), value.dtype, (value,), source)
+    return Reindexed(with_size(value.shape, dim, length), value.dtype, (value,), locate)
 
 
 def concat(pieces: Sequence[Value], dim: int) -> Value:

@@ -55,8 +55,7 @@ def _fold(
         raise Unsupported("ATen rounds each step of a 16-bit product")
     if out.dtype == torch.bool:
         op = {"sum": "max", "prod": "min"}.get(op, op)
-    dims = dims_of(x, dim)
-    return _shaped(reduce(op, _without_bools(x.to(out.dtype)), dims), dims, keepdim)
+    return reduce(op, _without_bools(x.to(out.dtype)), dims_of(x, dim), keepdim)
 
 
 decomposes(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_fold, "sum"))
@@ -156,7 +155,7 @@ def vector_norm(
         raise Unsupported(f"there is no rule for the norm of order {order}")
     if order == 2 and count(x, dims) != 1:
         return _shaped(apply("sqrt", reduce("sum", x * x, dims)), dims, keepdim)
-    return _shaped(reduce(folds.get(order, "sum"), apply("abs", x), dims), dims, keepdim)
+    return reduce(folds.get(order, "sum"), apply("abs", x), dims, keepdim)
 
 
 @decomposes(aten.logsumexp.default)
