@@ -2,9 +2,10 @@
 
 import types
 
-from minidynamo.tracer import data, exceptions, generators, reading
+from minidynamo.tracer import data, generators, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models.iterators import stop_iteration
+from minidynamo.tracer.opcodes.statements import instantiate
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Variable
@@ -29,7 +30,7 @@ def throw(trace: Trace, iterator: Iterator, thrown: Variable, *legacy: Variable)
         raise unsupported("throw() with a class and separate arguments")
     if generator.is_finished or (generator.has_started and generator.is_delegating):
         raise unsupported("throw() into a generator that has finished, or is in `yield from`,")
-    exception = exceptions.instantiate(trace, legacy[0] if legacy else thrown)
+    exception = instantiate(trace, legacy[0] if legacy else thrown)
     if item := generator.resume(NONE, exception):
         return item
     raise stop_iteration(trace, generator)

@@ -16,7 +16,6 @@ from minidynamo.settings import config
 from minidynamo.tracer import (
     attributes,
     data,
-    frame,
     generators,
     mappings,
     objects,
@@ -57,6 +56,10 @@ def call(
         function, owner = (objects.field(trace, callee, name) for name in ("__func__", "__self__"))
         assert function and owner
         return call(trace, function, [owner, *args], kwargs)
+    return call_object(trace, callee, args, kwargs)
+
+
+def call_object(trace: Trace, callee: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     if isinstance(callee, Constant) and objects.is_immutable(callee.cls):
         if not issubclass(callee.cls, type):
             raise unknown_call(callee.real)
@@ -159,8 +162,10 @@ def inline(trace: Trace, function: Variable, args: list[Variable], kwargs: Keywo
         raise Unsupported(Break.LIMIT, "calls are nested deeper than config.max_inline_depth")
     if not config.inlining and is_call_within_users_code(trace, code):
         raise Unsupported(Break.INLINING, f"{code.co_qualname}() is not inlined")
-    slots = bind_arguments(trace, function, code, args, kwargs) | closure_of(trace, function, code)
-    return frame.Frame(trace, decode(code), function, slots).run()
+    slots = bind_arguments(trace, function, code, args, kwargs)
+    if code.co_freevars:
+        slots |= closure_of(trace, function, code)
+    return trace.frames[-1].callee(decode(code), function, slots).run()
 
 
 def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:
@@ -187,7 +192,7 @@ def refuse_if_off_limits(code: types.CodeType) -> None:
 
 
 def part_of(trace: Trace, function: Variable, name: str) -> Variable:
-    """One of `__code__`, `__defaults__`, ... The stand-ins are constants, and need no guards."""
+    """One of `__code__`, `__defaults__`, ... The polyfills are constants, and need no guards."""
     if isinstance(function, Constant):
         return data.from_python(getattr(function.real, name))
     assert isinstance(function, Object)
@@ -195,12 +200,7 @@ def part_of(trace: Trace, function: Variable, name: str) -> Variable:
 
 
 def closure_of(trace: Trace, function: Variable, code: types.CodeType) -> dict[str, Variable]:
-    if not code.co_freevars:
-        return {}
-    if isinstance(function, Constant):
-        source: Any = Known(function.real)
-    else:
-        source = function.source
+    source = Known(function.real) if isinstance(function, Constant) else function.source
     if source:
         real = function.real.__closure__  # type: ignore[attr-defined]
         cells: list[Variable] = [
@@ -208,9 +208,8 @@ def closure_of(trace: Trace, function: Variable, code: types.CodeType) -> dict[s
             for index, name in enumerate(code.co_freevars)
         ]
     else:
-        cells = sequences.items_of(
-            trace, reading.read(trace, part_of(trace, function, "__closure__"))
-        )
+        closure = reading.read(trace, part_of(trace, function, "__closure__"))
+        cells = sequences.items_of(trace, closure)
     return dict(zip(map(free_slot, code.co_freevars), cells, strict=True))
 
 

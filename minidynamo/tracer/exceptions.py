@@ -2,25 +2,16 @@
 
 An exception that is raised and caught within the trace costs nothing at run time. One that
 outlives the trace would need a traceback, which only a real `raise` can give it. So the tracer
-gives it a stand-in that cannot be rebuilt, and the graph then breaks where it was raised.
+gives it a traceback that cannot be rebuilt, and the graph then breaks where it was raised.
 """
 
 import types
 from typing import Any
 
-from minidynamo.tracer import calls, data, objects, reading, sequences
+from minidynamo.tracer import data, objects, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    FALSE,
-    NONE,
-    TRUE,
-    Constant,
-    Object,
-    Tuple,
-    Variable,
-    new_object,
-)
+from minidynamo.tracer.values import FALSE, NONE, TRUE, Constant, Object, Variable, new_object
 
 
 class Raised(BaseException):
@@ -81,27 +72,6 @@ def leave_frame(trace: Trace, exception: Object) -> None:
         objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
 
 
-def instantiate(trace: Trace, value: Variable) -> Object:
-    """What `raise value` raises."""
-    value = reading.read(trace, value)
-    if isinstance(value, Constant) and issubclass(value.cls, type):
-        value = reading.read(trace, calls.call(trace, value, []))
-    if not isinstance(value, Object) or not issubclass(value.cls, BaseException):
-        raise unsupported("raising what is not an exception")
-    return value
-
-
 def set_cause(trace: Trace, exception: Object, cause: Variable) -> None:
     objects.set_field(trace, exception, "__cause__", cause)
     objects.set_field(trace, exception, "__suppress_context__", TRUE)
-
-
-def matches(trace: Trace, exception: Variable, pattern: Variable) -> bool:
-    """Whether `except pattern` catches the exception."""
-    pattern = reading.read(trace, pattern)
-    options = sequences.items_of(trace, pattern) if isinstance(pattern, Tuple) else [pattern]
-    classes = [data.to_python(trace, option) for option in options]
-    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
-        raise unsupported("catching what is not an exception class")
-    cls = reading.type_of(trace, exception)
-    return any(objects.is_subclass(trace, cls, base) for base in classes)

@@ -12,6 +12,8 @@ from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported, unsupp
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Dict, Object, Variable
 
+TOO_LONG = "the trace has reached config.max_instructions, or a tenth of it without an op"
+
 
 class Frame:
     def __init__(
@@ -24,10 +26,6 @@ class Frame:
         self.current = self.next = 0
         self.is_library = is_library(program.code.co_filename)
         self.turns: Counter[int] = Counter()
-        self.globals_of = function
-        """The function whose globals these are. One made by traced code has its maker's."""
-        if isinstance(function, Object) and function.source is None:
-            self.globals_of = function.fields[".globals of"] or function
 
     @property
     def instruction(self) -> Instruction:
@@ -38,40 +36,44 @@ class Frame:
         code = self.program.code
         return Location(code.co_filename, self.instruction.line, code.co_name)
 
-    def run(self, thrown: Object | None = None) -> Variable:
+    @property
+    def globals_of(self) -> Variable:
+        """The function whose globals these are. One made by traced code has its maker's."""
+        if isinstance(self.function, Object) and self.function.source is None:
+            return self.function.fields[".globals of"] or self.function
+        return self.function
+
+    def run(self) -> Variable:
         """Interpret instructions until one returns or yields a value."""
-        trace, instructions = self.trace, self.program.instructions
-        trace.frames.append(self)
+        self.trace.frames.append(self)
         try:
-            if thrown:
-                self.unwind(exceptions.throw(trace, thrown))
             while True:
-                self.advance()
-                instruction = instructions[self.current]
+                instruction = self.advance()
                 try:
-                    result = opcodes.HANDLERS[instruction.name](self, instruction.argument)
-                except exceptions.Raised as raised:
-                    pending = raised
-                else:
-                    if result is not None:
+                    if result := opcodes.HANDLERS[instruction.name](self, instruction.argument):
                         return result
                     continue
+                except exceptions.Raised as raised:
+                    pending = raised
                 self.unwind(pending)  # Outside the `except`, or it would be `sys.exception()`.
         except Unsupported as failure:
-            failure.stack = failure.stack or trace.user_stack()
+            failure.stack = failure.stack or self.trace.user_stack()
             raise
         finally:
-            trace.frames.pop()
+            self.trace.frames.pop()
 
-    def advance(self) -> None:
-        self.current = self.next
-        self.next += 1
+    def advance(self) -> Instruction:
+        self.current, self.next = self.next, self.next + 1
         self.trace.instruction_count += 1
         if self.trace.instruction_count > self.trace.instruction_limit:
-            reason = "the trace has reached config.max_instructions, or a tenth of it without an op"
-            raise Unsupported(Break.LIMIT, reason)
+            raise Unsupported(Break.LIMIT, TOO_LONG)
         if self.trace.recorder:
             self.trace.recorder.before_instruction(self)
+        return self.program.instructions[self.current]
+
+    def callee(self, program: Program, function: Variable, slots: dict[str, Variable]) -> "Frame":
+        """The frame of a function that is inlined into this one."""
+        return Frame(self.trace, program, function, slots)
 
     def jump(self, target: int) -> None:
         if target <= self.current:
@@ -88,7 +90,7 @@ class Frame:
     def loop_is_too_long(self, header: int) -> BaseException:
         return Unsupported(Break.LIMIT, "a loop has more turns than config.max_loop_turns")
 
-    def unwind(self, raised: "exceptions.Raised") -> None:
+    def unwind(self, raised: exceptions.Raised) -> None:
         handler = self.instruction.handler
         if handler is None:
             exceptions.leave_frame(self.trace, raised.exception)
@@ -117,7 +119,7 @@ class Frame:
         return found
 
     def load_global(self, name: str) -> Variable:
-        if isinstance(self.globals_of, Constant):  # A stand-in: nobody changes what it uses.
+        if isinstance(self.globals_of, Constant):  # A polyfill: nobody changes what it uses.
             own = self.globals_of.real.__globals__
             return data.from_python(own[name] if name in own else getattr(builtins, name))
         for namespace in ("__globals__", "__builtins__"):

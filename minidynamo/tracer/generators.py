@@ -2,18 +2,22 @@
 
 import itertools
 import types
+from typing import TYPE_CHECKING
 
-from minidynamo.tracer import exceptions, frame
+from minidynamo.tracer import exceptions
 from minidynamo.tracer.breaks import Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers
+
+if TYPE_CHECKING:
+    from minidynamo.tracer.frame import Frame
 
 # After their end, the real ones take another item from their first argument each time.
 RETRYING = (zip, map, itertools.compress)
 
 
 class Generator(Iterator):
-    def __init__(self, suspended: "frame.Frame") -> None:
+    def __init__(self, suspended: "Frame") -> None:
         super().__init__(types.GeneratorType, self)  # type: ignore[arg-type]
         self.frame = suspended
         self.has_started = self.is_finished = self.has_failed = False
@@ -54,7 +58,9 @@ class Generator(Iterator):
         self.frame.push(sent)
         trace.handled.append(self.handled)
         try:
-            result = self.frame.run(thrown)
+            if thrown:
+                self.frame.unwind(exceptions.throw(trace, thrown))
+            result = self.frame.run()
         except exceptions.Raised as raised:
             self.has_failed = True
             if raised.matches(StopIteration):

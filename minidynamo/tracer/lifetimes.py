@@ -50,7 +50,7 @@ def has_callback(real: Any) -> bool:
     return any(each.__callback__ for each in references)
 
 
-def is_mortal(value: Variable) -> bool:
+def may_have_finalizer(value: Variable) -> bool:
     """Any loop's iterator counts, since in another call it may wrap a generator."""
     if not isinstance(value, Lazy):
         return False

@@ -11,8 +11,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy
-
 from minidynamo import events
 from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
@@ -20,12 +18,8 @@ from minidynamo.guards.sources import Apply, Argument, Known, Source, short_name
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.trace import MOST_VALUES, Trace
 from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Variable
-
-# A loop with a break enters its resume points with new values every turn. Compile for this many,
-# so that a flag or a short cycle is still a constant, and then stop asking what the value is.
-MOST_VALUES = 3
 
 
 @dataclass
@@ -36,13 +30,7 @@ class Symbol:
 
 
 def observe(trace: Trace, name: str, real: Any) -> int:
-    """How many different values have been seen under this name, this one included."""
-    seen = trace.options.history.setdefault(name, set())
-    if len(seen) <= max(MOST_VALUES, config.recompile_limit):
-        seen.add(
-            repr(real) if isinstance(real, float | numpy.inexact) else hash((real, real == -1))
-        )
-    return len(seen)
+    return trace.options.observe(name, real)
 
 
 def refuse_if_it_keeps_changing(
@@ -59,7 +47,7 @@ def refuse_if_it_keeps_changing(
     ):
         return
     most = MOST_VALUES if options.is_resumed else max(MOST_VALUES, config.recompile_limit - 2)
-    if observe(trace, name, real) > most:
+    if options.observe(name, real) > most:
         reason = f"{name} keeps changing, and here it would have to be a constant"
         raise Unsupported(Break.CHANGING_VALUE, reason)
 
@@ -67,7 +55,7 @@ def refuse_if_it_keeps_changing(
 def read_number(trace: Trace, real: int | float, source: Source) -> Number | None:
     """A symbol for an int or float from outside, or None if it should be a constant."""
     dynamic = trace.options.dynamic
-    has_changed = observe(trace, source.name, real) > 1
+    has_changed = trace.options.observe(source.name, real) > 1
     wanted = has_changed or (dynamic and isinstance(source, Argument))
     fits = abs(real) < 2**62 if type(real) is int else math.isfinite(real)
     if dynamic is False or not wanted or not fits:

@@ -95,6 +95,14 @@ def instance_dict(trace: Trace, owner: Variable) -> Dict | None:
     return owner.attributes
 
 
+def own_attribute(trace: Trace, owner: Variable, name: str) -> Variable | None:
+    """The entry of that name in the object's `__dict__`. A new object has none until it is set."""
+    if isinstance(owner, Object) and not (owner.source or owner.attributes):
+        return None
+    own = instance_dict(trace, owner)
+    return own and mappings.lookup(trace, own, Constant(name))
+
+
 def class_attribute(trace: Trace, cls: type, name: str) -> Variable | None:
     """The first entry of that name along the MRO, unbound."""
     if name in trace.written_class_attributes:

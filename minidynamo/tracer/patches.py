@@ -17,7 +17,7 @@ from minidynamo import markers
 from minidynamo._runtime import MISSING
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.decode import decode
-from minidynamo.guards.checks import Guard, is_exactly
+from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import (
     ClassAttribute,
     Field,
@@ -51,20 +51,13 @@ class Reach:
             self.expect(op, lookup(torch.Tensor, name), ClassAttribute(torch.Tensor, name))
         elif getattr(op, "__module__", None) == "_operator":
             self.add_methods(special_methods(op))
-        elif torch_callables.is_op(op) and is_of_torch(home := sys.modules.get(op.__module__)):
-            if found := vars(home).get(op.__name__):  # The source of a graph calls it by name.
-                self.expect(op, found, source_in(home, op.__name__))
-        elif id(op) not in markers.allowed_in_graph and is_foreign(op):
-            raise patched("a method of Tensor")  # One that the tracer itself has looked up.
         else:
-            return
-        self.follow(op)
-        if (polyfill := substitute_for(op)) is not op:  # What runs on fakes in its place.
-            self.add_methods(uses_in(polyfill.__code__)[1])
+            self.find_function(op)
+        if (substitute := substitute_for(op)) is not op:  # What runs on fakes in its place.
+            self.add_methods(uses_in(substitute.__code__)[1])
 
     def check(self, tensors: Collection[Tensor]) -> None:
-        """Guard what depends on the arguments, and look for patches that traced code has made."""
-        trace = self.trace
+        """Guard the methods on the classes of these arguments, and on the arguments themselves."""
         for cls in {torch.Tensor, *(each.cls for each in tensors)} - self.classes:
             self.classes.add(cls)
             done: set[str] = set()
@@ -72,6 +65,41 @@ class Reach:
                 done.update(waiting)
                 for name in waiting:
                     self.pin(lookup(cls, name), ClassAttribute(cls, name))
+        for name in sorted(each for each in self.methods if not each.startswith("__")):
+            if any(objects.own_attribute(self.trace, each, name) for each in tensors):
+                raise patched(f"{name} of one tensor")
+        if self.trace.journal.writes:
+            self.refuse_traced_patches()
+
+    def expect(self, op: Any, found: Any, source: Source) -> None:
+        """The source of a graph calls an op by its name, and that is where it is found."""
+        self.pin(found, source, found is op or getattr(found, "__name__", None) == op.__name__)
+        if found is not op and type(op) is FunctionType:
+            self.follow(op)
+
+    def pin(self, real: Any, source: Source, is_expected: bool = True) -> None:
+        guard = self.trace.guard(is_exactly(source, real))
+        if is_foreign(real) or not is_expected:
+            self.trace.obstacles.append(guard)
+            raise patched(source.name)
+        if type(real) is FunctionType:
+            self.follow(real)
+
+    def add_methods(self, names: set[str]) -> None:
+        self.methods.update(each for each in names if callable(getattr(torch.Tensor, each, None)))
+
+    def find_function(self, op: Any) -> None:
+        if torch_callables.is_op(op) and is_of_torch(home := sys.modules.get(op.__module__)):
+            if found := vars(home).get(op.__name__):
+                self.expect(op, found, source_in(home, op.__name__))
+            elif type(op) is FunctionType:
+                self.follow(op)
+        elif id(op) not in markers.allowed_in_graph and is_foreign(op):
+            raise patched("a method of Tensor")  # One that the tracer itself has looked up.
+
+    def refuse_traced_patches(self) -> None:
+        """No guard can see a patch that the traced code has itself just made."""
+        trace = self.trace
         if written := self.methods & trace.written_class_attributes:
             raise patched(f"Tensor.{min(written)}")
         for (module, name), real in self.globals.items():
@@ -80,32 +108,10 @@ class Reach:
                 now = mappings.lookup(trace, namespace, Constant(name)) or Constant(MISSING)
                 if not reading.is_same(trace, now, Constant(real)):
                     raise patched(f"{module.__name__}.{name}")
-        for name in sorted(each for each in self.methods if not each.startswith("__")):
-            for tensor in tensors:
-                self.refuse_own_method(tensor, name)
 
-    def refuse_own_method(self, tensor: Tensor, name: str) -> None:
-        if tensor.source or tensor.attributes:
-            own = objects.instance_dict(self.trace, tensor)
-            if own and mappings.lookup(self.trace, own, Constant(name)):
-                raise patched(f"{name} of one tensor")
-
-    def expect(self, op: Any, found: Any, source: Source) -> None:
-        guard = self.pin(found, source)
-        if found is not op and getattr(found, "__name__", None) != op.__name__:
-            self.trace.obstacles.append(guard)
-            raise patched(source.name)
-
-    def pin(self, real: Any, source: Source) -> Guard:
-        guard = self.trace.guard(is_exactly(source, real))
-        if is_foreign(real):
-            self.trace.obstacles.append(guard)
-            raise patched(source.name)
-        self.follow(real)
-        return guard
-
-    def follow(self, function: Any) -> None:
-        if type(function) is not FunctionType or function in self.functions:
+    def follow(self, function: FunctionType) -> None:
+        """Guard what a function that torch wrote in Python consists of, and what it names."""
+        if function in self.functions:
             return
         self.functions.add(function)
         code, known = function.__code__, Known(function)
@@ -122,9 +128,6 @@ class Reach:
             self.add_methods(methods)
             for path in paths:
                 self.follow_path(home, path)
-
-    def add_methods(self, names: set[str]) -> None:
-        self.methods.update(each for each in names if callable(getattr(torch.Tensor, each, None)))
 
     def follow_path(self, module: Any, path: list[str]) -> None:
         """A global, and attributes of it, as far as they lead through torch's modules."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.cpython.instructions import Program, ResumePoint
+from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
 from minidynamo.cpython.stack import call_with_room
 from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import (
@@ -47,18 +47,16 @@ class RootFrame(Frame):
         trace = Trace(options)
         trace.graph, trace.torch_state = GraphBuilder(trace), TorchState(trace)
         own = Object(types.FunctionType, Function(), function)
-        super().__init__(trace, program, own, calls.closure_of(trace, own, program.code))
+        slots = calls.closure_of(trace, own, program.code) if program.code.co_freevars else {}
+        super().__init__(trace, program, own, slots)
 
-        inputs = (
-            Lazy(*each) for each in zip(values, argument_sources(program, point), strict=True)
-        )
+        inputs = map(Lazy, values, argument_sources(program, point))
         self.slots.update(zip(point.locals, inputs, strict=False))
         self.stack = [NULL if is_null else next(inputs) for is_null in point.nulls]
-        self.current = self.next = point.index
+        self.start = self.current = self.next = point.index
         self.stop = stop
         # At a function's start, the caller still holds what it passed.
-        handed = (*self.stack, *self.slots.values()) if options.is_resumed else ()
-        self.mortals = lifetimes.held_by(filter(lifetimes.is_mortal, handed))
+        self.must_not_drop = self.with_finalizers() if options.is_resumed else set()
         self.first_turns: dict[int, tuple[int, int]] = {}
         """For each loop, the step and the count of instructions when its second turn began."""
 
@@ -74,10 +72,29 @@ class RootFrame(Frame):
             raise self.escaped(raised.exception) from None
         finally:
             self.trace.frames.append(self)  # What is guarded from now on is blamed on this line.
-        generators.close_abandoned(self.trace)
+        if self.trace.generators:
+            generators.close_abandoned(self.trace)
         for mode, _, _ in self.trace.torch_state.inference_modes:
             raise self.trace.outlives(mode)
         return result
+
+    def advance(self) -> Instruction:
+        """Begin the next step, unless it is the one at which to stop."""
+        steps = self.trace.step_starts
+        if self.must_not_drop:
+            self.refuse_drop()
+        is_new_turn = bool(steps) and self.next <= self.current
+        steps.append(next(serial_numbers))
+        self.trace.step_lines.append(self.program.instructions[self.next].line)
+        if len(steps) - 1 == self.stop:
+            self.current = self.next
+            raise Stopped
+        instruction = super().advance()
+        if instruction.name in ("STORE_FAST", "DELETE_FAST"):
+            self.note_drop(self.slots.get(instruction.argument))
+        if is_new_turn:
+            self.begin_turn()
+        return instruction
 
     def where_to_stop(self, failure: Unsupported) -> int:
         """The step at which the next attempt must stop. Each attempt stops sooner than the last."""
@@ -97,25 +114,22 @@ class RootFrame(Frame):
         failure.stack = (self.location,)
         return failure
 
-    def advance(self) -> None:
-        steps = self.trace.step_starts
-        if self.mortals and not self.mortals <= lifetimes.held_by(self.stack, self.slots.values()):
+    def with_finalizers(self) -> set[int]:
+        handed = (*self.stack, *self.slots.values())
+        return lifetimes.held_by(filter(lifetimes.may_have_finalizer, handed))
+
+    def refuse_drop(self) -> None:
+        if not self.must_not_drop <= lifetimes.held_by(self.stack, self.slots.values()):
             raise Unsupported(Break.SEQUEL, "an object whose death can be seen is dropped here")
-        is_new_turn = bool(steps) and self.next <= self.current
-        steps.append(next(serial_numbers))
-        self.trace.step_lines.append(self.program.instructions[self.next].line)
-        if len(steps) - 1 == self.stop:
-            self.current = self.next
-            raise Stopped
-        super().advance()
-        if self.instruction.name in ("STORE_FAST", "DELETE_FAST"):
-            dropped = self.slots.get(self.instruction.argument)
-            self.trace.has_dropped |= isinstance(dropped, Lazy) and type(dropped.real) not in PLAIN
-        if is_new_turn:
-            if self.current in self.trace.options.long_loops:
-                raise super().loop_is_too_long(self.current)
-            start = len(steps) - 1, self.trace.instruction_count
-            self.first_turns.setdefault(self.current, start)
+
+    def note_drop(self, value: Variable | None) -> None:
+        self.trace.has_dropped |= isinstance(value, Lazy) and type(value.real) not in PLAIN
+
+    def begin_turn(self) -> None:
+        if self.current in self.trace.options.long_loops:
+            raise super().loop_is_too_long(self.current)
+        start = len(self.trace.step_starts) - 1, self.trace.instruction_count
+        self.first_turns.setdefault(self.current, start)
 
     def loop_is_too_long(self, header: int) -> BaseException:
         """Compile one turn at a time instead, unless the loop has nothing to compile."""

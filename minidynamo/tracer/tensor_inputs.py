@@ -28,20 +28,38 @@ def untraceable(tensor: torch.Tensor) -> Unsupported:
 def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     """A `Tensor`, or for one that no fake can stand for, an object that every op breaks on."""
     trace.torch_state.guard_entry()
-    if reason := why_untraceable(real):
-        trace.obstacles.append(trace.guard(has_type(source, type(real))))
-        trace.obstacles.append(trace.guard(Equal(Apply(why_untraceable, source), reason)))
-        return Object(type(real), source, real)
+    if why_untraceable(real):
+        return read_untraceable(trace, real, source)
+    if dimensions := dynamic_dimensions(trace, real, source):
+        tensor = read_with_symbols(trace, real, source, dimensions)
+    else:
+        tensor = Tensor(type(real), trace.fake_mode.from_real(real, {}), source, real)
+        trace.guard(TensorMatch(source, real, tuple(real.shape), tensor.fake.stride()))
+    if not torch.is_inference_mode_enabled():
+        if real.is_inference():
+            mark_as_inference(trace, tensor, source)
+        else:
+            trace.torch_state.unguarded_inputs.append(source)
+    return tensor
 
+
+def read_untraceable(trace: Trace, real: torch.Tensor, source: Source) -> Object:
+    reason = Equal(Apply(why_untraceable, source), why_untraceable(real))
+    trace.obstacles += trace.guard(has_type(source, type(real))), trace.guard(reason)
+    return Object(type(real), source, real)
+
+
+def read_with_symbols(
+    trace: Trace, real: torch.Tensor, source: Source, dimensions: list[int]
+) -> Tensor:
+    """These sizes become symbols, and the strides that follow from them expressions."""
     symbols = {
         dim: numbers.new_symbol(trace, real.size(dim), size_of(source, dim), is_size=True)
-        for dim in dynamic_dimensions(trace, real, source)
+        for dim in dimensions
     }
     sizes = {dim: symbol.symbolic for dim, symbol in symbols.items()}
     tensor = Tensor(type(real), trace.fake_mode.from_real(real, sizes), source, real)
     tensor.symbolic_sizes = sizes
-    if not torch.is_inference_mode_enabled():
-        note_inference(trace, tensor, source)
     strides = tensor.fake.stride()
     static_sizes = tuple(None if dim in sizes else size for dim, size in enumerate(real.shape))
     static_strides = tuple(stride if type(stride) is int else None for stride in strides)
@@ -58,11 +76,8 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     return tensor
 
 
-def note_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
+def mark_as_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
     """An inference tensor gets a fake that is one, so that torch refuses to save or write it."""
-    if not tensor.real.is_inference():
-        trace.torch_state.unguarded_inputs.append(source)
-        return
     is_inference = Apply(torch._C.TensorBase.is_inference, source)
     trace.obstacles.append(trace.guard(is_exactly(is_inference, True)))
     tensor.fake = trace.fake_mode.inference_twin(tensor.fake)
@@ -79,7 +94,7 @@ def dynamic_dimensions(trace: Trace, real: torch.Tensor, source: Source) -> list
     is_weight = type(real) is torch.nn.Parameter
     chosen = []
     for dim, size in enumerate(real.shape):
-        has_changed = numbers.observe(trace, f"{source.name} {dim} of {real.dim()}", size) > 1
+        has_changed = trace.options.observe(f"{source.name} {dim} of {real.dim()}", size) > 1
         wanted = dim in marked or has_changed or (dynamic and not is_weight)
         if wanted and dynamic is not False and size >= 2:
             chosen.append(dim)

@@ -1,19 +1,19 @@
 """torch's thread-local switches: grad mode, autocast and inference mode (Dynamo: `ctx_manager.py`).
 
-`torch.no_grad` and its kin are ordinary classes, inlined down to the C functions that get and
+`torch.no_grad` and the like are ordinary classes, inlined down to the C functions that get and
 set a switch. A get is a guarded read. A set really happens, because fake tensors obey the
 switches, and is undone when the trace ends. The graph repeats the sets that its ops need and
-leaves all as it found it; what was changed for good is replayed as a side effect. NumPy's
-floating-point error modes are switches too.
+leaves all as it found it; what was changed for good is replayed as a side effect.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
-from minidynamo.guards.checks import Equal, is_exactly
+from minidynamo.guards.checks import Equal, Guard, is_exactly
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
 from minidynamo.tensors import global_state, torch_private
 from minidynamo.tensors.global_state import GRAD_MODE, Switch, default_device
@@ -21,9 +21,6 @@ from minidynamo.tracer import reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.patches import Reach
 
 
 def autocast_nesting() -> int:
@@ -39,72 +36,73 @@ def set_autocast_nesting(depth: int) -> None:
 
 IS_INFERENCE = torch.Tensor.is_inference
 AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
+FORWARD_AD_LEVEL = Item(InstanceDict(Known(forward_ad)), Known("_current_level"))
 
-# What must be quiet for a graph to mean what it says: each getter, and its value when it is.
-INTERCEPTORS: dict[str, tuple[Callable[[], Any], Any]] = {
-    "a torch dispatch mode": (torch._C._len_torch_dispatch_stack, 0),
-    "a torch.func transform": (torch._C._are_functorch_transforms_active, False),
-    "torch.jit.trace": (torch._C._is_tracing, False),
+# While one of these getters gives something true, a graph would not mean what it says.
+INTERCEPTORS: dict[str, Callable[[], Any]] = {
+    "a torch dispatch mode": torch._C._len_torch_dispatch_stack,
+    "a torch.func transform": torch._C._are_functorch_transforms_active,
+    "torch.jit.trace": torch._C._is_tracing,
 }
 
 
 class TorchState:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.is_guarded = False
+        self.guards: dict[tuple[Any, ...], Guard] = {}
+        """By a getter and its arguments, the guard on what it gave when it was first called."""
+        self.unguarded_inputs: list[Source] = []
+        """The tensors that are taken, without a guard so far, not to be inference tensors."""
         self.at_entry: dict[Switch, Any] = {}
         """The switches that traced code has set, with the values that they had before."""
         self.in_graph: dict[Switch, Any] = {}
         """Their values at the end of the graph so far."""
-        self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
-        self.unguarded_inputs: list[Source] = []
-        """The tensors that are taken, without a guard so far, not to be inference tensors."""
-        self.guarded_switches: set[Switch] = set()
-        self.reaches: dict[int, Reach] = {}
-        """By the id of an op, what has been guarded against patches."""
+        self.is_guarded = self.clears_autocast_cache = self.graph_must_clear_cache = False
+        self.reaches: dict[int, Any] = {}
         self.raised_at_entry: bool | None = None
-        """Whether NumPy's floating-point errors were exceptions, once that has been guarded."""
+
+    # Getting
 
     def guarded(self, getter: Callable[..., Any], *args: Any) -> Any:
-        """Call a getter. Unless the traced code set what it gets, guard the answer."""
+        """Call a getter. Only the first answer is guarded: any change since is the trace's own."""
         value = getter(*args)
-        if not any((each.getter, each.args) == (getter, args) for each in self.at_entry):
+        if (getter, *args) not in self.guards:
             source = Apply(getter, *map(Known, args))
             check = Equal(source, value) if type(value) is tuple else None
-            self.trace.guard(check or reading.constant_check(value, source))
+            self.guards[getter, *args] = self.trace.guard(
+                check or reading.constant_check(value, source)
+            )
         return value
+
+    def guard_switch(self, switch: Switch) -> Any:
+        return self.guarded(switch.getter, *switch.args)
 
     def guard_entry(self) -> None:
         """Guard what any op on tensors depends on. Pure Python needs none of it."""
         if self.is_guarded:
             return
         self.is_guarded = True
-        first = len(self.trace.guards)
-        active = [name for name, (get, quiet) in INTERCEPTORS.items() if self.guarded(get) != quiet]
+        active = [name for name, getter in INTERCEPTORS.items() if self.guarded(getter)]
         if self.guarded(torch._C._len_torch_function_stack) and not self.guarded(default_device):
             active.append("a torch function mode")
-        if self.guard_forward_ad_level() >= 0:
+        level = self.trace.guard(Equal(FORWARD_AD_LEVEL, forward_ad._current_level))
+        if forward_ad._current_level >= 0:
             active.append("forward-mode differentiation")
         if active:
-            self.trace.obstacles += self.trace.guards[first:]
-            raise LeaveUncompiled(f"{active[0]} is active, and must see every op")
-
+            raise self.give_way(active[0], *self.guards.values(), level)
         self.guarded(torch.is_inference_mode_enabled)
         self.guard_switch(GRAD_MODE)
         self.guard_switch(global_state.DEFAULT_DTYPE)
 
-    def guard_switch(self, switch: Switch) -> Any:
-        if switch in self.guarded_switches:
-            return switch.get()
-        self.guarded_switches.add(switch)
-        return self.guarded(switch.getter, *switch.args)
+    def give_way(self, interceptor: str, *guards: Guard) -> LeaveUncompiled:
+        self.trace.obstacles += guards
+        return LeaveUncompiled(f"{interceptor} is active, and must see every op")
 
     def guard_ops(self, names: set[str], tensors: list[torch.Tensor]) -> None:
         """Guard the switches that can affect these ops, and no more: each guard costs a call."""
-        devices = {each.device.type for each in tensors}
-        for device in sorted(devices):
+        for device in sorted({each.device.type for each in tensors}):
             for name in sorted(names):
                 for switch in global_state.affecting(name):
                     if switch.device in (None, device):
@@ -117,11 +115,12 @@ class TorchState:
     def guard_autograd(self) -> None:
         """Guard what only matters to an op that autograd records."""
         if self.guard_switch(global_state.ANOMALY_MODE) and not self.trace.options.fullgraph:
-            self.trace.obstacles.append(self.trace.guards[-1])
-            raise LeaveUncompiled("anomaly mode is active, and must see every op")
+            raise self.give_way("anomaly mode", self.guards[(global_state.ANOMALY_MODE.getter,)])
         while self.unguarded_inputs:
             source = self.unguarded_inputs.pop()
             self.trace.guard(is_exactly(Apply(IS_INFERENCE, source), False))
+
+    # Setting. Until traced code has set a switch, `at_entry` is empty and none of this is needed.
 
     @contextlib.contextmanager
     def traced_inference_mode(self) -> Iterator[None]:
@@ -133,12 +132,6 @@ class TorchState:
                 GRAD_MODE.set(grad_mode)
             yield
 
-    def guard_forward_ad_level(self) -> int:
-        forward_ad = torch.autograd.forward_ad
-        level: Source = Item(InstanceDict(Known(forward_ad)), Known("_current_level"))
-        self.trace.guard(Equal(level, forward_ad._current_level))
-        return forward_ad._current_level
-
     def set(self, switch: Switch, value: Any) -> None:
         self.guard_entry()
         if switch not in self.at_entry:
@@ -149,6 +142,7 @@ class TorchState:
             raise Unsupported(Break.TENSOR_OP, f"{switch.setter.__name__}: {error}") from None
 
     def clear_autocast_cache(self) -> None:
+        self.set(GRAD_MODE, GRAD_MODE.get())  # It counts as setting a switch.
         torch.clear_autocast_cache()
         self.clears_autocast_cache = self.graph_must_clear_cache = True
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
 
+import numpy
 from torch.fx import Node
 
 from minidynamo import events
@@ -31,6 +32,10 @@ if TYPE_CHECKING:
     from minidynamo.tracer.graph import GraphBuilder
     from minidynamo.tracer.numbers import Symbol
     from minidynamo.tracer.torch_state import TorchState
+
+# A loop with a break enters its resume points with new values every turn. Compile for this many,
+# so that a flag or a short cycle is still a constant, and then stop asking what the value is.
+MOST_VALUES = 3
 
 
 class Recorder(Protocol):
@@ -54,6 +59,14 @@ class Options:
     """The values that each number and size had in earlier traces of this place."""
     long_loops: set[int] = field(default_factory=set)
     """The headers of this code's loops that proved too long to unroll."""
+
+    def observe(self, name: str, real: Any) -> int:
+        """How many different values have been seen under this name, this one included."""
+        seen = self.history.setdefault(name, set())
+        if len(seen) <= max(MOST_VALUES, config.recompile_limit):
+            is_inexact = isinstance(real, float | numpy.inexact)
+            seen.add(repr(real) if is_inexact else hash((real, real == -1)))
+        return len(seen)
 
 
 class Trace:

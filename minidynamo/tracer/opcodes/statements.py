@@ -4,10 +4,20 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minidynamo.tracer import attributes, calls, exceptions, language, objects, reading
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    exceptions,
+    language,
+    objects,
+    reading,
+    sequences,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
-from minidynamo.tracer.values import NONE, Constant, Object, Variable
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -28,13 +38,21 @@ def raise_varargs(frame: Frame, count: int) -> None:
             raise Unsupported(Break.RAISES, "there is no exception to raise again")
         raise exceptions.Raised(current)
     raised, *cause = frame.pop_many(count)
-    exception = exceptions.instantiate(trace, raised)
+    exception = instantiate(trace, raised)
     for each in cause:
         is_none = reading.is_none(trace, each)
-        exceptions.set_cause(
-            trace, exception, NONE if is_none else exceptions.instantiate(trace, each)
-        )
+        exceptions.set_cause(trace, exception, NONE if is_none else instantiate(trace, each))
     raise exceptions.throw(trace, exception)
+
+
+def instantiate(trace: Trace, value: Variable) -> Object:
+    """What `raise value` raises."""
+    value = reading.read(trace, value)
+    if isinstance(value, Constant) and issubclass(value.cls, type):
+        value = reading.read(trace, calls.call(trace, value, []))
+    if not isinstance(value, Object) or not issubclass(value.cls, BaseException):
+        raise unsupported("raising what is not an exception")
+    return value
 
 
 @opcode
@@ -60,7 +78,13 @@ def pop_except(frame: Frame, _: None) -> None:
 @opcode
 def check_exc_match(frame: Frame, _: None) -> None:
     """exception, pattern -- exception, bool"""
-    frame.push(Constant(exceptions.matches(frame.trace, frame.stack[-2], frame.pop())))
+    trace, pattern = frame.trace, reading.read(frame.trace, frame.pop())
+    options = sequences.items_of(trace, pattern) if isinstance(pattern, Tuple) else [pattern]
+    classes = [data.to_python(trace, option) for option in options]
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise unsupported("catching what is not an exception class")
+    cls = reading.type_of(trace, frame.stack[-1])
+    frame.push(Constant(any(objects.is_subclass(trace, cls, base) for base in classes)))
 
 
 def special_method(frame: Frame, owner: Variable, name: str) -> Variable:
