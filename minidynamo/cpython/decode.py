@@ -7,12 +7,10 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from bytecode import FreeVar
+from bytecode import FreeVar, Instr, Label, TryBegin
 
-from minidynamo.cpython import simplify
-from minidynamo.cpython.disassemble import disassemble
-from minidynamo.cpython.instructions import Branch, Handler, Instruction, Program, Real, free_slot
-from minidynamo.cpython.simplify import Group
+from minidynamo.cpython.instructions import Branch, Handler, Instruction, Program, free_slot
+from minidynamo.cpython.simplify import Group, groups_of
 from minidynamo.cpython.version import VERSION
 
 # Instructions that are the same in every version that has them.
@@ -24,19 +22,6 @@ UNCHANGED = frozenset(
     RETURN_GENERATOR RETURN_VALUE SET_ADD SET_UPDATE STORE_ATTR STORE_GLOBAL STORE_SUBSCR
     DELETE_SUBSCR SWAP UNPACK_EX UNPACK_SEQUENCE YIELD_VALUE GET_ITER""".split()
 )
-
-ON_A_VARIABLE = {
-    "LOAD_FAST": "LOAD_FAST",
-    "LOAD_FAST_CHECK": "LOAD_FAST",
-    "LOAD_CLOSURE": "LOAD_FAST",
-    "LOAD_FAST_AND_CLEAR": "LOAD_FAST_AND_CLEAR",
-    "STORE_FAST": "STORE_FAST",
-    "DELETE_FAST": "DELETE_FAST",
-    "MAKE_CELL": "MAKE_CELL",
-    "LOAD_DEREF": "LOAD_DEREF",
-    "STORE_DEREF": "STORE_DEREF",
-    "DELETE_DEREF": "DELETE_DEREF",
-}
 
 # Instructions that only call a function on the top of the stack, and how many values they take.
 OPERATORS: dict[str, tuple[Callable[..., Any], int]] = {
@@ -50,23 +35,6 @@ OPERATORS: dict[str, tuple[Callable[..., Any], int]] = {
     "BINARY_SUBSCR": (operator.getitem, 2),
     "FORMAT_SIMPLE": (format, 1),
     "FORMAT_WITH_SPEC": (format, 2),
-}
-
-BINARY_OPERATORS = {
-    "ADD": "add",
-    "AND": "and",
-    "FLOOR_DIVIDE": "floordiv",
-    "LSHIFT": "lshift",
-    "MATRIX_MULTIPLY": "matmul",
-    "MULTIPLY": "mul",
-    "REMAINDER": "mod",
-    "OR": "or",
-    "POWER": "pow",
-    "RSHIFT": "rshift",
-    "SUBTRACT": "sub",
-    "TRUE_DIVIDE": "truediv",
-    "XOR": "xor",
-    "SUBSCR": "getitem",
 }
 
 # Instructions that always run natively, and what they belong to.
@@ -90,21 +58,13 @@ NEVER_TRACED = {
     for name in names.split()
 }
 
-CONVERSIONS = (None, str, repr, ascii)
-COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
-SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
-JUMP_CONDITIONS: dict[str, bool | str] = {
-    "TRUE": True,
-    "FALSE": False,
-    "NONE": "None",
-    "NOT_NONE": "not None",
-}
-FUNCTION_PARTS = {  # By flag, in the order in which they are pushed.
-    1: "__defaults__",
-    2: "__kwdefaults__",
-    4: "__annotations__",
-    16: "__annotate__",
-    8: "__closure__",
+# Instructions that mean the same whatever their argument is.
+FIXED: dict[str, tuple[str, Any]] = {
+    **{name: ("OPERATOR", call) for name, call in OPERATORS.items()},
+    **{name: ("NATIVE", purpose) for name, purpose in NEVER_TRACED.items()},
+    "POP_ITER": ("POP_TOP", None),
+    "LOAD_ASSERTION_ERROR": ("LOAD_CONST", AssertionError),
+    "WITH_EXCEPT_START": ("WITH_EXCEPT_START", 5 if VERSION >= (3, 14) else 4),
 }
 
 _programs: dict[int, tuple[weakref.ref[CodeType], Program]] = {}
@@ -125,97 +85,131 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
 
 
 def instructions_of(code: CodeType) -> tuple[Instruction, ...]:
-    groups: list[Group] = []
-    blocks: list[Handler | None] = []
-    labels: dict[int, int] = {}
-    previous = None
-    for offset, real, block in disassemble(code):
-        labels[offset] = len(groups)
-        for group in () if simplify.is_loop_cleanup(previous) else simplify.split(real):
-            if groups and simplify.belong_together(groups[-1], group):
-                groups[-1] += group
-            else:
-                groups.append(group)
-                blocks.append(block)
-        previous = real
-
-    def handler_of(block: Handler | None) -> Handler | None:
-        if block is None:
-            return None
-        target = labels[block.target]
-        if name_of(groups[target][0]) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
-            return handler_of(blocks[target])  # Part of how generators work; 3.11 has neither.
-        return block._replace(target=target)
-
-    handlers = {block: handler_of(block) for block in set(blocks)}
-    instructions = []
-    line = code.co_firstlineno
-    for group, block in zip(groups, blocks, strict=True):
-        line = group[-1].position[0] or line
-        instructions.append(
-            Instruction(*describe(group, labels), line, handlers[block], tuple(group))
-        )
+    groups, labels = groups_of(code)
+    instructions, line = [], code.co_firstlineno
+    for instrs, block in groups:
+        line = instrs[-1].lineno or line  # type: ignore[assignment]
+        handler = handler_of(block, groups, labels) if block else None
+        instructions.append(Instruction(*describe(instrs, labels), line, handler, tuple(instrs)))
     return tuple(instructions)
 
 
-def name_of(instr: Real) -> str:
-    if instr.name.startswith("CALL_INTRINSIC"):
-        return instr.arg.name.removeprefix("INTRINSIC_")
-    return instr.name
+def handler_of(block: TryBegin, groups: list[Group], labels: dict[Any, int]) -> Handler | None:
+    target = labels[block.target]
+    instrs, outer = groups[target]
+    if name_of(instrs) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
+        # Part of how generators work; 3.11 has neither.
+        return handler_of(outer, groups, labels) if outer else None
+    return Handler(target, block.stack_depth, block.push_lasti)  # type: ignore[arg-type]
 
 
-def describe(group: Group, labels: dict[int, int]) -> tuple[str, Any]:
+def name_of(group: list[Instr]) -> str:
+    """The name of the instruction that says what a group does."""
+    main: Any = group[0] if group[0].name in ("LOAD_SPECIAL", "MAKE_FUNCTION") else group[-1]
+    return main.arg.name.removeprefix("INTRINSIC_") if "INTRINSIC" in main.name else main.name
+
+
+def describe(group: list[Instr], labels: dict[Label, int]) -> tuple[str, Any]:
     """The neutral name and argument of a group of real instructions."""
-    first: Any = group[0]
-    name = first.name if first.name in ("LOAD_SPECIAL", "MAKE_FUNCTION") else name_of(group[-1])
-    argument: Any = group[-1].arg
+    name, argument = name_of(group), group[-1].arg
     if name in UNCHANGED:
         return name, argument
-    if name in ON_A_VARIABLE:
-        slot = argument if isinstance(argument, str) else argument.name
-        return ON_A_VARIABLE[name], free_slot(slot) if isinstance(argument, FreeVar) else slot
-    if name in OPERATORS:
-        return "OPERATOR", OPERATORS[name]
-    if name in NEVER_TRACED:
-        return "NATIVE", NEVER_TRACED[name]
+    if name in FIXED:
+        return FIXED[name]
+    if isinstance(argument, Label):
+        return jump(name, labels[argument])
+    return RULES[name](name, argument, group)
+
+
+def jump(name: str, target: int) -> tuple[str, Branch]:
     if name.startswith("POP_JUMP"):
-        return "POP_JUMP_IF", Branch(labels[argument], JUMP_CONDITIONS[name.partition("_IF_")[2]])
+        return "POP_JUMP_IF", Branch(target, JUMP_CONDITIONS[name.partition("_IF_")[2]])
+    return "JUMP" if name.startswith("JUMP") else name, Branch(target)
+
+
+JUMP_CONDITIONS: dict[str, Any] = dict(TRUE=True, FALSE=False, NONE="None", NOT_NONE="not None")
+
+Neutral = tuple[str, Any]
+Rule = Callable[[str, Any, Any], Neutral]
+RULES: dict[str, Rule] = {}
+"""For the other instructions, a function of the name, the last argument and the group."""
+
+
+def decodes(names: str) -> Callable[[Rule], None]:
+    return lambda rule: RULES.update(dict.fromkeys(names.split(), rule))
+
+
+PLAIN_LOADS = ("LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_CLOSURE")
+
+
+@decodes("""LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_CLOSURE LOAD_FAST_AND_CLEAR STORE_FAST
+    DELETE_FAST MAKE_CELL LOAD_DEREF STORE_DEREF DELETE_DEREF""")
+def on_a_variable(name: str, variable: Any, group: Any) -> Neutral:
+    slot = variable if isinstance(variable, str) else variable.name
+    neutral = "LOAD_FAST" if name in PLAIN_LOADS else name
+    return neutral, free_slot(slot) if isinstance(variable, FreeVar) else slot
+
+
+@decodes("LOAD_GLOBAL LOAD_ATTR LOAD_SUPER_ATTR")
+def load_by_name(name: str, argument: Any, group: Any) -> Neutral:
+    return name, argument if isinstance(argument, str) else argument[-1]
+
+
+# The names in the module `operator`, where they are not just CPython's in lower case.
+BINARY_OPERATORS = {
+    "FLOOR_DIVIDE": "floordiv",
+    "MATRIX_MULTIPLY": "matmul",
+    "MULTIPLY": "mul",
+    "REMAINDER": "mod",
+    "POWER": "pow",
+    "SUBTRACT": "sub",
+    "TRUE_DIVIDE": "truediv",
+    "SUBSCR": "getitem",
+}
+
+
+@decodes("BINARY_OP COMPARE_OP")
+def binary_operator(name: str, kind: Any, group: Any) -> Neutral:
+    plain = kind.name.removeprefix("INPLACE_")
+    prefix, stem = "" if plain == kind.name else "i", BINARY_OPERATORS.get(plain, plain.lower())
+    return "OPERATOR", (getattr(operator, f"__{prefix}{stem}__"), 2)
+
+
+@decodes("CALL CALL_KW")
+def call(name: str, count: int, group: Any) -> Neutral:
+    return "CALL", (count, group[0].arg if group[0].name in ("KW_NAMES", "LOAD_CONST") else ())
+
+
+CONVERSIONS = (None, str, repr, ascii)
+COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+FUNCTION_PARTS = {  # By flag, in the order in which they are pushed.
+    1: "__defaults__",
+    2: "__kwdefaults__",
+    4: "__annotations__",
+    16: "__annotate__",
+    8: "__closure__",
+}
+
+
+@decodes("""LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_SPECIAL BUILD_SLICE CONVERT_VALUE FORMAT_VALUE
+    CALL_FUNCTION_EX MAKE_FUNCTION""")
+def by_number(name: str, number: int, group: Any) -> Neutral:
+    """Instructions whose argument is a count, an index into one of CPython's lists, or flags."""
     match name:
-        case "JUMP_FORWARD" | "JUMP_BACKWARD" | "JUMP_BACKWARD_NO_INTERRUPT":
-            return "JUMP", Branch(labels[argument])
-        case "FOR_ITER" | "SEND":
-            return name, Branch(labels[argument])
-        case "POP_ITER":
-            return "POP_TOP", None
         case "LOAD_SMALL_INT":
-            return "LOAD_CONST", argument
-        case "LOAD_ASSERTION_ERROR":
-            return "LOAD_CONST", AssertionError
+            return "LOAD_CONST", number
         case "LOAD_COMMON_CONSTANT":
-            return "LOAD_CONST", COMMON_CONSTANTS[argument]
-        case "LOAD_GLOBAL" | "LOAD_ATTR" | "LOAD_SUPER_ATTR":
-            return name, argument if isinstance(argument, str) else argument[-1]
+            return "LOAD_CONST", COMMON_CONSTANTS[number]
         case "LOAD_SPECIAL":
-            return name, SPECIAL_METHODS[first.arg]
-        case "BINARY_OP":
-            plain = argument.name.removeprefix("INPLACE_")
-            prefix = "i" if plain != argument.name else ""
-            return "OPERATOR", (getattr(operator, f"__{prefix}{BINARY_OPERATORS[plain]}__"), 2)
-        case "COMPARE_OP":
-            return "OPERATOR", (getattr(operator, argument.name.lower()), 2)
+            return name, SPECIAL_METHODS[group[0].arg]
         case "BUILD_SLICE":
-            return "OPERATOR", (slice, argument)
+            return "OPERATOR", (slice, number)
         case "CONVERT_VALUE":
-            return "OPERATOR", (CONVERSIONS[argument], 1)
+            return "OPERATOR", (CONVERSIONS[number], 1)
         case "FORMAT_VALUE":
-            return name, (CONVERSIONS[argument & 3], bool(argument & 4))
-        case "CALL" | "CALL_KW":
-            return "CALL", (argument, first.arg if first.name in ("KW_NAMES", "LOAD_CONST") else ())
+            return name, (CONVERSIONS[number & 3], bool(number & 4))
         case "CALL_FUNCTION_EX":
-            return name, VERSION >= (3, 14) or bool(argument & 1)
-        case "WITH_EXCEPT_START":
-            return name, 5 if VERSION >= (3, 14) else 4
-        case "MAKE_FUNCTION":
-            flags = first.arg if VERSION < (3, 13) else sum(part.arg for part in group[1:])
-            return name, tuple(part for bit, part in FUNCTION_PARTS.items() if flags & bit)
-    raise NotImplementedError(f"the opcode {name} is neither decoded nor listed in NEVER_TRACED")
+            return name, VERSION >= (3, 14) or bool(number & 1)
+    flags = number if VERSION < (3, 13) else sum(part.arg for part in group[1:])
+    return name, tuple(part for bit, part in FUNCTION_PARTS.items() if flags & bit)

@@ -13,7 +13,6 @@ from typing import Any
 
 from bytecode import UNSET, Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
 
-from minidynamo.cpython.disassemble import assemblable
 from minidynamo.cpython.instructions import (
     JUMPS,
     NEVER_FALL_THROUGH,
@@ -23,7 +22,6 @@ from minidynamo.cpython.instructions import (
     ResumePoint,
 )
 from minidynamo.cpython.liveness import live_locals
-from minidynamo.cpython.simplify import LOAD_LOCAL
 from minidynamo.cpython.version import VERSION
 
 # What must stand at the target of FOR_ITER. The interpreter knows, and skips some of it.
@@ -33,6 +31,8 @@ LOOP_CLEANUP = {
     (3, 13): ("END_FOR", "POP_TOP"),
     (3, 14): ("END_FOR", "POP_ITER"),
 }[VERSION]
+# From 3.12 on, a plain LOAD_FAST of an unbound local crashes the interpreter.
+LOAD_LOCAL = "LOAD_FAST_CHECK" if VERSION >= (3, 12) else "LOAD_FAST"
 
 _generated: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
 
@@ -179,7 +179,7 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
         case "FOR_ITER":
             nulls = nulls[:-1] if jump else [*nulls, False]
         case name:
-            effects = (assemblable(real).stack_effect(jump) for real in instruction.native)
+            effects = (instr.stack_effect(jump) for instr in instruction.native)
             depth = len(nulls) + sum(effects)
             nulls = (nulls + [False] * depth)[:depth]
             if name in ("CALL", "CALL_FUNCTION_EX"):
@@ -190,24 +190,26 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
 
 def native(instruction: Instruction, target: Label | None, forward: bool = False) -> list[Any]:
     """The real instructions of `instruction`, with any jump going to `target`."""
+    *before, last = instruction.native
+    if last.name in ("LOAD_FAST", "LOAD_FAST_BORROW"):
+        return [Instr(LOAD_LOCAL, last.arg, location=last.location)]
     if instruction.name not in JUMPS:
-        return list(map(assemblable, instruction.native))
+        return [*before, last]
     assert target is not None
-    *before, jump = instruction.native
     if instruction.name == "FOR_ITER":
         finished, body = Label(), Label()
         return [
-            assemblable(jump, finished),
+            Instr(last.name, finished, location=last.location),
             Instr("JUMP_FORWARD", body),
             finished,
             *map(Instr, LOOP_CLEANUP),
             Instr("JUMP_FORWARD", target),
             body,
         ]
-    name = jump.name
+    name = last.name
     if forward:
         name = name.replace("BACKWARD", "FORWARD").removesuffix("_NO_INTERRUPT")
-    return [*map(assemblable, before), assemblable(jump, target, name)]
+    return [*before, Instr(name, target, location=last.location)]
 
 
 class Assembler:

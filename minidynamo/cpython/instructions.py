@@ -8,14 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-
-class Real(NamedTuple):
-    """An instruction of the running Python's own."""
-
-    name: str
-    arg: Any
-    position: tuple[int | None, ...] = (None,) * 4
-    """The first and last line, and the first and last column."""
+from bytecode import Instr
 
 
 class Handler(NamedTuple):
@@ -32,7 +25,7 @@ class Instruction(NamedTuple):
     """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes/ explain the others."""
     line: int
     handler: Handler | None
-    native: tuple[Real, ...]
+    native: tuple[Instr, ...]
     """This Python's own instructions that do the same."""
 
 

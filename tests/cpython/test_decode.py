@@ -8,19 +8,18 @@ import types
 import typing
 
 import pytest
-from bytecode import UNSET, Bytecode, Label, TryBegin, TryEnd
+from bytecode import UNSET, Instr, Label
 from bytecode import instr as operands
 
 from minidynamo.cpython import decode, liveness, simplify
-from minidynamo.cpython.disassemble import assemblable, disassemble
-from minidynamo.cpython.instructions import JUMPS, Real
+from minidynamo.cpython.instructions import JUMPS
 from minidynamo.cpython.version import VERSION
 from minidynamo.tracer.opcodes import HANDLERS
 
 OPCODES = sorted(
     name for name, code in dis.opmap.items() if code < 256 and not name.startswith("INSTRUMENTED")
 )
-LABEL = 0
+LABEL = Label()
 
 
 def possible_arguments(name):
@@ -60,11 +59,15 @@ def test_every_opcode_is_handled_or_a_deliberate_break(name):
         assert name not in decode.UNCHANGED
         return
     if name in simplify.PREFIXES or name == "SET_FUNCTION_ATTRIBUTE":
-        part = [Real(name, 1)]
-        assert simplify.belong_together(part, part)
+        assert simplify.belongs_to([Instr(name, 1)], Instr(name, 1))
         return
     for argument in possible_arguments(name):
-        groups = list(simplify.split(Real(name, argument)))
+        groups = []
+        for instr in simplify.split(Instr(name, argument)):
+            if groups and simplify.belongs_to(groups[-1], instr):
+                groups[-1].append(instr)
+            else:
+                groups.append([instr])
         assert groups
         for group in groups:
             assert decode.describe(group, {LABEL: 0})[0] in HANDLERS
@@ -86,27 +89,6 @@ def test_the_standard_library_decodes(module):
             assert instruction.name in HANDLERS
             if instruction.name in JUMPS:
                 assert instruction.argument.target < len(instructions)
-
-
-@pytest.mark.parametrize("module", [argparse, asyncio.base_events, dataclasses, enum, typing])
-def test_instructions_are_read_as_the_bytecode_package_reads_them(module):
-    for code in code_objects(module):
-        theirs, places, block = [], {}, None
-        for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
-            if isinstance(item, Label):
-                places[item] = len(theirs)
-            elif isinstance(item, TryBegin | TryEnd):
-                block = item if isinstance(item, TryBegin) else None
-            else:
-                theirs.append((item, block))
-        ours = list(disassemble(code))
-        for (_, real, handler), (instr, block) in zip(ours, theirs, strict=True):
-            target = instr.arg if instr.has_jump() else None
-            assert assemblable(real, target) == instr
-            assert target is None or ours[places[target]].offset == real.arg
-            assert handler == (
-                block and (ours[places[block.target]].offset, block.stack_depth, block.push_lasti)
-            )
 
 
 def test_the_tracer_sees_the_same_instructions_on_every_version():
