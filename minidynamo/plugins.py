@@ -12,7 +12,7 @@ Key, Entry = TypeVar("Key"), TypeVar("Entry")
 
 # Each folder, and for each of its modules what that provides: entries of a table, or one of them.
 PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
-    "arrays": {},
+    "arrays": {"models": ("kinds: numpy", "kinds: from_numpy()", "kinds: numpy()")},
     "autograd": {},
     "codegen.c": {},
     "codegen.tiles": {},

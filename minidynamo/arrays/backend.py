@@ -5,6 +5,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidynamo.arrays import is_array_node
+from minidynamo.arrays.repeated_warnings import already_shown
 from minidynamo.arrays.user_lines import forward_of
 from minidynamo.backends import GRAPH_COMPILERS, Backend, Function, GraphCompiler
 
@@ -17,4 +18,4 @@ def compile_graph(
     return compile_arrays(graph, target, compile_tensors, edit_kernel)
 
 
-GRAPH_COMPILERS["NumPy"] = GraphCompiler(is_array_node, compile_graph, forward_of)
+GRAPH_COMPILERS["NumPy"] = GraphCompiler(is_array_node, compile_graph, forward_of, already_shown)

@@ -7,12 +7,13 @@ from typing import Any
 import numpy
 
 from minidynamo.tensors import Storage
+from minidynamo.tracer.kinds import PluginFake
 
 WARNS_ON_WRITE = 1 << 31
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FakeArray:
+class FakeArray(PluginFake):
     dtype: numpy.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]

@@ -36,6 +36,11 @@ SCALAR_TYPES = [
     cls for cls in dict.fromkeys(numpy.sctypeDict.values()) if numpy.dtype(cls).kind in "biufc"
 ]
 
+IN_PLACE = {
+    getattr(operator, f"__{name}__"): getattr(operator, f"__i{name}__")
+    for name in "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
+}
+
 LISTED: dict[int, Listed] = {}
 
 
@@ -99,18 +104,17 @@ for _name, _ufunc in vars(numpy).items():
 for _cls in SCALAR_TYPES:
     LISTED[id(_cls)] = Listed(_cls, 1)
 
-# What the tracer records for operators and attributes.
-SYNTAX: dict[Any, Listed] = {
-    getattr: Listed(getattr, 1),
-    pow: Listed(pow, 2),
-    operator.getitem: Listed(operator.getitem, 2),
-    operator.setitem: Listed(operator.setitem, 3, writes_first=True),
-}
-
-# The crossings. The first three are torch's own ops unless they are given an array.
-TO_TENSOR = {id(each): Listed(each, 1) for each in (torch.tensor, torch.as_tensor, torch.asarray)}
+# The crossings. `torch.tensor` and its like are torch's own ops unless they are given an array.
 add(torch, 1, "from_numpy")
 add(torch.Tensor, 1, "numpy")
+
+
+def syntax(function: Any) -> Listed:
+    """An operator, a subscript or an attribute."""
+    if function is operator.setitem:
+        return Listed(function, 3, writes_first=True)
+    is_in_place = function in IN_PLACE.values()
+    return Listed(function, 1 if function is getattr else 2, writes_first=is_in_place)
 
 
 def why_unrecorded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

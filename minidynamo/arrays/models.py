@@ -1,17 +1,53 @@
-"""The parts of NumPy that are not recorded as calls: lengths, iteration, dtypes and `errstate`."""
+"""What the tracer loads when it first meets NumPy: the kinds of its values, and models of calls.
+
+Most calls are recorded. Lengths, iteration, dtypes and `errstate` are dealt with while tracing.
+"""
 
 from typing import Any
 
 import numpy
 
-from minidynamo.arrays import backend, error_modes  # noqa: F401
+from minidynamo.arrays import backend, error_modes, functions, reading, recording  # noqa: F401
+from minidynamo.arrays.variable import Array
+from minidynamo.tensors.global_state import Switch
 from minidynamo.tracer import operators
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.kinds import KINDS, Kind
+from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import methods, model, pure
-from minidynamo.tracer.torch_state import Switch
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Array, Constant, Iterator, Object, Variable, new_object
+from minidynamo.tracer.values import Constant, Iterator, Object, Variable, new_object
 
+
+def refuse_method(real: Any) -> Unsupported:
+    return Unsupported(Break.TENSOR_DATA, f"ndarray.{real.__name__}() needs the real array")
+
+
+def refuse_function(real: Any) -> Unsupported:
+    return Unsupported(Break.ARRAY_OP, f"{real.__module__}.{real.__qualname__}() is not recorded")
+
+
+KINDS[numpy.ndarray] = Kind(reading.read_array, unknown_call=refuse_method)
+KINDS[numpy.generic] = Kind()
+KINDS[numpy.number] = Kind(reading.read_number, reading.check_text)
+KINDS[numpy.bool] = Kind(check=reading.check_text)
+KINDS[numpy.dtype] = Kind(check=reading.check_dtype)
+KINDS[numpy.iinfo] = Kind(check=reading.check_text, has_fixed_attributes=True)
+KINDS[numpy.finfo] = Kind(check=reading.check_identity, has_fixed_attributes=True)
+KINDS[numpy.ufunc] = Kind(check=reading.check_identity)
+KINDS[type(numpy.sum)] = Kind(check=reading.check_identity, unknown_call=refuse_function)
+
+
+def register_listed(listed: functions.Listed) -> None:
+    @model(listed.function)
+    def record(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+        return recording.record(trace, listed, list(args), kwargs)
+
+
+for _listed in functions.LISTED.values():
+    register_listed(_listed)
+
+register_immutable(numpy.generic, *functions.SCALAR_TYPES)
 pure(numpy.dtype, numpy.promote_types, numpy.can_cast, numpy.issubdtype, numpy.broadcast_shapes)
 pure(numpy.finfo, numpy.iinfo, *methods(numpy.dtype, "__str__ __repr__ newbyteorder"))
 

@@ -5,6 +5,7 @@ A backend is any callable `(torch.fx.GraphModule, example_inputs) -> callable`.
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -54,6 +55,8 @@ class GraphCompiler(NamedTuple):
     compile: Callable[..., Function]
     """`(graph, target, backend for the stretches of torch calls, edit_kernel=None)`"""
     as_traced: Callable[[GraphModule], Function]
+    already_shown: Callable[[], AbstractContextManager[list[Any]]]
+    """In it a failed graph runs again. It lists the warnings, which are not to be shown twice."""
 
 
 GRAPH_COMPILERS: Table[str, GraphCompiler] = Table("graph compilers")

@@ -5,6 +5,7 @@ itself did, and the segment can run again uncompiled. It then raises at the righ
 the right handler, after the right effects.
 """
 
+import contextlib
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +15,8 @@ import torch
 from torch.fx import GraphModule
 
 from minidynamo._runtime import RUN_UNCOMPILED
-from minidynamo.arrays.user_lines import forward_of
+from minidynamo.backends import compiler_for, eager
 from minidynamo.errors import MinidynamoError
-from minidynamo.rewrite.repeated_warnings import already_shown
 from minidynamo.tensors.effects import generator_of
 from minidynamo.tracer.torch_state import Switch
 
@@ -74,10 +74,11 @@ class Recovery:
         scratch = with_own_memory(inputs, (*self.saved, *self.written))
         for position, copy in snapshot.copies.items():
             memory_of(scratch[position])[...] = copy
-        with already_shown() as repeats:
+        other = compiler_for(self.graph)
+        with other.already_shown() if other else contextlib.nullcontext([]) as shown:
             is_our_fault = self.rehearse(scratch, snapshot)
             if is_our_fault:  # Nobody knows how far the compiled graph got.
-                repeats.expected.clear()
+                shown.clear()
             if is_our_fault or not self.graph.meta["may_raise"]:
                 if self.versions(inputs) != snapshot.versions or self.may_have_written_unseen():
                     raise error
@@ -92,7 +93,7 @@ class Recovery:
         """Run the graph as it was traced. Returns whether that succeeds."""
         snapshot.rewind_generators()
         try:
-            forward_of(self.graph)(*scratch)
+            eager(self.graph, scratch)(*scratch)
         except Exception as again:
             leave_inference_modes(again)
             return False

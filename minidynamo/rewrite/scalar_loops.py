@@ -5,6 +5,7 @@ nothing back. What follows the loop is compiled as usual. Dynamo leaves the whol
 A function that such a loop calls is left alone too, once it has shown that it is no different.
 """
 
+import math
 import operator
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,8 +13,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from minidynamo.arrays import FakeArray
 from minidynamo.cpython.loops import Loop, loops_around
+from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.root import RootFrame
 
 INDEXING = (operator.getitem, operator.setitem)
@@ -62,8 +63,12 @@ def computed_with(node: Node) -> list[Any]:
     examples = [each.meta["example_value"] for each in operands]
     if not is_indexing or getattr(result, "ndim", None) == 0:
         examples.append(result)
-    return [example for example in examples if isinstance(example, FakeArray | Tensor)]
+    return [example for example in examples if isinstance(example, PluginFake | Tensor)]
 
 
 def is_scalar(example: Any) -> bool:
-    return example.size <= FEW_ELEMENTS if isinstance(example, FakeArray) else example.ndim == 0
+    return (
+        math.prod(example.shape) <= FEW_ELEMENTS
+        if isinstance(example, PluginFake)
+        else example.ndim == 0
+    )

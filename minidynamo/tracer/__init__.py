@@ -12,8 +12,7 @@ A reading order:
                         Python's own protocols, each written once
     tensor_inputs, tensor_ops, torch_callables, graph
                         how a tensor becomes an input, and an operation on it a node
-    array_inputs, array_ops
-                        the same for NumPy
+    kinds               how a plug-in adds a kind of value
     registry, models/, stand_ins/
                         what is written in C, and so has no bytecode to inline
 

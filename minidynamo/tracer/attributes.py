@@ -6,13 +6,10 @@ is inlined, which finds the parameter in `self._parameters`.
 
 import types
 
-import numpy
-
-from minidynamo.arrays import array_ops
-from minidynamo.tracer import calls, data, exceptions, mappings, objects, reading, registry
+from minidynamo.tracer import calls, data, exceptions, kinds, mappings, objects, reading, registry
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Array, Constant, Iterator, Variable, new_object
+from minidynamo.tracer.values import NONE, Constant, Iterator, Variable, new_object
 
 BOUND_TYPE: dict[type, type] = {
     types.FunctionType: types.MethodType,
@@ -24,11 +21,13 @@ BOUND_TYPE: dict[type, type] = {
 def get_attribute(trace: Trace, owner: Variable, name: str) -> Variable:
     """`owner.name`"""
     owner = reading.read(trace, owner)
-    if isinstance(owner, Array):
-        return array_ops.get_property(trace, owner, name) or generic_get(trace, owner, name)
+    if isinstance(owner, kinds.PluginVariable):
+        return owner.get_attribute(trace, name)
     try:
         method = objects.class_constant(trace, owner.cls, "__getattribute__")
-        if owner.cls in (numpy.finfo, numpy.iinfo) and hasattr(owner.real, name):  # Immutable.
+        if kinds.KINDS.get(owner.cls, kinds.NO_KIND).has_fixed_attributes and hasattr(
+            owner.real, name
+        ):
             return data.from_python(getattr(owner.real, name))
         if method is object.__getattribute__ or isinstance(owner, Iterator):
             return generic_get(trace, owner, name)  # By far the commonest, so skip the dispatch.

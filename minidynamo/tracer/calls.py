@@ -4,10 +4,7 @@ import inspect
 import types
 from typing import Any
 
-import numpy
-
 from minidynamo import markers
-from minidynamo.arrays import array_ops, functions
 from minidynamo.cache.skip_rules import is_library, is_off_limits
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
@@ -17,6 +14,7 @@ from minidynamo.tracer import (
     attributes,
     data,
     generators,
+    kinds,
     mappings,
     objects,
     reading,
@@ -28,7 +26,6 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
-    Array,
     Constant,
     Dict,
     Lazy,
@@ -72,10 +69,8 @@ def unknown_call(real: Any) -> Unsupported:
     name = name.rpartition(".")[2] if name.startswith(("pybind11", "PyCapsule")) else name
     if owner is not None and owner.__name__ == "TensorBase":
         return Unsupported(Break.TENSOR_DATA, f"Tensor.{real.__name__}() needs the real tensor")
-    if owner is numpy.ndarray:
-        return Unsupported(Break.TENSOR_DATA, f"ndarray.{real.__name__}() needs the real array")
-    if type(real) is type(numpy.sum):
-        return Unsupported(Break.ARRAY_OP, f"{real.__module__}.{name}() is not recorded")
+    if refuse := kinds.kind_of_class(owner or type(real)).unknown_call:
+        return refuse(real)
     return Unsupported(Break.UNKNOWN_CALL, f"{name}() is written in C and may have side effects")
 
 
@@ -87,12 +82,11 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
             raise unsupported(f"{real.__qualname__} on another type")
     if key in registry.MODELS:
         return call_model(trace, real, registry.MODELS[key], args, kwargs)
-    if key in functions.LISTED:
-        return array_ops.record(trace, functions.LISTED[key], args, kwargs)
     is_op = key in markers.allowed_in_graph or torch_callables.is_op(real)
     if is_op and key not in registry.POLYFILLS:
-        if key in functions.TO_TENSOR and args and isinstance(reading.read(trace, args[0]), Array):
-            return array_ops.record(trace, functions.TO_TENSOR[key], args, kwargs)
+        if args and real in tensor_ops.FROM_DATA:
+            if isinstance(given := reading.read(trace, args[0]), kinds.PluginVariable):
+                return given.to_tensor(trace, real, args, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
     return call_builtin(trace, real, args, kwargs) if registry.knows(real) else None
 

@@ -7,15 +7,14 @@ from typing import Any
 import numpy
 import torch
 
-from minidynamo.arrays import array_inputs
 from minidynamo.tensors import hint_of
 from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import Call
+from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
-    Array,
     Constant,
     Dict,
     Identity,
@@ -43,8 +42,8 @@ def to_python(trace: Trace, value: Variable) -> Any:
     match value:
         case Number() | Identity():
             return to_python(trace, numbers.as_constant(trace, value))
-        case Array():
-            return array_inputs.fix(trace, value)
+        case PluginVariable():
+            return value.to_python(trace)
         case Sequence() if value.cls in (tuple, list, torch.Size):
             return value.cls(to_python(trace, item) for item in sequences.items_of(trace, value))
         case Dict() if value.cls is dict:

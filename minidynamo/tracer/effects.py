@@ -10,16 +10,14 @@ fail in a place where more has to happen than that the error leaves the function
 import types
 from typing import Any
 
-import numpy
 import torch
 
-from minidynamo.arrays.error_modes import arithmetic_may_raise
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Field
 from minidynamo.tensors import Effects
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Array, Computed, Object, Tensor, serial_numbers
+from minidynamo.tracer.values import Computed, Object, Tensor, serial_numbers
 
 # An input up to this size is copied before the graph runs, if an op might fail after writing it.
 LARGEST_SAVED_INPUT = 1 << 16
@@ -42,33 +40,15 @@ def note_tensor_op(trace: Trace, function: Any, effects: Effects) -> None:
     trace.graph.is_random |= effects.random
     if effects.may_raise and not trace.has_custom_op:
         prepare_for_failure(trace, function)
-    keep_arrays_apart(trace)
-
-
-def note_array_op(trace: Trace, function: Any, effects: Effects) -> None:
-    trace.graph.has_arrays = True
-    if effects.may_raise or (trace.has_custom_op and floating_point_may_raise(trace)):
-        note_possible_failure(trace, function, is_custom=False)
-    note_writes(trace, effects)
-    if effects.may_raise or (trace.graph.written_inputs and floating_point_may_raise(trace)):
-        prepare_for_failure(trace, function)
-    keep_arrays_apart(trace)
-
-
-def floating_point_may_raise(trace: Trace) -> bool:
-    """The guard sees the modes at the call. Traced code may have changed some since."""
-    state = trace.torch_state
-    if state.raised_at_entry is None:
-        with state.as_at_entry():
-            state.raised_at_entry = state.guarded(arithmetic_may_raise)
-    return state.raised_at_entry or arithmetic_may_raise()
+    for check in trace.graph.after_each_op.values():
+        check()
 
 
 def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
     """Returns the inputs that had not been written before."""
     graph = trace.graph
     graph.written |= effects.written
-    memories = {graph.memory_of(each)[0] for each in effects.written}
+    memories = {graph.borrowed.get(each, each) for each in effects.written}
     if any(storage.is_input for storage in memories):
         trace.irreversible.append(next(serial_numbers))
         trace.has_deferred_writes |= not effects.opaque
@@ -134,41 +114,3 @@ def guard_writable(trace: Trace, tensor: Tensor) -> None:
         trace.guard(is_exactly(Field(tensor.source, "is_leaf"), real.is_leaf))
     if not (torch.is_inference_mode_enabled() or real.is_inference()):
         trace.guard(is_exactly(Apply(torch.Tensor.is_inference, tensor.source), False))
-
-
-def keep_arrays_apart(trace: Trace) -> None:
-    """Kernels take two inputs for two pieces of memory. If one is written, they must be.
-
-    A graph of tensors alone needs no guard for that: its compiled form checks on each call.
-    """
-    graph = trace.graph
-    if not (graph.written_inputs and graph.has_arrays):
-        return
-    inputs = (x for x in trace.objects.values() if isinstance(x, Computed))
-    for other in (x for x in inputs if not (isinstance(x, Array) and x.fake.is_scalar)):
-        for written in graph.written_inputs.values():
-            if other is written or frozenset((written, other)) in graph.apart:
-                continue
-            assert written.source and other.source
-            overlap = may_overlap(written.real, other.real)
-            check = is_exactly(Apply(may_overlap, written.source, other.source), overlap)
-            guard = trace.guard(check)
-            if overlap:
-                trace.obstacles.append(guard)
-                reason = f"{written.source.name} is written, and may overlap {other.source.name}"
-                raise Unsupported(Break.OVERLAP, reason)
-            graph.apart.add(frozenset((written, other)))
-
-
-def may_overlap(first: Any, second: Any) -> bool:
-    if type(first) is numpy.ndarray and type(second) is numpy.ndarray:
-        return numpy.may_share_memory(first, second)
-    (start, end), (other_start, other_end) = bounds_of(first), bounds_of(second)
-    return start < other_end and other_start < end
-
-
-def bounds_of(real: Any) -> tuple[int, int]:
-    if isinstance(real, numpy.ndarray):
-        return numpy.lib.array_utils.byte_bounds(real)
-    storage = real.untyped_storage()
-    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()

@@ -8,7 +8,7 @@ from minidynamo.cpython.instructions import Instruction, Program
 from minidynamo.events.tracing import Location
 from minidynamo.settings import config
 from minidynamo.tracer import calls, data, exceptions, mappings, opcodes, reading
-from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported, unsupported
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Dict, Object, Variable
 
@@ -80,11 +80,6 @@ class Frame:
             self.turns[target] += 1
             if self.turns[target] > config.max_loop_turns:
                 raise self.loop_is_too_long(target)
-            is_scalar_loop = self.trace.scalar_ops > config.max_loop_turns // 10
-            if is_scalar_loop and not self.trace.options.fullgraph:
-                reason = "a loop over NumPy scalars has more ops than config.max_loop_turns / 10"
-                is_root = self is self.trace.frames[0]
-                raise LeaveUncompiled(reason) if is_root else Unsupported(Break.LIMIT, reason)
         self.next = target
 
     def loop_is_too_long(self, header: int) -> BaseException:

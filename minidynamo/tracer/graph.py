@@ -5,11 +5,9 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import format_stack
 from minidynamo.guards.names import identifier
 from minidynamo.guards.sources import Source, short_name
@@ -53,18 +51,10 @@ class GraphBuilder:
         self.written: set[Storage] = set()
         self.is_random = self.may_raise = False
 
-        self.borrowed: dict[Storage, tuple[Storage, int]] = {}
-        """For each tensor that was made from an array, whose memory it has, and from which byte."""
-        self.has_arrays = False
-        self.apart: set[frozenset[Computed]] = set()
-        """The pairs of inputs that are guarded not to overlap."""
-
-    def memory_of(self, storage: Storage) -> tuple[Storage, int]:
-        return (
-            self.parent.memory_of(storage)
-            if self.parent
-            else self.borrowed.get(storage, (storage, 0))
-        )
+        self.borrowed: dict[Storage, Storage] = parent.borrowed if parent else {}
+        """For each tensor that was made from a plug-in's value, whose memory it has."""
+        self.after_each_op: dict[type, Any] = {}
+        """What plug-ins want to be called after each op on tensors, by its class."""
 
     def add(self, kind: str, target: Any, args: Any, kwargs: Any, example: Any) -> Node:
         node = self.graph.create_node(kind, target, tuple(args), kwargs)
@@ -124,17 +114,6 @@ class GraphBuilder:
             at_entry = self.trace.fake_mode.from_real(tensor.real, tensor.symbolic_sizes)
         tensor.node = self.add_input(tensor.source, tensor.real, at_entry)
         return tensor.node
-
-    def node_of_constant(self, real: Any) -> Node:
-        """For a dtype, a NumPy scalar or a ufunc."""
-        label = getattr(real, "__name__", None) or str(getattr(real, "dtype", real))
-        name = f"{identifier(label)}_{len(self.submodules)}"
-        self.submodules[name] = real
-        node = self.annotate(self.graph.get_attr(name), real)
-        if isinstance(real, numpy.generic):
-            node.meta["example_value"] = FakeArray.of(real, Storage())
-        node.meta.update(written=frozenset(), may_raise=False)
-        return node
 
     def refuse_if_full(self) -> None:
         if self.op_count >= config.max_graph_nodes:

@@ -29,10 +29,6 @@ class Symbol:
     size_of: tuple[Tensor, int] | None = None
 
 
-def observe(trace: Trace, name: str, real: Any) -> int:
-    return trace.options.observe(name, real)
-
-
 def refuse_if_it_keeps_changing(
     trace: Trace, name: str, real: Any, is_number: bool = False
 ) -> None:

@@ -6,12 +6,12 @@ from typing import Any, TypeGuard
 
 import torch
 
-from minidynamo.arrays import array_inputs, array_ops
 from minidynamo.tracer import (
     attributes,
     calls,
     data,
     iteration,
+    kinds,
     numbers,
     objects,
     patches,
@@ -21,10 +21,10 @@ from minidynamo.tracer import (
     torch_callables,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NOT_IMPLEMENTED,
-    Array,
     Constant,
     Identity,
     Number,
@@ -50,10 +50,8 @@ def truth(trace: Trace, value: Variable) -> bool:
         return numbers.truth(trace, value)
     if issubclass(value.cls, torch.Tensor):
         raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of a tensor")
-    if isinstance(value, Array):
-        if not array_inputs.can_be_fixed(value):
-            raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of an array")
-        return bool(array_inputs.fix(trace, value))
+    if isinstance(value, PluginVariable):
+        return value.truth(trace)
     if answer := calls.try_special(trace, value, "__bool__"):
         if reading.type_of(trace, answer) is not bool:
             raise unsupported("a __bool__ that does not return a bool")
@@ -76,8 +74,8 @@ def unary(trace: Trace, name: str, operand: Variable) -> Variable:
     operand, function = reading.read(trace, operand), function_of(name)
     if isinstance(operand, Tensor):
         return tensor_ops.record(trace, function, [operand], {})
-    if isinstance(operand, Array):
-        return array_ops.record_syntax(trace, function, operand)
+    if isinstance(operand, PluginVariable):
+        return operand.apply(trace, function, operand)
     if isinstance(operand, Number):
         return numbers.operate(trace, function, operand) or data.fold(
             trace, function, [operand], {}
@@ -97,15 +95,10 @@ def binary(
         if name == "pow" and not issubclass(left.cls, torch.Tensor):  # FX would print `-2 ** x`.
             function, operands = torch.Tensor.__rpow__, [right, left]
         return tensor_ops.record(trace, function, operands, {})
-    if array_ops.is_arithmetic(left, right):
-        if in_place and not hasattr(left.cls, f"__i{name}__"):  # It is immutable.
-            in_place = False
-        if not in_place:
-            is_misprinted = name == "pow" and not isinstance(left, Array)  # As `-2 ** x`, by FX.
-            return array_ops.record_syntax(trace, pow if is_misprinted else function, left, right)
-        if isinstance(left, Array):
-            function = function_of(f"i{name}")
-            return array_ops.record_syntax(trace, function, left, right, in_place=True)
+    for each in operands:
+        if isinstance(each, PluginVariable):
+            result = each.binary(trace, name, left, right, in_place)
+            return result or ask_operands(trace, name, left, right, in_place)
     if numbers.is_number(left) and numbers.is_number(right):
         result = numbers.operate(trace, function, *operands)
         result = result or data.fold(trace, function, operands, {})
@@ -153,8 +146,6 @@ def is_tensor_arithmetic(name: str, left: Variable, right: Variable) -> bool:
     other = right if isinstance(left, Tensor) else left
     if not isinstance(left, Tensor) and not isinstance(right, Tensor):
         return False
-    if isinstance(other, Array):
-        return array_inputs.can_be_fixed(other)
     return issubclass(other.cls, torch.Tensor) or (
         isinstance(other, Number | Constant) and is_numeric(other)
     )
@@ -178,7 +169,7 @@ def attempt(trace: Trace, owner: Variable, name: str, other: Variable) -> Variab
     if id(method) in registry.PURE and isinstance(other, Object):
         is_boxed = issubclass(other.cls, int | float | complex | str | bytes)
         takes_anything = issubclass(owner.cls, str | bytes) and name[-5:] in ("mod__", "mul__")
-        if not is_boxed and not takes_anything and owner.cls.__module__ != "numpy":
+        if not is_boxed and not takes_anything and kinds.kind_of_class(owner.cls) is kinds.NO_KIND:
             return None
     return calls.try_special(trace, owner, name, other)
 
@@ -198,8 +189,8 @@ def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         return tensor_ops.record(trace, operator.getitem, [container, key], {})
-    if isinstance(container, Array):
-        return array_ops.record_syntax(trace, operator.getitem, container, key)
+    if isinstance(container, PluginVariable):
+        return container.apply(trace, operator.getitem, container, key)
     if container.cls.__module__ == "typing" and isinstance(container, Constant):
         return data.fold(trace, operator.getitem, [container, key], {})  # `Optional[int]`
     if issubclass(container.cls, type):
@@ -213,8 +204,8 @@ def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) 
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
         tensor_ops.record(trace, operator.setitem, [container, key, value], {})
-    elif isinstance(container, Array):
-        array_ops.record_syntax(trace, operator.setitem, container, key, value)
+    elif isinstance(container, PluginVariable):
+        container.apply(trace, operator.setitem, container, key, value)
     else:
         calls.call_special(trace, container, "__setitem__", key, value)
 

@@ -10,16 +10,13 @@ import re
 import types
 from typing import Any
 
-import numpy
 import torch
 
 from minidynamo import markers
 from minidynamo._runtime import MISSING
-from minidynamo.arrays import array_inputs
-from minidynamo.arrays.functions import LISTED
 from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.tracer import numbers, registry, tensor_inputs, torch_callables
+from minidynamo.tracer import kinds, numbers, registry, tensor_inputs, torch_callables
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
@@ -36,7 +33,7 @@ from minidynamo.tracer.values import (
 
 TUPLE_FIELD = type(collections.namedtuple("Pair", "first").first)  # type: ignore[attr-defined]
 GUARDED_BY_VALUE = frozenset({int, float, str, bytes, torch.device})
-GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo, numpy.iinfo})
+GUARDED_BY_TEXT = frozenset({complex, range, torch.finfo, torch.iinfo})
 GUARDED_BY_IDENTITY = frozenset(
     {
         *(bool, types.NoneType, types.EllipsisType, types.NotImplementedType, types.CodeType),
@@ -44,7 +41,6 @@ GUARDED_BY_IDENTITY = frozenset(
         *(types.MemberDescriptorType, types.GetSetDescriptorType, types.BuiltinFunctionType),
         TUPLE_FIELD,
         *(types.UnionType, types.GenericAlias, re.Pattern, re.Match),
-        *(numpy.ufunc, type(numpy.sum), numpy.finfo),
         *(torch.dtype, torch.layout, torch.memory_format),
     }
 )
@@ -69,14 +65,11 @@ def read(trace: Trace, value: Variable) -> Any:
 def look_at(trace: Trace, real: Any, source: Source) -> Variable:
     if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
         return number
-    if issubclass(type(real), numpy.inexact):
-        if scalar := array_inputs.read_scalar(trace, real, source):
-            return scalar
+    if (read_kind := kinds.kind_of(real).read) and (variable := read_kind(trace, real, source)):
+        return variable
     if is_constant(real):
-        if type(real) is str or issubclass(type(real), numpy.number):
-            numbers.refuse_if_it_keeps_changing(
-                trace, source.name, real, is_number=type(real) is not str
-            )
+        if type(real) is str:
+            numbers.refuse_if_it_keeps_changing(trace, source.name, real)
         trace.guard(constant_check(real, source))
         return Constant(real, source)
     if seen := trace.objects.get(id(real)):
@@ -89,11 +82,9 @@ def look_at(trace: Trace, real: Any, source: Source) -> Variable:
         trace.guard(has_type(source, cls))
     if issubclass(cls, torch.Tensor):
         value = tensor_inputs.read_tensor(trace, real, source)
-    elif issubclass(cls, numpy.ndarray):
-        value = array_inputs.read_array(trace, real, source)
     else:
-        kind = next((kind for base, kind in CONTAINERS if issubclass(cls, base)), Object)
-        value = kind(cls, source, real)
+        make = next((make for base, make in CONTAINERS if issubclass(cls, base)), Object)
+        value = make(cls, source, real)
     if cls in BOUND_BUILTINS:
         trace.guard(is_exactly(Apply(unbound, source), unbound(real)))
         value.fields["__func__"] = Constant(unbound(real))
@@ -105,31 +96,33 @@ def look_at(trace: Trace, real: Any, source: Source) -> Variable:
 def is_constant(real: Any) -> bool:
     """Whether the object is immutable, or else is known by its identity, as a class is."""
     cls = type(real)
+    if kinds.kind_of(real).check:
+        return True
     if cls in BOUND_BUILTINS:
         return unbound(real) is None
     if cls in GUARDED_BY_VALUE or cls in GUARDED_BY_TEXT or cls in GUARDED_BY_IDENTITY:
         return True
-    if registry.knows(real) or id(real) in LISTED or id(real) in markers.allowed_in_graph:
+    if registry.knows(real) or id(real) in markers.allowed_in_graph:
         return True
     if cls.__module__ == "typing":
         return True
-    if issubclass(cls, type | enum.Enum | numpy.number | numpy.bool | numpy.dtype):
+    if issubclass(cls, type | enum.Enum):
         return True
     return torch_callables.is_op(real) or torch_callables.is_enum_member(real)
 
 
 def constant_check(real: Any, source: Source) -> Check:
     cls = type(real)
-    if cls in GUARDED_BY_VALUE or (issubclass(cls, numpy.dtype) and real.kind in "biufc"):
+    if check := kinds.kind_of_class(cls).check:
+        return check(real, source)
+    if cls in GUARDED_BY_VALUE:
         return Equal(source, real)
-    if cls in GUARDED_BY_TEXT or issubclass(cls, numpy.generic):
+    if cls in GUARDED_BY_TEXT:
         return Equal(Apply(exact_text, source), exact_text(real))
     return is_exactly(source, real)
 
 
 def exact_text(real: Any) -> str | None:
-    if issubclass(type(real), numpy.generic):
-        return f"{real.dtype} {real.dtype.char} {real.item()!r}"  # Two C types are "int64".
     return repr(real) if type(real) in GUARDED_BY_TEXT else None
 
 

@@ -5,9 +5,9 @@ The op runs on fake tensors, which gives the metadata of its result, and becomes
 
 import enum
 import operator
+from numbers import Real
 from typing import Any
 
-import numpy
 import torch
 from torch.fx import Node
 
@@ -16,10 +16,10 @@ from minidynamo.tracer import data, numbers, objects, patches, reading, sequence
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.effects import note_tensor_op
+from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
-    Array,
     Constant,
     List,
     Number,
@@ -35,7 +35,7 @@ from minidynamo.tracer.values import (
 PRINTABLE = (int, float, bool, complex, str, type(None), type(...), range)
 TORCH_CONSTANTS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
 PYTHON_DTYPES = {float: torch.float64, int: torch.int64, bool: torch.bool}
-INFER_DTYPE_FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
+FROM_DATA = (torch.tensor, torch.as_tensor, torch.asarray)
 LONGEST_CHAIN_OF_VIEWS = 256
 
 
@@ -57,7 +57,7 @@ class Arguments:
                 return data.to_python(self.trace, number)
             case Constant(real=real):
                 return self.constant(real)
-            case Array(fake=fake) as scalar if fake.is_scalar:
+            case PluginVariable() as scalar if issubclass(scalar.cls, Real):
                 return self.constant(data.to_python(self.trace, scalar))
             case Sequence() as sequence if sequences.is_plain(self.trace, sequence):
                 items = [self.fake(item) for item in sequences.items_of(self.trace, sequence)]
@@ -75,8 +75,8 @@ class Arguments:
             return real
         if isinstance(real, enum.Enum) and isinstance(real, int | str):
             return real.value
-        if isinstance(real, numpy.integer | numpy.floating):
-            if self.function not in INFER_DTYPE_FROM_DATA:
+        if isinstance(real, Real) and hasattr(real, "item"):  # Another library's scalar.
+            if self.function not in FROM_DATA:  # Those would take its dtype.
                 return real.item()
         elif type(real) is type and real in PYTHON_DTYPES:
             return PYTHON_DTYPES[real]

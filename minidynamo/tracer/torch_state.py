@@ -61,9 +61,6 @@ class TorchState:
         """Those that are open: the object, the node that entered it, and the grad mode before."""
         self.is_guarded = self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.reaches: dict[int, Any] = {}
-        self.raised_at_entry: bool | None = None
-
-    # Getting
 
     def guarded(self, getter: Callable[..., Any], *args: Any) -> Any:
         """Call a getter. Only the first answer is guarded: any change since is the trace's own."""

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Protocol
 
-import numpy
 from torch.fx import Node
 
 from minidynamo import events
@@ -64,7 +63,7 @@ class Options:
         """How many different values have been seen under this name, this one included."""
         seen = self.history.setdefault(name, set())
         if len(seen) <= max(MOST_VALUES, config.recompile_limit):
-            is_inexact = isinstance(real, float | numpy.inexact)
+            is_inexact = isinstance(real, float)
             seen.add(repr(real) if is_inexact else hash((real, real == -1)))
         return len(seen)
 
@@ -122,7 +121,7 @@ class Trace:
 
     def note_progress(self) -> None:
         """An op that is worth compiling was recorded. Tracing on without one soon stops paying."""
-        self.last_progress, self.scalar_ops = self.instruction_count, 0
+        self.last_progress = self.instruction_count
         patience = config.max_instructions // (1 if self.options.fullgraph else 10)
         self.instruction_limit = min(self.last_progress + patience, config.max_instructions)
 

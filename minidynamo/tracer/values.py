@@ -14,7 +14,6 @@ from typing import Any
 
 import torch
 
-from minidynamo.arrays import FakeArray
 from minidynamo.guards.sources import Source
 from minidynamo.tensors import Storage, storage_of
 
@@ -97,22 +96,13 @@ class Computed(Object):
 
     @property
     def storage(self) -> Storage:
-        return self.fake.storage if isinstance(self, Array) else storage_of(self.fake)
+        return storage_of(self.fake)
 
 
 class Tensor(Computed):
     def __init__(self, cls: type, fake: Any, source: Source | None = None, real: Any = None):
         super().__init__(cls, fake, source, real)
         self.symbolic_sizes: dict[int, Any] = {}
-
-
-class Array(Computed):
-    """A NumPy array, or a NumPy scalar that is not a constant."""
-
-    def __init__(self, fake: FakeArray, source: Source | None = None, real: Any = None) -> None:
-        super().__init__(fake.cls, fake, source, real)
-        self.recipe: tuple[Any, list[Variable], dict[str, Variable]] | None = None
-        """For a scalar made from numbers alone, the call that made it: it can yet be folded."""
 
 
 class Sequence(Object):

@@ -11,10 +11,10 @@ import numpy
 import torch
 from torch.fx import GraphModule, Node
 
-from minidynamo.arrays import FakeArray
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.guards.names import spell
 from minidynamo.tensors.infix import INFIX
+from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.entries import is_ours, place
 
 SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items()} | {
@@ -48,7 +48,7 @@ def type_of(node: Node) -> str:
             case torch.Tensor():
                 sizes = ", ".join(map(str, value.shape))
                 return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
-            case FakeArray():
+            case PluginFake():
                 return f"{value.dtype}{'' if value.is_scalar else list(value.shape)}"
             case tuple() | list():
                 return f"({', '.join(map(describe, value))}{',' * (len(value) == 1)})"

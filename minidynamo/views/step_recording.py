@@ -18,9 +18,9 @@ from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import show
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
+from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.trace import RECORDERS
 from minidynamo.tracer.values import (
-    Array,
     Computed,
     Constant,
     Dict,
@@ -143,7 +143,7 @@ def describe(value: Variable, depth: int = 1) -> str:
             return "an id()"
         case Computed(fake=fake):
             name = value.node.name if value.node else value.source and value.source.name
-            if isinstance(value, Array):
+            if isinstance(fake, PluginFake):
                 return f"{name}: {fake}"
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
         case Sequence(items=list() as items) if depth:

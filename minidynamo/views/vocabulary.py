@@ -20,7 +20,6 @@ import torch
 from torch.fx import GraphModule
 
 from minidynamo import codegen
-from minidynamo.arrays import FakeArray
 from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.events import Event
 from minidynamo.events.calls import CallEnded, CallStarted, SegmentRan
@@ -40,6 +39,7 @@ from minidynamo.events.tracing import (
     SizeFixed,
     parse_stack,
 )
+from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.listings import operation
 
 WORD = r"[^\W\d]\w*"
@@ -198,7 +198,7 @@ class Vocabulary:
 
     def add_sizes(self, example: object) -> None:
         """Kernels merge neighbouring dimensions, so the products of those are sizes too."""
-        if isinstance(example, torch.Tensor | FakeArray):
+        if isinstance(example, torch.Tensor | PluginFake):
             sizes = [each for each in example.shape if type(each) is int]
             for start in range(len(sizes)):
                 self.sizes.update(itertools.accumulate(sizes[start:], operator.mul))

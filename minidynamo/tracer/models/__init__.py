@@ -4,7 +4,6 @@ Each is a function under `@model(...)`. These are what the language itself needs
 are in the plug-in polyfills/. Importing this package registers them.
 """
 
-from minidynamo.arrays import models  # noqa: F401
 from minidynamo.tracer.models import (  # noqa: F401
     builtins,
     checkpoint,

@@ -6,10 +6,8 @@ import re
 import types
 from typing import Any
 
-import numpy
 import torch
 
-from minidynamo.arrays.functions import SCALAR_TYPES
 from minidynamo.tracer import calls, data, iteration, numbers, reading, registry
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import model, pure
@@ -18,7 +16,7 @@ from minidynamo.tracer.values import NONE, Number, Object, Variable, new_list, n
 
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, re.Pattern, re.Match),
-    *(torch.dtype, torch.device, torch.finfo, torch.iinfo, numpy.generic, *SCALAR_TYPES),
+    *(torch.dtype, torch.device, torch.finfo, torch.iinfo),
 )
 METHOD_TYPES = (
     types.MethodDescriptorType,
@@ -27,12 +25,16 @@ METHOD_TYPES = (
 )
 NOT_PURE = {"__getattribute__", "__setattr__", "__enter__", "__exit__", "dump", "tofile"}
 
-for _cls in IMMUTABLE:
-    for _name, _method in vars(_cls).items():
-        if isinstance(_method, METHOD_TYPES) and _name not in NOT_PURE:
-            if id(_method) not in registry.MODELS:
-                pure(_method)
 
+def register_immutable(*classes: type) -> None:
+    for cls in classes:
+        for name, method in vars(cls).items():
+            if isinstance(method, METHOD_TYPES) and name not in NOT_PURE:
+                if id(method) not in registry.MODELS:
+                    pure(method)
+
+
+register_immutable(*IMMUTABLE)
 pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
 pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
 

@@ -11,20 +11,20 @@ import numpy
 import torch
 from torch.fx import Node
 
-from minidynamo.arrays import FakeArray, array_inputs, array_temporaries, functions
-from minidynamo.arrays.fake_array import refusal
+from minidynamo.arrays import functions, temporaries, variable
+from minidynamo.arrays.effects import ArrayEffects
+from minidynamo.arrays.fake_array import FakeArray, refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
 from minidynamo.arrays.user_lines import Caller
+from minidynamo.guards.names import identifier
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, Storage, fix, hint_of, storage_of
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tracer import data, effects, numbers, reading, sequences, tensor_ops
+from minidynamo.tracer import data, numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Array, Constant, List, Number, Sequence, Tensor, Variable
+from minidynamo.tracer.values import Computed, Constant, List, Number, Sequence, Tensor, Variable
 
-METADATA = frozenset({"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides"})
-VIEWS = frozenset({"T", "mT", "real", "imag"})
 POWERS = (operator.pow, operator.ipow, pow, numpy.power)
 MOST_OUTSIDE_ITEMS = 256
 
@@ -34,7 +34,7 @@ class Arguments:
 
     def __init__(self, trace: Trace, listed: Listed) -> None:
         self.trace, self.listed = trace, listed
-        self.operands: dict[Array | Tensor, Operand] = {}
+        self.operands: dict[Computed, Operand] = {}
         self.numbers: list[Any] = []
         self.outside_items = 0
 
@@ -50,7 +50,7 @@ class Arguments:
 
     def data(self, value: Variable) -> Any:
         match reading.read(self.trace, value):
-            case Array(fake=fake) as array:
+            case variable.Array(fake=fake) as array:
                 return self.operands.setdefault(array, Operand(len(self.operands), fake))
             case Tensor(fake=fake) as tensor:
                 operand = Operand(len(self.operands), self.layout(fake), True, fake.requires_grad)
@@ -77,7 +77,7 @@ class Arguments:
 
     def constant(self, value: Variable) -> Any:
         value = reading.read(self.trace, value)
-        if issubclass(value.cls, numpy.ndarray) and not isinstance(value, Array):
+        if issubclass(value.cls, numpy.ndarray) and not isinstance(value, variable.Array):
             reason = refusal(value.real)
             raise Unsupported(Break.TENSOR_KIND, f"an array is not traced, because {reason}")
         return map_plain(self.plain, data.to_python(self.trace, value))
@@ -102,7 +102,10 @@ class Arguments:
             dtype = torch.empty(0, dtype=metadata.dtype, device=metadata.device).numpy().dtype
         except TypeError as error:
             raise refuse(self.listed, str(error), is_users_exception=True) from None
-        storage, start = self.trace.graph.memory_of(storage_of(tensor))
+        storage, start = storage_of(tensor), 0
+        if storage in self.trace.graph.borrowed:
+            start = ArrayEffects.of(self.trace).starts[storage]
+            storage = self.trace.graph.borrowed[storage]
         strides = tuple(stride * dtype.itemsize for stride in metadata.stride)
         offset = start + metadata.offset * dtype.itemsize
         return FakeArray(dtype, metadata.size, strides, storage, offset)
@@ -113,18 +116,23 @@ class Arguments:
             return graph.node_of(list(self.operands)[item.number])
         if hint_of(item) is not item:
             return graph.node_of_number(item)
-        return item if tensor_ops.is_printable(item) else graph.node_of_constant(item)
+        return item if tensor_ops.is_printable(item) else self.node_of_constant(item)
+
+    def node_of_constant(self, real: Any) -> Node:
+        """For a dtype, a NumPy scalar or a ufunc, which FX cannot print."""
+        graph = self.trace.graph
+        label = getattr(real, "__name__", None) or str(getattr(real, "dtype", real))
+        name = f"{identifier(label)}_{len(graph.submodules)}"
+        graph.submodules[name] = real
+        example = FakeArray.of(real, Storage()) if isinstance(real, numpy.generic) else real
+        node = graph.annotate(graph.graph.get_attr(name), example)
+        node.meta.update(written=frozenset(), may_raise=False)
+        return node
 
 
 def refuse(listed: Listed, reason: str, is_users_exception: bool = False) -> Unsupported:
     reason = f"{tensor_ops.name_of(listed.function)}: {reason}"
     return Unsupported(Break.ARRAY_OP, reason, is_users_exception=is_users_exception)
-
-
-def record_syntax(trace: Trace, function: Any, *args: Variable, in_place: bool = False) -> Variable:
-    """An operator, a subscript or an attribute."""
-    listed = functions.SYNTAX.get(function) or Listed(function, 2, writes_first=in_place)
-    return record(trace, listed, list(args), {})
 
 
 def record(
@@ -141,13 +149,11 @@ def record(
         return data.from_python(answer)
     if isinstance(answer, Result):
         function, layout = listed.function, answer.layout
-        place = array_temporaries.overwritten(
-            trace, function, plain_args, arguments.operands, layout
-        )
+        place = temporaries.overwritten(trace, function, plain_args, arguments.operands, layout)
         if place is not None:  # Writing to a copy is safe, even if someone does hold the array.
             copy = record(trace, functions.LISTED[id(numpy.copy)], [args[place]], {})
-            update = array_temporaries.IN_PLACE[function]
-            return record_syntax(trace, update, copy, args[1 - place], in_place=True)
+            update = functions.syntax(functions.IN_PLACE[function])
+            return record(trace, update, [copy, args[1 - place]], {})
     is_scalar = isinstance(answer, Result) and answer.layout.is_scalar
     has_float = any(type(hint_of(each)) is float for each in arguments.numbers)
     if is_scalar and not operands and not has_float:  # As in `np.prod(x.shape)`.
@@ -163,24 +169,24 @@ def record(
     node_args, node_kwargs = map_plain(arguments.node, (fake_args, fake_kwargs))
     node = trace.graph.add(kind, listed.method or listed.function, node_args, node_kwargs, None)
     node.meta.update(written=storages, may_raise=may_raise, caller=caller_of(trace))
-    effects.note_array_op(trace, listed.function, Effects(storages, may_raise=may_raise))
+    ArrayEffects.of(trace).note_call(listed.function, Effects(storages, may_raise=may_raise))
 
     read = operands[1:] if listed.function in (operator.getitem, operator.setitem) else operands
     if any(each.layout.ndim for each in read) or not (is_scalar or answer is None):
         trace.note_progress()
     else:
-        trace.scalar_ops += 1
+        ArrayEffects.of(trace).note_scalar_op()
 
     result = wrap_result(arguments, answer, node)
     inputs = [reading.read(trace, each) for each in (*args, *kwargs.values())]
     if is_scalar and all(map(is_known_number, inputs)):
-        assert isinstance(result, Array)
+        assert isinstance(result, variable.Array)
         result.recipe = (listed.function, args, kwargs)
     return result
 
 
 def caller_of(trace: Trace) -> tuple[Caller, int]:
-    """Whom NumPy would warn, and at which line. A stand-in is C, which has no frame."""
+    """Whom NumPy would warn, and at which line. A polyfill is C, which has no frame."""
     frame = next(x for x in reversed(trace.frames) if not isinstance(x.globals_of, Constant))
     filename, line, _ = frame.location
     function: Any = frame.globals_of
@@ -188,8 +194,8 @@ def caller_of(trace: Trace) -> tuple[Caller, int]:
 
 
 def is_known_number(value: Variable) -> bool:
-    if isinstance(value, Array):
-        return array_inputs.can_be_fixed(value)
+    if isinstance(value, variable.Array):
+        return value.is_known
     return isinstance(value, Constant | Number)
 
 
@@ -267,7 +273,7 @@ def wrap_result(arguments: Arguments, answer: Any, node: Node) -> Variable:
             layout, storage=base.layout.storage, offset=base.layout.offset + layout.offset
         )
     if not answer.is_base_itself:
-        value = new_tensor(trace, layout) if answer.is_tensor else Array(layout)
+        value = new_tensor(trace, layout) if answer.is_tensor else variable.Array(layout)
     value.node, node.meta["example_value"] = node, value.fake
     return value
 
@@ -280,22 +286,6 @@ def new_tensor(trace: Trace, layout: FakeArray) -> Tensor:
     fake = trace.fake_mode.make_input(
         Metadata(layout.shape, strides, 0, dtype, torch.device("cpu"))
     )
-    trace.graph.borrowed[storage_of(fake)] = layout.storage, layout.offset
+    trace.graph.borrowed[storage_of(fake)] = layout.storage
+    ArrayEffects.of(trace).starts[storage_of(fake)] = layout.offset
     return Tensor(torch.Tensor, fake)
-
-
-def get_property(trace: Trace, array: Array, name: str) -> Variable | None:
-    if name in METADATA:
-        return data.from_python(getattr(array.fake, name))
-    return record_syntax(trace, getattr, array, Constant(name)) if name in VIEWS else None
-
-
-def is_arithmetic(left: Variable, right: Variable) -> bool:
-    """Whether an operator between these two is NumPy's to compute."""
-    if not isinstance(left, Array) and not isinstance(right, Array):
-        return False
-    return all(
-        isinstance(each, Array | Number | Tensor)
-        or each.cls in (int, float, bool, complex, list, tuple, *functions.SCALAR_TYPES)
-        for each in (left, right)
-    )

@@ -35,12 +35,12 @@ class Repeats:
 
 
 @contextlib.contextmanager
-def already_shown() -> Iterator[Repeats]:
+def already_shown() -> Iterator[list[Any]]:
     """The block repeats what the failed graph warned of. Drop that now, and the next time too."""
     repeats = Repeats()
     try:
         warnings.showwarning = repeats  # type: ignore[assignment]
-        yield repeats
+        yield repeats.expected
     except BaseException:
         repeats.expected.clear()  # There is no next time.
         raise

@@ -8,17 +8,16 @@ import functools
 import operator
 from typing import Any
 
-from minidynamo.arrays import FakeArray
+from minidynamo.arrays.fake_array import FakeArray
+from minidynamo.arrays.functions import IN_PLACE
 from minidynamo.arrays.probes import Operand, probe
 from minidynamo.guards.sources import StackSlot
 from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Array, Constant, reachable
+from minidynamo.tracer.values import Constant, reachable
 
-IN_PLACE = {
-    getattr(operator, f"__{name}__"): getattr(operator, f"__i{name}__")
-    for name in "add sub mul truediv floordiv mod lshift rshift and or xor".split()
-}
+REUSING = IN_PLACE.keys() - {operator.matmul, operator.pow}
 LEAST_BYTES = 2**18
 
 
@@ -26,10 +25,10 @@ def overwritten(
     trace: Trace, function: Any, args: Any, operands: dict[Any, Operand], fresh: FakeArray
 ) -> int | None:
     """The place of the argument that gets the result, if that makes it differ from `fresh`."""
-    if function not in IN_PLACE or fresh.nbytes < LEAST_BYTES:
+    if function not in REUSING or fresh.nbytes < LEAST_BYTES:
         return None
     arrays, layouts = list(operands), [each.layout for each in operands.values()]
-    if len(arrays) != 2 or not all(isinstance(each, Array) for each in arrays):
+    if len(arrays) != 2 or not all(isinstance(each, PluginVariable) for each in arrays):
         return None
     if all(each.shape != fresh.shape or each.is_like(fresh) for each in layouts):
         return None
@@ -50,20 +49,22 @@ def _on_copies(function: Any, copies_left: bool, copies_right: bool) -> Any:
     )
 
 
-def _is_temporary(trace: Trace, array: Array) -> bool:
+def _is_temporary(trace: Trace, array: PluginVariable) -> bool:
     """Whether nothing refers to it. Where the tracer cannot count that, CPython has to."""
     if array.fake.nbytes < LEAST_BYTES or not (array.source or array.fake.owns_data):
         return False
     frames = [*trace.frames, *(generator.frame for generator in trace.generators)]
     roots = (value for frame in frames for value in (*frame.slots.values(), *frame.stack))
     parts = (part for root in roots for part in reachable(root))
-    is_held = any(isinstance(part, Array) and part.storage is array.storage for part in parts)
-    # The locals of a stand-in are not those of the C function that it stands for.
-    is_in_stand_in = isinstance(trace.frames[-1].globals_of, Constant)
+    is_held = any(
+        isinstance(part, PluginVariable) and part.storage is array.storage for part in parts
+    )
+    # The locals of a polyfill are not those of the C function that it stands for.
+    is_in_polyfill = isinstance(trace.frames[-1].globals_of, Constant)
     may_be_held_outside = not is_held and (
         trace.journal.writes or isinstance(array.source, StackSlot)
     )
-    if (is_in_stand_in or may_be_held_outside) and not trace.options.fullgraph:
+    if (is_in_polyfill or may_be_held_outside) and not trace.options.fullgraph:
         reason = "NumPy may write the result over an operand, which lies in another order"
         raise Unsupported(Break.ARRAY_OP, reason)
-    return not array.source and (is_in_stand_in or not is_held)
+    return not array.source and (is_in_polyfill or not is_held)

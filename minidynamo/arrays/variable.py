@@ -1,0 +1,81 @@
+"""The tracer's variable for a NumPy array, and what Python's syntax does with it."""
+
+from typing import Any
+
+from minidynamo.arrays import functions, recording
+from minidynamo.arrays.fake_array import FakeArray
+from minidynamo.guards.sources import Source
+from minidynamo.tensors import Storage
+from minidynamo.tracer import attributes, data, numbers, operators, reading
+from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.kinds import PluginVariable
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Number, Tensor, Variable
+
+METADATA = frozenset({"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides"})
+VIEWS = frozenset({"T", "mT", "real", "imag"})
+OPERANDS = (int, float, bool, complex, list, tuple, *functions.SCALAR_TYPES)
+
+
+class Array(PluginVariable):
+    """A NumPy array, or a NumPy scalar that is not a constant."""
+
+    def __init__(self, fake: FakeArray, source: Source | None = None, real: Any = None) -> None:
+        super().__init__(fake.cls, fake, source, real)
+        self.recipe: tuple[Any, list[Variable], dict[str, Variable]] | None = None
+        """For a scalar made from numbers alone, the call that made it: it can yet be folded."""
+
+    @property
+    def storage(self) -> Storage:
+        return self.fake.storage
+
+    @property
+    def is_known(self) -> bool:
+        """Whether it is a scalar that depends on no array's data."""
+        return self.recipe is not None or (self.fake.is_scalar and self.source is not None)
+
+    def to_python(self, trace: Trace) -> Any:
+        if not self.is_known:
+            raise Unsupported(Break.TENSOR_DATA, "the data of an array is needed as a Python value")
+        if self.recipe:
+            return data.to_python(trace, data.fold(trace, *self.recipe))
+        assert self.source
+        numbers.refuse_if_it_keeps_changing(trace, self.source.name, repr(self.real), True)
+        trace.guard(reading.constant_check(self.real, self.source))
+        return self.real
+
+    def truth(self, trace: Trace) -> bool:
+        if not self.is_known:
+            raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of an array")
+        return bool(self.to_python(trace))
+
+    def get_attribute(self, trace: Trace, name: str) -> Variable:
+        if name in METADATA:
+            return data.from_python(getattr(self.fake, name))
+        if name in VIEWS:
+            return self.apply(trace, getattr, self, Constant(name))
+        return attributes.generic_get(trace, self, name)
+
+    def to_tensor(
+        self, trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]
+    ) -> Variable:
+        return recording.record(trace, functions.Listed(function, 1), args, kwargs)
+
+    def apply(self, trace: Trace, function: Any, *operands: Variable) -> Variable:
+        return recording.record(trace, functions.syntax(function), list(operands), {})
+
+    def binary(
+        self, trace: Trace, name: str, left: Variable, right: Variable, in_place: bool
+    ) -> Variable | None:
+        other = right if self is left else left
+        if isinstance(other, Tensor) and self.is_known:  # torch takes it for a number.
+            number = Constant(self.to_python(trace))
+            left, right = (number, right) if self is left else (left, number)
+            return operators.binary(trace, name, left, right, in_place)
+        if not isinstance(other, Array | Number | Tensor) and other.cls not in OPERANDS:
+            return None
+        if in_place and hasattr(left.cls, f"__i{name}__"):
+            function = operators.function_of(f"i{name}")
+            return self.apply(trace, function, left, right) if self is left else None
+        is_misprinted = name == "pow" and self is not left  # As `-2 ** x`, by FX.
+        return self.apply(trace, pow if is_misprinted else operators.function_of(name), left, right)
