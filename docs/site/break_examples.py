@@ -61,6 +61,7 @@ def shared_state(x, jobs=[1.0, 2.0] * 9, total=torch.zeros(4)):  # noqa: B008
 
 @torch.library.custom_op("manual::doubled", mutates_args=())
 def doubled(x: torch.Tensor) -> torch.Tensor:
+    print("doubling")
     return x * 2
 
 

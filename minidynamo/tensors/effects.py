@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from minidynamo.tensors import operators
+from minidynamo.tensors.custom_ops import only_computes
 from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.size_rules import rule_for
 
@@ -17,7 +18,7 @@ class Effects:
     may_raise: bool = False
     """It can fail for some data, as a bad index or an integer division by zero does."""
     opaque: bool = False
-    """It is a custom op, and may have effects of its own."""
+    """It is a custom op that may have effects of its own."""
     warned: bool = False
 
     def __or__(self, other: "Effects") -> "Effects":
@@ -37,13 +38,12 @@ _DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
     """The effects of one call of an ATen or custom op on fake tensors."""
-    written = operators.written_tensors(op, args, kwargs)
-    opaque = op.namespace != "aten"
-    random = is_random(op, args, kwargs)
-    raises = opaque or may_raise(op, args, kwargs)
-    if not (written or random or raises):
-        return NO_EFFECTS
-    return Effects(frozenset(each.fake_storage for each in written), random, raises, opaque)
+    written = frozenset(each.fake_storage for each in operators.written_tensors(op, args, kwargs))
+    if op.namespace != "aten":
+        is_plain = only_computes(op)  # Then the most that it can do is to draw random numbers.
+        return Effects(written, random=is_plain, may_raise=True, opaque=not is_plain)
+    random, raises = is_random(op, args, kwargs), may_raise(op, args, kwargs)
+    return Effects(written, random, raises) if written or random or raises else NO_EFFECTS
 
 
 def is_random(op: Any, args: Any, kwargs: Any) -> bool:

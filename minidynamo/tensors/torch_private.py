@@ -172,6 +172,17 @@ def is_of_custom_op(grad_fn: Any) -> bool:
     return type(grad_fn).__name__.startswith("GeneratedBackwardFor")
 
 
+def python_kernel(op: Any) -> Any:
+    """The function under `torch.library.custom_op`, if it is the op's only kernel. Or None."""
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    return definition._init_fn if definition and len(definition._backend_fns) == 1 else None
+
+
+def is_aten_function(real: Any) -> bool:
+    """As `torch.mm` is, and `torch.save` is not."""
+    return real is getattr(_C._VariableFunctions, getattr(real, "__name__", ""), NotImplemented)
+
+
 def is_in_backward() -> bool:
     return _C._current_graph_task_id() != -1
 

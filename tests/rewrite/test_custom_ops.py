@@ -4,7 +4,7 @@ import types
 
 import pytest
 import torch
-from harness import assert_same, collect, name_of
+from harness import assert_same, check, collect, name_of
 
 import minidynamo
 
@@ -75,3 +75,23 @@ def test_effects_and_errors_are_eagers(function, backend):
     for arguments in ((1.0, 0), (1.0, 9), (-5.0, 0), (2.0, 1)):
         assert_same(observe(compiled, *arguments), observe(function, *arguments))
     assert minidynamo.stats().graphs
+
+
+@torch.library.custom_op("minidynamo_tests::noisy", mutates_args=())
+def noisy(x: torch.Tensor) -> torch.Tensor:
+    return torch.stack([row + torch.rand((), dtype=torch.float32) for row in x.unbind()])
+
+
+noisy.register_fake(torch.empty_like)
+
+
+@pytest.mark.parametrize("index", [0, 9])
+def test_an_op_that_only_computes_needs_no_break(index):
+    def function(x, index, log):
+        log.append("before")
+        try:
+            return noisy(x + 1)[index]
+        except IndexError:
+            return torch.rand(1)
+
+    check(function, torch.ones(2), torch.tensor([index]), [], backend="numpy")

@@ -89,7 +89,7 @@ def test_writing_to_a_new_inference_tensor_reaches_the_handler():
         except RuntimeError:
             return "refused"
 
-    check(function, torch.ones(2), backend="numpy")
+    check(function, torch.ones(2), backend="numpy", breaks=1)
 
 
 def test_an_interrupt_while_compiling_a_resume_point_runs_finally(monkeypatch):

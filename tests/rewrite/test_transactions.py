@@ -177,9 +177,13 @@ def test_an_interrupt_waits_for_the_commit():
         weights += 1
 
     weights, log = torch.ones(2), []
-    with pytest.raises(KeyboardInterrupt):
-        function(weights, log)
-        [abs(each) for each in range(100)]
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell may ignore it.
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            function(weights, log)
+            [abs(each) for each in range(100)]
+    finally:
+        signal.signal(signal.SIGINT, before)
     assert weights.tolist() == [2, 2] and log == [2]
 
 

@@ -260,3 +260,38 @@ def test_preserving_version_hides_a_write():
     with private.preserving_version(x):
         x.add_(1)
     assert private.version_of(x) == 0 and x[0] == 2
+
+
+def test_a_custom_ops_kernel_and_backward_node_are_found():
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    op = torch.library.custom_op("private_behaviour::double", double, mutates_args=())
+    op.register_autograd(lambda ctx, gradient: gradient * 2)
+    assert private.python_kernel(torch.ops.private_behaviour.double.default) is double
+    assert private.python_kernel(aten.add.Tensor) is None
+    x = torch.ones(1, requires_grad=True)
+    assert private.is_of_custom_op(op(x).grad_fn) and not private.is_of_custom_op((x * 2).grad_fn)
+
+
+def test_functions_of_aten_are_told_from_others():
+    assert private.is_aten_function(torch.mm) and not private.is_aten_function(torch.save)
+
+
+def test_the_hooks_for_saved_tensors_are_found():
+    assert private.saved_tensors_hooks() is None
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
+        assert private.saved_tensors_hooks() == (torch.clone, torch.detach)
+
+
+def test_a_batched_gradient_is_taken_apart_and_put_together():
+    def doubled(gradient):
+        plain = private.unbatched(gradient)
+        assert plain.shape == (3, 2)
+        return private.batched_like(plain * 2, gradient)
+
+    x = torch.ones(2, requires_grad=True)
+    y = x * 1
+    y.register_hook(doubled)
+    (gradients,) = torch.autograd.grad(y, x, torch.ones(3, 2), is_grads_batched=True)
+    assert gradients.tolist() == [[2, 2]] * 3

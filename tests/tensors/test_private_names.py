@@ -91,11 +91,16 @@ def names_that_we_define():
     return names | set(re.findall(r"\w+", "".join(stubs)))
 
 
+def identity(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
 def test_private_attributes_of_torchs_objects_exist():
     """For `tensor._version`, the source does not say whose attribute it is. So try each kind."""
     tensor = torch.ones(1, requires_grad=True) * 2
     of_torch = [tensor, tensor.grad_fn, torch.ops.aten.add.Tensor, torch.nn.Module()]
-    of_torch += [torch.autograd.forward_ad, torch.fx.Graph(), torch._C._autograd]
+    of_torch += [torch.autograd.forward_ad, torch.fx.Graph(), torch._C._autograd, torch._C]
+    of_torch += [torch.library.custom_op("private_names::op", identity, mutates_args=())]
     of_python = [namedtuple("Point", ""), re.IGNORECASE, threading.RLock(), _abc, sys, os]
     ours = names_that_we_define()
     unknown = [
@@ -150,4 +155,5 @@ def test_each_wrapper_of_a_private_name_has_a_test_of_its_behaviour():
     tree = ast.parse(Path(torch_private.__file__).read_text(encoding="utf-8"))
     names = [each.name for each in tree.body if isinstance(each, ast.FunctionDef)]
     names += [each.targets[0].id for each in tree.body if isinstance(each, ast.Assign)]
+    names = [name for name in names if not is_private(name)]
     assert not [name for name in names if not re.search(rf"private\.{name}\b", tests)]
