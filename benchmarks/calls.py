@@ -64,8 +64,8 @@ def guards_of_gpt2() -> Row:
         compiled = compile(logits, backend="eager", fullgraph=True)
         assert_close("GPT-2", compiled(model, tokens), logits(model, tokens))
 
-    (version,) = (each for site in all_caches if site.name == "logits" for each in site.versions)
-    entry = version.guards.entry(None, lambda *inputs: True)
+    (ours,) = (x for cache in all_caches if cache.name == "logits" for x in cache.all_entries)
+    entry = ours.guards.entry(None, lambda *inputs: True)
     (peer,) = _debug_get_cache_entry_list(logits.__code__)
     check, variables = peer.guard_manager.root.check, {"model": model, "tokens": tokens}
     rivals = {

@@ -220,7 +220,7 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 
 # %%
 quote(
-    "minidynamo.driver.Compiler.compile_or_skip",
+    "minidynamo.driver.Compiler.__call__",
     "minidynamo.cache.requests.CompileRequest.reuse_or_skip",
 )
 

@@ -1,49 +1,98 @@
-"""Sites: the places where compiled code can start, each with its cache of entries.
+"""A cache of entries for each place where compiled code can start (Dynamo: `extra_state.cpp`).
 
-A function has one site for its start, and gains one for each way out of each graph break. A site
+A function has one cache for its start, and gains one for each way out of each graph break. A cache
 is keyed on the original code and a position in it, so there are never copies of copies.
 """
 
 import functools
-import itertools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from types import CodeType, FunctionType
-from typing import Any
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, NamedTuple
+
+import torch
 
 from minidynamo import _runtime, settings
 from minidynamo.cache import skip_rules
 from minidynamo.cpython import encode
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
-from minidynamo.cpython.loops import Loop
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, Location, ResumeRecord
+from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
 from minidynamo.guards.names import identifier
 from minidynamo.guards.program import GuardProgram
+from minidynamo.guards.sources import ClosureCell, Field, Function, Source
 from minidynamo.rewrite.scalar_loops import Work
-from minidynamo.tracer.root import RootFrame
 
 
-class AllCaches:
-    def __init__(self) -> None:
-        self.by_id: weakref.WeakValueDictionary[int, CodeCache] = weakref.WeakValueDictionary()
-        self.lock = threading.RLock()
-        """Held while compiling, and for any other change to the entries of a site."""
+class WeakId:
+    """Like `id()`, but never equal to that of a later object at the same address."""
 
-    def __iter__(self) -> Iterator["CodeCache"]:
-        """A snapshot, since the hook adds sites from any thread."""
-        return filter(None, [reference() for reference in self.by_id.valuerefs()])
+    def __init__(self, real: Any) -> None:
+        self.target, self.address = weakref.ref(real), id(real)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.target() is other.target() is not None
+
+    def __hash__(self) -> int:
+        return self.address
 
 
-all_caches = AllCaches()
-_named: weakref.WeakValueDictionary[str, "CodeCache"] = weakref.WeakValueDictionary()
-serials = itertools.count(1)
+Key = tuple[WeakId, ...]
+
+
+def has_died(key: Key) -> bool:
+    return any(each.target() is None for each in key)
+
+
+class Callers(NamedTuple):
+    """The modules, closures and code of wrapped functions on whose behalf a frame runs.
+
+    Every `nn.Module` runs `Module.__call__`, and every function under one decorator its wrapper.
+    If they shared one recompile limit, the ninth model in a process would never be compiled.
+    """
+
+    members: Sequence[tuple[Any, Source]] = ()
+    recompile_key: Key = ()
+    """Each key has a recompile limit of its own."""
+    dynamic_key: Key = ()
+    """The same for modules of one class: a number that differs among them becomes dynamic."""
+
+
+def callers_of(function: Any, inputs: list[tuple[Any, Source]], is_root: bool) -> Callers:
+    """`is_root` says that the function is the one that was handed to `compile`."""
+    cells = enumerate(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    closure = [(cell, ClosureCell(Function(), index, name)) for index, (name, cell) in cells]
+    found: list[tuple[Any, Source]] = []
+    for real, source in [*inputs, *closure]:
+        is_enclosed = isinstance(source, ClosureCell)
+        if type(real) is CellType:
+            real, source = contents_of(real), Field(source, "cell_contents")
+        if type(real) is MethodType and is_enclosed:
+            real, source = real.__self__, Field(source, "__self__")
+        if issubclass(type(real), torch.nn.Module):
+            found.append((real, source))
+        elif type(real) is FunctionType and is_enclosed:
+            found.append((real.__code__, Field(source, "__code__")))
+    has_state = function.__closure__ or function.__defaults__ or function.__kwdefaults__
+    if is_root and has_state and all(type(real) is CodeType for real, _ in found):
+        found.append((function, Function()))
+    kinds = (real if type(real) is CodeType else type(real) for real, _ in found)
+    return Callers(found, tuple(WeakId(real) for real, _ in found), tuple(map(WeakId, kinds)))
+
+
+def contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
 
 
 class BreakStub(_runtime.BreakStub):
+    """Runs the one instruction at a graph break natively, or the rest of a loop from there."""
+
     name: str
     location: Location
     instruction: Instruction
@@ -53,60 +102,66 @@ class BreakStub(_runtime.BreakStub):
 
 @dataclass(frozen=True, eq=False)
 class CacheEntry:
-    """What the compiler remembers about one cache entry."""
-
-    entry: _runtime.Entry
+    native: _runtime.Entry
+    """What the hook runs: the guards, and then the rewritten frame."""
     guards: GuardProgram
-    owner: weakref.ref[Any]
-    """The compiler that made it."""
+    rewritten: FunctionType | None
+    compiler: weakref.ref[Any]
     requester: weakref.ref[Any]
-    """The function that was being called through `compile` then."""
-    family: tuple[Any, ...]
-    kin: tuple[Any, ...]
+    """The function that was being called through `compile` when the entry was made."""
+    recompile_key: Key
+    dynamic_key: Key
     causes: tuple[str, ...]
     """What had changed, if it is a recompile."""
     serial: int
     switches: settings.Switches
-
-    reason: str = ""
-    """Why calls that fit it run uncompiled. Otherwise the fields from `rewritten` on are set."""
-    is_last_resort: bool = False
-
-    rewritten: FunctionType | None = None
-    step: BreakStub | None = None
-    compiled: FrameCompiled | None = None
-    story: tuple[Event, ...] = ()
-    """Its break, graph and kernels, for whoever begins to watch later."""
-    work: Work | None = None
+    work: Work | None
     """Of a function that nobody asked to compile."""
+    compile_events: tuple[Event, ...]
+    """Its graph and kernels, for whoever begins to watch later."""
+    compiled: FrameCompiled | None = None
+    stub: BreakStub | None = None
+    reason: str = ""
+    """Why the calls that fit it run uncompiled, if it has no rewritten frame."""
+    is_last_resort: bool = False
 
     @property
     def is_dead(self) -> bool:
-        return self.owner() is None or self.guards.is_stale or bool(self.work and self.work.is_idle)
+        return not self.compiler() or self.guards.is_stale or bool(self.work and self.work.is_idle)
+
+    def diagnose(self, function: FunctionType, values: tuple[Any, ...]) -> dict[int, Any]:
+        """Try all the guards on a call, even those behind the one on torch's modes."""
+        with torch._C.DisableTorchFunction():
+            return self.native.diagnose(function, values)
+
+    def failures(self, report: dict[int, Any]) -> tuple[GuardFailure, ...]:
+        with torch._C.DisableTorchFunction():
+            return tuple(self.guards.failures(report))
 
 
 @dataclass(eq=False)
 class Shared:
-    """What all sites of one function have in common."""
+    """What all caches of one function have in common."""
 
     program: Program
-    sites: dict[ResumePoint, "CodeCache"] = field(default_factory=dict)
-    steps: dict[tuple[ResumePoint, Loop | None], BreakStub] = field(default_factory=dict)
+    resume_caches: dict[ResumePoint, "CodeCache"] = field(default_factory=dict)
+    stubs: dict[Any, BreakStub] = field(default_factory=dict)
     work: Work = field(default_factory=Work)
     long_loops: set[int] = field(default_factory=set)
 
 
 class CodeCache(_runtime.Cache):
+    """The cache of a resume point. The hook sees only `entries`, a list of native entries."""
+
     shared: Shared
     point: ResumePoint
     name: str
     is_resume_point = True
-    record: ResumeRecord | None = None
     namesakes = 1
 
     def __init__(self) -> None:
-        self.versions: list[CacheEntry] = []
-        self.histories: weakref.WeakKeyDictionary[Any, dict[Any, dict[str, set[Any]]]]
+        self.all_entries: list[CacheEntry] = []
+        self.histories: weakref.WeakKeyDictionary[Any, dict[Key, dict[str, set[Any]]]]
         self.histories = weakref.WeakKeyDictionary()
         self._resume_codes: dict[bool, CodeType] = {}
         all_caches.by_id[id(self)] = self
@@ -126,15 +181,10 @@ class CodeCache(_runtime.Cache):
             line = self.program.instructions[self.point.index].line
         return Location(code.co_filename, line, code.co_name)
 
-    @property
-    def function_name(self) -> str:
-        """Such as `MLP_forward`."""
-        return identifier(self.code.co_qualname.rpartition("<locals>.")[2]).strip("_")
-
     @functools.cached_property
     def unique_name(self) -> str:
-        """A name that no other living site has. A number tells it from earlier namesakes."""
-        name = wanted = self.function_name
+        """Such as `MLP_forward`. A number tells it from the living caches that had it first."""
+        name = wanted = identifier(self.code.co_qualname.rpartition("<locals>.")[2]).strip("_")
         if self.is_resume_point:
             name = wanted = f"resume_{wanted}_at_line_{self.location.line}"
         first = _named.setdefault(wanted, self)
@@ -143,96 +193,60 @@ class CodeCache(_runtime.Cache):
             name = f"{wanted}_{first.namesakes}"
         return name
 
-    def versions_of(self, compiler: Any) -> list[CacheEntry]:
+    def entries_of(self, compiler: Any) -> list[CacheEntry]:
         """The entries of one compiler. Those that can never fit again are dropped."""
-        if any(each.is_dead for each in self.versions):
+        if any(entry.is_dead for entry in self.all_entries):
             self.refresh()
-        return [version for version in self.versions if version.owner() is compiler]
-
-    def drop(self, version: CacheEntry) -> None:
-        self.versions.remove(version)
-        self.refresh()
+        return [entry for entry in self.all_entries if entry.compiler() is compiler]
 
     def refresh(self, *added: CacheEntry) -> None:
         """Show the hook the entries that may fit: none that was compiled under other switches."""
         with all_caches.lock:
-            alive = [each for each in self.versions if not each.is_dead]
-            self.versions = sorted([*alive, *added], key=lambda version: version.is_last_resort)
-            switches = settings.switches()
-            self.entries[:] = [each.entry for each in self.versions if each.switches == switches]
+            alive = [entry for entry in self.all_entries if not entry.is_dead]
+            self.all_entries = sorted([*alive, *added], key=lambda entry: entry.is_last_resort)
+            now = settings.switches()
+            self.entries[:] = [entry.native for entry in self.all_entries if entry.switches == now]
 
     def clear(self) -> None:
         with all_caches.lock:
-            self.versions, self.entries[:], self.namesakes = [], [], 1
+            self.all_entries, self.entries[:], self.namesakes = [], [], 1
             self.histories.clear()
             _named.pop(vars(self).pop("unique_name", ""), None)
             if "shared" in vars(self):
-                for found in (self.shared.long_loops, self.shared.steps, self.shared.sites):
+                for found in (self.shared.long_loops, self.shared.stubs, self.shared.resume_caches):
                     found.clear()
                 self.shared.work = Work()
+
+    def resume_cache(self, point: ResumePoint) -> "CodeCache":
+        if point not in self.shared.resume_caches:
+            cache = CodeCache()
+            cache.shared, cache.point = self.shared, point
+            cache.name = cache.unique_name
+            self.shared.resume_caches[point] = cache
+        return self.shared.resume_caches[point]
 
     def resume_code(self, throwing: bool) -> CodeType:
         """The resume function. The trampoline asks for it when the rest must run uncompiled."""
         if throwing not in self._resume_codes:
-            code = encode.resume_code(self.program, self.point, throwing)
-            self._resume_codes[throwing] = code
+            self._resume_codes[throwing] = encode.resume_code(self.program, self.point, throwing)
         return self._resume_codes[throwing]
-
-    def step_at(self, point: ResumePoint, loop: Loop | None = None) -> BreakStub | None:
-        """The step that runs the instruction at `point` natively, or the rest of a loop from there.
-
-        None for a loop that cannot be a step.
-        """
-        steps, program = self.shared.steps, self.program
-        if (point, loop) not in steps:
-            made = (
-                encode.loop_code(program, point, loop.body)
-                if loop
-                else encode.step_code(program, point)
-            )
-            if made is None:
-                return None
-            code, exits = made
-            step = BreakStub(code, tuple(map(self.resume_site, exits)))
-            step.instruction, step.is_loop = program.instructions[point.index], bool(loop)
-            step.location = self.location._replace(line=step.instruction.line)
-            namesakes = sum(each.location == step.location for each in steps.values())
-            step.name = f"{'loop' if loop else 'step'}_at_line_{step.location.line}"
-            step.name += f"_{namesakes + 1}" if namesakes else ""
-            steps[point, loop] = step
-        return steps[point, loop]
-
-    def note_work(self, frame: RootFrame) -> None:
-        self.shared.work.add(frame)
-        if self.shared.work.is_idle:
-            refresh_all()  # The entries at the function's start are dead now.
-
-    def resume_site(self, point: ResumePoint) -> "CodeCache":
-        if point not in self.shared.sites:
-            site = CodeCache()
-            site.shared, site.point = self.shared, point
-            site.name = site.unique_name
-            self.shared.sites[point] = site
-        return self.shared.sites[point]
 
 
 class Start(CodeCache):
-    """The site that hangs on a code object. Most belong to libraries, and are never decoded."""
+    """The cache that hangs on a code object. Most belong to libraries, and are never decoded."""
 
     is_resume_point = False
 
     def __init__(self, code: CodeType) -> None:
         super().__init__()
-        self._code = weakref.ref(code)
+        self._code: Any = weakref.ref(code)
         self.name = code.co_name
         self.is_library = skip_rules.is_written_by_a_library(code) or encode.is_generated(code)
         self.is_off_limits = skip_rules.is_off_limits(code.co_filename)
 
     @property
     def code(self) -> CodeType:
-        code = self._code()
-        assert code
-        return code
+        return self._code()
 
     @functools.cached_property
     def shared(self) -> Shared:  # type: ignore[override]
@@ -243,11 +257,24 @@ class Start(CodeCache):
         return ResumePoint(0, self.program.parameters)
 
 
-def refresh_all() -> None:
-    for site in all_caches:
-        if site.versions:
-            site.refresh()
+class AllCaches:
+    def __init__(self) -> None:
+        self.by_id: weakref.WeakValueDictionary[int, CodeCache] = weakref.WeakValueDictionary()
+        self.lock = threading.RLock()
+        """Held while compiling, and for any other change to the entries of a cache."""
 
+    def __iter__(self) -> Iterator[CodeCache]:
+        """A snapshot, since the hook adds caches from any thread."""
+        return filter(None, [reference() for reference in self.by_id.valuerefs()])
+
+    def refresh(self) -> None:
+        for cache in self:
+            if cache.all_entries:
+                cache.refresh()
+
+
+all_caches = AllCaches()
+_named: weakref.WeakValueDictionary[str, CodeCache] = weakref.WeakValueDictionary()
 
 _runtime.set_cache_factory(Start)
-settings.on_switch.append(refresh_all)
+settings.on_switch.append(all_caches.refresh)

@@ -3,7 +3,7 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable
+from dataclasses import dataclass
 
 from minidynamo import events
 from minidynamo.cache.skip_rules import is_library
@@ -32,17 +32,17 @@ def report_fault(frame: str, fault: Exception) -> None:
     )
 
 
-def reporting_once(frame: str) -> Callable[[Exception], None]:
-    """A handler for the faults of one compiled graph, which may fail on every call."""
-    has_warned = False
+@dataclass
+class FaultReporter:
+    """The handler for the faults of one compiled graph, which may fail on every call."""
 
-    def report(fault: Exception) -> None:
-        nonlocal has_warned
-        if config.strict or not has_warned:
-            has_warned = not config.strict
-            report_fault(frame, fault)
+    frame: str
+    has_warned: bool = False
 
-    return report
+    def __call__(self, fault: Exception) -> None:
+        if config.strict or not self.has_warned:
+            self.has_warned = not config.strict
+            report_fault(self.frame, fault)
 
 
 def pass_on(error: Exception) -> None:

@@ -9,10 +9,14 @@ where the graphs of dead functions lie, so now and then we do that too.
 import contextlib
 import gc
 import itertools
+import os
 import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+from minidynamo import _runtime
+from minidynamo.cache.code_cache import all_caches
 
 FULL_COLLECTION_EVERY = 300
 _compilations = itertools.count(1)
@@ -21,9 +25,9 @@ _collector_was_enabled: list[bool] = []
 
 @contextlib.contextmanager
 def paused() -> Iterator[None]:
-    """The caller holds the compiler's lock, so only one thread is ever inside."""
-    was_enabled = gc.isenabled()
-    with passing_on_interrupts():
+    """Only one thread is ever inside."""
+    with all_caches.lock, passing_on_interrupts():
+        was_enabled = gc.isenabled()
         try:
             _collector_was_enabled.append(was_enabled)
             gc.disable()
@@ -59,8 +63,17 @@ def passing_on_interrupts() -> Iterator[None]:
             raise interrupts.pop()
 
 
-def abandon_pause() -> None:
-    """In the child of a fork, for the pause of a thread that was left behind."""
+def after_fork() -> None:
+    """A thread that was compiling does not exist in the child, and will never tidy up."""
+    _runtime.after_fork()
+    if all_caches.lock.acquire(blocking=False):
+        all_caches.lock.release()
+        return
+    all_caches.lock = threading.RLock()
     if any(_collector_was_enabled):
         gc.enable()
     _collector_was_enabled.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=after_fork)

@@ -1,191 +1,216 @@
-"""A call that no cache entry fitted: why not, and whether to compile for it at all.
+"""A call that no cache entry fitted, on its way to a new entry: compiled, or else uncompiled.
 
-Dynamo: `cache_size.py`, and the reasons for recompiling in `guards.py`.
+Dynamo: the bookkeeping of `convert_frame.py`.
 """
 
-import types
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
 import weakref
-from collections import Counter
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from minidynamo import _runtime, events
-from minidynamo.cache import fallbacks, recompile_keys, screening
-from minidynamo.cache.code_cache import CacheEntry, CodeCache, serials
-from minidynamo.cache.skip_rules import MINIDYNAMO
-from minidynamo.errors import GraphBreakError, RecompileLimitWarning
-from minidynamo.events.tracing import (
-    Fallback,
-    FrameSkipped,
-    GuardFailure,
-    GuardOrigin,
-    GuardRecord,
-    Recompiled,
-)
-from minidynamo.guards.checks import Check, Guard, has_type
+from minidynamo import events
+from minidynamo.cache import fallbacks, recompiles, skip_rules
+from minidynamo.cache.code_cache import CacheEntry, Callers, CodeCache, callers_of, has_died
+from minidynamo.cpython import generated
+from minidynamo.errors import GraphBreakError, MinidynamoError
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.tracing import FrameCompiled, FrameSkipped, GraphBreak, GraphCaptured
+from minidynamo.guards.checks import Check, Guard, has_type, is_exactly
 from minidynamo.guards.program import GuardProgram
-from minidynamo.settings import config, switches
-from minidynamo.tracer.root import argument_sources
+from minidynamo.plugins import Table
+from minidynamo.settings import switches
+from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.root import RootFrame, argument_sources
+from minidynamo.tracer.trace import Options
 
-# All the families of one site together may have this many times the recompile limit.
-FAMILIES_PER_SITE = 32
+if TYPE_CHECKING:
+    from minidynamo.rewrite.frame import RewrittenFrame
+
+DESCRIBERS: Table[str, Callable[[CodeCache, CacheEntry], FrameCompiled]] = Table("describers")
+"""Under "entries", what tells a watcher more of a new entry than `FrameCompiled` always has."""
+
+# The events that an entry keeps. They hold only text, and the graph that the entry needs anyway.
+KEPT = (GraphCaptured, KernelGenerated, WrapperGenerated)
+# Breaks that are nothing for the user to mend.
+UNREPORTED = (Break.RAISES.name, Break.SEQUEL.name)
+
+_serials = itertools.count(1)
 
 
 class CompileRequest:
+    callers = Callers()
+    causes: tuple[str, ...] = ()
+    """What has changed, if this is a recompile."""
+    graph_break: GraphBreak | None = None
+    is_in_users_backend = False
+
     def __init__(
-        self,
-        compiler: Any,
-        site: CodeCache,
-        function: types.FunctionType,
-        values: tuple[Any, ...],
-        hooked: _runtime.Hooked,
+        self, compiler: Any, hooked: Any, cache: CodeCache, function: FunctionType, values: Any
     ) -> None:
-        self.compiler, self.site, self.function, self.values = compiler, site, function, values
+        self.compiler, self.cache, self.function, self.values = compiler, cache, function, values
         self.requester, self.is_root = hooked._function, function.__code__ is hooked._root_code
-        self.is_requested = site.is_resume_point or self.is_root
+        self.is_requested = cache.is_resume_point or self.is_root
         """False for a frame that uncompiled code merely happens to call."""
-        self.earlier = site.versions_of(compiler)
-        self.family = recompile_keys.Family([])
-        self.serial, self.switches = next(serials), switches()
-        self.causes: tuple[str, ...] = ()
-        self.obstacles: list[Guard] = []
+        self.earlier = cache.entries_of(compiler)
+        self.serial, self.switches = next(_serials), switches()
+        self.break_guards: list[Guard] = []
         """Guards from attempts at tracing that were given up, on what made them fail."""
+        self.compile_events: list[events.Event] = []
+        self.on_fault: Callable[[Exception], None] = fallbacks.FaultReporter(cache.name)
+        """For when the compiled graph fails, and the traced one does not."""
 
     @property
     def inputs(self) -> list[tuple[Any, Any]]:
-        sources = argument_sources(self.site.program, self.site.point)
+        sources = argument_sources(self.cache.program, self.cache.point)
         return list(zip(self.values, sources, strict=True))
 
-    @property
-    def entry_number(self) -> int:
-        return max((each.compiled.entry + 1 for each in self.earlier if each.compiled), default=0)
-
-    @property
-    def history(self) -> dict[str, set[Any]]:
-        return self.site.histories.setdefault(self.compiler, {}).setdefault(self.family.kin, {})
-
     def reuse_or_skip(self) -> CacheEntry | None:
-        self.family = recompile_keys.family_of(self.function, self.inputs, self.is_root)
-        if version := self.diagnose():
-            return version
-        self.forget_the_dead()
-        key = self.family.key, self.switches
-        own = [version for version in self.earlier if (version.family, version.switches) == key]
-        if len(self.earlier) >= config.recompile_limit * FAMILIES_PER_SITE:
-            self.family = recompile_keys.Family([])
-            return self.reach_limit(self.earlier)
-        if len(own) >= config.recompile_limit:
-            return self.reach_limit(own)
-        if not self.is_requested and not screening.may_touch_tensors(self.function, self.values):
+        """The entry to run, if there is a reason not to compile."""
+        self.callers = callers_of(self.function, self.inputs, self.is_root)
+        if self.earlier and (entry := recompiles.find_fit(self) or recompiles.check_limit(self)):
+            return entry
+        if not self.is_requested and not skip_rules.may_touch_tensors(self.function, self.values):
             return self.skip("it has nothing to do with tensors")
-        if not self.is_requested and self.site.shared.work.is_idle:
+        if not self.is_requested and self.cache.shared.work.is_idle:
             return self.skip("it has a graph break, and computes only on single elements")
         return None
 
-    def forget_the_dead(self) -> None:
-        """An entry outlives the module that it was made for, since it may fit the next one. It
-        gives way when the site is full, unless the compiled function that made it is still in use:
-        one that makes a new module on each call would never stop compiling."""
-        histories = self.site.histories.get(self.compiler, {})
-        for kin in [*filter(recompile_keys.has_died, histories)]:
-            del histories[kin]
-        if len(self.earlier) >= config.recompile_limit * FAMILIES_PER_SITE:
-            abandoned = (each for each in self.earlier if each.requester() is None)
-            if oldest := next(
-                (each for each in abandoned if recompile_keys.has_died(each.family)), None
-            ):
-                self.site.drop(oldest)
-                self.earlier.remove(oldest)
+    def history(self) -> dict[str, set[Any]]:
+        """The values that each number and size had in the earlier traces for callers like these."""
+        histories = self.cache.histories.setdefault(self.compiler, {})
+        for key in [*filter(has_died, histories)]:
+            del histories[key]
+        return histories.setdefault(self.callers.dynamic_key, {})
 
-    def diagnose(self) -> CacheEntry | None:
-        """Record why the nearest entry missed. One may fit after all, if another thread made it."""
-        nearest = None
-        for version in self.earlier:
-            with torch._C.DisableTorchFunction():  # This goes on where the guard on modes stops.
-                report = version.entry.diagnose(self.function, self.values)
-            distance = version.guards.distance(report) + (version.switches != self.switches)
-            if distance == 0:
-                return version
-            is_nearer = nearest is None or distance <= nearest[0]
-            if version.compiled and version.kin == self.family.kin and is_nearer:
-                nearest = distance, version.compiled.entry, version, report
-        if nearest:
-            _, number, version, report = nearest
-            with torch._C.DisableTorchFunction():
-                failures = (*self.switched_since(version), *version.guards.failures(report))
-            self.causes = tuple(dict.fromkeys(failure.subject for failure in failures))
-            events.emit(Recompiled(self.site.name, number, failures, self.site.unique_name))
-        return None
+    def options(self) -> Options:
+        compiler, cache = self.compiler, self.cache
+        is_resumed, long_loops = cache.is_resume_point, cache.shared.long_loops
+        return Options(compiler.fullgraph, compiler.dynamic, is_resumed, self.history(), long_loops)
 
-    def switched_since(self, version: CacheEntry) -> Iterator[GuardFailure]:
-        for name, old, new in version.switches.differences(self.switches):
-            guard = GuardRecord(
-                f"{name} is {old}",
-                (name,),
-                self.site.location,
-                False,
-                origin=GuardOrigin.STATE,
-                expected=old,
-            )
-            yield GuardFailure(guard, name, old, new)
+    @property
+    def number(self) -> int:
+        """Of the entry that is being compiled, among those of its cache."""
+        return max((each.compiled.entry + 1 for each in self.earlier if each.compiled), default=0)
 
-    def reach_limit(self, versions: list[CacheEntry]) -> CacheEntry:
-        """Past the limit, calls that miss run uncompiled. What they call is still compiled."""
-        counts = Counter(self.causes + sum((version.causes for version in versions), ()))
-        ranking = "".join(f"\n  {count} x {cause}" for cause, count in counts.most_common(10))
-        subject = f"{self.site.name} ({self.site.location})"
-        if self.site.location.filename.startswith(MINIDYNAMO) and self.family.members:
-            subject = f"The compiled {type(self.family.members[0][0]).__name__}"
-        message = (
-            f"{subject} has reached config.recompile_limit "
-            f"({config.recompile_limit}); calls that fit none of its compiled versions now run "
-            f"uncompiled. What kept changing:{ranking}"
-        )
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        """Name generated code after the new entry, and keep the events of compiling it."""
+        label = f"{self.cache.unique_name}_{self.number}"
+        with generated.for_entry(label), events.listening(self.keep, is_watching=False):
+            yield
+
+    def keep(self, event: events.Event) -> None:
+        if isinstance(event, KEPT):
+            self.compile_events.append(event)
+
+    def note_break(self, failure: Unsupported, frame: RootFrame) -> None:
+        if self.compiler.fullgraph and failure.is_users_exception:
+            self.break_guards += frame.trace.guards
+            raise LeaveUncompiled(failure.reason, is_users_exception=True) from None
+        if self.graph_break:  # A later failure only moves the same break further up.
+            return
+        stack = failure.stack or (frame.location,)
+        event = GraphBreak(failure.kind.name, failure.reason, failure.kind.value, stack)
         if self.compiler.fullgraph:
-            raise GraphBreakError(f"fullgraph=True, but {message}")
-        last_resort = self.give_up("it has reached config.recompile_limit")
-        if self.is_requested or any(each.compiled and each.compiled.graph for each in versions):
-            events.emit(Fallback(self.site.name, message))
-            fallbacks.warn(message, RecompileLimitWarning)
-        return last_resort
+            raise GraphBreakError(f"fullgraph=True, but the graph breaks: {event}") from None
+        self.graph_break = event
+        if event.kind not in UNREPORTED and event.key not in self.compiler.reported_breaks:
+            self.compiler.reported_breaks.add(event.key)
+            events.emit(event)
 
-    def skip(self, reason: str) -> CacheEntry:
-        """Leave uncompiled the calls that meet the same obstacles, or else have the same types."""
-        events.emit(FrameSkipped(self.site.name, reason, self.site.unique_name))
-        checks = [has_type(source, type(real)) for real, source in self.inputs]
-        return self.install(GuardProgram(self.obstacles or self.guards_of(checks)), reason=reason)
+    def install(self, guards: GuardProgram, rewritten: RewrittenFrame) -> CacheEntry:
+        """Put a rewritten frame in the cache behind its guards, and tell of it."""
+        cache, stub = self.cache, rewritten.stub
+        compiled = FrameCompiled(
+            name=cache.name,
+            location=cache.location,
+            entry=self.number,
+            guards=(),
+            rewritten_source=rewritten.source,
+            graph=rewritten.graph_name,
+            resumes=tuple(each.name for each in stub.exits) if stub else (),
+            site=cache.unique_name,
+            serial=self.serial,
+            graph_break=self.graph_break if stub else None,
+        )
+        entry = self.add_entry(guards, rewritten.function(), stub=stub, compiled=compiled)
+        events.emit(in_full(cache, entry) if events.watching() else compiled)
+        return entry
 
-    def give_up(self, reason: str) -> CacheEntry:
-        """Leave uncompiled every call of this family that no other entry fits."""
-        guards = GuardProgram(self.guards_of(self.family.checks()))
-        return self.install(guards, reason=reason, is_last_resort=True)
-
-    def guards_of(self, checks: list[Check]) -> list[Guard]:
-        return [Guard(check, self.site.location, False) for check in checks]
-
-    def install(self, guards: GuardProgram, **fields: Any) -> CacheEntry:
-        rewritten = fields.get("rewritten")
-        entry = guards.entry(self.compiler.key, rewritten)
-        if rewritten and guards.distance(report := entry.diagnose(self.function, self.values)):
-            # Another thread may have written while this one compiled. But not the same each time.
-            failures = ", ".join(map(str, guards.failures(report)))
-            self.history.setdefault(failures, set()).add(self.serial)
-            if len(self.history[failures]) > 2:
-                raise AssertionError(f"guards fail on the call that they were made for: {failures}")
-        owner, family = weakref.ref(self.compiler), self.family
-        version = CacheEntry(
-            entry,
+    def add_entry(self, guards: GuardProgram, rewritten: Any = None, **fields: Any) -> CacheEntry:
+        entry = CacheEntry(
+            guards.entry(self.compiler.key, rewritten),
             guards,
-            owner,
+            rewritten,
+            weakref.ref(self.compiler),
             weakref.ref(self.requester),
-            family.key,
-            family.kin,
+            self.callers.recompile_key,
+            self.callers.dynamic_key,
             self.causes,
             self.serial,
             self.switches,
+            work=self.cache.shared.work if rewritten and not self.is_requested else None,
+            compile_events=tuple(self.compile_events) if rewritten else (),
             **fields,
         )
-        self.site.refresh(version)
-        return version
+        if rewritten and guards.distance(report := entry.native.diagnose(self.function, self.values)):
+            self.note_misfit(", ".join(map(str, guards.failures(report))))
+        self.cache.refresh(entry)
+        return entry
+
+    def note_misfit(self, failures: str) -> None:
+        """Another thread may have written while this one compiled. But not the same each time."""
+        serials = self.history().setdefault(failures, set())
+        serials.add(self.serial)
+        if len(serials) > 2:
+            raise AssertionError(f"guards fail on the call that they were made for: {failures}")
+
+    # The rest is for frames that are left uncompiled.
+
+    def skip(self, reason: str) -> CacheEntry:
+        """Leave uncompiled the calls that would break in the same way, or have the same types."""
+        events.emit(FrameSkipped(self.cache.name, reason, self.cache.unique_name))
+        checks = [has_type(source, type(real)) for real, source in self.inputs]
+        guards = self.break_guards or self.guards_of(checks)
+        return self.add_entry(GuardProgram(guards), reason=reason)
+
+    def give_up(self, reason: str) -> CacheEntry:
+        """Leave uncompiled every call for these callers that no other entry fits."""
+        guards = self.guards_of([is_exactly(source, real) for real, source in self.callers.members])
+        return self.add_entry(GuardProgram(guards), reason=reason, is_last_resort=True)
+
+    def guards_of(self, checks: list[Check]) -> list[Guard]:
+        return [Guard(check, self.cache.location, False) for check in checks]
+
+    def refuse(self, refusal: LeaveUncompiled) -> CacheEntry:
+        if self.compiler.fullgraph and not refusal.is_users_exception:
+            raise GraphBreakError(f"{self.cache.name} cannot be compiled: {refusal}") from None
+        return self.skip(str(refusal))
+
+    def fall_back(self, fault: Exception) -> CacheEntry:
+        fallbacks.report_fault(self.cache.name, fault)
+        return self.give_up("minidynamo failed on it")
+
+    def is_our_fault(self, error: Exception) -> bool:
+        """A warning is not: it is raised if the user's filters say so."""
+        return not self.is_in_users_backend and not isinstance(error, MinidynamoError | Warning)
+
+    @contextlib.contextmanager
+    def calling_users_backend(self) -> Iterator[None]:
+        """Its errors are the user's to see, both now and when its graph runs."""
+        self.is_in_users_backend, self.on_fault = True, fallbacks.pass_on
+        yield
+        self.is_in_users_backend = False
+
+
+def in_full(cache: CodeCache, entry: CacheEntry) -> FrameCompiled:
+    """With what is only worked out for a watcher."""
+    describe = DESCRIBERS.find("entries")
+    compiled = describe(cache, entry) if describe else entry.compiled
+    assert compiled
+    return dataclasses.replace(compiled, guards=entry.guards.records())

@@ -1,7 +1,10 @@
 """From a finished trace to the code that runs in place of the frame.
 
-`frame` writes the rewritten frame, with `rebuild` for the values that outlive the trace, `commit`
-for its side effects, and `recovery` for a graph that raises. `sites` has the resume points,
-and `records` describes them for the views.
+frame.py           the rewritten frame
+rebuild.py         the values that outlive the trace
+commit.py          its side effects
+hand_off.py        its end at a graph break, with the help of onlookers.py and scalar_loops.py
+recovery.py        a graph that raises
+
 Dynamo: `codegen.py`, `side_effects.py` and `resume_execution.py`.
 """

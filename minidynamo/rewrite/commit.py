@@ -6,6 +6,7 @@ input, there is no way back. So such a graph is never in one segment with a `job
 counters are added to rather than stored, so that no thread's `+=` is lost.
 """
 
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
 from minidynamo._runtime import RUN_UNCOMPILED, commit, hold_interrupts
@@ -24,16 +25,19 @@ class Counter(NamedTuple):
     store: Call
 
 
+@dataclass
 class Commit:
     """The lines of the rewritten frame that make the journal's writes."""
 
-    def __init__(self, trace: Trace, builder: Builder) -> None:
-        self.trace, self.builder = trace, builder
-        self.before_graph: list[str] = []
-        self.on_error: list[str] = []
-        self.after_graph: list[str] = []
-        writes, premises, counters = sort_out(trace.journal)
-        if trace.irreversible:
+    trace: Trace
+    builder: Builder
+    before_graph: list[str] = field(default_factory=list)
+    on_error: list[str] = field(default_factory=list)
+    after_graph: list[str] = field(default_factory=list)
+
+    def replay_journal(self) -> None:
+        writes, premises, counters = sort_out(self.trace.journal)
+        if self.trace.irreversible:
             self.commit_for_good(writes, premises, counters)
         else:
             writes += [each.store for each in counters]

@@ -11,7 +11,6 @@ Dynamo writes it as bytecode. Ours is Python source, so what you can read is wha
 """
 
 import math
-import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -22,58 +21,44 @@ from torch.fx import GraphModule
 from minidynamo import _runtime
 from minidynamo.cache.code_cache import BreakStub, CodeCache
 from minidynamo.cpython import generated
-from minidynamo.cpython.instructions import ResumePoint
-from minidynamo.cpython.liveness import live_locals
 from minidynamo.guards.sources import Argument, Source
 from minidynamo.rewrite.commit import Commit
-from minidynamo.rewrite.onlookers import has_onlooker
-from minidynamo.rewrite.rebuild import LITERALS, Builder
+from minidynamo.rewrite.hand_off import hand_off, note_work
+from minidynamo.rewrite.rebuild import Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.tensors import FakeTensor
-from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.root import RootFrame
-from minidynamo.tracer.values import NULL, Constant, Iterator, Lazy, Tensor, Variable, reachable
-
-# Through these, code can keep or change the dict of its locals, which belongs to one real frame.
-NEED_ONE_FRAME = frozenset({"locals", "exec"})
+from minidynamo.tracer.values import Constant, Variable
 
 
 class RewrittenFrame:
     """Building one raises `Unsupported` if the trace must stop earlier than it did."""
 
-    def __init__(self, site: CodeCache, frame: RootFrame, result: Variable | None) -> None:
-        self.trace = trace = frame.trace
-        self.builder = Builder(trace)
-        self.name = self.builder.fresh(site.name)
-        self.step: BreakStub | None = None
-        if result is None or site.is_resume_point:
-            site.note_work(frame)
-        self.exit = self.hand_off(site, frame) if result is None else self.builder.build(result)
-        self.commit = Commit(trace, self.builder)
-        self.switches = self.replay_switches()
-        self.builder.finish()
-        self.graph = self.finish_graph()
-        self.call_lines: list[str] = []
+    stub: BreakStub | None = None
+    graph: GraphModule | None = None
+    graph_name: str | None = None
 
-    def hand_off(self, site: CodeCache, frame: RootFrame) -> str:
-        program = frame.program
-        if NEED_ONE_FRAME.intersection(program.code.co_names):
-            raise LeaveUncompiled("it has a graph break, and uses locals() or exec()")
-        live = live_locals(program, frame.current)
-        bound = sorted(frame.slots.keys() & {*program.code.co_varnames, *program.code.co_cellvars})
-        names = [
-            name
-            for name in bound
-            if name in live or keeps_something_alive(frame.slots[name], frame.stack)
-        ]
-        if names != bound and has_onlooker(frame):
-            names = bound
-        nulls = tuple(value is NULL for value in frame.stack)
-        values = [frame.slots[name] for name in names] + [x for x in frame.stack if x is not NULL]
-        items = [self.builder.build(value) for value in values]
-        self.step = choose_step(site, frame, ResumePoint(frame.current, tuple(names), nulls))
-        items.append(self.builder.helper(self.step, self.step.name))
-        return f"[{', '.join(items)}]"
+    def __init__(self, cache: CodeCache, frame: RootFrame, result: Variable | None) -> None:
+        """`result` is None if the trace stopped at a graph break."""
+        trace, builder = self.trace, self.builder = frame.trace, Builder(frame.trace)
+        self.name = builder.fresh(cache.name)
+        self.call_lines: list[str] = []
+        if result is None or cache.is_resume_point:
+            note_work(cache, frame)
+        if result is None:
+            self.exit, self.stub = hand_off(cache, frame, builder)
+        else:
+            self.exit = builder.build(result)
+        self.commit = Commit(trace, builder)
+        if trace.journal.writes or trace.journal.premises or trace.journal.cache_hits:
+            self.commit.replay_journal()
+        self.switches = self.replay_switches()
+        builder.finish()
+        if trace.graph.op_count:  # Only now is it known which of its nodes are outputs.
+            trace.torch_state.bring_graph_up_to_date(trace.torch_state.at_entry)
+            self.graph = generated.forgetful(trace.graph.finish(list(builder.outputs)))
+        if trace.recorder:
+            trace.recorder.finish(frame, cache.name, has_stopped=result is None)
 
     def replay_switches(self) -> list[str]:
         """Leave the thread as the traced code did: its exception, its grad mode and the like."""
@@ -88,13 +73,6 @@ class RewrittenFrame:
                 lines.append(builder.call(switch.setter, *map(Constant, (*switch.args, value))))
         return lines
 
-    def finish_graph(self) -> GraphModule | None:
-        graph = self.trace.graph
-        if graph.op_count == 0:
-            return None
-        self.trace.torch_state.bring_graph_up_to_date(self.trace.torch_state.at_entry)
-        return generated.forgetful(graph.finish(list(self.builder.outputs)))
-
     @property
     def example_inputs(self) -> list[Any]:
         return [real for _, real in self.trace.graph.inputs.values()]
@@ -102,11 +80,11 @@ class RewrittenFrame:
     def call_graph(
         self, name: str, compiled: Callable[..., Any], on_fault: Callable[[Exception], None]
     ) -> None:
-        builder = self.builder
+        builder, self.graph_name = self.builder, name
         inputs = [builder.parameter(source) for source, _ in self.trace.graph.inputs.values()]
         recovery = self.recovery(on_fault)
         recover, snapshot = builder.helper(recovery, "recover"), "None"
-        if recovery.needs_snapshot:
+        if recovery.saved or recovery.written or recovery.random_devices:
             snapshot = builder.fresh("snapshot")
             self.call_lines.append(f"{snapshot} = {recover}.snapshot({', '.join(inputs)})")
         targets = f"[{', '.join(builder.outputs.values())}] = " if builder.outputs else ""
@@ -149,35 +127,3 @@ class RewrittenFrame:
 
     def function(self) -> FunctionType:
         return generated.execute("rewritten", self.source, self.builder.namespace).pop(self.name)
-
-
-def choose_step(site: CodeCache, frame: RootFrame, point: ResumePoint) -> BreakStub:
-    work = site.shared.work
-    if loop := work.idle_loop(frame):
-        if step := site.step_at(point, loop):
-            return step
-        if not loop.body.isdisjoint(work.on_scalars):
-            raise LeaveUncompiled("a loop over single elements has a graph break")
-    step = site.step_at(point)
-    assert step
-    return step
-
-
-def keeps_something_alive(value: Variable, stack: list[Variable]) -> bool:
-    """Whether a local that nobody reads again must be kept all the same.
-
-    An object from outside may have a finaliser, as a temporary directory does, and eager would
-    not run that before the function returns. Numbers and strings can go. So can a tensor, unless
-    it has a weak reference, or the instruction at the break might give it one.
-    """
-    if isinstance(value, Tensor) and any(value is each for each in stack):
-        return True
-    if isinstance(value, Lazy) and type(value.real) is torch.Tensor:
-        return weakref.getweakrefcount(value.real) > 0 or any(value is each for each in stack)
-    parts = list(reachable(value))
-    if any(isinstance(part, Iterator) for part in parts):
-        return False
-    kinds = (
-        type(part.real) if isinstance(part, Lazy) else part.cls for part in parts if part.source
-    )
-    return any(kind not in (*LITERALS, torch.Tensor) for kind in kinds)

@@ -123,18 +123,20 @@ class Builder:
                 raise Unsupported(Break.PYTHON, "the id() of a constant outlives the graph")
         assert isinstance(value, Object)
         if id(value) not in self._names:
-            self._names[id(value)] = self.create(value)
+            make = self.output if isinstance(value, Computed) else self.create
+            self._names[id(value)] = make(value)
             self._unfilled.append(value)
         return self._names[id(value)]
+
+    def output(self, value: Any) -> str:
+        """What the graph computes becomes one of its outputs."""
+        if value.node not in self.outputs:
+            self.outputs[value.node] = self.fresh(value.node.name)
+        return self.outputs[value.node]
 
     def create(self, value: Object) -> str:
         cls, fields = value.cls, value.fields
         match value:
-            case Computed():
-                assert value.node
-                if value.node not in self.outputs:
-                    self.outputs[value.node] = self.fresh(value.node.name)
-                return self.outputs[value.node]
             case Dict(owner=Object() as owner):
                 made = f"{self.helper(object)}.__getattribute__({self.build(owner)}, '__dict__')"
             case Tuple():
@@ -205,8 +207,9 @@ class Builder:
         """Fill the new objects."""
         while self._unfilled:
             value = self._unfilled.popleft()
-            statements = self.contents(value)  # This may add lines that create more objects.
-            self.lines += statements
+            if not isinstance(value, Computed):
+                statements = self.contents(value)  # This may add lines that create more objects.
+                self.lines += statements
             if value.attributes and value.attributes.entries:
                 self.build(value.attributes)
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from torch.fx import GraphModule
 
 from minidynamo import events
-from minidynamo.cache.code_cache import refresh_all
+from minidynamo.cache.code_cache import all_caches
 from minidynamo.cpython import generated
 from minidynamo.cpython.generated import comment
 from minidynamo.driver import Compiler
@@ -42,7 +42,10 @@ class Debugger:
         """An entry's files wait for its guards, which tell what is to be hidden in them."""
 
     def compiler_for(self, compiler: Compiler) -> Compiler:
-        return self.twins.get(compiler) or self.twins.setdefault(compiler, compiler.twin())
+        """One with the same options, and entries of its own."""
+        if compiler not in self.twins:
+            self.twins[compiler] = Compiler(compiler.backend, compiler.fullgraph, compiler.dynamic)
+        return self.twins[compiler]
 
     def add_file(self, filename: str, text: str) -> str | None:
         if path := self.folder.reserve(filename):
@@ -144,7 +147,7 @@ def dump(folder: str | os.PathLike[str], *, reveal: bool = False) -> Iterator[Pa
     finally:
         generated.writer.reset(token)
         debugger.twins.clear()
-        refresh_all()  # This drops the block's entries.
+        all_caches.refresh()  # This drops the block's entries.
         debugger.write_files()  # Those of an entry that came to nothing.
 
 

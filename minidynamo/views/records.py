@@ -1,4 +1,4 @@
-"""Cache entries, steps and resume points as plain data for the views. Only made for a watcher."""
+"""Cache entries, break stubs and resume points as plain data. Only made for a watcher."""
 
 import contextlib
 import dataclasses
@@ -6,24 +6,30 @@ import dis
 import linecache
 import textwrap
 import tokenize
+import weakref
 from types import CodeType
 
 from minidynamo.cache.code_cache import BreakStub, CacheEntry, CodeCache
+from minidynamo.cache.requests import DESCRIBERS
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH
 from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord, StepRecord
 from minidynamo.guards.names import spell
 from minidynamo.tracer.root import argument_sources
 
+_resume_records: weakref.WeakKeyDictionary[CodeCache, ResumeRecord] = weakref.WeakKeyDictionary()
 
-def in_full(site: CodeCache, version: CacheEntry) -> FrameCompiled:
-    assert version.compiled and version.rewritten
+
+def describe_entry(cache: CodeCache, entry: CacheEntry) -> FrameCompiled:
+    assert entry.compiled and entry.rewritten
     return dataclasses.replace(
-        version.compiled,
-        guards=version.guards.records(),
-        rewritten_bytecode=bytecode_of(version.rewritten.__code__),
-        start=resume_record(site) if site.is_resume_point else None,
-        step=step_record(version.step) if version.step else None,
+        entry.compiled,
+        rewritten_bytecode=bytecode_of(entry.rewritten.__code__),
+        start=resume_record(cache) if cache.is_resume_point else None,
+        step=stub_record(entry.stub) if entry.stub else None,
     )
+
+
+DESCRIBERS["entries"] = describe_entry
 
 
 def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:
@@ -41,40 +47,40 @@ def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:
     return tuple(map(line, dis.get_instructions(code)))
 
 
-def step_record(step: BreakStub) -> StepRecord:
-    instruction = step.instruction
+def stub_record(stub: BreakStub) -> StepRecord:
+    instruction = stub.instruction
     ways = {
         "next": instruction.name not in NEVER_FALL_THROUGH,
         "jump": instruction.name in JUMPS,
         "exception": instruction.handler is not None,
     }
     name, taken = instruction.name, list(filter(ways.get, ways))
-    if step.is_loop:
-        name, taken = "the loop", [f"exit {number + 1}" for number in range(len(step.exits))]
-    exits = zip(taken, map(resume_record, step.exits), strict=True)
-    return StepRecord(step.name, step.location, name, bytecode_of(step.code), (*exits,))
+    if stub.is_loop:
+        name, taken = "the loop", [f"exit {number + 1}" for number in range(len(stub.exits))]
+    exits = zip(taken, map(resume_record, stub.exits), strict=True)
+    return StepRecord(stub.name, stub.location, name, bytecode_of(stub.code), (*exits,))
 
 
-def resume_record(site: CodeCache) -> ResumeRecord:
-    if site.record is None:
-        live = tuple(source.label for source in argument_sources(site.program, site.point))
-        source, bytecode = marked_source(site, live), bytecode_of(site.resume_code(False))
-        site.record = ResumeRecord(site.name, site.location, live, source, bytecode)
-    return site.record
+def resume_record(cache: CodeCache) -> ResumeRecord:
+    if cache not in _resume_records:
+        live = tuple(source.label for source in argument_sources(cache.program, cache.point))
+        source, bytecode = marked_source(cache, live), bytecode_of(cache.resume_code(False))
+        _resume_records[cache] = ResumeRecord(cache.name, cache.location, live, source, bytecode)
+    return _resume_records[cache]
 
 
-def marked_source(site: CodeCache, live: tuple[str, ...]) -> str:
+def marked_source(cache: CodeCache, live: tuple[str, ...]) -> str:
     """The function as the user wrote it, with comments above the line at which it is entered."""
-    code, count = site.program.code, len(site.point.locals)
-    instruction = site.program.instructions[site.point.index]
+    code, count = cache.program.code, len(cache.point.locals)
+    instruction = cache.program.instructions[cache.point.index]
     marks = [
-        f"# ==> {site.name} starts here, at the instruction {instruction.name}",
+        f"# ==> {cache.name} starts here, at the instruction {instruction.name}",
         f"#     live locals: {', '.join(live[:count]) or 'none'}",
         *([f"#     on the stack: {', '.join(live[count:])}"] if live[count:] else []),
     ]
     last = max(end or 0 for _, end, _, _ in code.co_positions())
     lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last]
-    entry = site.location.line - code.co_firstlineno
+    entry = cache.location.line - code.co_firstlineno
     if not 0 <= entry < len(lines):
         return "\n".join([f"# The source of {code.co_name!r} is not available.", *marks, ""])
     lines = [f"{line}\n" for line in textwrap.dedent("".join(lines)).rstrip("\n").split("\n")]

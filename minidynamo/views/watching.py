@@ -6,7 +6,6 @@ that run the frame's segments. Otherwise none of this file runs. Dynamo has no c
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterator
@@ -14,10 +13,9 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any, Protocol
 
-import torch
-
 from minidynamo import _runtime, events
-from minidynamo.cache.code_cache import CacheEntry, CodeCache
+from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
+from minidynamo.cache.requests import UNREPORTED, in_full
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
 from minidynamo.events.calls import (
@@ -29,7 +27,6 @@ from minidynamo.events.calls import (
     StepRan,
 )
 from minidynamo.events.tracing import FrameCompiled, GraphBreak
-from minidynamo.views import records
 
 
 class Record:
@@ -49,13 +46,15 @@ class Record:
         if self.is_open:  # A task that was started inside the block may outlive it.
             self.events.append(event)
 
-    def introduce(self, site: CodeCache, version: CacheEntry) -> None:
+    def introduce(self, cache: CodeCache, entry: CacheEntry) -> None:
         """Tell of an entry that was compiled before the recording began, or by another thread."""
-        if version.serial not in self.serials:
-            frame = dataclasses.replace(records.in_full(site, version), is_earlier=True)
-            for event in (*version.story, frame):
-                if not isinstance(event, GraphBreak) or event.key not in self.breaks:
-                    self.add(event)
+        if entry.serial not in self.serials:
+            frame = dataclasses.replace(in_full(cache, entry), is_earlier=True)
+            cause = frame.graph_break
+            if cause and cause.kind not in UNREPORTED and cause.key not in self.breaks:
+                self.add(cause)
+            for event in (*entry.compile_events, frame):
+                self.add(event)
 
 
 class Debugger(Protocol):
@@ -69,8 +68,8 @@ class Observer:
     records: tuple[Record, ...] = ()
     debugger: Debugger | None = None
 
-    def __call__(self, site: CodeCache) -> "Call":
-        return Call(self, site)
+    def __call__(self, cache: CodeCache) -> "Call":
+        return Call(self, cache)
 
 
 class Running(threading.local):
@@ -83,12 +82,12 @@ _running = Running()
 class Call:
     """One frame, from its start to its end."""
 
-    def __init__(self, observer: Observer, site: CodeCache) -> None:
+    def __init__(self, observer: Observer, cache: CodeCache) -> None:
         self.debugger, self.caller = observer.debugger, _running.call
         self.numbers = {record: next(record.call_numbers) for record in observer.records}
         for record, number in self.numbers.items():
             caller = self.caller.numbers.get(record) if self.caller else None
-            record.add(CallStarted(number, site.unique_name, site.location, caller))
+            record.add(CallStarted(number, cache.unique_name, cache.location, caller))
         _running.call = self
 
     def tell(self, kind: Callable[..., Event], *fields: Any) -> None:
@@ -100,52 +99,52 @@ class Call:
         self.tell(CallEnded, raised and raised.__name__)
 
     def run_segment(
-        self, hooked: Any, site: CodeCache, function: FunctionType, values: tuple[Any, ...]
+        self, hooked: Any, cache: CodeCache, function: FunctionType, values: tuple[Any, ...]
     ) -> Any:
         """Returns the function's result, a hand-off or RUN_UNCOMPILED."""
         compiler = hooked._compiler
         if self.debugger:
             compiler = self.debugger.compiler_for(compiler)
-        tried: list[Attempt] = []
-        fits = functools.partial(self.fits, tried, site, function, values)
-        version = next(filter(fits, site.versions_of(compiler)), None)
-        is_hit = version is not None
-        if version is None:
-            version = compiler.version_for(hooked, site, function, values)
-        serial = version.serial if version.compiled else None
-        self.introduce(site, version)
+        entry, tried = self.search(cache, compiler, function, values)
+        is_hit = entry is not None
+        if entry is None:
+            with all_caches.lock:  # Or another thread might drop the new entry at once.
+                native = compiler(hooked, cache, function, values)
+                entry = next((each for each in cache.all_entries if each.native is native), None)
+        if entry is None:  # A finaliser has called `reset`.
+            return _runtime.RUN_UNCOMPILED
+        serial = entry.serial if entry.compiled else None
+        self.introduce(cache, entry)
         self.tell(
-            SegmentRan, site.unique_name, site.location, (*tried,), serial, is_hit, version.reason
+            SegmentRan, cache.unique_name, cache.location, tried, serial, is_hit, entry.reason
         )
 
-        result = version.entry.run(function, values)
-        if result is _runtime.RUN_UNCOMPILED and version.compiled:
+        result = entry.native.run(function, values)
+        if result is _runtime.RUN_UNCOMPILED and entry.compiled:
             self.tell(SegmentAbandoned)
-        elif version.step:
-            self.tell(StepRan, version.step.name)
+        elif entry.stub:
+            self.tell(StepRan, entry.stub.name)
         return result
 
-    def fits(
-        self,
-        tried: list[Attempt],
-        site: CodeCache,
-        function: FunctionType,
-        values: tuple[Any, ...],
-        version: CacheEntry,
-    ) -> bool:
-        if version.entry not in site.entries:
-            return False  # It was compiled under other switches.
-        with torch._C.DisableTorchFunction():  # This goes on where the guard on modes stops.
-            report = version.entry.diagnose(function, values)
-            if version.compiled and self.numbers:
-                self.introduce(site, version)
-                failures = tuple(version.guards.failures(report))
-                tried.append(Attempt(version.serial, version.compiled.entry, failures))
-        return version.guards.distance(report) == 0
+    def search(
+        self, cache: CodeCache, compiler: Compiler, function: FunctionType, values: tuple[Any, ...]
+    ) -> tuple[CacheEntry | None, tuple[Attempt, ...]]:
+        """The entry that the hook would run, and the compiled ones that it would try."""
+        tried: list[Attempt] = []
+        for entry in cache.entries_of(compiler):
+            if entry.native not in cache.entries:
+                continue  # It was compiled under other switches.
+            report = entry.diagnose(function, values)
+            if entry.compiled and self.numbers:
+                self.introduce(cache, entry)
+                tried.append(Attempt(entry.serial, entry.compiled.entry, entry.failures(report)))
+            if entry.guards.distance(report) == 0:
+                return entry, tuple(tried)
+        return None, tuple(tried)
 
-    def introduce(self, site: CodeCache, version: CacheEntry) -> None:
-        for record in self.numbers if version.compiled else ():
-            record.introduce(site, version)
+    def introduce(self, cache: CodeCache, entry: CacheEntry) -> None:
+        for record in self.numbers if entry.compiled else ():
+            record.introduce(cache, entry)
 
 
 @contextlib.contextmanager

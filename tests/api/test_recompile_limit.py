@@ -9,7 +9,7 @@ from harness import assert_same, collect, name_of
 from torch import nn
 
 import minidynamo
-from minidynamo.cache import requests
+from minidynamo.cache import recompiles
 
 X = torch.ones(2)
 MAKERS = []
@@ -50,7 +50,7 @@ def closure_with_a_break(n):
 
 @pytest.mark.parametrize("make", MAKERS, ids=name_of)
 def test_short_lived_callables_all_run_compiled(make, monkeypatch):
-    monkeypatch.setattr(requests, "FAMILIES_PER_SITE", 3)
+    monkeypatch.setattr(recompiles, "KEYS_PER_CACHE", 3)
     with minidynamo.config.patch(recompile_limit=2):
         for n in range(12):
             function = make(n)
@@ -74,7 +74,7 @@ def test_code_outlives_its_module_for_the_next_one_like_it():
 
 
 def test_one_function_cannot_compile_without_end(monkeypatch):
-    monkeypatch.setattr(requests, "FAMILIES_PER_SITE", 3)
+    monkeypatch.setattr(recompiles, "KEYS_PER_CACHE", 3)
     apply = compile(lambda model, x: model(x))
     with minidynamo.config.patch(recompile_limit=2), pytest.warns(minidynamo.RecompileLimitWarning):
         for n in range(12):

@@ -59,10 +59,10 @@ def test_a_break_at_each_instruction_in_turn(function, break_at, monkeypatch):
     program, places = reachable(function, break_at)
     resolve = CompileRequest.reuse_or_skip
 
-    def leave_uncompiled_after_the_break(miss):
-        if miss.site.is_resume_point and index in taken:
-            return miss.give_up("the test wants the resume function")
-        return resolve(miss)
+    def leave_uncompiled_after_the_break(request):
+        if request.cache.is_resume_point and index in taken:
+            return request.give_up("the test wants the resume function")
+        return resolve(request)
 
     for index, n in places:
         where = f"at {index}, {program.instructions[index].name}"

@@ -200,7 +200,7 @@ def test_the_expressions_say_what_the_machine_checks():
         return x, x if alias else x + 1, n, table or {"a": 1.5}, layer, settings
 
     minidynamo.compile(function, backend="eager", dynamic=True)(*arguments())
-    (version,) = [version for site in all_caches for version in site.versions]
+    (entry,) = [entry for cache in all_caches for entry in cache.all_entries]
     verdicts = set()
     for changes in (
         *({}, {"rows": 6}, {"rows": 5}, {"rows": 0}, {"n": -5}, {"n": 2.0}, {"alias": True}),
@@ -208,11 +208,11 @@ def test_the_expressions_say_what_the_machine_checks():
         *({"gain": -0.0}, {"gain": None}, {"gain": 0}, {"bias": False}, {"dtype": torch.int8}),
     ):
         values = arguments(**changes)
-        report = version.entry.diagnose(function, values)
+        report = entry.diagnose(function, values)
         names = dict(zip(function.__code__.co_varnames, values, strict=True))
         names |= {"G": globals(), "this_function": function, "torch": torch}
         names["__builtins__"] = vars(builtins)
-        for number, guard in version.guards.guards.items():
+        for number, guard in entry.guards.guards.items():
             parts = (part for source in guard.check.sources for part in parts_of(source))
             known = {part.name: part.value for part in parts if isinstance(part, Known)}
             try:

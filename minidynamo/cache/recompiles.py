@@ -1,0 +1,94 @@
+"""A cache has entries, and none fitted: why not, and whether to compile once more.
+
+Dynamo: `cache_size.py`, and the reasons for recompiling in `guards.py`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from minidynamo import events
+from minidynamo.cache import fallbacks
+from minidynamo.cache.code_cache import CacheEntry, Callers, has_died
+from minidynamo.cache.skip_rules import MINIDYNAMO
+from minidynamo.errors import GraphBreakError, RecompileLimitWarning
+from minidynamo.events.tracing import Fallback, GuardFailure, GuardOrigin, GuardRecord, Recompiled
+from minidynamo.settings import config
+
+if TYPE_CHECKING:
+    from minidynamo.cache.requests import CompileRequest
+
+# For all its recompile keys together, one cache may have this many times the recompile limit.
+KEYS_PER_CACHE = 32
+
+
+def find_fit(request: CompileRequest) -> CacheEntry | None:
+    """Record why the nearest entry missed. One may fit after all, if another thread made it."""
+    nearest = None
+    for entry in request.earlier:
+        report = entry.diagnose(request.function, request.values)
+        distance = entry.guards.distance(report) + (entry.switches != request.switches)
+        if distance == 0:
+            return entry
+        is_nearer = nearest is None or distance <= nearest[0]
+        if entry.compiled and entry.dynamic_key == request.callers.dynamic_key and is_nearer:
+            nearest = distance, entry.compiled.entry, entry, report
+    if nearest:
+        _, number, entry, report = nearest
+        failures = (*switched_since(request, entry), *entry.failures(report))
+        request.causes = tuple(dict.fromkeys(failure.subject for failure in failures))
+        events.emit(Recompiled(request.cache.name, number, failures, request.cache.unique_name))
+    return None
+
+
+def switched_since(request: CompileRequest, entry: CacheEntry) -> Iterator[GuardFailure]:
+    for name, old, new in entry.switches.differences(request.switches):
+        facts = f"{name} is {old}", (name,), request.cache.location, False
+        guard = GuardRecord(*facts, origin=GuardOrigin.STATE, expected=old)
+        yield GuardFailure(guard, name, old, new)
+
+
+def check_limit(request: CompileRequest) -> CacheEntry | None:
+    """Past the limit, an entry that leaves the frame uncompiled. What that calls is compiled."""
+    if len(request.earlier) >= config.recompile_limit * KEYS_PER_CACHE:
+        drop_an_orphan(request)
+    if len(request.earlier) >= config.recompile_limit * KEYS_PER_CACHE:
+        request.callers = Callers()
+        return reach_limit(request, request.earlier)
+    key = request.callers.recompile_key, request.switches
+    own = [entry for entry in request.earlier if (entry.recompile_key, entry.switches) == key]
+    return reach_limit(request, own) if len(own) >= config.recompile_limit else None
+
+
+def drop_an_orphan(request: CompileRequest) -> None:
+    """An entry outlives the module that it was made for, since it may fit the next one. It gives
+    way when the cache is full, unless the compiled function that made it is still in use: one
+    that makes a new module on each call would never stop compiling."""
+    for entry in request.earlier:
+        if entry.requester() is None and has_died(entry.recompile_key):
+            request.earlier.remove(entry)
+            request.cache.all_entries.remove(entry)
+            return request.cache.refresh()
+
+
+def reach_limit(request: CompileRequest, entries: list[CacheEntry]) -> CacheEntry:
+    cache, members = request.cache, request.callers.members
+    counts = Counter(request.causes + sum((entry.causes for entry in entries), ()))
+    ranking = "".join(f"\n  {count} x {cause}" for cause, count in counts.most_common(10))
+    subject = f"{cache.name} ({cache.location})"
+    if cache.location.filename.startswith(MINIDYNAMO) and members:
+        subject = f"The compiled {type(members[0][0]).__name__}"
+    message = (
+        f"{subject} has reached config.recompile_limit "
+        f"({config.recompile_limit}); calls that fit none of its compiled versions now run "
+        f"uncompiled. What kept changing:{ranking}"
+    )
+    if request.compiler.fullgraph:
+        raise GraphBreakError(f"fullgraph=True, but {message}")
+    last_resort = request.give_up("it has reached config.recompile_limit")
+    if request.is_requested or any(each.compiled and each.compiled.graph for each in entries):
+        events.emit(Fallback(cache.name, message))
+        fallbacks.warn(message, RecompileLimitWarning)
+    return last_resort
