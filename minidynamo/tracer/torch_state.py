@@ -62,6 +62,8 @@ class TorchState:
         self.is_guarded = self.clears_autocast_cache = self.graph_must_clear_cache = False
         self.reaches: dict[int, Any] = {}
 
+    # Getting
+
     def guarded(self, getter: Callable[..., Any], *args: Any) -> Any:
         """Call a getter. Only the first answer is guarded: any change since is the trace's own."""
         value = getter(*args)

@@ -63,8 +63,7 @@ class Options:
         """How many different values have been seen under this name, this one included."""
         seen = self.history.setdefault(name, set())
         if len(seen) <= max(MOST_VALUES, config.recompile_limit):
-            is_inexact = isinstance(real, float)
-            seen.add(repr(real) if is_inexact else hash((real, real == -1)))
+            seen.add(repr(real) if isinstance(real, float) else hash((real, real == -1)))
         return len(seen)
 
 
