@@ -15,17 +15,9 @@ from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Computed, Lazy, Tensor, Variable
-
-MODULE_CALL = "Module._wrapped_call_impl"
-"""The function behind `Module.__call__`."""
+from minidynamo.tracer.values import Computed, Tensor
 
 stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
-
-
-def describe_module(value: Variable) -> tuple[str, str]:
-    cls = type(value.real) if isinstance(value, Lazy) else value.cls
-    return value.source.name if value.source else "", cls.__name__
 
 
 class GraphBuilder:
@@ -66,14 +58,8 @@ class GraphBuilder:
         node.meta["example_value"] = example
         node.stack_trace = stack_trace_of(self.trace.user_stack())
         if self.trace.recorder:
-            node.meta["modules"] = self.modules_being_called()
-            self.trace.recorder.nodes += [] if self.parent else [node.name]
+            self.trace.recorder.after_node(self, node)
         return node
-
-    def modules_being_called(self) -> tuple[tuple[str, str], ...]:
-        """The source and class of each, outermost first (Dynamo: `nn_module_stack`)."""
-        calls = (each for each in self.trace.frames if each.program.code.co_qualname == MODULE_CALL)
-        return tuple(describe_module(frame.slots["self"]) for frame in calls)
 
     def placeholder(self, name: str, example: Any) -> Node:
         last = self._last_placeholder
