@@ -4,7 +4,7 @@ Without it, calling one of these is a graph break. The core has only what the la
 
     builtins, iterators, containers, copying, autograd
         Polyfills: plain Python that the tracer inlines in place of the real function
-    sets, deques, generators, partials, text, introspection, library
+    edits, sets, deques, generators, partials, text, introspection, library, switches
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
 
 A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
@@ -18,11 +18,13 @@ from minidynamo.polyfills import (  # noqa: F401
     containers,
     copying,
     deques,
+    edits,
     generators,
     introspection,
     iterators,
     library,
     partials,
     sets,
+    switches,
     text,
 )

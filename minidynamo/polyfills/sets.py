@@ -3,9 +3,11 @@
 from collections.abc import Hashable
 from typing import Any
 
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer import exceptions, iteration, mappings, reading, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import LENGTH, Call
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
@@ -15,6 +17,7 @@ from minidynamo.tracer.values import (
     Constant,
     Dict,
     Iterator,
+    Lazy,
     Set,
     Variable,
     new_dict,
@@ -27,10 +30,6 @@ QUESTIONS = """union intersection difference symmetric_difference issubset issup
 UPDATES = """intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
 
-model(*methods(SETS, "__contains__"))(sets.contains)
-model(set.add)(sets.add)
-model(set.discard)(sets.discard)
-
 
 @model(*methods(SETS, "__iter__"))
 def iterate(trace: Trace, group: Set, /) -> Variable:
@@ -41,9 +40,9 @@ def iterate(trace: Trace, group: Set, /) -> Variable:
 
 @model(set.remove)
 def remove(trace: Trace, group: Set, item: Variable, /) -> None:
-    if not sets.contains(trace, group, item):
+    if not contains(trace, group, item):
         raise exceptions.error(trace, KeyError, item)
-    sets.discard(trace, group, item)
+    discard(trace, group, item)
 
 
 @model(set.__new__)
@@ -77,7 +76,7 @@ def update(trace: Trace, group: Set, /, *others: Variable) -> None:
             change(trace, set.update, group, (other,))
         else:
             for item in iteration.iterate(trace, other):
-                sets.add(trace, group, item)
+                add(trace, group, item)
 
 
 def operand(
@@ -89,7 +88,7 @@ def operand(
     if isinstance(iterable, Set):
         keys = sets.keys_of(trace, iterable)
         members.update({key: iterable.members[key] for key in keys if key not in members})
-        return keys, sets.as_it_is_now(iterable)
+        return keys, as_it_is_now(iterable)
     pairs = [(mappings.key_of(trace, x), x) for x in iteration.all_items(trace, iterable)]
     for key, member in pairs:
         members.setdefault(key, member)
@@ -117,7 +116,7 @@ def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> 
         return result
     if method is frozenset.copy and group.cls is frozenset:
         return group
-    arguments.insert(0, sets.as_it_is_now(group))
+    arguments.insert(0, as_it_is_now(group))
     maker = Call(method, tuple(arguments)) if all(arguments) else None
     return sets.new_set(type(result), result, members, maker)
 
@@ -125,9 +124,88 @@ def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> 
 def change(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
     if method is set.difference_update and any(isinstance(x, Iterator) for x in others):
         raise unsupported("difference_update() by an iterator, which may look at the set,")
-    result, group.members, arguments = run(trace, method, group, sets.edit(trace, group), others)
-    sets.record(trace, group, method, *arguments)
+    result, group.members, arguments = run(trace, method, group, edit(trace, group), others)
+    record(trace, group, method, *arguments)
     return None if result is None else group
+
+
+def as_it_is_now(group: Set) -> Set | None:
+    """An argument for a call in the history of another set. None if its order is unknown."""
+    if group.history is None or group.source:
+        return None if group.history is None else group
+    made = Set(group.cls)
+    made.keys, made.history = (), list(group.history)
+    return made
+
+
+@model(*methods(SETS, "__contains__"))
+def contains(trace: Trace, group: Set, value: Variable, /) -> bool:
+    key = mappings.key_of(trace, value)
+    if group.source:
+        trace.journal.note_read((group, key))
+    if group.keys is not None or not mappings.is_plain_key(key):
+        mappings.check_addresses(key, sets.keys_of(trace, group))
+        return key in group.keys
+    if key in group.added:
+        return True
+    assert group.source
+    test = sets.base_of(group.cls).__contains__
+    answer: bool = test(group.real, key)
+    trace.guard(is_exactly(Apply(test, group.source, Known(key)), answer))
+    return answer
+
+
+def record(trace: Trace, group: Set, method: Any, *arguments: Variable | None) -> None:
+    """Note a change. An argument is None if it is a set whose order is unknown."""
+    known = [each for each in arguments if each]
+    if group.source and len(known) < len(arguments):
+        raise unsupported("changing a set by another, whose order depends on its past,")
+    trace.journal.record(group, method, group, *known)
+    if group.source or group.history is None or len(known) < len(arguments):
+        group.history = None
+    else:
+        group.history.append(Call(method, tuple(known)))
+
+
+@model(set.add)
+def add(trace: Trace, group: Set, value: Variable, /) -> None:
+    key = mappings.key_of(trace, value)
+    note_change(trace, group, key, value)
+    if group.keys is None and mappings.is_plain_key(key):
+        group.added.setdefault(key, value)
+    else:
+        sets.keys_of(trace, group)
+        sets.insert(group, key, value)
+    record(trace, group, set.add, value)
+
+
+@model(set.discard)
+def discard(trace: Trace, group: Set, value: Variable, /) -> None:
+    key = mappings.key_of(trace, value)
+    if contains(trace, group, value):
+        note_change(trace, group, key, value)
+        edit(trace, group).discard(key)
+        record(trace, group, set.discard, value)
+
+
+def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> None:
+    """If the trace has asked whether this is a member, the answer must hold until the commit."""
+    if group.source:
+        was_asked = (group, key) in trace.journal.last_reads
+        load = Call(set.__contains__, (group, value)) if was_asked else None
+        is_plain = mappings.is_plain_key(key)
+        answer = set.__contains__(group.real, key) if is_plain else key in group.members
+        trace.journal.overwrite((group, key), Constant(answer), load)
+
+
+def edit(trace: Trace, group: Set) -> set[Hashable]:
+    """The keys, for a caller that may take some away."""
+    sets.keys_of(trace, group)
+    if group.source and (group, LENGTH) not in trace.journal.premises:
+        trace.journal.refuse_finalizer(Lazy(group.real, group.source))
+        length = Constant(set.__len__(group.real))
+        trace.journal.remove((group, LENGTH), length, Call(set.__len__, (group,)))
+    return sets.own_keys(group)
 
 
 def register(method: Any, handler: Any) -> None:

@@ -1,16 +1,10 @@
-"""Parts of the language that CPython writes in C: `match` and `**`, for the opcodes to inline."""
+"""The parts of `match` that CPython writes in C, for the opcodes to inline."""
 
 from typing import Any
 
 from minidynamo.tracer.primitives import Absent, give_up
 
 MATCH_THEMSELVES = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
-
-
-def copy_mapping(mapping: Any) -> dict[Any, Any]:
-    if not hasattr(mapping, "keys"):
-        give_up("`**` of what is not a mapping")
-    return {key: mapping[key] for key in mapping.keys()}  # noqa: SIM118
 
 
 def match_keys(subject: Any, keys: tuple[Any, ...]) -> tuple[Any, ...] | None:

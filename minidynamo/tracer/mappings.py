@@ -163,20 +163,6 @@ def remove(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
     return found
 
 
-def move_to_end(trace: Trace, mapping: Dict, key_value: Variable, last: bool) -> bool:
-    """Returns whether the key is there."""
-    found = lookup(trace, mapping, key_value)
-    if found:
-        key, journal = key_of(trace, key_value), trace.journal
-        arguments = mapping, key_value, Constant(last)
-        journal.forget(mapping, ("move", key))
-        journal.record(mapping, OrderedDict.move_to_end, *arguments, label=("move", key))
-        if mapping.source:
-            journal.remove((mapping, key), found, load_of(mapping, key_value))
-        move(mapping.entries, key, last)
-    return found is not None
-
-
 def move(entries: dict[Hashable, Any], key: Hashable, last: bool) -> None:
     if next(reversed(entries) if last else iter(entries)) != key:  # Else a loop over it may go on.
         for each in [key] if last else [other for other in entries if other != key]:

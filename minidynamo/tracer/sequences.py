@@ -1,15 +1,13 @@
 """The items of lists and tuples, read from the real ones only when they are needed."""
 
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 from minidynamo.guards.checks import Equal, is_present
 from minidynamo.guards.sources import Item, Known, Length
 from minidynamo.settings import config
-from minidynamo.tracer import data, numbers, objects, reading
+from minidynamo.tracer import numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.journal import LENGTH, Call, Place
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Lazy, List, Object, Sequence, Variable
 
@@ -70,55 +68,6 @@ def append(trace: Trace, sequence: List, item: Variable) -> None:
         sequence.appended.append(item)
     if sequence.items is not None:
         sequence.items.append(item)
-
-
-def take_back(trace: Trace, sequence: List) -> Variable | None:
-    """Pop what was just appended to a real list, which then need not hear of either. Or None."""
-    label, last = next(reversed(trace.journal.writes.get(sequence, {}).items()), (None, None))
-    if last is None or last.function is not list.append:
-        return None
-    trace.journal.allow_write(sequence)
-    trace.journal.forget(sequence, label)
-    if sequence.items is not None:
-        sequence.items.pop()
-    return sequence.appended.pop()
-
-
-def store(trace: Trace, sequence: List, index: int, value: Variable) -> None:
-    """`sequence[index] = value`"""
-    items = items_of(trace, sequence)
-    if sequence.appended or not -len(items) <= index < len(items):
-        return edit(trace, sequence, list.__setitem__, index, value, leaving=index)
-    index %= len(items)
-    label = ("store", index) if sequence.shifts == 0 else ("store", index, sequence.shifts)
-    trace.journal.record(sequence, list.__setitem__, sequence, Constant(index), value, label=label)
-    for place in places_of(sequence, [items[index]]):
-        trace.journal.overwrite(*place)
-    items[index] = value
-
-
-def edit(trace: Trace, sequence: List, method: Any, *arguments: Any, leaving: Any = None) -> Any:
-    """Call a method that may shift the items. Those at the index `leaving` lose their places."""
-    items = items_of(trace, sequence)
-    before = list(items) if sequence.source else []
-    result = data.run(trace, method, items, *arguments)
-    trace.journal.record(sequence, method, sequence, *map(data.from_python, arguments))
-    if sequence.source:
-        sequence.shifts += 1
-        length = Constant(list.__len__(sequence.real))
-        trace.journal.remove((sequence, LENGTH), length, Call(list.__len__, (sequence,)))
-        gone = [] if leaving is None else before[leaving]
-        for place in places_of(sequence, gone if isinstance(gone, list) else [gone]):
-            trace.journal.remove(*place)
-    return result
-
-
-def places_of(sequence: List, items: list[Variable]) -> Iterator[tuple[Place, Variable, Call]]:
-    """For those of the items that the real list holds: where, and the call that loads each."""
-    for item in items:
-        if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
-            index = item.source.operands[1].constant
-            yield (sequence, index), item, Call(list.__getitem__, (sequence, Constant(index)))
 
 
 def is_plain(trace: Trace, sequence: Sequence) -> bool:

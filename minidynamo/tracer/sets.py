@@ -7,13 +7,12 @@ set of keys, and a new set that outlives the graph is built by the same calls ag
 from collections.abc import Hashable
 from typing import Any
 
-from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Item, Known
 from minidynamo.tracer import mappings, sequences
 from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.journal import LENGTH, Call
+from minidynamo.tracer.journal import Call
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, Set, Variable
+from minidynamo.tracer.values import Lazy, Set, Variable
 
 
 def base_of(cls: type) -> Any:
@@ -24,15 +23,6 @@ def new_set(cls: type, keys: Any, members: dict[Hashable, Variable], maker: Call
     made = Set(cls)
     made.keys, made.members, made.base = keys, members, base_of(cls)
     made.history = maker and [maker]
-    return made
-
-
-def as_it_is_now(group: Set) -> Set | None:
-    """An argument for a call in the history of another set. None if its order is unknown."""
-    if group.history is None or group.source:
-        return None if group.history is None else group
-    made = Set(group.cls)
-    made.keys, made.history = (), list(group.history)
     return made
 
 
@@ -54,22 +44,6 @@ def keys_of(trace: Trace, group: Set) -> Any:
     return group.keys
 
 
-def contains(trace: Trace, group: Set, value: Variable) -> bool:
-    key = mappings.key_of(trace, value)
-    if group.source:
-        trace.journal.note_read((group, key))
-    if group.keys is not None or not mappings.is_plain_key(key):
-        mappings.check_addresses(key, keys_of(trace, group))
-        return key in group.keys
-    if key in group.added:
-        return True
-    assert group.source
-    test = base_of(group.cls).__contains__
-    answer: bool = test(group.real, key)
-    trace.guard(is_exactly(Apply(test, group.source, Known(key)), answer))
-    return answer
-
-
 def items_of(trace: Trace, group: Set) -> list[Variable]:
     """The members, in the order in which eager would give them."""
     keys = keys_of(trace, group)
@@ -78,18 +52,6 @@ def items_of(trace: Trace, group: Set) -> list[Variable]:
     if len(keys) > 1 and (group.history is None or not all(map(mappings.is_plain_key, keys))):
         raise unsupported("the order of this set, which depends on addresses or on its past,")
     return [group.members[key] for key in keys]
-
-
-def record(trace: Trace, group: Set, method: Any, *arguments: Variable | None) -> None:
-    """Note a change. An argument is None if it is a set whose order is unknown."""
-    known = [each for each in arguments if each]
-    if group.source and len(known) < len(arguments):
-        raise unsupported("changing a set by another, whose order depends on its past,")
-    trace.journal.record(group, method, group, *known)
-    if group.source or group.history is None or len(known) < len(arguments):
-        group.history = None
-    else:
-        group.history.append(Call(method, tuple(known)))
 
 
 def own_keys(group: Set) -> set[Hashable]:
@@ -104,42 +66,3 @@ def insert(group: Set, key: Hashable, value: Variable) -> None:
         mappings.check_addresses(key, group.keys)
         own_keys(group).add(key)
         group.members[key] = value
-
-
-def add(trace: Trace, group: Set, value: Variable) -> None:
-    key = mappings.key_of(trace, value)
-    note_change(trace, group, key, value)
-    if group.keys is None and mappings.is_plain_key(key):
-        group.added.setdefault(key, value)
-    else:
-        keys_of(trace, group)
-        insert(group, key, value)
-    record(trace, group, set.add, value)
-
-
-def discard(trace: Trace, group: Set, value: Variable) -> None:
-    key = mappings.key_of(trace, value)
-    if contains(trace, group, value):
-        note_change(trace, group, key, value)
-        edit(trace, group).discard(key)
-        record(trace, group, set.discard, value)
-
-
-def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> None:
-    """If the trace has asked whether this is a member, the answer must hold until the commit."""
-    if group.source:
-        was_asked = (group, key) in trace.journal.last_reads
-        load = Call(set.__contains__, (group, value)) if was_asked else None
-        is_plain = mappings.is_plain_key(key)
-        answer = set.__contains__(group.real, key) if is_plain else key in group.members
-        trace.journal.overwrite((group, key), Constant(answer), load)
-
-
-def edit(trace: Trace, group: Set) -> set[Hashable]:
-    """The keys, for a caller that may take some away."""
-    keys_of(trace, group)
-    if group.source and (group, LENGTH) not in trace.journal.premises:
-        trace.journal.refuse_finalizer(Lazy(group.real, group.source))
-        length = Constant(set.__len__(group.real))
-        trace.journal.remove((group, LENGTH), length, Call(set.__len__, (group,)))
-    return own_keys(group)

@@ -1,4 +1,4 @@
-"""Dicts and their views: the few methods from which the stand-ins build all the others."""
+"""Dicts and their views: the few methods from which the polyfills build all the others."""
 
 import collections
 import gc
@@ -45,31 +45,6 @@ def get(trace: Trace, mapping: Dict, key: Variable, default: Variable = NONE, /)
 @model(dict.__contains__)
 def contains(trace: Trace, mapping: Dict, key: Variable, /) -> bool:
     return mappings.lookup(trace, mapping, key) is not None
-
-
-@model(*methods(DICTS, "pop"))
-def pop(trace: Trace, mapping: Dict, key: Variable, default: Variable | None = None, /) -> Variable:
-    found = mappings.remove(trace, mapping, key) or default
-    if found is None:
-        raise exceptions.error(trace, KeyError, key)
-    return found
-
-
-@model(*methods(DICTS, "__delitem__"))
-def delete_item(trace: Trace, mapping: Dict, key: Variable, /) -> None:
-    pop(trace, mapping, key)
-
-
-@model(*methods(DICTS, "clear"))
-def clear(trace: Trace, mapping: Dict, /) -> None:
-    for key, _ in list(mappings.entries_of(trace, mapping).values()):
-        mappings.remove(trace, mapping, key)
-
-
-@model(collections.OrderedDict.move_to_end)
-def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -> None:
-    if not mappings.move_to_end(trace, mapping, key, last):
-        raise exceptions.error(trace, KeyError, key)
 
 
 @model(primitives.underlying)

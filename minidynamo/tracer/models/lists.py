@@ -7,12 +7,13 @@ from typing import Any
 import torch
 
 from minidynamo.settings import config
-from minidynamo.tracer import data, iteration, reading, sequences
+from minidynamo.tracer import calls, data, iteration, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NOT_IMPLEMENTED,
+    Constant,
     Iterator,
     List,
     Sequence,
@@ -46,41 +47,6 @@ def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Variable:
     return like(sequence, list(found)) if isinstance(index, slice) else found
 
 
-@model(list.__setitem__)
-def set_item(trace: Trace, sequence: List, index: Any, value: Variable, /) -> None:
-    if isinstance(index, int):
-        return sequences.store(trace, sequence, index, value)
-    stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
-    sequences.edit(trace, sequence, list.__setitem__, index, stored, leaving=index)
-
-
-@model(list.__delitem__)
-def delete_item(trace: Trace, sequence: List, index: Any, /) -> None:
-    sequences.edit(trace, sequence, list.__delitem__, index, leaving=index)
-
-
-@model(list.pop)
-def pop(trace: Trace, sequence: List, index: int = -1, /) -> Variable:
-    if index == -1 and (item := sequences.take_back(trace, sequence)):
-        return item
-    return sequences.edit(trace, sequence, list.pop, index, leaving=index)
-
-
-@model(list.clear)
-def clear(trace: Trace, sequence: List, /) -> None:
-    sequences.edit(trace, sequence, list.clear, leaving=slice(None))
-
-
-@model(list.reverse)
-def reverse(trace: Trace, sequence: List, /) -> None:
-    sequences.edit(trace, sequence, list.reverse)
-
-
-@model(list.insert)
-def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
-    sequences.edit(trace, sequence, list.insert, index, item)
-
-
 @model(list.extend)
 def extend(trace: Trace, sequence: List, iterable: Variable, /) -> None:
     is_stored = reading.type_of(trace, iterable) in (list, tuple) or iterable is sequence
@@ -98,7 +64,8 @@ def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variabl
 
 @model(list.__init__)
 def initialise(trace: Trace, sequence: List, iterable: Variable | None = None, /) -> None:
-    clear(trace, sequence)
+    if sequence.source or sequence.items:
+        calls.call(trace, Constant(list.clear), [sequence])
     if iterable:
         extend(trace, sequence, iterable)
 

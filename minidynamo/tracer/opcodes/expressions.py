@@ -8,12 +8,10 @@ from minidynamo.tracer import (
     attributes,
     calls,
     iteration,
-    language,
     mappings,
     operators,
     reading,
     sequences,
-    sets,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
@@ -158,7 +156,7 @@ def list_extend(frame: Frame, depth: int) -> None:
 @opcode
 def set_add(frame: Frame, depth: int) -> None:
     """set, ..., item -- set, ..."""
-    sets.add(frame.trace, peek(frame, depth + 1), frame.pop())
+    apply(frame, set.add, peek(frame, depth + 1), frame.pop())
 
 
 @opcode
@@ -176,7 +174,9 @@ def map_add(frame: Frame, depth: int) -> None:
 def merge(frame: Frame, depth: int, may_overwrite: bool) -> None:
     target, other = peek(frame, depth + 1), reading.read(frame.trace, frame.pop())
     if not mappings.is_plain(frame.trace, other):
-        other = apply(frame, language.copy_mapping, other)
+        if not attributes.find_attribute(frame.trace, other, "keys"):
+            raise unsupported("`**` of what is not a mapping")
+        other = apply(frame, dict, other)
     for key, value in mappings.entries_of(frame.trace, other).values():
         if not may_overwrite and mappings.lookup(frame.trace, target, key):
             raise Unsupported(Break.RAISES, "a keyword argument is given twice")

@@ -1,0 +1,140 @@
+"""Taking items out of lists and dicts, and moving them.
+
+On a container from outside, each is a write for the journal, which depends on what was there.
+"""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from typing import Any
+
+from minidynamo.guards.sources import Item
+from minidynamo.tracer import data, exceptions, iteration, mappings, sequences
+from minidynamo.tracer.journal import LENGTH, Call, Place
+from minidynamo.tracer.models.dicts import DICTS
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Dict, List, Variable
+
+# Lists
+
+
+@model(list.__setitem__)
+def set_item(trace: Trace, sequence: List, index: Any, value: Variable, /) -> None:
+    if isinstance(index, int):
+        return store(trace, sequence, index, value)
+    stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
+    edit(trace, sequence, list.__setitem__, index, stored, leaving=index)
+
+
+@model(list.__delitem__)
+def delete_item(trace: Trace, sequence: List, index: Any, /) -> None:
+    edit(trace, sequence, list.__delitem__, index, leaving=index)
+
+
+@model(list.pop)
+def pop(trace: Trace, sequence: List, index: int = -1, /) -> Variable:
+    if index == -1 and (item := take_back(trace, sequence)):
+        return item
+    return edit(trace, sequence, list.pop, index, leaving=index)
+
+
+@model(list.clear)
+def clear(trace: Trace, sequence: List, /) -> None:
+    edit(trace, sequence, list.clear, leaving=slice(None))
+
+
+@model(list.reverse)
+def reverse(trace: Trace, sequence: List, /) -> None:
+    edit(trace, sequence, list.reverse)
+
+
+@model(list.insert)
+def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
+    edit(trace, sequence, list.insert, index, item)
+
+
+def take_back(trace: Trace, sequence: List) -> Variable | None:
+    """Pop what was just appended to a real list, which then need not hear of either. Or None."""
+    label, last = next(reversed(trace.journal.writes.get(sequence, {}).items()), (None, None))
+    if last is None or last.function is not list.append:
+        return None
+    trace.journal.allow_write(sequence)
+    trace.journal.forget(sequence, label)
+    if sequence.items is not None:
+        sequence.items.pop()
+    return sequence.appended.pop()
+
+
+def store(trace: Trace, sequence: List, index: int, value: Variable) -> None:
+    """`sequence[index] = value`"""
+    items = sequences.items_of(trace, sequence)
+    if sequence.appended or not -len(items) <= index < len(items):
+        return edit(trace, sequence, list.__setitem__, index, value, leaving=index)
+    index %= len(items)
+    label = ("store", index) if sequence.shifts == 0 else ("store", index, sequence.shifts)
+    trace.journal.record(sequence, list.__setitem__, sequence, Constant(index), value, label=label)
+    for place in places_of(sequence, [items[index]]):
+        trace.journal.overwrite(*place)
+    items[index] = value
+
+
+def edit(trace: Trace, sequence: List, method: Any, *arguments: Any, leaving: Any = None) -> Any:
+    """Call a method that may shift the items. Those at the index `leaving` lose their places."""
+    items = sequences.items_of(trace, sequence)
+    before = list(items) if sequence.source else []
+    result = data.run(trace, method, items, *arguments)
+    trace.journal.record(sequence, method, sequence, *map(data.from_python, arguments))
+    if sequence.source:
+        sequence.shifts += 1
+        length = Constant(list.__len__(sequence.real))
+        trace.journal.remove((sequence, LENGTH), length, Call(list.__len__, (sequence,)))
+        gone = [] if leaving is None else before[leaving]
+        for place in places_of(sequence, gone if isinstance(gone, list) else [gone]):
+            trace.journal.remove(*place)
+    return result
+
+
+def places_of(sequence: List, items: list[Variable]) -> Iterator[tuple[Place, Variable, Call]]:
+    """For those of the items that the real list holds: where, and the call that loads each."""
+    for item in items:
+        if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
+            index = item.source.operands[1].constant
+            yield (sequence, index), item, Call(list.__getitem__, (sequence, Constant(index)))
+
+
+# Dicts
+
+
+@model(*methods(DICTS, "pop"))
+def pop_key(
+    trace: Trace, mapping: Dict, key: Variable, default: Variable | None = None, /
+) -> Variable:
+    found = mappings.remove(trace, mapping, key) or default
+    if found is None:
+        raise exceptions.error(trace, KeyError, key)
+    return found
+
+
+@model(*methods(DICTS, "__delitem__"))
+def delete_key(trace: Trace, mapping: Dict, key: Variable, /) -> None:
+    pop_key(trace, mapping, key)
+
+
+@model(*methods(DICTS, "clear"))
+def clear_dict(trace: Trace, mapping: Dict, /) -> None:
+    for key, _ in list(mappings.entries_of(trace, mapping).values()):
+        mappings.remove(trace, mapping, key)
+
+
+@model(OrderedDict.move_to_end)
+def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -> None:
+    found = mappings.lookup(trace, mapping, key)
+    if found is None:
+        raise exceptions.error(trace, KeyError, key)
+    moved, journal = mappings.key_of(trace, key), trace.journal
+    label = "move", moved
+    journal.forget(mapping, label)
+    journal.record(mapping, OrderedDict.move_to_end, mapping, key, Constant(last), label=label)
+    if mapping.source:
+        journal.remove((mapping, moved), found, mappings.load_of(mapping, key))
+    mappings.move(mapping.entries, moved, last)
