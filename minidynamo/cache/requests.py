@@ -34,8 +34,8 @@ if TYPE_CHECKING:
 DESCRIBERS: Table[str, Callable[[CodeCache, CacheEntry], FrameCompiled]] = Table("describers")
 """Under "entries", what tells a watcher more of a new entry than `FrameCompiled` always has."""
 
-# The events that an entry keeps. They hold only text, and the graph that the entry needs anyway.
-KEPT = (GraphCaptured, KernelGenerated, WrapperGenerated)
+# The events that an entry keeps. They hold only text and graphs.
+KEPT = (GraphCaptured, KernelGenerated, WrapperGenerated, events.Postponed)
 # Breaks that are nothing for the user to mend.
 UNREPORTED = (Break.RAISES.name, Break.SEQUEL.name)
 
@@ -158,7 +158,9 @@ class CompileRequest:
             compile_events=tuple(self.compile_events) if rewritten else (),
             **fields,
         )
-        if rewritten and guards.distance(report := entry.native.diagnose(self.function, self.values)):
+        if rewritten and guards.distance(
+            report := entry.native.diagnose(self.function, self.values)
+        ):
             self.note_misfit(", ".join(map(str, guards.failures(report))))
         self.cache.refresh(entry)
         return entry

@@ -19,6 +19,13 @@ class Event:
     """The base of all events. An event holds no real tensor and no other object of the user's."""
 
 
+@dataclass(frozen=True)
+class Postponed(Event):
+    """What those who listen without watching get in place of an event that is costly to make."""
+
+    make: Callable[[], Event]
+
+
 Listener = Callable[[Event], None]
 
 counts: Counter[type[Event]] = Counter()
@@ -35,6 +42,15 @@ def emit(event: Event) -> None:
     counts[type(event)] += 1
     for listener in _subscribers + _listeners.get() + _bystanders.get():
         listener(event)
+
+
+def emit_lazily(kind: type[Event], make: Callable[[], Event]) -> None:
+    """Count an event, and make it only once somebody looks."""
+    if watching():
+        emit(make())
+    else:
+        counts[kind] += 1
+        emit(Postponed(make))
 
 
 def watching() -> bool:

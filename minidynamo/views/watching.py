@@ -54,7 +54,7 @@ class Record:
             if cause and cause.kind not in UNREPORTED and cause.key not in self.breaks:
                 self.add(cause)
             for event in (*entry.compile_events, frame):
-                self.add(event)
+                self.add(event.make() if isinstance(event, events.Postponed) else event)
 
 
 class Debugger(Protocol):
