@@ -13,11 +13,21 @@ Key, Entry = TypeVar("Key"), TypeVar("Entry")
 # Each folder, and for each of its modules what that provides: entries of a table, or one of them.
 PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "arrays": {"models": ("kinds: numpy", "kinds: from_numpy()", "kinds: numpy()")},
-    "autograd": {},
+    "autograd": {
+        "checkpoint": ("models: torch.utils.checkpoint",),
+        "training": ("lowerings: gradients",),
+    },
     "codegen.c": {},
     "codegen.tiles": {},
     "codegen.triton": {},
-    "nn": {},
+    "nn": {
+        "channels_last": ("layouts: convolution.default",),
+        "functional_twins": (
+            "functional twins: aten.bernoulli_.float",
+            "functional twins: aten.cudnn_batch_norm.default",
+            "functional twins: aten.native_batch_norm.default",
+        ),
+    },
     "polyfills": {"builtins": ("polyfills",)},
     "research": {
         "experiment": ("backend wrappers: options",),

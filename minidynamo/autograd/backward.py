@@ -5,7 +5,7 @@ stage, as in AOTAutograd, a gradient for any result would run all of it. So node
 only if the same results depend on them. Then exactly those nodes run that would run in eager:
 an unused result gives its inputs no gradient, and one result can be differentiated by another.
 
-Long stretches are cut further, so that saved tensors are freed along the way as in eager.
+Long stages are cut further, so that saved tensors are freed along the way as in eager.
 """
 
 from dataclasses import dataclass, field
@@ -16,10 +16,11 @@ from torch.fx import Node
 
 from minidynamo.autograd import autograd_graph
 from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.autograd.forward import Forward
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Alias
 from minidynamo.lowering.graphs import CannotLower
-from minidynamo.lowering.recording import Input, Recording
+from minidynamo.lowering.recording import Input
 from minidynamo.tensors import hint_of, simplified, torch_private
 from minidynamo.tensors.metadata import Metadata, contiguous_strides
 
@@ -37,19 +38,21 @@ class Stage:
     """The gradients that come in, as placeholders."""
     exits: dict[Edge, Node | None] = field(default_factory=dict)
     """The gradients that go out. None where the derivative is undefined."""
-    piece: int = 0
+    stretch: int = 0
 
     def gradients(self) -> list[Node]:
         return [node for node in self.exits.values() if node is not None]
 
 
 class Backward:
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Forward) -> None:
         self.recording = recording
         self.visible = _visible_edges(recording)
         """The edges of the tensors that the caller holds."""
         inputs = {edge for edge, what in self.visible.items() if isinstance(what, Input)}
-        self.nodes = autograd_graph.discover(recording.tensors_with_history(), inputs)
+        starts = [each.fake for each in recording.returned]
+        starts += [each.fake for each in recording.inputs if each.gains_history]
+        self.nodes = autograd_graph.discover(starts, inputs)
         for edges in self.nodes.values():
             if any(isinstance(edge[0], int) and edge not in inputs for edge in edges):
                 raise CannotLower("it makes a new leaf that requires grad")
@@ -74,21 +77,21 @@ class Backward:
                 if target in reached_by:
                     reached_by[target] |= reached_by[node]
         stages: dict[tuple[int, int, int], Stage] = {}
-        for node, stretch in zip(order, self._stretches(order), strict=True):
-            # Edges lead only to larger sets and later stretches, so sorting gives a valid order.
-            key = (reached_by[node].bit_count(), stretch, reached_by[node])
+        for node, cut in zip(order, self._cuts(order), strict=True):
+            # Edges lead only to larger sets and later cuts, so sorting gives a valid order.
+            key = (reached_by[node].bit_count(), cut, reached_by[node])
             if not self._is_returned_view(node):
                 stages.setdefault(key, Stage()).nodes.append(node)
         return [stages[key] for key in sorted(stages)]
 
-    def _stretches(self, order: list[Any]) -> list[int]:
+    def _cuts(self, order: list[Any]) -> list[int]:
         """Number the nodes so that the number goes up wherever the backward pass is to be cut."""
         sizes = [sum(map(_bytes_of, torch_private.forward_results_of(node))) for node in order]
         budget = max(sum(sizes) // _MOST_STAGES, _LEAST_BYTES)
         numbers, number, used, last_region = [], 0, 0, None
         for node, size in zip(order, sizes, strict=True):
             # A cut inside a checkpoint would make both sides recompute it.
-            region = self.recording.interpreter.tags_of(node)["checkpoint"]
+            region = self.recording.tags_of(node)["checkpoint"]
             may_cut = region != last_region or (region is None and node.name().startswith(_HEAVY))
             if used >= budget and may_cut:
                 number, used = number + 1, 0
@@ -101,11 +104,11 @@ class Backward:
     ) -> None:
         recorder, mode = self.recording.recorder, self.recording.mode
         tags = recorder.builder.tags
-        stage.piece = tags["piece"] = tags["piece"] + 1
+        stage.stretch = tags["stretch"] = tags["stretch"] + 1
         tags["backward"] = True
 
         def before_node(node: Any) -> None:
-            forward = self.recording.interpreter.tags_of(node)
+            forward = self.recording.tags_of(node)
             tags.update({key: forward[key] for key in ("stack_trace", "modules", "checkpoint")})
             mode.shape_env.blame(node.name(), forward["stack_trace"])
 
@@ -144,7 +147,8 @@ class Backward:
                         arriving.setdefault(edge, like)
         if not stage.exits:
             raise CannotLower("a result requires grad, but no input leads to it")
-        graphs.mark_results(map(graphs.owner_of, stage.gradients()))
+        for gradient in stage.gradients():
+            graphs.mark(graphs.owner_of(gradient), "result")
 
     def _is_returned_view(self, node: Any) -> bool:
         """The wrapper makes those views with real ops, and so real autograd differentiates them."""
@@ -152,7 +156,7 @@ class Backward:
         return isinstance(alias, Alias) and alias.fake is not alias.memory.root
 
 
-def _visible_edges(recording: Recording) -> dict[Edge, Input | Alias]:
+def _visible_edges(recording: Forward) -> dict[Edge, Input | Alias]:
     visible: dict[Edge, Input | Alias] = {}
     for returned in recording.returned:
         for alias in returned.lineage()[1:] if returned.fake.requires_grad else ():

@@ -31,6 +31,16 @@ def history_of(tensor: torch.Tensor) -> torch.Tensor:
     return aten._unsafe_view.default(tensor, tensor.shape)
 
 
+def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
+    """Give an input that was written in place the history of an alias of it.
+
+    A copy of memory onto itself stores nothing, and so what is saved of it stays valid.
+    """
+    with torch_private.preserving_version(tensor):
+        tensor.copy_(alias)
+    tensor.grad_fn  # noqa: B018  A view notes the version at which this was last worked out.
+
+
 def token_for(tensor: torch.Tensor) -> torch.Tensor:
     """The history alone, without the memory."""
     token = history_of(tensor)

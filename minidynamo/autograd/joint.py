@@ -8,32 +8,26 @@ from minidynamo import events
 from minidynamo.autograd import partition
 from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.lowering import cleanup, graphs, pieces
+from minidynamo.lowering import cleanup, excerpts, graphs
+from minidynamo.lowering.excerpts import Excerpt, Nodes
 from minidynamo.lowering.graphs import metadata_of
-from minidynamo.lowering.pieces import Piece
 from minidynamo.lowering.recording import Recording
-from minidynamo.nn.channels_last import choose_layouts
-
-Nodes = dict[Node, None]
-"""A set that keeps its order."""
 
 
-def split(recording: Recording, backward: Backward) -> tuple[list[Node], list[Node], list[Piece]]:
+def split(backward: Backward) -> tuple[list[Node], list[Node], list[Excerpt]]:
     """The nodes of the forward pass, those that it must hand on, and a graph for each stage."""
+    recording = backward.recording
     _clean(recording, backward)
-    bodies: dict[int, Nodes] = {stage.piece: {} for stage in backward.stages}
+    bodies: dict[int, Nodes] = {stage.stretch: {} for stage in backward.stages}
     forward_nodes: Nodes = {}
-    for node in recording.builder.graph.nodes:
-        if node.op == "call_function" and not graphs.is_free(node):
-            bodies.get(node.meta["piece"], forward_nodes)[node] = None
+    for node in graphs.work_in(recording.builder.graph):
+        bodies.get(node.meta["stretch"], forward_nodes)[node] = None
     backward_nodes = [node for body in bodies.values() for node in body]
     gradients = [node for stage in backward.stages for node in stage.gradients()]
-    written = {each.placeholder: each.memory for each in recording.inputs if each.memory.is_written}
+    written = {each.placeholder: each.memory for each in recording.written_inputs()}
     saved = dict.fromkeys(partition.choose_saved(forward_nodes, backward_nodes, gradients, written))
 
-    stages = [
-        _backward_piece(recording, each, bodies[each.piece], saved) for each in backward.stages
-    ]
+    stages = [_extract(recording, each, bodies[each.stretch], saved) for each in backward.stages]
     if events.watching():
         _report(recording, saved, stages, partition.forward_values_used(backward_nodes, gradients))
     outputs = [*recording.results.values(), *saved]
@@ -56,7 +50,7 @@ def _clean(recording: Recording, backward: Backward) -> None:
         if (gradient := exits.get(edge)) and edge not in backward.visible
         if output not in placeholder.users
     }
-    choose_layouts(builder.graph, handed_on)
+    cleanup.choose_layouts(builder.graph, handed_on)
     _update_exits(backward, output)
 
 
@@ -70,29 +64,24 @@ def _update_exits(backward: Backward, output: Any) -> None:
 def _needed_for(outputs: list[Node], nodes: Nodes) -> list[Node]:
     """What only the backward pass needs, and recomputes, is not computed by the forward pass."""
     needed = set(
-        pieces.missing_ancestors([*outputs, *filter(cleanup.must_run, nodes)], lambda _: False)
+        excerpts.missing_ancestors([*outputs, *filter(cleanup.must_run, nodes)], lambda _: False)
     )
     return [node for node in nodes if node in needed]
 
 
-def _backward_piece(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Piece:
+def _extract(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Excerpt:
     def may_repeat(node: Node) -> bool:
         return node.op != "placeholder" and node not in saved
 
     outputs = list(filter(may_repeat, dict.fromkeys(map(graphs.owner_of, stage.gradients()))))
     symbols = list(recording.builder.symbols.values())
-    return pieces.extract(recording.mode, body, outputs, symbols, may_repeat)
+    return excerpts.extract(recording.mode, body, outputs, symbols, may_repeat)
 
 
-def _report(
-    recording: Recording,
-    saved: Nodes,
-    backward_pieces: list[Piece],
-    plain: list[Node],
-) -> None:
+def _report(recording: Recording, saved: Nodes, stages: list[Excerpt], plain: list[Node]) -> None:
     joint = Graph()
     joint.output(joint.graph_copy(recording.builder.graph, {}))
-    events.emit(GraphLowered("joint", pieces.as_module(recording.mode, joint)))
+    events.emit(GraphLowered("joint", graphs.as_module(recording.mode, joint)))
 
     def describe(node: Node) -> SavedTensor:
         description, is_input = str(metadata_of(node)), node.op == "placeholder"
@@ -102,9 +91,9 @@ def _report(
 
     recomputed = [
         node.name
-        for piece in backward_pieces
-        for node in piece.graph_module.graph.nodes
-        if node.op == "call_function" and not node.meta.get("backward") and not graphs.is_free(node)
+        for stage in stages
+        for node in graphs.work_in(stage.graph_module.graph)
+        if not node.meta.get("backward")
     ]
     in_order = [node for node in recording.builder.graph.nodes if node in saved]
     without = sum(graphs.bytes_of(node) for node in plain if node.op != "placeholder")

@@ -19,10 +19,11 @@ from torch.fx import GraphModule, Interpreter, Node
 from minidynamo import events
 from minidynamo.autograd import autograd_graph, grafting
 from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.autograd.checkpoint import checkpoint
 from minidynamo.autograd.replay_plan import ReplayPlan
 from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.tensors import FakeTensor, checkpoint, global_state, torch_private
+from minidynamo.tensors import FakeTensor, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
 from minidynamo.tensors.operators import map_values, tensors_in
 from minidynamo.tensors.substitutes import substitute_for
@@ -172,7 +173,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 class _AsTraced(Interpreter):
-    """Runs a graph with the same stand-ins as when it was recorded."""
+    """Runs a graph with the same substitutes as when it was recorded."""
 
     def __init__(self, graph_module: GraphModule, replay: Replay) -> None:
         super().__init__(graph_module)

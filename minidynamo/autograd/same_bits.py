@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable
 
 from torch.fx import Node
 
-from minidynamo.lowering import graphs, pieces
+from minidynamo.lowering import excerpts, graphs
 from minidynamo.tensors import operators
 
 # These round once or never, so every target gives the same bits.
@@ -28,7 +28,7 @@ def met_by_their_originals(
     if not backward:
         return []
     graph, kept = next(iter(backward)).graph, set(saved)
-    again = set(pieces.missing_ancestors(backward, kept.__contains__))
+    again = set(excerpts.missing_ancestors(backward, kept.__contains__))
     inexact: list[Node] = []
     made_from: dict[Node, int] = {}
     """The inexact recomputed values behind each forward value."""

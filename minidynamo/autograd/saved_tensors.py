@@ -7,17 +7,17 @@ No guard covers that time, and kernels read raw memory. So the forward pass note
 import dis
 import functools
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
+from minidynamo.lowering.graphs import Function
 from minidynamo.tensors import refusal, torch_private
 from minidynamo.tensors.metadata import Metadata
 
-Function = Callable[..., Any]
 Footprint = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
 """Sizes, strides, dtype, device and address. A storage that is resized gets a new address."""
 

@@ -17,21 +17,30 @@ from minidynamo.autograd import grafting, joint
 from minidynamo.autograd.autograd_function import CompiledStage, Tangent, attach
 from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
+from minidynamo.autograd.forward import Forward
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.replay_plan import plan_replay, results_of_custom_ops
 from minidynamo.autograd.saved_tensors import unless_hooks_change_values
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.lowering import cleanup, graphs, pieces, run_time
+from minidynamo.lowering import cleanup, graphs, pipeline, run_time
 from minidynamo.lowering.aliases import Memory
-from minidynamo.lowering.graphs import CannotLower, Compiler, metadata_of
+from minidynamo.lowering.excerpts import Excerpt
+from minidynamo.lowering.graphs import CannotLower, Compiler, Function, metadata_of
 from minidynamo.lowering.recording import Input, Recording
 from minidynamo.lowering.wrapper import RuntimeWrapper
 from minidynamo.settings import config
 from minidynamo.tensors import global_state, torch_private
 
 
-def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[..., Any]:
+def lower_for_training(graph_module: GraphModule, compiler: Compiler) -> Function:
+    recording = Forward(graph_module, in_place=True)
+    if not recording.differentiable:
+        return pipeline.compile_forward(recording, compiler)
+    if global_state.ANOMALY_MODE.get():
+        raise CannotLower("anomaly mode is active, and must see every op")
+    if recording.recorder.wrote_new_tensor_in_place:
+        recording = Forward(graph_module, in_place=False)
     entry = global_state.snapshot(), torch.is_inference_mode_enabled()
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         compiled = _compile(recording, compiler, entry)
@@ -40,25 +49,29 @@ def compile_for_training(recording: Recording, compiler: Compiler) -> Callable[.
         with_gradients = functools.partial(torch_private.InferenceMode, False)
         with with_gradients():
             compiled = run_time.inside(with_gradients, _compile(recording, compiler, entry))
-    return unless_hooks_change_values(compiled, recording.graph_module.forward)
+    compiled = unless_hooks_change_values(compiled, graph_module.forward)
+    return run_time.unless_inputs_overlap(compiled, recording)
+
+
+pipeline.LOWERINGS["gradients"] = lower_for_training
 
 
 def _compile(
-    recording: Recording, compiler: Compiler, entry: tuple[global_state.Snapshot, bool]
-) -> Callable[..., Any]:
+    recording: Forward, compiler: Compiler, entry: tuple[global_state.Snapshot, bool]
+) -> Function:
     backward = Backward(recording)
     if recording.recorder.wrote_new_tensor_in_place:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
-    work, outputs, backward_pieces = joint.split(recording, backward)
+    work, outputs, excerpts = joint.split(backward)
     custom_results = results_of_custom_ops(work)
     forward, values = _compile_forward(recording, work, [*outputs, *custom_results], compiler)
     stages = [
-        _compile_stage(recording, number, stage, piece, compiler)
-        for number, (stage, piece) in enumerate(zip(backward.stages, backward_pieces, strict=True))
+        _compile_stage(recording, number, stage, excerpt, compiler)
+        for number, (stage, excerpt) in enumerate(zip(backward.stages, excerpts, strict=True))
     ]
     plan = plan_replay(backward, forward, values, [saved for _, saved in stages], entry)
 
-    wrapper = RuntimeWrapper.for_recording(recording)
+    wrapper = RuntimeWrapper(recording)
     numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
     replay = wrapper.call("replay", functools.partial(Replay, plan), numbers, *wrapper.inputs)
     computed = wrapper.call("compute", forward, *wrapper.inputs)
@@ -71,45 +84,60 @@ def _compile(
 
 def _compile_forward(
     recording: Recording, work: list[Node], outputs: list[Node], compiler: Compiler
-) -> tuple[Callable[..., Any], list[Node]]:
+) -> tuple[Function, list[Node]]:
     """The forward pass below autograd, and the nodes whose values it returns."""
-    wrapper = RuntimeWrapper.for_recording(recording)
+    wrapper = RuntimeWrapper(recording)
     wrapper.compute(work, outputs, compiler, "forward")
     values = list(filter(set(work).__contains__, dict.fromkeys(outputs)))
     return wrapper.returning(tuple(map(wrapper.value, values))), values
 
 
 def _compile_stage(
-    recording: Recording, number: int, stage: Stage, piece: pieces.Piece, compiler: Compiler
+    recording: Recording, number: int, stage: Stage, excerpt: Excerpt, compiler: Compiler
 ) -> tuple[CompiledStage, list[Node]]:
     """The stage as it runs, and the tensors that are saved for it."""
-    events.emit(GraphLowered("backward", piece.graph_module))
+    events.emit(GraphLowered("backward", excerpt.graph_module))
     symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
-    used = [*piece.inputs, *map(graphs.owner_of, stage.gradients())]
+    used = [*excerpt.inputs, *map(graphs.owner_of, stage.gradients())]
     saved = [
-        node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *piece.outputs)
+        node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *excerpt.outputs)
     ]
-    function = RuntimeWrapper(recording, [*symbols, *saved, *tangents], is_forward=False)
-    if piece.outputs or any(map(cleanup.must_run, piece.graph_module.graph.nodes)):
+    function = _BoxedWrapper(recording, [*symbols, *saved, *tangents])
+    if excerpt.outputs or any(map(cleanup.must_run, excerpt.graph_module.graph.nodes)):
         # A compiler may add guards on symbols, and those must be known before this returns.
         may_wait = not recording.mode.shape_env.symbols and not events.watching()
         compiled = (
-            _on_first_call(compiler, piece.graph_module)
+            _on_first_call(compiler, excerpt.graph_module)
             if may_wait
-            else _consuming(compiler(piece.graph_module))
+            else _consuming(compiler(excerpt.graph_module))
         )
-        function.call_piece(compiled, piece)
+        arguments = function.graph.call_function(list, ([*map(function.value, excerpt.inputs)],))
+        function.call_compiled(compiled, [arguments], excerpt.outputs)
     backward = function.returning(tuple(map(function.value, stage.exits.values())))
     return CompiledStage(
         number, tuple(map(_describe_tangent, stage.tangents.items())), backward
     ), saved
 
 
-def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Callable[..., Any]:
+class _BoxedWrapper(RuntimeWrapper):
+    """Takes one list and empties it, so that each saved tensor can be freed after its last use."""
+
+    def __init__(self, recording: Recording, parameters: list[Node]) -> None:
+        self.parameters = parameters
+        super().__init__(recording)
+
+    def take_inputs(self) -> list[Node]:
+        given = self.graph.placeholder("inputs")
+        self.values = {node: self.item(given, place) for place, node in enumerate(self.parameters)}
+        self.graph.call_method("clear", (given,))
+        return list(self.values.values())
+
+
+def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Function:
     """Many graphs that could be differentiated never are."""
 
     @functools.cache
-    def compiled() -> Callable[..., Any]:
+    def compiled() -> Function:
         try:
             return _consuming(compiler(graph_module))
         except Exception as error:
@@ -123,7 +151,7 @@ def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Callable[..
     return lambda inputs: compiled()(inputs)
 
 
-def _consuming(function: Callable[..., Any]) -> Callable[[list[Any]], Any]:
+def _consuming(function: Function) -> Callable[[list[Any]], Any]:
     """The form of a compiled graph that takes a list, and empties it if it can."""
     return getattr(function, "consume", lambda inputs: function(*inputs))
 
@@ -197,7 +225,7 @@ def _attach(
 def _hand_over(wrapper: RuntimeWrapper, memory: Memory, attached: Node) -> None:
     """Give its history to the tensor that the caller knows."""
     if memory.contents is memory.placeholder:
-        wrapper.call("adopt", run_time.adopt_history, wrapper.roots[memory], attached)
+        wrapper.call("adopt", grafting.adopt_history, wrapper.roots[memory], attached)
     elif memory.placeholder is not None:  # The write joins the input's history.
         wrapper.graph.call_method("copy_", (wrapper.roots[memory], attached))
     else:

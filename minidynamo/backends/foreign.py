@@ -15,7 +15,7 @@ from torch.fx import GraphModule
 from minidynamo.cache import fallbacks
 from minidynamo.cache.code_cache import all_caches
 from minidynamo.errors import RecompileLimitWarning
-from minidynamo.lowering import edits
+from minidynamo.lowering.graphs import copy_of
 from minidynamo.settings import config
 from minidynamo.tensors import torch_private
 
@@ -42,7 +42,7 @@ class ForEachSize:
     """Calls what the backend returned, on all sizes if that is safe."""
 
     def __init__(self, backend: WeakBackend, graph: GraphModule, inputs: list[Any]) -> None:
-        self.backend, self.graph = backend, edits.copy_of(graph)  # The backend may edit its own.
+        self.backend, self.graph = backend, copy_of(graph)  # The backend may edit its own.
         self.first_sizes = sizes_of(inputs)
         with Lookout() as lookout:
             self.by_sizes = {self.first_sizes: call_backend(backend, graph, inputs)}
@@ -60,7 +60,7 @@ class ForEachSize:
             if len(self.by_sizes) >= config.recompile_limit:
                 return self.past_the_limit(inputs)
             with all_caches.lock:
-                graph = edits.copy_of(self.graph)
+                graph = copy_of(self.graph)
                 self.by_sizes[sizes] = call_backend(self.backend, graph, list(inputs))
         return self.by_sizes[sizes](*inputs)
 

@@ -2,10 +2,9 @@
 
 All views of one tensor share a `Memory`, which knows the node that holds its current contents.
 A view is a recipe for reading from that node. A write to a view computes the new contents by
-undoing the recipe step by step, and from then on every view reads from the new node.
+undoing the recipe op by op, and from then on every view reads from the new node.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +18,10 @@ from minidynamo.tensors.operators import aten
 
 # A write undoes each step and takes it again, so a loop that does both would take quadratic time.
 _MOST_STEPS = 32
+_INVERTIBLE = operators.overloads("""alias detach t transpose.int permute slice.Tensor select.int
+    diagonal.default unbind.int split.Tensor split_with_sizes unsafe_split.Tensor
+    unsafe_split_with_sizes.default view.default _unsafe_view.default _reshape_alias expand
+    unsqueeze squeeze.default squeeze.dim squeeze.dims""")
 
 
 @dataclass(eq=False)
@@ -30,7 +33,7 @@ class Memory:
     placeholder: Node | None = None
     is_written: bool = False
     is_written_in_place: bool = False
-    """Whether `contents` holds different values in different pieces of the graph."""
+    """Whether `contents` holds different values in different stretches of the graph."""
     has_views: bool = False
 
 
@@ -102,100 +105,50 @@ def write(builder: AtenGraphBuilder, alias: Alias, value: Node) -> None:
     steps = [view.step for view in views if view.step is not None]
     if len(steps) > _MOST_STEPS:
         raise CannotLower(f"it writes through more than {_MOST_STEPS} views of views")
-    if all(step.op in _INVERSES for step in steps) and not any(map(_repeats, views)):
+    repeats = any(view.metadata.repeats_elements() for view in views)
+    has_one_dtype = all(view.metadata.dtype == root.metadata.dtype for view in views)
+    if all(step.op in _INVERTIBLE for step in steps) and not repeats:
         for view, step in zip(views[::-1], steps[::-1], strict=True):
-            arguments = list(operators.bind(step.op, (None, *step.args), step.kwargs).values())
-            value = _INVERSES[step.op](builder, step.parent, view, value, *arguments[1:])
-    elif alias.memory.placeholder is None and all(
-        v.metadata.dtype == root.metadata.dtype for v in views
-    ):
+            value = _undo(builder, step, view, value)
+    elif alias.memory.placeholder is None and has_one_dtype:
         where = [*alias.metadata.size], [*alias.metadata.stride], alias.metadata.offset
         value = builder.call(aten.as_strided_scatter.default, alias.memory.contents, value, *where)
     else:
         raise CannotLower("it writes through a view that cannot be undone")
-    alias.memory.contents = with_layout(builder, value, root.metadata)
-    alias.memory.is_written = True
+    if not all(map(same, metadata_of(value).stride, root.metadata.stride)):
+        value = builder.call(aten.copy.default, builder.empty_like(root.metadata), value)
+    alias.memory.contents, alias.memory.is_written = value, True
 
 
-def _repeats(view: Alias) -> bool:
-    return view.metadata.repeats_elements()
+def _undo(builder: AtenGraphBuilder, step: ViewOp, view: Alias, value: Node) -> Node:
+    """The new value of a view's parent, given the view's."""
+    parent, sizes = step.parent, [*step.parent.metadata.size]
+    _, *arguments = operators.bind(step.op, (None, *step.args), step.kwargs).values()
 
+    def scatter(op: Any, *where: Any) -> Node:
+        return builder.call(op.default, read(builder, parent), value, *where)
 
-def with_layout(builder: AtenGraphBuilder, value: Node, wanted: Metadata) -> Node:
-    if all(map(same, metadata_of(value).stride, wanted.stride)):
-        return value
-    return builder.call(aten.copy.default, builder.empty_like(wanted), value)
-
-
-# Each inverse gives the parent's new value from the view's.
-
-_INVERSES: dict[Any, Callable[..., Node]] = {}
-
-
-def _inverse(names: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        _INVERSES.update(dict.fromkeys(operators.overloads(names), function))
-        return function
-
-    return register
-
-
-@_inverse("alias detach")
-def _unchanged(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node) -> Node:
-    return value
-
-
-@_inverse("""view.default _unsafe_view.default _reshape_alias expand unsqueeze squeeze.default
-    squeeze.dim squeeze.dims""")
-def _reshape(
-    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *rest: Any
-) -> Node:
-    if not metadata_of(value).is_contiguous():
-        value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
-    return builder.call(aten.view.default, value, [*parent.metadata.size])
-
-
-@_inverse("t transpose.int")
-def _transpose(
-    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *dims: int
-) -> Node:
-    return builder.call(aten.transpose.int, value, *(dims or (0, -1)))
-
-
-@_inverse("permute")
-def _permute(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, dims: Any) -> Node:
-    back = sorted(range(len(dims)), key=lambda place: dims[place] % len(dims))
-    return builder.call(aten.permute.default, value, back)
-
-
-def _scatter(op: Any) -> Callable[..., Node]:
-    def inverse(
-        builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, *where: Any
-    ) -> Node:
-        if op is aten.slice_scatter.default and all(
-            map(same, view.metadata.size, parent.metadata.size)
-        ):
+    match operators.name_of(step.op):
+        case "alias" | "detach":
             return value
-        return builder.call(op, read(builder, parent), value, *where)
-
-    return inverse
-
-
-_inverse("slice.Tensor")(_scatter(aten.slice_scatter.default))
-_inverse("select.int")(_scatter(aten.select_scatter.default))
-_inverse("diagonal.default")(_scatter(aten.diagonal_scatter.default))
-
-
-@_inverse("unbind.int")
-def _unbind(builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, dim: int) -> Node:
-    return builder.call(aten.select_scatter.default, read(builder, parent), value, dim, view.index)
-
-
-@_inverse("split.Tensor split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default")
-def _split(
-    builder: AtenGraphBuilder, parent: Alias, view: Alias, value: Node, _: Any, dim: int
-) -> Node:
-    assert view.step is not None
-    start = sum(each.metadata.size[dim] for each in view.step.results[: view.index])
-    end = start + view.metadata.size[dim]
-    return builder.call(aten.slice_scatter.default, read(builder, parent), value, dim, start, end)
+        case "t" | "transpose":
+            return builder.call(aten.transpose.int, value, *(arguments or (0, -1)))
+        case "permute":
+            dims = [dim % len(sizes) for dim in arguments[0]]
+            return builder.call(aten.permute.default, value, [*map(dims.index, sorted(dims))])
+        case "slice":
+            is_whole = all(map(same, view.metadata.size, sizes))
+            return value if is_whole else scatter(aten.slice_scatter, *arguments)
+        case "select":
+            return scatter(aten.select_scatter, *arguments)
+        case "diagonal":
+            return scatter(aten.diagonal_scatter, *arguments)
+        case "unbind":
+            return scatter(aten.select_scatter, *arguments, view.index)
+        case "split" | "split_with_sizes" | "unsafe_split" | "unsafe_split_with_sizes":
+            _, dim = arguments
+            start = sum(each.metadata.size[dim] for each in step.results[: view.index])
+            return scatter(aten.slice_scatter, dim, start, start + view.metadata.size[dim])
+    if not metadata_of(value).is_contiguous():  # The others only change the sizes.
+        value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)
+    return builder.call(aten.view.default, value, sizes)

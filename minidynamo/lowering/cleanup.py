@@ -1,23 +1,31 @@
 """Remove the nodes that repeat others, and those that nothing needs (PyTorch: CSE and DCE)."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from minidynamo.lowering.graphs import effects_at, is_free, is_number, op_behind
+from minidynamo.plugins import Table
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
+
+LAYOUTS: Table[str, Callable[[Graph, dict[Node, Node]], None]] = Table("layouts")
+"""Passes that rearrange tensors which the caller never sees, by the op that gains from it."""
 
 
 def clean(graph: Graph) -> None:
     _merge_repeated(graph)
-    remove_dead(graph)
-
-
-def remove_dead(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not must_run(node):
             graph.erase_node(node)
+
+
+def choose_layouts(graph: Graph, handed_on: dict[Node, Node]) -> None:
+    """`handed_on` has the placeholders that only ever take a result of this graph, and that."""
+    for op in dict.fromkeys(node.target for node in graph.nodes if callable(node.target)):
+        if rearrange := LAYOUTS.find(getattr(op, "__name__", "")):
+            rearrange(graph, handed_on)
 
 
 def must_run(node: Node) -> bool:
@@ -31,8 +39,8 @@ def _merge_repeated(graph: Graph) -> None:
     seen: dict[Any, Node] = {}
     for node in graph.nodes:
         if node.op == "call_function" and _may_merge(node):
-            # A write may lie between two pieces, and a checkpoint must not lend out its insides.
-            scope = None if is_free(node) else (node.meta["piece"], node.meta["checkpoint"])
+            # A write may lie between two stretches, and a checkpoint must not lend out its insides.
+            scope = None if is_free(node) else (node.meta["stretch"], node.meta["checkpoint"])
             key = (scope, node.target, _key_of(node.args), _key_of(sorted(node.kwargs.items())))
             first = seen.setdefault(key, node)
             if first is not node:

@@ -6,41 +6,42 @@ The stages of lowering tell each other things through a node's `meta`:
     effects      what it does besides computing that
     stack_trace  the user's lines that caused it
     modules      the `nn.Module`s that it ran in
-    piece        the number of the graph that it will be copied into (pieces.py)
+    stretch      a number that goes up around each in-place op, and with each backward graph
     checkpoint   the number of the checkpoint that it lies in, or None
-    in_place     it is left as the write that it is, and is a piece by itself
+    in_place     it is left as the write that it is, and runs by itself
     backward     it belongs to the backward pass
-    accumulates  it adds up two gradients of one tensor
     result       the caller gets this very tensor
     exposed      its memory may be written to later
 """
 
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-from torch.fx import Graph, GraphModule, Node
+import torch
+from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo.tensors import (
-    Expr,
-    FakeMode,
-    FakeTensor,
-    Storage,
-    expression_of,
-    hint_of,
-    operators,
-)
+from minidynamo.cpython import generated
+from minidynamo.tensors import Expr, FakeMode, FakeTensor, Storage, operators
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.numbers import SYMBOLIC, calculate
+from minidynamo.tensors.numbers import SYMBOLIC, calculate, expression_of, hint_of
 from minidynamo.tensors.operators import aten, map_values
-from minidynamo.tensors.torch_private import OpOverload
+from minidynamo.tensors.torch_private import LazyGraphModule, OpOverload
 
-Compiler = Callable[[GraphModule], Callable[..., Any]]
+Function = Callable[..., Any]
+Compiler = Callable[[GraphModule], Function]
 
 
 class CannotLower(Exception):
     """No compiled graph would be exact, so the graph must run as it is."""
+
+
+class NeedsGradients(CannotLower):
+    """Autograd has to know of something that the graph does."""
+
+    def __init__(self) -> None:
+        super().__init__("it needs gradients, and no plug-in compiles a backward pass")
 
 
 class AtenGraphBuilder:
@@ -49,21 +50,20 @@ class AtenGraphBuilder:
     def __init__(self, mode: FakeMode) -> None:
         self.mode = mode
         self.graph = Graph()
-        self.tags: dict[str, Any] = {"piece": 0, "stack_trace": None, "checkpoint": None}
+        self.tags: dict[str, Any] = {"stretch": 0, "stack_trace": None, "checkpoint": None}
         self.symbols: dict[Expr, Node] = {}
         self._numbers: dict[Expr, Node] = {}
 
-    def _append(
-        self, kind: str, target: Any, args: Any, kwargs: Any, value: Any, name: str
-    ) -> Node:
-        node = append_node(self.graph, kind, target, args, kwargs, name)
+    def _append(self, function: Any, args: Any, kwargs: Any, value: Any, name: str) -> Node:
+        node = append_node(self.graph, "call_function", function, args, kwargs, name)
         node.meta.update(self.tags, val=value)
         return node
 
     def placeholder(self, name: str, value: Any) -> Node:
         if isinstance(value, Metadata):
             value = FakeTensor(self.mode, value, Storage(is_input=True))
-        node = self._append("placeholder", name, (), {}, value, name)
+        node = self.graph.create_node("placeholder", name, name=name)
+        node.meta.update(self.tags, val=value)
         node.target = node.name
         return node
 
@@ -75,9 +75,7 @@ class AtenGraphBuilder:
         for node in filter(is_tensor, placeholders):
             for dim, size in enumerate(node.meta["val"].shape):
                 if isinstance(size, SYMBOLIC) and expression_of(size) not in self.symbols:
-                    read = self._append(
-                        "call_function", aten.sym_size.int, (node, dim), {}, size, "size"
-                    )
+                    read = self._append(aten.sym_size.int, (node, dim), {}, size, "size")
                     self.symbols[expression_of(size)] = read
 
     def number(self, value: Any) -> Any:
@@ -91,7 +89,7 @@ class AtenGraphBuilder:
 
     def _arithmetic(self, function: Any, *operands: Any) -> Node:
         value = calculate(function, *map(value_of, operands))
-        return self._append("call_function", function, operands, {}, value, function.__name__)
+        return self._append(function, operands, {}, value, function.__name__)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Append an op. Returns its node, or a list of nodes if it has several results."""
@@ -102,7 +100,7 @@ class AtenGraphBuilder:
         """`call`, when the value is known."""
         effects = effects_of(op, *map_values(value_of, (args, kwargs)))
         args, kwargs = map_values(self.number, (args, kwargs))
-        node = self._append("call_function", op, args, kwargs, value, op.overloadpacket.__name__)
+        node = self._append(op, args, kwargs, value, op.overloadpacket.__name__)
         node.meta["effects"] = effects
         return self._unpack(node)
 
@@ -111,9 +109,7 @@ class AtenGraphBuilder:
         if not isinstance(value, tuple | list):
             return node
         return [
-            self._unpack(
-                self._append("call_function", operator.getitem, (node, place), {}, each, "getitem")
-            )
+            self._unpack(self._append(operator.getitem, (node, place), {}, each, "getitem"))
             if isinstance(each, FakeTensor | tuple | list)
             else each
             for place, each in enumerate(value)
@@ -133,6 +129,30 @@ def append_node(graph: Graph, kind: str, target: Any, args: Any, kwargs: Any, na
     if kwargs:
         node.kwargs = kwargs
     return node
+
+
+def as_module(mode: FakeMode, graph: Graph) -> GraphModule:
+    """Its Python code is generated only if someone runs or reads it."""
+    graph_module = generated.forgetful(LazyGraphModule(torch.nn.Module(), graph))
+    graph_module.meta["fake_mode"] = mode
+    return graph_module
+
+
+def copy_of(module: GraphModule) -> GraphModule:
+    """A graph that later edits leave alone. Its nodes have the same names and fake values."""
+    graph = Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    copy = generated.forgetful(GraphModule(module, graph))
+    for name, child in module.named_children():
+        if isinstance(child, GraphModule):
+            setattr(copy, name, copy_of(child))
+    copy.meta.update(module.meta)
+    return copy
+
+
+def call_of(node: Node, name: Any = lambda node: node.name) -> tuple[Any, str]:
+    """What a node computes, in a form that can be compared with that of another graph's."""
+    return node.target, repr(map_arg((node.args, node.kwargs), name))
 
 
 def value_of(argument: Any) -> Any:
@@ -174,11 +194,12 @@ def is_number(node: Node) -> bool:
 
 def is_free(node: Node) -> bool:
     """Views and arithmetic on sizes cost nothing, so each graph that needs one makes its own."""
-    return (
-        node.op != "placeholder"
-        and not node.meta.get("result")
-        and (is_number(node) or is_view(node))
-    )
+    is_own = node.op == "placeholder" or node.meta.get("result")
+    return not is_own and (is_number(node) or is_view(node))
+
+
+def work_in(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if node.op == "call_function" and not is_free(node)]
 
 
 def owner_of(node: Node) -> Node:
@@ -188,16 +209,8 @@ def owner_of(node: Node) -> Node:
     return node
 
 
-def mark_results(nodes: Iterable[Node]) -> None:
-    """The caller gets these tensors, and may write to them."""
-    for node in nodes:
-        node.meta["result"] = True
-        if is_view(node) or node.target is operator.getitem:
-            mark_exposed(node.all_input_nodes[0])
-
-
-def mark_exposed(node: Node) -> None:
-    """The memory behind this node may be written to, so nothing else may rely on its contents."""
-    node.meta["exposed"] = True
+def mark(node: Node, flag: str) -> None:
+    """Mark a "result", or a node that is "exposed". Then nothing may rely on its contents."""
+    node.meta[flag] = True
     if is_view(node) or node.target is operator.getitem:
-        mark_exposed(node.all_input_nodes[0])
+        mark(node.all_input_nodes[0], "exposed")

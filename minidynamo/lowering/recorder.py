@@ -6,37 +6,23 @@ But a write to a part of an input stays as it is: the twin would give the whole 
 storing that would undo what another thread or process has written to the other parts.
 """
 
-import functools
-from dataclasses import replace
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from minidynamo.lowering import aliases
+from minidynamo.lowering import aliases, graphs
 from minidynamo.lowering.aliases import Alias, Memory, ViewOp
-from minidynamo.lowering.graphs import (
-    AtenGraphBuilder,
-    CannotLower,
-    bytes_of,
-    mark_exposed,
-    metadata_of,
-    op_behind,
-)
-from minidynamo.tensors import (
-    FakeMode,
-    FakeTensor,
-    Storage,
-    effects,
-    hint_of,
-    operators,
-    torch_private,
-)
+from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, NeedsGradients, metadata_of
+from minidynamo.plugins import Table
+from minidynamo.tensors import FakeMode, FakeTensor, Storage, effects, hint_of, operators
 from minidynamo.tensors.metadata import same
 from minidynamo.tensors.operators import aten, map_values, tensors_in, values_in
-from minidynamo.tensors.probes import key_of
-from minidynamo.tensors.size_rules import rule_for
-from minidynamo.tensors.view_rules import permute
+
+TWINS: Table[str, Callable[..., Any]] = Table("functional twins")
+"""For an op that writes, `twin(builder, *args)`: it appends nodes for the op's new results and
+then for what it writes, and returns them, or None if it cannot. Most ops need no entry."""
 
 # Below this many bytes, copying a new tensor costs less than cutting the graph to write into it.
 _BIG = 1 << 16
@@ -44,14 +30,12 @@ _BIG = 1 << 16
 _SELECTIVE = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "put_"}
 _SELECTIVE |= {"index_reduce_", "scatter_", "scatter_add_", "scatter_reduce_", "tril_", "triu_"}
 _SELECTIVE |= {"masked_fill_", "masked_scatter_", "embedding_renorm_"}
-# Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.
-_CHECK_PHASE = {"linalg_eig", "_linalg_eigh", "_linalg_svd"}
 # They overwrite their first argument without reading it.
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 class Recorder:
-    def __init__(self, mode: FakeMode, write_in_place: bool) -> None:
+    def __init__(self, mode: FakeMode, write_in_place: bool = True) -> None:
         self.mode = mode
         self.builder = AtenGraphBuilder(mode)
         self.write_in_place = write_in_place
@@ -130,7 +114,7 @@ class Recorder:
     def _is_straight_from_factory(self, fake: FakeTensor) -> bool:
         memory = self.alias_of(fake).memory
         is_untouched = not (memory.has_views or memory.is_written or fake.requires_grad)
-        return is_untouched and operators.is_factory(op_behind(memory.contents))
+        return is_untouched and operators.is_factory(graphs.op_behind(memory.contents))
 
     def _exchange_root(self, made: FakeTensor, detached: FakeTensor) -> None:
         """`torch.zeros` detaches what its op made. A write gives the history to that second one."""
@@ -140,10 +124,8 @@ class Recorder:
     # The kinds of op
 
     def _record_computation(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
-        self._check_that_grad_mode_is_irrelevant(op, args, kwargs)
-        if operators.name_of(op) in _CHECK_PHASE and args[0].requires_grad:
-            if any(each.dtype.is_complex for each in tensors_in(result)):
-                raise CannotLower(f"the derivative of {op} checks the values of its gradients")
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+            self.accept_gradient(op, args, kwargs, result)
         args, kwargs = map_values(self.read, (args, kwargs))
         if operators.is_view(op):
             nodes = self.builder.call(op, *args, **kwargs)
@@ -153,15 +135,9 @@ class Recorder:
             if isinstance(fake, FakeTensor):
                 self._new_memory(fake, node)
 
-    def _check_that_grad_mode_is_irrelevant(self, op: Any, args: Any, kwargs: Any) -> None:
-        """Compiled graphs run without it, and then oneDNN's LSTM keeps nothing for its backward."""
-        if rule_for(op) or op.namespace != "aten" or not torch.is_grad_enabled():
-            return
-        if any(each.requires_grad for each in tensors_in(args)):
-            with_grad = self.mode.infer(op, args, kwargs)
-            with torch.no_grad():
-                if key_of(self.mode.infer(op, args, kwargs)) != key_of(with_grad):
-                    raise CannotLower(f"the results of {op} depend on grad mode")
+    def accept_gradient(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Autograd will differentiate this op, so it is no use recording any further."""
+        raise NeedsGradients
 
     def _plain_copy(self, fake: Any) -> Any:
         """A value for a node: no later write and no autograd history will change it."""
@@ -171,13 +147,11 @@ class Recorder:
     def _record_view(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         parent = self.alias_of(args[0])
         parent.memory.has_views = True
-        step = ViewOp(
-            parent, op, args[1:], kwargs, dict(self.builder.tags), torch.is_grad_enabled()
-        )
+        tags = dict(self.builder.tags)
+        step = ViewOp(parent, op, args[1:], kwargs, tags, torch.is_grad_enabled())
         for index, fake in enumerate(tensors_in(result)):
-            alias = Alias(
-                fake, fake.metadata, parent.memory, step, None if fake is result else index
-            )
+            place = None if fake is result else index
+            alias = Alias(fake, fake.metadata, parent.memory, step, place)
             step.results.append(alias)
             self._aliases[id(fake)] = alias
 
@@ -192,32 +166,19 @@ class Recorder:
     def _record_write(self, op: Any, args: Any, kwargs: Any, written: Any, result: Any) -> None:
         for fake in written:
             alias = self.alias_of(fake)
-            if (
-                fake.metadata.rank != alias.metadata.rank
-                or fake.metadata.size != alias.metadata.size
-            ):
-                self._new_memory(fake, self.builder.empty_like(fake.metadata))  # `out=` resized it.
+            now, before = fake.metadata, alias.metadata
+            if now.rank != before.rank or now.size != before.size:
+                self._new_memory(fake, self.builder.empty_like(now))  # `out=` resized it.
             if alias.memory.placeholder is not None:
                 self.inference_modes_of_writes.add(torch.is_inference_mode_enabled())
         targets = [self.alias_of(fake) for fake in written]
         self._last_written |= {each.fake.fake_storage: each.memory for each in targets}
         fresh = [each for each in tensors_in(result) if not any(each is fake for fake in written)]
-        twin = self._twin_for(op, args, kwargs, targets)
-        if twin is None or any(self._stays_in_place(op, each) for each in targets):
+        stays = any(self._stays_in_place(op, each) for each in targets)
+        if stays or not (nodes := self._call_twin(op, args, kwargs, targets)):
             self._record_in_place(op, args, kwargs, targets, result)
             return
-        kwargs = {
-            name: each for name, each in kwargs.items() if name not in operators.out_names(op)
-        }
-        args, kwargs = map_values(self.read, (args, kwargs))
-        if operators.name_of(op) in _OVERWRITES:
-            args = (self.builder.empty_like(targets[0].metadata.compacted()), *args[1:])
-        if op is aten.cudnn_batch_norm.default:
-            args = (*args[:5], *args[6:])  # Its twin is always training.
-        if op is aten.bernoulli_.float:
-            values = [self._draw_mask(targets[0], *args[1:], **kwargs)]
-        else:
-            values = [each for each in values_in(self.builder.call(twin, *args, **kwargs)) if each]
+        values = list(filter(None, values_in(nodes)))
         for fake, node in zip(fresh, values, strict=False):
             self._new_memory(fake, node)
         for target, node in zip(targets, values[len(fresh) :], strict=True):
@@ -235,37 +196,24 @@ class Recorder:
         self.builder.record(aten.copy_.default, (target, value), {}, target.meta["val"])
         self.builder.tags = tags
 
-    def _twin_for(self, op: Any, args: Any, kwargs: Any, targets: list[Alias]) -> Any:
-        """The functional op that computes exactly what `op` writes, if there is one."""
-        first = targets[0].metadata
-        if op is aten.native_batch_norm.default:
-            return aten._native_batch_norm_legit_functional.default
-        if op is aten.cudnn_batch_norm.default:
-            return aten._batch_norm_with_update_functional.default
-        if op is aten.bernoulli_.float and first.is_dense():
-            return aten.bernoulli.p
+    def _call_twin(self, op: Any, args: Any, kwargs: Any, targets: list[Alias]) -> Any:
+        """Append the functional op that computes exactly what `op` writes, if there is one."""
+        first, outs = targets[0].metadata, operators.out_names(op)
+        if special := TWINS.find(str(op)):
+            return special(self.builder, *map(self.read, args), **map_values(self.read, kwargs))
+        twin = operators.functional_twin(op)
+        if twin is None or 0 < len(outs) < len(targets):
+            return None
         if effects.is_random(op, args, kwargs) and not first.is_contiguous():
             return None  # Which element gets which number depends on the layout.
-        if 0 < len(operators.out_names(op)) < len(targets):
-            return None
-        twin = operators.functional_twin(op)
-        if twin is not None and operators.out_names(op) and torch.Tag.pointwise not in twin.tags:
-            # `sum(x, out=y)` adds up in the dtype of `y`.
-            return twin if all(x.dtype == first.dtype for x in tensors_in(args)) else None
-        return twin
-
-    def _draw_mask(self, target: Alias, probability: Any = 0.5, generator: None = None) -> Node:
-        """Dropout's mask, as booleans: a quarter of the bytes to keep for the backward pass."""
-        x = target.metadata
-        if x.is_contiguous() or not _draws_in_memory_order(x.device):
-            template = self.builder.empty_like(replace(x, dtype=torch.bool))
-            return self.builder.call(aten.bernoulli.p, template, probability)
-        order = x.order()[::-1]
-        template = self.builder.empty_like(replace(permute(x, order), dtype=torch.bool))
-        mask = self.builder.call(aten.bernoulli.p, template, probability)
-        return self.builder.call(
-            aten.permute.default, mask, [order.index(d) for d in range(x.rank)]
-        )
+        if outs and torch.Tag.pointwise not in twin.tags:
+            if any(each.dtype != first.dtype for each in tensors_in(args)):
+                return None  # `sum(x, out=y)` adds up in the dtype of `y`.
+        kwargs = {name: each for name, each in kwargs.items() if name not in outs}
+        args, kwargs = map_values(self.read, (args, kwargs))
+        if operators.name_of(op) in _OVERWRITES:
+            args = (self.builder.empty_like(first.compacted()), *args[1:])
+        return self.builder.call(twin, *args, **kwargs)
 
     def _stays_in_place(self, op: Any, target: Alias) -> bool:
         memory, part = target.memory, target.metadata
@@ -275,23 +223,23 @@ class Recorder:
             return not is_whole or operators.name_of(op) in _SELECTIVE
         # A few large parts of a new tensor are better fused with what computes them.
         is_small = 16 * hint_of(part.numel) <= hint_of(whole.numel)
-        return self.write_in_place and is_small and bytes_of(memory.contents) >= _BIG
+        return self.write_in_place and is_small and graphs.bytes_of(memory.contents) >= _BIG
 
     def _record_in_place(self, op: Any, args: Any, kwargs: Any, targets: Any, result: Any) -> None:
-        """Keep the op as it is. It will run by itself, between two compiled pieces of the graph."""
+        """Keep the op as it is. It will run by itself, between two compiled graphs."""
         if any(target.memory.placeholder is not None for target in targets):
             self._store_earlier_writes()
         for memory in (target.memory for target in targets):
             memory.is_written = memory.is_written_in_place = True
             if memory.placeholder is None:
                 self.wrote_new_tensor_in_place = True
-                mark_exposed(memory.contents)
+                graphs.mark(memory.contents, "exposed")
         args, kwargs = map_values(self.read, (args, kwargs))
-        self.builder.tags["piece"] += 1
+        self.builder.tags["stretch"] += 1
         self.builder.tags["in_place"] = True
         nodes = self.builder.record(op, args, kwargs, map_values(self._plain_copy, result))
         del self.builder.tags["in_place"]
-        self.builder.tags["piece"] += 1
+        self.builder.tags["stretch"] += 1
         for fake, node in zip(values_in(result), values_in(nodes), strict=True):
             if fake is not None and id(fake) not in self._aliases:
                 self._new_memory(fake, node)
@@ -308,15 +256,3 @@ class Recorder:
 def _passes_for_new(op: Any, source: FakeTensor) -> bool:
     """`matmul` and others reshape a result that nobody else holds. To autograd it is no view."""
     return op is aten._unsafe_view.default and not source.fake_storage.is_input
-
-
-@functools.cache
-def _draws_in_memory_order(device: torch.device) -> bool:
-    """Whether `bernoulli_` fills a transposed tensor along its memory. Builds of torch differ."""
-
-    def draw(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.bernoulli_(0.5, generator=torch.Generator(device).manual_seed(0))
-
-    with torch_private.without_dispatch_to_python():
-        plain, other = (torch.empty(8, 8, device=device) for _ in range(2))
-        return torch.equal(draw(plain), draw(other.t()).t())

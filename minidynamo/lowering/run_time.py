@@ -1,18 +1,18 @@
 """The little that runs around a compiled graph on every call (PyTorch: `runtime_wrappers.py`)."""
 
-import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.tensors import global_state, torch_private
+from minidynamo.lowering.graphs import Compiler, Function, copy_of
+from minidynamo.lowering.recording import Recording
+from minidynamo.tensors import FakeMode, global_state, torch_private
 from minidynamo.tensors.metadata import Metadata
-
-Function = Callable[..., Any]
 
 
 def without_grad(function: Function) -> Function:
@@ -37,24 +37,15 @@ def inside(context: Callable[[], Any], function: Function) -> Function:
     return run
 
 
-def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
-    """Give an input that was written in place the history of an alias of it.
-
-    A copy of memory onto itself stores nothing, and so what is saved of it stays valid.
-    """
-    with torch_private.preserving_version(tensor):
-        tensor.copy_(alias)
-    tensor.grad_fn  # noqa: B018  A view notes the version at which this was last worked out.
-
-
-def unless_inputs_overlap(
-    compiled: Function, original: Function, tensors: dict[int, Metadata], written: set[int]
-) -> Function:
+def unless_inputs_overlap(compiled: Function, recording: Recording) -> Function:
     """A functional graph assumes that writing one input changes no other. Check that it is so."""
-    pick = operator.itemgetter(*tensors)
-    is_written = [position in written for position in tensors]
-    is_symbolic = any(each.is_symbolic for each in tensors.values())
-    known_spans = [] if is_symbolic else [_span(each) for each in tensors.values()]
+    tensors, original = recording.inputs, recording.graph_module.forward
+    if not recording.written_inputs() or len(tensors) == 1:
+        return compiled
+    pick = operator.itemgetter(*(each.position for each in tensors))
+    is_written = [each.memory.is_written for each in tensors]
+    is_symbolic = any(each.fake.metadata.is_symbolic for each in tensors)
+    known_spans = [] if is_symbolic else [_span(each.fake.metadata) for each in tensors]
     address_of = torch.Tensor.data_ptr
 
     def run(*inputs: Any) -> Any:
@@ -82,10 +73,10 @@ def _span_of_tensor(tensor: torch.Tensor) -> int:
     return tensor.nbytes if tensor.is_contiguous() else _span(Metadata.of(tensor))
 
 
-def specialised_on_inputs(
-    lower_for: Callable[[Sequence[Any]], Function], examples: Any
+def specialized_on_inputs(
+    lower: Callable[..., Function], module: GraphModule, examples: Any, compiler: Compiler
 ) -> Function:
-    """For a graph that comes without guards: lower it again for each kind of input."""
+    """For a graph that comes without fakes and guards: lower it again for each kind of input."""
     lowered: dict[Any, Function] = {}
 
     def describe(value: Any) -> Any:
@@ -94,10 +85,14 @@ def specialised_on_inputs(
         return repr(value)
 
     def find(inputs: Sequence[Any]) -> Function:
-        state = *global_state.snapshot(), torch.is_inference_mode_enabled()
-        key = tuple(itertools.chain(state, map(describe, inputs)))
+        key = *global_state.snapshot(), torch.is_inference_mode_enabled(), *map(describe, inputs)
         if key not in lowered:
-            lowered[key] = lower_for(inputs)
+            copy = copy_of(module)
+            mode = copy.meta["fake_mode"] = FakeMode()
+            for node, x in zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True):
+                node.meta["example_value"] = mode.from_real(x) if torch.is_tensor(x) else x
+            function = lower(copy, inputs, compiler)
+            lowered[key] = module.forward if function == copy.forward else function
         return lowered[key]
 
     if not any(isinstance(each, torch.SymInt | torch.SymFloat) for each in examples):

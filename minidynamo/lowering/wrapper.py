@@ -1,14 +1,14 @@
 """Write the function that stands in for the torch-level graph.
 
 Compiled graphs are functional and return plain new tensors. All else that the caller can observe
-happens in this function, with real ops: the in-place ops between pieces, the views that are
-returned, and the autograd history. Views made here alias and differentiate as eager's do.
+happens in this function, with real ops: the in-place ops between those graphs, and the views that
+are returned. Views made here alias and differentiate as eager's do.
 """
 
 import functools
 import operator
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,8 +17,9 @@ from torch.fx import Graph, Node
 from minidynamo import events
 from minidynamo.cpython import generated
 from minidynamo.events.lowering import GraphLowered, Level
-from minidynamo.lowering import graphs, pieces, run_time
+from minidynamo.lowering import excerpts, graphs, run_time
 from minidynamo.lowering.aliases import Alias, Memory, ViewOp
+from minidynamo.lowering.graphs import Function
 from minidynamo.lowering.recording import Recording
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
@@ -30,42 +31,32 @@ _METHODS = {op: name_of(op) for op in overloads(_SAME_AS_METHOD)} | {aten.sym_si
 
 
 class RuntimeWrapper:
-    def __init__(self, recording: Recording, parameters: list[Node], is_forward: bool) -> None:
-        """A backward function takes one list and empties it, so that each saved tensor can be
-        freed after its last use (PyTorch: the boxed calling convention)."""
-        self.recording = recording
-        self.graph = Graph()
+    def __init__(self, recording: Recording) -> None:
+        self.recording, self.graph = recording, Graph()
         self.objects = types.SimpleNamespace()
         """What the function calls and reads, as attributes of its `self`."""
-        if is_forward:
-            self.inputs = [self.graph.placeholder(node.name) for node in parameters]
-        else:
-            given = self.graph.placeholder("inputs")
-            self.inputs = [self.item(given, place) for place in range(len(parameters))]
-            self.graph.call_method("clear", (given,))
-        self.values: dict[Node, Node] = dict(zip(parameters, self.inputs, strict=True))
+        self.values: dict[Node, Node] = {}
         """The node here for each node of the recorded graph."""
         self.roots: dict[Memory, Node] = {}
         """The tensor that the caller knows each memory by."""
-        self._steps: dict[ViewOp, Node] = {}
-        self._is_forward = is_forward
+        self._views: dict[ViewOp, Node] = {}
+        self.inputs = self.take_inputs()
 
-    @staticmethod
-    def for_recording(recording: Recording) -> "RuntimeWrapper":
-        """A wrapper that takes the inputs of the torch-level graph."""
-        self = RuntimeWrapper(recording, recording.placeholders, is_forward=True)
-        for each in recording.inputs:
-            self.roots[each.memory] = self.inputs[each.position]
-            if each.is_written_unnoticed:
-                data = self.graph.call_function(getattr, (self.inputs[each.position], "data"))
-                self.values[each.placeholder] = data
+    def take_inputs(self) -> list[Node]:
+        """Those of the torch-level graph."""
+        inputs = [self.graph.placeholder(node.name) for node in self.recording.placeholders]
+        self.values.update(zip(self.recording.placeholders, inputs, strict=True))
+        for each in self.recording.inputs:
+            root = self.roots[each.memory] = inputs[each.position]
+            if each.memory.is_written and torch_private.version_of(each.fake) == 0:
+                # It was written without a new version, as through `.data` or by batch norm.
+                self.values[each.placeholder] = self.graph.call_function(getattr, (root, "data"))
             elif each.memory.is_written_in_place and each.fake.requires_grad:
                 # Autograd must not follow the views that are written, nor save this very tensor.
-                plain = self.call_method("detach", self.inputs[each.position])
-                self.values[each.placeholder] = plain
-        for node, constant in recording.recorder.constants.items():
+                self.values[each.placeholder] = self.call_method("detach", root)
+        for node, constant in self.recording.recorder.constants.items():
             self.values[node] = self.constant("constant", constant)
-        return self
+        return inputs
 
     def constant(self, name: str, value: Any) -> Node:
         return self.graph.create_node("get_attr", self._keep(name, value))
@@ -75,14 +66,14 @@ class RuntimeWrapper:
         setattr(self.objects, name, value)
         return name
 
-    def call(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Node:
+    def call(self, name: str, function: Function, *args: Any, **kwargs: Any) -> Node:
         return self.graph.create_node("call_module", self._keep(name, function), args, kwargs)
 
     def item(self, sequence: Node, index: int) -> Node:
         return self.graph.call_function(operator.getitem, (sequence, index))
 
     def value(self, node: Any) -> Any:
-        """A recorded value. Views and numbers are computed here, from what the pieces returned."""
+        """A recorded value. Views and numbers are computed here, from what the graphs returned."""
         if isinstance(node, SYMBOLIC):
             symbols, names = self.recording.builder.symbols, self.recording.mode.shape_env.symbols
             return expression_of(node).evaluate(
@@ -91,7 +82,7 @@ class RuntimeWrapper:
             )
         if not isinstance(node, Node):
             return node
-        for missing in pieces.missing_ancestors([node], self.values.__contains__):
+        for missing in excerpts.missing_ancestors([node], self.values.__contains__):
             args, kwargs = map_values(self.value, (missing.args, missing.kwargs))
             self.values[missing] = self._call_op(missing.target, args, kwargs)
         return self.values[node]
@@ -113,34 +104,27 @@ class RuntimeWrapper:
         """Call one compiled graph, or one for each stretch between in-place ops."""
         recording = self.recording
         inputs = recording.placeholders
-        for body, outputs in pieces.stretches(work, results):
+        for body, outputs in excerpts.stretches(work, results):
             if (first := next(iter(body))).meta.get("in_place"):
-                self.call_in_place(first)
+                args, kwargs = map_values(self.value, (first.args, first.kwargs))
+                op = self._below_autograd(first.target)
+                self.values[first] = self.call(first.name, op, *args, **kwargs)
             else:
-                piece = pieces.extract(recording.mode, body, outputs, inputs, graphs.is_free)
-                events.emit(GraphLowered(level, piece.graph_module))
-                self.call_piece(compiler(piece.graph_module), piece)
+                excerpt = excerpts.extract(recording.mode, body, outputs, inputs, graphs.is_free)
+                events.emit(GraphLowered(level, excerpt.graph_module))
+                compiled = self._below_autograd(compiler(excerpt.graph_module))
+                self.call_compiled(compiled, [*map(self.value, excerpt.inputs)], outputs)
             inputs = list(recording.builder.symbols.values())
 
-    def call_piece(self, compiled: Callable[..., Any], piece: pieces.Piece) -> None:
-        arguments = [*map(self.value, piece.inputs)]
-        if self._is_forward:
-            compiled = self._below_autograd(compiled)
-        else:
-            arguments = [self.graph.call_function(list, (arguments,))]
+    def call_compiled(self, compiled: Function, arguments: list[Node], outputs: list[Node]) -> None:
         results = self.call("compiled", compiled, *arguments)
-        results.meta["is_piece"] = True
-        for index, node in enumerate(piece.outputs):
+        results.meta["is_compiled"] = True
+        for index, node in enumerate(outputs):
             self.values[node] = self.item(results, index)
             if graphs.is_view(node):  # Its memory is new, and so autograd must not see a view.
                 self.values[node] = self.call_method("detach", self.values[node])
 
-    def call_in_place(self, node: Node) -> None:
-        op: Any = node.target
-        args, kwargs = map_values(self.value, (node.args, node.kwargs))
-        self.values[node] = self.call(node.name, self._below_autograd(op), *args, **kwargs)
-
-    def _below_autograd(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def _below_autograd(self, function: Any) -> Function:
         """Casts and derivatives are in the graph already, so autocast and autograd must be off."""
         recording = self.recording
         if global_state.is_any_autocast_enabled():
@@ -148,10 +132,7 @@ class RuntimeWrapper:
         if recording.inference_mode != torch.is_inference_mode_enabled():
             mode = functools.partial(torch_private.InferenceMode, recording.inference_mode)
             return run_time.inside(mode, run_time.inside(torch.no_grad, function))
-        # When nothing requires grad, grad mode makes no difference.
-        if torch.is_grad_enabled() and any(each.required_grad for each in recording.inputs):
-            return run_time.without_grad(function)
-        return function
+        return run_time.without_grad(function) if recording.is_followed_by_autograd() else function
 
     def tensor(self, alias: Alias) -> Node:
         """The tensor that the caller gets for an alias: its root, or a real view of that."""
@@ -160,21 +141,21 @@ class RuntimeWrapper:
         for view in alias.lineage()[1:]:
             step = view.step
             assert step is not None
-            if step not in self._steps:
-                self._steps[step] = self._take_step(step, node)
-            node = self._steps[step]
+            if step not in self._views:
+                self._views[step] = self._call_view(step, node)
+            node = self._views[step]
             if view.index is not None:
                 node = self.item(node, view.index)
         return node
 
-    def _take_step(self, step: ViewOp, parent: Node) -> Node:
+    def _call_view(self, step: ViewOp, parent: Node) -> Node:
         args, kwargs = map_values(self.value, (step.args, step.kwargs))
         if step.grad_enabled == torch.is_grad_enabled():
             return self._call_op(step.op, (parent, *args), kwargs)
         grad_mode = torch.enable_grad if step.grad_enabled else torch.no_grad
         return self.call("view", run_time.inside(grad_mode, step.op), parent, *args, **kwargs)
 
-    def finish(self) -> Callable[..., Any]:
+    def finish(self) -> Function:
         def output(value: Any) -> Any:
             if isinstance(value, FakeTensor):
                 return self.tensor(self.recording.recorder.alias_of(value))
@@ -182,9 +163,9 @@ class RuntimeWrapper:
 
         return self.returning(map_values(output, self.recording.outputs))
 
-    def returning(self, outputs: Any) -> Callable[..., Any]:
+    def returning(self, outputs: Any) -> Function:
         call, *items = list(self.graph.nodes)[len(self.inputs) :] or [None]
-        passes_inputs_on = call and call.meta.get("is_piece") and list(call.args) == self.inputs
+        passes_inputs_on = call and call.meta.get("is_compiled") and list(call.args) == self.inputs
         only_unpacks = all(each.target is operator.getitem for each in items)
         if passes_inputs_on and only_unpacks and outputs == tuple(items):
             return getattr(self.objects, call.target)  # There is nothing to add.

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from minidynamo.lowering import graphs
+from minidynamo.lowering import cleanup, graphs
 from minidynamo.tensors import FakeTensor
 from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.metadata import same
@@ -44,8 +44,6 @@ LEAST_SAVING = 2**16
 def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
     """`handed_on` has, for each gradient that only passes from one stage of the backward pass to
     the next, its placeholder there and its node here. Those may change their layout too."""
-    if not graph.find_nodes(op="call_function", target=aten.convolution.default):
-        return
     chosen = _choose_nodes(graph, handed_on)
     copies = _copies_at_borders(graph, chosen, handed_on)
     saving = sum(
@@ -61,6 +59,9 @@ def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
         value = node.meta["val"]
         is_one = isinstance(value, FakeTensor)
         node.meta["val"] = _rearranged(value) if is_one else tuple(map(_rearranged, value))
+
+
+cleanup.LAYOUTS["convolution.default"] = choose_layouts
 
 
 def _is_image(value: Any) -> bool:
@@ -143,7 +144,7 @@ def _choose_nodes(graph: Graph, handed_on: Mapping[Node, Node]) -> dict[Node, No
 def _copies_at_borders(
     graph: Graph, chosen: Mapping[Node, None], handed_on: Mapping[Node, Node]
 ) -> dict[tuple[Any, ...], list[Node]]:
-    """The users that need a node in the other layout. Those in one piece share a copy."""
+    """The users that need a node in the other layout. Those in one stretch share a copy."""
     output: Any = graph.output_node()
     unseen = [node for placeholder, node in handed_on.items() if placeholder in chosen]
     copies: dict[tuple[Any, ...], list[Node]] = {}
@@ -155,7 +156,7 @@ def _copies_at_borders(
                 continue
             if (node in chosen) != (user in chosen) and _is_image(node.meta["val"]):
                 scope = (node if user is output else user).meta
-                key = node, user is output, scope["piece"], scope["checkpoint"]
+                key = node, user is output, scope["stretch"], scope["checkpoint"]
                 copies.setdefault(key, []).append(user)
     return copies
 

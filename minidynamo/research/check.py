@@ -19,8 +19,9 @@ from minidynamo import events
 from minidynamo.errors import CheckError
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import parse_stack
-from minidynamo.lowering.edits import call_of, copy_of, counterparts
+from minidynamo.lowering.graphs import call_of, copy_of
 from minidynamo.research.comparison import Reference, clone, difference
+from minidynamo.research.edits import counterparts
 from minidynamo.research.passes import Pass, PassResult
 from minidynamo.settings import name_of
 from minidynamo.tensors.operators import map_values, values_in

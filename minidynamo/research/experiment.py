@@ -15,7 +15,7 @@ from minidynamo import backends, events, settings
 from minidynamo.backends import Backend, Function, Pipeline
 from minidynamo.codegen import compile_graph
 from minidynamo.events.lowering import GraphNotLowered
-from minidynamo.lowering import edits, lower
+from minidynamo.lowering import graphs, lower
 from minidynamo.research import check, loop_passes
 from minidynamo.research.passes import Pass, PassResult, run_passes
 
@@ -26,7 +26,7 @@ class Experiment(backends.Wrapped):
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
         history = run_passes(graph, "torch", self.passes["torch"])
         if self.check:  # The backend may edit the graph too.
-            history[-1] = history[-1]._replace(graph=edits.copy_of(graph))
+            history[-1] = history[-1]._replace(graph=graphs.copy_of(graph))
         if isinstance(self.backend, Pipeline):
             what = "the lowered graph"
             compiled = self.lower(graph, example_inputs, self.backend.target)

@@ -8,7 +8,8 @@ from torch.fx import Graph, GraphModule
 from minidynamo.backends import compiler_for
 from minidynamo.errors import blaming
 from minidynamo.events.timing import timed
-from minidynamo.lowering import edits
+from minidynamo.lowering import graphs
+from minidynamo.research import edits
 
 Pass = Callable[[Any], Any]
 
@@ -26,7 +27,7 @@ def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> lis
     latest = None
     for each in passes:
         with timed("passes"):
-            history.append(PassResult(latest, before := edits.copy_of(module)))
+            history.append(PassResult(latest, before := graphs.copy_of(module)))
             with blaming(f"the {level} pass", each):
                 for part in [*module.modules()]:  # The body of a checkpoint is a graph of its own.
                     if isinstance(part, GraphModule):
@@ -42,7 +43,7 @@ def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> lis
 def _note_changes(before: GraphModule, after: GraphModule) -> None:
     """Only the tracer knows what a NumPy call gives and writes, and kernels depend on that."""
     after.graph.lint()
-    old, new = ([*map(edits.call_of, each.graph.nodes)] for each in (before, after))
+    old, new = ([*map(graphs.call_of, each.graph.nodes)] for each in (before, after))
     if old != new:
         after.meta["has_unknown_calls"] = True
     for node, model in edits.counterparts(before.graph, after.graph).items():

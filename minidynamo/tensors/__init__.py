@@ -20,11 +20,7 @@ from minidynamo.tensors.effects import Effects
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.fake_mode import FakeMode
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData, Storage, refusal, storage_of
-from minidynamo.tensors.higher_order_ops import (
-    checkpoint,
-    enter_inference_mode,
-    exit_inference_mode,
-)
+from minidynamo.tensors.higher_order_ops import enter_inference_mode, exit_inference_mode
 from minidynamo.tensors.numbers import calculate, expression_of, fix, hint_of, simplified
 from minidynamo.tensors.shape_env import ShapeEnv
 
@@ -37,7 +33,6 @@ __all__ = [
     "ShapeEnv",
     "Storage",
     "calculate",
-    "checkpoint",
     "enter_inference_mode",
     "exit_inference_mode",
     "expression_of",

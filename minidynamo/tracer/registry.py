@@ -6,6 +6,7 @@ plain Python to inline instead (Dynamo: `polyfills`). `PURE` callables just run,
 
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -62,6 +63,8 @@ TARGETS: Table[int, Any] = Table("known callables")
 def knows(real: Any) -> bool:
     if callable(real):
         plugins.load(POLYFILLS.name)
+    if type(real) is types.FunctionType:
+        plugins.load(f"{MODELS.name}: {real.__module__}")
     return id(real) in TARGETS
 
 

@@ -16,7 +16,6 @@ from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned
 from minidynamo.events.tracing import GraphCaptured, Location, parse_stack
 from minidynamo.lowering import graphs
-from minidynamo.lowering.edits import call_of
 from minidynamo.settings import name_of
 from minidynamo.tensors import hint_of
 from minidynamo.tensors.operators import tensors_in, values_in
@@ -147,7 +146,7 @@ def _unmatched(old: list[Node], new: list[Node]) -> tuple[list[Node], list[Node]
         kinds = [f"{each.dtype}{[*each.shape]}" for each in tensors]
         if node.op == "placeholder":
             return node.op, *kinds
-        return node.op, _op(node), call_of(node, name=lambda _: ...)[1], *kinds
+        return node.op, _op(node), graphs.call_of(node, name=lambda _: ...)[1], *kinds
 
     matcher = difflib.SequenceMatcher(None, [*map(key, old)], [*map(key, new)], autojunk=False)
     blocks = matcher.get_matching_blocks()

@@ -6,7 +6,8 @@ from harness import assert_same, observe, of_kind
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
-from minidynamo import events, tensors
+from minidynamo import events
+from minidynamo.autograd.checkpoint import checkpoint as checkpoint_op
 from minidynamo.events.tracing import GraphBreak, GraphCaptured
 
 log = []
@@ -41,7 +42,7 @@ def test_the_function_becomes_a_subgraph(backend, dynamic):
         return result["out"] * result["given"]
 
     (event,) = of_kind(run(model, backend=backend, fullgraph=True, dynamic=dynamic), GraphCaptured)
-    assert [node.target for node in event.graph_module.graph.nodes].count(tensors.checkpoint) == 1
+    assert [node.target for node in event.graph_module.graph.nodes].count(checkpoint_op) == 1
 
 
 def prints(x):

@@ -6,7 +6,6 @@ are in the plug-in polyfills/. Importing this package registers them.
 
 from minidynamo.tracer.models import (  # noqa: F401
     builtins,
-    checkpoint,
     classes,
     descriptors,
     dicts,

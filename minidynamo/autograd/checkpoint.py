@@ -6,10 +6,12 @@ Otherwise the speculation is dropped with the rest of the trace, and the call ru
 """
 
 import operator
+from typing import Any
 
 import torch.utils.checkpoint
 
 from minidynamo import tensors
+from minidynamo.lowering.recording import HIGHER_ORDER_OPS, Interpreter
 from minidynamo.tracer import calls, data, exceptions
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.graph import GraphBuilder
@@ -21,8 +23,30 @@ from minidynamo.tracer.values import Iterator, Tensor, Variable, reachable, seri
 OPTIONS = {"use_reentrant": False, "preserve_rng_state": True, "debug": False, "early_stop": True}
 
 
+def checkpoint(body: Any, *args: Any) -> tuple[Any, ...]:
+    """The op: run the graph `body`, and run it again in the backward pass.
+
+    On fake tensors there is nothing to save, so the body just runs.
+    """
+    if any(isinstance(each, tensors.FakeTensor) for each in args) or not torch.is_grad_enabled():
+        return body(*args)
+    return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+
+
+def record_checkpoint(interpreter: Interpreter, body: Any, *args: Any) -> Any:
+    """Lowering inlines the body, and tags its nodes for the partitioner to recompute."""
+    tags, outer = interpreter.tags, interpreter.tags["checkpoint"]
+    tags["checkpoint"] = len(interpreter.recorder.builder.graph.nodes) if outer is None else outer
+    results = interpreter.run(body, args)
+    tags["checkpoint"] = outer
+    return results
+
+
+HIGHER_ORDER_OPS[checkpoint] = record_checkpoint
+
+
 @model(torch.utils.checkpoint.checkpoint)
-def checkpoint(
+def trace_checkpoint(
     trace: Trace, function: Variable, /, *args: Variable, **kwargs: Variable
 ) -> Variable:
     options = {name: data.to_python(trace, kwargs.pop(name)) for name in OPTIONS if name in kwargs}
@@ -48,7 +72,7 @@ def checkpoint(
     outer.submodules[name] = body.finish([body.node_of(each) for each in outputs])
     inputs = (outer.graph.get_attr(name), *body.lifted)
     fakes = tuple(each.fake for each in outputs)
-    node = outer.add("call_function", tensors.checkpoint, inputs, {}, fakes)
+    node = outer.add("call_function", checkpoint, inputs, {}, fakes)
     for index, tensor in enumerate(outputs):
         tensor.node = outer.add("call_function", operator.getitem, (node, index), {}, tensor.fake)
     outer.written |= body.written

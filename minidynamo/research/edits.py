@@ -10,29 +10,15 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo.cpython import generated
-from minidynamo.lowering import graphs, pieces
-from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, effects_at, value_of
-from minidynamo.lowering.interpreter import Interpreter
+from minidynamo.lowering import excerpts, graphs
+from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, call_of, effects_at, value_of
 from minidynamo.lowering.recorder import Recorder
-from minidynamo.lowering.recording import Recording
-from minidynamo.tensors import Effects, FakeMode, NeedsData, calculate, hint_of, torch_private
+from minidynamo.lowering.recording import Interpreter, Recording
+from minidynamo.tensors import FakeMode, NeedsData, calculate, hint_of, torch_private
 from minidynamo.tensors.effects import effects_of
 from minidynamo.tensors.operators import aten, values_in
 
-_TAGS = ("stack_trace", "piece", "checkpoint", "backward")
-
-
-def copy_of(module: GraphModule) -> GraphModule:
-    """A graph that later edits leave alone. Its nodes have the same names and fake values."""
-    graph = Graph()
-    graph.output(graph.graph_copy(module.graph, {}))
-    copy = generated.forgetful(GraphModule(module, graph))
-    for name, child in module.named_children():
-        if isinstance(child, GraphModule):
-            setattr(copy, name, copy_of(child))
-    copy.meta.update(module.meta)
-    return copy
+_TAGS = ("stack_trace", "stretch", "checkpoint", "backward")
 
 
 def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:
@@ -46,11 +32,6 @@ def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:
                 if isinstance(new, Node) and isinstance(old, Node):
                     found.setdefault(new, old)
     return found
-
-
-def call_of(node: Node, name: Any = lambda node: node.name) -> tuple[Any, str]:
-    """What a node computes, in a form that can be compared with that of another graph's."""
-    return node.target, repr(map_arg((node.args, node.kwargs), name))
 
 
 def repair(before: GraphModule, after: GraphModule, is_aten: bool) -> None:
@@ -103,15 +84,11 @@ def _compare_results(before: Graph, after: Graph, key: str) -> None:
 
 
 class _Annotator(Interpreter):
-    def _run_node(self, graph_module: GraphModule, node: Node, values: dict[Node, Any]) -> Any:
-        run = super()._run_node
-        if node.op == "get_attr":
-            return run(graph_module, node, values)
-        result: tuple[Any, Effects] = self.recorder.mode.run(
-            lambda: run(graph_module, node, values), ()
-        )
-        node.meta["example_value"], node.meta["effects"] = result
-        return result[0]
+    def call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        call = super().call
+        value, effects = self.mode.run(lambda: call(node, args, kwargs), ())
+        node.meta.update(example_value=value, effects=effects)
+        return value
 
 
 def _infer_torch(module: GraphModule, mode: FakeMode) -> bool:
@@ -119,7 +96,7 @@ def _infer_torch(module: GraphModule, mode: FakeMode) -> bool:
     examples = [node.meta["example_value"] for node in module.graph.find_nodes(op="placeholder")]
     fakes = [mode.from_real(x) if isinstance(x, torch.Tensor) else x for x in examples]
     try:
-        _Annotator(Recorder(mode, write_in_place=False)).run(module, fakes)
+        _Annotator(Recorder(mode)).run(module, fakes)
     except (CannotLower, NeedsData):
         return False
     return True
@@ -181,10 +158,13 @@ def _infer(node: Node, mode: FakeMode) -> None:
 def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
     """A pass may call `torch.square`, or leave out defaults. Put in the ATen ops behind it."""
     inputs, alone = list(dict.fromkeys([*symbolic, *node.all_input_nodes])), Graph()
-    stand_ins = {each: alone.placeholder(each.name) for each in inputs}
-    alone.output(alone.node_copy(node, stand_ins.__getitem__))
-    recording = Recording(pieces.as_module(mode, alone), mode, [*map(value_of, inputs)], False)
-    if any(each.memory.is_written for each in recording.inputs) or recording.recorder.constants:
+    placeholders = {each: alone.placeholder(each.name) for each in inputs}
+    for each, placeholder in placeholders.items():
+        placeholder.meta["example_value"] = value_of(each)
+    alone.output(alone.node_copy(node, placeholders.__getitem__))
+    interpreter = Interpreter(Recorder(mode, write_in_place=False))
+    recording = Recording(graphs.as_module(mode, alone), interpreter)
+    if recording.written_inputs() or recording.recorder.constants:
         raise ValueError(f"{node.name} writes in place or makes a constant tensor")
     results = [*map(recording.recorder.read, values_in(recording.outputs))]
     results = [*map(recording.builder.number, results)]
@@ -192,7 +172,7 @@ def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
     graph, copies = node.graph, dict(zip(recording.placeholders, inputs, strict=True))
     wanted = [each for each in results if isinstance(each, Node)]
     with graph.inserting_before(node):
-        for step in pieces.missing_ancestors(wanted, copies.__contains__):
+        for step in excerpts.missing_ancestors(wanted, copies.__contains__):
             copies[step] = graph.node_copy(step, copies.__getitem__)
             copies[step].meta = {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
             _infer(copies[step], mode)
@@ -217,7 +197,8 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
 
     def sharing(graph: Graph) -> list[int]:
         inputs = graph.find_nodes(op="placeholder")
-        owners = [*inputs, *map(_owner_of, values_in(graph.output_node().args))]
+        nodes = [*inputs, *values_in(graph.output_node().args)]
+        owners = [value_of(x).fake_storage if graphs.is_tensor(x) else x for x in nodes]
         return [*map(owners.index, owners[len(inputs) :])]
 
     output, builder = graph.output_node(), AtenGraphBuilder(mode)
@@ -233,9 +214,3 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
                     empty = builder.empty_like(wanted)
                     results[place] = builder.call(aten.copy.default, empty, results[place])
     output.args = (tuple(results),)
-
-
-def _owner_of(node: Node) -> Node:
-    while graphs.is_view(node):
-        node = node.all_input_nodes[0]
-    return node

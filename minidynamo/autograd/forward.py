@@ -1,0 +1,87 @@
+"""Record a forward pass that autograd follows."""
+
+import bisect
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from minidynamo import markers
+from minidynamo.autograd.tapes import Tape
+from minidynamo.lowering.aliases import Memory
+from minidynamo.lowering.graphs import CannotLower
+from minidynamo.lowering.recorder import Recorder
+from minidynamo.lowering.recording import Interpreter, Recording, computes_number
+from minidynamo.tensors import operators, torch_private
+from minidynamo.tensors.probes import key_of
+from minidynamo.tensors.size_rules import rule_for
+
+# Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.
+_CHECK_PHASE = {"linalg_eig", "_linalg_eigh", "_linalg_svd"}
+
+
+class _Recorder(Recorder):
+    def accept_gradient(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
+        is_complex = any(each.dtype.is_complex for each in operators.tensors_in(result))
+        if is_complex and operators.name_of(op) in _CHECK_PHASE:
+            raise CannotLower(f"the derivative of {op} checks the values of its gradients")
+        if op.namespace == "aten" and not rule_for(op):
+            # Compiled graphs run without it, and then oneDNN's LSTM keeps nothing for its backward.
+            with_grad = self.mode.infer(op, args, kwargs)
+            with torch.no_grad():
+                if key_of(self.mode.infer(op, args, kwargs)) != key_of(with_grad):
+                    raise CannotLower(f"the results of {op} depend on grad mode")
+
+
+class _Interpreter(Interpreter):
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder)
+        self.tapes: dict[Node, Tape] = {}
+        self.starts: list[tuple[int, dict[str, Any]]] = []
+        """For each call, the number of the first autograd node that it may make, and its tags."""
+
+    def call(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if id(node.target) not in markers.allowed_in_graph or computes_number(node, args):
+            return super().call(node, args, kwargs)
+        self.blame(node)
+        self.tapes[node] = Tape(self.recorder)
+        return self.tapes[node].record(node.target, args, kwargs)
+
+    def blame(self, node: Node) -> None:
+        super().blame(node)
+        self.starts.append((torch_private.next_autograd_sequence_number(), dict(self.tags)))
+
+
+class Forward(Recording):
+    def __init__(self, graph_module: GraphModule, in_place: bool) -> None:
+        self.interpreter = _Interpreter(_Recorder(graph_module.meta["fake_mode"], in_place))
+        super().__init__(graph_module, self.interpreter)
+        wanted = {alias.memory for alias in self.returned if alias.fake.requires_grad}
+        self.differentiable: list[Memory] = [
+            memory
+            for memory in self.results
+            if memory.placeholder is not None or (memory in wanted and memory.root.requires_grad)
+        ]
+        """The results that must get an autograd history."""
+
+    def accept_histories(self) -> None:
+        """Those that the wrapper can rebuild. It also makes each write that autograd must see."""
+        for each in self.inputs:
+            if not each.gains_history:
+                continue
+            if each.fake.grad_fn is None:
+                raise CannotLower("it changes whether an input requires grad")
+            if not each.memory.is_written:
+                raise CannotLower("it changes the history of an input without writing to it")
+            self.results[each.memory] = each.memory.contents
+        for alias in (each for each in self.returned if each.fake.requires_grad):
+            root = alias.memory.root
+            if torch_private.base_of(alias.fake) is not root:
+                raise CannotLower("a result shares memory with a tensor that has another history")
+            if root.is_leaf and (alias.memory in self.results or not root.requires_grad):
+                raise CannotLower("it makes a new leaf that requires grad")
+
+    def tags_of(self, grad_fn: Any) -> dict[str, Any]:
+        """The tags of the call that made an autograd node, found by the node's number."""
+        starts, number = self.interpreter.starts, torch_private.sequence_number_of(grad_fn)
+        return starts[max(bisect.bisect(starts, number, key=lambda each: each[0]) - 1, 0)][1]
