@@ -1,7 +1,7 @@
 /* Runs a frame as a chain of segments, each from one graph break to the next.
  *
  * A segment's rewritten frame returns the function's result, or a hand-off: a list of the live
- * values that ends in a BreakStub. The step runs one instruction natively, and returns the live values
+ * values that ends in a BreakStub. That runs one instruction natively, and returns the live values
  * and the number of the way out that it took. Each way out has a cache of its own. This loop
  * makes the calls, so a million breaks need no more stack than one.
  */
@@ -77,13 +77,13 @@ static PyObject *call_with_each(PyObject *function, PyCodeObject *code, PyObject
 
 /* Call generated code with the globals and closure of `function`. The code empties `values`. */
 static PyObject *call_as(PyObject *function, PyObject *code, PyObject *values) {
-    PyObject *stand_in = PyFunction_New(code, PyFunction_GET_GLOBALS(function));
-    if (!stand_in) return NULL;
-    PyFunctionObject *copy = (PyFunctionObject *)stand_in, *original = (PyFunctionObject *)function;
+    PyObject *callable = PyFunction_New(code, PyFunction_GET_GLOBALS(function));
+    if (!callable) return NULL;
+    PyFunctionObject *copy = (PyFunctionObject *)callable, *original = (PyFunctionObject *)function;
     copy->func_closure = Py_XNewRef(original->func_closure);
     Py_SETREF(copy->func_builtins, Py_NewRef(original->func_builtins));
-    PyObject *result = call_with_each(stand_in, (PyCodeObject *)code, values);
-    Py_DECREF(stand_in);
+    PyObject *result = call_with_each(callable, (PyCodeObject *)code, values);
+    Py_DECREF(callable);
     return result;
 }
 
@@ -95,7 +95,7 @@ static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *v
         bool throwing = PyErr_Occurred();
         if (throwing) PyList_SetItem(values, PyList_GET_SIZE(values) - 1, PyErr_GetRaisedException());
         code = call_unhooked((PyObject *)cache, "resume_code", "(N)", PyBool_FromLong(throwing));
-        if (code && !cache_of(code)) Py_CLEAR(code); /* See `step_new`. */
+        if (code && !cache_of(code)) Py_CLEAR(code); /* See `stub_new`. */
     }
     if (!code) return NULL;
     PyObject *result = call_as(function, code, values);
@@ -107,13 +107,13 @@ static PyObject *finish_uncompiled(Cache *cache, PyObject *function, PyObject *v
 PyObject *follow_handoffs(Call *call, PyObject *result) {
     PyObject *function = call->function;
     while (is_handoff(result)) {
-        BreakStub *step = (BreakStub *)Py_NewRef(last_item(result));
-        PyObject *values = call_as(function, step->code, result);
+        BreakStub *stub = (BreakStub *)Py_NewRef(last_item(result));
+        PyObject *values = call_as(function, stub->code, result);
         Py_CLEAR(result);
-        if (PyTuple_GET_SIZE(step->exits) == 0) {
+        if (PyTuple_GET_SIZE(stub->exits) == 0) {
             result = values; /* The instruction was a `return` or a `raise`. */
         } else if (values) {
-            Cache *cache = (Cache *)PyTuple_GET_ITEM(step->exits, PyLong_AsLong(last_item(values)));
+            Cache *cache = (Cache *)PyTuple_GET_ITEM(stub->exits, PyLong_AsLong(last_item(values)));
             Inputs inputs = {function, PySequence_Fast_ITEMS(values), PyList_GET_SIZE(values) - 1};
             result = run_segment(call, cache, inputs);
             if (!result || result == RUN_UNCOMPILED) {
@@ -121,7 +121,7 @@ PyObject *follow_handoffs(Call *call, PyObject *result) {
             }
             Py_DECREF(values);
         }
-        Py_DECREF(step);
+        Py_DECREF(stub);
     }
     return result;
 }
@@ -165,16 +165,16 @@ PyTypeObject CacheType = {
 
 /* The type BreakStub. Python subclasses it to give it a name. */
 
-static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
+static PyObject *stub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(kwargs)) {
     PyObject *code, *exits;
     if (!PyArg_ParseTuple(args, "O!O!", &PyCode_Type, &code, &PyTuple_Type, &exits)) return NULL;
     for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(exits); i++) {
         if (!PyObject_TypeCheck(PyTuple_GET_ITEM(exits, i), &CacheType)) {
-            PyErr_SetString(PyExc_TypeError, "each exit of a step must be a Cache");
+            PyErr_SetString(PyExc_TypeError, "each exit of a stub must be a Cache");
             return NULL;
         }
     }
-    /* Made now, and not when the step first runs: an interrupt then would skip open handlers. */
+    /* Made now, and not when the stub first runs: an interrupt then would skip open handlers. */
     if (!cache_of(code)) return NULL;
     BreakStub *self = (BreakStub *)type->tp_alloc(type, 0);
     if (!self) return NULL;
@@ -183,19 +183,19 @@ static PyObject *step_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)self;
 }
 
-static int step_traverse(BreakStub *self, visitproc visit, void *arg) {
+static int stub_traverse(BreakStub *self, visitproc visit, void *arg) {
     Py_VISIT(self->exits);
     return 0;
 }
 
-static void step_dealloc(BreakStub *self) {
+static void stub_dealloc(BreakStub *self) {
     PyObject_GC_UnTrack(self);
     Py_XDECREF(self->code);
     Py_XDECREF(self->exits);
     Py_TYPE(self)->tp_free(self);
 }
 
-static PyMemberDef step_members[] = {
+static PyMemberDef stub_members[] = {
     {"code", T_OBJECT_EX, offsetof(BreakStub, code), READONLY, NULL},
     {"exits", T_OBJECT_EX, offsetof(BreakStub, exits), READONLY, NULL},
     {0},
@@ -206,8 +206,8 @@ PyTypeObject BreakStubType = {
     .tp_name = "minidynamo._runtime.BreakStub",
     .tp_basicsize = sizeof(BreakStub),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
-    .tp_new = step_new,
-    .tp_traverse = (traverseproc)step_traverse,
-    .tp_dealloc = (destructor)step_dealloc,
-    .tp_members = step_members,
+    .tp_new = stub_new,
+    .tp_traverse = (traverseproc)stub_traverse,
+    .tp_dealloc = (destructor)stub_dealloc,
+    .tp_members = stub_members,
 };

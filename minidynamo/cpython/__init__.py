@@ -2,7 +2,7 @@
 
 Read `instructions` first: it is one neutral instruction set, which is all the tracer sees. `decode`
 turns a code object into it, by way of `simplify`. At a graph break, `liveness` says which locals
-to keep, and `encode` writes the real bytecode of resume functions and steps, and of a whole loop
+to keep, and `encode` writes the real bytecode of resume functions and stubs, and of a whole loop
 that `loops` has found. `generated` runs the source that we write.
 Dynamo: `bytecode_transformation.py`, `bytecode_analysis.py` and `resume_execution.py`.
 """

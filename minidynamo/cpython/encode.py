@@ -1,4 +1,4 @@
-"""From neutral instructions back to real code: steps and resume functions.
+"""From neutral instructions back to real code: break stubs and resume functions.
 
 The first argument of both is a list of the live locals, the stack and one more item, and a
 prologue puts those values back in their places. Both carry the name, parameters, file and lines
@@ -62,7 +62,7 @@ def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeTyp
     return assembler.finish()
 
 
-def step_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[ResumePoint]]:
+def stub_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[ResumePoint]]:
     """Code that runs the one instruction at `point`, and the resume point of each way out of it.
 
     The code returns a list of the live values, followed by the number of the way that it took.
@@ -95,7 +95,7 @@ def step_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[Resu
 def loop_code(
     program: Program, point: ResumePoint, body: frozenset[int]
 ) -> tuple[CodeType, list[ResumePoint]] | None:
-    """Like `step_code`, but it runs on for as long as it is inside the body of a loop.
+    """Like `stub_code`, but it runs on for as long as it is inside the body of a loop.
 
     None if the body handles exceptions, or if which locals are bound depends on the way taken.
     """

@@ -105,7 +105,7 @@ class ResumeRecord:
 
 
 @dataclass(frozen=True)
-class StepRecord:
+class BreakStubRecord:
     """The one instruction that runs natively at a graph break."""
 
     name: str
@@ -145,7 +145,7 @@ class FrameCompiled(Event):
     rewritten_bytecode: tuple[BytecodeLine, ...] = ()
     start: ResumeRecord | None = None
     """The resume point at which it starts. None for a function's start."""
-    step: StepRecord | None = None
+    step: BreakStubRecord | None = None
     """The step to which it hands off. None if it returns."""
 
     @property

@@ -61,7 +61,7 @@ def stub_at(cache: CodeCache, point: ResumePoint, loop: Loop | None = None) -> B
         made = (
             encode.loop_code(program, point, loop.body)
             if loop
-            else encode.step_code(program, point)
+            else encode.stub_code(program, point)
         )
         if made is None:
             return None

@@ -1,8 +1,11 @@
-"""Views of the record of events. Only the API imports them.
+"""A plug-in: views of the record of events. The core reaches it only through tables.
 
 explanation.py     `explain` and `watch`, which record calls and offer all of the views below
-entries.py         sorts the record into one story for each cache entry
-calls.py           and into one for each call
+watching.py        runs frames while somebody watches, and emits the events of call_events.py
+step_recording.py  follows the tracer, and emits those of step_events.py
+records.py         adds bytecode, break stubs and resume points to the event of a cache entry
+entries.py         sorts the record by cache entry
+calls.py           and by call
 text.py            each event in words, with the help of listings.py and folding.py
 logs.py            the same words on `logging`, as things happen
 diagrams/          a picture of each stage, in the visual language of drawing.py
@@ -10,6 +13,6 @@ report/, steps.py  the HTML page, and the steps of tracing that it shows
 redaction.py       the copy of a record that is saved, which holds only what vocabulary.py allows
 files.py           writes reports and diagrams, and never over a file of the user's
 diff.py            what differs between two records
-dump.py            generated code as files, for a debugger
+dump.py            generated code as files, for a debugger, with the help of dump_folder.py
 command_line.py    `minidynamo run`
 """

@@ -7,15 +7,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from minidynamo.events import Event
-from minidynamo.events.calls import (
+from minidynamo.events.tracing import BreakStubRecord, FrameCompiled, GuardFailure, Location
+from minidynamo.views.call_events import (
     Attempt,
+    BreakStubRan,
     CallEnded,
     CallStarted,
     SegmentAbandoned,
     SegmentRan,
-    StepRan,
 )
-from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location, StepRecord
 from minidynamo.views.entries import is_ours, name_of, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
@@ -37,7 +37,7 @@ class Segment:
     """False if the compiler had to be called."""
     reason: str
     """Why it ran uncompiled."""
-    step: StepRecord | None = field(default=None, repr=False)
+    step: BreakStubRecord | None = field(default=None, repr=False)
     """The instruction that it left to CPython, if it ended in a graph break."""
     callees: list["Call"] = field(default_factory=list, repr=False)
     """What that instruction, or the uncompiled code, called."""
@@ -139,7 +139,7 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
                         event.site, event.location, event.tried, entry, event.is_hit, event.reason
                     )
                 )
-            case StepRan():
+            case BreakStubRan():
                 segment = calls[event.call].segments[-1]
                 segment.step = segment.entry.step if segment.entry else None
             case SegmentAbandoned():

@@ -16,7 +16,6 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events import Event
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback
 from minidynamo.plugins import NAMES
@@ -24,6 +23,7 @@ from minidynamo.views import files, folding, text
 from minidynamo.views.entries import counted
 from minidynamo.views.explanation import Views
 from minidynamo.views.listings import quote
+from minidynamo.views.step_events import SegmentTraced
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

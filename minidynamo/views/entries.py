@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from minidynamo.cache import skip_rules
 from minidynamo.events import Event
-from minidynamo.events.calls import CallEvent
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, Location
+from minidynamo.views.call_events import CallEvent
 
 Kind = TypeVar("Kind", bound=Event)
 

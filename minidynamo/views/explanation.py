@@ -16,10 +16,8 @@ from minidynamo.backends import Backend
 from minidynamo.compiled_module import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
-from minidynamo.events.calls import CallStarted
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     FrameCompiled,
@@ -31,6 +29,7 @@ from minidynamo.events.tracing import (
 )
 from minidynamo.plugins import NAMES
 from minidynamo.views import text
+from minidynamo.views.call_events import CallStarted
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
@@ -38,6 +37,7 @@ from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
+from minidynamo.views.step_events import SegmentTraced
 from minidynamo.views.steps import Steps, steps_of
 from minidynamo.views.watching import recording_calls
 

@@ -8,7 +8,6 @@ from typing import Any
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
@@ -22,6 +21,7 @@ from minidynamo.events.tracing import (
 from minidynamo.plugins import NAMES
 from minidynamo.settings import OFF, ON, variable
 from minidynamo.views.entries import title
+from minidynamo.views.step_events import SegmentTraced
 from minidynamo.views.text import bytecode, describe, folded_guards
 
 # For each channel, the kinds of event that it tells of, and in which words.

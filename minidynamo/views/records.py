@@ -12,9 +12,10 @@ from types import CodeType
 from minidynamo.cache.code_cache import BreakStub, CacheEntry, CodeCache
 from minidynamo.cache.requests import DESCRIBERS
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH
-from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord, StepRecord
+from minidynamo.events.tracing import BreakStubRecord, BytecodeLine, FrameCompiled, ResumeRecord
 from minidynamo.guards.names import spell
 from minidynamo.tracer.root import argument_sources
+from minidynamo.views.vocabulary import lines_around
 
 _resume_records: weakref.WeakKeyDictionary[CodeCache, ResumeRecord] = weakref.WeakKeyDictionary()
 
@@ -47,7 +48,7 @@ def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:
     return tuple(map(line, dis.get_instructions(code)))
 
 
-def stub_record(stub: BreakStub) -> StepRecord:
+def stub_record(stub: BreakStub) -> BreakStubRecord:
     instruction = stub.instruction
     ways = {
         "next": instruction.name not in NEVER_FALL_THROUGH,
@@ -58,7 +59,7 @@ def stub_record(stub: BreakStub) -> StepRecord:
     if stub.is_loop:
         name, taken = "the loop", [f"exit {number + 1}" for number in range(len(stub.exits))]
     exits = zip(taken, map(resume_record, stub.exits), strict=True)
-    return StepRecord(stub.name, stub.location, name, bytecode_of(stub.code), (*exits,))
+    return BreakStubRecord(stub.name, stub.location, name, bytecode_of(stub.code), (*exits,))
 
 
 def resume_record(cache: CodeCache) -> ResumeRecord:
@@ -78,9 +79,10 @@ def marked_source(cache: CodeCache, live: tuple[str, ...]) -> str:
         f"#     live locals: {', '.join(live[:count]) or 'none'}",
         *([f"#     on the stack: {', '.join(live[count:])}"] if live[count:] else []),
     ]
-    last = max(end or 0 for _, end, _, _ in code.co_positions())
-    lines = linecache.getlines(code.co_filename)[code.co_firstlineno - 1 : last]
-    entry = cache.location.line - code.co_firstlineno
+    is_lambda = code.co_name == "<lambda>"
+    span = lines_around(code.co_filename, instruction.line if is_lambda else code.co_firstlineno)
+    lines = linecache.getlines(code.co_filename)[span.start - 1 : span.stop - 1]
+    entry = cache.location.line - span.start
     if not 0 <= entry < len(lines):
         return "\n".join([f"# The source of {code.co_name!r} is not available.", *marks, ""])
     lines = [f"{line}\n" for line in textwrap.dedent("".join(lines)).rstrip("\n").split("\n")]

@@ -14,7 +14,6 @@ from torch import fx
 
 from minidynamo.cpython import generated
 from minidynamo.events import Event
-from minidynamo.events.steps import ListedInstruction, TracedInstruction
 from minidynamo.events.tracing import (
     BytecodeLine,
     FrameCompiled,
@@ -26,6 +25,7 @@ from minidynamo.events.tracing import (
 )
 from minidynamo.tracer.breaks import Break
 from minidynamo.views.listings import Words, argument, type_of
+from minidynamo.views.step_events import ListedInstruction, TracedInstruction
 from minidynamo.views.vocabulary import (
     NUMBER,
     QUOTED,

@@ -13,7 +13,6 @@ from torch.fx import Node
 from minidynamo import events
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import NEVER_FALL_THROUGH, Branch, Instruction, Program
-from minidynamo.events.steps import ListedInstruction, Listing, SegmentTraced, TracedInstruction
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import show
 from minidynamo.tracer.frame import Frame
@@ -31,6 +30,12 @@ from minidynamo.tracer.values import (
     Object,
     Sequence,
     Variable,
+)
+from minidynamo.views.step_events import (
+    ListedInstruction,
+    Listing,
+    SegmentTraced,
+    TracedInstruction,
 )
 
 MOST_STEPS = 300_000

@@ -8,10 +8,10 @@ from typing import overload
 from torch.fx import Node
 
 from minidynamo.events import Event
-from minidynamo.events.steps import ListedInstruction, SegmentTraced, TracedInstruction
 from minidynamo.events.tracing import GraphCaptured, Location
 from minidynamo.views.entries import Entry, counted, entries_of, of_kind
 from minidynamo.views.listings import argument, declaration, quote, statement
+from minidynamo.views.step_events import ListedInstruction, SegmentTraced, TracedInstruction
 
 MOST_ROWS = 60
 

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
@@ -23,6 +22,7 @@ from minidynamo.events.tracing import (
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, counted, title
 from minidynamo.views.listings import listing, quote, quote_innermost
+from minidynamo.views.step_events import SegmentTraced
 
 MOST_GUARDS_SHOWN = 40
 WIDTH = 96

@@ -5,6 +5,7 @@ Whatever else a record holds came from outside the program's source, and `redact
 
 import ast
 import builtins
+import contextlib
 import dis
 import functools
 import itertools
@@ -22,10 +23,8 @@ from torch.fx import GraphModule
 from minidynamo import codegen
 from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.events import Event
-from minidynamo.events.calls import CallEnded, CallStarted, SegmentRan
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.events.steps import Listing, SegmentTraced
 from minidynamo.events.tracing import (
     FrameCompiled,
     GraphBreak,
@@ -40,7 +39,9 @@ from minidynamo.events.tracing import (
     parse_stack,
 )
 from minidynamo.tracer.kinds import PluginFake
+from minidynamo.views.call_events import CallEnded, CallStarted, SegmentRan
 from minidynamo.views.listings import operation
+from minidynamo.views.step_events import Listing, SegmentTraced
 
 WORD = r"[^\W\d]\w*"
 NUMBER = r"0x[0-9a-f]+|\d[\d_]*\.?\d*(?:e[-+]?\d+)?"
@@ -84,11 +85,12 @@ def our_pieces() -> frozenset[str]:
 
 @functools.lru_cache(maxsize=64)
 def function_spans(source: str) -> list[range]:
-    try:
-        with warnings.catch_warnings(action="ignore"):  # Python has given them once already.
-            return list(spans_in(ast.parse(source)))
-    except (SyntaxError, ValueError):  # It has been edited since, or it is a cell with magics.
-        return []
+    without_magics = re.sub(r"(?m)^( *)(\w+ *= *)?[%!].*", r"\1pass", source)  # A notebook's cell
+    for text in (source, without_magics):
+        # It may have been edited since. And Python has given its warnings once already.
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return list(spans_in(ast.parse(text)))
+    return []
 
 
 def spans_in(parent: ast.AST) -> Iterator[range]:

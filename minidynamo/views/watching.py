@@ -18,15 +18,15 @@ from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
 from minidynamo.cache.requests import UNREPORTED, in_full
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
-from minidynamo.events.calls import (
+from minidynamo.events.tracing import FrameCompiled, GraphBreak
+from minidynamo.views.call_events import (
     Attempt,
+    BreakStubRan,
     CallEnded,
     CallStarted,
     SegmentAbandoned,
     SegmentRan,
-    StepRan,
 )
-from minidynamo.events.tracing import FrameCompiled, GraphBreak
 
 
 class Record:
@@ -123,7 +123,7 @@ class Call:
         if result is _runtime.RUN_UNCOMPILED and entry.compiled:
             self.tell(SegmentAbandoned)
         elif entry.stub:
-            self.tell(StepRan, entry.stub.name)
+            self.tell(BreakStubRan, entry.stub.name)
         return result
 
     def search(

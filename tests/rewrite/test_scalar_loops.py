@@ -8,9 +8,7 @@ import torch
 from harness import assert_same, check, collect, name_of, observe, of_kind
 
 import minidynamo
-from minidynamo.events.calls import SegmentRan
 from minidynamo.events.tracing import GraphCaptured
-from minidynamo.views.watching import recording_calls
 
 LOOPS = []
 loop = collect(LOOPS)
@@ -18,6 +16,9 @@ loop = collect(LOOPS)
 
 def segments_run(function, *args):
     """The compiled ones, by a call that finds all that it needs compiled."""
+    from minidynamo.views.call_events import SegmentRan
+    from minidynamo.views.watching import recording_calls
+
     compiled = minidynamo.compile(function, backend="eager")
     for _ in range(3):
         with recording_calls() as record:
@@ -166,6 +167,7 @@ def over_a_tensor(data):
 
 
 @pytest.mark.parametrize("function", LOOPS, ids=name_of)
+@pytest.mark.needs("views")
 def test_the_number_of_segments_does_not_grow_with_the_turns(function):
     data = np.random.default_rng(0).integers(250, size=200, dtype=np.uint8)
     assert segments_run(function, data) < 25
@@ -177,6 +179,7 @@ def is_odd(data, index):
     return 0
 
 
+@pytest.mark.needs("views")
 def test_a_helper_that_only_branches_on_an_element_is_left_alone():
     def count(data):
         total = 0
@@ -187,6 +190,7 @@ def test_a_helper_that_only_branches_on_an_element_is_left_alone():
     assert segments_run(count, np.arange(200)) < 25
 
 
+@pytest.mark.needs("views")
 def test_the_work_around_the_loop_is_compiled():
     def program(x, data):
         for _ in range(2):

@@ -263,6 +263,7 @@ def test_a_loop_in_the_caller_goes_on_over_a_list_that_was_changed():
     check(function, torch.ones(1), [1, 2, 3], calls=3, graphs=None)
 
 
+@pytest.mark.needs("views")
 def test_only_the_last_value_of_a_place_leaves_the_graph():
     def function(x, state, row):
         for _ in range(5):

@@ -6,8 +6,8 @@ import pstats
 import pytest
 import torch
 from harness import assert_same
+from runtime.debugging import debug
 from runtime.processes import run_script
-from runtime.test_dump import debug
 
 import minidynamo
 

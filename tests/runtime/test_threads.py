@@ -13,8 +13,6 @@ from runtime.processes import run_script
 from torch import nn
 
 import minidynamo
-from minidynamo.events.calls import CallStarted
-from minidynamo.views.watching import recording_calls
 
 
 def broken(x, n):
@@ -66,7 +64,11 @@ def test_threads_with_their_own_sizes_and_grad_modes_share_a_model(in_eight_thre
     assert minidynamo.stats().kernels and not minidynamo.stats().fallbacks
 
 
+@pytest.mark.needs("views")
 def test_threads_reset_and_watch_while_others_compile(in_eight_threads):
+    from minidynamo.views.call_events import CallStarted
+    from minidynamo.views.watching import recording_calls
+
     x = torch.ones(3)
 
     def work(n):

@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo.events import Event
-from minidynamo.events.calls import CallEvent
+from minidynamo.views.call_events import CallEvent
 from minidynamo.views.logs import CHANNELS
 
 

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from graphviz import Digraph
 
 from minidynamo.events import Event
-from minidynamo.events.steps import Listing, SegmentTraced
 from minidynamo.events.tracing import GraphCaptured, Location
 from minidynamo.views import drawing
 from minidynamo.views.drawing import (
@@ -33,6 +32,7 @@ from minidynamo.views.entries import (
     place,
     why_it_breaks,
 )
+from minidynamo.views.step_events import Listing, SegmentTraced
 
 MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""

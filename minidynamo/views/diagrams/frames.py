@@ -7,14 +7,13 @@ from collections.abc import Iterator, Sequence
 from graphviz import Digraph
 
 from minidynamo.events import Event
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.tracing import (
+    BreakStubRecord,
     FrameCompiled,
     GraphCaptured,
     GuardKind,
     Location,
     Recompiled,
-    StepRecord,
     parse_stack,
 )
 from minidynamo.views import drawing, folding
@@ -44,6 +43,7 @@ from minidynamo.views.entries import (
     why_it_breaks,
 )
 from minidynamo.views.listings import operation, statement
+from minidynamo.views.step_events import SegmentTraced
 
 WIDTH, COLUMN = 56, 32
 MOST_ROWS = 5
@@ -65,16 +65,18 @@ def shown_entries(record: Sequence[Event], fold: bool) -> Entries:
     return own if fold and own else entries
 
 
-def steps_of(entries: Entries) -> dict[str, tuple[StepRecord, list[FrameCompiled]]]:
+def steps_of(entries: Entries) -> dict[str, tuple[BreakStubRecord, list[FrameCompiled]]]:
     """A box for each step, which the entries that stop at it share."""
-    steps: dict[object, tuple[StepRecord, list[FrameCompiled]]] = {}
+    steps: dict[object, tuple[BreakStubRecord, list[FrameCompiled]]] = {}
     for frame, _ in entries:
         if step := frame.step:
             steps.setdefault((step.location, step.name, frame.resumes), (step, []))[1].append(frame)
     return {f"break{number}": each for number, each in enumerate(steps.values())}
 
 
-def draw_step(canvas: Digraph, name: str, step: StepRecord, frames: list[FrameCompiled]) -> None:
+def draw_step(
+    canvas: Digraph, name: str, step: BreakStubRecord, frames: list[FrameCompiled]
+) -> None:
     rows: list[Row] = [bold(f"graph break at line {step.location.line}")]
     for reason in dict.fromkeys(map(why_it_breaks, frames)):
         rows += map(literal, wrapped(reason, WIDTH + 8, 3))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import BytecodeLine, FrameCompiled, ResumeRecord, StepRecord
+from minidynamo.events.tracing import BreakStubRecord, BytecodeLine, FrameCompiled, ResumeRecord
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.frames import shown_entries, steps_of
 from minidynamo.views.drawing import (
@@ -46,7 +46,7 @@ def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[R
     return [note(f"{length} instructions restore locals and stack")] * bool(length), length
 
 
-def step_rows(step: StepRecord, fold: bool) -> list[Row]:
+def step_rows(step: BreakStubRecord, fold: bool) -> list[Row]:
     prologue, start = after_prologue(step.bytecode, fold)
     return [bold(step.name), *prologue, *instructions(step.bytecode[start:])]
 

@@ -4,13 +4,13 @@ import inspect
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from minidynamo.events.steps import Listing, SegmentTraced
 from minidynamo.events.tracing import FrameCompiled
 from minidynamo.tracer.opcodes import HANDLERS
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, of_kind, title
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Row, row
+from minidynamo.views.step_events import Listing, SegmentTraced
 from minidynamo.views.steps import Steps, node_in_words, traced_nodes
 
 

@@ -8,16 +8,16 @@ from harness import of_kind
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events.calls import (
+from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.tracing import FrameCompiled, GraphBreak, GuardKind, GuardOrigin
+from minidynamo.views.call_events import (
+    BreakStubRan,
     CallEnded,
     CallEvent,
     CallStarted,
     SegmentAbandoned,
     SegmentRan,
-    StepRan,
 )
-from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.tracing import FrameCompiled, GraphBreak, GuardKind, GuardOrigin
 from minidynamo.views.watching import recording_calls
 
 OFFSET = 1
@@ -50,14 +50,14 @@ def test_a_call_tells_its_segments_steps_and_callees_in_order():
     assert told == [
         (CallStarted, 0, "branch"),
         (SegmentRan, 0, "branch"),
-        (StepRan, 0, f"step_at_line_{FIRST + 1}"),
+        (BreakStubRan, 0, f"step_at_line_{FIRST + 1}"),
         (CallStarted, 1, "noisy"),
         (SegmentRan, 1, "noisy"),
-        (StepRan, 1, f"step_at_line_{in_noisy}"),
+        (BreakStubRan, 1, f"step_at_line_{in_noisy}"),
         (SegmentRan, 1, f"resume_noisy_at_line_{in_noisy}"),
         (CallEnded, 1, None),
         (SegmentRan, 0, f"resume_branch_at_line_{FIRST + 1}"),
-        (StepRan, 0, f"step_at_line_{FIRST + 2}"),
+        (BreakStubRan, 0, f"step_at_line_{FIRST + 2}"),
         (SegmentRan, 0, f"resume_branch_at_line_{FIRST + 3}"),
         (CallEnded, 0, None),
     ]

@@ -1,8 +1,5 @@
 import ast
 import collections
-import io
-import os
-import pdb
 import re
 import shutil
 import sys
@@ -10,10 +7,11 @@ import sys
 import pytest
 import torch
 from harness import assert_same, check, of_kind
+from runtime.debugging import debug
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events.calls import SegmentRan
+from minidynamo.views.call_events import SegmentRan
 from minidynamo.views.dump import dump
 from minidynamo.views.watching import recording_calls
 
@@ -35,20 +33,6 @@ def contents(folder):
 def line_of(path, text):
     lines = path.read_text("utf-8").split("\n")
     return next(n for n, line in enumerate(lines, 1) if re.search(text, line.partition("#")[0]))
-
-
-def debug(commands, function, *args):
-    """Run a real pdb session. Returns the result, each stop's file, and all that pdb printed."""
-    output, before = io.StringIO(), sys.gettrace()
-    script = io.StringIO("".join(f"{command}\n" for command in commands))
-    session = pdb.Pdb(stdin=script, stdout=output, nosigint=True, readrc=False)
-    try:
-        result = session.runcall(function, *args)
-    finally:
-        session.clear_all_breaks()
-        sys.settrace(before)
-    stops = re.findall(r"> (\S.*?)\(\d+\)\S+\(\)", output.getvalue())
-    return result, [os.path.basename(each) for each in stops[1:]], output.getvalue()
 
 
 def test_every_stage_is_written_as_python_even_if_it_was_compiled_before(tmp_path):

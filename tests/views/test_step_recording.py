@@ -2,9 +2,9 @@ import torch
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events.steps import SegmentTraced
 from minidynamo.events.timing import PhaseTimed, timed
 from minidynamo.events.tracing import FrameCompiled, GraphCaptured
+from minidynamo.views.step_events import SegmentTraced
 
 
 def double(x):

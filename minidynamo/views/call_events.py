@@ -1,8 +1,8 @@
 """The events of run time: what each call really did. `watching.recording_calls` asks for them.
 
-One frame under the hook gives `CallStarted`, a `SegmentRan` for its start, a `StepRan` and another
-`SegmentRan` for each graph break that it meets, and `CallEnded`. The events of the frames that it
-calls come in between. Dynamo has no counterpart.
+One frame under the hook gives `CallStarted`, a `SegmentRan` for its start, a `BreakStubRan` and
+another `SegmentRan` for each graph break that it meets, and `CallEnded`. The events of the frames
+that it calls come in between. Dynamo has no counterpart.
 """
 
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ class CallStarted(CallEvent):
     """The unique name of the function's start."""
     location: Location
     caller: int | None
-    """The frame whose last step, or whose uncompiled code, made this call. None for the user's."""
+    """The frame whose last stub, or whose uncompiled code, made this call. None for the user's."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class SegmentAbandoned(CallEvent):
 
 
 @dataclass(frozen=True)
-class StepRan(CallEvent):
+class BreakStubRan(CallEvent):
     """The last segment handed off. The next `SegmentRan` of this call tells the way out."""
 
     step: str

@@ -67,4 +67,4 @@ class SegmentTraced(Event):
     stop: int | None
     """The instruction that was left to CPython, or None if the trace reached a return."""
     steps: tuple[TracedInstruction, ...]
-    """They end early if there would be more than `tracer.steps.MOST_STEPS`."""
+    """They end early if there would be more than `step_recording.MOST_STEPS`."""
