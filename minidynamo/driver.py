@@ -54,7 +54,8 @@ class Compiler:
             rewritten.call_graph(name, compiled, request.on_fault)
 
         # 3. The guards say which calls the rewritten frame is right for, and load its arguments.
-        numbers.collect_guards(trace, may_break=False)  # The backend may have asked about sizes.
+        if trace.symbols:  # The backend may have asked about sizes.
+            numbers.collect_guards(trace, may_break=False)
         trace.guard_aliasing()
         guards = GuardProgram([*trace.guards, *request.break_guards], rewritten.parameters)
         return request.install(guards, rewritten)
@@ -75,8 +76,9 @@ class Compiler:
                 request.note_break(failure, frame)
                 stop = frame.where_to_stop(failure)
             finally:
-                request.break_guards += frame.trace.obstacles
-                frame.trace.torch_state.restore()
+                request.break_guards += frame.trace.break_guards
+                if frame.trace.torch_state.at_entry:
+                    frame.trace.torch_state.restore()
 
     @timed("backend")
     def call_backend(

@@ -71,7 +71,7 @@ class ArrayEffects:
         check = is_exactly(Apply(may_overlap, written.source, other.source), overlap)
         guard = self.trace.guard(check)
         if overlap:
-            self.trace.obstacles.append(guard)
+            self.trace.break_guards.append(guard)
             reason = f"{written.source.name} is written, and may overlap {other.source.name}"
             raise Unsupported(Break.OVERLAP, reason)
         self.apart.add(frozenset((written, other)))

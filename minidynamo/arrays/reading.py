@@ -20,7 +20,7 @@ def read_array(trace: Trace, real: numpy.ndarray, source: Source) -> Object | No
         return None
     type_guard = trace.guard(has_type(source, type(real)))
     if reason := refusal(real):
-        trace.obstacles += [type_guard, trace.guard(Equal(Apply(refusal, source), reason))]
+        trace.break_guards += [type_guard, trace.guard(Equal(Apply(refusal, source), reason))]
         trace.objects[id(real)] = Object(type(real), source, real)
     else:
         guard_layout(trace, real, source)

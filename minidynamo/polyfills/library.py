@@ -89,7 +89,7 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
     source, real = Apply(cached_result, *sources), data.run(trace, cached_result, *reals)
     guard = trace.guard(is_present(source, real is not MISSING))
     if real is MISSING:
-        trace.obstacles.append(guard)
+        trace.break_guards.append(guard)
         raise Unsupported(Break.UNKNOWN_CALL, "a function under lru_cache has no cached result yet")
     trace.journal.cache_hits.append(Call(LRU_CACHE.__call__, (wrapper, *args)))
     return Lazy(real, source)

@@ -52,17 +52,20 @@ class RewrittenFrame:
         self.commit = Commit(trace, builder)
         if trace.journal.writes or trace.journal.premises or trace.journal.cache_hits:
             self.commit.replay_journal()
-        self.switches = self.replay_switches()
+        self.switches: list[str] = []
+        if trace.torch_state.at_entry or trace.handled[0] is not trace.handled_at_entry:
+            self.replay_switches()
         builder.finish()
         if trace.graph.op_count:  # Only now is it known which of its nodes are outputs.
-            trace.torch_state.bring_graph_up_to_date(trace.torch_state.at_entry)
+            if switches := trace.torch_state.at_entry:
+                trace.torch_state.bring_graph_up_to_date(switches)
             self.graph = generated.forgetful(trace.graph.finish(list(builder.outputs)))
         if trace.recorder:
             trace.recorder.finish(frame, cache.name, has_stopped=result is None)
 
-    def replay_switches(self) -> list[str]:
+    def replay_switches(self) -> None:
         """Leave the thread as the traced code did: its exception, its grad mode and the like."""
-        trace, builder, lines = self.trace, self.builder, []
+        trace, builder, lines = self.trace, self.builder, self.switches
         state = trace.torch_state
         if trace.handled[0] is not trace.handled_at_entry:
             lines.append(builder.call(_runtime.set_handled_exception, *trace.handled))
@@ -71,7 +74,6 @@ class RewrittenFrame:
         for switch, value in state.current().items():
             if value != state.at_entry[switch]:
                 lines.append(builder.call(switch.setter, *map(Constant, (*switch.args, value))))
-        return lines
 
     @property
     def example_inputs(self) -> list[Any]:

@@ -5,6 +5,7 @@ is inlined, which finds the parameter in `self._parameters`.
 """
 
 import types
+from typing import Any
 
 from minidynamo.tracer import calls, data, exceptions, kinds, mappings, objects, reading, registry
 from minidynamo.tracer.breaks import unsupported
@@ -25,24 +26,30 @@ def get_attribute(trace: Trace, owner: Variable, name: str) -> Variable:
         return owner.get_attribute(trace, name)
     try:
         method = objects.class_constant(trace, owner.cls, "__getattribute__")
-        if kinds.KINDS.get(owner.cls, kinds.NO_KIND).has_fixed_attributes and hasattr(
-            owner.real, name
-        ):
-            return data.from_python(getattr(owner.real, name))
+        if isinstance(owner, Constant) and (found := get_from_constant(trace, owner, name, method)):
+            return found
         if method is object.__getattribute__ or isinstance(owner, Iterator):
             return generic_get(trace, owner, name)  # By far the commonest, so skip the dispatch.
-        if method and not registry.knows(method) and isinstance(owner, Constant):
-            if not hasattr(owner.real, name):
-                raise no_attribute(trace, owner, name)
-            if not callable(getattr(owner.real, name)) or name == "__origin__":
-                return data.from_python(getattr(owner.real, name))
-            return generic_get(trace, owner, name)
         return calls.call_special(trace, owner, "__getattribute__", Constant(name))
     except exceptions.Raised as raised:
         if raised.matches(AttributeError):
             if found := calls.try_special(trace, owner, "__getattr__", Constant(name)):
                 return found
         raise
+
+
+def get_from_constant(trace: Trace, owner: Constant, name: str, method: Any) -> Variable | None:
+    """Ask the real object, if its attributes cannot change or its `__getattribute__` is unknown."""
+    is_fixed = kinds.KINDS.get(owner.cls, kinds.NO_KIND).has_fixed_attributes
+    if is_fixed and hasattr(owner.real, name):
+        return data.from_python(getattr(owner.real, name))
+    if method in (None, object.__getattribute__) or registry.knows(method):
+        return None
+    if not hasattr(owner.real, name):
+        raise no_attribute(trace, owner, name)
+    if not callable(getattr(owner.real, name)) or name == "__origin__":
+        return data.from_python(getattr(owner.real, name))
+    return generic_get(trace, owner, name)
 
 
 def find_attribute(trace: Trace, owner: Variable, name: str) -> Variable | None:
@@ -60,20 +67,19 @@ def generic_get(trace: Trace, owner: Variable, name: str) -> Variable:
     inherited = objects.class_attribute(trace, owner.cls, name)
     if inherited and is_data_descriptor(trace, inherited):
         return bind(trace, inherited, owner, owner.cls)
-    own = objects.instance_dict(trace, owner)
-    if own and (found := mappings.lookup(trace, own, Constant(name))):
+    if found := objects.own_attribute(trace, owner, name):
         return found
     if inherited:
         return bind(trace, inherited, owner, owner.cls)
     raise no_attribute(trace, owner, name)
 
 
-def no_attribute(trace: Trace, owner: Variable, name: str) -> "exceptions.Raised":
+def no_attribute(trace: Trace, owner: Variable, name: str) -> exceptions.Raised:
     message = f"'{name_in_errors(owner.cls)}' object has no attribute '{name}'"
     return attribute_error(trace, message, owner, name)
 
 
-def attribute_error(trace: Trace, message: str, owner: Variable, name: str) -> "exceptions.Raised":
+def attribute_error(trace: Trace, message: str, owner: Variable, name: str) -> exceptions.Raised:
     raised = exceptions.error(trace, AttributeError, message)
     raised.exception.fields.update(name=Constant(name), obj=owner)
     return raised
@@ -98,9 +104,8 @@ def bind(trace: Trace, attribute: Variable, instance: Variable | None, cls: type
         if instance is None:
             return attribute
         return new_object(BOUND_TYPE[kind], __func__=attribute, __self__=instance)
-    return (
-        calls.try_special(trace, attribute, "__get__", instance or NONE, Constant(cls)) or attribute
-    )
+    bound = calls.try_special(trace, attribute, "__get__", instance or NONE, Constant(cls))
+    return bound or attribute
 
 
 def set_attribute(trace: Trace, owner: Variable, name: str, value: Variable | None) -> None:

@@ -24,6 +24,7 @@ from minidynamo.tracer import (
     torch_callables,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.torch_callables import C_METHODS
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
@@ -38,7 +39,6 @@ from minidynamo.tracer.values import (
 
 Keywords = dict[str, Variable]
 BOUND = (types.MethodType, types.BuiltinMethodType, types.MethodWrapperType)
-C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 def call(
@@ -88,10 +88,15 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
             if isinstance(given := reading.read(trace, args[0]), kinds.PluginVariable):
                 return given.to_tensor(trace, real, args, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
-    return call_builtin(trace, real, args, kwargs) if registry.knows(real) else None
+    return call_builtin(trace, real, args, kwargs)
 
 
-def call_builtin(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) -> Variable:
+def call_builtin(
+    trace: Trace, real: Any, args: list[Variable], kwargs: Keywords
+) -> Variable | None:
+    kinds.kind_of(real)  # It loads the plug-in, if any, that has the models of this package.
+    if not registry.knows(real):
+        return None
     if model := registry.MODELS.get(id(real)):
         return call_model(trace, real, model, args, kwargs)
     if id(real) not in registry.POLYFILLS:
@@ -110,9 +115,8 @@ def call_model(
         raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments")
     values: list[Any] = [*args, *kwargs.values()]
     for place, kind, is_symbolic in wanted:
-        found = values[place] = (reading.read if is_symbolic else data.to_python)(
-            trace, values[place]
-        )
+        convert = reading.read if is_symbolic else data.to_python
+        found = values[place] = convert(trace, values[place])
         if not isinstance(found, kind):
             cls = found.cls if is_symbolic else type(found)
             raise unsupported(f"{tensor_ops.name_of(real)}() of a {cls.__name__}")

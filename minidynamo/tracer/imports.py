@@ -48,6 +48,6 @@ def find_module(trace: Trace, name: str) -> Variable:
     module = mappings.lookup(trace, modules, Constant(name))
     if module is None or reading.is_none(trace, module):
         if name not in sys.modules:
-            trace.obstacles.append(trace.guard(is_present(Item(MODULES, Known(name)), False)))
+            trace.break_guards.append(trace.guard(is_present(Item(MODULES, Known(name)), False)))
         raise Unsupported(Break.PYTHON, f"the module {name} has not been imported yet")
     return module

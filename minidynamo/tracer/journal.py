@@ -109,5 +109,5 @@ class Journal:
         may_run = has_finalizer(old.real)
         guard = self.trace.guard(is_exactly(Apply(has_finalizer, old.source), may_run))
         if may_run:
-            self.trace.obstacles.append(guard)
+            self.trace.break_guards.append(guard)
             raise Unsupported(Break.FINALIZER, f"dropping {old.source.name} may run a finaliser")

@@ -41,6 +41,11 @@ def function_of(name: str) -> Callable[..., Any]:
     return getattr(operator, f"__{name}__")
 
 
+BINARY = {function_of(name): (name, False) for name in (*ARITHMETIC, *MIRRORED)}
+"""For each function of the module `operator`, its name and whether it works in place."""
+BINARY |= {function_of(f"i{name}"): (name, True) for name in ARITHMETIC}
+
+
 def truth(trace: Trace, value: Variable) -> bool:
     """`bool(value)`"""
     value = reading.read(trace, value)
@@ -77,9 +82,8 @@ def unary(trace: Trace, name: str, operand: Variable) -> Variable:
     if isinstance(operand, PluginVariable):
         return operand.apply(trace, function, operand)
     if isinstance(operand, Number):
-        return numbers.operate(trace, function, operand) or data.fold(
-            trace, function, [operand], {}
-        )
+        result = numbers.operate(trace, function, operand)
+        return result or data.fold(trace, function, [operand], {})
     return calls.call_special(trace, operand, f"__{name}__")
 
 
@@ -88,13 +92,19 @@ def binary(
 ) -> Variable:
     """`left + right`, `left += right`, `left < right` and all the others, by name."""
     left, right = reading.read(trace, left), reading.read(trace, right)
+    if not is_tensor_arithmetic(left, right):
+        return python_binary(trace, name, left, right, in_place)
+    if name == "pow" and not issubclass(left.cls, torch.Tensor):  # FX would print `-2 ** x`.
+        return tensor_ops.record(trace, torch.Tensor.__rpow__, [right, left], {})
+    if in_place and isinstance(left, Tensor) and name != "matmul":
+        name = f"i{name}"
+    return tensor_ops.record(trace, function_of(name), [left, right], {})
+
+
+def python_binary(
+    trace: Trace, name: str, left: Variable, right: Variable, in_place: bool
+) -> Variable:
     function, operands = function_of(name), [left, right]
-    if is_tensor_arithmetic(name, left, right):
-        if in_place and isinstance(left, Tensor) and name != "matmul":
-            function = function_of(f"i{name}")
-        if name == "pow" and not issubclass(left.cls, torch.Tensor):  # FX would print `-2 ** x`.
-            function, operands = torch.Tensor.__rpow__, [right, left]
-        return tensor_ops.record(trace, function, operands, {})
     for each in operands:
         if isinstance(each, PluginVariable):
             result = each.binary(trace, name, left, right, in_place)
@@ -142,13 +152,12 @@ def is_numeric(value: Variable) -> bool:
     return hasattr(value.cls, "__abs__")
 
 
-def is_tensor_arithmetic(name: str, left: Variable, right: Variable) -> bool:
+def is_tensor_arithmetic(left: Variable, right: Variable) -> bool:
     other = right if isinstance(left, Tensor) else left
     if not isinstance(left, Tensor) and not isinstance(right, Tensor):
         return False
-    return issubclass(other.cls, torch.Tensor) or (
-        isinstance(other, Number | Constant) and is_numeric(other)
-    )
+    is_number = isinstance(other, Number | Constant) and is_numeric(other)
+    return is_number or issubclass(other.cls, torch.Tensor)
 
 
 def goes_first(trace: Trace, right: type, left: type, reflected: str, compares: bool) -> bool:
@@ -211,7 +220,7 @@ def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) 
 
 
 def contains(trace: Trace, container: Variable, item: Variable) -> bool:
-    is_sequence = reading.type_of(trace, container) in (list, tuple)  # Spare these the stand-in.
+    is_sequence = reading.type_of(trace, container) in (list, tuple)  # Spare these the polyfill.
     if not is_sequence and (answer := calls.try_special(trace, container, "__contains__", item)):
         return truth(trace, answer)
     return any(equal(trace, each, item) for each in iteration.iterate(trace, container))

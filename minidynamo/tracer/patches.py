@@ -80,7 +80,7 @@ class Reach:
     def pin(self, real: Any, source: Source, is_expected: bool = True) -> None:
         guard = self.trace.guard(is_exactly(source, real))
         if is_foreign(real) or not is_expected:
-            self.trace.obstacles.append(guard)
+            self.trace.break_guards.append(guard)
             raise patched(source.name)
         if type(real) is FunctionType:
             self.follow(real)
@@ -145,10 +145,9 @@ class Reach:
 
 
 def guard_unpatched(trace: Trace, op: Any, tensors: Collection[Tensor]) -> None:
-    reaches = trace.torch_state.reaches
-    if id(op) not in reaches:
-        reaches[id(op)] = Reach(trace, op)
-    reaches[id(op)].check(tensors)
+    if id(op) not in trace.reaches:
+        trace.reaches[id(op)] = Reach(trace, op)
+    trace.reaches[id(op)].check(tensors)
 
 
 def source_in(module: Any, name: str) -> Source:

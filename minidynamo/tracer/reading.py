@@ -44,6 +44,9 @@ GUARDED_BY_IDENTITY = frozenset(
         *(torch.dtype, torch.layout, torch.memory_format),
     }
 )
+CONSTANT_CLASSES = GUARDED_BY_VALUE | GUARDED_BY_TEXT | GUARDED_BY_IDENTITY
+OUR_CLASSES = CONSTANT_CLASSES | {torch.Tensor, torch.nn.Parameter}
+"""No plug-in is asked about these."""
 CONTAINERS: tuple[tuple[Any, type[Object]], ...] = (
     (tuple, Tuple),
     (list, List),
@@ -63,20 +66,26 @@ def read(trace: Trace, value: Variable) -> Any:
 
 
 def look_at(trace: Trace, real: Any, source: Source) -> Variable:
-    if type(real) in (int, float) and (number := numbers.read_number(trace, real, source)):
+    """A number may become a symbol, what cannot change is a constant, and all else an object."""
+    cls = type(real)
+    if cls in (int, float) and (number := numbers.read_number(trace, real, source)):
         return number
-    if (read_kind := kinds.kind_of(real).read) and (variable := read_kind(trace, real, source)):
-        return variable
-    if is_constant(real):
-        if type(real) is str:
-            numbers.refuse_if_it_keeps_changing(trace, source.name, real)
-        trace.guard(constant_check(real, source))
-        return Constant(real, source)
+    if cls is str:
+        numbers.refuse_if_it_keeps_changing(trace, source.name, real)
+    if cls not in OUR_CLASSES and (read_kind := kinds.kind_of(real).read):
+        if variable := read_kind(trace, real, source):
+            return variable
+    if not is_constant(real):
+        return look_at_object(trace, real, source)
+    trace.guard(constant_check(real, source))
+    return Constant(real, source)
+
+
+def look_at_object(trace: Trace, real: Any, source: Source) -> Object:
     if seen := trace.objects.get(id(real)):
         assert seen.source
         trace.guard(Same(source, seen.source))
         return seen
-
     cls = type(real)
     if not source.has_fixed_type:
         trace.guard(has_type(source, cls))
@@ -96,24 +105,23 @@ def look_at(trace: Trace, real: Any, source: Source) -> Variable:
 def is_constant(real: Any) -> bool:
     """Whether the object is immutable, or else is known by its identity, as a class is."""
     cls = type(real)
-    if kinds.kind_of(real).check:
-        return True
     if cls in BOUND_BUILTINS:
         return unbound(real) is None
-    if cls in GUARDED_BY_VALUE or cls in GUARDED_BY_TEXT or cls in GUARDED_BY_IDENTITY:
+    return cls in CONSTANT_CLASSES if cls in OUR_CLASSES else is_other_constant(real)
+
+
+def is_other_constant(real: Any) -> bool:
+    cls = type(real)
+    if kinds.kind_of(real).check or registry.knows(real) or id(real) in markers.allowed_in_graph:
         return True
-    if registry.knows(real) or id(real) in markers.allowed_in_graph:
-        return True
-    if cls.__module__ == "typing":
-        return True
-    if issubclass(cls, type | enum.Enum):
+    if cls.__module__ == "typing" or issubclass(cls, type | enum.Enum):
         return True
     return torch_callables.is_op(real) or torch_callables.is_enum_member(real)
 
 
 def constant_check(real: Any, source: Source) -> Check:
     cls = type(real)
-    if check := kinds.kind_of_class(cls).check:
+    if cls not in OUR_CLASSES and (check := kinds.kind_of_class(cls).check):
         return check(real, source)
     if cls in GUARDED_BY_VALUE:
         return Equal(source, real)

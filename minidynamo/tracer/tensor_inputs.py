@@ -45,7 +45,7 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
 
 def read_untraceable(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     reason = Equal(Apply(why_untraceable, source), why_untraceable(real))
-    trace.obstacles += trace.guard(has_type(source, type(real))), trace.guard(reason)
+    trace.break_guards += trace.guard(has_type(source, type(real))), trace.guard(reason)
     return Object(type(real), source, real)
 
 
@@ -79,7 +79,7 @@ def read_with_symbols(
 def mark_as_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
     """An inference tensor gets a fake that is one, so that torch refuses to save or write it."""
     is_inference = Apply(torch._C.TensorBase.is_inference, source)
-    trace.obstacles.append(trace.guard(is_exactly(is_inference, True)))
+    trace.break_guards.append(trace.guard(is_exactly(is_inference, True)))
     tensor.fake = trace.fake_mode.inference_twin(tensor.fake)
 
 

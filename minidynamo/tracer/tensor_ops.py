@@ -3,6 +3,7 @@
 The op runs on fake tensors, which gives the metadata of its result, and becomes a node.
 """
 
+import contextlib
 import enum
 import operator
 from numbers import Real
@@ -12,6 +13,7 @@ import torch
 from torch.fx import Node
 
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, hint_of, operators
+from minidynamo.tensors.effects import NO_EFFECTS
 from minidynamo.tracer import data, numbers, objects, patches, reading, sequences, tensor_inputs
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -47,10 +49,16 @@ class Arguments:
         self.tensors: dict[int, Tensor] = {}
 
     def fake(self, value: Variable) -> Any:
-        match reading.read(self.trace, value):
-            case Tensor(fake=fake) as tensor:
-                self.tensors[id(fake)] = tensor
-                return fake
+        value = reading.read(self.trace, value)
+        if isinstance(value, Tensor):
+            self.tensors[id(value.fake)] = value
+            return value.fake
+        if isinstance(value, Constant) and is_printable(value.real):
+            return value.real
+        return self.convert(value)
+
+    def convert(self, value: Variable) -> Any:
+        match value:
             case Number(symbolic=symbolic) as number if number.cls is not bool:
                 return symbolic
             case Number() as number:
@@ -87,12 +95,12 @@ class Arguments:
         return Unsupported(Break.TENSOR_OP, reason)
 
     def nodes(self, fakes: Any) -> Any:
-        def node(fake: Any) -> Any:
-            if isinstance(fake, FakeTensor):
-                return self.trace.graph.node_of(self.tensors[id(fake)])
-            return fake if hint_of(fake) is fake else self.trace.graph.node_of_number(fake)
+        return torch.fx.node.map_aggregate(fakes, self.node)
 
-        return torch.fx.node.map_aggregate(fakes, node)
+    def node(self, fake: Any) -> Any:
+        if isinstance(fake, FakeTensor):
+            return self.trace.graph.node_of(self.tensors[id(fake)])
+        return fake if hint_of(fake) is fake else self.trace.graph.node_of_number(fake)
 
 
 def is_printable(real: Any) -> bool:
@@ -117,10 +125,12 @@ def record(
         return data.from_python(result)
     if result is None and not (effects.written or effects.may_raise):
         raise Unsupported(Break.TENSOR_OP, f"{name_of(function)} gives no tensor")
-    note_tensor_op(trace, function, effects)
+    if effects != NO_EFFECTS or trace.graph.after_each_op:
+        note_tensor_op(trace, function, effects)
 
     trace.note_progress()
-    trace.torch_state.bring_graph_up_to_date()
+    if trace.torch_state.at_entry:
+        trace.torch_state.bring_graph_up_to_date()
     method = callables.method_name(function)
     kind, target = ("call_method", method) if method else ("call_function", function)
     node_args, node_kwargs = arguments.nodes((fake_args, fake_kwargs))
@@ -136,33 +146,45 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
     state.guard_ops({callables.qualified_name(function) or name}, tensors)
     trace.fake_mode.op_names.clear()
     try:
-        with state.traced_inference_mode():
+        with state.traced_inference_mode() if state.inference_modes else contextlib.nullcontext():
             result, effects = trace.fake_mode.run(function, args, kwargs)
-    except NeedsData as error:
-        raise Unsupported(Break.TENSOR_DATA, f"{name} needs real tensors: {error}") from None
     except Exception as error:
-        # Never the user's exception: run for real, the op raises its own, or proves us wrong.
-        reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"
-        is_eagers_too = type(error) in (RuntimeError, IndexError, ValueError, TypeError)
-        raise Unsupported(Break.TENSOR_OP, reason, is_users_exception=is_eagers_too) from None
+        raise failure_on_fakes(name, error) from None
     if effects.warned:
         raise Unsupported(Break.TENSOR_OP, f"{name} gives a warning")
     state.guard_ops(trace.fake_mode.op_names, tensors + operators.tensors_in(result))
-    numbers.collect_guards(trace)
+    if trace.symbols:
+        numbers.collect_guards(trace)
     return result, effects
 
 
+def failure_on_fakes(name: str, error: Exception) -> Unsupported:
+    """Never the user's exception: run for real, the op raises its own, or proves us wrong."""
+    if isinstance(error, NeedsData):
+        return Unsupported(Break.TENSOR_DATA, f"{name} needs real tensors: {error}")
+    reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"
+    is_eagers_too = type(error) in (RuntimeError, IndexError, ValueError, TypeError)
+    return Unsupported(Break.TENSOR_OP, reason, is_users_exception=is_eagers_too)
+
+
 def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Variable:
-    if isinstance(result, FakeTensor):
-        if result.device.type == "meta":
-            raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
-        # An op that returns its argument gives the same object, not an equal one.
-        tensor = arguments.get(id(result)) or Tensor(torch.Tensor, result)
-        if id(result) not in arguments:
-            count_view(trace, result, [each.fake for each in arguments.values()])
-        if id(result) not in arguments or (tensor.node and tensor.node.graph is node.graph):
+    if not isinstance(result, FakeTensor):
+        return wrap_results(trace, result, node, arguments)
+    if result.device.type == "meta":
+        raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
+    if tensor := arguments.get(id(result)):  # As in eager, it is the same object.
+        if tensor.node and tensor.node.graph is node.graph:
             tensor.node = node
         return tensor
+    fakes = [each.fake for each in arguments.values()]
+    if parents := [each for each in fakes if each.fake_storage is result.fake_storage]:
+        count_view(trace, result, parents)
+    tensor = Tensor(torch.Tensor, result)
+    tensor.node = node
+    return tensor
+
+
+def wrap_results(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Variable:
     if result is None:
         return NONE
     if not isinstance(result, tuple | list):
@@ -174,10 +196,9 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
     return like(result, items)
 
 
-def count_view(trace: Trace, view: FakeTensor, operands: list[Any]) -> None:
+def count_view(trace: Trace, view: FakeTensor, parents: list[FakeTensor]) -> None:
     """For each view of a fake, torch copies the recipes of all the views that led to it."""
-    parents = (each for each in operands if each.fake_storage is view.fake_storage)
-    view.view_depth = max((each.view_depth + 1 for each in parents), default=0)
+    view.view_depth = max(each.view_depth for each in parents) + 1
     if view.view_depth > LONGEST_CHAIN_OF_VIEWS and not trace.options.fullgraph:
         reason = f"more than {LONGEST_CHAIN_OF_VIEWS} views are taken, each from the last"
         raise Unsupported(Break.LIMIT, reason)

@@ -17,8 +17,8 @@ from minidynamo.guards.checks import Equal, Guard, is_exactly
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
 from minidynamo.tensors import global_state, torch_private
 from minidynamo.tensors.global_state import GRAD_MODE, Switch, default_device
-from minidynamo.tracer import reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.reading import constant_check
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object
 
@@ -60,7 +60,6 @@ class TorchState:
         self.inference_modes: list[tuple[Object, torch.fx.Node, bool]] = []
         """Those that are open: the object, the node that entered it, and the grad mode before."""
         self.is_guarded = self.clears_autocast_cache = self.graph_must_clear_cache = False
-        self.reaches: dict[int, Any] = {}
 
     # Getting
 
@@ -69,10 +68,8 @@ class TorchState:
         value = getter(*args)
         if (getter, *args) not in self.guards:
             source = Apply(getter, *map(Known, args))
-            check = Equal(source, value) if type(value) is tuple else None
-            self.guards[getter, *args] = self.trace.guard(
-                check or reading.constant_check(value, source)
-            )
+            check = Equal(source, value) if type(value) is tuple else constant_check(value, source)
+            self.guards[getter, *args] = self.trace.guard(check)
         return value
 
     def guard_switch(self, switch: Switch) -> Any:
@@ -96,7 +93,7 @@ class TorchState:
         self.guard_switch(global_state.DEFAULT_DTYPE)
 
     def give_way(self, interceptor: str, *guards: Guard) -> LeaveUncompiled:
-        self.trace.obstacles += guards
+        self.trace.break_guards += guards
         return LeaveUncompiled(f"{interceptor} is active, and must see every op")
 
     def guard_ops(self, names: set[str], tensors: list[torch.Tensor]) -> None:
@@ -124,11 +121,9 @@ class TorchState:
     @contextlib.contextmanager
     def traced_inference_mode(self) -> Iterator[None]:
         """Only ops run in the inference mode that traced code has entered, not the tracer."""
-        with contextlib.ExitStack() as stack:
-            if self.inference_modes:
-                grad_mode = GRAD_MODE.get()
-                stack.enter_context(torch_private.InferenceMode(True))
-                GRAD_MODE.set(grad_mode)
+        grad_mode = GRAD_MODE.get()
+        with torch_private.InferenceMode(True):
+            GRAD_MODE.set(grad_mode)
             yield
 
     def set(self, switch: Switch, value: Any) -> None:
@@ -152,9 +147,7 @@ class TorchState:
             graph.add("call_function", torch.clear_autocast_cache, (), {}, None)
         self.graph_must_clear_cache = False
         for switch, before in self.in_graph.items():
-            value = (
-                values.get(switch, self.at_entry[switch]) if values is not None else switch.get()
-            )
+            value = switch.get() if values is None else values[switch]
             if value != before and switch is not AUTOCAST_NESTING:
                 graph.add("call_function", switch.setter, (*switch.args, value), {}, None)
                 self.in_graph[switch] = value

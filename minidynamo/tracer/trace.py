@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from minidynamo.tracer.generators import Generator
     from minidynamo.tracer.graph import GraphBuilder
     from minidynamo.tracer.numbers import Symbol
+    from minidynamo.tracer.patches import Reach
     from minidynamo.tracer.torch_state import TorchState
 
 # A loop with a break enters its resume points with new values every turn. Compile for this many,
@@ -90,8 +91,10 @@ class Trace:
         """The exception being handled by the root frame, and by each generator that is running."""
 
         self.guards: list[Guard] = []
-        self.obstacles: list[Guard] = []
+        self.break_guards: list[Guard] = []
         """Guards on what may cause a break. They are kept even if tracing stops short of it."""
+        self.reaches: dict[int, Reach] = {}
+        """By the id of an op, what has been guarded against patches."""
         self.objects: dict[int, Object] = {}
         """Every real object that was read, by its id."""
         self.class_attributes: dict[tuple[type, str], Variable | None] = {}

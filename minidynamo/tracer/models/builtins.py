@@ -28,8 +28,8 @@ from minidynamo.tracer.values import (
 )
 
 
-def register_operator(name: str, in_place: bool) -> None:
-    @model(operators.function_of(f"i{name}" if in_place else name))
+def register_operator(function: Any, name: str, in_place: bool) -> None:
+    @model(function)
     def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
         return operators.binary(trace, name, left, right, in_place)
 
@@ -40,11 +40,8 @@ def register_unary(name: str, *also: Any) -> None:
         return operators.unary(trace, name, operand)
 
 
-for _name in operators.ARITHMETIC:
-    register_operator(_name, in_place=False)
-    register_operator(_name, in_place=True)
-for _name in operators.MIRRORED:
-    register_operator(_name, in_place=False)
+for _function, _meaning in operators.BINARY.items():
+    register_operator(_function, *_meaning)
 for _name in ("neg", "pos", "invert"):
     register_unary(_name)
 register_unary("abs", abs)

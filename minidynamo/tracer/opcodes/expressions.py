@@ -69,7 +69,12 @@ def delete_subscr(frame: Frame, _: None) -> None:
 def operator(frame: Frame, argument: tuple[Any, int]) -> None:
     """operands -- function(*operands), for arithmetic, comparisons, subscripts and the like"""
     function, count = argument
-    frame.push(apply(frame, function, *frame.pop_many(count)))
+    if function in operators.BINARY:
+        name, in_place = operators.BINARY[function]
+        left, right = frame.pop_many(count)
+        frame.push(operators.binary(frame.trace, name, left, right, in_place))
+    else:
+        frame.push(apply(frame, function, *frame.pop_many(count)))
 
 
 @opcode
