@@ -25,6 +25,23 @@ def runtime_files(pattern: str) -> list[str]:
     return sorted(path.as_posix() for path in Path("runtime").glob(pattern))
 
 
+runtime = Extension(
+    "minidynamo._runtime",
+    sources=runtime_files("*.c"),
+    depends=runtime_files("*.h"),
+    extra_compile_args=WARNINGS,
+)
+tile_runner = Extension(
+    "minidynamo._tiles",
+    sources=runtime_files("tiles/*.c"),
+    depends=[*runtime_files("tiles/*.h"), "codegen/support/floats.h"],
+    include_dirs=[numpy.get_include()],
+    libraries=["m", "pthread"],
+    # Without traps the compiler may vectorize a choice. No value changes.
+    extra_compile_args=[*WARNINGS, "-O3", "-g0", "-fno-trapping-math"],
+)
+has_tile_runner = Path("codegen/tiles/__init__.py").exists()  # It is a plug-in.
+
 setup(
     package_dir={"minidynamo": "minidynamo", "minidynamo.codegen": "codegen"},
     packages=[
@@ -32,21 +49,5 @@ setup(
         *(f"minidynamo.{name}" for name in find_packages(include=["codegen*"])),
     ],
     package_data={"minidynamo": ["py.typed", "*.pyi"], "minidynamo.codegen.support": ["*.h"]},
-    ext_modules=[
-        Extension(
-            "minidynamo._runtime",
-            sources=runtime_files("*.c"),
-            depends=runtime_files("*.h"),
-            extra_compile_args=WARNINGS,
-        ),
-        Extension(
-            "minidynamo._tiles",
-            sources=runtime_files("tiles/*.c"),
-            depends=[*runtime_files("tiles/*.h"), "codegen/support/floats.h"],
-            include_dirs=[numpy.get_include()],
-            libraries=["m", "pthread"],
-            # Without traps the compiler may vectorize a choice. No value changes.
-            extra_compile_args=[*WARNINGS, "-O3", "-g0", "-fno-trapping-math"],
-        ),
-    ],
+    ext_modules=[runtime, tile_runner] if has_tile_runner else [runtime],
 )

@@ -7,7 +7,6 @@
     nests.py         one value becomes a nest of loops (loops.py) over primitives (ops.py)
     placement.py     finds each nest a place among those calls, or a nest to merge with
     fusion.py        two nests become one
-    cost.py          under "auto", hands back to ATen what NumPy would make slower
     memory.py        lets results overwrite what is no longer needed
     targets/         print each kernel (signature.py), as passes over a row (passes.py) or in two
                      stages (splitting.py)
@@ -18,6 +17,9 @@ Most of these compute with sizes.py, and the printers write with source.py. Gene
 support/ while it runs. arrays/ uses the same loop IR for graphs of NumPy calls.
 """
 
-from minidynamo.codegen.compiler import TARGETS, check_available, compile_graph
+from minidynamo.codegen.compiler import check_available, compile_graph, target_names
+from minidynamo.codegen.targets import numpy_target  # noqa: F401  It registers itself.
 
-__all__ = ["TARGETS", "check_available", "compile_graph"]
+TARGETS = target_names()
+
+__all__ = ["TARGETS", "check_available", "compile_graph", "target_names"]

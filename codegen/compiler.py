@@ -15,9 +15,7 @@ from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, run_module
-from minidynamo.codegen.support import arrays
-from minidynamo.codegen.targets import PRINTERS
-from minidynamo.codegen.tiles import cost
+from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import Wrapper, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
@@ -26,8 +24,6 @@ from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.plugins import Table
 from minidynamo.tensors.operators import name_of
-
-TARGETS = ("auto", "numpy", "c", "triton")
 
 _HEADER = """\
 import math
@@ -39,29 +35,26 @@ from minidynamo.codegen.support.unpatched import Tensor, torch
 aten = torch.ops.aten
 """
 
-# What generated code uses itself, in any language, so that no variable may have the name.
-RESERVED = {
-    *_HEADER.replace(",", " ").split(),
-    *arrays.__all__,
-    *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
-    *("call", "consume", "inputs", "np", "tiled", "get_num_threads", "errors"),
-    *("library", "Library", "threads", "chunk", "start", "stretch", "failed", "malloc", "free"),
-    *("fabs", "fabsf", "llabs", "inline_expf", "inline_tanhf"),
-    *("triton", "tl", "libdevice", "extra", "launch", "index_type", "choose_block", "block"),
-    *("adopt", "rehearse", "row", "row_mask", "column", "column_mask", "span"),
-}
+RESERVED = {*_HEADER.replace(",", " ").split(), "call", "consume", "inputs"}
+"""What the wrapper uses itself, so that no variable may have the name. Each target has more."""
 
 AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, Schedule], AbstractContextManager[None]]]
 AROUND_GENERATION = Table("around generation")
 """Context managers in which a schedule is printed and built. One may edit the schedule first."""
 
 
-def check_available(target: str) -> None:
+def target_names() -> list[str]:
+    return ["auto", *TARGETS.names()]
+
+
+def check_available(name: str) -> None:
     """Raise `BackendUnavailableError`, with a remedy, if a target cannot work on this machine."""
-    if target not in TARGETS:
-        raise ValueError(f"unknown target {target!r}; the targets are {', '.join(TARGETS)}")
-    if target != "auto":
-        PRINTERS[target].check_available()
+    if name == "auto":
+        return
+    if (target := TARGETS.find(name)) is None:
+        raise ValueError(f"unknown target {name!r}; the targets are {', '.join(target_names())}")
+    if target.check_available:
+        target.check_available()
 
 
 @timed("code generation")
@@ -69,7 +62,8 @@ def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[An
     """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)
     languages = _languages(module.graph, target)
-    schedule = _schedule(module.graph, languages, weighs_costs=target == "auto")
+    costs = COST_MODELS.find("cpu") if target == "auto" else None
+    schedule = _schedule(module.graph, languages, costs)
     with ExitStack() as stack:
         for around in AROUND_GENERATION.values():
             stack.enter_context(around(module, schedule))
@@ -87,14 +81,14 @@ def _generate(
             moved = {plan.homes[new]: new for new in step.buffers("store") if new in plan.homes}
             kernel, language = step.with_buffers(moved), languages[step.device.type]
             signature = Signature.of(kernel, _name(kernel, len(signatures)))
-            source = PRINTERS[language].print_kernel(kernel, signature)
+            source = TARGETS[language].print_kernel(kernel, signature)
             signatures[step] = signature
             printed.setdefault(language, []).append((kernel, signature, source))
             emit(report.kernel_event(kernel, signature.name, language, source, schedule))
 
-    compiled_late = [each for each in signatures if languages[each.device.type] == "triton"]
+    compiled_late = [k for k in signatures if TARGETS[languages[k.device.type]].is_compiled_late]
     wrapper = Wrapper(module, plan, signatures, compiled_late)
-    definitions = [PRINTERS[language].print_definitions(each) for language, each in printed.items()]
+    definitions = [TARGETS[language].print_definitions(each) for language, each in printed.items()]
     source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
     names = tuple(signature.name for signature in signatures.values())
     emit(WrapperGenerated(source, names, report.unfused(schedule.translation)))
@@ -104,35 +98,37 @@ def _generate(
 def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
     """The language of the kernels for each type of device that gets any."""
     if target != "auto":
-        return dict.fromkeys(PRINTERS[target].DEVICES, target)
-    if any(fake.device.type == "cuda" for fake in fakes_of(graph.nodes)) and _has_triton():
-        return {"cpu": "numpy", "cuda": "triton"}
-    return {"cpu": "numpy"}
+        return dict.fromkeys(TARGETS[target].devices, target)
+    devices = {fake.device.type for fake in fakes_of(graph.nodes)}
+    chosen = {device: AUTO_TARGETS.find(device) for device in devices}
+    return {device: name for device, name in chosen.items() if name and _works(name, device)}
 
 
 @functools.cache
-def _has_triton() -> bool:
+def _works(target: str, device: str) -> bool:
     try:
-        check_available("triton")
+        check_available(target)
     except BackendUnavailableError as error:
-        warnings.warn(f"CUDA graphs run unfused: {error}", FallbackWarning, stacklevel=2)
+        message = f"{device.upper()} graphs run unfused: {error}"
+        warnings.warn(message, FallbackWarning, stacklevel=2)
         return False
     return True
 
 
-def _schedule(graph: fx.Graph, languages: dict[str, str], weighs_costs: bool) -> Schedule:
+def _schedule(graph: fx.Graph, languages: dict[str, str], costs: CostModel | None) -> Schedule:
     """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
-    losers = cost.too_small(graph) if weighs_costs else {}
+    losers = costs.too_small(graph) if costs else {}
     losers |= {node: node.meta["unfused"] for node in graph.nodes if "unfused" in node.meta}
     symbols = {name for name, _, _ in symbol_sources(graph)}
+    reserved = RESERVED.union(symbols, *(TARGETS[each].reserved for each in languages.values()))
     while True:
-        translation = Translation(graph, languages, losers, cost.veto if weighs_costs else None)
-        schedule = Schedule(graph, translation, Names(RESERVED | symbols))
+        translation = Translation(graph, languages, losers, costs.veto if costs else None)
+        schedule = Schedule(graph, translation, Names(reserved))
         kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
         found = _unspelled(kernels, languages)
-        if weighs_costs and not found:
+        if costs and not found:
             on_cpu = [kernel for kernel in kernels if kernel.device.type == "cpu"]
-            found = cost.unprofitable(on_cpu, translation.decomposed)
+            found = costs.unprofitable(on_cpu, translation.decomposed)
         if not found:
             return schedule
         losers = translation.unfused | found

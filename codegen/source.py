@@ -26,15 +26,9 @@ class Names:
 
     # The local variables of kernels, and C's macros and types.
     _LOCAL = re.compile(r"[vtinp]\d+(_total|_parts)?|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16")
-    _C_WORDS = (
-        "asm auto case char const default do double enum extern goto inline linux long register "
-        "restrict short signed sizeof static struct switch typedef typeof union unix unsigned "
-        "void volatile true false"
-    )
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self._taken = {*reserved, *EXTRA_NAMES, *keyword.kwlist, *dir(builtins)}
-        self._taken.update(self._C_WORDS.split())
         self._counts: Counter[str] = Counter()
         self._nodes: dict[fx.Node, str] = {}
 

@@ -17,9 +17,12 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "checkpoint": ("models: torch.utils.checkpoint",),
         "training": ("lowerings: gradients",),
     },
-    "codegen.c": {},
-    "codegen.tiles": {},
-    "codegen.triton": {},
+    "codegen.c": {"c_target": ("targets: c",)},
+    "codegen.tiles": {
+        "cost": ("auto targets: cpu", "cost models: cpu"),
+        "tile_programs": ("tile runners: native",),
+    },
+    "codegen.triton": {"triton_target": ("targets: triton", "auto targets: cuda")},
     "nn": {
         "channels_last": ("layouts: convolution.default",),
         "functional_twins": (
@@ -59,6 +62,17 @@ class Table(dict[Key, Entry]):
         if key not in self and type(key) is str:
             load(f"{self.name}: {key}")
         return self.get(key)
+
+    def names(self) -> list[str]:
+        """The keys that `find` would find, without loading anything."""
+        offered = [
+            need.removeprefix(f"{self.name}: ")
+            for folder, modules in PLUGINS.items()
+            for provided in modules.values()
+            for need in provided
+            if need.startswith(f"{self.name}: ") and is_present(folder)
+        ]
+        return [*(str(key) for key in self if key not in offered), *offered]
 
 
 TABLES: dict[str, Table] = {}

@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from minidynamo.codegen.c import c_cache
 from minidynamo.codegen.c.c_prelude import PRELUDE
-from minidynamo.codegen.support.threads import openmp_threads
+from minidynamo.codegen.support import threads as openmp
 from minidynamo.cpython import generated
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.settings import variable
@@ -79,10 +80,22 @@ class Library:
 
         def call(*arguments: Any, threads: int = 0) -> None:
             addresses = map(_address_of, arguments[:tensors])
-            if function(*addresses, *arguments[tensors:], threads or openmp_threads()):
+            if function(*addresses, *arguments[tensors:], threads or _openmp_threads()):
                 raise MemoryError(f"{name} could not allocate its partial results")
 
+        def float_errors(*arguments: Any, threads: int = 0) -> int:
+            """Call it, and return the errors as a NumPy kernel does. Some may be spurious."""
+            threads = threads or _openmp_threads()
+            self._library.take_float_errors(threads)
+            call(*arguments, threads=threads)
+            return int(self._library.take_float_errors(threads))
+
+        vars(call)["float_errors"] = float_errors
         return call
+
+
+def _openmp_threads() -> int:
+    return 1 if openmp.is_forked else torch.get_num_threads()
 
 
 def _address_of(memory: Any) -> int:

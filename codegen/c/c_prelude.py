@@ -3,10 +3,9 @@
 import re
 from pathlib import Path
 
-from minidynamo.codegen.tiles.inner_loops import TOO_ROUGH, VECTOR_MATH
-
 PRELUDE = (Path(__file__).parents[1] / "support" / "floats.h").read_text(encoding="utf-8")
 PRELUDE += r"""
+#include <fenv.h>
 #include <stdbool.h>
 #include <stdlib.h>
 
@@ -81,9 +80,30 @@ PRELUDE += r"""
 
 #define expf inline_expf
 #define tanhf inline_tanhf
+
+// Clear the flags of all threads, and return those that were set, in NumPy's numbering.
+static int take_errors_of_thread(void) {
+    const int raised = fetestexcept(FE_DIVBYZERO | FE_OVERFLOW | FE_INVALID);
+    if (raised) feclearexcept(FE_ALL_EXCEPT);
+    return !!(raised & FE_DIVBYZERO) + 2 * !!(raised & FE_OVERFLOW) + 8 * !!(raised & FE_INVALID);
+}
+
+int take_float_errors(int threads) {
+    if (threads == 1) return take_errors_of_thread();
+    int errors = 0;
+#pragma omp parallel num_threads(threads) reduction(|: errors)
+    errors |= take_errors_of_thread();
+    return errors;
+}
 """
 
 _SINCE_GLIBC_22 = ("exp", "log", "sin", "cos", "pow")
+_SINCE_GLIBC_35 = (
+    "exp2 expm1 log2 log10 log1p erf erfc hypot tan asin acos atan atan2 "
+    "sinh cosh tanh asinh acosh atanh"
+).split()
+_TOO_ROUGH = ("log10",)
+"""In float64 it misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 _BINARY = ("pow", "atan2", "hypot")
 _INLINE = ("expf", "tanhf")
 _BOUNDED = dict.fromkeys(("sinf", "cosf"), "within_one_f4")
@@ -93,8 +113,8 @@ _BOUNDED |= dict.fromkeys(("sin", "cos"), "within_one_f8")
 def header_for(source: str) -> str:
     """The lines that come before some kernels. Each function named here takes time to compile."""
     lines = ['#include "prelude.h"']
-    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE, TOO_ROUGH)
-    for name in sorted(VECTOR_MATH):
+    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE, _TOO_ROUGH)
+    for name in sorted([*_SINCE_GLIBC_22, *_SINCE_GLIBC_35]):
         version, operands = 22 if name in _SINCE_GLIBC_22 else 35, "vv" if name in _BINARY else "v"
         for kind, function in (("float", f"{name}f"), ("double", name)):
             if function in called:

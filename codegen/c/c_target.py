@@ -22,8 +22,7 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, divide, hint, product
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
-
-DEVICES: tuple[str, ...] = ("cpu",)
+from minidynamo.codegen.targets import TARGETS, Target
 
 GRAIN = 2**15
 """The number of cheap elements from which it pays to wake other threads."""
@@ -34,9 +33,13 @@ which join the total after each `STRETCH`. That is short enough for a sum in flo
 
 _NUMBER_TYPES = {bool: "int64_t", int: "int64_t", float: "double"}
 
-
-def check_available() -> None:
-    c_library.find_compiler()
+_RESERVED = {
+    *"""library Library threads chunk start stretch failed malloc free fabs fabsf llabs inline_expf
+    inline_tanhf asm auto case char const default do double enum extern goto inline linux long
+    register restrict short signed sizeof static struct switch typedef typeof union unix unsigned
+    void volatile true false""".split(),
+    *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
+}
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
@@ -393,3 +396,6 @@ class _Loops:
         if all(self.kernel.body[operand].op == "constant" for operand in statement.operands):
             operands[0] = f"({TYPES[types[0]].c}){operands[0]}"  # A bare literal has 32 bits.
         return OPS[statement.op].c.format(*operands, f="f" * (types[-1] == torch.float32))
+
+
+TARGETS["c"] = Target(("cpu",), print_kernel, print_definitions, _RESERVED, c_library.find_compiler)

@@ -1,7 +1,7 @@
 """Run the function of a tile on all the tiles of a NumPy kernel.
 
-`run_in_python` is the definition: a plain loop, which a debugger can step through. As a rule the
-tile runner does the same in C (`tile_programs.py`), on smaller tiles and on several threads.
+`run_in_python` is the definition: a plain loop, which a debugger can step through. A plug-in may
+offer to do the same in C, on smaller tiles and on several threads.
 """
 
 import ctypes
@@ -14,19 +14,24 @@ from typing import Any
 
 import numpy as np
 
-from minidynamo import _tiles
-from minidynamo.codegen.tiles.tile_programs import Kind, trace_program
 from minidynamo.cpython import generated
+from minidynamo.plugins import Table
 
 TILE = 2**16
 """About how many elements a tile has in Python, where each call takes a microsecond."""
 
 Shape = tuple[int, ...]
 
+Kind = tuple[type, tuple[int, ...]]
+"""The dtype of an array, and the axes that it varies along. `int` means an array of positions."""
+
 Layout = tuple[Any, ...]
 """A tensor or an array, its steps along the axes of the kernel, and perhaps an offset, in
 elements. A fourth entry means that each thread has a copy of its own, and how far apart they are.
 Without memory it stands for positions: the array that holds `offset + steps · index`."""
+
+TILE_RUNNERS: Table[str, Callable[["Tiled"], Any]] = Table("tile runners")
+"""Under "native", what makes a program that has `run(threads, shape, layouts)`, or raises."""
 
 
 @dataclass
@@ -41,22 +46,18 @@ class Tiled:
     """The axes that no tile may cut, because they are reduced."""
 
     def __call__(self, threads: int, shape: Shape, *layouts: Layout) -> int:
-        """Returns the floating-point errors, as `threads.float_errors` describes them."""
-        if self.program is None or len(shape) > _tiles.MAX_AXES:
+        """Returns the errors met: 1 for a division by zero, 2 for an overflow, 8 for a NaN."""
+        if self.program is None:
             return self.run_in_python(shape, layouts)
-        return self.program.run(threads, shape, layouts)
+        return self.program.run(threads, shape, layouts)  # type: ignore[no-any-return]
 
     @functools.cached_property
-    def program(self) -> _tiles.Program | None:
-        if generated.is_dumping():
-            return None
+    def program(self) -> Any:
+        trace = TILE_RUNNERS.find("native")
         try:
-            return self.trace()
+            return trace(self) if trace and not generated.is_dumping() else None
         except Exception:  # A user's own op may do anything with its arrays.
             return None
-
-    def trace(self) -> _tiles.Program:
-        return trace_program(self.function, self.arrays, self.scratch, self.whole)
 
     def run_in_python(self, shape: Shape, layouts: Sequence[Layout]) -> int:
         if 0 in shape:

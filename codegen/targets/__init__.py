@@ -1,41 +1,49 @@
-"""The languages that a kernel can be printed in.
+"""The languages that a kernel can be printed in, and how "auto" chooses among them.
 
-To add one, add a module `<name>_target`, its spellings to `ops.py`, and its name to `TARGETS` in
-`compiler.py`.
+The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS`, and its
+spellings of the primitives in `ops.py`. (Inductor: `register_backend_for_device`.)
 """
 
-import importlib
-from collections.abc import Sequence
-from typing import Protocol, cast
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from torch import fx
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.signature import Signature
+from minidynamo.plugins import Table
 
 
-class Target(Protocol):
-    """What the module of a target offers."""
-
-    DEVICES: tuple[str, ...]
-
-    def check_available(self) -> None:
-        """Raise `BackendUnavailableError` if this machine lacks something."""
-
-    def print_kernel(self, kernel: Kernel, signature: Signature) -> str:
-        """The kernel in the target's language."""
-
-    def print_definitions(self, kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
-        """Python that imports what the printed kernels need, and defines a function for each."""
+class Target(NamedTuple):
+    devices: tuple[str, ...]
+    print_kernel: Callable[[Kernel, Signature], str]
+    print_definitions: Callable[[Sequence[tuple[Kernel, Signature, str]]], str]
+    """Python that imports what the printed kernels need, and defines a function for each."""
+    reserved: Collection[str]
+    """The names that all this uses itself, which no variable may have."""
+    check_available: Callable[[], object] | None = None
+    """Raises `BackendUnavailableError` if this machine lacks something."""
+    is_compiled_late: bool = False
+    """Whether a kernel is only compiled when it is launched, and may fail then."""
 
 
-class _Printers(dict[str, Target]):
-    def __missing__(self, name: str) -> Target:
-        """A target that is not used is never imported."""
-        return cast(
-            Target,
-            importlib.import_module(
-                f"minidynamo.codegen.{'targets' if name == 'numpy' else name}.{name}_target"
-            ),
-        )
+class CostModel(NamedTuple):
+    """Tells "auto" which ops to leave to ATen, each with the reason. Times are in nanoseconds."""
+
+    too_small: Callable[[fx.Graph], dict[fx.Node, str]]
+    veto: Callable[..., str | None]
+    """`(op, its lazy values)`, before anything is fused."""
+    unprofitable: Callable[..., dict[fx.Node, str]]
+    """`(kernels, the lazy values of each op)`, after fusion."""
+    kernel_time: Callable[..., float]
+    traffic_time: Callable[..., float]
 
 
-PRINTERS = _Printers()
+TARGETS: Table[str, Target] = Table("targets")
+"""By name, which is also that of a backend."""
+
+AUTO_TARGETS: Table[str, str] = Table("auto targets")
+"""The target of "auto" for a type of device. The ops of other devices are left to ATen."""
+
+COST_MODELS: Table[str, CostModel] = Table("cost models")
+"""By type of device."""

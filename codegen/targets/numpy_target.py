@@ -20,12 +20,7 @@ from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support import arrays
-
-DEVICES: tuple[str, ...] = ("cpu",)
-
-
-def check_available() -> None:
-    """NumPy is always there."""
+from minidynamo.codegen.targets import TARGETS, Target
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
@@ -332,3 +327,7 @@ class _Tile:
 
 def _spell_kind(dtype: torch.dtype, axes: frozenset[int]) -> str:
     return f"({TYPES[dtype].numpy}, {tuple_of(sorted(axes))})"
+
+
+_RESERVED = {*arrays.__all__, "np", "tiled", "get_num_threads", "threads", "errors"}
+TARGETS["numpy"] = Target(("cpu",), print_kernel, print_definitions, _RESERVED)

@@ -16,6 +16,7 @@ from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import elements_of, hint, product, shape_of, strides_of
+from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, CostModel
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.tiles.inner_loops import vector_math
 from minidynamo.codegen.tiles.tile_programs import LEAST_TILE
@@ -265,3 +266,8 @@ def _with_twins(
         if any(op in OPS and OPS[op].is_costly for op, _, _ in _primitives(results))
     ]
     return losers | dict.fromkeys(twins, "ATen runs an equal op, and the two must round alike")
+
+
+# Only with the tile runner: in plain Python, a kernel is seldom faster than ATen.
+AUTO_TARGETS["cpu"] = "numpy"
+COST_MODELS["cpu"] = CostModel(too_small, veto, unprofitable, numpy_time, traffic_time)

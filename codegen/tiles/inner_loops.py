@@ -80,7 +80,7 @@ def _library(name: str | None) -> ctypes.CDLL | None:
         return None
 
 
-def _address(library: str | None, name: str) -> int | None:
+def address_of(library: str | None, name: str) -> int | None:
     function = getattr(_library(library), name, None)
     return function and ctypes.cast(function, ctypes.c_void_p).value
 
@@ -91,12 +91,12 @@ def vector_math(name: str, arity: int, code: str) -> Loop | None:
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
     if name not in VECTOR_MATH or code not in ("f4", "f8") or name + suffix in TOO_ROUGH:
         return None
-    address = _address("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
+    address = address_of("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
     caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"
     from_glibc = _own(f"{caller}_{code}", address) if address else None
     return _own(f"{name}_{code}") or from_glibc
 
 
 def _scalar_math(name: str, code: str) -> Loop | None:
-    address = _address(None, name + "f" * (code == "f4"))
+    address = address_of(None, name + "f" * (code == "f4"))
     return _own(f"scalar_{code}", address) if address else None

@@ -5,15 +5,18 @@ and write down what it does with them. The result is a list of NumPy's inner loo
 `runtime/tiles/` runs without Python and without the GIL.
 """
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from minidynamo import _tiles
-from minidynamo.codegen.support import arrays
-from minidynamo.codegen.tiles.inner_loops import Loop, find_loop
+from minidynamo.codegen.support import arrays, threads
+from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled
+from minidynamo.codegen.tiles.inner_loops import Loop, address_of, find_loop
 
 TILE_BYTES = 2**15
 """About how much of the cache all the arrays of one tile may fill together."""
@@ -23,9 +26,6 @@ LEAST_TILE = 1024
 
 GRAIN = 2**16
 """How many elements, times the passes over them, are worth a thread."""
-
-Kind = tuple[type, tuple[int, ...]]
-"""The dtype of an array, and the axes that it varies along. `int` means an array of positions."""
 
 
 @dataclass(eq=False)
@@ -77,14 +77,9 @@ class Trace:
         return stand_in
 
 
-def trace_program(
-    function: Callable[..., None],
-    given: Sequence[Kind],
-    scratch: Sequence[Kind],
-    whole: Sequence[int],
-) -> _tiles.Program:
+def trace_program(tiled: Tiled) -> _tiles.Program:
     """Raises if the function does anything but call ufuncs and primitives with `out=`."""
-    trace = Trace()
+    trace, given, scratch, whole = Trace(), tiled.arrays, tiled.scratch, tiled.whole
     inputs = [StandIn(np.dtype(np.int8 if t is int else t), axes, trace) for t, axes in given]
     temporaries = [StandIn(np.dtype(dtype), axes, trace) for dtype, axes in scratch]
     parameters = inputs + temporaries
@@ -94,7 +89,7 @@ def trace_program(
             temporaries.append(parameters[place])
             loop = _tiles.own_loop("positions") or 0, 0
             trace.calls.append((loop, [inputs[place], parameters[place]]))
-    function(*parameters)
+    tiled.function(*parameters)
 
     numbers = {each: n for n, each in enumerate([*inputs, *trace.constants, *temporaries])}
     widest = max(len(each.axes) for each in numbers)
@@ -113,4 +108,15 @@ def trace_program(
 
 
 def _bits(axes: Sequence[int]) -> int:
+    if max(axes, default=0) >= _tiles.MAX_AXES:
+        raise ValueError("the loop has too many axes")
     return sum(1 << axis for axis in axes)
+
+
+TILE_RUNNERS["native"] = trace_program
+
+# Without torch's OpenMP workers, the runner uses the threads of `runtime/tiles/helpers.c`.
+if not threads.is_forked:
+    _tiles.use_openmp(address_of(torch._C.__file__, "GOMP_parallel") or 0)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _tiles.use_openmp(0))

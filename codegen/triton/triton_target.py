@@ -20,10 +20,14 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.splitting import split
+from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Target
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 
-DEVICES: tuple[str, ...] = ("cuda", "cpu")
+_RESERVED = (
+    "triton tl libdevice extra launch index_type choose_block block adopt rehearse "
+    "row row_mask column column_mask span chunk start"
+).split()
 
 
 def check_available() -> None:
@@ -42,7 +46,7 @@ def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
     write("import triton")
     write("import triton.language as tl")
     write("from triton.language.extra import libdevice")
-    write("from minidynamo.codegen.support import triton_functions as extra")
+    write("from minidynamo.codegen.triton import triton_functions as extra")
     write("from minidynamo.codegen.triton.triton_blocks import choose_block")
     write("from minidynamo.codegen.triton.triton_launch import adopt, index_type, launch, rehearse")
     return "\n\n".join([str(write), *sources])
@@ -294,3 +298,14 @@ def _pointer(buffer: Buffer) -> str:
 
 def _number(value: bool | int | float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
+
+
+TARGETS["triton"] = Target(
+    ("cuda", "cpu"),
+    print_kernel,
+    print_definitions,
+    _RESERVED,
+    check_available,
+    is_compiled_late=True,
+)
+AUTO_TARGETS["cuda"] = "triton"

@@ -10,7 +10,7 @@ from torch import fx
 
 from minidynamo import events
 from minidynamo.codegen import compile_graph
-from minidynamo.codegen.support.tiles import Tiled
+from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.lowering import lower
 from minidynamo.tensors.operators import tensors_in
@@ -119,8 +119,9 @@ def check(request, monkeypatch):
     if target == "python":  # The NumPy source as it stands, without the tile runner.
         monkeypatch.setattr(Tiled, "program", None)
         target = "numpy"
-    elif target == "numpy":  # A tile that the runner cannot run raises the reason.
-        monkeypatch.setattr(Tiled, "run_in_python", lambda tile, *_: tile.trace())
+    elif target == "numpy" and (trace := TILE_RUNNERS.find("native")):
+        # A tile that the runner cannot run raises the reason.
+        monkeypatch.setattr(Tiled, "run_in_python", lambda tile, *_: trace(tile))
     elif (target, device) == ("triton", "cpu"):
         request.getfixturevalue("stub_gpu")
     return Checker(target, device)

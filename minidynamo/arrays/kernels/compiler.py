@@ -16,6 +16,7 @@ from minidynamo.arrays.kernels.tensor_runs import Backend, compile_runs
 from minidynamo.arrays.kernels.wrapper import EditKernel, Module, refusal
 from minidynamo.arrays.user_lines import forward_of
 from minidynamo.codegen.source import run_module
+from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
 from minidynamo.events import emit
 from minidynamo.events.kernels import WrapperGenerated
@@ -42,7 +43,7 @@ def compile_arrays(
     for node in graph.nodes:
         if destination := destination_of(node):
             node.replace_all_uses_with(destination)
-    if target not in _LANGUAGES:
+    if target not in _LANGUAGES or (target == "auto" and not COST_MODELS.find("cpu")):
         return forward_of(join(module, compile_runs(module, list(graph.nodes), compile_tensors)))
     with timed("code generation"):
         printed = Module(graph, _LANGUAGES[target], edit_kernel)

@@ -15,7 +15,7 @@ from minidynamo.codegen import values
 from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Names
-from minidynamo.codegen.tiles import cost
+from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import TensorBox, Unsupported, Value
 
 MARGIN = 0.85
@@ -37,7 +37,7 @@ def schedule_if_it_pays(
     schedule = RegionSchedule(region, outputs, names, language)
     kernels = [*schedule.kernels, *schedule.copies.values()]
     ours = _REGION + math.fsum(
-        _KERNEL + cost.numpy_time(kernel, has_threads=False) for kernel in kernels
+        _KERNEL + COST_MODELS["cpu"].kernel_time(kernel, has_threads=False) for kernel in kernels
     )
     if ours > MARGIN * theirs:
         raise Unsupported(f"kernels would take about {ours / theirs:.1f} times as long as NumPy")
@@ -69,15 +69,16 @@ def _call_time(result: TensorBox) -> float:
     arrays = {*views, *(part for part in parts if isinstance(part, TensorBox))}
     arrays -= {view.inputs[0] for view in views}
     time = max(map(_pass_time, parts))
-    time += sum(cost.traffic_time(count_of(array) * array.dtype.itemsize) for array in arrays)
+    traffic_time = COST_MODELS["cpu"].traffic_time
+    time += sum(traffic_time(count_of(array) * array.dtype.itemsize) for array in arrays)
     assert result.node is not None
     size = count_of(result) * result.dtype.itemsize
     if any(
         each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays
     ):
-        time += cost.traffic_time(size) / 2  # It may be written over a temporary.
+        time += traffic_time(size) / 2  # It may be written over a temporary.
     elif not result.node.meta["written"]:
-        time += cost.traffic_time(size, is_fresh=True)
+        time += traffic_time(size, is_fresh=True)
     rows = count_of(widest) / hint(widest.shape[-1])
     if count_of(result) not in (1, count_of(widest)):
         time += _REDUCED_ROW * rows

@@ -15,7 +15,7 @@ from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.ops import TYPES
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, Writer, tuple_of
-from minidynamo.codegen.targets import PRINTERS
+from minidynamo.codegen.targets import TARGETS
 from minidynamo.events import emit
 from minidynamo.events.kernels import Refusal
 
@@ -24,7 +24,6 @@ EditKernel = Callable[[Kernel], Kernel] | None
 _HEADER = """\
 import numpy as np
 from minidynamo.arrays.kernels.run_time import as_array, check_flags, expect
-from minidynamo.codegen.support.threads import float_errors
 """
 
 _PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "corrcoef"}
@@ -60,7 +59,8 @@ class Module:
 
     def __init__(self, graph: fx.Graph, language: str, edit_kernel: EditKernel) -> None:
         self.language, self.edit_kernel = language, edit_kernel
-        self.names = Names({*RESERVED, *_HEADER.replace(",", " ").split(), "flags"})
+        reserved = {*RESERVED, *TARGETS[language].reserved, "flags"}
+        self.names = Names(reserved.union(_HEADER.replace(",", " ").split()))
         self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
         self._functions: list[str] = []
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
@@ -136,7 +136,7 @@ class Module:
             ops = dict.fromkeys(name_of(node).strip("_") for node in sorted(kernel.origins))
             name = self.names.fresh(f"{stem or '_'.join(['fused', *list(ops)[:4]])}_")
             signature = Signature.of(kernel, name)
-            source = PRINTERS[self.language].print_kernel(kernel, signature)
+            source = TARGETS[self.language].print_kernel(kernel, signature)
             self._kernels[key] = kernel, signature, source
         first, signature, source = self._kernels[key]
         first.origins |= kernel.origins
@@ -144,7 +144,7 @@ class Module:
         if self.language == "c":
             arguments += ["threads=1"] * (self._calls_blas or "omp parallel" not in source)
             if start:
-                function, arguments = "float_errors", [function, *arguments]
+                function += ".float_errors"
         write.listing(f"{start}{function}(", arguments, ")")
 
     def finish(self, unfused: Mapping[fx.Node, str]) -> tuple[str, tuple[str, ...]]:
@@ -155,7 +155,7 @@ class Module:
             ops = [f"numpy.{name_of(node)}" for node in nodes]
             refusals = self._refusals(nodes, unfused)
             emit(report.describe(kernel, signature.name, self.language, source, ops, refusals))
-        definitions = [PRINTERS[self.language].print_definitions(kernels)] if kernels else []
+        definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
         source = "\n\n".join([_HEADER, *definitions, *self._functions])
         return source, tuple(signature.name for _, signature, _ in kernels)
 
