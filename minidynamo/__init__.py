@@ -31,7 +31,6 @@ try:
         RecompileLimitWarning,
     )
     from minidynamo.markers import allow_in_graph, graph_break, is_compiling, mark_dynamic
-    from minidynamo.research.user_guards import depends_on, guard
     from minidynamo.settings import config
 finally:
     if _was_collecting:
@@ -44,8 +43,6 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "extend":
         return importlib.import_module("minidynamo.extend")
-    if name == "get_backend":
-        return importlib.import_module("minidynamo.interop").get_backend
     if found := plugins.NAMES.find(name):
         return globals().setdefault(name, found)
     raise AttributeError(f"minidynamo.{name} belongs to a plug-in that has been deleted")

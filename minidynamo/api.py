@@ -1,6 +1,7 @@
 """`compile`, `disable`, `reset` and `stats`."""
 
 import functools
+import operator
 import types
 import weakref
 from collections.abc import Callable, Mapping
@@ -77,9 +78,8 @@ def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> 
 
     It holds the user's backend and passes weakly, and is forgotten when one of them dies.
     """
-    parts = backend if isinstance(backend, Wrapped) else Wrapped(backend, {}, False)
-    groups, levels, check = ((parts.backend,), *parts.passes.values()), [*parts.passes], parts.check
-    key = (*(tuple(map(identity_of, group)) for group in groups), check, fullgraph, dynamic)
+    identity = backend.map(identity_of) if isinstance(backend, Wrapped) else identity_of(backend)
+    key = (identity, fullgraph, dynamic)
     if known := _compilers.get(key):
         return known
 
@@ -87,15 +87,14 @@ def shared_compiler(backend: Backend, fullgraph: bool, dynamic: bool | None) -> 
         kind = weakref.WeakMethod if isinstance(function, types.MethodType) else weakref.ref
         return kind(function, lambda _, forget=_compilers.pop: forget(key, None))  # type: ignore[misc]
 
-    def assembled() -> Backend:
-        (inner,), *passes = (tuple(each() for each in group) for group in references)
-        return with_options(inner, dict(zip(levels, passes, strict=True)) or None, check)
-
     try:
-        references = [[*map(weakly, group)] for group in groups]
+        if isinstance(backend, Wrapped):
+            reference = functools.partial(backend.map(weakly).map, operator.call)
+        else:
+            reference = weakly(backend)
     except TypeError:  # One of them cannot be weakly referred to.
         return Compiler(lambda: backend, fullgraph, dynamic)
-    return _compilers.setdefault(key, Compiler(assembled, fullgraph, dynamic))
+    return _compilers.setdefault(key, Compiler(reference, fullgraph, dynamic))
 
 
 def identity_of(function: Any) -> object:

@@ -23,6 +23,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "tile_programs": ("tile runners: native",),
     },
     "codegen.triton": {"triton_target": ("targets: triton", "auto targets: cuda")},
+    "interop": {"recorders": ("backend wrappers: sizes", "names: get_backend")},
     "nn": {
         "channels_last": ("layouts: convolution.default",),
         "functional_twins": (
@@ -34,8 +35,11 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "polyfills": {"builtins": ("polyfills",)},
     "research": {
         "experiment": ("backend wrappers: options",),
-        "primitives": (),
-        "user_guards": (),
+        "loop_passes": ("names: rewrite",),
+        "opcodes": ("names: opcode", "names: opcodes"),
+        "primitives": ("names: primitive",),
+        "rules": ("names: decomposes", "names: elementwise"),
+        "user_guards": ("names: guard", "names: depends_on"),
     },
     "views": {
         "command_line": ("names: main",),

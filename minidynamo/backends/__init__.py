@@ -3,6 +3,7 @@
 A backend is any callable `(torch.fx.GraphModule, example_inputs) -> callable`.
 """
 
+import abc
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -68,20 +69,20 @@ def compiler_for(graph: GraphModule) -> GraphCompiler | None:
     return next(owners, None)
 
 
-@dataclass(frozen=True)
-class Wrapped:
-    """A backend with the options `passes` and `check` around it. A subclass says what they do."""
+class Wrapped(abc.ABC):
+    """A backend with the options `passes` and `check` around it."""
 
     backend: Backend
-    passes: dict[str, tuple[Function, ...]]
-    check: bool
+    passes: Any
 
-    def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def map(self, change: Function) -> Any:
+        """The same with `change(each)` for the backend and for each pass."""
 
 
-WRAPPERS: Table[str, Callable[..., Backend]] = Table("backend wrappers")
-"""Under "options", what makes a `Wrapped` of `(backend, passes, check)` as the user gave them."""
+WRAPPERS: Table[str, Function] = Table("backend wrappers")
+"""Under "options", what makes a `Wrapped` of `(backend, passes, check)` as the user gave them.
+Under "sizes", what calls a backend of the user's on a graph with symbols: see foreign.py."""
 
 
 def with_options(backend: Backend, passes: Any, check: bool) -> Backend:
@@ -97,7 +98,8 @@ BUILTIN: dict[str, Backend] = {
     "aten": Pipeline(None),
     "eager": eager,
 }
-_registered: dict[str, Backend] = {}
+REGISTERED: Table[str, Backend] = Table("backends")
+"""What `register_backend` has given a name."""
 
 
 def is_ours(backend: Backend) -> bool:
@@ -108,7 +110,7 @@ def is_ours(backend: Backend) -> bool:
 
 def list_backends() -> list[str]:
     """The names that `compile(backend=...)` accepts."""
-    return sorted(BUILTIN | _registered)
+    return sorted(BUILTIN | REGISTERED)
 
 
 def register_backend(fn: Backend | None = None, *, name: str | None = None) -> Any:
@@ -122,7 +124,7 @@ def register_backend(fn: Backend | None = None, *, name: str | None = None) -> A
         raise TypeError("register_backend() needs name=, a string, for this callable")
     if name in BUILTIN:
         raise ValueError(f"{name!r} is the name of a built-in backend; choose another")
-    _registered[name] = fn
+    REGISTERED[name] = fn
     return fn
 
 
@@ -137,4 +139,4 @@ def find_backend(backend: str | Backend) -> Backend:
         raise ValueError(f"unknown backend {backend!r}; {valid}")
     if backend in TARGETS:
         check_available(backend)
-    return (BUILTIN | _registered)[backend]
+    return (BUILTIN | REGISTERED)[backend]

@@ -127,7 +127,12 @@ def jump(name: str, target: int) -> tuple[str, Branch]:
     return "JUMP" if name.startswith("JUMP") else name, Branch(target)
 
 
-JUMP_CONDITIONS: dict[str, Any] = dict(TRUE=True, FALSE=False, NONE="None", NOT_NONE="not None")
+JUMP_CONDITIONS: dict[str, Any] = {
+    "TRUE": True,
+    "FALSE": False,
+    "NONE": "None",
+    "NOT_NONE": "not None",
+}
 
 Neutral = tuple[str, Any]
 Rule = Callable[[str, Any, Any], Neutral]

@@ -1,1 +1,8 @@
-"""Plug-in: passes, check mode, and guards and primitives of the user's own."""
+"""Plug-in: passes, check mode, and rules, primitives, handlers and guards of the user's own.
+
+experiment.py   `passes=` and `check=`, as a backend around another. It uses
+  passes.py       for graphs, and loop_passes.py for kernels
+  check.py        to find the first stage that is wrong, by comparison.py
+rules.py, primitives.py, opcodes.py   what `minidynamo.extend` offers
+user_guards.py  `minidynamo.guard` and `depends_on`
+"""

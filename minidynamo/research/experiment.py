@@ -7,6 +7,7 @@ Around a backend of ours, it takes the same two steps, with passes before and ch
 
 import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from torch.fx import GraphModule
@@ -22,9 +23,24 @@ from minidynamo.research.passes import Pass, PassResult, run_passes
 LEVELS = ("torch", "aten", "loops")
 
 
+@dataclass(frozen=True)
 class Experiment(backends.Wrapped):
+    backend: Backend
+    check: bool
+    torch: tuple[Pass, ...]
+    aten: tuple[Pass, ...]
+    loops: tuple[Pass, ...]
+
+    @property
+    def passes(self) -> dict[str, tuple[Pass, ...]]:  # type: ignore[override]
+        return {level: getattr(self, level) for level in LEVELS}
+
+    def map(self, change: Function) -> "Experiment":
+        passes = {level: tuple(map(change, each)) for level, each in self.passes.items()}
+        return Experiment(change(self.backend), self.check, **passes)
+
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
-        history = run_passes(graph, "torch", self.passes["torch"])
+        history = run_passes(graph, "torch", self.torch)
         if self.check:  # The backend may edit the graph too.
             history[-1] = history[-1]._replace(graph=graphs.copy_of(graph))
         if isinstance(self.backend, Pipeline):
@@ -42,7 +58,7 @@ class Experiment(backends.Wrapped):
         switches, other = settings.switches(), backends.compiler_for(graph)
 
         def compile_aten(aten: GraphModule) -> Function:
-            return self.finish("aten", run_passes(aten, "aten", self.passes["aten"]), generate)
+            return self.finish("aten", run_passes(aten, "aten", self.aten), generate)
 
         def generate(aten: GraphModule, passes: Sequence[Pass]) -> Function:
             if target is None:
@@ -67,7 +83,7 @@ class Experiment(backends.Wrapped):
 
     def finish(self, level: str, history: list[PassResult], generate: check.Generate) -> Function:
         """Generate the kernels of the last graph in the history."""
-        graph, loops = history[-1].graph, self.passes["loops"]
+        graph, loops = history[-1].graph, self.loops
         compiled = generate(graph, loops)
         if not self.check:
             return compiled
@@ -85,7 +101,7 @@ def with_options(backend: Backend, given: Any, is_checked: bool) -> Backend:
                 f"run; use one of {', '.join(map(repr, targets))}"
             )
     is_plain = not (is_checked or any(passes.values()))
-    return backend if is_plain else Experiment(backend, passes, is_checked)
+    return backend if is_plain else Experiment(backend, is_checked, **passes)
 
 
 backends.WRAPPERS["options"] = with_options

@@ -12,6 +12,7 @@ from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
 from minidynamo.codegen.scheduler import Schedule
 from minidynamo.errors import blaming
+from minidynamo.plugins import NAMES
 
 OTHER_OPS = ("load", "store", "constant", "argument", "position", "cast")
 
@@ -42,6 +43,7 @@ def _edit_schedule(module: GraphModule, schedule: Schedule) -> Iterator[None]:
 
 
 AROUND_GENERATION["loop passes"] = _edit_schedule
+NAMES["rewrite"] = rewrite
 
 
 def run_passes(kernel: Kernel, passes: Sequence[Callable[[Kernel], Any]]) -> Kernel:

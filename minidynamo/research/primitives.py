@@ -15,6 +15,7 @@ from minidynamo.codegen.scheduler import Schedule
 from minidynamo.codegen.source import EXTRA_NAMES
 from minidynamo.codegen.values import Value, apply
 from minidynamo.errors import blaming
+from minidynamo.plugins import NAMES
 from minidynamo.research.loop_passes import OTHER_OPS
 
 BUILT_IN = frozenset(OPS)
@@ -81,3 +82,4 @@ def _blame(module: GraphModule, schedule: Schedule) -> contextlib.AbstractContex
 
 
 AROUND_GENERATION["primitives"] = _blame
+NAMES["primitive"] = primitive

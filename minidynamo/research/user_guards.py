@@ -14,6 +14,7 @@ from minidynamo.guards.checks import Check, Equal, is_exactly
 from minidynamo.guards.names import identifier
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.markers import is_compiling
+from minidynamo.plugins import NAMES
 from minidynamo.settings import name_of
 from minidynamo.tracer import calls, data, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -57,6 +58,9 @@ def depends_on(*getters: Callable[[], Any]) -> Callable[[Function], Function]:
         return cast(Function, wrapper)
 
     return decorate
+
+
+NAMES.update(guard=guard, depends_on=depends_on)
 
 
 def _call_once(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

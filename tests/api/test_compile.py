@@ -184,7 +184,7 @@ def test_reset_forgets_compiled_code():
 
 
 def test_a_registered_backend_gets_the_graph_and_real_inputs(monkeypatch):
-    monkeypatch.setattr(backends, "_registered", {})
+    monkeypatch.setattr(backends, "REGISTERED", {})
     seen = []
 
     @minidynamo.register_backend

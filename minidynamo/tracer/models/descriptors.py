@@ -4,6 +4,7 @@ the builtin descriptors."""
 import collections
 import contextvars
 import functools
+import sys
 import threading
 import types
 from typing import Any
@@ -93,6 +94,8 @@ def set_on_class(trace: Trace, owner: Constant, name: str, value: Variable, /) -
 
 @model(*methods(types.ModuleType, "__getattribute__"))
 def get_from_module(trace: Trace, module: Object, name: str, /) -> Variable:
+    if module.real is sys.modules["minidynamo"]:
+        getattr(module.real, name, None)  # Loads a name such as `guard`, which cannot be traced.
     try:
         return attributes.generic_get(trace, module, name)
     except exceptions.Raised as raised:

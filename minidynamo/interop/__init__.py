@@ -1,4 +1,7 @@
-"""Our backends as callables: for a backend of the user's to delegate to, or for `torch.compile`.
+"""Plug-in: working with other compilers.
+
+`recorders.py` lets their backends compile our graphs. This file is the other direction: our
+backends as callables, for a backend of the user's to delegate to, or for `torch.compile`.
 
 A graph from the real Dynamo has its fake tensors, symbols and guards in objects that we cannot
 read without importing it. But its `forward` is plain Python, so we compile that like any function.
@@ -12,6 +15,7 @@ from torch.fx import GraphModule
 
 from minidynamo.api import check_options, compile
 from minidynamo.backends import Backend
+from minidynamo.plugins import NAMES
 from minidynamo.tensors import FakeMode
 
 
@@ -24,6 +28,9 @@ def get_backend(
     """The callable `(graph_module, example_inputs) -> callable` behind a backend's name."""
     check_options(name, False, None, {"passes": passes, "check": check})
     return _Named(name, {"passes": passes, "check": check})
+
+
+NAMES["get_backend"] = get_backend
 
 
 class _Named:
