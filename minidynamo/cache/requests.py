@@ -57,10 +57,12 @@ class CompileRequest:
         self.is_requested = cache.is_resume_point or self.is_root
         """False for a frame that uncompiled code merely happens to call."""
         self.earlier = cache.entries_of(compiler)
+        numbers = (each.compiled.entry for each in self.earlier if each.compiled)
+        self.number = max(numbers, default=-1) + 1
         self.serial, self.switches = next(_serials), switches()
         self.break_guards: list[Guard] = []
         """Guards from attempts at tracing that were given up, on what made them fail."""
-        self.compile_events: list[events.Event] = []
+        self.heard: list[events.Event] = []
         self.on_fault: Callable[[Exception], None] = fallbacks.FaultReporter(cache.name)
         """For when the compiled graph fails, and the traced one does not."""
 
@@ -92,21 +94,12 @@ class CompileRequest:
         is_resumed, long_loops = cache.is_resume_point, cache.shared.long_loops
         return Options(compiler.fullgraph, compiler.dynamic, is_resumed, self.history(), long_loops)
 
-    @property
-    def number(self) -> int:
-        """Of the entry that is being compiled, among those of its cache."""
-        return max((each.compiled.entry + 1 for each in self.earlier if each.compiled), default=0)
-
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
         """Name generated code after the new entry, and keep the events of compiling it."""
-        label = f"{self.cache.unique_name}_{self.number}"
-        with generated.for_entry(label), events.listening(self.keep, is_watching=False):
+        naming = generated.for_entry(f"{self.cache.unique_name}_{self.number}")
+        with naming, events.listening(self.heard.append, is_watching=False):
             yield
-
-    def keep(self, event: events.Event) -> None:
-        if isinstance(event, KEPT):
-            self.compile_events.append(event)
 
     def note_break(self, failure: Unsupported, frame: RootFrame) -> None:
         if self.compiler.fullgraph and failure.is_users_exception:
@@ -134,7 +127,7 @@ class CompileRequest:
             rewritten_source=rewritten.source,
             graph=rewritten.graph_name,
             resumes=tuple(each.name for each in stub.exits) if stub else (),
-            site=cache.unique_name,
+            cache=cache.unique_name,
             serial=self.serial,
             graph_break=self.graph_break if stub else None,
         )
@@ -155,12 +148,11 @@ class CompileRequest:
             self.serial,
             self.switches,
             work=self.cache.shared.work if rewritten and not self.is_requested else None,
-            compile_events=tuple(self.compile_events) if rewritten else (),
+            compile_events=tuple(x for x in self.heard if rewritten and isinstance(x, KEPT)),
             **fields,
         )
-        if rewritten and guards.distance(
-            report := entry.native.diagnose(self.function, self.values)
-        ):
+        report = rewritten and entry.native.diagnose(self.function, self.values)
+        if rewritten and guards.distance(report):
             self.note_misfit(", ".join(map(str, guards.failures(report))))
         self.cache.refresh(entry)
         return entry

@@ -132,8 +132,8 @@ class FrameCompiled(Event):
     """The name of its graph, if it has one."""
     resumes: tuple[str, ...]
     """The names of the resume points that it may hand off to."""
-    site: str = ""
-    """A name that no other place has. For a resume point it is `name`."""
+    cache: str = ""
+    """The unique name of its code cache. For a resume point it is `name`."""
     serial: int = 0
     """A number that no other entry has. It is for looking up, and not for showing."""
     is_earlier: bool = False
@@ -150,7 +150,7 @@ class FrameCompiled(Event):
 
     @property
     def label(self) -> str:
-        return f"{self.site}_{self.entry}"
+        return f"{self.cache}_{self.entry}"
 
 
 @dataclass(frozen=True)
@@ -200,7 +200,7 @@ class Recompiled(Event):
     frame: str
     nearest_entry: int
     failures: tuple[GuardFailure, ...]
-    site: str = ""
+    cache: str = ""
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,7 @@ class FrameSkipped(Event):
 
     frame: str
     reason: str
-    site: str = ""
+    cache: str = ""
 
 
 @dataclass(frozen=True)

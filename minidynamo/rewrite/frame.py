@@ -26,7 +26,6 @@ from minidynamo.rewrite.commit import Commit
 from minidynamo.rewrite.hand_off import hand_off, note_work
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.rewrite.recovery import Recovery
-from minidynamo.tensors import FakeTensor
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import Constant, Variable
 
@@ -82,11 +81,14 @@ class RewrittenFrame:
     def call_graph(
         self, name: str, compiled: Callable[..., Any], on_fault: Callable[[Exception], None]
     ) -> None:
-        builder, self.graph_name = self.builder, name
-        inputs = [builder.parameter(source) for source, _ in self.trace.graph.inputs.values()]
-        recovery = self.recovery(on_fault)
+        trace, builder, self.graph_name = self.trace, self.builder, name
+        inputs = [builder.parameter(source) for source, _ in trace.graph.inputs.values()]
+        assert self.graph
+        handler = None if trace.has_custom_op else on_fault
+        recovery = Recovery(self.graph, dict(trace.torch_state.at_entry), handler)
         recover, snapshot = builder.helper(recovery, "recover"), "None"
-        if recovery.saved or recovery.written or recovery.random_devices:
+        if trace.graph.written_inputs or (trace.graph.is_random and trace.graph.may_raise):
+            recovery.plan_snapshot(trace.graph)
             snapshot = builder.fresh("snapshot")
             self.call_lines.append(f"{snapshot} = {recover}.snapshot({', '.join(inputs)})")
         targets = f"[{', '.join(builder.outputs.values())}] = " if builder.outputs else ""
@@ -97,22 +99,6 @@ class RewrittenFrame:
             *(f"    {line}" for line in self.commit.on_error),
             f"    return {recover}({', '.join(['error', snapshot, *inputs])})",
         ]
-
-    def recovery(self, on_fault: Callable[[Exception], None]) -> Recovery:
-        graph = self.trace.graph
-        assert self.graph
-        positions = {source: index for index, (source, _) in enumerate(graph.inputs.values())}
-        written = {key: positions[x.source] for key, x in graph.written_inputs.items() if x.source}
-        examples = (node.meta.get("example_value") for node in self.graph.graph.nodes)
-        devices = dict.fromkeys(each.device for each in examples if isinstance(each, FakeTensor))
-        return Recovery(
-            self.graph,
-            dict(self.trace.torch_state.at_entry),
-            tuple(at for storage, at in written.items() if storage in graph.saved_inputs),
-            tuple(at for storage, at in written.items() if storage not in graph.saved_inputs),
-            tuple(devices) if graph.is_random and graph.may_raise else (),
-            None if self.trace.has_custom_op else on_fault,
-        )
 
     @property
     def parameters(self) -> list[Source]:

@@ -17,7 +17,9 @@ from torch.fx import GraphModule
 from minidynamo._runtime import RUN_UNCOMPILED
 from minidynamo.backends import compiler_for, eager
 from minidynamo.errors import MinidynamoError
+from minidynamo.tensors import FakeTensor
 from minidynamo.tensors.effects import generator_of
+from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import Switch
 
 
@@ -32,21 +34,28 @@ class Snapshot:
             generator_of(device).set_state(state)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Recovery:
     graph: GraphModule
     switches: dict[Switch, Any]
-    saved: tuple[int, ...]
-    """The positions of the inputs that may have been written when an op fails."""
-    written: tuple[int, ...]
-    """The positions of the other written inputs. No op that is known to fail comes after them."""
-    random_devices: tuple[torch.device, ...]
     on_fault: Callable[[Exception], None] | None
     """None if the graph must not run twice. Its errors then leave the function as they are."""
+    saved: tuple[int, ...] = ()
+    """The positions of the inputs that may have been written when an op fails."""
+    written: tuple[int, ...] = ()
+    """The positions of the other written inputs. No op that is known to fail comes after them."""
+    random_devices: tuple[torch.device, ...] = ()
 
-    @property
-    def needs_snapshot(self) -> bool:
-        return bool(self.saved or self.written or self.random_devices)
+    def plan_snapshot(self, graph: GraphBuilder) -> None:
+        """For a graph that writes to an input, or draws random numbers and may fail."""
+        positions = {source: index for index, (source, _) in enumerate(graph.inputs.values())}
+        written = {key: positions[x.source] for key, x in graph.written_inputs.items() if x.source}
+        self.saved = tuple(at for key, at in written.items() if key in graph.saved_inputs)
+        self.written = tuple(at for key, at in written.items() if key not in graph.saved_inputs)
+        if graph.is_random and graph.may_raise:
+            examples = (node.meta.get("example_value") for node in self.graph.graph.nodes)
+            devices = (each.device for each in examples if isinstance(each, FakeTensor))
+            self.random_devices = tuple(dict.fromkeys(devices))
 
     def snapshot(self, *inputs: Any) -> Snapshot:
         return Snapshot(

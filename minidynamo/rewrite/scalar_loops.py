@@ -1,4 +1,4 @@
-"""A loop over single numbers that has a graph break in it runs natively, as one step.
+"""A loop over single numbers that has a graph break in it runs natively, as one break stub.
 
 Each hand-off takes as long as dozens of Python's own operations, and a graph of scalars wins
 nothing back. What follows the loop is compiled as usual. Dynamo leaves the whole frame instead.
@@ -67,8 +67,6 @@ def computed_with(node: Node) -> list[Any]:
 
 
 def is_scalar(example: Any) -> bool:
-    return (
-        math.prod(example.shape) <= FEW_ELEMENTS
-        if isinstance(example, PluginFake)
-        else example.ndim == 0
-    )
+    if isinstance(example, PluginFake):
+        return math.prod(example.shape) <= FEW_ELEMENTS
+    return example.ndim == 0

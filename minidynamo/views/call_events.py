@@ -19,7 +19,7 @@ class CallEvent(Event):
 
 @dataclass(frozen=True)
 class CallStarted(CallEvent):
-    site: str
+    cache: str
     """The unique name of the function's start."""
     location: Location
     caller: int | None
@@ -41,7 +41,7 @@ class Attempt:
 class SegmentRan(CallEvent):
     """A function's start or a resume point was entered, and its cache was searched."""
 
-    site: str
+    cache: str
     location: Location
     tried: tuple[Attempt, ...]
     """The compiled entries that were there before, up to the one that fitted."""

@@ -128,7 +128,7 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
             case FrameCompiled():
                 entries[event.serial] = event
             case CallStarted():
-                call = calls[event.call] = Call(event.site, event.location)
+                call = calls[event.call] = Call(event.cache, event.location)
                 caller = calls.get(event.caller)
                 siblings = caller.segments[-1].callees if caller and caller.segments else outermost
                 siblings.append(call)
@@ -136,7 +136,7 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
                 entry = entries.get(event.serial)
                 calls[event.call].segments.append(
                     Segment(
-                        event.site, event.location, event.tried, entry, event.is_hit, event.reason
+                        event.cache, event.location, event.tried, entry, event.is_hit, event.reason
                     )
                 )
             case BreakStubRan():

@@ -86,7 +86,7 @@ class Debugger:
 
 
 def guards_file(frame: FrameCompiled) -> str:
-    title = f'"""The guards of {frame.site}, entry {frame.entry}, for reading. They run in C."""'
+    title = f'"""The guards of {frame.cache}, entry {frame.entry}, for reading. They run in C."""'
     lines = [title, "", "", "def guards():"]
     for location, guards in itertools.groupby(frame.guards, lambda guard: guard.location):
         lines.append(f"    {comment(quote(location))}")

@@ -1,4 +1,4 @@
-"""Sort the flat record of events into one story for each cache entry."""
+"""Sort the flat record of events by cache entry."""
 
 import os
 import re

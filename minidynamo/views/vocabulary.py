@@ -136,7 +136,7 @@ class Vocabulary:
                 self.sizes |= numbers_in(" ".join(filter(str.isdigit, event.sizes)))
             case FrameCompiled():
                 exits = [point.name for _, point in event.step.exits] if event.step else []
-                self.add_names(event.name, event.site, event.graph or "", *event.resumes, *exits)
+                self.add_names(event.name, event.cache, event.graph or "", *event.resumes, *exits)
                 self.add_source(event.location)
                 for guard in event.guards:
                     self.add_guard(guard)
@@ -145,7 +145,7 @@ class Vocabulary:
             case SizeFixed():
                 self.add_source(event.location)
             case CallStarted() | SegmentRan():
-                self.add_names(event.site)
+                self.add_names(event.cache)
                 self.add_source(event.location)
             case CallEnded(raised=str(name)):
                 self.add_names(name)

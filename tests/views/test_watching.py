@@ -43,7 +43,7 @@ def test_a_call_tells_its_segments_steps_and_callees_in_order():
     with recording_calls() as record:
         assert minidynamo.compile(branch)(X).tolist() == [4, 4, 4]
     told = [
-        (type(each), each.call, getattr(each, "site", getattr(each, "step", None)))
+        (type(each), each.call, getattr(each, "cache", getattr(each, "step", None)))
         for each in of_kind(record, CallEvent)
     ]
     in_noisy = noisy.__code__.co_firstlineno + 1
@@ -130,7 +130,7 @@ def test_namesakes_get_names_of_their_own():
         with recording_calls() as record:
             for function in functions:
                 minidynamo.compile(function)(X)
-        return [each.site for each in of_kind(record, SegmentRan)]
+        return [each.cache for each in of_kind(record, SegmentRan)]
 
     functions = [eval("lambda x: print(end='') or x + 1") for _ in range(2)]
     first = names()

@@ -45,7 +45,7 @@ def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
             looks = {"ltail": f"cluster_{tail.name}", "minlen": "2", **drawing.HAND_OFF}
             diagram.edge(tail.output, name, **looks)
         for number, (_, resume) in enumerate(step.exits):
-            heads = [panels[frame.serial] for frame, _ in entries if frame.site == resume.name]
+            heads = [panels[frame.serial] for frame, _ in entries if frame.cache == resume.name]
             if not heads:
                 rows = [literal(resume.name), note("not reached, or left uncompiled")]
                 add_box(diagram, f"{name}_{number}", label(rows), drawing.OMITTED)

@@ -38,15 +38,15 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
     diagram.edge_attr.update(tailport="e", headport="w")
     # Entries of one place go side by side. Where one failed, even a lent frame is of interest.
     frames, recompiles = of_kind(record, FrameCompiled), of_kind(record, Recompiled)
-    sites = [x.site for x, _ in shown_entries(record, fold)] + [x.site for x in recompiles]
-    frames = sorted((x for x in frames if x.site in sites), key=lambda x: sites.index(x.site))
+    caches = [x.cache for x, _ in shown_entries(record, fold)] + [x.cache for x in recompiles]
+    frames = sorted((x for x in frames if x.cache in caches), key=lambda x: caches.index(x.cache))
     trees = [Tree(frame, f"entry{number}", fold) for number, frame in enumerate(frames)]
     rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
     for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
         with diagram.subgraph(name=f"tree_{tree.root}") as canvas:
             tree.draw(canvas)
             for event in recompiles:
-                if (event.site, event.nearest_entry) == (tree.frame.site, tree.frame.entry):
+                if (event.cache, event.nearest_entry) == (tree.frame.cache, tree.frame.entry):
                     tree.mark(canvas, event.failures)
     diagram.tile(rows)
     remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)

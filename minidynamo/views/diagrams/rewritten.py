@@ -93,7 +93,7 @@ def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
         for frame in frames:
             diagram.edge(boxes[frame.serial], name, **drawing.HAND_OFF)
         for way, resume in step.exits:
-            heads = [boxes[frame.serial] for frame, _ in entries if frame.site == resume.name]
+            heads = [boxes[frame.serial] for frame, _ in entries if frame.cache == resume.name]
             for head in heads:
                 diagram.edge(name, head, way * (len(step.exits) > 1), **drawing.HAND_OFF)
             if not heads:
