@@ -34,6 +34,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "polyfills": {"builtins": ("polyfills",)},
     "research": {
+        "other_tracers": ("lowerings: other tracers",),
         "experiment": ("backend wrappers: options",),
         "loop_passes": ("names: rewrite",),
         "opcodes": ("names: opcode", "names: opcodes"),

@@ -23,11 +23,6 @@ def edge_of(tensor: torch.Tensor) -> Edge:
     return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
 
 
-def edges_from(node: Any) -> list[Edge | None]:
-    """One edge for each tensor argument of the forward op, or None if it needs no gradient."""
-    return [None if edge[0] is None else _as_edge(*edge) for edge in node.next_functions]
-
-
 def _as_edge(node: Any, place: int) -> Edge:
     is_leaf = type(node).__name__ == "AccumulateGrad"
     return (id(node.variable), 0) if is_leaf else (node, place)
@@ -43,7 +38,7 @@ def discover(tensors: Iterable[torch.Tensor], inputs: Collection[Edge]) -> dict[
     while stack:
         node, _ = edge = stack.pop()
         if edge not in inputs and node not in found and not isinstance(node, int):
-            found[node] = [each for each in edges_from(node) if each is not None]
+            found[node] = [_as_edge(*each) for each in node.next_functions if each[0] is not None]
             stack += found[node]
     return found
 
@@ -104,11 +99,8 @@ def propagate(
         before_node(node)
         for edge, gradient in _call(node, incoming):
             if gradient is not None:
-                gradient = _fit(gradient, edge)
-                key = _as_edge(*edge)
-                gradients[key] = (
-                    accumulate(gradients[key], gradient) if key in gradients else gradient
-                )
+                key, fitted = _as_edge(*edge), _fit(gradient, edge)
+                gradients[key] = accumulate(gradients[key], fitted) if key in gradients else fitted
 
 
 def _call(node: Any, incoming: list[Any]) -> list[tuple[Edge, Any]]:
@@ -130,10 +122,8 @@ def _check_for_anomaly(node: Any, outgoing: tuple[Any, ...]) -> None:
     if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
         for place, gradient in enumerate(outgoing):
             if gradient is not None and gradient.isnan().any():
-                name = node.name()
-                raise RuntimeError(
-                    f"Function '{name}' returned nan values in its {place}th output."
-                )
+                message = f"Function '{node.name()}' returned nan values in its {place}th output."
+                raise RuntimeError(message)
 
 
 def _fit(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:

@@ -12,7 +12,7 @@ from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
-from minidynamo.tensors import operators, torch_private
+from minidynamo.tensors import global_state, operators, torch_private
 from minidynamo.tensors.probes import key_of
 from minidynamo.tensors.size_rules import rule_for
 
@@ -54,6 +54,7 @@ class _Interpreter(Interpreter):
 
 class Forward(Recording):
     def __init__(self, graph_module: GraphModule, in_place: bool) -> None:
+        self.state_at_entry = global_state.snapshot(), torch.is_inference_mode_enabled()
         self.interpreter = _Interpreter(_Recorder(graph_module.meta["fake_mode"], in_place))
         super().__init__(graph_module, self.interpreter)
         wanted = {alias.memory for alias in self.returned if alias.fake.requires_grad}

@@ -9,10 +9,11 @@ and runs it by hand as far as their twins.
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointError
 
 from minidynamo.autograd import autograd_graph
 from minidynamo.autograd.autograd_graph import Edge, edge_of
@@ -104,6 +105,27 @@ def weak_history_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
     return unless_freed
 
 
+def recomputation_under(hooks: tuple[Any, Any]) -> Callable[..., None] | None:
+    """A checkpoint around the call runs its function again, updates of batch norm and all, in each
+    backward pass that unpacks a tensor. A replay has its own tensors, so it unpacks this one."""
+    if getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint":
+        return None
+    token: Any = Marked.apply(torch.ones((), requires_grad=True, device="cpu").clone())
+
+    def recompute(*gradients: Any) -> None:
+        with contextlib.suppress(CheckpointError):  # It is unpacked only once in each pass.
+            token.grad_fn.saved_tensors  # noqa: B018
+
+    return recompute
+
+
+def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> None:
+    for node in nodes:
+        if any(name.startswith("_raw_saved") for name in dir(node)):
+            node.register_prehook(hook)
+            node.metadata["prehook"] = hook  # For a graft, which runs it without the engine.
+
+
 def run_grafted(
     backward: Callable[[Sequence[Any]], list[Any]], gradients: Sequence[Any], ends: Ends
 ) -> list[Any]:
@@ -166,7 +188,9 @@ class Graft(torch.autograd.Function):
             ctx.hidden = None
 
         def backward(gradients: Sequence[Any]) -> list[Any]:
-            nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
+            nodes = [*autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))]
+            for hook in {node.metadata.get("prehook") for node in nodes} - {None}:
+                hook()
             starts = zip(map(edge_of, outputs), gradients, strict=True)
             return autograd_graph.differentiate(nodes, starts, [*ends])
 

@@ -63,9 +63,8 @@ def _update_exits(backward: Backward, output: Any) -> None:
 
 def _needed_for(outputs: list[Node], nodes: Nodes) -> list[Node]:
     """What only the backward pass needs, and recomputes, is not computed by the forward pass."""
-    needed = set(
-        excerpts.missing_ancestors([*outputs, *filter(cleanup.must_run, nodes)], lambda _: False)
-    )
+    wanted = [*outputs, *filter(cleanup.must_run, nodes)]
+    needed = set(excerpts.missing_ancestors(wanted, lambda _: False))
     return [node for node in nodes if node in needed]
 
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 from minidynamo.autograd.same_bits import met_by_their_originals
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
-from minidynamo.lowering.graphs import effects_at, is_number, op_behind, owner_of
+from minidynamo.lowering.graphs import CannotLower, effects_at, is_number, op_behind, owner_of
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import is_pointwise
@@ -144,10 +144,8 @@ def _minimum_cut(
             nodes[node] = None
             room[node, _AFTER][node, _BEFORE] = cost(node)
             if may_recompute(node):
-                stack += _tensor_arguments(node)
-                room[node, _BEFORE] |= {
-                    (each, _AFTER): math.inf for each in _tensor_arguments(node)
-                }
+                stack += (arguments := _tensor_arguments(node))
+                room[node, _BEFORE] |= {(each, _AFTER): math.inf for each in arguments}
             else:
                 room[node, _BEFORE][_END] = math.inf
 
@@ -158,9 +156,7 @@ def _minimum_cut(
         while path := _find_path(room, (node, _AFTER), stuck):
             flow = min(room[a][b] for a, b in path)
             if flow == math.inf:
-                raise graphs.CannotLower(
-                    "its backward pass needs a value that has been overwritten"
-                )
+                raise CannotLower("its backward pass needs a value that has been overwritten")
             for a, b in path:
                 room[a][b] -= flow
                 room[b][a] = room[b].get(a, 0) + flow

@@ -10,6 +10,7 @@ stage's gradients depend on is as it was.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -23,8 +24,9 @@ from minidynamo.autograd.checkpoint import checkpoint
 from minidynamo.autograd.replay_plan import ReplayPlan
 from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.tensors import FakeTensor, global_state, torch_private
+from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
+from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import map_values, tensors_in
 from minidynamo.tensors.substitutes import substitute_for
 
@@ -48,6 +50,8 @@ class Replay:
         self._values: list[Any] = []
         self._nodes: list[tuple[Any, list[Edge]]] = []
         self._ends: grafting.Ends = {}
+        hooks = torch_private.saved_tensors_hooks()
+        self._recompute = hooks and grafting.recomputation_under(hooks)
 
     def keep(self, *custom_results: torch.Tensor) -> None:
         self._custom_results = [each.detach() for each in custom_results]
@@ -127,6 +131,8 @@ class Replay:
         nodes = list(autograd_graph.discover(outputs, self._ends).items())
         if len(nodes) != self.plan.node_count:
             raise RuntimeError("a compiled graph took another path when it ran again in eager")
+        if self._recompute:
+            grafting.call_before_unpacking(dict(nodes), self._recompute)
         self._nodes = nodes
         return nodes
 
@@ -157,7 +163,11 @@ class Replay:
         return torch.empty_strided(x.size, x.stride, dtype=x.dtype, device=x.device).zero_()
 
     def evaluate(self, value: Any) -> Any:
-        return self.plan.evaluate(self.numbers, value)
+        """A symbolic number as it was in this call. Other values pass through."""
+        if not isinstance(value, SYMBOLIC):
+            return value
+        numbers = dict(zip(self.plan.symbols, self.numbers, strict=True))
+        return expression_of(value).evaluate(numbers.__getitem__, operator.call)
 
 
 @torch.no_grad()

@@ -30,12 +30,10 @@ class Tape:
         finally:
             torch.set_autocast_cache_enabled(caches)
             mode.observer, self._recorder = self._recorder, None
-        if any(_is_from_a_function(each, first) for each in self._made()):
+        made = tensors_in([self._result, *(step[1:3] for step in self._steps)])
+        if any(_is_from_a_function(each, first) for each in made):
             raise CannotLower("a function under allow_in_graph applies an autograd.Function")
         return self._result
-
-    def _made(self) -> list[FakeTensor]:
-        return tensors_in([self._result, *(step[1:3] for step in self._steps)])
 
     def constant(self, fake: FakeTensor, real: torch.Tensor) -> None:
         self._recorder.constant(fake, real)

@@ -19,7 +19,7 @@ from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.autograd.forward import Forward
 from minidynamo.autograd.replay import Replay
-from minidynamo.autograd.replay_plan import plan_replay, results_of_custom_ops
+from minidynamo.autograd.replay_plan import ReplayPlan, results_of_custom_ops
 from minidynamo.autograd.saved_tensors import unless_hooks_change_values
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
@@ -33,7 +33,7 @@ from minidynamo.settings import config
 from minidynamo.tensors import global_state, torch_private
 
 
-def lower_for_training(graph_module: GraphModule, compiler: Compiler) -> Function:
+def lower_for_training(graph_module: GraphModule, examples: Any, compiler: Compiler) -> Function:
     recording = Forward(graph_module, in_place=True)
     if not recording.differentiable:
         return pipeline.compile_forward(recording, compiler)
@@ -41,14 +41,13 @@ def lower_for_training(graph_module: GraphModule, compiler: Compiler) -> Functio
         raise CannotLower("anomaly mode is active, and must see every op")
     if recording.recorder.wrote_new_tensor_in_place:
         recording = Forward(graph_module, in_place=False)
-    entry = global_state.snapshot(), torch.is_inference_mode_enabled()
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
-        compiled = _compile(recording, compiler, entry)
+        compiled = _compile(recording, compiler)
     else:
         # The graph turns gradients on by itself, so its wrapper has to as well.
         with_gradients = functools.partial(torch_private.InferenceMode, False)
         with with_gradients():
-            compiled = run_time.inside(with_gradients, _compile(recording, compiler, entry))
+            compiled = run_time.inside(with_gradients, _compile(recording, compiler))
     compiled = unless_hooks_change_values(compiled, graph_module.forward)
     return run_time.unless_inputs_overlap(compiled, recording)
 
@@ -56,9 +55,7 @@ def lower_for_training(graph_module: GraphModule, compiler: Compiler) -> Functio
 pipeline.LOWERINGS["gradients"] = lower_for_training
 
 
-def _compile(
-    recording: Forward, compiler: Compiler, entry: tuple[global_state.Snapshot, bool]
-) -> Function:
+def _compile(recording: Forward, compiler: Compiler) -> Function:
     backward = Backward(recording)
     if recording.recorder.wrote_new_tensor_in_place:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
@@ -69,7 +66,7 @@ def _compile(
         _compile_stage(recording, number, stage, excerpt, compiler)
         for number, (stage, excerpt) in enumerate(zip(backward.stages, excerpts, strict=True))
     ]
-    plan = plan_replay(backward, forward, values, [saved for _, saved in stages], entry)
+    plan = ReplayPlan(backward, forward, values, [saved for _, saved in stages])
 
     wrapper = RuntimeWrapper(recording)
     numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
@@ -99,24 +96,16 @@ def _compile_stage(
     events.emit(GraphLowered("backward", excerpt.graph_module))
     symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
     used = [*excerpt.inputs, *map(graphs.owner_of, stage.gradients())]
-    saved = [
-        node for node in dict.fromkeys(used) if node not in (*symbols, *tangents, *excerpt.outputs)
-    ]
+    others = {*symbols, *tangents, *excerpt.outputs}
+    saved = [node for node in dict.fromkeys(used) if node not in others]
     function = _BoxedWrapper(recording, [*symbols, *saved, *tangents])
     if excerpt.outputs or any(map(cleanup.must_run, excerpt.graph_module.graph.nodes)):
-        # A compiler may add guards on symbols, and those must be known before this returns.
-        may_wait = not recording.mode.shape_env.symbols and not events.watching()
-        compiled = (
-            _on_first_call(compiler, excerpt.graph_module)
-            if may_wait
-            else _consuming(compiler(excerpt.graph_module))
-        )
+        compiled = _compile_backward(compiler, excerpt.graph_module)
         arguments = function.graph.call_function(list, ([*map(function.value, excerpt.inputs)],))
         function.call_compiled(compiled, [arguments], excerpt.outputs)
     backward = function.returning(tuple(map(function.value, stage.exits.values())))
-    return CompiledStage(
-        number, tuple(map(_describe_tangent, stage.tangents.items())), backward
-    ), saved
+    described = tuple(map(_describe_tangent, stage.tangents.items()))
+    return CompiledStage(number, described, backward), saved
 
 
 class _BoxedWrapper(RuntimeWrapper):
@@ -133,8 +122,11 @@ class _BoxedWrapper(RuntimeWrapper):
         return list(self.values.values())
 
 
-def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Function:
-    """Many graphs that could be differentiated never are."""
+def _compile_backward(compiler: Compiler, graph_module: GraphModule) -> Function:
+    """Many graphs that could be differentiated never are, so wait for the first call. But a
+    compiler may add guards on symbols, and those must be known now."""
+    if graph_module.meta["fake_mode"].shape_env.symbols or events.watching():
+        return _consuming(compiler(graph_module))
 
     @functools.cache
     def compiled() -> Function:
@@ -143,9 +135,8 @@ def _on_first_call(compiler: Compiler, graph_module: GraphModule) -> Function:
         except Exception as error:
             if config.strict or isinstance(error, MinidynamoError):
                 raise
-            warnings.warn(
-                f"a backward graph runs unfused: {error!r}", FallbackWarning, stacklevel=2
-            )
+            message = f"a backward graph runs unfused: {error!r}"
+            warnings.warn(message, FallbackWarning, stacklevel=2)
             return _consuming(graph_module.forward)
 
     return lambda inputs: compiled()(inputs)
@@ -163,12 +154,7 @@ def _describe_tangent(entry: tuple[Edge, Node]) -> Tangent:
     return Tangent(order, zero_if_missing=len(torch_private.forward_results_of(grad_fn)) == 1)
 
 
-def _attach(
-    wrapper: RuntimeWrapper,
-    backward: Backward,
-    replay: Node,
-    stages: list[tuple[CompiledStage, list[Node]]],
-) -> None:
+def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node, stages: list[Any]) -> None:
     """Call `Compiled.apply` for each stage, in the order of the forward pass."""
     recording = backward.recording
     tokens: dict[Edge, Node] = {}
@@ -178,9 +164,8 @@ def _attach(
             case None:
                 return tokens[edge]
             case Input(position=position, gains_history=True):  # It needs its old history.
-                return wrapper.item(
-                    wrapper.graph.call_function(getattr, (replay, "histories")), position
-                )
+                histories = wrapper.graph.call_function(getattr, (replay, "histories"))
+                return wrapper.item(histories, position)
             case Input(position=position):
                 return wrapper.inputs[position]
             case alias:
@@ -205,13 +190,8 @@ def _attach(
     for stage, (compiled, saved) in zip(backward.stages[::-1], stages[::-1], strict=True):
         results = tuple(result_at(*entry) for entry in stage.tangents.items())
         exits = [*map(tensor_at, stage.exits)]
-        call = (
-            wrapper.constant("stage", compiled),
-            replay,
-            tuple(map(kept_for_replay, stage.exits, exits)),
-            tuple(map(wrapper.value, saved)),
-            results,
-        )
+        kept, tensors = tuple(map(kept_for_replay, stage.exits, exits)), map(wrapper.value, saved)
+        call = wrapper.constant("stage", compiled), replay, kept, tuple(tensors), results
         attached = wrapper.call("attach", attach, call, *exits)
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)

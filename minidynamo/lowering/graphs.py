@@ -37,11 +37,10 @@ class CannotLower(Exception):
     """No compiled graph would be exact, so the graph must run as it is."""
 
 
-class NeedsGradients(CannotLower):
-    """Autograd has to know of something that the graph does."""
-
-    def __init__(self) -> None:
-        super().__init__("it needs gradients, and no plug-in compiles a backward pass")
+class NeedsPlugin(CannotLower):
+    def __init__(self, need: str) -> None:
+        super().__init__(f"it needs a plug-in for {need}")
+        self.need = need
 
 
 class AtenGraphBuilder:

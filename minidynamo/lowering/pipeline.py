@@ -9,14 +9,14 @@ from minidynamo import events
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
 from minidynamo.events.timing import timed
 from minidynamo.lowering import cleanup, graphs, run_time
-from minidynamo.lowering.graphs import CannotLower, Compiler, Function, NeedsGradients
+from minidynamo.lowering.graphs import CannotLower, Compiler, Function, NeedsPlugin
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording
 from minidynamo.lowering.wrapper import RuntimeWrapper
 from minidynamo.plugins import Table
 
-LOWERINGS: Table[str, Callable[[GraphModule, Compiler], Function]] = Table("lowerings")
-"""What takes over a graph that needs more than a forward pass: "gradients"."""
+LOWERINGS: Table[str, Callable[..., Function]] = Table("lowerings")
+"""What takes over from `lower`, with its arguments: for "gradients", and for "other tracers"."""
 
 
 @timed("lowering")
@@ -26,16 +26,16 @@ def lower(graph_module: GraphModule, example_inputs: Sequence[Any], compiler: Co
     It is valid under the grad mode, autocast and inference mode that hold now, and under the
     guards in the graph's `ShapeEnv`, to which lowering may add.
     """
-    if "fake_mode" not in graph_module.meta:
-        return run_time.specialized_on_inputs(lower, graph_module, example_inputs, compiler)
     try:
         try:
+            if "fake_mode" not in graph_module.meta:
+                raise NeedsPlugin("other tracers")
             recorder = Recorder(graph_module.meta["fake_mode"])
             return compile_forward(Recording(graph_module, Interpreter(recorder)), compiler)
-        except NeedsGradients:
-            if not (lower_with_gradients := LOWERINGS.find("gradients")):
+        except NeedsPlugin as missing:
+            if not (take_over := LOWERINGS.find(missing.need)):
                 raise
-        return lower_with_gradients(graph_module, compiler)
+        return take_over(graph_module, example_inputs, compiler)
     except CannotLower as reason:
         events.emit(GraphNotLowered(*reason.args))
         return graph_module.forward

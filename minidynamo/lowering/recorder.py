@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from minidynamo.lowering import aliases, graphs
 from minidynamo.lowering.aliases import Alias, Memory, ViewOp
-from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, NeedsGradients, metadata_of
+from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, NeedsPlugin, metadata_of
 from minidynamo.plugins import Table
 from minidynamo.tensors import FakeMode, FakeTensor, Storage, effects, hint_of, operators
 from minidynamo.tensors.metadata import same
@@ -137,7 +137,7 @@ class Recorder:
 
     def accept_gradient(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Autograd will differentiate this op, so it is no use recording any further."""
-        raise NeedsGradients
+        raise NeedsPlugin("gradients")
 
     def _plain_copy(self, fake: Any) -> Any:
         """A value for a node: no later write and no autograd history will change it."""

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from minidynamo import tensors
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
-from minidynamo.lowering.graphs import CannotLower, NeedsGradients
+from minidynamo.lowering.graphs import CannotLower, NeedsPlugin
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.plugins import Table
 from minidynamo.tensors import FakeTensor, NeedsData, global_state, torch_private
@@ -119,7 +119,7 @@ class Recording:
         self.mode.observer = self.recorder
         try:
             self.outputs = interpreter.run(graph_module, values)
-        except NeedsGradients:
+        except NeedsPlugin:
             raise
         except (CannotLower, NeedsData) as reason:
             raise CannotLower(str(reason), self.builder.tags["stack_trace"]) from reason
@@ -153,7 +153,7 @@ class Recording:
         """A forward pass alone can give no tensor an autograd history."""
         is_changed = any(each.gains_history for each in self.inputs)
         if is_changed or any(alias.fake.requires_grad for alias in self.returned):
-            raise NeedsGradients
+            raise NeedsPlugin("gradients")
 
     def _choose_inference_mode(self) -> bool:
         """The inference mode in which the compiled graph has to run."""

@@ -1,17 +1,16 @@
 """The little that runs around a compiled graph on every call (PyTorch: `runtime_wrappers.py`)."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.lowering.graphs import Compiler, Function, copy_of
+from minidynamo.lowering.graphs import Function
 from minidynamo.lowering.recording import Recording
-from minidynamo.tensors import FakeMode, global_state, torch_private
+from minidynamo.tensors import torch_private
 from minidynamo.tensors.metadata import Metadata
 
 
@@ -71,30 +70,3 @@ def _span(metadata: Metadata) -> int:
 
 def _span_of_tensor(tensor: torch.Tensor) -> int:
     return tensor.nbytes if tensor.is_contiguous() else _span(Metadata.of(tensor))
-
-
-def specialized_on_inputs(
-    lower: Callable[..., Function], module: GraphModule, examples: Any, compiler: Compiler
-) -> Function:
-    """For a graph that comes without fakes and guards: lower it again for each kind of input."""
-    lowered: dict[Any, Function] = {}
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            return value.shape, value.stride(), value.dtype, value.device, value.requires_grad
-        return repr(value)
-
-    def find(inputs: Sequence[Any]) -> Function:
-        key = *global_state.snapshot(), torch.is_inference_mode_enabled(), *map(describe, inputs)
-        if key not in lowered:
-            copy = copy_of(module)
-            mode = copy.meta["fake_mode"] = FakeMode()
-            for node, x in zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True):
-                node.meta["example_value"] = mode.from_real(x) if torch.is_tensor(x) else x
-            function = lower(copy, inputs, compiler)
-            lowered[key] = module.forward if function == copy.forward else function
-        return lowered[key]
-
-    if not any(isinstance(each, torch.SymInt | torch.SymFloat) for each in examples):
-        find(examples)
-    return lambda *inputs: find(inputs)(*inputs)

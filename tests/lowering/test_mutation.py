@@ -235,7 +235,7 @@ def double_(x: torch.Tensor) -> None:
     x.mul_(2)
 
 
-def test_custom_op_that_writes_runs_between_compiled_pieces():
+def test_custom_op_that_writes_runs_between_compiled_graphs():
     def program(x, y):
         z, twin = x + y, x + y
         double_(z[1])

@@ -9,6 +9,7 @@ from lowering.checks import check, graph_of
 
 from minidynamo.lowering import lower
 
+NEEDS_AUTOGRAD = pytest.mark.needs("autograd")
 ROWS = torch.tensor([1, 2])
 
 # Each leaves the last row of `x` alone.
@@ -28,6 +29,10 @@ WRITES = {
 }
 
 
+def with_gradients(*names):
+    return ["", *(pytest.param(each, marks=NEEDS_AUTOGRAD) for each in names)]
+
+
 def inputs(gradients):
     x, y = (torch.randn(4, 6, requires_grad=name in gradients) for name in "xy")
     return x * 1, y, ROWS, torch.randn(6, requires_grad=bool(gradients))
@@ -42,13 +47,13 @@ def program_with(write):
     return program
 
 
-@pytest.mark.parametrize("gradients", ["", "w", "y", "xy"])
+@pytest.mark.parametrize("gradients", with_gradients("w", "y", "xy"))
 @pytest.mark.parametrize("name", WRITES)
 def test_same_as_eager(name, gradients):
     check(program_with(WRITES[name]), lambda: inputs(gradients))
 
 
-@pytest.mark.parametrize("gradients", ["", "w", "xy"])
+@pytest.mark.parametrize("gradients", with_gradients("w", "xy"))
 @pytest.mark.parametrize("name", WRITES)
 def test_what_another_writes_meanwhile_is_kept(name, gradients):
     x, *rest = inputs(gradients)
@@ -69,7 +74,7 @@ def test_what_another_writes_meanwhile_is_kept(name, gradients):
     assert counts and (last_row == len(counts)).all()
 
 
-@pytest.mark.parametrize("gradients", ["", "w", "xy"])
+@pytest.mark.parametrize("gradients", with_gradients("w", "xy"))
 def test_whole_and_partial_writes_take_turns(gradients):
     def program(x, y, rows, weight):
         x.mul_(y)
@@ -146,3 +151,60 @@ def test_later_write_to_a_saved_input_is_noticed_and_no_cycle_holds_it():
     del cache, scores
     gc.collect()
     assert watched() is None
+
+
+def fill_rows(out, x):
+    for i in range(24):
+        out[i] = x[i].sin() * 2
+    return ()
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("gradients", [False, pytest.param(True, marks=NEEDS_AUTOGRAD)])
+def test_loop_of_writes_is_computed_by_one_graph(gradients, symbolic):
+    def make_inputs():
+        return torch.zeros(24, 8), torch.randn(24, 8, requires_grad=gradients)
+
+    compiled = check(fill_rows, make_inputs, symbolic=symbolic)
+    assert len(compiled.graphs("forward" if gradients else "aten")) == 1
+
+
+def test_rows_that_wait_for_their_write_take_little_memory():
+    compiled = check(fill_rows, lambda: (torch.zeros(24, 1 << 16), torch.randn(24, 1 << 16)))
+    rows = [len(graph.output_node().args[0]) for graph in compiled.graphs("aten")]
+    assert rows == [7, 7, 7, 3]  # An eighth of the inputs' 48, and the one that eager has too.
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        lambda out, x, i: out[i - 1].sin(),
+        lambda out, x, i: out.t().sum(1) + x[i],
+        lambda out, x, i: torch.rand(8) + x[i],
+    ],
+)
+def test_what_reads_the_written_memory_or_has_effects_follows_the_write(row):
+    def program(out, x):
+        for i in range(4):
+            out[i] = row(out, x, i)
+        return ()
+
+    assert len(check(program, lambda: (torch.randn(4, 8), torch.randn(4, 8))).graphs("aten")) == 4
+
+
+def test_input_that_was_stored_before_a_write_is_read_after_it():
+    def program(out, x):
+        x.add_(1)
+        out[0] = 1
+        out[1] = x[0] * 2
+        return ()
+
+    check(program, lambda: (torch.randn(4, 8), torch.randn(4, 8)))
+
+
+def test_overlapping_inputs_see_each_write():
+    def make_inputs():
+        whole = torch.randn(25, 8)
+        return whole[1:], whole[:-1]
+
+    check(fill_rows, make_inputs)

@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from lowering.checks import assert_same, check, checking_compiler, graph_of, lowered
 
-from minidynamo.lowering import lower
+from minidynamo.lowering import lower, pipeline
 from minidynamo.tensors import enter_inference_mode, exit_inference_mode
 
 
@@ -141,11 +141,20 @@ def test_symbolic_sizes_and_numbers():
     assert_same(program, compiled, lambda: (torch.randn(7, 3), 5, 0.125))
 
 
+@pytest.mark.needs("research")
 def test_graph_from_another_tracer_follows_its_inputs():
     graph_module = torch.fx.symbolic_trace(lambda x, n: (x.view(-1) * n + x.size(0),))
     function = lower(graph_module, [torch.ones(2, 3), 2], checking_compiler)
+    assert function != graph_module.forward
     for inputs in [(torch.ones(2, 3), 2), (torch.ones(5, 2), 3)]:
         torch.testing.assert_close(function(*inputs), graph_module(*inputs))
+
+
+def test_graph_that_needs_gradients_runs_as_it_is_without_the_plug_in(monkeypatch):
+    monkeypatch.setattr(pipeline.LOWERINGS, "find", lambda need: None)
+    make_inputs = lambda: (torch.randn(3, requires_grad=True),)  # noqa: E731
+    compiled = check(lambda x: (x.sin(),), make_inputs, may_refuse=True)
+    assert compiled.refusals == ["it needs a plug-in for gradients"]
 
 
 def test_plain_graph_has_no_wrapper():
@@ -161,7 +170,9 @@ def test_nodes_have_values_and_stack_traces():
     assert all("test.py" in node.stack_trace and "val" in node.meta for node in calls)
 
 
-@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize(
+    "needs_grad", [False, pytest.param(True, marks=pytest.mark.needs("autograd"))]
+)
 def test_no_input_is_kept_alive(needs_grad):
     x = torch.randn(3, requires_grad=needs_grad)
     compiled = lowered(lambda x: (x.sin(),), x)
@@ -172,6 +183,7 @@ def test_no_input_is_kept_alive(needs_grad):
     assert reference() is None
 
 
+@pytest.mark.needs("autograd")
 def test_neither_dynamo_nor_sympy_is_imported():
     program = """
 import sys, torch

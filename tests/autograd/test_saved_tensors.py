@@ -146,6 +146,17 @@ def test_saved_input_that_no_kernel_can_read_is_refused(change, message):
         after(change)(minidynamo.compile(cube, backend="numpy"))
 
 
+def test_without_recomputation_a_write_between_the_passes_has_eagers_effect():
+    def step(function):
+        x, weight = inputs()
+        loss = function(x, weight)
+        weight.data.mul_(2)
+        return torch.autograd.grad(loss, (x, weight))
+
+    with minidynamo.config.patch(recomputation=False):
+        assert not compare(step, lambda x, weight: (x * weight).sin().sum())
+
+
 def test_hook_assigns_to_the_data_of_a_gradient():
     def halve(gradient):
         gradient.data = gradient.data.half()

@@ -181,6 +181,23 @@ def test_penalty_through_a_checkpoint_that_updates_running_statistics_twice():
     compare(step, program)
 
 
+@pytest.mark.parametrize("returns_features", [False, True])
+@pytest.mark.parametrize("adds_loss", [False, True])
+def test_checkpoint_updates_running_statistics_once_in_each_pass(adds_loss, returns_features):
+    def program(x, mean, variance):
+        features = F.batch_norm(x * x, mean, variance, training=True).tanh()
+        return features.sin().sum(), features if returns_features else None
+
+    def step(function):
+        x, statistics = leaf(5, 3), [torch.rand(3).double() for _ in range(2)]
+        loss, _ = checkpoint(function, x, *statistics, use_reentrant=False)
+        penalty = penalty_of(loss, x)
+        after_the_first = [each.clone() for each in statistics]
+        return grad(penalty + loss if adds_loss else penalty, x), after_the_first, statistics
+
+    compare(step, program)
+
+
 def test_penalty_through_layers_that_write_to_their_buffers():
     def step(compile):
         torch.manual_seed(0)
