@@ -1,4 +1,7 @@
-"""The driver: from an ATen graph to a function that runs it (Inductor: `compile_fx.py`)."""
+"""The driver: from an ATen graph to a function that runs it (Inductor: `compile_fx.py`).
+
+Translate each op into a lazy value, schedule kernels and calls, plan memory, print, and run.
+"""
 
 import functools
 import warnings
@@ -10,17 +13,16 @@ from torch import fx
 
 from minidynamo.codegen import report
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.codegen.ops import OPS
-from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel
 from minidynamo.codegen.translation import Translation, fakes_of
-from minidynamo.codegen.wrapper import Wrapper, symbol_sources
+from minidynamo.codegen.wrapper import WrapperCodegen, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
-from minidynamo.events import emit
-from minidynamo.events.kernels import WrapperGenerated
+from minidynamo.events import emit_lazily
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.timing import timed
 from minidynamo.plugins import Table
 from minidynamo.tensors.operators import name_of
@@ -38,9 +40,12 @@ aten = torch.ops.aten
 RESERVED = {*_HEADER.replace(",", " ").split(), "call", "consume", "inputs"}
 """What the wrapper uses itself, so that no variable may have the name. Each target has more."""
 
-AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, Schedule], AbstractContextManager[None]]]
+AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, GraphScheduler], AbstractContextManager]]
 AROUND_GENERATION = Table("around generation")
-"""Context managers in which a schedule is printed and built. One may edit the schedule first."""
+"""Context managers in which the steps are printed and built. One may edit the steps first."""
+
+WRAPPERS: Table[str, type[WrapperCodegen]] = Table("wrappers")
+"""Under "quick", a printer of wrappers that reuse memory and call ATen in cheaper ways."""
 
 
 def target_names() -> list[str]:
@@ -63,36 +68,12 @@ def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[An
     check_available(target)
     languages = _languages(module.graph, target)
     costs = COST_MODELS.find("cpu") if target == "auto" else None
-    schedule = _schedule(module.graph, languages, costs)
+    scheduler = _schedule(module.graph, languages, costs)
     with ExitStack() as stack:
         for around in AROUND_GENERATION.values():
-            stack.enter_context(around(module, schedule))
-        return _generate(module, schedule, languages)
-
-
-def _generate(
-    module: fx.GraphModule, schedule: Schedule, languages: dict[str, str]
-) -> Callable[..., tuple[Any, ...]]:
-    plan = MemoryPlan(schedule)
-    signatures: dict[Kernel, Signature] = {}
-    printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
-    for step in plan.steps:
-        if isinstance(step, Kernel):
-            moved = {plan.homes[new]: new for new in step.buffers("store") if new in plan.homes}
-            kernel, language = step.with_buffers(moved), languages[step.device.type]
-            signature = Signature.of(kernel, _name(kernel, len(signatures)))
-            source = TARGETS[language].print_kernel(kernel, signature)
-            signatures[step] = signature
-            printed.setdefault(language, []).append((kernel, signature, source))
-            emit(report.kernel_event(kernel, signature.name, language, source, schedule))
-
-    compiled_late = [k for k in signatures if TARGETS[languages[k.device.type]].is_compiled_late]
-    wrapper = Wrapper(module, plan, signatures, compiled_late)
-    definitions = [TARGETS[language].print_definitions(each) for language, each in printed.items()]
-    source = "\n\n".join([_HEADER, *definitions, str(wrapper.write)])
-    names = tuple(signature.name for signature in signatures.values())
-    emit(WrapperGenerated(source, names, report.unfused(schedule.translation)))
-    return run_module(source, {**wrapper.constants})["call"]
+            stack.enter_context(around(module, scheduler))
+        source, constants = _print_module(module, scheduler, languages)
+        return run_module(source, constants)["call"]
 
 
 def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
@@ -115,22 +96,22 @@ def _works(target: str, device: str) -> bool:
     return True
 
 
-def _schedule(graph: fx.Graph, languages: dict[str, str], costs: CostModel | None) -> Schedule:
-    """Schedule the graph, and again without the ops whose kernels turn out not to pay."""
+def _schedule(
+    graph: fx.Graph, languages: dict[str, str], costs: CostModel | None
+) -> GraphScheduler:
+    """Translate and schedule, and again without the ops whose kernels turn out not to pay."""
     losers = costs.too_small(graph) if costs else {}
     losers |= {node: node.meta["unfused"] for node in graph.nodes if "unfused" in node.meta}
-    symbols = {name for name, _, _ in symbol_sources(graph)}
-    reserved = RESERVED.union(symbols, *(TARGETS[each].reserved for each in languages.values()))
+    reserved = RESERVED.union(*(TARGETS[each].reserved for each in languages.values()))
     while True:
         translation = Translation(graph, languages, losers, costs.veto if costs else None)
-        schedule = Schedule(graph, translation, Names(reserved))
-        kernels = [step for step in schedule.steps if isinstance(step, Kernel)]
-        found = _unspelled(kernels, languages)
+        scheduler = GraphScheduler(graph, translation, Names(reserved, symbol_sources(graph)))
+        found = _unspelled(scheduler.kernels, languages)
         if costs and not found:
-            on_cpu = [kernel for kernel in kernels if kernel.device.type == "cpu"]
+            on_cpu = [kernel for kernel in scheduler.kernels if kernel.device.type == "cpu"]
             found = costs.unprofitable(on_cpu, translation.decomposed)
         if not found:
-            return schedule
+            return scheduler
         losers = translation.unfused | found
 
 
@@ -143,6 +124,40 @@ def _unspelled(kernels: list[Kernel], languages: dict[str, str]) -> dict[fx.Node
         for each in kernel.body
         if each.origin and each.op in OPS and not getattr(OPS[each.op], language)
     }
+
+
+def _print_module(
+    module: fx.GraphModule, scheduler: GraphScheduler, languages: dict[str, str]
+) -> tuple[str, dict[str, Any]]:
+    """Plan memory and print. Returns the source, and the objects that it refers to by name."""
+    codegen = WrapperCodegen
+    if not scheduler.is_one_kernel and (quick := WRAPPERS.find("quick")):
+        codegen = quick
+        codegen.plan_memory(scheduler)
+    signatures, definitions = _print_kernels(scheduler, languages)
+    late = {each for each in signatures if TARGETS[languages[each.device.type]].is_compiled_late}
+    wrapper = codegen(module, scheduler, signatures, late)
+    source = "\n\n".join([_HEADER, *definitions, wrapper.print_function()])
+    described = source, signatures.values(), scheduler.translation.unfused
+    emit_lazily(WrapperGenerated, functools.partial(report.wrapper_event, *described))
+    return source, wrapper.constants
+
+
+def _print_kernels(
+    scheduler: GraphScheduler, languages: dict[str, str]
+) -> tuple[dict[Kernel, Signature], list[str]]:
+    """The signature of each kernel, and for each language the Python that defines its kernels."""
+    signatures: dict[Kernel, Signature] = {}
+    printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
+    reasons = scheduler.translation.unfused, scheduler.boundaries
+    for number, kernel in enumerate(scheduler.kernels):
+        language = languages[kernel.device.type]
+        signature = signatures[kernel] = Signature.of(kernel, _name(kernel, number))
+        source = TARGETS[language].print_kernel(kernel, signature)
+        printed.setdefault(language, []).append((kernel, signature, source))
+        described = kernel, signature.name, language, source, *reasons
+        emit_lazily(KernelGenerated, functools.partial(report.kernel_event, *described))
+    return signatures, [TARGETS[each].print_definitions(printed[each]) for each in printed]
 
 
 def _name(kernel: Kernel, number: int) -> str:

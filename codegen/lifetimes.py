@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from torch import fx
 
-from minidynamo.codegen.translation import Translation, is_view, readers_of
+from minidynamo.codegen.translation import Translation, is_strided_view, readers_of
 from minidynamo.lowering.graphs import bytes_of, is_number
 from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import is_pointwise
@@ -25,7 +25,7 @@ class Lifetimes:
         def allocates(node: fx.Node) -> bool:
             if node in translation.decomposed:
                 return not is_pointwise(node.target)
-            return not (is_view(node) or is_number(node))
+            return not (is_strided_view(node) or is_number(node))
 
         self._places = {node: place for place, node in enumerate(graph.nodes)}
         self._allocations = [0, *accumulate(map(allocates, graph.nodes))]

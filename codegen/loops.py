@@ -16,7 +16,7 @@ Inductor's counterpart is `LoopBody`.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,12 @@ class Buffer:
     strides: Shape
     dtype: torch.dtype
     device: torch.device
+
+    home: Buffer | None = None
+    """If it gets no memory of its own, the buffer whose memory it moves into."""
+
+    updates_input: bool = False
+    """Whether its home is an input of the graph."""
 
     @property
     def elements(self) -> int:
@@ -196,15 +202,6 @@ class Kernel:
         if all(map(self.is_per_element, stores)) and not set(needed) & {*self.numbers_of(*FOLDS)}:
             kept.reduced = frozenset()
         return self.copy_into(kept, needed)
-
-    def with_buffers(self, renamed: Mapping[Buffer, Buffer]) -> Kernel:
-        def rename(statement: Statement) -> Statement:
-            access = statement.detail
-            if not isinstance(access, Access) or access.buffer not in renamed:
-                return statement
-            return replace(statement, detail=Access(renamed[access.buffer], access.index))
-
-        return self.copy_into(self.blank(), rewrite=rename)
 
     def reordered(self, order: list[int]) -> Kernel:
         """The same work with the loops nested in another order, given outermost first."""

@@ -1,26 +1,29 @@
 """Describe kernels for the record of events: what each fused, and why it stopped there."""
 
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import fx
 
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.scheduler import Schedule
-from minidynamo.codegen.translation import Translation, base_of, op_of, readers_of
-from minidynamo.events import watching
-from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal
+from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.translation import base_of, op_of, readers_of
+from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal, WrapperGenerated
 from minidynamo.lowering.graphs import is_number
+
+Reasons = Mapping[Any, str]
+"""By node."""
 
 _APART = "it needs loops of its own, or other steps have to run between the two"
 
 
 def kernel_event(
-    kernel: Kernel, name: str, target: str, source: str, schedule: Schedule
+    kernel: Kernel, name: str, target: str, source: str, unfused: Reasons, boundaries: Reasons
 ) -> KernelGenerated:
     nodes = sorted(kernel.origins)
     ops = [str(node.target) for node in nodes]
-    return describe(kernel, name, target, source, ops, _refusals(nodes, schedule))
+    return describe(kernel, name, target, source, ops, _refusals(nodes, unfused, boundaries))
 
 
 def describe(
@@ -38,7 +41,7 @@ def describe(
         loops=str(kernel),
         sizes=tuple(map(str, kernel.sizes)),
         reduced=kernel.reduced,
-        statements=tuple(_statements(kernel)) if watching() else (),
+        statements=tuple(_statements(kernel)),
     )
 
 
@@ -52,16 +55,19 @@ def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
         yield LoopStatement(text.strip(), each.op, each.operands, axes, passes, node, buffer)
 
 
-def unfused(translation: Translation) -> tuple[Refusal, ...]:
-    return tuple(_refusal(node, reason) for node, reason in translation.unfused.items())
+def wrapper_event(
+    source: str, signatures: Iterable[Signature], unfused: Reasons
+) -> WrapperGenerated:
+    refusals = tuple(_refusal(node, reason) for node, reason in unfused.items())
+    return WrapperGenerated(source, tuple(each.name for each in signatures), refusals)
 
 
 def _refusal(node: fx.Node, reason: str) -> Refusal:
     return Refusal(node.name, str(node.target), reason)
 
 
-def _refusals(nodes: list[fx.Node], schedule: Schedule) -> Iterator[Refusal]:
-    inside, left = set(nodes), schedule.translation.unfused
+def _refusals(nodes: list[fx.Node], unfused: Reasons, boundaries: Reasons) -> Iterator[Refusal]:
+    inside = set(nodes)
     for node in nodes:
         producers = [op_of(base_of(each)) for each in node.all_input_nodes if not is_number(each)]
         edges = [(each, each) for each in producers] + [(each, node) for each in readers_of(node)]
@@ -72,5 +78,5 @@ def _refusals(nodes: list[fx.Node], schedule: Schedule) -> Iterator[Refusal]:
                 neighbour.target is not operator.getitem
                 and str(neighbour.target) != "aten.copy_.default"
             ):
-                reason = left.get(neighbour) or schedule.boundaries.get(producer, _APART)
+                reason = unfused.get(neighbour) or boundaries.get(producer, _APART)
                 yield _refusal(neighbour, reason)

@@ -30,7 +30,7 @@ from minidynamo.codegen.translation import (
     base_of,
     fakes_of,
     is_allocation,
-    is_view,
+    is_strided_view,
     op_of,
     readers_of,
 )
@@ -190,7 +190,7 @@ def _elements_read(node: fx.Node) -> int:
     while pending:
         read = pending.pop()
         for user in read.users:
-            if is_view(user):
+            if is_strided_view(user):
                 pending.append(user)
             elif not is_number(user):
                 results = sum(op_of(each) is user for each in user.users)  # Each may get a kernel.
@@ -209,7 +209,7 @@ def _temporaries_of(work: Work) -> set[fx.Node]:
     return {node for node in loaded + padded if node.op != "placeholder"}
 
 
-class Schedule(Scheduler):
+class GraphScheduler(Scheduler):
     """The steps of an ATen graph."""
 
     def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
@@ -218,6 +218,17 @@ class Schedule(Scheduler):
         for node in graph.nodes:
             self._visit(node)
         self.steps = self._without_unread_stores()
+
+    @property
+    def kernels(self) -> list[Kernel]:
+        return [step for step in self.steps if isinstance(step, Kernel)]
+
+    @property
+    def is_one_kernel(self) -> bool:
+        """Then there is no temporary, and nothing for ATen to do, not even a view."""
+        *steps, output = self.steps
+        has_views = isinstance(output, ExternCall) and any(map(is_strided_view, output.inputs))
+        return len(steps) == 1 and isinstance(steps[0], Kernel) and not has_views
 
     def buffer_of(self, node: fx.Node) -> Buffer | None:
         """The buffer that a node is, or is a view of."""
@@ -239,7 +250,7 @@ class Schedule(Scheduler):
         return fakes_of([origin])[0].device
 
     def _visit(self, node: fx.Node) -> None:
-        if is_view(node) or is_number(node):
+        if is_strided_view(node) or is_number(node):
             return  # Neither takes a step: each is spelled out where it is used.
         if op_of(node) not in self.translation.decomposed:
             self._call(node)

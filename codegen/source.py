@@ -7,7 +7,7 @@ import keyword
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import fx
@@ -24,18 +24,34 @@ Python function that it stands for, or with None."""
 class Names:
     """Gives out identifiers that clash with nothing in Python, in C, or in a kernel."""
 
-    # The local variables of kernels, and C's macros and types.
-    _LOCAL = re.compile(r"[vtinp]\d+(_total|_parts)?|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16")
+    _LOCAL = re.compile(
+        r"fused_.*_\d+.*"  # Kernels,
+        r"|[vtinp]\d+(_total|_parts)?|.*_part\d+|[sn]\d+_(bool|u?int\d+|float\d+)"  # their locals,
+        r"|[A-Z][A-Z_]+|u?int\d+_t|(to|from)_b?float16"  # and C's macros and types.
+    )
+    # In a formula, a name that is not that of a function or a module, nor the text 'inf'.
+    _SYMBOL = re.compile(r"(?<![\w.])[^\W\d]\w*\b(?![(.'])")
 
-    def __init__(self, reserved: Iterable[str]) -> None:
+    def __init__(self, reserved: Iterable[str], symbols: Collection[str] = ()) -> None:
+        """The symbols have the names of the user's variables, and keep those that are free."""
         self._taken = {*reserved, *EXTRA_NAMES, *keyword.kwlist, *dir(builtins)}
         self._counts: Counter[str] = Counter()
         self._nodes: dict[fx.Node, str] = {}
+        clashing = [name for name in symbols if not self._is_free(name)]
+        self._taken.update(symbols)
+        self._symbols = {name: self.fresh(f"{name}_") for name in clashing}
+
+    def _is_free(self, name: str) -> bool:
+        return name not in self._taken and not self._LOCAL.fullmatch(name)
+
+    def in_formula(self, formula: str) -> str:
+        """A formula of symbols, with the names that they have here."""
+        return self._SYMBOL.sub(lambda name: self._symbols.get(name[0], name[0]), formula)
 
     def of(self, node: fx.Node) -> str:
         if node not in self._nodes:
             name = re.sub(r"[^A-Za-z0-9_]", "_", node.name).lstrip("_0123456789") or "value"
-            if name in self._taken or self._LOCAL.fullmatch(name):
+            if not self._is_free(name):
                 name = self.fresh(f"{name}_")
             self._taken.add(name)
             self._nodes[node] = name

@@ -40,7 +40,7 @@ def op_of(node: fx.Node) -> Any:
     return node.args[0] if node.target is operator.getitem else node
 
 
-def is_view(node: fx.Node) -> bool:
+def is_strided_view(node: fx.Node) -> bool:
     return node.op == "call_function" and op_of(node).target in VIEWS
 
 
@@ -49,7 +49,7 @@ def is_allocation(node: fx.Node) -> bool:
 
 
 def base_of(node: Any) -> fx.Node:
-    while is_view(node):
+    while is_strided_view(node):
         node = node.args[0]
     return node
 
@@ -59,7 +59,7 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
     pending = list(node.users)[::-1]
     while pending:
         user = pending.pop()
-        if is_view(user) or user.target is operator.getitem:
+        if is_strided_view(user) or user.target is operator.getitem:
             pending += reversed(user.users)
         elif not is_number(user):
             yield user
@@ -96,7 +96,7 @@ class Translation:
 
     def _value_of(self, node: Any, fake: torch.Tensor) -> Value:
         shape, strides = shape_of(fake), strides_of(fake)
-        if is_view(node):
+        if is_strided_view(node):
             base = base_of(node)
             offset = size_of(fake.storage_offset()) - size_of(base.meta["val"].storage_offset())
             return View(shape, fake.dtype, (self.values[base],), strides, offset)
@@ -106,7 +106,7 @@ class Translation:
         return TensorBox(shape, fake.dtype, (result,), strides, node)
 
     def _decompose(self, node: fx.Node) -> None:
-        if is_view(node) or is_number(node):
+        if is_strided_view(node) or is_number(node):
             return
         try:
             self._check_op(node)

@@ -3,42 +3,31 @@
 Inductor's counterpart is `PythonWrapperCodegen`.
 """
 
+import functools
 import itertools
 import keyword
 import math
 import operator
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import fx
 
-from minidynamo.codegen.aten_calls import (
-    ARITHMETIC,
-    ELEMENTWISE,
-    FIRST_RESULT,
-    IN_PLACE,
-    METHODS,
-    PRODUCTS,
-    TAKE_OUT,
-    spell_call,
-)
-from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.memory import MemoryPlan
-from minidynamo.codegen.scheduler import ExternCall, SchedulerNode
+from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, contiguous_strides, shape_of, size_of, strides_of
+from minidynamo.codegen.sizes import Symbolic, size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.translation import base_of, is_view, op_of
+from minidynamo.codegen.translation import base_of, is_strided_view, op_of
 from minidynamo.lowering.graphs import is_number
 from minidynamo.tensors.expressions import Symbol
-from minidynamo.tensors.operators import name_of
 
 
-def symbol_sources(graph: fx.Graph) -> Iterator[tuple[str, fx.Node, str]]:
-    """Each symbol's name, the input that it can be read from, and what to append to read it."""
+def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
+    """For each symbol's name, an input that it can be read from, and what to append to read it."""
+    sources: dict[str, tuple[fx.Node, str]] = {}
     for node in graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
         places: dict[str, Any] = {"": value} if is_number(node) else {}
@@ -48,296 +37,235 @@ def symbol_sources(graph: fx.Graph) -> Iterator[tuple[str, fx.Node, str]]:
         for reading, number in places.items():
             size = size_of(number)
             if isinstance(size, Symbolic) and isinstance(size.expr, Symbol):
-                yield size.expr.name, node, reading
+                sources.setdefault(size.expr.name, (node, reading))
+    return sources
 
 
-def _is_restrided(node: fx.Node) -> bool:
-    """Whether a view is spelled by its strides, because it is more than one quick call."""
-    return is_view(node) and (node.target not in METHODS or is_view(node.all_input_nodes[0]))
-
-
-def _transposed(addmm: Any) -> fx.Node | None:
-    """The `weight` of `addmm(bias, x, weight.t())`, which `linear` does in one call."""
-    bias, _, matrix = addmm.args
-    is_linear = matrix.target is torch.ops.aten.t.default and bias.meta["val"].ndim == 1
-    return (
-        matrix.args[0] if is_linear and not addmm.kwargs and not is_view(matrix.args[0]) else None
-    )
-
-
-def _is_always_small(buffer: Buffer) -> bool:
-    is_static = not any(isinstance(size, Symbolic) for size in buffer.shape)
-    return is_static and buffer.elements * buffer.dtype.itemsize < HUGE
-
-
-def _is_contiguous(fake: torch.Tensor) -> bool:
-    return strides_of(fake) == contiguous_strides(shape_of(fake))
-
-
-class Wrapper:
+class WrapperCodegen:
     def __init__(
         self,
         module: fx.GraphModule,
-        plan: MemoryPlan,
+        scheduler: GraphScheduler,
         signatures: Mapping[Kernel, Signature],
         compiled_late: Collection[Kernel],
     ) -> None:
         """`compiled_late` are the kernels that are only compiled when they are launched."""
-        self.module, self.plan, self.signatures = module, plan, signatures
-        self.names = plan.schedule.names
+        self.module, self.scheduler, self.names = module, scheduler, scheduler.names
+        self.signatures, self.compiled_late = signatures, compiled_late
         self.constants: dict[str, Any] = {}
         """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
-        self._allocated: set[Buffer] = set()
-        self._strict = self._buffers_whose_strides_matter()
-        self._as_predicted: set[Buffer | None] = set()
-        """The buffers that are sure to have the strides that were predicted."""
-        self._numbers: dict[str, str] = {}
-        """The name of each number that is made into a tensor once and for all."""
-        self._is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
-        self._print_function(compiled_late)
+        self.allocated: set[Buffer] = set()
+        self.is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
 
-    def _print_function(self, compiled_late: Collection[Kernel]) -> None:
-        module = self.module
-        inputs = [self.names.of(node) for node in module.graph.find_nodes(op="placeholder")]
-        if self._is_backward:  # It takes its inputs out of a list, so that it can free them.
-            self.write("def consume(inputs):")
+    @staticmethod
+    def plan_memory(scheduler: GraphScheduler) -> None:
+        """A subclass may give buffers a `home`, which its `memory_for` then has to spell."""
+
+    def print_function(self) -> str:
+        inputs = [self.names.of(node) for node in self.module.graph.find_nodes(op="placeholder")]
+        if self.is_backward:
+            self._print_backward(inputs)
         else:
             self.write.listing("def call(", inputs, "):")
-        with self.write.indented():
-            if self._is_backward:
-                self.write.listing("[", inputs, "] = inputs")
-                self.write("inputs.clear()")
-            self._bind_symbols()
-            self._check_saved_tensors()
-            for node in module.graph.find_nodes(op="get_attr"):
-                self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(module)
-            if compiled_late:
-                self._print_rehearsals({*compiled_late}, {*inputs, *self.constants})
-            self._print_steps(kept={*self.constants, *(() if self._is_backward else inputs)})
-        if self._is_backward:
-            self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
-            self.write("call.consume = consume")
-        definitions = [f"{name} = {source}" for source, name in self._numbers.items()]
-        self.write.lines[:0] = [*definitions, "", ""] if definitions else []
+            with self.write.indented():
+                self._bind_names()
+                self._print_steps(inputs, kept={*inputs, *self.constants})
+        return str(self.write)
 
-    def _buffers_whose_strides_matter(self) -> set[Buffer | None]:
-        graph, buffer_of = self.module.graph, self.plan.schedule.buffer_of
-        return {
-            *(buffer for kernel in self.signatures for buffer in kernel.buffers("load")),
-            *self.plan.homes.values(),
-            *(buffer_of(node) for node in graph.nodes if _is_restrided(node)),
-            *map(buffer_of, graph.output_node().all_input_nodes),
-        }
+    def _print_backward(self, inputs: list[str]) -> None:
+        """It takes its inputs out of a list, so that it can free them."""
+        with self.write.block("def consume(inputs):"):
+            self.write.listing("[", inputs, "] = inputs")
+            self.write("inputs.clear()")
+            self._bind_names()
+            # No guard covers these inputs, and a hook may have repacked them.
+            for node in self.module.graph.find_nodes(op="placeholder"):
+                buffer = self.scheduler.buffer_of(node)
+                if buffer and buffer.shape and buffer in self.strict:
+                    strides = self.spell(buffer.strides)
+                    self.write(f"{buffer.name} = with_strides({buffer.name}, {strides})")
+            self._print_steps(inputs, kept={*self.constants})
+        self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
+        self.write("call.consume = consume")
 
-    def _check_saved_tensors(self) -> None:
-        """No guard covers the inputs of a backward graph, and a hook may have repacked them."""
-        graph, is_backward = self.module.graph, self._is_backward
-        for buffer in map(self.plan.schedule.buffer_of, graph.find_nodes(op="placeholder")):
-            if buffer is None or (is_backward and buffer not in self._strict):
-                continue
-            self._as_predicted.add(buffer)
-            if is_backward and buffer.shape:
-                strides = tuple_of(buffer.strides)
-                self.write(f"{buffer.name} = with_strides({buffer.name}, {strides})")
+    def _bind_names(self) -> None:
+        for symbol, (node, reading) in symbol_sources(self.module.graph).items():
+            self.write(f"{self.names.in_formula(symbol)} = {self.names.of(node)}{reading}")
+        for node in self.module.graph.find_nodes(op="get_attr"):
+            self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(self.module)
 
-    def _bind_symbols(self) -> None:
-        bound = set()
-        for symbol, node, reading in symbol_sources(self.module.graph):
-            if symbol not in bound:
-                self.write(f"{symbol} = {self.names.of(node)}{reading}")
-                bound.add(symbol)
-
-    def _print_rehearsals(self, kernels: set[Kernel], present: set[str]) -> None:
-        """Once an input is written, the call cannot be made again, so no kernel may fail."""
-        late = list(itertools.dropwhile(lambda x: not self.plan.writes_input(x), self.plan.steps))
-        for step in late:
-            # The first writer fails before it writes, unless it takes two launches.
-            if isinstance(step, Kernel) and step in kernels and (step != late[0] or step.is_split):
-                signature = self.signatures[step]
-                arguments = [signature.name, f'"{step.device}"']
-                for buffer in signature.buffers:
-                    name = self.plan.homes.get(buffer, buffer).name
-                    is_there = buffer.name in present or (
-                        buffer in self.plan.inputs and name in present
-                    )
-                    arguments.append(name if is_there else str(buffer.dtype))
-                self.write.listing("rehearse(", [*arguments, *map(str, signature.numbers)], ")")
-
-    def _print_steps(self, kept: set[str]) -> None:
+    def _print_steps(self, inputs: list[str], kept: set[str]) -> None:
         """Each variable is deleted after its last use, so that its memory can be used again."""
-        steps = self.plan.steps
-        last_use = {name: place for place, step in enumerate(steps) for name in self._names(step)}
-        for place, step in enumerate(steps):
+        if self.compiled_late:
+            self._print_rehearsals({*inputs, *self.constants})
+        *steps, output = self.scheduler.steps
+        last_use = {name: step for step in [*steps, output] for name in self._variables(step)}
+        for step in steps:
             if isinstance(step, Kernel):
                 self._print_kernel(step)
             else:
                 self._print_call(step)
-            dead = [n for n in self._names(step) if last_use[n] == place and n not in kept]
-            if dead and place < len(steps) - 2:
+            dead = [name for name in self._variables(step) if last_use[name] is step]
+            dead = [name for name in dead if name not in kept]
+            if dead and step is not steps[-1]:
                 self.write(f"del {', '.join(dead)}")
+        results: Any = self.module.graph.output_node().args[0]
+        results = tuple(results) if isinstance(results, tuple | list) else (results,)
+        self.write(f"return {self.spell(results)}")
 
-    def _names(self, step: SchedulerNode) -> list[str]:
-        """The variables that a step reads or sets. Numbers are left out, since views read them."""
+    def _variables(self, step: SchedulerNode) -> list[str]:
+        """Those that a step reads or sets. Numbers are left out, since views read them."""
         if isinstance(step, Kernel):
-            return [buffer.name for buffer in step.buffers("load", "store")]
-        nodes = [node for node in map(base_of, step.inputs) if self._has_variable(node)]
-        nodes = [node for node in nodes if not is_number(node)]
-        nodes += [step.node] * bool(step.node.users and not step.check)
-        homes = [
-            self.plan.homes[new] for new in self.plan.results_of(step) if new in self.plan.homes
-        ]
-        return list(dict.fromkeys([*map(self.names.of, nodes), *(home.name for home in homes)]))
+            names = [buffer.name for buffer in step.buffers("load", "store")]
+        else:
+            nodes = [node for node in map(base_of, step.inputs) if not is_number(node)]
+            names = [self.names.of(node) for node in nodes if self._has_variable(node)]
+            if step.node.users and not step.check:
+                names.append(self.names.of(step.node))
+        names += [buffer.home.name for buffer in self.scheduler.writes(step) if buffer.home]
+        return list(dict.fromkeys(names))
 
     def _has_variable(self, node: fx.Node) -> bool:
-        is_absent = op_of(node) in self.plan.schedule.translation.decomposed
+        is_absent = op_of(node) in self.scheduler.translation.decomposed
         is_absent = is_absent and node.meta.get("val") is None
         return node.op == "placeholder" or not (is_number(node) or is_absent)
 
-    def _memory_for(self, buffer: Buffer) -> str:
-        home = self.plan.homes.get(buffer)
-        layout = f"{tuple_of(buffer.shape)}, {tuple_of(buffer.strides)}"
-        if home is None and buffer.device.type == "cpu" and _is_always_small(buffer):
-            return f'torch.empty_strided({layout}, dtype={buffer.dtype}, device="cpu")'
-        if home is None:
-            device = "" if buffer.device.type == "cpu" else f', "{buffer.device}"'
-            return f"allocate({layout}, {buffer.dtype}{device})"
-        if (home.shape, home.strides) == (buffer.shape, buffer.strides):
-            return home.name
-        # A temporary changes its own shape, so that no result turns into a view.
-        method = "as_strided" if buffer in self.plan.inputs else "as_strided_"
-        return f"Tensor.{method}({home.name}, {layout})"
+    # Kernels
 
     def _print_kernel(self, kernel: Kernel) -> None:
-        written = [buffer for buffer in kernel.buffers("store") if buffer not in self._allocated]
+        written = [buffer for buffer in kernel.buffers("store") if buffer not in self.allocated]
         for buffer in written:
-            self.write(f"{buffer.name} = {self._memory_for(buffer)}")
-        self._allocated.update(written)
-        self._as_predicted.update(written)
+            self.write(f"{buffer.name} = {self.memory_for(buffer)}")
+        self.allocated.update(written)
         signature = self.signatures[kernel]
         arguments = [buffer.name for buffer in signature.buffers]
-        arguments += map(str, signature.numbers)
+        arguments += map(self.spell, signature.numbers)
         self.write.listing(f"{signature.name}(", arguments, ")")
         for buffer in written:
-            if buffer in self.plan.inputs:
+            if buffer.updates_input:
                 self.write(f"mark_written({buffer.name})")
+
+    def memory_for(self, buffer: Buffer) -> str:
+        layout = f"{self.spell(buffer.shape)}, {self.spell(buffer.strides)}"
+        if buffer.device.type != "cpu":
+            return f'allocate({layout}, {buffer.dtype}, "{buffer.device}")'
+        is_static = not any(isinstance(size, Symbolic) for size in buffer.shape)
+        if is_static and buffer.elements * buffer.dtype.itemsize < HUGE:
+            return f'torch.empty_strided({layout}, dtype={buffer.dtype}, device="cpu")'
+        return f"allocate({layout}, {buffer.dtype})"
+
+    def _print_rehearsals(self, present: set[str]) -> None:
+        """Once an input is written, the call cannot be made again, so no kernel may fail."""
+        late = list(itertools.dropwhile(self._leaves_inputs, self.scheduler.steps))
+        for step in late:
+            # The first writer fails before it writes, unless it takes two launches.
+            is_compiled_late = isinstance(step, Kernel) and step in self.compiled_late
+            if isinstance(step, Kernel) and is_compiled_late and (step != late[0] or step.is_split):
+                signature = self.signatures[step]
+                arguments = [signature.name, f'"{step.device}"']
+                for buffer in signature.buffers:
+                    name = (buffer.home or buffer).name
+                    arguments.append(name if name in present else str(buffer.dtype))
+                arguments += map(self.spell, signature.numbers)
+                self.write.listing("rehearse(", arguments, ")")
+
+    def _leaves_inputs(self, step: SchedulerNode) -> bool:
+        if isinstance(step, ExternCall) and step.node.target is torch.ops.aten.copy_.default:
+            return False
+        return not any(buffer.updates_input for buffer in self.scheduler.writes(step))
+
+    # Calls to ATen
 
     def _print_call(self, call: ExternCall) -> None:
         node = call.node
-        if node.op == "output":
-            results = node.args[0] if isinstance(node.args[0], tuple | list) else node.args
-            self.write(f"return {tuple_of(map(self._spell, results))}")
-            return
         self.write.note(node)
-        if call.check:
-            checked = self._spell(node.args[call.check.argument])
-            self.write(f"{call.check.check}({', '.join([checked, *map(str, call.check.limits)])})")
+        if check := call.check:
+            arguments = map(self.spell, [node.args[check.argument], *check.limits])
+            self.write(f"{check.check}({', '.join(arguments)})")
             return
-        buffer = self.plan.schedule.buffer_of(node)
-        source = self._spell_op(node, buffer)
-        if buffer is not None and (self._chooses_memory(node, buffer) or self._is_plain(node)):
-            self._as_predicted.add(buffer)
-        elif buffer is not None and buffer in self._strict:
-            source = f"with_strides({source}, {tuple_of(buffer.strides)})"
-            self._as_predicted.add(buffer)
+        result = self.scheduler.buffer_of(node)
+        source = self.spell_op(node, result)
+        if result and not self.is_as_predicted(node, result) and result in self.strict:
+            source = f"with_strides({source}, {self.spell(result.strides)})"
         self.write(f"{self.names.of(node)} = {source}" if node.users else source)
 
-    def _is_plain(self, node: fx.Node) -> bool:
-        """Whether a result is contiguous beyond doubt: it is a product, or all that an ordinary
-        op was given is contiguous."""
-        op, buffer_of = op_of(node), self.plan.schedule.buffer_of
-        if not _is_contiguous(node.meta["val"]):
-            return False
-        return op.target in PRODUCTS or (
-            op.target in RULES
-            and all(
-                buffer_of(each) in self._as_predicted and _is_contiguous(each.meta["val"])
-                for each in op.all_input_nodes
-                if not is_number(each)
-            )
-        )
+    @functools.cached_property
+    def strict(self) -> set[Buffer | None]:
+        """The buffers that must have the strides that were predicted for them."""
+        graph, buffer_of = self.module.graph, self.scheduler.buffer_of
+        return {
+            *(buffer for kernel in self.signatures for buffer in kernel.buffers("load")),
+            *(buffer.home for buffer in self.scheduler.realized.values()),
+            *(buffer_of(node) for node in graph.nodes if self.is_restrided(node)),
+            *map(buffer_of, graph.output_node().all_input_nodes),
+        }
 
-    def _chooses_memory(self, node: fx.Node, result: Buffer) -> bool:
-        """Whether we tell ATen where to put a result: in old memory, or in huge pages."""
-        is_huge = result.device.type == "cpu" and result.elements * result.dtype.itemsize >= HUGE
-        return result in self.plan.homes or (is_huge and node.target in TAKE_OUT)
+    def is_as_predicted(self, node: fx.Node, result: Buffer) -> bool:
+        """Whether ATen's result is sure to have the strides of its fake."""
+        return False
 
-    def _spell_op(self, node: fx.Node, result: Buffer | None) -> str:
+    def is_restrided(self, node: fx.Node) -> bool:
+        """Whether a node is spelled by its strides, so that a chain of views is a single call."""
+        return is_strided_view(node)
+
+    def spell_op(self, node: fx.Node, result: Buffer | None) -> str:
         op: Any = node.target
-        arguments = [*map(self._spell, node.args)]
-        arguments += [f"{key}={self._spell(value)}" for key, value in node.kwargs.items()]
+        arguments = [*map(self.spell, node.args)]
+        arguments += [f"{key}={self.spell(value)}" for key, value in node.kwargs.items()]
         if op is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if not hasattr(op, "namespace") or any(map(keyword.iskeyword, str(op).split("."))):
             return f"{self._constant(op)}({', '.join(arguments)})"
         if op is torch.ops.aten.copy.default and result is not None:
-            return f"Tensor.copy_({', '.join([self._memory_for(result), *arguments[1:]])})"
-        if op in FIRST_RESULT and all(user.args[1:] == (0,) for user in node.users):
-            return f"({FIRST_RESULT[op]}({', '.join(arguments)}),)"
-        if op in ARITHMETIC and result is not None:
-            arguments[1] = self._as_tensor(node, result) or arguments[1]
-        if result is not None and self._chooses_memory(node, result):
-            memory, method = self._memory_for(result), f"{name_of(op)}_"
-            is_update = op in ELEMENTWISE and memory == arguments[0]
-            if op in IN_PLACE or (is_update and hasattr(torch.Tensor, method)):
-                return f"Tensor.{method}({', '.join([memory, *arguments[1:]])})"
-            arguments.append(f"out={memory}")
-        elif op is torch.ops.aten.addmm.default and (weight := _transposed(node)):
-            return f"torch._C._nn.linear({arguments[1]}, {self._spell(weight)}, {arguments[0]})"
-        return spell_call(op, arguments, bool(node.args) and isinstance(node.args[0], fx.Node))
+            return f"Tensor.copy_({', '.join([self.memory_for(result), *arguments[1:]])})"
+        return self.spell_overload(node, arguments, result)
 
-    def _as_tensor(self, node: Any, result: Buffer) -> str | None:
-        """The name of a tensor that can stand for the number in `x + 1` or `x * 0.5`."""
-        x, number = node.args[:2]
-        if not (
-            type(number) in (int, float)
-            and abs(number) < 2**53
-            and isinstance(x, fx.Node)
-            and getattr(x.meta["val"], "dtype", None) == result.dtype
-            and result.dtype in (torch.float32, torch.float64)
-            and result.device.type == "cpu"
-        ):
-            return None
-        source = f'torch.tensor({number!r}, dtype={result.dtype}, device="cpu")'
-        if source not in self._numbers:
-            self._numbers[source] = self.names.fresh("number")
-        return self._numbers[source]
+    def spell_overload(self, node: Any, arguments: list[str], result: Buffer | None) -> str:
+        prefix = "" if node.target.namespace == "aten" else "torch.ops."
+        return f"{prefix}{node.target}({', '.join(arguments)})"
 
-    def _spell_view(self, node: fx.Node) -> str:
-        """A chain of views is a single call (Inductor: `reinterpret_tensor`)."""
-        if not _is_restrided(node):
-            return self._spell_op(node, None)
-        view: Any = self.plan.schedule.translation.values[node]
-        base, whole = self.names.of(base_of(node)), view.inputs[0]
-        if (view.shape, view.strides, view.offset) == (whole.shape, whole.strides, 0):
-            return base
-        offset = f", {base}.storage_offset() + {view.offset}" * (view.offset != 0)
-        layout = f"{tuple_of(view.shape)}, {tuple_of(view.strides)}{offset}"
-        return f"Tensor.as_strided({base}, {layout})"
+    # Arguments
 
-    def _spell(self, value: Any) -> str:
+    def spell(self, value: Any) -> str:
         match value:
-            case fx.Node() if is_view(value):
+            case fx.Node() if is_strided_view(value):
                 return self._spell_view(value)
             case fx.Node() if self._has_variable(value):
                 return self.names.of(value)
             case fx.Node():
-                return self._spell(value.meta.get("val"))
-            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
-                number = size_of(value)
-                return str(number) if isinstance(number, Symbolic) else self._spell(number)
+                return self.spell(value.meta.get("val"))
             case list():
-                return f"[{', '.join(map(self._spell, value))}]"
+                return f"[{', '.join(map(self.spell, value))}]"
             case tuple():
-                return tuple_of(map(self._spell, value))
+                return tuple_of(map(self.spell, value))
+        return repr(value) if type(value) in (bool, int, str) else self._spell_object(value)
+
+    def _spell_view(self, node: fx.Node) -> str:
+        if not self.is_restrided(node):
+            return self.spell_op(node, None)
+        view: Any = self.scheduler.translation.values[node]
+        base, whole = self.names.of(base_of(node)), view.inputs[0]
+        if (view.shape, view.strides, view.offset) == (whole.shape, whole.strides, 0):
+            return base
+        arguments = [base, self.spell(view.shape), self.spell(view.strides)]
+        if view.offset != 0:
+            arguments.append(f"{base}.storage_offset() + {self.spell(view.offset)}")
+        return f"Tensor.as_strided({', '.join(arguments)})"
+
+    def _spell_object(self, value: Any) -> str:
+        match value:
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return self.spell(size_of(value))
+            case Symbolic():
+                return self.names.in_formula(str(value))
             case float() if not math.isfinite(value):
                 return f'float("{value}")'
             case torch.device():
                 return f'torch.device("{value}")'
             case torch.dtype() | torch.layout() | torch.memory_format():
                 return str(value)
-        is_literal = value is None or type(value) in (bool, int, float, str)
-        return repr(value) if is_literal else self._constant(value)
+        return repr(value) if value is None or type(value) is float else self._constant(value)
 
     def _constant(self, value: object) -> str:
         name = self.names.fresh("constant")

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from minidynamo.codegen.compiler import AROUND_GENERATION
 from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS
-from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.errors import blaming
 from minidynamo.plugins import NAMES
 
@@ -33,11 +33,11 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement, Kernel], Statement | int 
 
 
 @contextlib.contextmanager
-def _edit_schedule(module: GraphModule, schedule: Schedule) -> Iterator[None]:
+def _edit_schedule(module: GraphModule, scheduler: GraphScheduler) -> Iterator[None]:
     """The passes come with the graph, which must not keep them alive afterwards."""
     passes = module.meta.pop("loop_passes", ())
-    schedule.steps = [
-        run_passes(step, passes) if isinstance(step, Kernel) else step for step in schedule.steps
+    scheduler.steps = [
+        run_passes(step, passes) if isinstance(step, Kernel) else step for step in scheduler.steps
     ]
     yield
 

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from minidynamo.codegen.compiler import AROUND_GENERATION
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.ops import FOLDS, OPS, Op
-from minidynamo.codegen.scheduler import Schedule
+from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.codegen.source import EXTRA_NAMES
 from minidynamo.codegen.values import Value, apply
 from minidynamo.errors import blaming
@@ -74,9 +74,11 @@ def primitive(
     return applied
 
 
-def _blame(module: GraphModule, schedule: Schedule) -> contextlib.AbstractContextManager[None]:
+def _blame(
+    module: GraphModule, scheduler: GraphScheduler
+) -> contextlib.AbstractContextManager[None]:
     """Spellings are pasted into kernels, so one that fails to build is no fault of ours."""
-    used = (each.op for step in schedule.steps if isinstance(step, Kernel) for each in step.body)
+    used = (each.op for step in scheduler.steps if isinstance(step, Kernel) for each in step.body)
     theirs = ", ".join(sorted({op for op in used if op in OPS} - BUILT_IN))
     return blaming("a kernel with the primitive", theirs) if theirs else contextlib.nullcontext()
 

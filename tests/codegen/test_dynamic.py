@@ -99,3 +99,26 @@ def test_saved_tensors_may_come_back_with_other_strides(checker):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: t.t().contiguous(), torch.t):
         loss = minidynamo.compile(function, backend="numpy")(x)
     torch.testing.assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(function(x), x))
+
+
+WRAPPERS_NAMES = ["torch", "math", "allocate", "Tensor", "aten", "max", "float", "inf", "consume"]
+KERNELS_NAMES = ["fused_mul_add_0", "fused_mul_add_0_tile", "x_part0", "n0_float32"]
+
+
+@pytest.mark.parametrize("name", WRAPPERS_NAMES + KERNELS_NAMES)
+@pytest.mark.parametrize(
+    "formula, values",
+    [
+        ("(x * {0} + 1).roll({0})[{0} - 6 :].clamp(max=1e999) / -(-{0} // 2)", [6, 7]),
+        ("(x[1:] * {0}[1:] + x[:-1]).roll(1) * scale", [torch.arange(9.0), torch.ones(9)]),
+    ],
+    ids=["number", "tensor"],
+)
+def test_a_name_of_the_users_shadows_none_of_generated_code(name, formula, values):
+    function = eval(f"lambda x, {name}, scale: {formula.format(name)}")
+    compiled = minidynamo.compile(function, backend="numpy", dynamic=True, fullgraph=True)
+    with events.recording() as record:
+        for value in values:
+            x = torch.randn(9)
+            torch.testing.assert_close(compiled(x, value, 0.5), function(x, value, 0.5))
+    assert any(isinstance(each, KernelGenerated) for each in record)

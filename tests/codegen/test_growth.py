@@ -1,5 +1,6 @@
 """Fusion keeps few tensors alive, and what is compiled grows no faster than the program."""
 
+import contextlib
 import operator
 
 import pytest
@@ -9,7 +10,6 @@ import minidynamo
 from minidynamo import events
 from minidynamo.codegen import compiler
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.memory import MemoryPlan
 from minidynamo.tensors import ShapeEnv, expression_of, expressions
 from minidynamo.tracer import tensor_ops
 
@@ -63,13 +63,13 @@ def rows_and_columns_of_a_weight(x):
     return x
 
 
-def most_alive(plan, elements):
+def most_alive(scheduler, elements):
     """How many temporaries of a given size are in use at once, if none shares its memory."""
     first, last = {}, {}
-    for place, step in enumerate(plan.steps):
-        for buffer in plan.results_of(step):
+    for place, step in enumerate(scheduler.steps):
+        for buffer in scheduler.writes(step):
             first.setdefault(buffer, place)
-        last |= dict.fromkeys(plan.schedule.reads(step), place)
+        last |= dict.fromkeys(scheduler.reads(step), place)
     spans = [(at, last.get(each, at)) for each, at in first.items() if each.elements >= elements]
     return max((sum(start <= at <= end for start, end in spans) for at, _ in spans), default=0)
 
@@ -87,19 +87,19 @@ def most_alive(plan, elements):
     ],
 )
 def test_few_temporaries_are_alive_at_once(program, monkeypatch):
-    plans = []
+    schedulers = []
 
-    def plan(schedule):
-        plans.append(MemoryPlan(schedule))
-        return plans[-1]
+    def remember(module, scheduler):
+        schedulers.append(scheduler)
+        return contextlib.nullcontext()
 
-    monkeypatch.setattr(compiler, "MemoryPlan", plan)
+    monkeypatch.setitem(compiler.AROUND_GENERATION, "test", remember)
     x = torch.randn(32, 32)
     with events.recording():  # Then the backward graph is compiled at once.
         result = minidynamo.compile(program, backend="numpy", fullgraph=True)(x)
     torch.testing.assert_close(result, program(x), atol=1e-4, rtol=1e-4)
-    assert any(isinstance(step, Kernel) for step in plans[-1].steps)
-    assert 0 < max(most_alive(each, x.numel()) for each in plans) <= 7
+    assert any(isinstance(step, Kernel) for step in schedulers[-1].steps)
+    assert 0 < max(most_alive(each, x.numel()) for each in schedulers) <= 7
 
 
 def test_two_products_still_fuse_with_what_follows_a_third(checker):

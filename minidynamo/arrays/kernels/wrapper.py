@@ -1,5 +1,6 @@
 """Print the kernels of a graph's regions, and for each region the function that calls them."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -16,8 +17,8 @@ from minidynamo.codegen.ops import TYPES
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import TARGETS
-from minidynamo.events import emit
-from minidynamo.events.kernels import Refusal
+from minidynamo.events import emit_lazily
+from minidynamo.events.kernels import KernelGenerated, Refusal
 
 EditKernel = Callable[[Kernel], Kernel] | None
 
@@ -154,7 +155,8 @@ class Module:
             nodes = sorted(kernel.origins)
             ops = [f"numpy.{name_of(node)}" for node in nodes]
             refusals = self._refusals(nodes, unfused)
-            emit(report.describe(kernel, signature.name, self.language, source, ops, refusals))
+            described = kernel, signature.name, self.language, source, ops, list(refusals)
+            emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
         definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
         source = "\n\n".join([_HEADER, *definitions, *self._functions])
         return source, tuple(signature.name for _, signature, _ in kernels)

@@ -32,8 +32,6 @@ def draw_loops(record: Sequence[Event], fold: bool) -> Diagram:
     for _, graph, kernels, _ in generated(record):
         stacks = {node.name: node.stack_trace for node in graph.nodes}
         for kernel in kernels:
-            if not kernel.statements:  # Nobody was watching when it was made.
-                continue
             work = tuple((each.op, each.operands) for each in kernel.statements)
             alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, stacks, fold))
     groups = [*alike.values()]

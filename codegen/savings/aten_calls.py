@@ -1,4 +1,4 @@
-"""How the wrapper spells a call to ATen (Inductor: `ExternKernel`).
+"""The cheapest ways to call ATen (Inductor: `ExternKernel`).
 
 `torch.ops.aten.add.Tensor(x, y)` takes twice as long to reach its kernel as `torch.add(x, y)`,
 which matters for small tensors. So the common ops go through the bindings that eager code uses.
@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors.operators import name_of, overloads
+from minidynamo.tensors.operators import aten, name_of, overloads
 from minidynamo.tensors.torch_private import schema_of
 
 # Each reads an element before it writes the same one, so `out=` may be an input.
@@ -58,14 +58,14 @@ METHODS = frozenset(
 
 
 FIRST_RESULT = {
-    torch.ops.aten.nll_loss_forward.default: "torch._C._nn.nll_loss",
-    torch.ops.aten.native_layer_norm.default: "torch.layer_norm",
+    aten.nll_loss_forward.default: "torch._C._nn.nll_loss",
+    aten.native_layer_norm.default: "torch.layer_norm",
 }
 """Quicker functions of the same arguments, for when only the first result of an op is used."""
 
 
 @functools.cache
-def _binding(op: Any) -> str | None:
+def binding_of(op: Any) -> str | None:
     """The function that was generated from this very schema, if it can mean no other."""
     name = name_of(op)
     if op in _LAYER_FUNCTIONS:
@@ -81,12 +81,3 @@ def _binding(op: Any) -> str | None:
     if getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False):
         return f"torch.{name}"
     return f"torch._C._nn.{name}" if hasattr(torch._C._nn, name) else None
-
-
-def spell_call(op: Any, arguments: list[str], first_is_tensor: bool) -> str:
-    if op in METHODS and first_is_tensor:
-        if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
-            arguments = [arguments[0], arguments[1][1:-1]]  # Loose sizes are parsed faster.
-        return f"Tensor.{name_of(op)}({', '.join(arguments)})"
-    function = _binding(op) or (str(op) if op.namespace == "aten" else f"torch.ops.{op}")
-    return f"{function}({', '.join(arguments)})"

@@ -10,15 +10,16 @@ The second is faster than even a reused buffer, because the memory is in the cac
 """
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import fx
 
-from minidynamo.codegen.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.decompositions import RULES
-from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.scheduler import ExternCall, Schedule, SchedulerNode
+from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.savings.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
+from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
 from minidynamo.codegen.sizes import product
 from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import TensorBox, View
@@ -41,43 +42,52 @@ _LONGEST_CHAIN = 100
 """Of updates in place, so that following one back cannot exhaust the stack."""
 
 
-class MemoryPlan:
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule = schedule
-        self.homes: dict[Buffer, Buffer] = {}
-        """For a buffer that gets no memory of its own, the one whose memory it moves into."""
-        self.inputs: set[Buffer] = set()
+def plan_memory(scheduler: GraphScheduler) -> None:
+    steps = _Planner(scheduler).choose_homes()
+    scheduler.steps = [_in_place(step) if isinstance(step, Kernel) else step for step in steps]
+
+
+def _in_place(kernel: Kernel) -> Kernel:
+    """A kernel that reads what it overwrites under the new name, so that it takes no aliases."""
+    renamed = {new.home: new for new in kernel.buffers("store") if new.home}
+
+    def rename(statement: Statement) -> Statement:
+        access = statement.detail
+        if not isinstance(access, Access) or access.buffer not in renamed:
+            return statement
+        return replace(statement, detail=Access(renamed[access.buffer], access.index))
+
+    return kernel.copy_into(kernel.blank(), rewrite=rename) if renamed else kernel
+
+
+class _Planner:
+    def __init__(self, scheduler: GraphScheduler) -> None:
+        self.scheduler = scheduler
         self._nodes = {
             buffer: value.node
-            for value, buffer in schedule.realized.items()
+            for value, buffer in scheduler.realized.items()
             if isinstance(value, TensorBox) and value.node is not None
         }
         self._writers: dict[Buffer, list[int]] = defaultdict(list)
         self._readers: dict[Any, list[int]] = defaultdict(list)
         self._last_that_may_raise = -1
-        for place, step in enumerate(schedule.steps):
+        for place, step in enumerate(scheduler.steps):
             self._record(place, step)
-        removed = {place for place in range(len(schedule.steps)) if self._write_directly(place)}
-        for place, step in enumerate(schedule.steps):
-            for buffer in self.results_of(step):
+
+    def choose_homes(self) -> list[SchedulerNode]:
+        """Returns the steps that are still needed then."""
+        steps = self.scheduler.steps
+        removed = {place for place in range(len(steps)) if self._write_directly(place)}
+        for place, step in enumerate(steps):
+            for buffer in self.scheduler.writes(step):
                 self._move_into_temporary(buffer, place)
-        self.steps = [step for place, step in enumerate(schedule.steps) if place not in removed]
-
-    def results_of(self, step: SchedulerNode) -> list[Buffer]:
-        if isinstance(step, Kernel):
-            return step.buffers("store")
-        buffer = None if step.check else self.schedule.buffer_of(step.node)
-        return [buffer] if buffer else []
-
-    def writes_input(self, step: SchedulerNode) -> bool:
-        is_copy = isinstance(step, ExternCall) and step.node.target is aten.copy_.default
-        return is_copy or not self.inputs.isdisjoint(self.results_of(step))
+        return [step for place, step in enumerate(steps) if place not in removed]
 
     def _storage(self, buffer: Buffer) -> object:
         return _owner(self._nodes[buffer]) if buffer in self._nodes else buffer
 
     def _record(self, place: int, step: SchedulerNode) -> None:
-        for buffer in self.results_of(step):
+        for buffer in self.scheduler.writes(step):
             self._writers[buffer].append(place)
         if isinstance(step, Kernel):
             storages = {self._storage(buffer) for buffer in step.buffers("load")}
@@ -90,37 +100,36 @@ class MemoryPlan:
 
     def _write_directly(self, place: int) -> bool:
         """Whether the step is a `copy_` to an input, whose value can be computed right there."""
-        step, values = self.schedule.steps[place], self.schedule.translation.values
+        step, values = self.scheduler.steps[place], self.scheduler.translation.values
         if not isinstance(step, ExternCall) or step.node.target is not aten.copy_.default:
             return False
         destination: Any = step.node.args[0]
         source: Any = step.node.args[1]
         if destination.op != "placeholder" or not isinstance(source, fx.Node) or step.node.users:
             return False
-        home, buffer = self.schedule.buffer_of(destination), self.schedule.buffer_of(source)
+        home, buffer = self.scheduler.buffer_of(destination), self.scheduler.buffer_of(source)
         if home is None or buffer is None:
             return False
         if not _covers(values[source], buffer) or not _same_layout(values[source], home):
             return False
-        end = len(self.schedule.steps) - 1
+        end = len(self.scheduler.steps) - 1
         readers = [each for each in self._readers[self._storage(home)] if each not in (place, end)]
         is_returned = end in self._readers[self._storage(buffer)]
         return not is_returned and self._move_into_input(buffer, home, max(readers, default=-1))
 
     def _move_into_input(self, buffer: Buffer, home: Buffer, last_read: int) -> bool:
         """`last_read` is the last step that needs the old contents of the input."""
-        if buffer in self.homes or not self._is_own(buffer) or len(self._writers[buffer]) > 1:
+        if buffer.home or not self._is_own(buffer) or len(self._writers[buffer]) > 1:
             return False
         (place,) = self._writers[buffer]
         if place <= self._last_that_may_raise or place < last_read:
             return False
         if not self._can_overwrite(place, home, buffer):
             return False
-        self.homes[buffer] = home
-        self.inputs.add(buffer)
+        buffer.home, buffer.updates_input = home, True
         # In `x.mul_(2).add_(1)` the product can be in `x` too, if ATen runs both.
-        step = self.schedule.steps[place]
-        for old in self.schedule.reads(step) if isinstance(step, ExternCall) else ():
+        step = self.scheduler.steps[place]
+        for old in self.scheduler.reads(step) if isinstance(step, ExternCall) else ():
             if (
                 _same_layout(old, home)
                 and self._readers[self._storage(old)][-1] == place
@@ -132,21 +141,21 @@ class MemoryPlan:
         return True
 
     def _move_into_temporary(self, buffer: Buffer, place: int) -> None:
-        if buffer in self.homes or len(self._writers[buffer]) > 1:
+        if buffer.home or len(self._writers[buffer]) > 1:
             return
-        step = self.schedule.steps[place]
-        taken = {self.homes.get(result) for result in self.results_of(step)}
-        for old in self.schedule.reads(step):
+        step = self.scheduler.steps[place]
+        taken = {result.home for result in self.scheduler.writes(step)}
+        for old in self.scheduler.reads(step):
             if (
                 self._is_own(old)
-                and old not in self.inputs
+                and not old.updates_input
                 and old not in taken
                 and self._readers[self._storage(old)][-1:] == [place]
                 and (old.dtype, old.device) == (buffer.dtype, buffer.device)
                 and product(old.shape) == product(buffer.shape)
                 and self._can_overwrite(place, old, buffer)
             ):
-                self.homes[buffer] = old
+                buffer.home = old
                 return
 
     def _is_own(self, buffer: Buffer) -> bool:
@@ -157,7 +166,7 @@ class MemoryPlan:
 
     def _can_overwrite(self, place: int, old: Buffer, new: Buffer) -> bool:
         """Whether a step reads each element of `old` only where it then writes that of `new`."""
-        step, storage = self.schedule.steps[place], self._storage(old)
+        step, storage = self.scheduler.steps[place], self._storage(old)
         if isinstance(step, Kernel):
             loads = [
                 each for each in step.accesses("load") if self._storage(each.buffer) is storage
@@ -169,14 +178,14 @@ class MemoryPlan:
                 and len(each.index.axes) == len(step.sizes)
                 for each in loads
             )
-        node, values = step.node, self.schedule.translation.values
+        node, values = step.node, self.scheduler.translation.values
         if node.target not in ELEMENTWISE | {aten.copy.default} and not (
-            node.target in IN_PLACE and self.schedule.buffer_of(step.inputs[0]) is old
+            node.target in IN_PLACE and self.scheduler.buffer_of(step.inputs[0]) is old
         ):
             return False
         # Giving `old` another shape must not change it as an argument of this very call.
         return all(
-            self.schedule.buffer_of(each) is old
+            self.scheduler.buffer_of(each) is old
             and _covers(values[each], old)
             and _same_layout(values[each], new)
             for each in step.inputs
