@@ -85,8 +85,8 @@ def average(
     return _shaped(mean(widen_float(terms), dims), dims, keepdim)
 
 
-def _extreme_and_place(
-    op: str, out: Any, x: Value, dim: int | None = None, keepdim: bool = False
+def extreme_and_place(
+    op: str, out: Any, x: Value, dim: Any = None, keepdim: bool = False
 ) -> tuple[Value, Value]:
     """Two passes: find the extreme, then the first place that holds it. NaN beats any number."""
     dims, x = dims_of(x, dim), _without_bools(x)
@@ -98,10 +98,10 @@ def _extreme_and_place(
     return _shaped(extreme, dims, keepdim), _shaped(place, dims, keepdim)
 
 
-decomposes(aten.max.dim)(functools.partial(_extreme_and_place, "max"))
-decomposes(aten.min.dim)(functools.partial(_extreme_and_place, "min"))
-decomposes(aten.argmax.default)(lambda *args, **kw: _extreme_and_place("max", *args, **kw)[1])
-decomposes(aten.argmin.default)(lambda *args, **kw: _extreme_and_place("min", *args, **kw)[1])
+decomposes(aten.max.dim)(functools.partial(extreme_and_place, "max"))
+decomposes(aten.min.dim)(functools.partial(extreme_and_place, "min"))
+decomposes(aten.argmax.default)(lambda *args, **kw: extreme_and_place("max", *args, **kw)[1])
+decomposes(aten.argmin.default)(lambda *args, **kw: extreme_and_place("min", *args, **kw)[1])
 
 
 def _careful_mean(x: Value, dims: Sequence[int]) -> Value:

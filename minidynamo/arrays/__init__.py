@@ -1,27 +1,21 @@
-"""NumPy arrays without data: what the tracer computes with in a NumPy program.
+"""The plug-in for NumPy programs.
 
 A NumPy call is recorded as it is, and real NumPy says what it gives, so there are no rules of ours
 for dtypes, scalars or views. Dynamo translates NumPy to torch instead, in `torch._numpy`.
 
-Read `fake_array`, then `functions` for the calls that are recorded, and `probes` for how NumPy is
-asked. arrays/array_ops.py puts them together.
+    models.py              fills the core's tables
+    fake_array.py          an array without data
+    reading.py             an array from outside becomes a variable, with guards
+    variable.py            what operators and attributes do with that
+    functions.py           the calls that are recorded
+    probes.py              how NumPy is asked what one gives
+    recording.py           it becomes a node
+    effects.py             what it means for failures and overlapping inputs
+    kernels/               the backend
+
+For rare cases: error_modes.py, temporaries.py, user_lines.py and repeated_warnings.py.
 """
 
-from torch.fx import Node
-
-from minidynamo.arrays.error_modes import set_error_mode
 from minidynamo.arrays.fake_array import FakeArray
 
-__all__ = ["FakeArray", "is_array_node"]
-
-
-def is_array_node(node: Node) -> bool:
-    """Whether a node of a traced graph is NumPy's and not torch's.
-
-    A call has `meta["written"]`, the storages that it writes, and `meta["may_raise"]`.
-    """
-    return (
-        "written" in node.meta
-        or isinstance(node.meta.get("example_value"), FakeArray)
-        or node.target is set_error_mode
-    )
+__all__ = ["FakeArray"]

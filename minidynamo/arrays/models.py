@@ -1,22 +1,21 @@
-"""What the tracer loads when it first meets NumPy: the kinds of its values, and models of calls.
-
-Most calls are recorded. Lengths, iteration, dtypes and `errstate` are dealt with while tracing.
-"""
+"""What is loaded when the tracer first meets NumPy: the entries in the tables of the core."""
 
 from typing import Any
 
 import numpy
 
-from minidynamo.arrays import backend, error_modes, functions, reading, recording  # noqa: F401
+from minidynamo.arrays import functions, reading, recording
+from minidynamo.arrays.repeated_warnings import already_shown
+from minidynamo.arrays.user_lines import forward_of
 from minidynamo.arrays.variable import Array
-from minidynamo.tensors.global_state import Switch
+from minidynamo.backends import GRAPH_COMPILERS, Function, GraphCompiler
 from minidynamo.tracer import operators
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.kinds import KINDS, Kind
 from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Iterator, Object, Variable, new_object
+from minidynamo.tracer.values import Constant, Iterator, Variable
 
 
 def refuse_method(real: Any) -> Unsupported:
@@ -65,38 +64,12 @@ def iterate(trace: Trace, array: Array, /) -> Variable:
     return Iterator(type(iter(numpy.empty(0))), rows)
 
 
-# A real `errstate` holds a token that cannot be rebuilt, so a `with` block must end in its graph.
-# If it does not, the object outlives the trace, and the break moves up to where it is made.
+def compile_graph(*args: Any, **kwargs: Any) -> Function:
+    from minidynamo.arrays.kernels.compiler import compile_arrays  # backend="eager" needs none.
+
+    return compile_arrays(*args, **kwargs)
 
 
-@model(numpy.errstate)
-def new_errstate(trace: Trace, /, **modes: str) -> Variable:
-    wanted = dict.fromkeys(error_modes.KINDS if "all" in modes else (), modes.pop("all", ""))
-    wanted |= modes
-    if not wanted.keys() <= {*error_modes.KINDS} or not {*wanted.values()} <= {*error_modes.MODES}:
-        raise Unsupported(Break.RAISES, "errstate() does not know these modes")
-    return new_object(numpy.errstate, **{".modes": Constant(wanted), ".before": None})
-
-
-def set_modes(trace: Trace, modes: Any) -> Constant:
-    """Returns the modes as they were."""
-    before = {kind: error_modes.error_mode(kind) for kind in modes.real}
-    for kind, mode in modes.real.items():
-        trace.torch_state.set(
-            Switch(error_modes.error_mode, error_modes.set_error_mode, (kind,)), mode
-        )
-    return Constant(before)
-
-
-@model(numpy.errstate.__enter__)
-def enter(trace: Trace, state: Object, /) -> None:
-    if state.source or state.fields[".before"]:
-        raise unsupported("an errstate that was made outside this graph, or used before,")
-    state.fields[".before"] = set_modes(trace, state.fields[".modes"])
-
-
-@model(numpy.errstate.__exit__)
-def leave(trace: Trace, state: Object, /, *exception: Variable) -> None:
-    if state.source or not state.fields[".before"]:
-        raise unsupported("leaving an errstate that began before this graph")
-    set_modes(trace, state.fields[".before"])
+GRAPH_COMPILERS["NumPy"] = GraphCompiler(
+    recording.is_array_node, compile_graph, forward_of, already_shown
+)

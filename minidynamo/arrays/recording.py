@@ -13,6 +13,7 @@ from torch.fx import Node
 
 from minidynamo.arrays import functions, temporaries, variable
 from minidynamo.arrays.effects import ArrayEffects
+from minidynamo.arrays.error_modes import set_error_mode
 from minidynamo.arrays.fake_array import FakeArray, refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
@@ -29,7 +30,14 @@ POWERS = (operator.pow, operator.ipow, pow, numpy.power)
 MOST_OUTSIDE_ITEMS = 256
 
 
-class Arguments:
+def is_array_node(node: Node) -> bool:
+    """Whether a node is NumPy's and not torch's. A call has `meta["written"]`, the storages that
+    it writes, and `meta["may_raise"]`."""
+    is_array = isinstance(node.meta.get("example_value"), FakeArray)
+    return is_array or "written" in node.meta or node.target is set_error_mode
+
+
+class ProbeArguments:
     """Converts the arguments of one call, for the probe and then for the node."""
 
     def __init__(self, trace: Trace, listed: Listed) -> None:
@@ -139,7 +147,7 @@ def record(
     trace: Trace, listed: Listed, args: list[Variable], kwargs: dict[str, Variable]
 ) -> Variable:
     trace.graph.refuse_if_full()
-    arguments = Arguments(trace, listed)
+    arguments = ProbeArguments(trace, listed)
     fake_args, fake_kwargs = arguments.convert(args, kwargs)
     numbers.collect_guards(trace)
     operands = list(arguments.operands.values())
@@ -224,7 +232,9 @@ def operands_in(structure: Any) -> list[Operand]:
     return [each for each in found if isinstance(each, Operand)]
 
 
-def can_fail(arguments: Arguments, args: Any, kwargs: Any, answer: Any, written: list[Any]) -> bool:
+def can_fail(
+    arguments: ProbeArguments, args: Any, kwargs: Any, answer: Any, written: list[Any]
+) -> bool:
     """Whether other data could make the call raise, floating-point errors aside."""
     function = arguments.listed.function
     if arguments.listed.may_raise:
@@ -250,7 +260,7 @@ def can_fail(arguments: Arguments, args: Any, kwargs: Any, answer: Any, written:
     return bool(arguments.numbers and integers - {numpy.dtype(int)})
 
 
-def wrap_result(arguments: Arguments, answer: Any, node: Node) -> Variable:
+def wrap_result(arguments: ProbeArguments, answer: Any, node: Node) -> Variable:
     trace, graph = arguments.trace, arguments.trace.graph
     if isinstance(answer, tuple | list):
         parts = []

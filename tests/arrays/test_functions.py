@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import minidynamo
-from minidynamo.arrays import FakeArray
+from minidynamo.arrays.fake_array import FakeArray
 from minidynamo.arrays.functions import LISTED
 
 SIGNATURES = [

@@ -14,7 +14,3 @@ No NumPy call is lowered to ATen: the graph runs as it is, and some stretches of
     pieces.py        joins the graph again
     temporaries.py   saves memory in the calls that are left
 """
-
-from minidynamo.arrays.kernels.compiler import compile_arrays
-
-__all__ = ["compile_arrays"]

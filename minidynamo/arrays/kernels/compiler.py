@@ -34,7 +34,10 @@ _MAX_EARLY_ARRAYS = 4
 
 
 def compile_arrays(
-    module: fx.GraphModule, target: str | None, compile_tensors: Backend, edit_kernel: EditKernel
+    module: fx.GraphModule,
+    target: str | None,
+    compile_tensors: Backend,
+    edit_kernel: EditKernel = None,
 ) -> Function:
     """A function that does what a graph with NumPy calls does. Other targets than "auto",
     "numpy" and "c" leave those calls as they are. `compile_tensors` gets each run of torch ops."""
@@ -118,7 +121,7 @@ class _Cutter:
         if node not in self.layouts or not (is_element or is_quiet):
             return False
         return all(
-            not region.is_written(self.layouts[each].memory)
+            not region.is_written(self.layouts[each].maker)
             if each in self.layouts
             else each in self.constants
             for each in sources
@@ -126,7 +129,7 @@ class _Cutter:
 
     def _end_region(self, region: FusionGroup) -> None:
         escaping = [node for node in used_outside(region.nodes) if node in self.layouts]
-        outputs = dict.fromkeys(self.layouts[node].memory.maker for node in escaping)
+        outputs = dict.fromkeys(self.layouts[node].maker for node in escaping)
         schedule_of = cost.schedule_if_it_pays if self.weighs_costs else RegionSchedule
         try:
             if not region.results:

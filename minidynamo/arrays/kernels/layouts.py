@@ -8,24 +8,18 @@ import numpy as np
 import torch
 from torch import fx
 
-from minidynamo.arrays import FakeArray
+from minidynamo.arrays.fake_array import FakeArray
 from minidynamo.codegen.values import Unsupported
-
-
-@dataclass(frozen=True, eq=False)
-class Memory:
-    maker: fx.Node
-    """The first node that has it."""
-
-    is_private: bool
-    """Whether NumPy allocated it in this graph, so that nobody sees it if the graph fails."""
 
 
 @dataclass(frozen=True)
 class Layout:
     """Two arrays with equal layouts are the same elements. All numbers count bytes."""
 
-    memory: Memory
+    maker: fx.Node
+    """The first node that has this memory."""
+    is_private: bool
+    """Whether NumPy allocated it in this graph, so that nobody sees it if the graph fails."""
     dtype: np.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -95,20 +89,22 @@ class Layouts(dict[fx.Node, Layout]):
 
     def __init__(self, graph: fx.Graph) -> None:
         super().__init__()
-        memories: dict[object, Memory] = {}
+        makers: dict[object, fx.Node] = {}
         for node in graph.nodes:
             if isinstance(fake := example_of(node), FakeArray):
-                storage = node if fake.is_scalar else fake.storage
-                is_private = node.op.startswith("call") and not any(
-                    isinstance(example_of(each), torch.Tensor | tuple)
-                    for each in node.all_input_nodes
-                )
-                memory = memories.setdefault(storage, Memory(node, is_private))
-                self[node] = Layout(memory, fake.dtype, fake.shape, fake.strides, fake.offset)
+                maker = makers.setdefault(node if fake.is_scalar else fake.storage, node)
+                place = fake.dtype, fake.shape, fake.strides, fake.offset
+                self[node] = Layout(maker, _allocates(maker), *place)
 
     def is_view(self, node: fx.Node) -> bool:
         """Whether a call does nothing but give another name to the memory of an argument."""
         if node not in self or node.meta.get("written") or node.meta.get("may_raise"):
             return False
-        memory = self[node].memory
-        return any(each in self and self[each].memory is memory for each in node.all_input_nodes)
+        maker = self[node].maker
+        return any(each in self and self[each].maker is maker for each in node.all_input_nodes)
+
+
+def _allocates(maker: fx.Node) -> bool:
+    given = map(example_of, maker.all_input_nodes)
+    is_borrowed = any(isinstance(each, torch.Tensor | tuple) for each in given)
+    return maker.op.startswith("call") and not is_borrowed

@@ -21,7 +21,7 @@ import torch
 from torch import fx
 
 from minidynamo.arrays.kernels import rules
-from minidynamo.arrays.kernels.layouts import Layout, Layouts, Memory, basic_index, example_of
+from minidynamo.arrays.kernels.layouts import Layout, Layouts, basic_index, example_of
 from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
 from minidynamo.codegen import values
 from minidynamo.codegen.sizes import hint, product
@@ -88,8 +88,8 @@ class FusionGroup:
         """The arrays from outside, and the Python numbers in each dtype that they take."""
         self.results: dict[fx.Node, TensorBox] = {}
         """What each call computes, in order. Views compute nothing."""
-        self.contents: dict[Memory, TensorBox] = {}
-        """Of the arrays that the region makes."""
+        self.contents: dict[fx.Node, TensorBox] = {}
+        """Of the arrays that the region makes, by their makers."""
         self.writes: list[Write] = []
 
     def add(self, node: fx.Node) -> None:
@@ -104,15 +104,15 @@ class FusionGroup:
 
     def affects(self, node: fx.Node) -> bool:
         """Whether a node stands for an array that the region makes."""
-        return node in self.layouts and self.layouts[node].memory in self.contents
+        return node in self.layouts and self.layouts[node].maker in self.contents
 
-    def is_written(self, memory: Memory) -> bool:
-        return any(write.layout.memory is memory for write in self.writes)
+    def is_written(self, maker: fx.Node) -> bool:
+        return any(write.layout.maker is maker for write in self.writes)
 
     def _translate(self, node: fx.Node) -> None:
         if self.layouts.is_view(node):
-            layout, maker = self.layouts[node], self.layouts[node].memory.maker
-            if not self.affects(node) or layout.dtype != self.layouts[maker].dtype:
+            layout = self.layouts[node]
+            if not self.affects(node) or layout.dtype != self.layouts[layout.maker].dtype:
                 raise Unsupported("it is not a plain view")
         elif node.target is operator.setitem:
             self._assign(node, *node.args)
@@ -129,7 +129,7 @@ class FusionGroup:
             result = TensorBox(layout.shape, value.dtype, (value,), layout.steps, node)
             if reason := self._veto and self._veto(result):
                 raise Unsupported(reason)
-            self.results[node] = self.contents[layout.memory] = result
+            self.results[node] = self.contents[layout.maker] = result
         else:
             raise Unsupported("it has no decomposition into loops")
 
@@ -145,10 +145,9 @@ class FusionGroup:
     def _operand(self, node: fx.Node) -> Any:
         if node in self.constants and not isinstance(self.constants[node], np.ndarray):
             constant = self.constants[node]
-            is_number = isinstance(constant, np.generic)
-            return (
-                Number((), kernel_type(constant.dtype), constant.item()) if is_number else constant
-            )
+            if isinstance(constant, np.generic):
+                return Number((), kernel_type(constant.dtype), constant.item())
+            return constant
         if kind := _WEAK.get(type(example_of(node))):
             return Weak(kind, functools.partial(self._input, node, (), ()))
         return self._read(node, self._usable(node))
@@ -158,22 +157,22 @@ class FusionGroup:
 
     def _read(self, node: fx.Node, layout: Layout) -> Value:
         dtype = kernel_type(layout.dtype)
-        if layout.memory in self.contents:
-            base = self.contents[layout.memory]
-            if layout == self.layouts[layout.memory.maker]:
+        if layout.maker in self.contents:
+            base = self.contents[layout.maker]
+            if layout == self.layouts[layout.maker]:
                 return base
             offset = layout.offset // layout.dtype.itemsize
             return View(layout.shape, dtype, (base,), layout.steps, offset)
         for write in reversed(self.writes):
             if write.layout == layout:
                 return write.value
-            if write.layout.memory is layout.memory:
+            if write.layout.maker is layout.maker:
                 raise Unsupported("it reads an array of which a part has just been written")
         return self._input(node, layout.shape, layout.steps, dtype)
 
     def _compute(self, node: fx.Node, destination: fx.Node | None) -> Value:
         target: Any = node.target
-        ufunc = target if isinstance(target, np.ufunc) else rules.OPERATORS.get(target)
+        ufunc = rules.ufunc_of(target)
         if ufunc is None and target not in rules.RULES:
             raise Unsupported("it has no decomposition into loops")
         given = node.args[: ufunc.nin] if ufunc else node.args
@@ -227,7 +226,7 @@ class FusionGroup:
     def _unmasked(self, array: fx.Node) -> Value:
         """What a masked write keeps. A kernel stores that again, over another thread's writes."""
         layout = self.layouts[array]
-        if not (layout.memory.is_private or any(write.layout == layout for write in self.writes)):
+        if not (layout.is_private or any(write.layout == layout for write in self.writes)):
             raise Unsupported("a kernel would store all of an input, not only what the mask picks")
         return self._read(array, layout)
 
@@ -238,13 +237,11 @@ class FusionGroup:
             raise Unsupported("it writes nothing, or drops axes")
         if not layout.is_distinct:
             raise Unsupported("it may write one element twice")
-        memory = layout.memory
-        if memory in self.contents:
-            if layout != self.layouts[memory.maker]:
+        if layout.maker in self.contents:
+            if layout != self.layouts[layout.maker]:
                 raise Unsupported("it writes a part of an array that is not in memory yet")
-            result = self.contents[memory] = TensorBox(
-                layout.shape, value.dtype, (value,), layout.steps, node
-            )
+            result = TensorBox(layout.shape, value.dtype, (value,), layout.steps, node)
+            self.contents[layout.maker] = result
         else:
             result = TensorBox(layout.shape, value.dtype, (value,), layout.dense_steps, node)
             self.writes = [write for write in self.writes if write.layout != layout]

@@ -17,7 +17,10 @@ import numpy as np
 import torch
 
 from minidynamo.codegen import values
+from minidynamo.codegen.decompositions import arithmetic, reductions
+from minidynamo.codegen.decompositions.arithmetic import clamp, is_nan, to_whole
 from minidynamo.codegen.decompositions.movement import MAX_PIECES
+from minidynamo.codegen.decompositions.reductions import count
 from minidynamo.codegen.ops import HALVES, TYPES, type_name
 from minidynamo.codegen.values import Number, Unsupported, Value, apply, narrow, reduce, where
 
@@ -93,6 +96,10 @@ for _name, _ufunc in {
         OPERATORS[getattr(operator, f"i{_name}")] = _ufunc
 
 
+def ufunc_of(target: Any) -> np.ufunc | None:
+    return target if isinstance(target, np.ufunc) else OPERATORS.get(target)
+
+
 def call_ufunc(ufunc: np.ufunc, operands: Sequence[Any], dtype: Any = None) -> Value:
     if ufunc not in FORMULAS:
         raise Unsupported("it has no decomposition into loops")
@@ -124,10 +131,6 @@ def _on_truths(op: str, *operands: Value) -> Value:
     return apply(op, *(operand.to(torch.bool) for operand in operands))
 
 
-def _rounded(op: str, x: Value) -> Value:
-    return apply(op, x) if x.dtype.is_floating_point else x
-
-
 for _name in (
     *("add", "maximum", "minimum", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
     *("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "copysign", "signbit", "rint"),
@@ -140,8 +143,9 @@ for _name in ("sub", "mul", "neg", "eq", "ne", "lt", "le", "gt", "ge", "and", "o
 for _name in ("and", "or", "xor", "not"):
     formula(getattr(np, f"logical_{_name}"))(functools.partial(_on_truths, _name))
 for _name in ("floor", "ceil", "trunc"):
-    formula(getattr(np, _name))(functools.partial(_rounded, _name))
+    formula(getattr(np, _name))(functools.partial(to_whole, _name))
 
+formula(np.isnan)(is_nan)
 formula(np.divide)(operator.truediv)
 formula(np.invert)(operator.invert)
 formula(np.positive, np.conjugate)(lambda x: x)
@@ -155,11 +159,6 @@ def _floats(x: Value) -> Value:
     if not x.dtype.is_floating_point:
         raise Unsupported("the rule is for floats")
     return x
-
-
-@formula(np.isnan)
-def is_nan(x: Value) -> Value:
-    return apply("ne", x, x)
 
 
 @formula(np.absolute, np.fabs)
@@ -176,7 +175,7 @@ formula(np.fmin)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("min
 
 @formula(np.sign)
 def sign(x: Value) -> Value:
-    result = (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
+    result = arithmetic.sign(x)
     return where(is_nan(x), x, result) if x.dtype.is_floating_point else result
 
 
@@ -187,13 +186,13 @@ def _constant(x: Value, least: int, greatest: float = math.inf) -> Value:
     return x
 
 
+def _shift(op: str, a: Value, b: Value) -> Value:
+    return apply(op, a, _constant(b, 0, 8 * a.dtype.itemsize - 1))
+
+
 formula(np.floor_divide)(lambda a, b: apply("floor_divide", a, _constant(b, 1)))
-formula(np.left_shift)(
-    lambda a, b: apply("shift_left", a, _constant(b, 0, 8 * a.dtype.itemsize - 1))
-)
-formula(np.right_shift)(
-    lambda a, b: apply("shift_right", a, _constant(b, 0, 8 * a.dtype.itemsize - 1))
-)
+formula(np.left_shift)(functools.partial(_shift, "shift_left"))
+formula(np.right_shift)(functools.partial(_shift, "shift_right"))
 
 
 @formula(np.remainder)
@@ -252,13 +251,11 @@ def clip(result: torch.dtype, x: Any, a_min: Any = None, a_max: Any = None, **na
     a_min, a_max = named.pop("min", a_min), named.pop("max", a_max)
     if named:
         raise Unsupported("kernels do not cover these arguments")
-    clipped = convert(_array(x), result)
-    for op, bound in (("maximum", a_min), ("minimum", a_max)):
-        clipped = clipped if bound is None else apply(op, clipped, convert(bound, result))
-    return clipped
+    bounds = (each if each is None else convert(each, result) for each in (a_min, a_max))
+    return clamp(convert(_array(x), result), *bounds)
 
 
-rule(np.round, np.around, "round")(lambda result, x: _rounded("rint", _array(x).to(result)))
+rule(np.round, np.around, "round")(lambda result, x: to_whole("rint", _array(x).to(result)))
 
 
 @rule(np.outer)
@@ -285,14 +282,11 @@ def difference(result: torch.dtype, x: Any, *, axis: Any = -1) -> Value:
 @rule(np.roll)
 def roll(result: torch.dtype, x: Any, shift: Any, axis: Any = None) -> Value:
     dims, shifts = _axes(_array(x), axis), shift if isinstance(shift, tuple) else (shift,)
-    if (
-        len(dims) != len(shifts)
-        or (axis is None and len(dims) > 1)
-        or {*map(type, shifts)} != {int}
-    ):
+    is_flattened = axis is None and len(dims) > 1
+    if len(dims) != len(shifts) or is_flattened or {*map(type, shifts)} != {int}:
         raise Unsupported("the rule is for one constant shift along each axis")
-    for dim, count in zip(dims, shifts, strict=True):
-        size, cut = x.shape[dim], -count % x.shape[dim]
+    for dim, places in zip(dims, shifts, strict=True):
+        size, cut = x.shape[dim], -places % x.shape[dim]
         x = values.concat([narrow(x, dim, cut, size - cut), narrow(x, dim, 0, cut)], dim)
     return x
 
@@ -356,23 +350,19 @@ reduction(np.max, np.amax, "max", np.any, "any")(functools.partial(_fold, "max")
 reduction(np.min, np.amin, "min", np.all, "all")(functools.partial(_fold, "min"))
 
 
-def _count(x: Value, dims: list[int]) -> Any:
-    return math.prod(x.shape[dim] for dim in dims)
-
-
 @reduction(np.mean, "mean")
 def mean(result: torch.dtype, x: Value, dims: list[int]) -> Value:
-    return reduce("sum", x.to(result), dims) / _count(x, dims)
+    return reductions.mean(x.to(result), dims)
 
 
 @reduction(np.var, "var")
 def variance(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
-    if type(ddof) is not int or ddof >= _count(x, dims):
+    if type(ddof) is not int or ddof >= count(x, dims):
         raise Unsupported("NumPy may warn that there are too few elements")
     if x.dtype.is_floating_point and x.dtype != result:
         raise Unsupported("NumPy computes its steps in different dtypes")
     deviation = x.to(result) - mean(result, x, dims)
-    return reduce("sum", deviation * deviation, dims) / (_count(x, dims) - ddof)
+    return reduce("sum", deviation * deviation, dims) / (count(x, dims) - ddof)
 
 
 @reduction(np.std, "std")
@@ -387,10 +377,7 @@ def norm(result: torch.dtype, x: Any, *, axis: Any = None, keepdims: Any = False
 
 
 def _first_extreme(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
-    """Two passes: find the extreme, then the first place that holds it, or a NaN."""
-    found = apply("eq", x, _fold(op, x.dtype, x, dims))
-    found = found | is_nan(x) if x.dtype.is_floating_point else found
-    return reduce("min", where(found, values.position(x.shape, dims), _count(x, dims)), dims)
+    return reductions.extreme_and_place(op, None, x, dims, keepdim=True)[1]
 
 
 reduction(np.argmax, "argmax")(functools.partial(_first_extreme, "max"))

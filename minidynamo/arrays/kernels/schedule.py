@@ -1,5 +1,6 @@
 """Choose which values of a region get memory, and make its kernels."""
 
+import operator
 from collections import Counter
 from collections.abc import Iterable
 
@@ -9,12 +10,15 @@ from torch import fx
 from minidynamo.arrays.kernels.regions import FusionGroup, Write, count_of, parts_of
 from minidynamo.codegen import values
 from minidynamo.codegen.fusion import may_inline
-from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.loops import Buffer, Kernel
+from minidynamo.codegen.nests import build_nests, inlined_work
 from minidynamo.codegen.ops import FOLDS, OPS
 from minidynamo.codegen.scheduler import MAX_INLINED, Scheduler
-from minidynamo.codegen.sizes import Index, hint, product
+from minidynamo.codegen.sizes import hint, product
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.values import TensorBox, Value
+
+CPU = torch.device("cpu")
 
 SHORT = 16
 """An innermost loop of up to this many turns is moved outward."""
@@ -46,14 +50,12 @@ def _elements_read(results: Iterable[TensorBox]) -> Counter[Value]:
     """Of each value, by all calls together. If it is more than there are, inlining repeats work."""
     counts = Counter[Value]()
     for result in results:
-        for part in (
-            result,
-            *(each for each in parts_of(result) if not isinstance(each, TensorBox)),
-        ):
+        parts = [each for each in parts_of(result) if not isinstance(each, TensorBox)]
+        for part in (result, *parts):
             is_whole = isinstance(part, values.Reduction | values.Concat)
             for operand in set(part.inputs):
                 counts[operand] += count_of(operand if is_whole else part)
-        for view in (each for each in parts_of(result) if isinstance(each, values.View)):
+        for view in (each for each in parts if isinstance(each, values.View)):
             counts[view.inputs[0]] += max(counts[view] - count_of(view), 0)  # It is broadcast.
     return counts
 
@@ -64,12 +66,12 @@ class RegionSchedule(Scheduler):
     ) -> None:
         super().__init__(names)
         self.region = region
-        self.outputs = {node: region.contents[region.layouts[node].memory] for node in outputs}
+        self.outputs = {node: region.contents[region.layouts[node].maker] for node in outputs}
         self.may_warn = any(map(_may_warn, region.results.values()))
         self.direct: dict[Buffer, Write] = {}
         """The results that are computed right where the user wants them written."""
         for value in region.inputs.values():
-            self._ready[self._new_buffer(value, torch.device("cpu"))] = -1
+            self._ready[self._new_buffer(value, CPU)] = -1
         self._reads = _elements_read(region.results.values())
         kept = self._kept(language)
         self._direct: dict[Value, Write] = {
@@ -88,42 +90,33 @@ class RegionSchedule(Scheduler):
         """What the caller gets, and what NumPy may warn about although not all of it is used."""
         kept: set[Value] = {*self.outputs.values(), *(each.value for each in self.region.writes)}
         computed = set(kept)
+        evaluated = _always_evaluated if language == "c" else operator.attrgetter("inputs")
         for result in reversed(self.region.results.values()):
             if result not in computed and _may_warn(result):
                 kept.add(result)
             if result in computed or result in kept:
-                parts = list(
-                    parts_of(result, _always_evaluated) if language == "c" else parts_of(result)
-                )
+                parts = list(parts_of(result, evaluated))
                 views = [p for p in parts if isinstance(p, values.View) and not _covers(p)]
                 computed |= set(parts) - {view.inputs[0] for view in views}
         return kept
 
     def _deserves_memory(self, value: TensorBox) -> bool:
-        ops, loads, pending, seen = [], 0, list[Value]([value]), set[Value]()
-        while pending:
-            current = pending.pop()
-            if current in self.realized:
-                loads += count_of(current)
-            elif current not in seen:
-                ops.append(getattr(current, "op", ""))
-                pending += current.inputs
-            seen.add(current)
-        work = [op for op in ops if op]
-        if not may_inline() or len(ops) > 2 * MAX_INLINED or not FOLDS.keys().isdisjoint(work):
+        work = inlined_work(value, self.realized)
+        is_long = len(work.ops) + len(work.nodes) > 2 * MAX_INLINED
+        if not may_inline() or is_long or not FOLDS.keys().isdisjoint(work.ops):
             return True
         # `a[:, None] - b` is quicker to compute again than to fetch.
-        is_outer = len(work) <= 2 and 4 * loads <= count_of(value)
-        is_cheap = is_outer and not any(op in OPS and OPS[op].is_costly for op in work)
-        return self._reads[value] > count_of(value) and bool(work) and not is_cheap
+        is_outer = len(work.ops) <= 2 and 4 * sum(map(count_of, work.loads)) <= count_of(value)
+        is_cheap = is_outer and not any(op in OPS and OPS[op].is_costly for op in work.ops)
+        return self._reads[value] > count_of(value) and bool(work.ops) and not is_cheap
 
     def _is_direct(self, write: Write) -> bool:
         """Whether the region's calls could still run instead, after this write."""
-        memory, layouts = write.layout.memory, self.region.layouts
+        maker, layouts = write.layout.maker, self.region.layouts
         others = [each.layout for each in self.region.writes if each is not write]
         others += [layouts[node] for node, _ in self.region.inputs if node in layouts]
-        is_alone = not any(other.memory is memory for other in others)
-        return is_alone and (memory.is_private or not self.may_warn)
+        is_alone = not any(other.maker is maker for other in others)
+        return is_alone and (write.layout.is_private or not self.may_warn)
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         buffer = super()._new_buffer(value, device)
@@ -146,22 +139,11 @@ class RegionSchedule(Scheduler):
         return kernels[::-1]
 
     def _copy(self, write: Write) -> Kernel:
-        source, layout = self.realized[write.value], write.layout
-        target = Buffer(
-            self.names.fresh("target"), source.shape, layout.steps, source.dtype, source.device
-        )
-        dims = [dim for dim, size in enumerate(layout.shape) if size != 1]
-        dims.sort(key=lambda dim: -abs(layout.strides[dim]))
-        kernel = Kernel(tuple(layout.shape[dim] for dim in dims), frozenset(), source.device)
-        read, written = (
-            Access(each, Index(0, tuple(enumerate(each.strides[dim] for dim in dims))))
-            for each in (source, target)
-        )
-        loaded = kernel.add(Statement("load", source.dtype, (), read, write.value.node))
-        kernel.add(Statement("store", source.dtype, (loaded,), written, write.value.node))
-        assert write.value.node is not None
-        kernel.origins.add(write.value.node)
-        return _with_long_rows(kernel.coalesced())
+        value, steps = write.value, write.layout.steps
+        target = Buffer(self.names.fresh("target"), value.shape, steps, value.dtype, CPU)
+        copy = TensorBox(value.shape, value.dtype, (value,), steps, value.node)
+        (kernel,) = build_nests(copy, target, value.node, self.realized, self._realize)
+        return _with_long_rows(kernel)
 
 
 def _covers(view: values.View) -> bool:

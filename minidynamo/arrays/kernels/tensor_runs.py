@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from minidynamo.arrays import FakeArray, is_array_node
+from minidynamo.arrays.fake_array import FakeArray
 from minidynamo.arrays.kernels.layouts import example_of, name_of
 from minidynamo.arrays.kernels.pieces import Function, GraphItem, Piece, used_outside
+from minidynamo.arrays.recording import is_array_node
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
