@@ -20,6 +20,4 @@ support/ while it runs. arrays/ uses the same loop IR for graphs of NumPy calls.
 from minidynamo.codegen.compiler import check_available, compile_graph, target_names
 from minidynamo.codegen.targets import numpy_target  # noqa: F401  It registers itself.
 
-TARGETS = target_names()
-
-__all__ = ["TARGETS", "check_available", "compile_graph", "target_names"]
+__all__ = ["check_available", "compile_graph", "target_names"]

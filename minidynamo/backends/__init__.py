@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from torch.fx import GraphModule, Node
 
 from minidynamo import settings
-from minidynamo.codegen import TARGETS, check_available, compile_graph
+from minidynamo.codegen import check_available, compile_graph, target_names
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.lowering import lower
 from minidynamo.plugins import Table
@@ -93,11 +93,9 @@ def with_options(backend: Backend, passes: Any, check: bool) -> Backend:
     raise BackendUnavailableError("passes= and check= need a plug-in that has been deleted")
 
 
-BUILTIN: dict[str, Backend] = {
-    **{target: Pipeline(target) for target in TARGETS},
-    "aten": Pipeline(None),
-    "eager": eager,
-}
+BUILTIN: dict[str, Backend] = {"aten": Pipeline(None), "eager": eager}
+"""Besides these, each target is a backend."""
+_pipeline_for = functools.cache(Pipeline)  # Compiled code is shared by the identity of its backend.
 REGISTERED: Table[str, Backend] = Table("backends")
 """What `register_backend` has given a name."""
 
@@ -105,12 +103,12 @@ REGISTERED: Table[str, Backend] = Table("backends")
 def is_ours(backend: Backend) -> bool:
     """Whether a failure of it is a fault in minidynamo. The user's own errors are passed on."""
     inner = backend.backend if isinstance(backend, Wrapped) else backend
-    return any(inner is each for each in BUILTIN.values())
+    return isinstance(inner, Pipeline) or inner is BUILTIN["eager"]
 
 
 def list_backends() -> list[str]:
     """The names that `compile(backend=...)` accepts."""
-    return sorted(BUILTIN | REGISTERED)
+    return sorted({*target_names(), *BUILTIN, *REGISTERED})
 
 
 def register_backend(fn: Backend | None = None, *, name: str | None = None) -> Any:
@@ -122,7 +120,7 @@ def register_backend(fn: Backend | None = None, *, name: str | None = None) -> A
     name = getattr(fn, "__name__", None) if name is None else name
     if not isinstance(name, str) or not name:
         raise TypeError("register_backend() needs name=, a string, for this callable")
-    if name in BUILTIN:
+    if name in (*target_names(), *BUILTIN):
         raise ValueError(f"{name!r} is the name of a built-in backend; choose another")
     REGISTERED[name] = fn
     return fn
@@ -131,12 +129,13 @@ def register_backend(fn: Backend | None = None, *, name: str | None = None) -> A
 def find_backend(backend: str | Backend) -> Backend:
     if callable(backend):
         return backend
+    if isinstance(backend, str) and backend in target_names():
+        check_available(backend)
+        return _pipeline_for(backend)
+    if isinstance(backend, str) and backend in BUILTIN | REGISTERED:
+        return (BUILTIN | REGISTERED)[backend]
     names = ", ".join(map(repr, list_backends()))
     valid = f"use one of {names}, or a callable (graph_module, example_inputs) -> callable"
-    if not isinstance(backend, str):
-        raise TypeError(f"a backend cannot be of type {type(backend).__name__}; {valid}")
-    if backend not in list_backends():
+    if isinstance(backend, str):
         raise ValueError(f"unknown backend {backend!r}; {valid}")
-    if backend in TARGETS:
-        check_available(backend)
-    return (BUILTIN | REGISTERED)[backend]
+    raise TypeError(f"a backend cannot be of type {type(backend).__name__}; {valid}")

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from minidynamo import backends, events, settings
 from minidynamo.backends import Backend, Function, Pipeline
-from minidynamo.codegen import compile_graph
+from minidynamo.codegen import compile_graph, target_names
 from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.lowering import graphs, lower
 from minidynamo.research import check, loop_passes
@@ -95,10 +95,9 @@ def with_options(backend: Backend, given: Any, is_checked: bool) -> Backend:
     has_loops = isinstance(backend, Pipeline) and backend.target
     for level, is_reached in (("aten", is_lowered), ("loops", has_loops)):
         if passes[level] and not is_reached:
-            targets = [name for name in backends.BUILTIN if name not in ("aten", "eager")]
             raise ValueError(
                 f"this backend never reaches the level {level!r}, so those passes would not "
-                f"run; use one of {', '.join(map(repr, targets))}"
+                f"run; use one of {', '.join(map(repr, target_names()))}"
             )
     is_plain = not (is_checked or any(passes.values()))
     return backend if is_plain else Experiment(backend, is_checked, **passes)

@@ -400,7 +400,7 @@ def test_importing_loads_only_what_compiling_needs():
         import sys, torch, minidynamo
         minidynamo.compile(lambda x: x.exp() + 1, backend="numpy")(torch.ones(3))
         heavy = "graphviz", "minidynamo.views", "torch._dynamo", "triton"
-        heavy += tuple(f"minidynamo.{x}" for x in ("research.check", "codegen.triton"))
+        heavy += tuple(f"minidynamo.{x}" for x in ("research", "interop", "codegen.triton"))
         heavy += ("minidynamo.codegen.c.",)
         assert not [name for name in sys.modules if name.startswith(heavy)]
         assert all(getattr(minidynamo, name) for name in minidynamo.__all__)
