@@ -21,9 +21,8 @@ from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostM
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import WrapperCodegen, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
-from minidynamo.events import emit_lazily
+from minidynamo.events import emit_lazily, timed
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
-from minidynamo.events.timing import timed
 from minidynamo.plugins import Table
 from minidynamo.tensors.operators import name_of
 

@@ -16,7 +16,7 @@ from minidynamo.backends import Backend, foreign, is_ours
 from minidynamo.cache import gc_pause
 from minidynamo.cache.code_cache import CacheEntry, CodeCache
 from minidynamo.cache.requests import CompileRequest
-from minidynamo.events.timing import timed
+from minidynamo.events import timed
 from minidynamo.events.tracing import GraphCaptured
 from minidynamo.guards.program import GuardProgram
 from minidynamo.rewrite.frame import RewrittenFrame

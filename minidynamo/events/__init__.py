@@ -4,11 +4,14 @@ Every stage emits events, and every view (`explain`, the diagrams, the logs) rea
 views cannot disagree. The kinds of event are frozen dataclasses, one module per stage. With
 nobody listening, an event is counted for `stats()` and dropped.
 
+Read this file, then `tracing`, `lowering` and `kernels`.
+
 Dynamo has no single counterpart: it spreads this over `TORCH_LOGS`, `counters` and tlparse.
 """
 
 import contextlib
 import contextvars
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -86,3 +89,29 @@ def recording() -> Iterator[list[Event]]:
     record: list[Event] = []
     with listening(record.append):
         yield record
+
+
+@dataclass(frozen=True)
+class PhaseTimed(Event):
+    """Where compile time goes."""
+
+    phase: str
+    seconds: float
+    """Without the phases that ran inside this one, so that all of them add up to the whole."""
+
+
+_inner: contextvars.ContextVar[list[float]] = contextvars.ContextVar("minidynamo inner phases")
+
+
+@contextlib.contextmanager
+def timed(phase: str) -> Iterator[None]:
+    """Emit the time that a block, or each call of a decorated function, takes."""
+    inner: list[float] = []
+    token, start = _inner.set(inner), time.perf_counter()
+    try:
+        yield
+    finally:
+        seconds = time.perf_counter() - start
+        _inner.reset(token)
+        _inner.get([]).append(seconds)
+        emit(PhaseTimed(phase, seconds - sum(inner)))

@@ -6,8 +6,8 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidynamo import events
+from minidynamo.events import timed
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered
-from minidynamo.events.timing import timed
 from minidynamo.lowering import cleanup, graphs, run_time
 from minidynamo.lowering.graphs import CannotLower, Compiler, Function, NeedsPlugin
 from minidynamo.lowering.recorder import Recorder

@@ -7,7 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from minidynamo.backends import compiler_for
 from minidynamo.errors import blaming
-from minidynamo.events.timing import timed
+from minidynamo.events import timed
 from minidynamo.lowering import graphs
 from minidynamo.research import edits
 

@@ -14,9 +14,8 @@ from pathlib import Path
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events import Event
+from minidynamo.events import Event, PhaseTimed
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback
 from minidynamo.plugins import NAMES
 from minidynamo.views import files, folding, text

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from minidynamo.cache import skip_rules
-from minidynamo.events import Event
+from minidynamo.events import Event, PhaseTimed
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, Location
 from minidynamo.views.call_events import CallEvent
 

@@ -15,10 +15,9 @@ from minidynamo.api import check_callable, check_options
 from minidynamo.backends import Backend
 from minidynamo.compiled_module import wrap
 from minidynamo.driver import Compiler
-from minidynamo.events import Event
+from minidynamo.events import Event, PhaseTimed
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     FrameCompiled,
     GraphBreak,

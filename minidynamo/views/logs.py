@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from minidynamo import events
+from minidynamo.events import PhaseTimed
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
     FrameCompiled,

@@ -4,10 +4,9 @@ import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
-from minidynamo.events import Event
+from minidynamo.events import Event, PhaseTimed
 from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
     FrameCompiled,

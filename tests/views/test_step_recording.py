@@ -2,7 +2,7 @@ import torch
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events.timing import PhaseTimed, timed
+from minidynamo.events import PhaseTimed, timed
 from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.views.step_events import SegmentTraced
 

@@ -18,9 +18,8 @@ from minidynamo.arrays.user_lines import forward_of
 from minidynamo.codegen.source import run_module
 from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
-from minidynamo.events import emit
+from minidynamo.events import emit, timed
 from minidynamo.events.kernels import WrapperGenerated
-from minidynamo.events.timing import timed
 from minidynamo.tensors.numbers import SYMBOLIC
 
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}

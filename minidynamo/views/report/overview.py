@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidynamo.events import Event
+from minidynamo.events import Event, PhaseTimed
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
-from minidynamo.events.timing import PhaseTimed
 from minidynamo.events.tracing import (
     Fallback,
     FrameCompiled,
