@@ -147,8 +147,8 @@ class Backward:
                         arriving.setdefault(edge, like)
         if not stage.exits:
             raise CannotLower("a result requires grad, but no input leads to it")
-        for gradient in stage.gradients():
-            graphs.mark(graphs.owner_of(gradient), "result")
+        for owner in map(graphs.owner_of, stage.gradients()):
+            graphs.mark(owner, "result")
 
     def _is_returned_view(self, node: Any) -> bool:
         """The wrapper makes those views with real ops, and so real autograd differentiates them."""

@@ -123,7 +123,7 @@ def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> No
     for node in nodes:
         if any(name.startswith("_raw_saved") for name in dir(node)):
             node.register_prehook(hook)
-            node.metadata["prehook"] = hook  # For a graft, which runs it without the engine.
+            node.metadata["prehook"] = hook  # For `_graft` to find.
 
 
 def run_grafted(
@@ -163,10 +163,26 @@ def _graft(outputs: list[Any], ends: Ends) -> list[Any]:
         return outputs
     for group, places in groups.items():
         own = {edge: real for edge, real in ends.items() if group & bits[edge]}
-        grafted = Graft.apply(([outputs[place] for place in places], own), *own.values())
+        hidden = [outputs[place] for place in places]
+        hooks: dict[Any, int] = defaultdict(int)
+        for node in autograd_graph.discover(hidden, own):
+            hooks[node.metadata.get("prehook")] |= reached[node]
+        inputs = [
+            _with_hooks(real, [hook for hook in hooks if hook and hooks[hook] & bits[edge]])
+            for edge, real in own.items()
+        ]
+        grafted = Graft.apply((hidden, own), *inputs)
         for place, output in zip(places, grafted, strict=True):
             outputs[place] = output
     return outputs
+
+
+def _with_hooks(tensor: torch.Tensor, hooks: list[Any]) -> torch.Tensor:
+    """The engine runs no hook inside a graft, so each moves to the inputs that it leads to."""
+    for hook in hooks:
+        tensor = history_of(tensor)
+        tensor.register_hook(hook)
+    return tensor
 
 
 class Graft(torch.autograd.Function):
@@ -188,9 +204,7 @@ class Graft(torch.autograd.Function):
             ctx.hidden = None
 
         def backward(gradients: Sequence[Any]) -> list[Any]:
-            nodes = [*autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))]
-            for hook in {node.metadata.get("prehook") for node in nodes} - {None}:
-                hook()
+            nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
             starts = zip(map(edge_of, outputs), gradients, strict=True)
             return autograd_graph.differentiate(nodes, starts, [*ends])
 

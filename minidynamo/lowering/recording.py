@@ -74,7 +74,8 @@ class Interpreter:
 
     def blame(self, node: Node) -> None:
         self.tags.update(stack_trace=node.stack_trace, modules=node.meta.get("modules", ()))
-        self.mode.shape_env.blame(getattr(node.target, "__name__", node.target), node.stack_trace)
+        name = getattr(node.target, "__name__", None) or str(node.target)
+        self.mode.shape_env.blame(name, node.stack_trace)
 
 
 def _subgraph_at(graph_module: GraphModule, node: Node) -> GraphModule:

@@ -107,7 +107,8 @@ class RuntimeWrapper:
         for body, outputs in excerpts.stretches(work, results):
             if (first := next(iter(body))).meta.get("in_place"):
                 args, kwargs = map_values(self.value, (first.args, first.kwargs))
-                op = self._below_autograd(first.target)
+                is_copy = first.target is aten.copy_.default and not kwargs
+                op = self._below_autograd(torch._C.TensorBase.copy_ if is_copy else first.target)
                 self.values[first] = self.call(first.name, op, *args, **kwargs)
             else:
                 excerpt = excerpts.extract(recording.mode, body, outputs, inputs, graphs.is_free)

@@ -198,6 +198,19 @@ def test_checkpoint_updates_running_statistics_once_in_each_pass(adds_loss, retu
     compare(step, program)
 
 
+def test_checkpoint_does_not_run_again_for_a_pass_that_needs_nothing_from_it():
+    def program(x, weight, mean, variance):
+        features = F.batch_norm(x * x, mean, variance, training=True).tanh()
+        return (features @ weight).sum(), features
+
+    def step(function):
+        x, weight, statistics = leaf(5, 3), leaf(3, 3), [torch.rand(3).double() for _ in range(2)]
+        loss, _ = checkpoint(function, x, weight, *statistics, use_reentrant=False)
+        return grad(penalty_of(loss, x), weight), statistics
+
+    compare(step, program)
+
+
 def test_penalty_through_layers_that_write_to_their_buffers():
     def step(compile):
         torch.manual_seed(0)
