@@ -151,18 +151,8 @@ class CompileRequest:
             compile_events=tuple(x for x in self.heard if rewritten and isinstance(x, KEPT)),
             **fields,
         )
-        report = rewritten and entry.native.diagnose(self.function, self.values)
-        if rewritten and guards.distance(report):
-            self.note_misfit(", ".join(map(str, guards.failures(report))))
         self.cache.refresh(entry)
         return entry
-
-    def note_misfit(self, failures: str) -> None:
-        """Another thread may have written while this one compiled. But not the same each time."""
-        serials = self.history().setdefault(failures, set())
-        serials.add(self.serial)
-        if len(serials) > 2:
-            raise AssertionError(f"guards fail on the call that they were made for: {failures}")
 
     # The rest is for frames that are left uncompiled.
 

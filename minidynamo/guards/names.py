@@ -56,7 +56,7 @@ def spell(value: Any, article: str = "that_") -> str:
     if kind is types.CodeType:
         return f"code_of_{identifier(value.co_name)}"
     if issubclass(kind, enum.Enum):
-        return identifier(f"{kind.__name__}_{value._name_}")
+        return f"{identifier(kind.__name__)}.{identifier(str(value._name_))}"
     if issubclass(kind, type | types.ModuleType) or (
         callable(value) and kind.__module__ in ("builtins", "numpy")
     ):

@@ -118,7 +118,16 @@ def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> 
         return group
     arguments.insert(0, as_it_is_now(group))
     maker = Call(method, tuple(arguments)) if all(arguments) else None
-    return sets.new_set(type(result), result, members, maker)
+    return sets.new_set(type(result), result, members, as_a_constant(result) or maker)
+
+
+def as_a_constant(made: Any) -> Call | None:
+    """Spare a set of constants its history, if a copy has the same order and the same table."""
+    template = made.copy()
+    is_plain = all(type(key) in (int, str) for key in made)
+    if is_plain and list(template) == list(made) and template.__sizeof__() == made.__sizeof__():
+        return Call(type(made).copy, (Constant(template),))
+    return None
 
 
 def change(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
@@ -191,7 +200,7 @@ def discard(trace: Trace, group: Set, value: Variable, /) -> None:
 def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> None:
     """If the trace has asked whether this is a member, the answer must hold until the commit."""
     if group.source:
-        was_asked = (group, key) in trace.journal.last_reads
+        was_asked = (group, key) in trace.journal.reads
         load = Call(set.__contains__, (group, value)) if was_asked else None
         is_plain = mappings.is_plain_key(key)
         answer = set.__contains__(group.real, key) if is_plain else key in group.members

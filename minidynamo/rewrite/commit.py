@@ -9,11 +9,12 @@ counters are added to rather than stored, so that no thread's `+=` is lost.
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
-from minidynamo._runtime import RUN_UNCOMPILED, commit, hold_interrupts
+from minidynamo._runtime import MISSING, RUN_UNCOMPILED, commit, hold_interrupts
 from minidynamo.errors import MinidynamoError
 from minidynamo.rewrite.rebuild import Builder
+from minidynamo.tensors.custom_ops import state_named_by
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.journal import LENGTH, Call, Journal, Premise
+from minidynamo.tracer.journal import LENGTH, Call, Journal, Moment, Premise
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Lazy, Variable
 
@@ -23,6 +24,8 @@ class Counter(NamedTuple):
 
     premise: Premise
     store: Call
+    is_used: bool
+    """Whether the count is also put to some use, for which each thread needs one of its own."""
 
 
 @dataclass
@@ -47,17 +50,21 @@ class Commit:
         self, writes: list[Call], premises: list[Premise], counters: list[Counter]
     ) -> None:
         trace, builder = self.trace, self.builder
-        atomic = [each for each in premises if each.is_atomic]
+        if not trace.options.fullgraph:
+            refuse_shared_state(trace)
+        # A count that is in use may say where to write, so it is taken before the graph runs.
+        done = len(trace.irreversible)
+        early = [x for x in counters if x.is_used and x.premise.moment.irreversible_ops < done]
+        last = [x for x in counters if x.is_used and x not in early]
+        atomic = [each for each in premises if each.is_atomic] + [each.premise for each in last]
         if atomic and not trace.options.fullgraph:
             raise keep_apart(trace, atomic[0])
-        if (writes or counters) and not trace.has_custom_op:
+        if (writes or counters) and not trace.custom_ops:
             self.before_graph.append(builder.call(hold_interrupts))
-        self.after_graph += self.commit(writes, atomic, can_run_again=False)
-
-        # A count that is taken before the first write may say where to write, so it goes first.
-        early = [each for each in counters if each.premise.serial < trace.irreversible[0]]
         self.before_graph += self.commit([x.store for x in early], [x.premise for x in early])
-        for counter in counters:
+        writes += [each.store for each in last]
+        self.after_graph += self.commit(writes, atomic, can_run_again=False)
+        for counter in (each for each in counters if each not in last):
             (*place, new), old = counter.store.arguments, counter.premise.old
             store = builder.call_tuple(Call(counter.store.function, tuple(place)))
             start = f"{builder.helper(add_to)}({builder.call_tuple(counter.premise.load)}, {store}"
@@ -104,7 +111,8 @@ def sort_out(journal: Journal) -> tuple[list[Call], list[Premise], list[Counter]
         if new and (new is old or (isinstance(old, Lazy) and new is old.known)):
             del writes[target]["store", key]
         elif new and counts_on(new, old):
-            counters.append(Counter(premise, writes[target].pop(("store", key))))
+            is_used = uses_count(premise, journal.reads.get((target, key), []))
+            counters.append(Counter(premise, writes[target].pop(("store", key)), is_used))
         else:
             premises.append(premise)
     remaining = [call for calls in writes.values() for call in calls.values()]
@@ -116,12 +124,30 @@ def counts_on(new: Variable, old: Variable) -> bool:
     return bool(start and old.source and start.name == old.source.name)
 
 
+def uses_count(premise: Premise, reads: list[Moment]) -> bool:
+    """Not if it was read before a write to a tensor, as in `rows[n] = row; n += 1`. Threads cannot
+    share such a count in eager either, and one that watches it must find the row written."""
+    if any(each.irreversible_ops < premise.moment.irreversible_ops for each in reads):
+        return False
+    return premise.is_in_a_local or len(reads) > premise.writes
+
+
+def refuse_shared_state(trace: Trace) -> None:
+    """A custom op may change what its code names, and the guards have read that before it runs."""
+    for serial, op in trace.custom_ops:
+        for real, key in state_named_by(op):
+            known = trace.objects.get(id(real))
+            if known and (key is None or (known, key) in trace.journal.reads):
+                reason = "a custom op uses an object that the function uses too"
+                raise Unsupported(Break.CUSTOM_OP, reason, trace.step_at(serial))
+
+
 def keep_apart(trace: Trace, premise: Premise) -> Unsupported:
     """The break between an atomic update and the nearest op that cannot be undone."""
     own = trace.step_at(premise.serial)
     others = [trace.step_at(serial) for serial in trace.irreversible]
     earlier = [step for step in others if step <= own]
-    step = min(earlier[-1] + 1, own) if earlier else others[0]
+    step = min(earlier[-1] + 1, own) if earlier else own + 1
     name = premise.load.arguments[0].source.name  # type: ignore[union-attr]
     reason = f"{name} is read and changed, beside an op that cannot be undone"
     failure = Unsupported(Break.SHARED_STATE, reason, step)
@@ -131,9 +157,12 @@ def keep_apart(trace: Trace, premise: Premise) -> Unsupported:
 
 def add_to(load: tuple[Any, ...], store: tuple[Any, ...], old: Any, new: Any) -> None:
     """Move a counter from `old` to `new`, or as far from where another thread has left it."""
-    now = old
-    while not commit([(*store, new if now is old else now + (new - old))], [(now, *load)]):
+    now, value = old, new
+    while not commit([(*store, value)], [(now, *load)]):
         now = load[0](*load[1:])
+        if now is not MISSING and not isinstance(now, int | float):
+            return
+        value = (0 if now is MISSING else now) + (new - old)
 
 
 def raise_conflict() -> NoReturn:

@@ -49,7 +49,7 @@ class RewrittenFrame:
         else:
             self.exit = builder.build(result)
         self.commit = Commit(trace, builder)
-        if trace.journal.writes or trace.journal.premises or trace.journal.cache_hits:
+        if trace.journal.writes or trace.journal.cache_hits or trace.custom_ops:
             self.commit.replay_journal()
         self.switches: list[str] = []
         if trace.torch_state.at_entry or trace.handled[0] is not trace.handled_at_entry:
@@ -84,7 +84,7 @@ class RewrittenFrame:
         trace, builder, self.graph_name = self.trace, self.builder, name
         inputs = [builder.parameter(source) for source, _ in trace.graph.inputs.values()]
         assert self.graph
-        handler = None if trace.has_custom_op else on_fault
+        handler = None if trace.custom_ops else on_fault
         recovery = Recovery(self.graph, dict(trace.torch_state.at_entry), handler)
         recover, snapshot = builder.helper(recovery, "recover"), "None"
         if trace.graph.written_inputs or (trace.graph.is_random and trace.graph.may_raise):

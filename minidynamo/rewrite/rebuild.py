@@ -162,7 +162,11 @@ class Builder:
         if value.history is None:
             raise self.trace.outlives(value)
         maker, *changes = value.history
-        made = f"{self.function(maker.function)}({', '.join(map(self.operand, maker.arguments))})"
+        try:
+            operands = ", ".join(map(self.operand, maker.arguments))
+        except RecursionError:  # It comes of a long line of other sets.
+            raise self.trace.outlives(value) from None
+        made = f"{self.function(maker.function)}({operands})"
         name = self._names[id(value)] = self.assign(f"new_{value.cls.__name__}", made)
         for change in changes:
             operands = ", ".join([name, *map(self.operand, change.arguments)])

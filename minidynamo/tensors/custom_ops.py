@@ -6,7 +6,8 @@ breaks. Most are a few calls of torch, and can neither see nor change anything e
 
 import dis
 import functools
-from types import CodeType, ModuleType
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -55,3 +56,25 @@ def is_operation(real: Any) -> bool:
     if isinstance(real, torch.dtype | numpy.ufunc) or torch_private.is_aten_function(real):
         return True
     return callable(real) and getattr(real, "__module__", None) in COMPUTING_MODULES
+
+
+def state_named_by(op: Any) -> Iterator[tuple[Any, str | None]]:
+    """The objects that an op's Python code names, each with None, and those of its globals and
+    cells that it assigns, each with the key. The functions that it names are followed."""
+    overload = getattr(op, "default", op)
+    pending = [torch_private.python_kernel(overload)] if hasattr(overload, "namespace") else []
+    for function in (each for each in pending if type(each) is FunctionType):
+        code, namespace = function.__code__, function.__globals__
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        for each in dis.get_instructions(code):
+            real = namespace.get(each.argval) if each.opname == "LOAD_GLOBAL" else None
+            if each.opname == "STORE_GLOBAL":
+                yield namespace, each.argval
+            elif each.opname == "STORE_DEREF" and each.argval in cells:
+                yield cells[each.argval], None
+            elif each.opname == "LOAD_DEREF" and each.argval in cells:
+                real = cells[each.argval].cell_contents
+            if type(real) is FunctionType and real not in pending:
+                pending.append(real)
+            elif not isinstance(real, FunctionType | ModuleType | torch.Tensor | None):
+                yield real, None

@@ -38,7 +38,7 @@ def note_tensor_op(trace: Trace, function: Any, effects: Effects) -> None:
         if isinstance(each, Tensor):
             guard_writable(trace, each)
     trace.graph.is_random |= effects.random
-    if effects.may_raise and not trace.has_custom_op:
+    if effects.may_raise and not trace.custom_ops:
         prepare_for_failure(trace, function)
     for check in trace.graph.after_each_op.values():
         check()
@@ -61,15 +61,15 @@ def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
 
 
 def note_possible_failure(trace: Trace, function: Any, is_custom: bool) -> None:
-    has_writes = any(trace.journal.writes.values()) or trace.has_deferred_writes
-    trace.needs_recovery |= has_writes or is_in_a_block(trace)
-    if trace.needs_recovery and (is_custom or trace.has_custom_op):
+    has_writes = trace.has_deferred_writes or any(trace.journal.writes.values())
+    trace.needs_recovery = trace.needs_recovery or has_writes or is_in_a_block(trace)
+    if trace.needs_recovery and (is_custom or trace.custom_ops):
         name = getattr(function, "__name__", "an op")
         reason = f"{name} might fail after a write or in a block, in a graph with a custom op"
         raise Unsupported(Break.CUSTOM_OP, reason)
     if is_custom:
-        trace.has_custom_op = True
         trace.irreversible.append(next(serial_numbers))
+        trace.custom_ops.append((trace.irreversible[-1], function))
 
 
 def is_in_a_block(trace: Trace) -> bool:

@@ -13,14 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minidynamo.cache.skip_rules import TORCH
 from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Apply
+from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.lifetimes import has_finalizer
+from minidynamo.tracer.lifetimes import may_finalize
 from minidynamo.tracer.values import Constant, Lazy, Number, Object, Variable, serial_numbers
 
 if TYPE_CHECKING:
     from minidynamo.events.tracing import Location
-    from minidynamo.tracer.frame import Frame
     from minidynamo.tracer.trace import Trace
 
 Place = tuple[Object, Hashable]
@@ -35,6 +34,11 @@ class Call(NamedTuple):
     arguments: tuple[Variable, ...]
 
 
+class Moment(NamedTuple):
+    last_op: int
+    irreversible_ops: int
+
+
 @dataclass(eq=False)
 class Premise:
     old: Variable
@@ -42,9 +46,12 @@ class Premise:
     """What must still give `old` when the journal is committed."""
     is_atomic: bool
     """Whether eager reads and writes with no op in between, so that threads can rely on it."""
+    moment: Moment
     serial: int
     stack: tuple[Location, ...]
+    is_in_a_local: bool
     is_removed: bool = False
+    writes: int = 1
 
 
 class Journal:
@@ -54,7 +61,8 @@ class Journal:
         """The writes of each object, in order. One replaces an earlier one with its label."""
         self.premises: dict[Place, Premise | None] = {}
         """Each place that has lost its value. None if the trace had not read that."""
-        self.last_reads: dict[Place, tuple[Frame, int]] = {}
+        self.reads: dict[Place, list[Moment]] = {}
+        self.drops = 0
         self.cache_hits: list[Call] = []
         """Calls that only tell an `lru_cache` what was used."""
 
@@ -78,18 +86,39 @@ class Journal:
         for label in labels:
             self.writes.get(target, {}).pop(label, None)
 
+    def now(self) -> Moment:
+        return Moment(self.trace.last_progress, len(self.trace.irreversible))
+
     def note_read(self, place: Place) -> None:
-        self.last_reads[place] = self.trace.frames[-1], self.trace.last_progress
+        """torch's own reads do not count: `Module.__setattr__` looks before each write."""
+        if not self.trace.frames[-1].program.code.co_filename.startswith(TORCH):
+            self.reads.setdefault(place, []).append(self.now())
 
     def overwrite(self, place: Place, old: Variable, load: Call | None) -> None:
         """A place loses its value. `load` is None if the trace has not read that."""
+        if premise := self.premises.get(place):
+            premise.writes += 1
         if place in self.premises:
             return
         if isinstance(old, Lazy) and not isinstance(old.known, Constant | Number):
             self.refuse_finalizer(old)
         self.premises[place] = load and Premise(
-            old, load, self.was_just_read(place), next(serial_numbers), self.trace.user_stack()
+            old,
+            load,
+            is_atomic=self.now() in self.reads.get(place, ())[-1:],
+            moment=self.now(),
+            serial=next(serial_numbers),
+            stack=self.trace.user_stack(),
+            is_in_a_local=self.is_in_a_local(old),
         )
+
+    def is_in_a_local(self, old: Variable) -> bool:
+        """Whether a local of the user's holds the value, or a sum that starts from it."""
+        known = getattr(old, "known", None) or old
+        values = (
+            x for each in self.trace.frames if not each.is_library for x in each.slots.values()
+        )
+        return any(each is old or (each.counted_from or each) is known for each in values)
 
     def remove(self, place: Place, old: Variable, load: Call) -> None:
         """A value is taken from its place, which only one thread may do."""
@@ -97,17 +126,15 @@ class Journal:
         if premise := self.premises[place]:
             premise.is_atomic = premise.is_removed = True
 
-    def was_just_read(self, place: Place) -> bool:
-        """torch's own reads do not count: `Module.__setattr__` looks before each write."""
-        reader, progress = self.last_reads.get(place, (None, None))
-        if reader is None or reader.location.filename.startswith(TORCH):
-            return False
-        return progress == self.trace.last_progress
-
-    def refuse_finalizer(self, old: Lazy) -> None:
+    def refuse_finalizer(self, old: Lazy, is_key: bool = False) -> None:
         """It would run after the graph, and not where eager drops the last reference."""
-        may_run = has_finalizer(old.real)
-        guard = self.trace.guard(is_exactly(Apply(has_finalizer, old.source), may_run))
+        self.drops += 1
+        # Each emptied place may have held it, and the guard on that, and copies of the keys.
+        spare = 2 * self.drops + 4 * is_key
+        held_by_the_tracer = id(old.real) in self.trace.objects
+        may_run = may_finalize(old.real, spare + held_by_the_tracer)
+        test = Apply(may_finalize, old.source, Known(spare))
+        guard = self.trace.guard(is_exactly(test, may_run))
         if may_run:
             self.trace.break_guards.append(guard)
-            raise Unsupported(Break.FINALIZER, f"dropping {old.source.name} may run a finaliser")
+            raise Unsupported(Break.FINALIZER, f"dropping {old.source.name} may run a finalizer")

@@ -5,6 +5,7 @@ would let go of a suspended generator, or of something with a `__del__`, the gra
 """
 
 import gc
+import sys
 import types
 import weakref
 from collections.abc import Iterable
@@ -26,23 +27,34 @@ def is_iterator(real: Any) -> bool:
     return lookup(type(real), "__next__") is not MISSING
 
 
-def has_finalizer(real: Any) -> bool:
-    """Whether its death may run code, or that of anything that it holds. Guards call this."""
+def may_finalize(real: Any, spare_references: int) -> bool:
+    """Whether dropping so many references may run code. Guards call this."""
     if type(real) in PLAIN or (type(real) is torch.Tensor and not weakref.getweakrefcount(real)):
         return False
-    seen, pending = {id(real)}, [real]
-    while pending and len(seen) <= config.max_container_items:
-        current = pending.pop()
-        if issubclass(type(current), NOT_FOLLOWED):
-            continue
-        if lookup(type(current), "__del__") is not MISSING or has_callback(current):
+    lives_on = sys.getrefcount(real) > spare_references + 2  # This frame's, and the call's.
+    return not lives_on and has_finalizer(real)
+
+
+def has_finalizer(real: Any) -> bool:
+    """Whether its death may run code, or that of anything that it holds. Too much counts as yes."""
+    level, seen = [real], set[int]()
+    while level and len(seen) <= config.max_container_items:
+        classes = set(map(type, level)) - PLAIN
+        if any(lookup(cls, "__del__") is not MISSING for cls in classes):
             return True
-        is_function = type(current) is types.FunctionType  # Its globals live on.
-        for part in (current.__closure__ or ()) if is_function else gc.get_referents(current):
-            if type(part) not in PLAIN and id(part) not in seen:
-                seen.add(id(part))
-                pending.append(part)
-    return bool(pending)
+        classes = {cls for cls in classes if not issubclass(cls, NOT_FOLLOWED)}
+        level = [each for each in level if type(each) in classes] if classes else []
+        if any(map(has_callback, filter(weakref.getweakrefcount, level))):
+            return True
+        holders = {id(x): x for x in level if type(x) is not torch.Tensor and id(x) not in seen}
+        seen.update(holders)
+        level = gc.get_referents(*map(without_globals, holders.values()))
+    return bool(level)
+
+
+def without_globals(real: Any) -> Any:
+    """Those of a function live on."""
+    return real.__closure__ if type(real) is types.FunctionType else real
 
 
 def has_callback(real: Any) -> bool:

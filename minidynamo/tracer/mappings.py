@@ -124,13 +124,14 @@ def lookup(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
 def store(trace: Trace, mapping: Dict, key_value: Variable, value: Variable) -> None:
     key = key_of(trace, key_value)
     check_addresses(key, mapping.entries)
+    key_value = mapping.entries.get(key, (key_value,))[0]  # Of equal keys, the first stays.
     function, target = base_of(mapping).__setitem__, cast(Variable, mapping)
     if isinstance(mapping.owner, Constant):  # A class, which must hear of the change.
         function, target = type.__setattr__, mapping.owner
     trace.journal.record(mapping, function, target, key_value, value, label=("store", key))
     if mapping.source:
         note_overwrite(trace, mapping, key, key_value)
-    mapping.entries[key] = mapping.entries.get(key, (key_value,))[0], value
+    mapping.entries[key] = key_value, value
     mapping.absent.discard(key)
 
 
@@ -158,6 +159,8 @@ def remove(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
         journal.record(mapping, base_of(mapping).pop, mapping, key_value, NONE, label=("pop", key))
         if mapping.source:
             journal.remove((mapping, key), found, load_of(mapping, key_value))
+        if mapping.source and isinstance(key, Object) and key.source:
+            journal.refuse_finalizer(Lazy(key.real, key.source), is_key=True)
         del mapping.entries[key]
         mapping.absent.add(key)
     return found

@@ -6,6 +6,7 @@ whatever turns out to be unsupported, the caller can trace again and stop before
 """
 
 import types
+import weakref
 from typing import Any
 
 import torch
@@ -123,7 +124,9 @@ class RootFrame(Frame):
             raise Unsupported(Break.SEQUEL, "an object whose death can be seen is dropped here")
 
     def note_drop(self, value: Variable | None) -> None:
-        self.trace.has_dropped |= isinstance(value, Lazy) and type(value.real) not in PLAIN
+        if isinstance(value, Lazy):
+            is_watched = type(value.real) not in PLAIN or weakref.getweakrefcount(value.real) > 0
+            self.trace.has_dropped |= is_watched
 
     def begin_turn(self) -> None:
         if self.current in self.trace.options.long_loops:

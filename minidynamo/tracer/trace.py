@@ -105,7 +105,8 @@ class Trace:
         self.journal = Journal(self)
         self.irreversible: list[int] = []
         """A serial number for each op that cannot be undone: a write to an input, a custom op."""
-        self.has_custom_op = False
+        self.custom_ops: list[tuple[int, Any]] = []
+        """Those that may have effects, each with its serial number."""
         self.has_deferred_writes = False
         """Whether an ATen op writes to an input. A backend may put that off until the end."""
         self.needs_recovery = False

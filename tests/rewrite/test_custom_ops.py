@@ -44,6 +44,11 @@ def after_a_python_write(x, index):
 
 
 @with_a_break
+def before_a_read_of_what_it_changes(x, index):
+    return noted(x + 1) * len(calls)
+
+
+@with_a_break
 def in_a_try_block(x, index):
     try:
         return noted(x * 2)[index]

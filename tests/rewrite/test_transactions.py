@@ -110,16 +110,76 @@ def test_no_count_is_lost(write, fullgraph):
     assert x == (0 if write == "never" else 3) and not minidynamo.stats().graph_breaks
 
 
-def test_two_threads_never_draw_one_ticket():
-    state, out = types.SimpleNamespace(next=0), torch.zeros(2)
+@pytest.mark.parametrize("writes_first", [False, True])
+def test_two_threads_never_draw_one_ticket(writes_first):
+    state, out, other = types.SimpleNamespace(next=0), torch.zeros(2), torch.zeros(1)
 
     def function():
+        if writes_first:
+            other.add_(1)
         ticket = state.next
         state.next += 1
         out[ticket] += 1
 
     race(function, function)
     assert out.tolist() == [1, 1] and state.next == 2
+
+
+def test_a_count_that_is_returned_after_a_write_is_the_threads_own():
+    state, counts = types.SimpleNamespace(done=0), []
+
+    def function(x):
+        x += 1
+        state.done += 1
+        return state.done
+
+    counts.append(race(function, lambda: counts.append(function(torch.ones(1))), torch.ones(1)))
+    assert counts == [1, 2]
+
+
+def test_a_position_moves_on_only_when_its_row_is_written():
+    def function(rows):
+        rows[state.filled] = 1
+        state.filled += 1
+        return rows[: state.filled] * 2
+
+    state, seen = types.SimpleNamespace(filled=0), []
+    race(function, lambda: seen.append(state.filled), torch.zeros(2))
+    assert (seen, state.filled, minidynamo.stats().graph_breaks) == ([0], 1, 0)
+
+
+def test_a_counter_may_be_taken_away_meanwhile():
+    def function(x):
+        x += 1
+        counts["calls"] += 1
+
+    counts, taken = collections.Counter(calls=5), []
+    race(function, lambda: taken.append(counts.pop("calls")), torch.ones(1))
+    assert (taken, counts) == ([5], {"calls": 1})
+
+
+def test_a_flag_before_a_model_that_writes_leaves_the_model_compiled():
+    def function(x, state, model):
+        if state.is_busy:
+            return None
+        state.is_busy = True
+        y = model(x)
+        state.is_busy = False
+        return y
+
+    model = torch.nn.Sequential(torch.nn.BatchNorm1d(2))
+    check(function, torch.randn(3, 2), types.SimpleNamespace(is_busy=False), model, breaks=1)
+
+
+def test_of_equal_keys_the_first_stays():
+    def function(x, counts):
+        for key in (1, 1.0, True):
+            counts[key] = counts.get(key, 0) + 1
+        return x + 1
+
+    counts = {}
+    minidynamo.compile(function, fullgraph=True)(torch.ones(1), counts)
+    assert repr(counts) == "{1: 3}"
 
 
 def test_a_count_is_taken_back_before_a_failed_graph_runs_again():
@@ -233,6 +293,14 @@ def from_sets_that_change_later(ids, outside):
 
 
 @sets
+def from_a_long_line_of_others(ids, outside):
+    made = set(ids)
+    for each in range(400):
+        made = made | {each * 8}
+    return made
+
+
+@sets
 def one_from_outside(ids, outside):
     outside.discard(8)
     outside |= set(ids)
@@ -326,6 +394,38 @@ def test_a_finaliser_runs_where_eager_runs_it(drop, by_callback):
     log = []
     assert_same(run(minidynamo.compile(function)), run(function))
     assert minidynamo.stats().graphs
+
+
+def test_what_lives_on_is_dropped_without_a_break():
+    def function(x, state, index):
+        state.current = state.all[index]
+        return x + 1
+
+    state = types.SimpleNamespace(all=[(each for each in "ab"), (each for each in "cd")])
+    compiled = minidynamo.compile(function, fullgraph=True, dynamic=False)
+    for index in (0, 1, 0, 1):
+        compiled(torch.ones(1), state, index)
+        assert state.current is state.all[index]
+    assert minidynamo.stats().frames == 2
+
+
+def test_keys_and_tensors_die_where_eager_drops_them():
+    class Key:
+        def __del__(self):
+            log.append("died")
+
+    def function(x, table):
+        table.clear()
+        log.append("after")
+        y = x * 2
+        reference = weakref.ref(y)
+        z = y + 1
+        del y
+        return z, reference() is None
+
+    log = []
+    assert minidynamo.compile(function)(torch.ones(1), {Key(): 1}) == (3, True)
+    assert log == ["died", "after"] and minidynamo.stats().graphs
 
 
 @pytest.mark.parametrize("size", [2, None])
