@@ -38,7 +38,7 @@ class ArrayEffects:
 
     def note_call(self, function: Any, does: Effects) -> None:
         trace = self.trace
-        if does.may_raise or (trace.has_custom_op and self.floating_point_may_raise()):
+        if does.may_raise or (trace.custom_ops and self.floating_point_may_raise()):
             effects.note_possible_failure(trace, function, is_custom=False)
         effects.note_writes(trace, does)
         if does.may_raise or (trace.graph.written_inputs and self.floating_point_may_raise()):

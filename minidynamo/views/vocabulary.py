@@ -207,12 +207,13 @@ class Vocabulary:
 
     def add_guard(self, guard: GuardRecord) -> None:
         self.add_source(guard.location)
-        self.add_names(re.sub(STRING, "", guard.path[0]))  # An argument, a class or a module.
+        # An argument, a class or a module. Not a member of an enum, which may be made from data.
+        self.add_names(re.sub(rf"{STRING}|\.\w+", "", guard.path[0]))
         if guard.origin is GuardOrigin.STATE and is_a_switch_of_torch(guard):
             self.add_literals(guard.expression)
         if is_about_sizes(guard):
             self.sizes |= numbers_in(guard.expected)
-        elif guard.expected.isidentifier():  # A class, a function or a member of an enum.
+        elif guard.expected.isidentifier():  # A class or a function.
             self.add_names(guard.expected)
 
 

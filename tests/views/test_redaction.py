@@ -1,6 +1,7 @@
 """What is saved holds no string from outside the source, no data and no absolute path."""
 
 import ast
+import enum
 import importlib.util
 import os
 import shutil
@@ -207,3 +208,12 @@ def test_names_sizes_and_literals_stay_beside_a_secret():
         assert kept in text
     kernels = Views(redacted(explanation.events)).text("kernels")
     assert ast.dump(ast.parse(kernels)) == ast.dump(ast.parse(explanation.text("kernels")))
+
+
+def test_the_member_of_an_enum_that_was_made_from_data_is_hidden(tmp_path):
+    member = enum.Enum("Tenant", ["".join(reversed("xqzwvk"))])(1)
+    minidynamo.explain(lambda x: (x + member.value, member.name))(torch.ones(2)).save(
+        tmp_path / "report.html"
+    )
+    page = (tmp_path / "report.html").read_text(encoding="utf-8")
+    assert "Tenant" in page and member.name not in page
