@@ -1,7 +1,7 @@
-"""Run the function of a tile on all the tiles of a NumPy kernel.
+"""What NumPy kernels call: the loop over all tiles, and the primitives that NumPy lacks.
 
-`run_in_python` is the definition: a plain loop, which a debugger can step through. A plug-in may
-offer to do the same in C, on smaller tiles and on several threads.
+This is their definition, in plain Python, which a debugger can step through. A plug-in may offer
+to do the same in C, on smaller tiles and on several threads.
 """
 
 import ctypes
@@ -13,9 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from minidynamo.cpython import generated
 from minidynamo.plugins import Table
+
+IN_KERNELS = frozenset(
+    "tiled scalar partials select negate truncated_quotient fold erf erfc convert_half".split()
+)
 
 TILE = 2**16
 """About how many elements a tile has in Python, where each call takes a microsecond."""
@@ -110,3 +115,71 @@ def _tile_of(
     first: Any = (ctypes.c_char * size).from_address(address + offset * size)
     strides = [step * size for step in steps]
     return np.lib.stride_tricks.as_strided(np.frombuffer(first, dtype), shape, strides)
+
+
+def scalar(number: float, dtype: type) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        return np.array(number).astype(dtype)
+
+
+def partials(threads: int, shape: tuple[int, ...], identity: float, dtype: type) -> np.ndarray:
+    """A row of running totals for each thread. No two rows share a line of the cache."""
+    return np.full((threads, math.prod(shape) + 64 // np.dtype(dtype).itemsize), identity, dtype)
+
+
+def _primitive(function: Callable[..., None]) -> Callable[..., None]:
+    """Let the proxy for an array see the call, as NumPy's own functions do."""
+
+    @functools.wraps(function)
+    def dispatch(*operands: Any, out: Any) -> None:
+        if isinstance(out, np.ndarray):
+            function(*operands, out=out)
+        else:
+            out.__array_function__(dispatch, (), operands, {"out": out})
+
+    return dispatch
+
+
+@_primitive
+def select(condition: Any, if_true: Any, if_false: Any, out: np.ndarray) -> None:
+    out[...] = np.where(condition, np.asarray(if_true, out.dtype), np.asarray(if_false, out.dtype))
+
+
+@_primitive
+def negate(x: np.ndarray, out: np.ndarray) -> None:
+    """NumPy 2.4's `negative` misreads elements that are `itemsize` apart, if `out` has gaps."""
+    out[...] = np.negative(x)
+
+
+@_primitive
+def truncated_quotient(a: Any, b: Any, out: np.ndarray) -> None:
+    np.floor_divide(a - np.fmod(a, b), b, out=out)
+
+
+@_primitive
+def fold(combine: np.ufunc, x: np.ndarray, out: np.ndarray) -> None:
+    """Combine what `out` holds with all of `x` along the axes that `out` lacks."""
+    axes = tuple(axis for axis, size in enumerate(out.shape) if size == 1)
+    combine(out, combine.reduce(x, axes, out.dtype, keepdims=True), out=out)
+
+
+def _as_tensor(array: np.ndarray) -> torch.Tensor:
+    """A tensor on a tile. Kernels hold bfloat16, which NumPy lacks, as uint16."""
+    tensor = torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+    return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
+
+
+@_primitive
+def erf(x: np.ndarray, out: np.ndarray) -> None:
+    torch.erf(_as_tensor(x), out=_as_tensor(out))
+
+
+@_primitive
+def erfc(x: np.ndarray, out: np.ndarray) -> None:
+    torch.erfc(_as_tensor(x), out=_as_tensor(out))
+
+
+@_primitive
+def convert_half(x: np.ndarray, out: np.ndarray) -> None:
+    """To or from a 16-bit float."""
+    _as_tensor(out).copy_(_as_tensor(x))

@@ -7,8 +7,7 @@ dim for each axis, of size 1 where it does not vary, and NumPy's broadcasting do
 
 import math
 import re
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -19,45 +18,32 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.splitting import split
-from minidynamo.codegen.support import arrays
+from minidynamo.codegen.support.tiles import IN_KERNELS
 from minidynamo.codegen.targets import TARGETS, Target
+
+_IMPORTS = """\
+import numpy as np
+from minidynamo.codegen.support.tiles import {}
+from torch import get_num_threads
+"""
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
     sources = [source for _, _, source in kernels]
-    used = sorted(set(arrays.__all__) & set(re.findall(r"\w+(?=\()", "".join(sources))))
-    write = Writer()
-    write("import numpy as np")
-    if used:
-        write(f"from minidynamo.codegen.support.arrays import {', '.join(used)}")
-    write("from minidynamo.codegen.support.tiles import tiled")
-    write("from torch import get_num_threads")
-    return "\n\n".join([str(write), *sources])
+    used = IN_KERNELS.intersection(re.findall(r"\w+(?=\()", "".join(sources)))
+    return "\n\n".join([_IMPORTS.format(", ".join(sorted(used))), *sources])
 
 
 def print_kernel(kernel: Kernel, signature: Signature) -> str:
-    tiles, partials = [_Tile("tile", kernel, signature, [])], []
-    if has_stages(kernel):
-        stages = split(kernel)
-        partials = stages.partials
-        tiles = [
-            _Tile("tile", stages.first, signature, partials),
-            _Tile("finish", stages.second, signature, partials),
-        ]
+    tiles = _stages(kernel, signature) if has_stages(kernel) else [_Tile("tile", kernel, signature)]
     write = Writer()
     for tile in tiles:
         tile.print_definition(write)
     write.listing(f"def {signature.name}(", signature.parameters, "):")
     with write.indented():
         write("threads = get_num_threads()")
-        shape = tuple_of(signature.spell(kernel.sizes[axis]) for axis in kernel.parallel)
-        for partial, number in zip(partials, kernel.numbers_of(*FOLDS), strict=False):
-            fold = kernel.body[number]
-            total = f"{_identity(fold)}, {TYPES[_total_type(fold)].numpy}"
-            write(f"{partial.name} = partials(threads, {shape}, {total})")
-        if partials:
-            tiles[0].print_call(write, "errors = ")
-        tiles[-1].print_call(write, "return errors | " if partials else "return ")
+        for tile in tiles:
+            tile.print_call(write)
     return str(write)
 
 
@@ -74,13 +60,14 @@ def has_gaps(kernel: Kernel, access: Access) -> bool:
     return access.index.step(len(kernel.sizes) - 1) not in (0, 1)
 
 
-def _total_type(fold: Statement) -> torch.dtype:
-    """In float32, a long sum would lose the low digits of each term."""
-    return torch.float64 if (fold.op, fold.dtype) == ("sum", torch.float32) else fold.dtype
+_Total = tuple[str, torch.dtype]
 
 
-def _identity(fold: Statement) -> str:
-    return _literal(FOLDS[fold.op].identity(fold.dtype), fold.dtype)
+def _total(fold: Statement) -> _Total:
+    """Its first value, and its dtype: in float32, a long sum would lose each term's low digits."""
+    is_widened = (fold.op, fold.dtype) == ("sum", torch.float32)
+    identity = _literal(FOLDS[fold.op].identity(fold.dtype), fold.dtype)
+    return identity, torch.float64 if is_widened else fold.dtype
 
 
 def _literal(value: bool | int | float, dtype: torch.dtype) -> str:
@@ -89,164 +76,165 @@ def _literal(value: bool | int | float, dtype: torch.dtype) -> str:
     return str(np.float32(value)) if dtype == torch.float32 else repr(value)
 
 
-Kind = tuple[torch.dtype, frozenset[int]]
-"""Two scratch arrays can stand for each other if they have the same dtype and axes."""
+def _kind(dtype: torch.dtype, axes: Iterable[int]) -> str:
+    """Two scratch arrays of the same kind can stand for each other."""
+    return f"({TYPES[dtype].numpy}, {tuple_of(sorted(axes))})"
 
 
 class _Tile:
     """The function that computes one tile, and the call that runs it."""
 
-    def __init__(
-        self, stage: str, kernel: Kernel, signature: Signature, partials: list[Buffer]
-    ) -> None:
-        self.name = f"{signature.name}_{stage}"
-        self.kernel, self.signature, self.partials = kernel, signature, partials
-        self._makes_partials = any(buffer in partials for buffer in kernel.buffers("store"))
-        self._totals: dict[Buffer, torch.dtype] = {}
-        """The dtype in which each of the partial results is really kept."""
-        self.arrays: dict[object, str] = {}
-        self.scratch: dict[str, Kind] = {}
-        self._free: list[str] = []
-        self._names: dict[int, str] = {}
-        self._body = Writer()
-        self._name_arrays()
-        self._last_use = {
-            operand: number
-            for number, statement in enumerate(kernel.body)
-            for operand in statement.operands
-        }
-        self._destinations = self._choose_destinations()
+    def __init__(self, stage: str, kernel: Kernel, signature: Signature) -> None:
+        self.name, self.kernel, self.spell = f"{signature.name}_{stage}", kernel, signature.spell
+        self.sizes, self.whole = [*map(self.spell, kernel.sizes)], sorted(kernel.reduced)
+        self.body = Writer()
+        self.kinds: dict[str, str] = {}  # Of each array that the function is given.
+        self.layouts: dict[str, str] = {}  # Likewise.
+        self.scratch: dict[str, str] = {}  # The kind of each.
+        self.free: list[str] = []
+        self.arrays: dict[Access, str] = {}
+        self.names: dict[int, str] = {}
+        self.last_use: dict[int, int] = {}
+
+    def print_definition(self, write: Writer) -> None:
+        self._print_body()
+        with write.block("@tiled(", ")"):
+            write.listing("arrays=[", [*self.kinds.values()], "],")
+            if self.scratch:
+                write.listing("scratch=[", [*self.scratch.values()], "],")
+            if self.whole:
+                write(f"whole={tuple_of(self.whole)},")
+        write.listing(f"def {self.name}(", [*self.kinds, *self.scratch], "):")
+        write.lines += [f"    {line}" for line in self.body.lines or ["pass"]] + ["", ""]
+
+    def print_call(self, write: Writer, start: str = "return ") -> None:
+        arguments = ["threads", tuple_of(self.sizes), *self.layouts.values()]
+        write.listing(f"{start}{self.name}(", arguments, ")")
+
+    def _print_body(self) -> None:
+        body, stores = self.kernel.body, self.kernel.numbers_of("store")
+        for access in dict.fromkeys(self.kernel.accesses("load", "store")):
+            self._add_array(access)
+        for number, statement in enumerate(body):
+            self.last_use |= dict.fromkeys(statement.operands, number)
         # A store that needs a copy comes last, when nothing reads what it overwrites any more.
-        copied = [n for n in kernel.numbers_of("store") if n not in self._destinations.values()]
-        self._last_use.update({kernel.body[n].operands[0]: len(kernel.body) for n in copied})
-        for number, statement in enumerate(kernel.body):
-            if statement.op != "store":
-                self._compute(number, statement)
-        self._copy_results(copied)
+        self.last_use |= {body[store].operands[0]: len(body) for store in stores}
+        direct = {body[store].operands[0]: store for store in stores if self._is_direct(store)}
+        for number, statement in enumerate(body):
+            if not statement.operands:
+                self.names[number] = self._read(number, statement)
+            elif statement.op != "store":
+                result = self.arrays[body[direct[number]].detail] if number in direct else None
+                self.names[number] = self._compute(number, statement, result)
+        if copied := [store for store in stores if store not in direct.values()]:
+            self._copy_results(copied)
 
-    def _name_arrays(self) -> None:
-        accesses = dict.fromkeys(self.kernel.accesses("load", "store"))
-        totals, seen = Counter(access.buffer for access in accesses), Counter[Buffer]()
-        for access in accesses:
-            suffix = f"_part{seen[access.buffer]}" if totals[access.buffer] > 1 else ""
-            self.arrays[access] = access.buffer.name + suffix
-            seen[access.buffer] += 1
+    # Arrays
 
-    def _choose_destinations(self) -> dict[int, int]:
-        """The statements that can write straight into a result, and the store that each does."""
-        kernel, destinations = self.kernel, {}
-        loads = {kernel.body[number].detail: number for number in kernel.numbers_of("load")}
-        for store in kernel.numbers_of("store"):
-            (value,), access = kernel.body[store].operands, kernel.body[store].detail
-            statement = kernel.body[value]
-            old = loads.get(access)
-            is_stored = old is not None and any(
-                kernel.body[n].operands == (old,) for n in kernel.numbers_of("store")
-            )
-            needed_until = -1 if old is None else self._last_use.get(old, -1)
-            if (
-                statement.operands
-                and value not in destinations
-                and (access.buffer in self.partials or not has_gaps(kernel, access))
-                and kernel.axes[value] == access.index.axes
-                and needed_until <= value
-                and not is_stored
-            ):
-                destinations[value] = store
-        return destinations
+    def _add_array(self, access: Access) -> None:
+        """A buffer that is walked in several ways, as by a stencil, is several arrays."""
+        buffer, index = access.buffer, access.index
+        count = sum(other.buffer is buffer for other in self.arrays)
+        self.arrays[access] = name = f"{buffer.name}_part{count}" if count else buffer.name
+        self.kinds[name] = _kind(buffer.dtype, index.axes)
+        self.layouts[name] = self._layout(buffer.name, index)
 
-    def _take_scratch(self, kind: Kind) -> str:
-        name = next((name for name in reversed(self._free) if self.scratch[name] == kind), None)
-        if name is None:
-            name = f"t{len(self.scratch)}"
-            self.scratch[name] = kind
-        else:
-            self._free.remove(name)
+    def _layout(self, memory: str, index: Index) -> str:
+        steps = tuple_of(self.spell(index.step(axis)) for axis in range(len(self.sizes)))
+        offset = f", {self.spell(index.offset)}" if index.offset != 0 else ""
+        return f"({memory}, {steps}{offset})"
+
+    def _has_gaps(self, access: Access) -> bool:
+        return has_gaps(self.kernel, access)
+
+    def _is_direct(self, store: int) -> bool:
+        """Whether the pass that computes a result can write it straight into its place."""
+        kernel = self.kernel
+        (value,), access = kernel.body[store].operands, kernel.body[store].detail
+        overwritten = [n for n in kernel.numbers_of("load") if kernel.body[n].detail == access]
+        return (
+            bool(kernel.body[value].operands)
+            and kernel.axes[value] == access.index.axes
+            and not self._has_gaps(access)
+            and all(self.last_use.get(load, 0) <= value for load in overwritten)
+        )
+
+    def _take_scratch(self, dtype: torch.dtype, axes: Iterable[int]) -> str:
+        kind = _kind(dtype, axes)
+        if fitting := [name for name in self.free if self.scratch[name] == kind]:
+            self.free.remove(fitting[-1])
+            return fitting[-1]
+        name = f"t{len(self.scratch)}"
+        self.scratch[name] = kind
         return name
 
-    def _as_array(self, number: int, axes: frozenset[int], temporaries: list[str]) -> str:
-        """An operand that is a real array along `axes`, where a number would not do."""
-        statement = self.kernel.body[number]
-        if statement.op != "constant" and self.kernel.axes[number] >= axes:
-            return self._names[number]
-        temporaries.append(self._take_scratch((statement.dtype, axes | self.kernel.axes[number])))
-        self._body(f"np.copyto({temporaries[-1]}, {self._names[number]})")
-        return temporaries[-1]
+    def _copy_to_scratch(self, source: str, dtype: torch.dtype, axes: Iterable[int]) -> str:
+        name = self._take_scratch(dtype, axes)
+        self.body(f"np.copyto({name}, {source})")
+        return name
 
-    def _compute(self, number: int, statement: Statement) -> None:
+    # Statements
+
+    def _read(self, number: int, statement: Statement) -> str:
+        """The spelling of a statement without operands."""
         match statement.op:
-            case "load" if self._is_gathered(number):
-                self._names[number] = self._take_scratch(
-                    (statement.dtype, self.kernel.axes[number])
-                )
-                self._body(f"np.copyto({self._names[number]}, {self.arrays[statement.detail]})")
-            case "load":
-                self._names[number] = self.arrays[statement.detail]
             case "constant":
-                self._names[number] = _literal(statement.detail, statement.dtype)
-            case "argument":
-                name = f"{self.signature.spell(statement.detail)}_{type_name(statement.dtype)}"
-                self._names[number] = self.arrays[statement] = name
-            case "position":
-                self._names[number] = self.arrays[statement.detail] = f"i{number}"
-            case _:
-                self._body.note(statement.origin)
-                self._call(number, statement)
+                return _literal(statement.detail, statement.dtype)
+            case "load" if self._has_gaps(statement.detail):
+                return self._gather(number, statement)
+            case "load":
+                return self.arrays[statement.detail]
+        return self._add_number(number, statement)
 
-    def _is_gathered(self, number: int) -> bool:
-        """Whether a load is first copied into scratch, where all later passes find it dense."""
-        access = self.kernel.body[number].detail
-        is_only_copied = self._last_use.get(number) == len(self.kernel.body) and not any(
-            number in each.operands for each in self.kernel.body if each.op != "store"
-        )
-        return has_gaps(self.kernel, access) and not (
-            is_only_copied or access.buffer in self.partials
-        )
+    def _gather(self, number: int, load: Statement) -> str:
+        """Copy it into scratch, where all later passes find it dense, unless there are none."""
+        name = self.arrays[load.detail]
+        if any(number in each.operands for each in self.kernel.body if each.op != "store"):
+            return self._copy_to_scratch(name, load.dtype, self.kernel.axes[number])
+        return name
 
-    def _call(self, number: int, statement: Statement) -> None:
-        kernel, op = self.kernel, statement.op
-        operands = [self._names[operand] for operand in statement.operands]
-        done = [
-            self._names[n] for n in dict.fromkeys(statement.operands) if self._last_use[n] == number
-        ]
-        typed = statement.operands[:1] if op == "where" else statement.operands
-        if op in FOLDS and operands[0] not in [partial.name for partial in self.partials]:
-            operands[0] = self._as_array(
-                statement.operands[0], frozenset(range(len(kernel.sizes))), done
-            )
-        elif all(kernel.body[n].op == "constant" for n in typed):
-            operands[0] = self._as_array(statement.operands[0], frozenset(), done)
-        done = [name for name in done if name in self.scratch]
-        if op not in FOLDS:  # A fold writes its result before it reads.
-            self._free += done
-        if number in self._destinations:
-            out = self.arrays[kernel.body[self._destinations[number]].detail]
+    def _add_number(self, number: int, statement: Statement) -> str:
+        """Positions and the kernel's run-time numbers come as arrays too."""
+        if statement.op == "position":
+            name = f"i{number}"
+            self.kinds[name] = f"(int, {tuple_of(sorted(statement.detail.axes))})"
+            self.layouts[name] = self._layout("None", statement.detail)
         else:
-            out = self._take_scratch((statement.dtype, kernel.axes[number]))
-        self._names[number] = out
-        if op in FOLDS:
+            value, dtype = self.spell(statement.detail), statement.dtype
+            name = f"{value}_{type_name(dtype)}"
+            self.kinds[name] = _kind(dtype, ())
+            self.layouts[name] = self._layout(f"scalar({value}, {TYPES[dtype].numpy})", Index())
+        return name
+
+    def _compute(self, number: int, statement: Statement, out: str | None) -> str:
+        """Print one pass, into `out` or else into scratch, and return where its result is."""
+        self.body.note(statement.origin)
+        operands = [self.names[operand] for operand in statement.operands]
+        done = [self.names[n] for n in set(statement.operands) if self.last_use[n] == number]
+        if (axes := self._missing_axes(statement)) is not None:
+            dtype = self.kernel.body[statement.operands[0]].dtype
+            operands[0] = self._copy_to_scratch(operands[0], dtype, axes)
+            done.append(operands[0])
+        done = [name for name in self.scratch if name in done]
+        if statement.op in FOLDS:  # It writes its result before it reads.
+            out = out or self._take_scratch(statement.dtype, self.kernel.parallel)
             self._fold(statement, operands[0], out)
-            self._free += done
+            self.free += done
         else:
-            self._body(self._spell_call(statement, operands, out))
+            self.free += done
+            out = out or self._take_scratch(statement.dtype, self.kernel.axes[number])
+            self.body(self._spell_call(statement, operands, out))
+        return out
 
-    def _fold(self, statement: Statement, terms: str, out: str) -> None:
-        combine, dtype = OPS[FOLDS[statement.op].combine].numpy, _total_type(statement)
-        self._totals.update({each: dtype for each in self.partials if each.name in (terms, out)})
-        if self._makes_partials:
-            self._body(f"fold({combine}, {terms}, out={out})")
-        elif not self.kernel.reduced:
-            self._body(f"np.copyto({out}, {terms})")
-        else:
-            is_widened = dtype != statement.dtype
-            total = (
-                self._take_scratch((dtype, frozenset(self.kernel.parallel))) if is_widened else out
-            )
-            self._body(f"np.copyto({total}, {_identity(statement)})")
-            self._body(f"fold({combine}, {terms}, out={total})")
-            if is_widened:
-                self._body(f'np.copyto({out}, {total}, casting="unsafe")')
-                self._free.append(total)
+    def _missing_axes(self, statement: Statement) -> range | None:
+        """If the first operand will not do as it is, the axes of the array that it must become.
+        A fold counts each term, and bare numbers would not tell NumPy the dtype."""
+        kernel, every_axis = self.kernel, range(len(self.sizes))
+        typed = statement.operands[:1] if statement.op == "where" else statement.operands
+        is_bare = all(kernel.body[operand].op == "constant" for operand in typed)
+        if statement.op in FOLDS and (is_bare or len(kernel.axes[typed[0]]) < len(every_axis)):
+            return every_axis
+        return range(0) if is_bare else None
 
     def _spell_call(self, statement: Statement, operands: list[str], out: str) -> str:
         if statement.op != "cast":
@@ -255,79 +243,88 @@ class _Tile:
             return f"convert_half({operands[0]}, out={out})"
         return f'np.copyto({out}, {operands[0]}, casting="unsafe")'
 
+    def _fold(self, fold: Statement, terms: str, out: str) -> None:
+        if not self.kernel.reduced:
+            return self.body(f"np.copyto({out}, {terms})")
+        identity, dtype = _total(fold)
+        total = out if dtype == fold.dtype else self._take_scratch(dtype, self.kernel.parallel)
+        self.body(f"np.copyto({total}, {identity})")
+        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={total})")
+        if total != out:
+            self.body(f'np.copyto({out}, {total}, casting="unsafe")')
+            self.free.append(total)
+
     def _copy_results(self, stores: list[int]) -> None:
-        sources = {store: self._names[self.kernel.body[store].operands[0]] for store in stores}
-        targets = {self.arrays[self.kernel.body[store].detail]: store for store in stores}
-        for store, source in sources.items():
-            if targets.get(source, store) < store:  # A swap: the source is overwritten first.
-                sources[store] = f"t{len(self.scratch)}"
-                self.scratch[sources[store]] = (
-                    self.kernel.body[store].dtype,
-                    self.kernel.axes[store],
-                )
-                self._body(f"np.copyto({sources[store]}, {source})")
-        for target, store in targets.items():
-            if target != sources[store]:
-                self._body(f"np.copyto({target}, {sources[store]})")
+        body, copies = self.kernel.body, dict[str, str]()
+        for store in stores:
+            source = self.names[body[store].operands[0]]
+            if source in copies:  # A swap: the source is overwritten first.
+                source = self._copy_to_scratch(source, body[store].dtype, self.kernel.axes[store])
+            copies[self.arrays[body[store].detail]] = source
+        for target, source in copies.items():
+            if target != source:
+                self.body(f"np.copyto({target}, {source})")
 
-    def _spell_kind(self, key: object) -> str:
-        match key:
-            case Access(buffer, index) if buffer in self.partials:
-                return _spell_kind(self._totals[buffer], index.axes)
-            case Access(buffer, index):
-                return _spell_kind(buffer.dtype, index.axes)
-            case Index():
-                return f"(int, {tuple_of(sorted(key.axes))})"
-        assert isinstance(key, Statement)
-        return _spell_kind(key.dtype, frozenset())
 
-    def _spell_layout(self, key: object) -> str:
-        spell, axes = self.signature.spell, range(len(self.kernel.sizes))
-        if isinstance(key, Statement):
-            number = f"scalar({spell(key.detail)}, {TYPES[key.dtype].numpy})"
-            return f"({number}, {tuple_of(0 for _ in axes)})"
-        index = key.index if isinstance(key, Access) else key
-        assert isinstance(index, Index)
-        memory = key.buffer.name if isinstance(key, Access) else "None"
-        steps = [spell(index.step(axis)) for axis in axes]
-        rest = [spell(index.offset)] * (index.offset != 0)
-        if isinstance(key, Access) and key.buffer in self.partials:
-            inner = [spell(self.kernel.sizes[axis]) for axis in self.kernel.parallel]
-            for place, axis in enumerate(self.kernel.parallel, 1):
-                steps[axis] = " * ".join(inner[place:]) or "1"
-            if self._makes_partials:
-                rest = ["0", f"{memory}.shape[1]"]
-            else:
-                steps[min(self.kernel.reduced)] = f"{memory}.shape[1]"
-        return tuple_of([memory, tuple_of(steps), *rest])
+# A long reduction has two stages, with a row of running totals for each thread between them.
 
+
+def _stages(kernel: Kernel, signature: Signature) -> list[_Tile]:
+    stages = split(kernel)
+    folds = [kernel.body[number] for number in kernel.numbers_of(*FOLDS)]
+    totals = dict(zip(stages.partials, map(_total, folds), strict=True))
+    first = _FirstStage("tile", stages.first, signature, totals)
+    return [first, _SecondStage("finish", stages.second, signature, totals)]
+
+
+class _Stage(_Tile):
+    def __init__(
+        self, stage: str, kernel: Kernel, signature: Signature, totals: dict[Buffer, _Total]
+    ) -> None:
+        super().__init__(stage, kernel, signature)
+        self.totals = totals
+
+    def _add_array(self, access: Access) -> None:
+        if access.buffer not in self.totals:
+            return super()._add_array(access)
+        steps, parallel = ["0"] * len(self.sizes), self.kernel.parallel
+        for place, axis in enumerate(parallel, 1):
+            steps[axis] = " * ".join(self.sizes[inner] for inner in parallel[place:]) or "1"
+        self.arrays[access] = name = access.buffer.name
+        self.kinds[name] = _kind(self.totals[access.buffer][1], access.index.axes)
+        if self.whole:  # The second stage walks over the rows of all threads.
+            steps[self.whole[0]] = f"{name}.shape[1]"
+        own_row = "" if self.whole else f", 0, {name}.shape[1]"
+        self.layouts[name] = f"({name}, {tuple_of(steps)}{own_row})"
+
+    def _has_gaps(self, access: Access) -> bool:
+        return access.buffer not in self.totals and super()._has_gaps(access)
+
+
+class _FirstStage(_Stage):
     def print_definition(self, write: Writer) -> None:
-        with write.block("@tiled(", ")"):
-            write.listing("arrays=[", [*map(self._spell_kind, self.arrays)], "],")
-            if self.scratch:
-                write.listing("scratch=[", [_spell_kind(*k) for k in self.scratch.values()], "],")
-            if self.kernel.reduced and not self._makes_partials:
-                write(f"whole={tuple_of(sorted(self.kernel.reduced))},")
-        write.listing(f"def {self.name}(", [*self.arrays.values(), *self.scratch], "):")
-        with write.indented():
-            for line in self._body.lines or ["pass"]:
-                write(line)
-        write()
-        write()
+        self.whole = []
+        super().print_definition(write)
 
-    def print_call(self, write: Writer, start: str) -> None:
-        kernel = self.kernel
-        sizes = [*map(self.signature.spell, kernel.sizes)]
-        if self.partials and not self._makes_partials:
-            for axis in kernel.reduced:
-                sizes[axis] = "threads" if axis == min(kernel.reduced) else "1"
-        arguments = ["threads", tuple_of(sizes), *map(self._spell_layout, self.arrays)]
-        write.listing(f"{start}{self.name}(", arguments, ")")
+    def print_call(self, write: Writer, start: str = "errors = ") -> None:
+        shape = tuple_of(self.sizes[axis] for axis in self.kernel.parallel)
+        for partial, (identity, dtype) in self.totals.items():
+            write(f"{partial.name} = partials(threads, {shape}, {identity}, {TYPES[dtype].numpy})")
+        super().print_call(write, start)
+
+    def _fold(self, fold: Statement, terms: str, out: str) -> None:
+        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={out})")
 
 
-def _spell_kind(dtype: torch.dtype, axes: frozenset[int]) -> str:
-    return f"({TYPES[dtype].numpy}, {tuple_of(sorted(axes))})"
+class _SecondStage(_Stage):
+    def print_call(self, write: Writer, start: str = "return errors | ") -> None:
+        for axis in self.whole:
+            self.sizes[axis] = "threads" if axis == self.whole[0] else "1"
+        super().print_call(write, start)
+
+    def _missing_axes(self, statement: Statement) -> range | None:
+        return None if statement.op in FOLDS else super()._missing_axes(statement)
 
 
-_RESERVED = {*arrays.__all__, "np", "tiled", "get_num_threads", "threads", "errors"}
+_RESERVED = {*IN_KERNELS, "np", "get_num_threads", "threads", "errors"}
 TARGETS["numpy"] = Target(("cpu",), print_kernel, print_definitions, _RESERVED)

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from minidynamo import _tiles
-from minidynamo.codegen.support import arrays
+from minidynamo.codegen.support import tiles
 
 Loop = tuple[int, int]
 """The address of the function, and of the data that it is called with."""
 
 _C_NAMES = {"power": "pow"}
-VECTOR_MATH = frozenset(
+_VECTOR_MATH = frozenset(
     "exp exp2 expm1 log log2 log10 log1p erf erfc pow hypot "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
 )
-TOO_ROUGH = ("log10",)
+_TOO_ROUGH = ("log10",)
 """In float64 it misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 
 
@@ -35,21 +35,27 @@ def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
             return _own(f"copy_u{dtypes[0].itemsize}")
         case np.copyto:
             return _own(f"cast_{codes[0]}_{codes[1]}")
-        case arrays.select if codes == ["b1", *[codes[-1]] * 3]:
-            return _own(f"select_u{dtypes[-1].itemsize}")
-        case arrays.convert_half:
-            return _own(f"from_{codes[0]}" if codes[1] == "f4" else f"to_{codes[1]}")
-        case arrays.negate if codes[0] == codes[1]:
-            return _own(f"negate_{codes[0].replace('i', 'u')}")
-        case arrays.truncated_quotient if len(set(codes)) == 1:
-            return _own(f"quotient_{codes[0]}")
-        case arrays.erf | arrays.erfc if codes[0] == codes[1]:
-            name = function.__name__
-            return vector_math(name, 1, codes[0]) or _scalar_math(name, codes[0])
         case np.add if codes == ["f8", "f4", "f8"]:
             return _own("add_f8_f4")
         case np.ufunc():
             return _ufunc_loop(function, dtypes)
+    return _primitive_loop(function, codes)
+
+
+def _primitive_loop(function: Any, codes: list[str]) -> Loop | None:
+    """For the primitives that NumPy lacks."""
+    match function:
+        case tiles.select if codes == ["b1", *[codes[-1]] * 3]:
+            return _own(f"select_u{codes[-1][1:]}")
+        case tiles.convert_half:
+            return _own(f"from_{codes[0]}" if codes[1] == "f4" else f"to_{codes[1]}")
+        case tiles.negate if codes[0] == codes[1]:
+            return _own(f"negate_{codes[0].replace('i', 'u')}")
+        case tiles.truncated_quotient if len(set(codes)) == 1:
+            return _own(f"quotient_{codes[0]}")
+        case tiles.erf | tiles.erfc if codes[0] == codes[1]:
+            name = function.__name__
+            return vector_math(name, 1, codes[0]) or _scalar_math(name, codes[0])
     return None
 
 
@@ -72,24 +78,18 @@ def _ufunc_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Loop | None:
     return vector_math(name, ufunc.nin, code) or loop
 
 
-@functools.cache
-def _library(name: str | None) -> ctypes.CDLL | None:
-    try:
-        return ctypes.CDLL(name)
-    except OSError:
-        return None
-
-
 def address_of(library: str | None, name: str) -> int | None:
-    function = getattr(_library(library), name, None)
-    return function and ctypes.cast(function, ctypes.c_void_p).value
+    try:
+        return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
+    except (OSError, AttributeError):
+        return None
 
 
 @functools.cache
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
     """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
-    if name not in VECTOR_MATH or code not in ("f4", "f8") or name + suffix in TOO_ROUGH:
+    if name not in _VECTOR_MATH or code not in ("f4", "f8") or name + suffix in _TOO_ROUGH:
         return None
     address = address_of("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
     caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"

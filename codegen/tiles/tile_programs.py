@@ -1,6 +1,6 @@
 """Turn the Python function of a tile into a program for the tile runner, by tracing it.
 
-This is the whole compiler's idea once more, in small: call the function on stand-ins for arrays,
+This is the whole compiler's idea once more, in small: call the function on proxies for arrays,
 and write down what it does with them. The result is a list of NumPy's inner loops, which
 `runtime/tiles/` runs without Python and without the GIL.
 """
@@ -14,8 +14,8 @@ import numpy as np
 import torch
 
 from minidynamo import _tiles
-from minidynamo.codegen.support import arrays, threads
-from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled
+from minidynamo.codegen.support import threads
+from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled, fold, select
 from minidynamo.codegen.tiles.inner_loops import Loop, address_of, find_loop
 
 TILE_BYTES = 2**15
@@ -29,7 +29,7 @@ GRAIN = 2**16
 
 
 @dataclass(eq=False)
-class StandIn:
+class Proxy:
     dtype: np.dtype
     axes: tuple[int, ...]
     trace: "Trace"
@@ -44,7 +44,7 @@ class StandIn:
             target, source = operands
             return self.trace.call(function, [source], target)
         (out,) = keywords.values()
-        if function is arrays.fold:  # A ufunc reduces if its result stays in one place.
+        if function is fold:  # A ufunc reduces if its result stays in one place.
             combine, terms = operands
             return self.trace.call(combine, [out, terms], out)
         return self.trace.call(function, operands, out)
@@ -55,40 +55,44 @@ class StandIn:
 
 class Trace:
     def __init__(self) -> None:
-        self.constants: dict[StandIn, np.ndarray] = {}
-        self.calls: list[tuple[Loop, list[StandIn]]] = []
+        self.constants: dict[Proxy, np.ndarray] = {}
+        self.calls: list[tuple[Loop, list[Proxy]]] = []
 
-    def call(self, function: Any, operands: Sequence[Any], out: StandIn) -> StandIn:
-        is_copy = function in (np.copyto, arrays.select)
-        dtype = out.dtype if is_copy else next(x.dtype for x in operands if isinstance(x, StandIn))
-        stand_ins = [x if isinstance(x, StandIn) else self._constant(x, dtype) for x in operands]
-        loop = find_loop(function, [each.dtype for each in (*stand_ins, out)])
+    def call(self, function: Any, operands: Sequence[Any], out: Proxy) -> Proxy:
+        is_copy = function in (np.copyto, select)
+        dtype = out.dtype if is_copy else next(x.dtype for x in operands if isinstance(x, Proxy))
+        proxies = [x if isinstance(x, Proxy) else self._constant(x, dtype) for x in operands]
+        loop = find_loop(function, [each.dtype for each in (*proxies, out)])
         if loop is None:
             raise TypeError(f"{function.__name__} has no inner loop for these dtypes")
-        self.calls.append((loop, [*stand_ins, out]))
+        self.calls.append((loop, [*proxies, out]))
         return out
 
-    def _constant(self, number: Any, dtype: np.dtype) -> StandIn:
+    def positions(self, source: Proxy) -> Proxy:
+        """An array of positions has no memory, so it is written into scratch first."""
+        written = Proxy(np.dtype(np.int64), source.axes, self)
+        self.calls.append(((_tiles.own_loop("positions") or 0, 0), [source, written]))
+        return written
+
+    def _constant(self, number: Any, dtype: np.dtype) -> Proxy:
         if np.ndim(number) or np.result_type(dtype, number) != dtype:
             raise TypeError(f"{number!r} is no number of type {dtype}")
-        stand_in = StandIn(dtype, (), self)
+        proxy = Proxy(dtype, (), self)
         with np.errstate(over="ignore"):
-            self.constants[stand_in] = np.array(number, dtype)
-        return stand_in
+            self.constants[proxy] = np.array(number, dtype)
+        return proxy
 
 
 def trace_program(tiled: Tiled) -> _tiles.Program:
     """Raises if the function does anything but call ufuncs and primitives with `out=`."""
     trace, given, scratch, whole = Trace(), tiled.arrays, tiled.scratch, tiled.whole
-    inputs = [StandIn(np.dtype(np.int8 if t is int else t), axes, trace) for t, axes in given]
-    temporaries = [StandIn(np.dtype(dtype), axes, trace) for dtype, axes in scratch]
+    inputs = [Proxy(np.dtype(np.int8 if t is int else t), axes, trace) for t, axes in given]
+    temporaries = [Proxy(np.dtype(dtype), axes, trace) for dtype, axes in scratch]
     parameters = inputs + temporaries
-    for place, (dtype, axes) in enumerate(given):
-        if dtype is int:  # It has no memory, so it is written into scratch first.
-            parameters[place] = StandIn(np.dtype(np.int64), axes, trace)
+    for place, (dtype, _) in enumerate(given):
+        if dtype is int:
+            parameters[place] = trace.positions(inputs[place])
             temporaries.append(parameters[place])
-            loop = _tiles.own_loop("positions") or 0, 0
-            trace.calls.append((loop, [inputs[place], parameters[place]]))
     tiled.function(*parameters)
 
     numbers = {each: n for n, each in enumerate([*inputs, *trace.constants, *temporaries])}

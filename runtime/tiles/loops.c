@@ -1,6 +1,6 @@
 /* The inner loops that NumPy lacks, or has only without vector instructions.
  *
- * A loop is named by its function and the types of its operands, as `support/inner_loops.py` asks
+ * A loop is named by its function and the types of its operands, as `tiles/inner_loops.py` asks
  * for it. Each is compiled twice: for any processor, and for one with AVX2. Only those that call
  * glibc's vector math have no plain version.
  */

@@ -159,11 +159,6 @@ static PyObject *use_openmp(PyObject *Py_UNUSED(module), PyObject *address) {
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *take_errors(PyObject *Py_UNUSED(module), PyObject *argument) {
-    int threads = (int)PyLong_AsLong(argument);
-    return PyErr_Occurred() ? NULL : PyLong_FromLong(take_float_errors(threads));
-}
-
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "minidynamo._tiles",
@@ -173,7 +168,6 @@ static struct PyModuleDef definition = {
         {"ufunc_loop", ufunc_loop, METH_VARARGS, NULL},
         {"own_loop", own_loop, METH_O, NULL},
         {"use_openmp", use_openmp, METH_O, NULL},
-        {"take_float_errors", take_errors, METH_O, NULL},
         {0},
     },
 };

@@ -40,23 +40,6 @@ static int float_errors(void) {
     return (raised & FE_DIVBYZERO ? 1 : 0) | (raised & FE_OVERFLOW ? 2 : 0) | (raised & FE_INVALID ? 8 : 0);
 }
 
-static void take_errors_of_thread(void *errors) {
-    int raised = float_errors();
-    if (raised) feclearexcept(FE_ALL_EXCEPT);
-    __atomic_fetch_or((int *)errors, raised, __ATOMIC_RELAXED);
-}
-
-/* Always the whole team: OpenMP ends the workers that a smaller one leaves out. */
-static void on_all_threads(void (*task)(void *), void *argument, int threads) {
-    parallel && threads > 1 ? parallel(task, argument, threads, 0) : task(argument);
-}
-
-int take_float_errors(int threads) {
-    int errors = 0;
-    on_all_threads(take_errors_of_thread, &errors, threads);
-    return errors;
-}
-
 /* Planning */
 
 /* Whether some array lies in memory across the innermost axis, as a transposed one does. */
@@ -221,8 +204,10 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     char *memory = malloc(run.parts * run.part_bytes + CACHE_LINE);
     if (!memory) return -1;
     run.memory = memory + -(uintptr_t)memory % CACHE_LINE;
-    if (run.parts > 1 && !(has_tensors && parallel)) with_helpers(run_parts, &run, run.parts);
-    else on_all_threads(run_parts, &run, run.parts > 1 ? threads : 1);
+    if (run.parts <= 1) run_parts(&run);
+    /* Always the whole team: OpenMP ends the workers that a smaller one leaves out. */
+    else if (has_tensors && parallel) parallel(run_parts, &run, threads, 0);
+    else with_helpers(run_parts, &run, run.parts);
     free(memory);
     return run.errors;
 }

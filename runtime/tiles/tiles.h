@@ -59,10 +59,9 @@ extern Parallel *parallel;
 /* Run `task` on this thread, and on up to `threads - 1` helpers that wake before it is done. */
 void with_helpers(void (*task)(void *), void *argument, int threads);
 
-/* These two return floating-point errors in NumPy's coding. `run_program` fills in the scratch
- * among `arrays`, and returns -1 if there is no memory for it. */
+/* Returns the floating-point errors in NumPy's coding. It fills in the scratch among `arrays`, and
+ * returns -1 if there is no memory for it. */
 int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads, bool has_tensors);
-int take_float_errors(int threads);
 
 typedef struct {
     const char *name;

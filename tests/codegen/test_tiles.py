@@ -5,8 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minidynamo.codegen.support.arrays import fold, partials
-from minidynamo.codegen.support.tiles import Tiled, tiled
+from minidynamo.codegen.support.tiles import Tiled, fold, partials, tiled
 from minidynamo.codegen.tiles import inner_loops
 
 
