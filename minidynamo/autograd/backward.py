@@ -160,8 +160,8 @@ def _visible_edges(recording: Forward) -> dict[Edge, Input | Alias]:
     visible: dict[Edge, Input | Alias] = {}
     for returned in recording.returned:
         for alias in returned.lineage()[1:] if returned.fake.requires_grad else ():
-            assert alias.step is not None
-            siblings = alias.step.results
+            assert alias.made_by is not None
+            siblings = alias.made_by.results
             visible |= {edge_of(each.fake): each for each in siblings if each.fake.grad_fn}
     for memory in recording.differentiable:
         visible[edge_of(memory.root)] = recording.recorder.alias_of(memory.root)

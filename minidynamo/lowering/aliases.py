@@ -16,8 +16,8 @@ from minidynamo.tensors import FakeTensor, operators
 from minidynamo.tensors.metadata import Metadata, same
 from minidynamo.tensors.operators import aten
 
-# A write undoes each step and takes it again, so a loop that does both would take quadratic time.
-_MOST_STEPS = 32
+# A write undoes each view op and calls it again, so a long chain would take quadratic time.
+_MOST_VIEWS = 32
 _INVERTIBLE = operators.overloads("""alias detach t transpose.int permute slice.Tensor select.int
     diagonal.default unbind.int split.Tensor split_with_sizes unsafe_split.Tensor
     unsafe_split_with_sizes.default view.default _unsafe_view.default _reshape_alias expand
@@ -50,66 +50,66 @@ class ViewOp:
     results: list["Alias"] = field(default_factory=list)
     read_from: Node | None = None
     result: Any = None
-    """The contents of the memory when the step was last taken, and the nodes that it gave."""
+    """The contents of the memory when the op was last called, and the nodes that it gave."""
 
 
 @dataclass(eq=False)
 class Alias:
-    """What a fake tensor stands for: a memory itself, or the result of a step from there."""
+    """What a fake tensor stands for: a memory itself, or a view of it."""
 
     fake: FakeTensor
     metadata: Metadata
     memory: Memory
-    step: ViewOp | None = None
+    made_by: ViewOp | None = None
     index: int | None = None
 
     def pick(self, result: Any) -> Node:
-        """This view, among the results of its step."""
+        """This view, among the results of its op."""
         return result if self.index is None else result[self.index]
 
     def lineage(self) -> list["Alias"]:
         """The root, each view on the way, and this one."""
         chain = [self]
-        while (step := chain[-1].step) is not None:
-            chain.append(step.parent)
+        while (view_op := chain[-1].made_by) is not None:
+            chain.append(view_op.parent)
         return chain[::-1]
 
 
 def read(builder: AtenGraphBuilder, alias: Alias) -> Node:
     contents, unread = alias.memory.contents, []
-    while alias.step is not None and alias.step.read_from is not contents:
+    while alias.made_by is not None and alias.made_by.read_from is not contents:
         unread.append(alias)
-        alias = alias.step.parent
-    node = contents if alias.step is None else alias.pick(alias.step.result)
+        alias = alias.made_by.parent
+    node = contents if alias.made_by is None else alias.pick(alias.made_by.result)
     for view in reversed(unread):
-        step = view.step
-        assert step is not None
-        current, builder.tags = builder.tags, step.tags
-        step.read_from, step.result = contents, _apply(builder, step, node)
+        view_op = view.made_by
+        assert view_op is not None
+        current, builder.tags = builder.tags, view_op.tags
+        view_op.read_from, view_op.result = contents, _apply(builder, view_op, node)
         builder.tags = current
-        node = view.pick(step.result)
+        node = view.pick(view_op.result)
     return node
 
 
-def _apply(builder: AtenGraphBuilder, step: ViewOp, parent: Node) -> Any:
-    if step.op in (aten.detach.default, aten.alias.default):
+def _apply(builder: AtenGraphBuilder, view_op: ViewOp, parent: Node) -> Any:
+    if view_op.op in (aten.detach.default, aten.alias.default):
         return parent
-    if step.op is aten._reshape_alias.default:  # A `view` that was told its strides.
-        return builder.call(aten.view.default, parent, step.args[0])
-    return builder.call(step.op, parent, *step.args, **step.kwargs)
+    if view_op.op is aten._reshape_alias.default:  # A `view` that was told its strides.
+        return builder.call(aten.view.default, parent, view_op.args[0])
+    return builder.call(view_op.op, parent, *view_op.args, **view_op.kwargs)
 
 
 def write(builder: AtenGraphBuilder, alias: Alias, value: Node) -> None:
     """Record that `alias` now holds `value`, which has its sizes and dtype."""
     root, *views = alias.lineage()
-    steps = [view.step for view in views if view.step is not None]
-    if len(steps) > _MOST_STEPS:
-        raise CannotLower(f"it writes through more than {_MOST_STEPS} views of views")
+    view_ops = [view.made_by for view in views if view.made_by is not None]
+    if len(view_ops) > _MOST_VIEWS:
+        raise CannotLower(f"it writes through more than {_MOST_VIEWS} views of views")
     repeats = any(view.metadata.repeats_elements() for view in views)
     has_one_dtype = all(view.metadata.dtype == root.metadata.dtype for view in views)
-    if all(step.op in _INVERTIBLE for step in steps) and not repeats:
-        for view, step in zip(views[::-1], steps[::-1], strict=True):
-            value = _undo(builder, step, view, value)
+    if all(view_op.op in _INVERTIBLE for view_op in view_ops) and not repeats:
+        for view, view_op in zip(views[::-1], view_ops[::-1], strict=True):
+            value = _undo(builder, view_op, view, value)
     elif alias.memory.placeholder is None and has_one_dtype:
         where = [*alias.metadata.size], [*alias.metadata.stride], alias.metadata.offset
         value = builder.call(aten.as_strided_scatter.default, alias.memory.contents, value, *where)
@@ -120,15 +120,15 @@ def write(builder: AtenGraphBuilder, alias: Alias, value: Node) -> None:
     alias.memory.contents, alias.memory.is_written = value, True
 
 
-def _undo(builder: AtenGraphBuilder, step: ViewOp, view: Alias, value: Node) -> Node:
+def _undo(builder: AtenGraphBuilder, view_op: ViewOp, view: Alias, value: Node) -> Node:
     """The new value of a view's parent, given the view's."""
-    parent, sizes = step.parent, [*step.parent.metadata.size]
-    _, *arguments = operators.bind(step.op, (None, *step.args), step.kwargs).values()
+    parent, sizes = view_op.parent, [*view_op.parent.metadata.size]
+    _, *arguments = operators.bind(view_op.op, (None, *view_op.args), view_op.kwargs).values()
 
     def scatter(op: Any, *where: Any) -> Node:
         return builder.call(op.default, read(builder, parent), value, *where)
 
-    match operators.name_of(step.op):
+    match operators.name_of(view_op.op):
         case "alias" | "detach":
             return value
         case "t" | "transpose":
@@ -147,7 +147,7 @@ def _undo(builder: AtenGraphBuilder, step: ViewOp, view: Alias, value: Node) -> 
             return scatter(aten.select_scatter, *arguments, view.index)
         case "split" | "split_with_sizes" | "unsafe_split" | "unsafe_split_with_sizes":
             _, dim = arguments
-            start = sum(each.metadata.size[dim] for each in step.results[: view.index])
+            start = sum(each.metadata.size[dim] for each in view_op.results[: view.index])
             return scatter(aten.slice_scatter, dim, start, start + view.metadata.size[dim])
     if not metadata_of(value).is_contiguous():  # The others only change the sizes.
         value = builder.call(aten.clone.default, value, memory_format=torch.contiguous_format)

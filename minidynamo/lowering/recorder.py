@@ -148,11 +148,11 @@ class Recorder:
         parent = self.alias_of(args[0])
         parent.memory.has_views = True
         tags = dict(self.builder.tags)
-        step = ViewOp(parent, op, args[1:], kwargs, tags, torch.is_grad_enabled())
+        view_op = ViewOp(parent, op, args[1:], kwargs, tags, torch.is_grad_enabled())
         for index, fake in enumerate(tensors_in(result)):
             place = None if fake is result else index
-            alias = Alias(fake, fake.metadata, parent.memory, step, place)
-            step.results.append(alias)
+            alias = Alias(fake, fake.metadata, parent.memory, view_op, place)
+            view_op.results.append(alias)
             self._aliases[id(fake)] = alias
 
     def _record_layout_change(self, op: Any, args: Any, kwargs: Any) -> None:

@@ -170,7 +170,7 @@ class Recording:
         returns_new_tensors = (
             isinstance(self.outputs, tuple)
             and all(isinstance(each, FakeTensor) for each in self.outputs)
-            and all(alias.step is None for alias in self.returned)
+            and all(alias.made_by is None for alias in self.returned)
             and 0 < len(new) == len(self.outputs)
         )
         writes = self.recorder.wrote_new_tensor_in_place or self.written_inputs()

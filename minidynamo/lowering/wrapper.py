@@ -140,21 +140,21 @@ class RuntimeWrapper:
         memory = alias.memory
         node = self.roots.get(memory) or self.value(self.recording.results[memory])
         for view in alias.lineage()[1:]:
-            step = view.step
-            assert step is not None
-            if step not in self._views:
-                self._views[step] = self._call_view(step, node)
-            node = self._views[step]
+            view_op = view.made_by
+            assert view_op is not None
+            if view_op not in self._views:
+                self._views[view_op] = self._call_view(view_op, node)
+            node = self._views[view_op]
             if view.index is not None:
                 node = self.item(node, view.index)
         return node
 
-    def _call_view(self, step: ViewOp, parent: Node) -> Node:
-        args, kwargs = map_values(self.value, (step.args, step.kwargs))
-        if step.grad_enabled == torch.is_grad_enabled():
-            return self._call_op(step.op, (parent, *args), kwargs)
-        grad_mode = torch.enable_grad if step.grad_enabled else torch.no_grad
-        return self.call("view", run_time.inside(grad_mode, step.op), parent, *args, **kwargs)
+    def _call_view(self, view_op: ViewOp, parent: Node) -> Node:
+        args, kwargs = map_values(self.value, (view_op.args, view_op.kwargs))
+        if view_op.grad_enabled == torch.is_grad_enabled():
+            return self._call_op(view_op.op, (parent, *args), kwargs)
+        grad_mode = torch.enable_grad if view_op.grad_enabled else torch.no_grad
+        return self.call("view", run_time.inside(grad_mode, view_op.op), parent, *args, **kwargs)
 
     def finish(self) -> Function:
         def output(value: Any) -> Any:

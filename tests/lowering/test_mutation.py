@@ -148,7 +148,9 @@ def _random_view(rng, x):
     return rng.choice(choices)()
 
 
-@pytest.mark.parametrize("needs_grad", [False, True])
+@pytest.mark.parametrize(
+    "needs_grad", [False, pytest.param(True, marks=pytest.mark.needs("autograd"))]
+)
 @pytest.mark.parametrize("seed", range(25))
 def test_random_programs_of_views_and_writes(seed, needs_grad, monkeypatch):
     if seed % 3 == 0:

@@ -86,6 +86,7 @@ def test_whole_and_partial_writes_take_turns(gradients):
     check(program, lambda: inputs(gradients))
 
 
+@NEEDS_AUTOGRAD
 def test_input_that_is_a_view_gets_its_history():
     def program(x, y):
         x[0] = y * 2
@@ -98,6 +99,7 @@ def test_input_that_is_a_view_gets_its_history():
     check(program, make_inputs)
 
 
+@NEEDS_AUTOGRAD
 def test_parts_of_a_parameter_are_updated_without_gradients():
     def program(weight, x):
         with torch.no_grad():
@@ -136,6 +138,7 @@ def test_column_of_an_expanded_input():
     check(program, lambda: (torch.arange(4.0)[:, None].expand(4, 4),))
 
 
+@NEEDS_AUTOGRAD
 def test_later_write_to_a_saved_input_is_noticed_and_no_cycle_holds_it():
     def program(cache, key):
         cache[0] = key * 2
