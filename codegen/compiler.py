@@ -134,8 +134,8 @@ def _print_module(
         codegen = quick
         codegen.plan_memory(scheduler)
     signatures, definitions = _print_kernels(scheduler, languages)
-    late = {each for each in signatures if TARGETS[languages[each.device.type]].is_compiled_late}
-    wrapper = codegen(module, scheduler, signatures, late)
+    targets = {device: TARGETS[language] for device, language in languages.items()}
+    wrapper = codegen(module, scheduler, signatures, targets)
     source = "\n\n".join([_HEADER, *definitions, wrapper.print_function()])
     described = source, signatures.values(), scheduler.translation.unfused
     emit_lazily(WrapperGenerated, functools.partial(report.wrapper_event, *described))

@@ -7,6 +7,7 @@ several readers, siblings that read the same data, and reductions with what foll
 from collections.abc import Sequence
 
 from minidynamo.codegen.loops import Kernel, Statement
+from minidynamo.codegen.nests import may_inline
 from minidynamo.codegen.sizes import Index, Size, divide, hint, row_major
 from minidynamo.errors import blaming
 from minidynamo.settings import switches
@@ -26,11 +27,6 @@ def default_policy(first: Kernel, second: Kernel) -> bool | str:
     if len(first.body) + len(second.body) > MAX_STATEMENTS or len(set(accesses)) > MAX_ACCESSES:
         return "the kernel would be too long"
     return True
-
-
-def may_inline() -> bool:
-    """Otherwise each op starts as a kernel of its own, and a policy hears of every fusion."""
-    return switches().fusion and switches().fusion_policy is None
 
 
 def _verdict(first: Kernel, second: Kernel) -> bool | str:

@@ -21,7 +21,6 @@ from torch import fx
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import HALVES, OPS
 from minidynamo.codegen.sizes import Index, Shape, Size, Symbolic, divide, dot, hint, is_at_least
-from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import (
     Concat,
     Number,
@@ -34,6 +33,8 @@ from minidynamo.codegen.values import (
     View,
     number,
 )
+from minidynamo.lowering.graphs import maker_of
+from minidynamo.settings import switches
 
 MAX_NESTS = 16
 """How many pieces the loops of one value may be cut into."""
@@ -162,6 +163,11 @@ def _in_memory_order(kernel: Kernel) -> Kernel:
     return kernel if order == sorted(order) else kernel.reordered(order)
 
 
+def may_inline() -> bool:
+    """Otherwise each op starts as a kernel of its own, and a policy hears of every fusion."""
+    return switches().fusion and switches().fusion_policy is None
+
+
 @dataclass
 class Work:
     """What a loop takes on by reading a lazy value."""
@@ -252,7 +258,7 @@ class _Builder:
             case Number(dtype=dtype) if dtype in HALVES:  # No target has literals of 16 bits.
                 return [_Element(replace(value, dtype=torch.float32), (), origin)]
             case TensorBox(node=fx.Node() as node):
-                origin = op_of(node)
+                origin = maker_of(node)
                 self.kernel.origins.add(origin)
         return [_broadcast(each, place, origin) for each in value.inputs]
 

@@ -8,9 +8,9 @@ from torch import fx
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.translation import base_of, op_of, readers_of
+from minidynamo.codegen.translation import base_of, readers_of
 from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal, WrapperGenerated
-from minidynamo.lowering.graphs import is_number
+from minidynamo.lowering.graphs import is_number, maker_of
 
 Reasons = Mapping[Any, str]
 """By node."""
@@ -69,7 +69,9 @@ def _refusal(node: fx.Node, reason: str) -> Refusal:
 def _refusals(nodes: list[fx.Node], unfused: Reasons, boundaries: Reasons) -> Iterator[Refusal]:
     inside = set(nodes)
     for node in nodes:
-        producers = [op_of(base_of(each)) for each in node.all_input_nodes if not is_number(each)]
+        producers = [
+            maker_of(base_of(each)) for each in node.all_input_nodes if not is_number(each)
+        ]
         edges = [(each, each) for each in producers] + [(each, node) for each in readers_of(node)]
         for neighbour, producer in edges:
             if neighbour in inside or neighbour.op != "call_function":

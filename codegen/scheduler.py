@@ -18,10 +18,10 @@ import torch
 from torch import fx
 
 from minidynamo.codegen.decompositions import Checked
-from minidynamo.codegen.fusion import Refused, may_inline, merge
+from minidynamo.codegen.fusion import Refused, merge
 from minidynamo.codegen.lifetimes import MOST_HELD, PADDED, Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import Work, build_nests, inlined_work
+from minidynamo.codegen.nests import Work, build_nests, inlined_work, may_inline
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Shape, contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
@@ -31,11 +31,10 @@ from minidynamo.codegen.translation import (
     fakes_of,
     is_allocation,
     is_strided_view,
-    op_of,
     readers_of,
 )
 from minidynamo.codegen.values import Reduction, TensorBox, Value
-from minidynamo.lowering.graphs import is_number
+from minidynamo.lowering.graphs import is_number, maker_of
 
 MAX_INLINED = 48
 """How many primitives a value may drag into its reader."""
@@ -92,7 +91,7 @@ class Scheduler:
         if value in self.realized:
             return
         if isinstance(value, TensorBox) and value.node is not None:
-            origin = op_of(value.node)
+            origin = maker_of(value.node)
         assert origin is not None
         buffer = self._new_buffer(value, self._device_of(origin))
         self._origins[buffer] = origin
@@ -193,7 +192,9 @@ def _elements_read(node: fx.Node) -> int:
             if is_strided_view(user):
                 pending.append(user)
             elif not is_number(user):
-                results = sum(op_of(each) is user for each in user.users)  # Each may get a kernel.
+                results = sum(
+                    maker_of(each) is user for each in user.users
+                )  # Each may get a kernel.
                 total += elements_of(read.meta["val"]) * max(results, 1)
     return total
 
@@ -252,14 +253,14 @@ class GraphScheduler(Scheduler):
     def _visit(self, node: fx.Node) -> None:
         if is_strided_view(node) or is_number(node):
             return  # Neither takes a step: each is spelled out where it is used.
-        if op_of(node) not in self.translation.decomposed:
+        if maker_of(node) not in self.translation.decomposed:
             self._call(node)
             return
         if check := self.translation.checks.get(node):
             checked = node.args[check.argument]
             self._append(ExternCall(node, [checked] if isinstance(checked, fx.Node) else [], check))
         if node in self.translation.values and self._deserves_memory(node):
-            self._realize(self.translation.values[node], op_of(node))
+            self._realize(self.translation.values[node], maker_of(node))
 
     def _deserves_memory(self, node: fx.Node) -> bool:
         value, readers = self.translation.values[node], set(readers_of(node))
@@ -275,7 +276,7 @@ class GraphScheduler(Scheduler):
             return True
         held = _temporaries_of(work) - {node}
         if held and not self._lifetimes.may_stay_lazy(node, held):
-            self.boundaries[op_of(node)] = "computing it later would keep its operands in memory"
+            self.boundaries[maker_of(node)] = "computing it later would keep its operands in memory"
             return True
         return False
 
@@ -295,7 +296,7 @@ class GraphScheduler(Scheduler):
     def _append(self, call: ExternCall) -> None:
         for base in map(base_of, call.inputs):
             if base in self.translation.values:
-                self._realize(self.translation.values[base], op_of(base))
+                self._realize(self.translation.values[base], maker_of(base))
         if not is_allocation(call.node):
             self._last_call = len(self._slots)
         self._slots.append(call)

@@ -14,7 +14,7 @@ from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
 from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
 from minidynamo.codegen.values import TensorBox, Unsupported, Value, View, cast
-from minidynamo.lowering.graphs import is_number
+from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import overloads, tensors_in
 
 # The views that differ from their base in nothing but sizes, strides and offset.
@@ -35,13 +35,8 @@ Veto = Callable[[fx.Node, list[Value | None]], str | None]
 """Given an op and its decomposed results, a reason to leave it to ATen after all."""
 
 
-def op_of(node: fx.Node) -> Any:
-    """The node that computes a value: `node` itself, unless it only picks from a tuple."""
-    return node.args[0] if node.target is operator.getitem else node
-
-
 def is_strided_view(node: fx.Node) -> bool:
-    return node.op == "call_function" and op_of(node).target in VIEWS
+    return node.op == "call_function" and maker_of(node).target in VIEWS
 
 
 def is_allocation(node: fx.Node) -> bool:
@@ -49,6 +44,7 @@ def is_allocation(node: fx.Node) -> bool:
 
 
 def base_of(node: Any) -> fx.Node:
+    """Unlike `owner_of`, it stops at the views that ATen runs, such as `view(dtype)`."""
     while is_strided_view(node):
         node = node.args[0]
     return node
@@ -89,7 +85,7 @@ class Translation:
         self.unfused: dict[fx.Node, str] = {}
         self._devices, self._left, self._veto = devices, left, veto
         for node in graph.nodes:
-            if node.op == "call_function" and node is op_of(node):
+            if node.op == "call_function" and node is maker_of(node):
                 self._decompose(node)
             if isinstance(node.meta.get("val"), torch.Tensor) and node.op != "output":
                 self.values[node] = self._value_of(node, node.meta["val"])
@@ -100,9 +96,9 @@ class Translation:
             base = base_of(node)
             offset = size_of(fake.storage_offset()) - size_of(base.meta["val"].storage_offset())
             return View(shape, fake.dtype, (self.values[base],), strides, offset)
-        if op_of(node) not in self.decomposed:
+        if maker_of(node) not in self.decomposed:
             return TensorBox(shape, fake.dtype, (), strides, node)
-        result = self.decomposed[op_of(node)][0 if node is op_of(node) else node.args[1]]
+        result = self.decomposed[maker_of(node)][0 if node is maker_of(node) else node.args[1]]
         return TensorBox(shape, fake.dtype, (result,), strides, node)
 
     def _decompose(self, node: fx.Node) -> None:

@@ -4,11 +4,10 @@ Inductor's counterpart is `PythonWrapperCodegen`.
 """
 
 import functools
-import itertools
 import keyword
 import math
 import operator
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -20,8 +19,9 @@ from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.translation import base_of, is_strided_view, op_of
-from minidynamo.lowering.graphs import is_number
+from minidynamo.codegen.targets import Target
+from minidynamo.codegen.translation import base_of, is_strided_view
+from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.expressions import Symbol
 
 
@@ -47,11 +47,11 @@ class WrapperCodegen:
         module: fx.GraphModule,
         scheduler: GraphScheduler,
         signatures: Mapping[Kernel, Signature],
-        compiled_late: Collection[Kernel],
+        targets: Mapping[str, Target],
     ) -> None:
-        """`compiled_late` are the kernels that are only compiled when they are launched."""
+        """`targets` has the one for each type of device that gets kernels."""
         self.module, self.scheduler, self.names = module, scheduler, scheduler.names
-        self.signatures, self.compiled_late = signatures, compiled_late
+        self.signatures, self.targets = signatures, targets
         self.constants: dict[str, Any] = {}
         """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
@@ -70,7 +70,7 @@ class WrapperCodegen:
             self.write.listing("def call(", inputs, "):")
             with self.write.indented():
                 self._bind_names()
-                self._print_steps(inputs, kept={*inputs, *self.constants})
+                self._print_steps(kept={*inputs, *self.constants})
         return str(self.write)
 
     def _print_backward(self, inputs: list[str]) -> None:
@@ -85,7 +85,7 @@ class WrapperCodegen:
                 if buffer and buffer.shape and buffer in self.strict:
                     strides = self.spell(buffer.strides)
                     self.write(f"{buffer.name} = with_strides({buffer.name}, {strides})")
-            self._print_steps(inputs, kept={*self.constants})
+            self._print_steps(kept={*self.constants})
         self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
         self.write("call.consume = consume")
 
@@ -95,10 +95,11 @@ class WrapperCodegen:
         for node in self.module.graph.find_nodes(op="get_attr"):
             self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(self.module)
 
-    def _print_steps(self, inputs: list[str], kept: set[str]) -> None:
+    def _print_steps(self, kept: set[str]) -> None:
         """Each variable is deleted after its last use, so that its memory can be used again."""
-        if self.compiled_late:
-            self._print_rehearsals({*inputs, *self.constants})
+        for device, target in self.targets.items():
+            if target.print_prologue:
+                target.print_prologue(self, device)
         *steps, output = self.scheduler.steps
         last_use = {name: step for step in [*steps, output] for name in self._variables(step)}
         for step in steps:
@@ -127,7 +128,7 @@ class WrapperCodegen:
         return list(dict.fromkeys(names))
 
     def _has_variable(self, node: fx.Node) -> bool:
-        is_absent = op_of(node) in self.scheduler.translation.decomposed
+        is_absent = maker_of(node) in self.scheduler.translation.decomposed
         is_absent = is_absent and node.meta.get("val") is None
         return node.op == "placeholder" or not (is_number(node) or is_absent)
 
@@ -154,26 +155,6 @@ class WrapperCodegen:
         if is_static and buffer.elements * buffer.dtype.itemsize < HUGE:
             return f'torch.empty_strided({layout}, dtype={buffer.dtype}, device="cpu")'
         return f"allocate({layout}, {buffer.dtype})"
-
-    def _print_rehearsals(self, present: set[str]) -> None:
-        """Once an input is written, the call cannot be made again, so no kernel may fail."""
-        late = list(itertools.dropwhile(self._leaves_inputs, self.scheduler.steps))
-        for step in late:
-            # The first writer fails before it writes, unless it takes two launches.
-            is_compiled_late = isinstance(step, Kernel) and step in self.compiled_late
-            if isinstance(step, Kernel) and is_compiled_late and (step != late[0] or step.is_split):
-                signature = self.signatures[step]
-                arguments = [signature.name, f'"{step.device}"']
-                for buffer in signature.buffers:
-                    name = (buffer.home or buffer).name
-                    arguments.append(name if name in present else str(buffer.dtype))
-                arguments += map(self.spell, signature.numbers)
-                self.write.listing("rehearse(", arguments, ")")
-
-    def _leaves_inputs(self, step: SchedulerNode) -> bool:
-        if isinstance(step, ExternCall) and step.node.target is torch.ops.aten.copy_.default:
-            return False
-        return not any(buffer.updates_input for buffer in self.scheduler.writes(step))
 
     # Calls to ATen
 

@@ -17,12 +17,12 @@ from minidynamo.codegen.c import c_library
 from minidynamo.codegen.c.c_prelude import header_for
 from minidynamo.codegen.loops import Access, Buffer, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
-from minidynamo.codegen.passes import Pass, loop_body, passes_of
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, divide, hint, product
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.splitting import split
 from minidynamo.codegen.targets import TARGETS, Target
+from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
+from minidynamo.codegen.targets.splitting import split
 
 GRAIN = 2**15
 """The number of cheap elements from which it pays to wake other threads."""

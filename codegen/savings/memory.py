@@ -13,7 +13,6 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import fx
 
 from minidynamo.codegen.decompositions import RULES
@@ -21,15 +20,13 @@ from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.savings.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
 from minidynamo.codegen.sizes import product
-from minidynamo.codegen.translation import op_of
 from minidynamo.codegen.values import TensorBox, View
-from minidynamo.tensors import operators
+from minidynamo.lowering.graphs import is_view, maker_of
 from minidynamo.tensors.effects import effects_of
-
-aten = torch.ops.aten
+from minidynamo.tensors.operators import aten, overloads
 
 _FRESH = PRODUCTS | frozenset(
-    operators.overloads(
+    overloads(
         "convolution.default convolution_backward.default embedding.default "
         "_native_batch_norm_legit_functional.default native_batch_norm_backward.default "
         "max_pool2d_with_indices.default max_pool2d_with_indices_backward.default "
@@ -161,7 +158,9 @@ class _Planner:
     def _is_own(self, buffer: Buffer) -> bool:
         """Whether a buffer is dense memory that this graph allocated."""
         node = self._nodes.get(buffer)
-        made_by_us = node is None or op_of(node).target in RULES or op_of(node).target in _FRESH
+        made_by_us = (
+            node is None or maker_of(node).target in RULES or maker_of(node).target in _FRESH
+        )
         return made_by_us and bool(self._writers[buffer]) and _is_dense(buffer)
 
     def _can_overwrite(self, place: int, old: Buffer, new: Buffer) -> bool:
@@ -194,17 +193,14 @@ class _Planner:
 
 
 def _owner(node: fx.Node) -> fx.Node:
-    """The node whose memory this one is. Unlike `base_of`, it also sees through the views that
-    ATen runs, such as `view(dtype)`, and through the input that `copy_` returns."""
-    while hasattr(op := op_of(node).target, "namespace") and (
-        operators.is_view(op) or op is aten.copy_.default
-    ):
-        node = op_of(node).all_input_nodes[0]
+    """Unlike `owner_of`, it sees through views that are results, and what `copy_` returns."""
+    while is_view(node) or node.target is aten.copy_.default:
+        node = node.all_input_nodes[0]
     return node
 
 
 def _may_raise(node: fx.Node) -> bool:
-    if node.op != "call_function" or node is not op_of(node):
+    if node.op != "call_function" or node is not maker_of(node):
         return False
     if not hasattr(node.target, "namespace"):
         return True

@@ -21,9 +21,9 @@ from minidynamo.codegen.savings.aten_calls import (
 from minidynamo.codegen.savings.memory import plan_memory
 from minidynamo.codegen.sizes import contiguous_strides, shape_of, strides_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.translation import is_strided_view, op_of
+from minidynamo.codegen.translation import is_strided_view
 from minidynamo.codegen.wrapper import WrapperCodegen
-from minidynamo.lowering.graphs import is_number
+from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import aten, name_of
 
 
@@ -81,7 +81,7 @@ class QuickWrapperCodegen(WrapperCodegen):
     def _is_plain(self, node: fx.Node) -> bool:
         """Whether a result is contiguous beyond doubt: it is a product, or all that an ordinary
         op was given is contiguous."""
-        op = op_of(node)
+        op = maker_of(node)
         if not _is_contiguous(node.meta["val"]):
             return False
         tensors = [each for each in op.all_input_nodes if not is_number(each)]

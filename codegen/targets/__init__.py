@@ -23,8 +23,8 @@ class Target(NamedTuple):
     """The names that all this uses itself, which no variable may have."""
     check_available: Callable[[], object] | None = None
     """Raises `BackendUnavailableError` if this machine lacks something."""
-    is_compiled_late: bool = False
-    """Whether a kernel is only compiled when it is launched, and may fail then."""
+    print_prologue: Callable[..., None] | None = None
+    """`(wrapper, type of device)`: adds lines to the wrapper, before its first step."""
 
 
 class CostModel(NamedTuple):

@@ -17,9 +17,9 @@ from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
-from minidynamo.codegen.splitting import split
 from minidynamo.codegen.support.tiles import IN_KERNELS
 from minidynamo.codegen.targets import TARGETS, Target
+from minidynamo.codegen.targets.splitting import split
 
 _IMPORTS = """\
 import numpy as np

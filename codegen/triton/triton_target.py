@@ -15,12 +15,13 @@ from torch.torch_version import TorchVersion
 
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
-from minidynamo.codegen.passes import Pass, loop_body, passes_of
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Symbolic, hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.splitting import split
 from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Target
+from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
+from minidynamo.codegen.targets.splitting import split
+from minidynamo.codegen.triton.rehearsals import print_rehearsals
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 
@@ -306,6 +307,6 @@ TARGETS["triton"] = Target(
     print_definitions,
     _RESERVED,
     check_available,
-    is_compiled_late=True,
+    print_rehearsals,
 )
 AUTO_TARGETS["cuda"] = "triton"

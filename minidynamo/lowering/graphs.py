@@ -175,11 +175,17 @@ def effects_at(node: Node) -> Effects:
     return node.meta.get("effects", NO_EFFECTS)
 
 
-def op_behind(node: Node) -> Any:
-    """The op that computes this value, seen through `getitem`. None for inputs and numbers."""
+def maker_of(node: Node) -> Node:
+    """The node that computes a value: `node` itself, unless it only picks from a tuple."""
     while node.target is operator.getitem:
         node = node.all_input_nodes[0]
-    return node.target if isinstance(node.target, OpOverload) else None
+    return node
+
+
+def op_behind(node: Node) -> Any:
+    """None for inputs and numbers."""
+    op = maker_of(node).target
+    return op if isinstance(op, OpOverload) else None
 
 
 def is_view(node: Node) -> bool:

@@ -9,9 +9,8 @@ from torch import fx
 
 from minidynamo.arrays.kernels.regions import FusionGroup, Write, count_of, parts_of
 from minidynamo.codegen import values
-from minidynamo.codegen.fusion import may_inline
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import build_nests, inlined_work
+from minidynamo.codegen.nests import build_nests, inlined_work, may_inline
 from minidynamo.codegen.ops import FOLDS, OPS
 from minidynamo.codegen.scheduler import MAX_INLINED, Scheduler
 from minidynamo.codegen.sizes import hint, product

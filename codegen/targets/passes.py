@@ -2,7 +2,7 @@
 
 Softmax has three: one for the maximum, one for the sum, and one that stores the result. A value
 that several passes need is computed in each of them, since keeping it would take memory.
-The passes that a user writes to edit a kernel are another thing: see `loop_passes.py`.
+The passes that a user writes to edit a kernel are another thing.
 """
 
 from dataclasses import dataclass

@@ -1,0 +1,32 @@
+"""Have a wrapper compile its Triton kernels before it writes to an input.
+
+A kernel is only compiled when it is launched, and may fail then. Once an input is written, the call
+cannot be made again. `rehearse` is in `triton_launch.py`.
+"""
+
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.wrapper import WrapperCodegen
+from minidynamo.tensors.operators import aten
+
+
+def print_rehearsals(wrapper: WrapperCodegen, device: str) -> None:
+    inputs = wrapper.module.graph.find_nodes(op="placeholder")
+    present = {*map(wrapper.names.of, inputs), *wrapper.constants}
+    has_written = False
+    for step in wrapper.scheduler.steps:
+        writes_input = any(each.updates_input for each in wrapper.scheduler.writes(step))
+        if not isinstance(step, Kernel):
+            writes_input |= step.node.target is aten.copy_.default
+        # The first writer fails before it writes, unless it takes two launches.
+        elif step.device.type == device and (has_written or (writes_input and step.is_split)):
+            _print_rehearsal(wrapper, step, present)
+        has_written |= writes_input
+
+
+def _print_rehearsal(wrapper: WrapperCodegen, kernel: Kernel, present: set[str]) -> None:
+    signature = wrapper.signatures[kernel]
+    arguments = [signature.name, f'"{kernel.device}"']
+    for buffer in signature.buffers:
+        name = (buffer.home or buffer).name
+        arguments.append(name if name in present else str(buffer.dtype))
+    wrapper.write.listing("rehearse(", [*arguments, *map(wrapper.spell, signature.numbers)], ")")
