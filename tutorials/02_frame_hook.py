@@ -226,7 +226,7 @@ quote(
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a
-# *step* is not finished: the runtime runs the step, which is the one instruction that could not be
+# *break stub* is not finished: the runtime runs the stub, the one instruction that could not be
 # traced, and then looks in the cache of the place after it.
 
 # %%

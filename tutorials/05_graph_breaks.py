@@ -117,9 +117,10 @@ show(explanation.text("rewritten"))
 
 # %% [markdown]
 # The first does not branch, and calls no resume function. It *returns* the live locals, the stack,
-# and a *step*: a tiny code object that runs the one instruction, and tells which way it went. A
-# loop in C, the *trampoline*, runs the step, and then looks in the cache of the *resume point* that
-# it leads to. On a miss, the tracer starts from the middle of the original bytecode.
+# and a *break stub*, `step_at_line_N`: a tiny code object that runs the one instruction, and tells
+# which way it went. A loop in C, the *trampoline*, runs the stub, and then looks in the cache of
+# the *resume point* that it leads to. On a miss, the tracer starts from the middle of the original
+# bytecode.
 
 # %%
 draw(explanation.diagram("rewritten"), "05_rewritten")
@@ -153,7 +154,7 @@ print(explanation.summary)
 print(explanation.break_reasons[0])
 
 # %% [markdown]
-# Four. The break moves out to the call in `model`, which cuts `model` in two. The step then makes
+# Four. The break moves out to the call in `model`, which cuts `model` in two. The stub then makes
 # that call for real, the hook sees a new frame, and `normalise` is cut in two as well. One break at
 # the bottom of a deep model cuts every frame above it. In the diagram, `stack0` and `stack1` are
 # values that were on the stack at a cut.

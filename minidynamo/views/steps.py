@@ -77,7 +77,7 @@ class TracedStep:
             f"locals  {', '.join(f'{name} = {value}' for name, value in self.event.locals)}",
             *self.additions(),
         ]
-        heading = f"TracedInstruction {self.number} of {self.frame}: {self.instruction}"
+        heading = f"Step {self.number} of {self.frame}: {self.instruction}"
         return "\n".join([heading, *(f"    {line}".rstrip() for line in lines)])
 
 

@@ -54,12 +54,14 @@ def test_functions_methods_and_other_callables():
     assert str(inspect.signature(decorated)) == "(x, gain=2)"
 
 
+@pytest.mark.needs("views")
 def test_a_compiled_function_is_inlined_into_another():
     explanation = minidynamo.explain(lambda x: decorated(x) + minidynamo_block(x))
     minidynamo_block = minidynamo.compile(Block())
     assert explanation(torch.ones(4)).graph_count == 1
 
 
+@pytest.mark.needs("views")
 def test_explain_counts_and_disturbs_nothing():
     def function(x):
         return torch.sum(torch.mean(x, 1))
@@ -250,7 +252,9 @@ def test_a_fault_of_ours_costs_no_result(where, monkeypatch):
             TypeError,
             "function, a method or an nn.Module, not str",
         ),
-        (lambda: minidynamo.explain(3), TypeError, "not int"),
+        pytest.param(
+            lambda: minidynamo.explain(3), TypeError, "not int", marks=pytest.mark.needs("views")
+        ),
         (lambda: minidynamo.disable(3), TypeError, "not int"),
         (lambda: minidynamo.register_backend(abs, name="numpy"), ValueError, "built-in"),
         (lambda: minidynamo.mark_dynamic(torch.ones(2), 1), IndexError, "out of range"),

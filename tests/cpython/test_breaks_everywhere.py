@@ -20,10 +20,11 @@ def break_at(monkeypatch):
     advance, wanted, taken = RootFrame.advance, {}, set()
 
     def advance_or_break(frame):
-        advance(frame)
+        instruction = advance(frame)
         if frame.current in wanted.get(frame.program, ()):
             taken.add(frame.current)
             raise Unsupported(Break.REQUESTED, "forced")
+        return instruction
 
     def choose(program, indices):
         minidynamo.reset()

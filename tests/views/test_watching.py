@@ -1,4 +1,5 @@
 import gc
+import linecache
 import threading
 import weakref
 
@@ -192,3 +193,15 @@ def test_guards_say_what_they_ask_and_of_what():
         ("torch_autograd_forward_ad._current_level", GuardKind.VALUE, GuardOrigin.STATE, "-1"),
         ("is_grad_enabled()", GuardKind.VALUE, GuardOrigin.STATE, "True"),
     }
+
+
+def test_a_resume_point_shows_its_source_from_a_cell_with_magics(monkeypatch):
+    source = "def cut(x):\n    minidynamo.graph_break()\n    return x + 1\n"
+    lines = f"{source}%time cut(x)\n".splitlines(keepends=True)
+    monkeypatch.setitem(linecache.cache, "<cell>", (0, None, lines, "<cell>"))
+    namespace = {"minidynamo": minidynamo}
+    exec(compile(source, "<cell>", "exec"), namespace)
+    with recording_calls() as record:
+        assert minidynamo.compile(namespace["cut"], backend="eager")(X).equal(X + 1)
+    shown = of_kind(record, FrameCompiled)[-1].start.source
+    assert shown.startswith("def cut(x):") and shown.endswith("return x + 1\n")
