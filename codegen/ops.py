@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 import torch
 
+from minidynamo.plugins import Table
+
 
 @dataclass(frozen=True)
 class Op:
@@ -53,7 +55,8 @@ def _libm(name: str, numpy: str, numpy_cost: float, aten_cost: float, arity: int
     return Op(numpy, c, triton, numpy_cost, aten_cost, floats_only=True)
 
 
-OPS: dict[str, Op] = {
+OPS: Table[str, Op] = Table("primitives")
+OPS |= {
     "add": _infix("np.add", "+"),
     "sub": _infix("np.subtract", "-"),
     "mul": _infix("np.multiply", "*"),
@@ -141,7 +144,8 @@ class Fold:
         return limits.min if self.combine == "maximum" else limits.max
 
 
-FOLDS: dict[str, Fold] = {
+FOLDS: Table[str, Fold] = Table("folds")
+FOLDS |= {
     "sum": Fold("add"),
     "prod": Fold("mul"),
     "max": Fold("maximum"),

@@ -11,10 +11,8 @@ from typing import Any
 
 from minidynamo import plugins
 from minidynamo.api import reset
-from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.fusion import default_policy as default_fusion_policy
 from minidynamo.codegen.loops import Kernel, Statement
-from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.lowering import lower
 from minidynamo.tracer.frame import Frame
@@ -73,7 +71,7 @@ def tables() -> dict[str, plugins.Table]:
 def temporarily() -> Iterator[None]:
     """Undo the changes to tables that are made inside the block, and forget all compiled code."""
     # A plug-in registers only once, so none may be left to load inside the block.
-    saved: list[Any] = [(each, dict(each)) for each in (*tables().values(), RULES, OPS, HANDLERS)]
+    saved: list[Any] = [(each, dict(each)) for each in (*tables().values(), HANDLERS)]
     reset()
     try:
         yield

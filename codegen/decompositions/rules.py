@@ -14,13 +14,15 @@ import torch
 from minidynamo.codegen.ops import arithmetic_type, type_name
 from minidynamo.codegen.sizes import Size
 from minidynamo.codegen.values import Unsupported, Value, cast
+from minidynamo.plugins import Table
 from minidynamo.tensors.numbers import SYMBOLIC
 
 aten = torch.ops.aten
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
-RULES: dict[Any, Callable[..., Any]] = {}
+RULES: Table[Any, Callable[..., Any]] = Table("decompositions")
+"""By ATen overload."""
 
 
 @dataclass(frozen=True)

@@ -118,7 +118,7 @@ def describe(group: list[Instr], labels: dict[Label, int]) -> tuple[str, Any]:
         return FIXED[name]
     if isinstance(argument, Label):
         return jump(name, labels[argument])
-    return RULES[name](name, argument, group)
+    return DECODERS[name](name, argument, group)
 
 
 def jump(name: str, target: int) -> tuple[str, Branch]:
@@ -136,12 +136,12 @@ JUMP_CONDITIONS: dict[str, Any] = {
 
 Neutral = tuple[str, Any]
 Rule = Callable[[str, Any, Any], Neutral]
-RULES: dict[str, Rule] = {}
+DECODERS: dict[str, Rule] = {}
 """For the other instructions, a function of the name, the last argument and the group."""
 
 
 def decodes(names: str) -> Callable[[Rule], None]:
-    return lambda rule: RULES.update(dict.fromkeys(names.split(), rule))
+    return lambda rule: DECODERS.update(dict.fromkeys(names.split(), rule))
 
 
 PLAIN_LOADS = ("LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_CLOSURE")

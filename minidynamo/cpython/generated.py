@@ -23,7 +23,7 @@ _prefix = contextvars.ContextVar("minidynamo entry", default="")
 _numbers = itertools.count()
 
 
-class Source:
+class CachedText:
     """Keeps a text in `linecache` for as long as it is itself among the globals of its code."""
 
     def __init__(self, filename: str, text: str) -> None:
@@ -83,6 +83,6 @@ def execute(name: str, text: str, namespace: dict[str, Any]) -> dict[str, Any]:
     """Run a module's source in `namespace`. `name` says what it is, such as "kernels"."""
     path = write(f"{name}.py", text)
     filename = path or f"<minidynamo {_prefix.get()}{name} {next(_numbers)}>"
-    namespace["__generated__"] = Source(filename, text)
+    namespace["__generated__"] = CachedText(filename, text)
     exec(compile(text, filename, "exec"), namespace)
     return namespace

@@ -39,6 +39,9 @@ class Check:
     operation: str
     sources: tuple[Source, ...]
     constant: Any = None
+    pins: Source | None = None
+    """The source of which it says what is there, if there is one."""
+    asks_for_presence = False
 
     @property
     def expression(self) -> str:
@@ -60,6 +63,10 @@ class Same(Check):
 
     def __init__(self, left: Source, right: Source) -> None:
         self.sources = (left, right)
+        if type(right) is Known and type(left) is not TypeOf:
+            self.pins = left
+        elif type(right) is Known and right.value is not object:  # MISSING is a bare `object`.
+            self.pins = left.operands[0]
 
     @property
     def expression(self) -> str:
@@ -103,10 +110,7 @@ class Distinct(Check):
 
     def __init__(self, *sources: Source) -> None:
         self.sources = sources
-
-    @property
-    def asks_for_presence(self) -> bool:
-        return self.sources[1].constant is MISSING
+        self.asks_for_presence = sources[1].constant is MISSING
 
     @property
     def expression(self) -> str:
@@ -147,7 +151,7 @@ class Equal(Check):
     operation = "equal"
 
     def __init__(self, source: Source, expected: Any) -> None:
-        self.sources, self.constant = (source,), expected
+        self.sources, self.constant, self.pins = (source,), expected, source
 
     @property
     def expression(self) -> str:

@@ -9,8 +9,8 @@ from typing import Any
 
 from minidynamo import _runtime
 from minidynamo.events.tracing import GuardFailure, GuardRecord
-from minidynamo.guards.checks import Check, Distinct, Guard
-from minidynamo.guards.sources import Known, Length, Source, TypeOf, length
+from minidynamo.guards.checks import Check, Guard
+from minidynamo.guards.sources import Length, Source, TypeOf, length
 
 
 class GuardProgram:
@@ -37,12 +37,7 @@ class GuardProgram:
                 self.registers[source] = number
             operands += (number,)
         kind = type(constant)
-        key = (
-            operation,
-            operands,
-            kind,
-            constant if kind is str or kind is int else id(constant),
-        )
+        key = operation, operands, kind, constant if kind is str or kind is int else id(constant)
         number = self._numbers.get(key)
         if number is None:
             number = self._numbers[key] = len(self.instructions)
@@ -97,20 +92,9 @@ def instruction_for(check: Check) -> tuple[str, tuple[Source, ...], Any]:
 
 def without_implied(guards: list[Guard]) -> list[Guard]:
     """Drop "the key is there" where another guard says what is there."""
-    pinned = set()
-    for guard in guards:
-        check: Any = guard.check
-        if check.operation == "equal" or (
-            check.operation == "same" and type(check.sources[1]) is Known
-        ):
-            subject = check.sources[0]
-            if type(subject) is not TypeOf:
-                pinned.add(subject)
-            elif check.sources[1].value is not object:
-                pinned.add(subject.operands[0])  # MISSING is a bare `object`.
+    pinned = {guard.check.pins for guard in guards}
     return [
         guard
         for guard in guards
-        if not (type(guard.check) is Distinct and guard.check.asks_for_presence)
-        or guard.check.sources[0] not in pinned
+        if not (guard.check.asks_for_presence and guard.check.sources[0] in pinned)
     ]
