@@ -33,7 +33,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
             "functional twins: aten.native_batch_norm.default",
         ),
     },
-    "polyfills": {"builtins": ("polyfills",)},
+    "polyfills": {"builtins": ("polyfills", "opcodes")},
     "research": {
         "other_tracers": ("lowerings: other tracers",),
         "experiment": ("backend wrappers: options",),

@@ -1,11 +1,13 @@
 """Plug-in: Python's builtins and library, as far as they are written in C (Dynamo: `polyfills`).
 
-Without it, calling one of these is a graph break. The core has only what the language itself needs.
+Without it, each of these is a graph break. The core has only what plain functions and classes need.
 
-    builtins, iterators, containers, copying, autograd
+    primitives, builtins, iterators, containers, copying, autograd
         Polyfills: plain Python that the tracer inlines in place of the real function
-    edits, sets, deques, generators, partials, text, introspection, library, switches
+    edits, dict_views, deques, numeric, partials, introspection, library, tensors, switches
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
+    generators, sets, text, imports, matching
+        Models too, and the handlers of the instructions that only these features use
 
 A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
 but what the tracer knows, calls imported names rather than attributes of modules, and leaves errors
@@ -18,13 +20,18 @@ from minidynamo.polyfills import (  # noqa: F401
     containers,
     copying,
     deques,
+    dict_views,
     edits,
     generators,
+    imports,
     introspection,
     iterators,
     library,
+    matching,
+    numeric,
     partials,
     sets,
     switches,
+    tensors,
     text,
 )

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, is_grad_enabled, no_grad
 from torch.autograd.function import Function, FunctionCtx
 
-from minidynamo.tracer.primitives import give_up
+from minidynamo.polyfills.primitives import give_up
 from minidynamo.tracer.registry import polyfill
 
 

@@ -6,7 +6,7 @@ import operator
 from operator import gt, lt
 from typing import Any
 
-from minidynamo.tracer.primitives import Absent, fold, give_up
+from minidynamo.polyfills.primitives import Absent, fold, give_up
 from minidynamo.tracer.registry import polyfill, pure
 
 

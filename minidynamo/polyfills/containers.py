@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Size
 
-from minidynamo.tracer.primitives import Absent, fold, give_up, underlying
+from minidynamo.polyfills.primitives import Absent, fold, give_up, underlying
 from minidynamo.tracer.registry import methods, polyfill
 
 SEQUENCES = (list, tuple)

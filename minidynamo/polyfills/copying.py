@@ -4,7 +4,7 @@ from collections import OrderedDict
 from copyreg import __newobj__  # type: ignore[attr-defined]
 from typing import Any
 
-from minidynamo.tracer.primitives import give_up
+from minidynamo.polyfills.primitives import give_up
 from minidynamo.tracer.registry import polyfill
 
 

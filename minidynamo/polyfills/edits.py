@@ -1,4 +1,4 @@
-"""Taking items out of lists and dicts, and moving them.
+"""The methods of lists and dicts that take items out, or move them.
 
 On a container from outside, each is a write for the journal, which depends on what was there.
 """
@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from minidynamo.guards.sources import Item
-from minidynamo.tracer import data, exceptions, iteration, mappings, sequences
+from minidynamo.tracer import data, exceptions, iteration, mappings, sequences, values
 from minidynamo.tracer.journal import LENGTH, Call, Place
 from minidynamo.tracer.models.dicts import DICTS
+from minidynamo.tracer.models.lists import walk
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, List, Variable
+from minidynamo.tracer.values import Constant, Dict, List, Variable, new_list
 
 # Lists
 
@@ -51,6 +52,17 @@ def reverse(trace: Trace, sequence: List, /) -> None:
 @model(list.insert)
 def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
     edit(trace, sequence, list.insert, index, item)
+
+
+@model(list.copy)
+def copy(trace: Trace, sequence: List, /) -> Variable:
+    return new_list(sequences.items_of(trace, sequence))
+
+
+@model(list.__reversed__)
+def iterate_backwards(trace: Trace, sequence: List, /) -> Variable:
+    items = sequences.items_of(trace, sequence)
+    return values.Iterator(type(reversed([])), walk(items, len(items) - 1, -1))
 
 
 def take_back(trace: Trace, sequence: List) -> Variable | None:

@@ -1,23 +1,170 @@
-"""The methods of generators."""
+"""Generators: a traced frame that stops at each `yield`, and is run on by whoever iterates it."""
 
+import itertools
 import types
 
-from minidynamo.tracer import data, generators, reading
-from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.models.iterators import stop_iteration
+from minidynamo.cpython.instructions import Branch
+from minidynamo.tracer import (
+    calls,
+    data,
+    exceptions,
+    iteration,
+    objects,
+    reading,
+)
+from minidynamo.tracer.breaks import Unsupported, unsupported
+from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.opcodes.statements import instantiate
+from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Iterator, Variable
+from minidynamo.tracer.values import (
+    NONE,
+    Iterator,
+    Object,
+    Variable,
+    new_tuple,
+    serial_numbers,
+)
+
+# After their end, the real ones take another item from their first argument each time.
+RETRYING = (zip, map, itertools.compress)
 
 
-def traced_generator(value: Iterator) -> generators.Generator:
-    assert isinstance(value, generators.Generator)  # Its class was checked, and it is not real.
+class Generator(Iterator):
+    def __init__(self, suspended: Frame) -> None:
+        super().__init__(types.GeneratorType, self)  # type: ignore[arg-type]
+        self.frame = suspended
+        self.has_started = self.is_finished = self.has_failed = False
+        self.returned: Variable = NONE
+        self.handled: Variable = NONE
+        suspended.trace.generators[self] = None
+
+    def __next__(self) -> Variable:
+        if (item := self.resume(NONE)) is None:
+            raise StopIteration
+        return item
+
+    @property
+    def has_cleanup(self) -> bool:
+        """Whether dropping it now would run a `finally` or an `__exit__`."""
+        return self.has_started and not self.is_finished and bool(self.frame.instruction.handler)
+
+    @property
+    def is_delegating(self) -> bool:
+        return self.frame.program.instructions[self.frame.current - 1].name == "SEND"
+
+    def resume(self, sent: Variable, thrown: Object | None = None) -> Variable | None:
+        """Run to the next `yield` and return its value, or None if the generator returns."""
+        trace = self.frame.trace
+        if self.frame in trace.frames:
+            raise unsupported("resuming a generator that is running")
+        if self.has_failed and self.cls is not types.GeneratorType:
+            raise unsupported(f"using a {self.cls.__name__} again after it has raised")
+        if self.is_finished and self.cls in RETRYING:
+            raise unsupported(f"using a {self.cls.__name__} again after its end")
+        if self.is_finished:
+            self.returned = NONE
+            return None
+        if not self.has_started and sent is not NONE:
+            raise unsupported("sending a value to a generator that has not started")
+
+        self.has_started = self.is_finished = True
+        self.frame.push(sent)
+        trace.handled.append(self.handled)
+        try:
+            if thrown:
+                self.frame.unwind(exceptions.throw(trace, thrown))
+            result = self.frame.run()
+        except exceptions.Raised as raised:
+            self.has_failed = True
+            if raised.matches(StopIteration):
+                raise unsupported("a StopIteration that leaves a generator") from None
+            raise
+        finally:
+            self.handled = trace.handled.pop()
+        if self.frame.instruction.name == "YIELD_VALUE":
+            self.is_finished = False
+            return result
+        self.returned = result
+        return None
+
+    def close(self) -> None:
+        if self.has_started and not self.is_finished:
+            if self.is_delegating and isinstance(inner := self.frame.stack[-1], Generator):
+                inner.close()
+            if self.has_cleanup:
+                leaving = exceptions.new_exception(GeneratorExit, GeneratorExit, new_tuple(()))
+                try:
+                    if self.resume(NONE, leaving) or self.returned is not NONE:
+                        raise unsupported("a generator that yields or returns a value when closed")
+                except exceptions.Raised as raised:
+                    if not raised.matches(GeneratorExit):
+                        raise
+        self.is_finished = True
+
+    def abandon(self) -> None:
+        """CPython closes a generator when it is dropped, at a moment that the tracer does not know.
+
+        The moment does not matter if closing has no effect. Otherwise the generator has to be real.
+        """
+        if not self.has_cleanup:
+            return
+        trace = self.frame.trace
+        before = trace.graph.op_count, trace.torch_state.current()
+        trace.read_only_before = next(serial_numbers)
+        try:
+            self.close()
+            is_harmless = (trace.graph.op_count, trace.torch_state.current()) == before
+        except (Unsupported, exceptions.Raised):
+            is_harmless = False
+        if not is_harmless:
+            raise trace.outlives(self)
+        trace.read_only_before = 0
+
+
+# Instructions
+
+
+@opcode
+def return_generator(frame: Frame, _: None) -> Variable:
+    """--"""
+    return Generator(frame)
+
+
+@opcode
+def yield_value(frame: Frame, _: None) -> Variable:
+    """value -- what is sent back"""
+    return frame.pop()
+
+
+@opcode
+def send(frame: Frame, branch: Branch) -> None:
+    """iterator, sent -- iterator, item. At the end: iterator, sent -- returned, and jump."""
+    sent, inner = frame.pop(), peek(frame, 1)
+    if isinstance(inner, Generator):
+        item = inner.resume(sent)
+    elif sent is NONE and inner.source is None and objects.is_immutable(inner.cls):
+        item = iteration.next_item(frame.trace, inner)
+    else:
+        raise unsupported(f"`yield from` a {inner.cls.__name__}")
+    if item:
+        frame.push(item)
+    else:
+        frame.stack[-1] = getattr(inner, "returned", NONE)
+        frame.jump(branch.target)
+
+
+# Methods
+
+
+def traced_generator(value: Iterator) -> Generator:
+    assert isinstance(value, Generator)  # Its class was checked, and it is not real.
     return value
 
 
 @model(*methods(types.GeneratorType, "send __next__"))
-def send(trace: Trace, generator: Iterator, sent: Variable = NONE, /) -> Variable:
+def resume(trace: Trace, generator: Iterator, sent: Variable = NONE, /) -> Variable:
     if item := traced_generator(generator).resume(NONE if reading.is_none(trace, sent) else sent):
         return item
     raise stop_iteration(trace, generator)
@@ -39,3 +186,20 @@ def throw(trace: Trace, iterator: Iterator, thrown: Variable, *legacy: Variable)
 @model(types.GeneratorType.close)
 def close(trace: Trace, iterator: Iterator, /) -> None:
     traced_generator(iterator).close()
+
+
+@model(next)
+def next_(trace: Trace, iterator: Variable, default: Variable | None = None, /) -> Variable:
+    iterator = reading.read(trace, iterator)
+    if default is None and not isinstance(iterator, Iterator):
+        iteration.refuse_outside_iterator(iterator)
+        return calls.call_special(trace, iterator, "__next__")
+    if item := iteration.next_item(trace, iterator) or default:
+        return item
+    raise stop_iteration(trace, iterator)
+
+
+def stop_iteration(trace: Trace, iterator: Variable) -> BaseException:
+    returned = getattr(iterator, "returned", NONE)
+    args = () if reading.is_none(trace, returned) else (returned,)
+    return exceptions.error(trace, StopIteration, *args)

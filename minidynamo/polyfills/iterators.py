@@ -11,7 +11,7 @@ from operator import add, index
 from types import NoneType
 from typing import Any
 
-from minidynamo.tracer.primitives import Absent, give_up
+from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tracer.registry import methods, polyfill, pure
 
 

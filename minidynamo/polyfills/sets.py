@@ -7,8 +7,10 @@ from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer import exceptions, iteration, mappings, reading, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.journal import LENGTH, Call
 from minidynamo.tracer.models.classes import new_instance
+from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -231,3 +233,21 @@ for _method in methods(SETS, QUESTIONS):
     register(_method, ask)
 for _method in methods(set, UPDATES):
     register(_method, change)
+
+
+@opcode
+def build_set(frame: Frame, count: int) -> None:
+    """items -- set"""
+    frame.push(apply(frame, set, new_list(frame.pop_many(count))))
+
+
+@opcode
+def set_add(frame: Frame, depth: int) -> None:
+    """set, ..., item -- set, ..."""
+    add(frame.trace, peek(frame, depth + 1), frame.pop())
+
+
+@opcode
+def set_update(frame: Frame, depth: int) -> None:
+    """set, ..., iterable -- set, ..."""
+    apply(frame, set.update, peek(frame, depth + 1), frame.pop())

@@ -13,11 +13,14 @@ from minidynamo.tracer import (
     reading,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.opcodes.table import apply, opcode
 from minidynamo.tracer.registry import methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
     Variable,
+    new_list,
 )
 
 
@@ -79,3 +82,18 @@ def show_exception(self: BaseException, /) -> str:
 
 
 pure(ascii, bin, chr, hex, oct, ord, bytes, sys.intern, type.__repr__)
+
+
+@opcode
+def build_string(frame: Frame, count: int) -> None:
+    """strings -- string"""
+    frame.push(apply(frame, str.join, Constant(""), new_list(frame.pop_many(count))))
+
+
+@opcode
+def format_value(frame: Frame, argument: tuple[Any, bool]) -> None:
+    """value, perhaps a format -- string"""
+    conversion, has_format = argument
+    value, *rest = frame.pop_many(1 + has_format)
+    converted = apply(frame, conversion, value) if conversion else value
+    frame.push(apply(frame, format, converted, *rest))

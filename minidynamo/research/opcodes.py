@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from minidynamo.codegen.values import Unsupported
 from minidynamo.errors import blaming
-from minidynamo.plugins import NAMES
+from minidynamo.plugins import NAMES, load
 from minidynamo.tracer import breaks
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.opcodes import table
@@ -16,12 +16,13 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def opcodes() -> dict[str, Callable[[Frame, Any], Any]]:
     """The handler of each instruction, by name. Its docstring gives its effect on the stack."""
+    load(table.HANDLERS.name)
     return dict(table.HANDLERS)
 
 
 def opcode(name: str) -> Callable[[Function], Function]:
     """Register `handler(frame, argument)` as what the tracer does at an instruction."""
-    if name not in table.HANDLERS:
+    if name not in opcodes():
         raise ValueError(f"unknown instruction {name!r}; they are {', '.join(sorted(opcodes()))}")
 
     def decorate(handler: Function) -> Function:

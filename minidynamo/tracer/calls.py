@@ -13,7 +13,6 @@ from minidynamo.settings import config
 from minidynamo.tracer import (
     attributes,
     data,
-    generators,
     kinds,
     mappings,
     objects,
@@ -102,7 +101,7 @@ def call_builtin(
     if id(real) not in registry.POLYFILLS:
         return data.fold(trace, real, args, kwargs)
     result = inline(trace, Constant(registry.POLYFILLS[id(real)]), args, kwargs)
-    if isinstance(result, generators.Generator) and isinstance(real, type):
+    if isinstance(real, type) and result in trace.generators:
         result.cls = real  # The polyfill for `zip` gives a generator that says it is a zip.
     return result
 

@@ -17,7 +17,6 @@ from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import (
     calls,
     exceptions,
-    generators,
     lifetimes,
     models,  # noqa: F401
 )
@@ -73,8 +72,8 @@ class RootFrame(Frame):
             raise self.escaped(raised.exception) from None
         finally:
             self.trace.frames.append(self)  # What is guarded from now on is blamed on this line.
-        if self.trace.generators:
-            generators.close_abandoned(self.trace)
+        for generator in list(self.trace.generators):
+            generator.abandon()
         for mode, _, _ in self.trace.torch_state.inference_modes:
             raise self.trace.outlives(mode)
         return result

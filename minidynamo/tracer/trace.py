@@ -27,7 +27,6 @@ from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Vari
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
-    from minidynamo.tracer.generators import Generator
     from minidynamo.tracer.graph import GraphBuilder
     from minidynamo.tracer.numbers import Symbol
     from minidynamo.tracer.patches import Reach
@@ -116,7 +115,8 @@ class Trace:
         """Whether the root frame has let go of an object that it was handed."""
         self.read_only_before = 0
         """Objects with a lower serial number may not be written, during a speculation."""
-        self.generators: list[Generator] = []
+        self.generators: dict[Any, None] = {}
+        """All that were made. Each has a `frame`, and is told to `abandon` it at the end."""
 
         self.fake_mode = FakeMode()
         self.symbols: dict[str, Symbol] = {}

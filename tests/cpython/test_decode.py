@@ -54,6 +54,7 @@ def possible_arguments(name):
 
 
 @pytest.mark.parametrize("name", OPCODES)
+@pytest.mark.needs("polyfills")
 def test_every_opcode_is_handled_or_a_deliberate_break(name):
     if name in decode.NEVER_TRACED or name in simplify.DROPPED:
         assert name not in decode.UNCHANGED
@@ -70,7 +71,7 @@ def test_every_opcode_is_handled_or_a_deliberate_break(name):
                 groups.append([instr])
         assert groups
         for group in groups:
-            assert decode.describe(group, {LABEL: 0})[0] in HANDLERS
+            assert HANDLERS.find(decode.describe(group, {LABEL: 0})[0])
 
 
 def code_objects(module):
@@ -82,11 +83,12 @@ def code_objects(module):
 
 
 @pytest.mark.parametrize("module", [argparse, asyncio.base_events, dataclasses, enum, typing])
+@pytest.mark.needs("polyfills")
 def test_the_standard_library_decodes(module):
     for code in code_objects(module):
         instructions = decode.decode(code).instructions
         for instruction in instructions:
-            assert instruction.name in HANDLERS
+            assert HANDLERS.find(instruction.name)
             if instruction.name in JUMPS:
                 assert instruction.argument.target < len(instructions)
 

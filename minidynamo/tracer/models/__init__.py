@@ -9,10 +9,8 @@ from minidynamo.tracer.models import (  # noqa: F401
     classes,
     descriptors,
     dicts,
-    iterators,
     lists,
     markers,
     numeric,
-    switches,
     tensors,
 )

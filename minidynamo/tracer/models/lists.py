@@ -70,11 +70,6 @@ def initialise(trace: Trace, sequence: List, iterable: Variable | None = None, /
         extend(trace, sequence, iterable)
 
 
-@model(list.copy)
-def copy(trace: Trace, sequence: List, /) -> Variable:
-    return new_list(sequences.items_of(trace, sequence))
-
-
 def joined(trace: Trace, pattern: Sequence, left: Variable, right: Variable) -> Variable:
     first, second = reading.read(trace, left), reading.read(trace, right)
     if type(first) is not type(second):
@@ -110,9 +105,3 @@ def walk(items: list[Variable], index: int, step: int) -> HostIterator[Variable]
 def iterate(trace: Trace, sequence: Sequence, /) -> Variable:
     cls: type = type(iter([] if isinstance(sequence, List) else ()))
     return Iterator(cls, walk(sequences.items_of(trace, sequence), 0, 1))
-
-
-@model(list.__reversed__)
-def iterate_backwards(trace: Trace, sequence: List, /) -> Variable:
-    items = sequences.items_of(trace, sequence)
-    return Iterator(type(reversed([])), walk(items, len(items) - 1, -1))

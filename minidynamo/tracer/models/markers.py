@@ -1,14 +1,14 @@
-"""minidynamo's own functions: the markers, compiled callables, and what stand-ins can ask for."""
+"""minidynamo's own functions: the markers, and compiled callables."""
 
 import torch
 
 from minidynamo import _runtime, markers
 from minidynamo.cache.skip_rules import TORCH
-from minidynamo.tracer import calls, data, objects, primitives, reading
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer import calls, objects, reading
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Variable
+from minidynamo.tracer.values import NONE, Object, Variable
 
 
 @model(markers.graph_break)
@@ -30,13 +30,3 @@ def call_hooked(trace: Trace, hooked: Object, /, *args: Variable, **kwargs: Vari
     if reading.is_none(trace, objects.field(trace, hooked, "_compiler") or NONE):
         raise Unsupported(Break.REQUESTED, "a function is excluded by minidynamo.disable")
     return calls.call(trace, objects.field(trace, hooked, "_function") or NONE, list(args), kwargs)
-
-
-@model(primitives.give_up)
-def give_up(trace: Trace, what: str, /) -> None:
-    raise unsupported(what)
-
-
-@model(primitives.fold)
-def fold(trace: Trace, function: Constant, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return data.fold(trace, function.real, list(args), kwargs)

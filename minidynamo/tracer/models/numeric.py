@@ -2,20 +2,27 @@
 
 import math
 import operator
-import re
 import types
 from typing import Any
 
 import torch
 
-from minidynamo.tracer import calls, data, iteration, numbers, reading, registry
+from minidynamo.tracer import calls, data, numbers, reading, registry
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.registry import model, pure
+from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Number, Object, Variable, new_list, new_object
+from minidynamo.tracer.values import (
+    NONE,
+    Constant,
+    Iterator,
+    Number,
+    Object,
+    Variable,
+    new_object,
+)
 
 IMMUTABLE = (
-    *(bool, int, float, complex, str, bytes, range, types.NoneType, re.Pattern, re.Match),
+    *(bool, int, float, complex, str, bytes, range, types.NoneType),
     *(torch.dtype, torch.device, torch.finfo, torch.iinfo),
 )
 METHOD_TYPES = (
@@ -36,7 +43,6 @@ def register_immutable(*classes: type) -> None:
 
 register_immutable(*IMMUTABLE)
 pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
-pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
 
 
 def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:
@@ -62,19 +68,12 @@ def register_conversion(function: Any, special_methods: str, symbolic: Any = Non
 register_conversion(int, "__int__ __index__", math.trunc)
 register_conversion(float, "__float__")
 register_conversion(operator.index, "__index__")
-register_conversion(round, "__round__")
-for _name in ("floor", "ceil", "trunc"):
-    register_conversion(getattr(math, _name), f"__{_name}__")
-for _name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow", "fabs"):
-    register_conversion(getattr(math, _name), "")
 
 
-@model(math.fsum)
-def exact_sum(trace: Trace, items: Variable, /) -> Variable:
-    return data.fold(trace, math.fsum, [new_list(iteration.all_items(trace, items))], {})
-
-
-pure(*(each for each in vars(math).values() if callable(each) and id(each) not in registry.MODELS))
+@model(*methods((str, bytes, range), "__iter__"))
+def iterate_constant(trace: Trace, constant: Constant, /) -> Variable:
+    items = iter(constant.real)
+    return Iterator(type(items), map(Constant, items))
 
 
 @model(slice)

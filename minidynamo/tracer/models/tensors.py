@@ -1,4 +1,4 @@
-"""The parts of torch that are written in C and are not ops: properties and questions."""
+"""The parts of torch that are written in C and are not ops: properties and switches."""
 
 from typing import Any
 
@@ -7,9 +7,10 @@ import torch
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Field
 from minidynamo.tensors import storage_of
-from minidynamo.tracer import iteration, objects, reading, tensor_inputs, tensor_ops
-from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
-from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tensors.global_state import GRAD_MODE
+from minidynamo.tracer import data, objects, reading, tensor_inputs, tensor_ops
+from minidynamo.tracer.breaks import Break, Restart, Unsupported
+from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Object, Tensor, Variable
 
@@ -50,55 +51,6 @@ def set_property(trace: Trace, owner: Object, name: str, value: Variable | None)
     objects.set_field(trace, tensor, name, NONE)
 
 
-@model(torch.Tensor.__iter__)
-def iterate(trace: Trace, tensor: Object, /) -> Variable:
-    rows = tensor_ops.record(trace, torch.Tensor.unbind, [tensor, Constant(0)], {})
-    return iteration.get_iterator(trace, rows)
-
-
-@model(*methods(torch._C.TensorBase, "type"))
-def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
-    if dtype is None:
-        return traceable(tensor).fake.type()
-    if type(dtype) is type(torch.FloatTensor) and not (dtype.is_cuda or dtype.is_sparse):
-        return tensor_ops.record(
-            trace, torch.Tensor.to, [tensor, *map(Constant, ("cpu", dtype.dtype))], {}
-        )
-    if not isinstance(dtype, torch.dtype):
-        raise unsupported("Tensor.type() with a legacy tensor type")
-    return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})
-
-
-def overrides_torch_functions(trace: Trace, values: Any) -> bool:
-    trace.torch_state.guard_entry()
-    if torch._C._len_torch_function_stack() or any(
-        not isinstance(value := reading.read(trace, each), Tensor)
-        and objects.class_attribute(trace, value.cls, "__torch_function__")
-        for each in values
-    ):
-        raise Unsupported(Break.TENSOR_KIND, "__torch_function__ must see this call")
-    return False
-
-
-@model(torch._C._has_torch_function)
-def any_in_sequence(trace: Trace, values: Variable, /) -> bool:
-    return overrides_torch_functions(trace, iteration.all_items(trace, values))
-
-
-@model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def any_argument(trace: Trace, /, *values: Variable) -> bool:
-    return overrides_torch_functions(trace, values)
-
-
-pure(torch.promote_types, torch.can_cast, torch._C._is_autocast_available, torch._C._nn._parse_to)
-pure(torch._C._get_privateuse1_backend_name, torch.cuda.is_available, torch.cuda.device_count)
-
-
-@model(torch._C._log_api_usage_once)
-def log_api_usage(trace: Trace, event: str, /) -> None:
-    pass
-
-
 @model(
     torch._ops._Ops.__getattr__,
     torch._ops._OpNamespace.__getattr__,
@@ -110,3 +62,23 @@ def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
     if hasattr(real, name) and name in vars(real):
         raise Restart
     raise Unsupported(Break.RAISES, f"torch.ops has no {name}")
+
+
+def register_getter(getter: Any) -> None:
+    @model(getter)
+    def get(trace: Trace, /, *args: Any) -> Any:
+        trace.torch_state.guard_entry()
+        return data.run(trace, trace.torch_state.guarded, getter, *args)
+
+
+for _name in """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
+    get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
+    _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
+    _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
+    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device""".split():
+    register_getter(getattr(torch._C, _name))
+
+
+@model(torch._C._set_grad_enabled)
+def set_grad_enabled(trace: Trace, enabled: bool, /) -> None:
+    trace.torch_state.set(GRAD_MODE, enabled)

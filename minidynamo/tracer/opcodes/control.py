@@ -1,4 +1,4 @@
-"""Instructions for jumps, calls and generators."""
+"""Instructions for jumps, loops and calls."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import types
 from typing import TYPE_CHECKING, Any
 
 from minidynamo.cpython.instructions import Branch
-from minidynamo.tracer import calls, generators, iteration, mappings, objects, operators, reading
+from minidynamo.tracer import calls, iteration, mappings, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
-from minidynamo.tracer.opcodes.table import opcode, peek
-from minidynamo.tracer.values import NONE, NULL, Variable, new_object
+from minidynamo.tracer.opcodes.table import opcode
+from minidynamo.tracer.values import NULL, Variable, new_object
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
@@ -64,7 +64,7 @@ def return_value(frame: Frame, _: None) -> Variable:
     return frame.pop()
 
 
-# Functions and generators
+# Functions
 
 
 @opcode
@@ -102,32 +102,3 @@ def make_function(frame: Frame, parts: tuple[str, ...]) -> None:
         items = iteration.all_items(frame.trace, values[parts.index("__annotations__")])
         function.fields["__annotations__"] = dict_of(frame, items[::2], items[1::2])
     frame.push(function)
-
-
-@opcode
-def return_generator(frame: Frame, _: None) -> Variable:
-    """--"""
-    return generators.Generator(frame)
-
-
-@opcode
-def yield_value(frame: Frame, _: None) -> Variable:
-    """value -- what is sent back"""
-    return frame.pop()
-
-
-@opcode
-def send(frame: Frame, branch: Branch) -> None:
-    """iterator, sent -- iterator, item. At the end: iterator, sent -- returned, and jump."""
-    sent, inner = frame.pop(), peek(frame, 1)
-    if isinstance(inner, generators.Generator):
-        item = inner.resume(sent)
-    elif sent is NONE and inner.source is None and objects.is_immutable(inner.cls):
-        item = iteration.next_item(frame.trace, inner)
-    else:
-        raise unsupported(f"`yield from` a {inner.cls.__name__}")
-    if item:
-        frame.push(item)
-    else:
-        frame.stack[-1] = getattr(inner, "returned", NONE)
-        frame.jump(branch.target)

@@ -104,12 +104,6 @@ def build_list(frame: Frame, count: int) -> None:
     frame.push(new_list(frame.pop_many(count)))
 
 
-@opcode
-def build_set(frame: Frame, count: int) -> None:
-    """items -- set"""
-    frame.push(apply(frame, set, new_list(frame.pop_many(count))))
-
-
 def dict_of(frame: Frame, keys: list[Variable], values: list[Variable]) -> Variable:
     made = new_dict()
     for key, value in zip(keys, values, strict=True):
@@ -131,22 +125,6 @@ def build_const_key_map(frame: Frame, count: int) -> None:
 
 
 @opcode
-def build_string(frame: Frame, count: int) -> None:
-    """strings -- string"""
-    frame.push(apply(frame, str.join, Constant(""), new_list(frame.pop_many(count))))
-
-
-@opcode
-def format_value(frame: Frame, argument: tuple[Any, bool]) -> None:
-    """value, perhaps a format -- string"""
-    conversion, has_format = argument
-    value, *rest = frame.pop_many(1 + has_format)
-    frame.push(
-        apply(frame, format, apply(frame, conversion, value) if conversion else value, *rest)
-    )
-
-
-@opcode
 def list_append(frame: Frame, depth: int) -> None:
     """list, ..., item -- list, ..."""
     sequences.append(frame.trace, peek(frame, depth + 1), frame.pop())
@@ -156,18 +134,6 @@ def list_append(frame: Frame, depth: int) -> None:
 def list_extend(frame: Frame, depth: int) -> None:
     """list, ..., iterable -- list, ..."""
     apply(frame, list.extend, peek(frame, depth + 1), must_iterate(frame, frame.pop()))
-
-
-@opcode
-def set_add(frame: Frame, depth: int) -> None:
-    """set, ..., item -- set, ..."""
-    apply(frame, set.add, peek(frame, depth + 1), frame.pop())
-
-
-@opcode
-def set_update(frame: Frame, depth: int) -> None:
-    """set, ..., iterable -- set, ..."""
-    apply(frame, set.update, peek(frame, depth + 1), frame.pop())
 
 
 @opcode

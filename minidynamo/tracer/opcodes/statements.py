@@ -1,4 +1,4 @@
-"""Instructions for `raise`, `try`, `with` and `match`."""
+"""Instructions for `raise`, `try` and `with`."""
 
 from __future__ import annotations
 
@@ -9,23 +9,17 @@ from minidynamo.tracer import (
     calls,
     data,
     exceptions,
-    language,
     objects,
     reading,
     sequences,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.opcodes.table import apply, opcode, peek
+from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable
 
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
-
-
-SEQUENCE_FLAG, MAPPING_FLAG = 1 << 5, 1 << 6
-
-# Exceptions and `with`
 
 
 @opcode
@@ -116,38 +110,3 @@ def with_except_start(frame: Frame, depth: int) -> None:
     traceback = objects.field(frame.trace, exception, "__traceback__") or NONE
     args = [Constant(exception.cls), exception, traceback]
     frame.push(calls.call(frame.trace, frame.stack[-depth], args))
-
-
-# `match`
-
-
-@opcode
-def get_len(frame: Frame, _: None) -> None:
-    """subject -- subject, its length"""
-    frame.push(apply(frame, len, frame.stack[-1]))
-
-
-@opcode
-def match_sequence(frame: Frame, _: None) -> None:
-    """subject -- subject, bool"""
-    flags = reading.type_of(frame.trace, frame.stack[-1]).__flags__
-    frame.push(Constant(bool(flags & SEQUENCE_FLAG)))
-
-
-@opcode
-def match_mapping(frame: Frame, _: None) -> None:
-    """subject -- subject, bool"""
-    flags = reading.type_of(frame.trace, frame.stack[-1]).__flags__
-    frame.push(Constant(bool(flags & MAPPING_FLAG)))
-
-
-@opcode
-def match_keys(frame: Frame, _: None) -> None:
-    """subject, keys -- subject, keys, their values or None"""
-    frame.push(apply(frame, language.match_keys, *frame.stack[-2:]))
-
-
-@opcode
-def match_class(frame: Frame, positional: int) -> None:
-    """subject, class, keyword names -- the attributes or None"""
-    frame.push(apply(frame, language.match_class, *frame.pop_many(3), Constant(positional)))

@@ -1,12 +1,12 @@
-"""Instructions for the stack, variables and imports."""
+"""Instructions for the stack and for variables."""
 
 from __future__ import annotations
 
 import types
 from typing import TYPE_CHECKING, Any
 
-from minidynamo.tracer import attributes, data, imports, mappings, objects, reading
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer import data, mappings, objects, reading
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.opcodes.table import opcode
 from minidynamo.tracer.values import NULL, Constant, Object, new_object
 
@@ -133,19 +133,3 @@ def delete_global(frame: Frame, name: str) -> None:
     """--"""
     if mappings.remove(frame.trace, frame.namespace(), Constant(name)) is None:
         raise unbound(name)
-
-
-@opcode
-def import_name(frame: Frame, name: str) -> None:
-    """level, from_list -- module"""
-    level, from_list = (data.to_python(frame.trace, each) for each in frame.pop_many(2))
-    frame.push(imports.import_name(frame, name, level, from_list))
-
-
-@opcode
-def import_from(frame: Frame, name: str) -> None:
-    """module -- module, value"""
-    found = attributes.find_attribute(frame.trace, frame.stack[-1], name)
-    if found is None:
-        raise unsupported(f"importing {name!r}, which its module does not have yet,")
-    frame.push(found)

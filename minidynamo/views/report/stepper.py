@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from minidynamo.events.tracing import FrameCompiled
+from minidynamo.plugins import load
 from minidynamo.tracer.opcodes import HANDLERS
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, of_kind, title
@@ -48,6 +49,7 @@ def stepper_of(traces: Iterable[tuple[Entry, Steps]], sources: Sources) -> dict[
                 "guards": guard_rows(frame, steps),
             }
         )
+    load(HANDLERS.name)
     return {
         "segments": segments,
         "listings": [listing_as_data(each, sources) for each in listings],

@@ -1,27 +1,34 @@
 """`import` inside a function: a guarded read of `sys.modules`."""
 
-from __future__ import annotations
-
 import contextlib
 import importlib
 import importlib.util
 import sys
-from typing import TYPE_CHECKING
 
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import InstanceDict, Item, Known
-from minidynamo.tracer import attributes, data, mappings, reading
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer import (
+    attributes,
+    data,
+    mappings,
+    reading,
+)
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.opcodes.table import opcode
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, Variable
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.values import (
+    Constant,
+    Lazy,
+    Variable,
+)
 
 MODULES = Item(InstanceDict(Known(sys)), Known("modules"))
 
 
-def import_name(frame: Frame, name: str, level: int, from_list: tuple[str, ...] | None) -> Variable:
+def import_module(
+    frame: Frame, name: str, level: int, from_list: tuple[str, ...] | None
+) -> Variable:
     trace = frame.trace
     if level:
         package = data.to_python(trace, frame.load_global("__package__"))
@@ -51,3 +58,19 @@ def find_module(trace: Trace, name: str) -> Variable:
             trace.break_guards.append(trace.guard(is_present(Item(MODULES, Known(name)), False)))
         raise Unsupported(Break.PYTHON, f"the module {name} has not been imported yet")
     return module
+
+
+@opcode
+def import_name(frame: Frame, name: str) -> None:
+    """level, from_list -- module"""
+    level, from_list = (data.to_python(frame.trace, each) for each in frame.pop_many(2))
+    frame.push(import_module(frame, name, level, from_list))
+
+
+@opcode
+def import_from(frame: Frame, name: str) -> None:
+    """module -- module, value"""
+    found = attributes.find_attribute(frame.trace, frame.stack[-1], name)
+    if found is None:
+        raise unsupported(f"importing {name!r}, which its module does not have yet,")
+    frame.push(found)
