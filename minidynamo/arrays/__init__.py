@@ -15,7 +15,3 @@ for dtypes, scalars or views. Dynamo translates NumPy to torch instead, in `torc
 
 For rare cases: error_modes.py, temporaries.py, user_lines.py and repeated_warnings.py.
 """
-
-from minidynamo.arrays.fake_array import FakeArray
-
-__all__ = ["FakeArray"]

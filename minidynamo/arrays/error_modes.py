@@ -11,7 +11,7 @@ from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_object
 
-KINDS = ("divide", "over", "under", "invalid")
+ERRORS = ("divide", "over", "under", "invalid")
 MODES = ("ignore", "warn", "raise", "call", "print", "log")
 
 
@@ -39,9 +39,9 @@ def arithmetic_may_raise() -> bool:
 
 @model(numpy.errstate)
 def new_errstate(trace: Trace, /, **modes: str) -> Variable:
-    wanted = dict.fromkeys(KINDS if "all" in modes else (), modes.pop("all", ""))
+    wanted = dict.fromkeys(ERRORS if "all" in modes else (), modes.pop("all", ""))
     wanted |= modes
-    if not wanted.keys() <= {*KINDS} or not {*wanted.values()} <= {*MODES}:
+    if not wanted.keys() <= {*ERRORS} or not {*wanted.values()} <= {*MODES}:
         raise Unsupported(Break.RAISES, "errstate() does not know these modes")
     return new_object(numpy.errstate, **{".modes": Constant(wanted), ".before": None})
 

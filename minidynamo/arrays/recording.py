@@ -185,7 +185,7 @@ def record(
     else:
         ArrayEffects.of(trace).note_scalar_op()
 
-    result = wrap_result(arguments, answer, node)
+    result = wrap_result(trace, answer, node, arguments)
     inputs = [reading.read(trace, each) for each in (*args, *kwargs.values())]
     if is_scalar and all(map(is_known_number, inputs)):
         assert isinstance(result, variable.Array)
@@ -260,18 +260,13 @@ def can_fail(
     return bool(arguments.numbers and integers - {numpy.dtype(int)})
 
 
-def wrap_result(arguments: ProbeArguments, answer: Any, node: Node) -> Variable:
-    trace, graph = arguments.trace, arguments.trace.graph
-    if isinstance(answer, tuple | list):
-        parts = []
-        for index, item in enumerate(answer):
-            part = graph.add("call_function", operator.getitem, (node, index), {}, None)
-            part.meta.update(written=frozenset(), may_raise=False)
-            parts.append((wrap_result(arguments, item, part), part.meta["example_value"]))
-        node.meta["example_value"] = tuple(example for _, example in parts)
-        return tensor_ops.like(answer, [value for value, _ in parts])
-    if answer is None:
-        return Constant(None)
+def wrap_result(trace: Trace, answer: Any, node: Node, arguments: ProbeArguments) -> Variable:
+    node.meta = {"written": frozenset(), "may_raise": False} | node.meta  # For a part of a tuple.
+    if answer is None or isinstance(answer, tuple | list):
+        made = tensor_ops.wrap_results(trace, answer, node, wrap_result, arguments)
+        parts = tuple(part.meta["example_value"] for part in node.users)
+        node.meta["example_value"] = None if answer is None else parts
+        return made
     if not isinstance(answer, Result):
         reason = f"{node.name} gives a Python {type(answer).__name__}, which depends on data"
         raise Unsupported(Break.TENSOR_DATA, reason)

@@ -169,7 +169,7 @@ def failure_on_fakes(name: str, error: Exception) -> Unsupported:
 
 def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Variable:
     if not isinstance(result, FakeTensor):
-        return wrap_results(trace, result, node, arguments)
+        return wrap_results(trace, result, node, wrap_result, arguments)
     if result.device.type == "meta":
         raise Unsupported(Break.TENSOR_KIND, "a tensor on the meta device is not traced")
     if tensor := arguments.get(id(result)):  # As in eager, it is the same object.
@@ -184,7 +184,8 @@ def wrap_result(trace: Trace, result: Any, node: Node, arguments: dict[int, Tens
     return tensor
 
 
-def wrap_results(trace: Trace, result: Any, node: Node, arguments: dict[int, Tensor]) -> Variable:
+def wrap_results(trace: Trace, result: Any, node: Node, wrap: Any, arguments: Any) -> Variable:
+    """No result, or several in a list or tuple. `wrap` is `wrap_result`, or a plug-in's."""
     if result is None:
         return NONE
     if not isinstance(result, tuple | list):
@@ -192,8 +193,13 @@ def wrap_results(trace: Trace, result: Any, node: Node, arguments: dict[int, Ten
     items = []
     for index, item in enumerate(result):
         part = trace.graph.add("call_function", operator.getitem, (node, index), {}, item)
-        items.append(wrap_result(trace, item, part, arguments))
-    return like(result, items)
+        items.append(wrap(trace, item, part, arguments))
+    if isinstance(result, list):
+        return new_list(items)
+    made = new_tuple(items, type(result))
+    if hasattr(result, "n_fields"):  # One of torch.return_types.
+        made.fields = dict(zip(result.__match_args__, items, strict=True))
+    return made
 
 
 def count_view(trace: Trace, view: FakeTensor, parents: list[FakeTensor]) -> None:
@@ -202,13 +208,3 @@ def count_view(trace: Trace, view: FakeTensor, parents: list[FakeTensor]) -> Non
     if view.view_depth > LONGEST_CHAIN_OF_VIEWS and not trace.options.fullgraph:
         reason = f"more than {LONGEST_CHAIN_OF_VIEWS} views are taken, each from the last"
         raise Unsupported(Break.LIMIT, reason)
-
-
-def like(result: Any, items: list[Variable]) -> Variable:
-    """A list or tuple of the same class as the one that an op returned."""
-    if isinstance(result, list):
-        return new_list(items)
-    made = new_tuple(items, type(result))
-    if hasattr(result, "n_fields"):  # One of torch.return_types.
-        made.fields = dict(zip(result.__match_args__, items, strict=True))
-    return made

@@ -376,7 +376,7 @@ def test_c_kernels_leave_the_cores_to_blas():
     def sources(program):
         with events.recording() as record:
             compare(program, pair((200, 200)), "c")
-        return of_kind(record, WrapperGenerated)[0].source.partition("def region")[2]
+        return of_kind(record, WrapperGenerated)[0].source.partition("def group")[2]
 
     assert "threads=1" in sources(lambda x, y: np.tanh(x @ y) + 1)
     assert "threads=1" not in sources(lambda x, y: np.tanh(x * y) + 1)

@@ -1,4 +1,4 @@
-"""The driver: cut a graph into regions, compile them, and join it again."""
+"""The driver: cut a graph into groups, compile them, and join it again."""
 
 import operator
 from typing import Any
@@ -7,14 +7,15 @@ import numpy as np
 from torch import fx
 
 from minidynamo.arrays.kernels import cost
+from minidynamo.arrays.kernels.groups import FusionGroup, destination_of
 from minidynamo.arrays.kernels.layouts import Layouts, basic_index, example_of
-from minidynamo.arrays.kernels.pieces import Function, GraphItem, Piece, join, used_outside
-from minidynamo.arrays.kernels.regions import FusionGroup, destination_of
+from minidynamo.arrays.kernels.replacements import GraphItem, Replacement, join, used_outside
 from minidynamo.arrays.kernels.run_time import with_fallback
-from minidynamo.arrays.kernels.schedule import RegionSchedule
-from minidynamo.arrays.kernels.tensor_runs import Backend, compile_runs
-from minidynamo.arrays.kernels.wrapper import EditKernel, Module, refusal
+from minidynamo.arrays.kernels.schedule import GroupScheduler
+from minidynamo.arrays.kernels.tensor_runs import compile_runs
+from minidynamo.arrays.kernels.wrapper import EditKernel, GroupPrinter, refusal
 from minidynamo.arrays.user_lines import forward_of
+from minidynamo.backends import Backend, Function
 from minidynamo.codegen.source import run_module
 from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
@@ -29,7 +30,7 @@ _QUIET |= {np.empty_like, np.zeros_like, np.ones_like}
 """Calls that neither warn nor raise, and that NumPy does as fast as a kernel would."""
 
 _MAX_EARLY_ARRAYS = 4
-"""Of those that go before one region, or a loop would hold the arrays of all its turns at once."""
+"""Of those that go before one group, or a loop would hold the arrays of all its turns at once."""
 
 
 def compile_arrays(
@@ -48,24 +49,24 @@ def compile_arrays(
     if target not in _LANGUAGES or (target == "auto" and not COST_MODELS.find("cpu")):
         return forward_of(join(module, compile_runs(module, list(graph.nodes), compile_tensors)))
     with timed("code generation"):
-        printed = Module(graph, _LANGUAGES[target], edit_kernel)
+        printed = GroupPrinter(graph, _LANGUAGES[target], edit_kernel)
         cutter = _Cutter(module, graph, printed, weighs_costs=target == "auto")
         source, kernels = printed.finish(cutter.unfused)
-        regions = [step for step in cutter.steps if isinstance(step, Piece)]
-        namespace = run_module(source, {}) if regions else {}
-        for piece in regions:
-            piece.function = with_fallback(namespace[piece.name], forward_of(piece.extract(module)))
-    joined = join(module, compile_runs(module, cutter.steps, compile_tensors))
+        groups = [item for item in cutter.items if isinstance(item, Replacement)]
+        namespace = run_module(source, {}) if groups else {}
+        for group in groups:
+            group.function = with_fallback(namespace[group.name], forward_of(group.extract(module)))
+    joined = join(module, compile_runs(module, cutter.items, compile_tensors))
     reasons = tuple(refusal(node, reason) for node, reason in cutter.unfused.items())
     emit(WrapperGenerated(f"{source}\n\n{joined.code.strip()}\n", kernels, reasons))
     return forward_of(joined)
 
 
 class _Cutter:
-    """One walk over the graph. Each call joins the open region, goes before it, or ends it."""
+    """One walk over the graph. Each call joins the open group, goes before it, or ends it."""
 
     def __init__(
-        self, module: fx.GraphModule, graph: fx.Graph, printed: Module, weighs_costs: bool
+        self, module: fx.GraphModule, graph: fx.Graph, printed: GroupPrinter, weighs_costs: bool
     ) -> None:
         self.printed, self.weighs_costs = printed, weighs_costs
         self.layouts = Layouts(graph)
@@ -73,31 +74,30 @@ class _Cutter:
             node: operator.attrgetter(str(node.target))(module)
             for node in graph.find_nodes(op="get_attr")
         }
-        self.steps: list[GraphItem] = []
+        self.items: list[GraphItem] = []
         self.unfused: dict[fx.Node, str] = {}
-        self._start_region()
+        self._start_group()
         for node in graph.nodes:
             if not self._takes(node):
-                self._end_region(self._region)
-                self._start_region()
+                self._end_group(self._group)
+                self._start_group()
                 if not self._takes(node):
-                    self.steps.append(node)
+                    self.items.append(node)
 
-    def _start_region(self) -> None:
-        self._region = FusionGroup(
-            self.layouts, self.constants, cost.veto if self.weighs_costs else None
-        )
+    def _start_group(self) -> None:
+        veto = cost.veto if self.weighs_costs else None
+        self._group = FusionGroup(self.layouts, self.constants, veto)
         self._early_arrays = 0
 
     def _takes(self, node: fx.Node) -> bool:
         if self._may_run_early(node):
-            self.steps.append(node)
-            self._early_arrays += node.target in _QUIET and bool(self._region.nodes)
+            self.items.append(node)
+            self._early_arrays += node.target in _QUIET and bool(self._group.nodes)
             return True
         if "written" not in node.meta or "unfused" in node.meta:
             return False
         try:
-            self._region.add(node)
+            self._group.add(node)
         except Unsupported as unsupported:
             self.unfused[node] = str(unsupported)
             return False
@@ -105,44 +105,40 @@ class _Cutter:
         return True
 
     def _may_run_early(self, node: fx.Node) -> bool:
-        """Whether a node can go before the open region, so that it does not cut it in two."""
-        region, sources = self._region, node.all_input_nodes
+        """Whether a node can go before the open group, so that it does not cut it in two."""
+        group, sources = self._group, node.all_input_nodes
         if node.op in ("placeholder", "get_attr"):
             return True
-        if node.op == "output" or any(map(region.affects, sources)):
+        if node.op == "output" or any(map(group.affects, sources)):
             return False
         if isinstance(example_of(node), SYMBOLIC):  # Python's arithmetic, which may raise.
-            return not region.writes and not any(each in self.layouts for each in sources)
+            return not group.writes and not any(each in self.layouts for each in sources)
         if self.layouts.is_view(node):
             return True
         is_element = node.target is operator.getitem and basic_index(node.args[1]) is not None
         is_quiet = node.target in _QUIET and self._early_arrays < _MAX_EARLY_ARRAYS
         if node not in self.layouts or not (is_element or is_quiet):
             return False
-        return all(
-            not region.is_written(self.layouts[each].maker)
-            if each in self.layouts
-            else each in self.constants
-            for each in sources
-        )
+        arrays = [each for each in sources if each not in self.constants]
+        return all(each in self.layouts and not group.is_written(each) for each in arrays)
 
-    def _end_region(self, region: FusionGroup) -> None:
-        escaping = [node for node in used_outside(region.nodes) if node in self.layouts]
+    def _end_group(self, group: FusionGroup) -> None:
+        escaping = [node for node in used_outside(group.nodes) if node in self.layouts]
         outputs = dict.fromkeys(self.layouts[node].maker for node in escaping)
-        schedule_of = cost.schedule_if_it_pays if self.weighs_costs else RegionSchedule
+        schedule_of = cost.schedule_if_it_pays if self.weighs_costs else GroupScheduler
         try:
-            if not region.results:
+            if not group.results:
                 raise Unsupported("it computes nothing")
-            schedule = schedule_of(region, list(outputs), self.printed.names, self.printed.language)
+            schedule = schedule_of(group, list(outputs), self.printed.names, self.printed.language)
         except Unsupported as unsupported:
-            self.unfused.update(dict.fromkeys(region.results, str(unsupported)))
-            self.steps += region.nodes
+            self.unfused.update(dict.fromkeys(group.results, str(unsupported)))
+            self.items += group.nodes
             return
-        piece = Piece(region.nodes, list(outputs))
-        piece.name = self.printed.add(schedule, piece.inputs)
+        replacement = Replacement(group.nodes, list(outputs))
+        replacement.name = self.printed.add(schedule, replacement.inputs)
         # The views that are used later are taken again, of the arrays that the kernels made.
         needed = set(escaping)
-        for node in reversed(region.nodes):
+        for node in reversed(group.nodes):
             if node in needed and node not in outputs:
-                needed.update(filter(region.affects, node.all_input_nodes))
-        self.steps += [piece, *(n for n in region.nodes if n in needed and n not in outputs)]
+                needed.update(filter(group.affects, node.all_input_nodes))
+        self.items += [replacement, *(n for n in group.nodes if n in needed and n not in outputs)]

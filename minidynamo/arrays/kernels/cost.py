@@ -1,4 +1,4 @@
-"""The cost model of "auto" for arrays: are a region's kernels faster than its NumPy calls?
+"""The cost model of "auto" for arrays: are a group's kernels faster than its NumPy calls?
 
 Kernels have to win on one thread, since BLAS or another process may hold the other cores. All
 times are in nanoseconds, and as rough as those of the model for tensors.
@@ -8,9 +8,9 @@ import math
 
 from torch import fx
 
+from minidynamo.arrays.kernels.groups import FusionGroup, count_of, parts_of
 from minidynamo.arrays.kernels.layouts import name_of
-from minidynamo.arrays.kernels.regions import FusionGroup, count_of, parts_of
-from minidynamo.arrays.kernels.schedule import RegionSchedule
+from minidynamo.arrays.kernels.schedule import GroupScheduler
 from minidynamo.codegen import values
 from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.sizes import hint
@@ -21,7 +21,7 @@ from minidynamo.codegen.values import TensorBox, Unsupported, Value
 MARGIN = 0.85
 """Kernels must be expected to take less than this share of NumPy's time."""
 
-_CALL, _SCALAR_CALL, _REGION, _KERNEL = 500, 80, 5_000, 1_000
+_CALL, _SCALAR_CALL, _GROUP, _KERNEL = 500, 80, 5_000, 1_000
 _ROW, _REDUCED_ROW, _PASS = 6, 18, 0.07
 
 # For the calls that NumPy does not do in one vectorized pass: as how many passes each counts.
@@ -29,14 +29,14 @@ _PASSES = {"where": 3, "setitem": 2, "var": 4, "std": 4, "norm": 3, "clip": 1.5}
 
 
 def schedule_if_it_pays(
-    region: FusionGroup, outputs: list[fx.Node], names: Names, language: str
-) -> RegionSchedule:
-    theirs = math.fsum(map(_call_time, region.results.values()))
-    if theirs < 3 * _REGION:
+    group: FusionGroup, outputs: list[fx.Node], names: Names, language: str
+) -> GroupScheduler:
+    theirs = math.fsum(map(_call_time, group.results.values()))
+    if theirs < 3 * _GROUP:
         raise Unsupported("there is too little work for a kernel to pay")
-    schedule = RegionSchedule(region, outputs, names, language)
+    schedule = GroupScheduler(group, outputs, names, language)
     kernels = [*schedule.kernels, *schedule.copies.values()]
-    ours = _REGION + math.fsum(
+    ours = _GROUP + math.fsum(
         _KERNEL + COST_MODELS["cpu"].kernel_time(kernel, has_threads=False) for kernel in kernels
     )
     if ours > MARGIN * theirs:
@@ -73,9 +73,8 @@ def _call_time(result: TensorBox) -> float:
     time += sum(traffic_time(count_of(array) * array.dtype.itemsize) for array in arrays)
     assert result.node is not None
     size = count_of(result) * result.dtype.itemsize
-    if any(
-        each.inputs and (each.shape, each.dtype) == (result.shape, result.dtype) for each in arrays
-    ):
+    kind = result.shape, result.dtype
+    if any(each.inputs and (each.shape, each.dtype) == kind for each in arrays):
         time += traffic_time(size) / 2  # It may be written over a temporary.
     elif not result.node.meta["written"]:
         time += traffic_time(size, is_fresh=True)

@@ -1,4 +1,4 @@
-"""What runs around the kernels of a region on each call."""
+"""What runs around the kernels of a group on each call."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +18,7 @@ class Inexact(Exception):
 
 
 def expect(array: Any, shape: tuple[int, ...], strides: tuple[int, ...]) -> None:
-    """Kernels read raw memory, and what NumPy returns between two regions has no guard."""
+    """Kernels read raw memory, and what NumPy returns between two groups has no guard."""
     if array.strides != strides or array.shape != shape or not array.flags.aligned:
         raise Inexact("an array does not lie in memory as it did when it was traced")
 
@@ -46,7 +46,7 @@ def with_fallback(fused: Callable[..., Any], plain: Callable[..., Any]) -> Calla
     failure in a row the kernels sit out twice as many calls."""
     pause = waiting = 0
 
-    def region(*inputs: Any) -> Any:
+    def group(*inputs: Any) -> Any:
         nonlocal pause, waiting
         if waiting > 0:
             waiting -= 1
@@ -61,4 +61,4 @@ def with_fallback(fused: Callable[..., Any], plain: Callable[..., Any]) -> Calla
             return results
         return plain(*inputs)
 
-    return region
+    return group

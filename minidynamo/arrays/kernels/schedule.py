@@ -1,4 +1,4 @@
-"""Choose which values of a region get memory, and make its kernels."""
+"""Choose which values of a group get memory, and make its kernels."""
 
 import operator
 from collections import Counter
@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
-from minidynamo.arrays.kernels.regions import FusionGroup, Write, count_of, parts_of
+from minidynamo.arrays.kernels.groups import FusionGroup, Write, count_of, parts_of
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests, inlined_work, may_inline
@@ -59,38 +59,38 @@ def _elements_read(results: Iterable[TensorBox]) -> Counter[Value]:
     return counts
 
 
-class RegionSchedule(Scheduler):
+class GroupScheduler(Scheduler):
     def __init__(
-        self, region: FusionGroup, outputs: list[fx.Node], names: Names, language: str
+        self, group: FusionGroup, outputs: list[fx.Node], names: Names, language: str
     ) -> None:
         super().__init__(names)
-        self.region = region
-        self.outputs = {node: region.contents[region.layouts[node].maker] for node in outputs}
-        self.may_warn = any(map(_may_warn, region.results.values()))
+        self.group = group
+        self.outputs = {node: group.contents[group.layouts[node].maker] for node in outputs}
+        self.may_warn = any(map(_may_warn, group.results.values()))
         self.direct: dict[Buffer, Write] = {}
         """The results that are computed right where the user wants them written."""
-        for value in region.inputs.values():
+        for value in group.inputs.values():
             self._ready[self._new_buffer(value, CPU)] = -1
-        self._reads = _elements_read(region.results.values())
+        self._reads = _elements_read(group.results.values())
         kept = self._kept(language)
         self._direct: dict[Value, Write] = {
-            write.value: write for write in region.writes if self._is_direct(write)
+            write.value: write for write in group.writes if self._is_direct(write)
         }
-        for node, value in region.results.items():
+        for node, value in group.results.items():
             if value in kept or self._deserves_memory(value):
                 self._realize(value, node)
         self.kernels = self._needed_for({self.realized[value] for value in kept})
         self.copies = {
-            write: self._copy(write) for write in region.writes if write.value not in self._direct
+            write: self._copy(write) for write in group.writes if write.value not in self._direct
         }
         """For each other write, the kernel that carries it out."""
 
     def _kept(self, language: str) -> set[Value]:
         """What the caller gets, and what NumPy may warn about although not all of it is used."""
-        kept: set[Value] = {*self.outputs.values(), *(each.value for each in self.region.writes)}
+        kept: set[Value] = {*self.outputs.values(), *(each.value for each in self.group.writes)}
         computed = set(kept)
         evaluated = _always_evaluated if language == "c" else operator.attrgetter("inputs")
-        for result in reversed(self.region.results.values()):
+        for result in reversed(self.group.results.values()):
             if result not in computed and _may_warn(result):
                 kept.add(result)
             if result in computed or result in kept:
@@ -110,10 +110,10 @@ class RegionSchedule(Scheduler):
         return self._reads[value] > count_of(value) and bool(work.ops) and not is_cheap
 
     def _is_direct(self, write: Write) -> bool:
-        """Whether the region's calls could still run instead, after this write."""
-        maker, layouts = write.layout.maker, self.region.layouts
-        others = [each.layout for each in self.region.writes if each is not write]
-        others += [layouts[node] for node, _ in self.region.inputs if node in layouts]
+        """Whether the group's calls could still run instead, after this write."""
+        maker, layouts = write.layout.maker, self.group.layouts
+        others = [each.layout for each in self.group.writes if each is not write]
+        others += [layouts[node] for node, _ in self.group.inputs if node in layouts]
         is_alone = not any(other.maker is maker for other in others)
         return is_alone and (write.layout.is_private or not self.may_warn)
 

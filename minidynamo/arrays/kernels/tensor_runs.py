@@ -1,50 +1,48 @@
 """Hand the torch ops between two NumPy calls to the backend for tensors."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import fx
 
 from minidynamo.arrays.fake_array import FakeArray
 from minidynamo.arrays.kernels.layouts import example_of, name_of
-from minidynamo.arrays.kernels.pieces import Function, GraphItem, Piece, used_outside
+from minidynamo.arrays.kernels.replacements import GraphItem, Replacement, used_outside
 from minidynamo.arrays.recording import is_array_node
+from minidynamo.backends import Backend
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
-Backend = Callable[[fx.GraphModule, list[Any]], Function]
 
-
-def compile_runs(root: fx.GraphModule, steps: list[GraphItem], backend: Backend) -> list[GraphItem]:
-    ops = {step for step in steps if isinstance(step, fx.Node) and _is_torch_op(step)}
+def compile_runs(root: fx.GraphModule, items: list[GraphItem], backend: Backend) -> list[GraphItem]:
+    ops = {item for item in items if isinstance(item, fx.Node) and _is_torch_op(item)}
     if not all(map(_is_pure, ops)):
-        return steps  # A run would be lowered for the grad mode, or the strides, of another time.
+        return items  # A run would be lowered for the grad mode, or the strides, of another time.
     compiled: list[GraphItem] = []
     run: list[fx.Node] = []
-    for step in steps:
-        if isinstance(step, fx.Node) and step in ops:
-            run.append(step)
+    for item in items:
+        if isinstance(item, fx.Node) and item in ops:
+            run.append(item)
             continue
-        if run and not (isinstance(step, fx.Node) and step.op == "get_attr"):
+        if run and not (isinstance(item, fx.Node) and item.op == "get_attr"):
             compiled += _compile(root, run, backend)
             run = []
-        compiled.append(step)
+        compiled.append(item)
     return compiled
 
 
 def _compile(root: fx.GraphModule, run: list[fx.Node], backend: Backend) -> Sequence[GraphItem]:
-    piece = Piece(run, used_outside(run), "tensors")
-    results = [*map(example_of, piece.outputs)]
+    replacement = Replacement(run, used_outside(run), "tensors")
+    results = [*map(example_of, replacement.outputs)]
     if (
         not any(isinstance(each, torch.Tensor) for each in results)
         or not all(isinstance(each, (torch.Tensor, *SYMBOLIC)) for each in results)
-        or not all(map(_can_be_passed, piece.inputs))
+        or not all(map(_can_be_passed, replacement.inputs))
     ):
         return run
-    function = backend(piece.extract(root), [*map(example_of, piece.inputs)])
-    piece.function = lambda *inputs: function(*inputs)
-    return [piece]
+    function = backend(replacement.extract(root), [*map(example_of, replacement.inputs)])
+    replacement.function = lambda *inputs: function(*inputs)
+    return [replacement]
 
 
 def _is_torch_op(node: fx.Node) -> bool:

@@ -1,4 +1,4 @@
-"""Print the kernels of a graph's regions, and for each region the function that calls them."""
+"""Print the kernels of a graph's groups, and for each group the function that calls them."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo.arrays import FakeArray
+from minidynamo.arrays.fake_array import FakeArray
+from minidynamo.arrays.kernels.groups import Write
 from minidynamo.arrays.kernels.layouts import example_of, name_of
-from minidynamo.arrays.kernels.regions import Write
-from minidynamo.arrays.kernels.schedule import RegionSchedule
+from minidynamo.arrays.kernels.schedule import GroupScheduler
 from minidynamo.codegen import report
 from minidynamo.codegen.compiler import RESERVED
 from minidynamo.codegen.loops import Buffer, Kernel
@@ -36,27 +36,21 @@ def refusal(node: fx.Node, reason: str) -> Refusal:
 
 def _may_use_blas_threads(node: fx.Node) -> bool:
     """Those and OpenMP's spin when idle, so each team would wait for the cores of the other."""
-    is_linalg = (
-        getattr(node.target, "__module__", None) == "numpy.linalg" and name_of(node) != "norm"
-    )
-    is_large = (
-        isinstance(x, FakeArray) and x.size >= 2**12 for x in map(example_of, node.all_input_nodes)
-    )
-    return (is_linalg or name_of(node) in _PRODUCTS) and any(is_large)
+    module, name = getattr(node.target, "__module__", None), name_of(node)
+    is_product = name in _PRODUCTS or (module == "numpy.linalg" and name != "norm")
+    operands = map(example_of, node.all_input_nodes)
+    return is_product and any(isinstance(x, FakeArray) and x.size >= 2**12 for x in operands)
 
 
-def _spell_key(key: tuple[Any, ...]) -> str:
-    def spell(item: Any) -> str:
-        if not isinstance(item, slice):
-            return "..." if item is ... else repr(item)
-        parts = ["" if each is None else str(each) for each in (item.start, item.stop, item.step)]
-        return ":".join(parts).removesuffix(":")
-
-    return ", ".join(map(spell, key))
+def _source_of_index(item: Any) -> str:
+    if not isinstance(item, slice):
+        return "..." if item is ... else repr(item)
+    parts = ["" if each is None else str(each) for each in (item.start, item.stop, item.step)]
+    return ":".join(parts).removesuffix(":")
 
 
-class Module:
-    """The source of all regions of one graph."""
+class GroupPrinter:
+    """The source of all groups of one graph."""
 
     def __init__(self, graph: fx.Graph, language: str, edit_kernel: EditKernel) -> None:
         self.language, self.edit_kernel = language, edit_kernel
@@ -67,9 +61,9 @@ class Module:
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
         self._boundaries: dict[fx.Node | None, str] = {}
 
-    def add(self, schedule: RegionSchedule, parameters: list[fx.Node]) -> str:
-        """Print the function for a region, and return its name."""
-        name, write = self.names.fresh("region_"), Writer()
+    def add(self, schedule: GroupScheduler, parameters: list[fx.Node]) -> str:
+        """Print the function for a group, and return its name."""
+        name, write = self.names.fresh("group_"), Writer()
         self._boundaries |= schedule.boundaries
         if self.edit_kernel:
             schedule.kernels = [*map(self.edit_kernel, schedule.kernels)]
@@ -78,30 +72,28 @@ class Module:
             self._print_inputs(schedule, write)
             self._print_kernels(schedule, write)
             results = [
-                schedule.realized[value].name + "[()]" * example_of(node).is_scalar
+                schedule.realized[value].name + ("[()]" if example_of(node).is_scalar else "")
                 for node, value in schedule.outputs.items()
             ]
             write(f"return {tuple_of(results)}")
         self._functions.append(str(write))
         return name
 
-    def _print_inputs(self, schedule: RegionSchedule, write: Writer) -> None:
-        region = schedule.region
-        for (node, dtype), value in region.inputs.items():
+    def _print_inputs(self, schedule: GroupScheduler, write: Writer) -> None:
+        group = schedule.group
+        for (node, dtype), value in group.inputs.items():
             if not value.shape:
                 number = f"{self.names.of(node)}, {TYPES[dtype].numpy}"
                 write(f"{schedule.realized[value].name} = as_array({number})")
-        arrays = [node for node, _ in region.inputs] + [each.array for each in region.writes]
+        arrays = [node for node, _ in group.inputs] + [each.array for each in group.writes]
         for node in dict.fromkeys(arrays):
-            if node.op != "placeholder" and (layout := region.layouts.get(node)) and layout.shape:
+            if node.op != "placeholder" and (layout := group.layouts.get(node)) and layout.shape:
                 write(f"expect({self.names.of(node)}, {layout.shape}, {layout.strides})")
 
-    def _print_kernels(self, schedule: RegionSchedule, write: Writer) -> None:
+    def _print_kernels(self, schedule: GroupScheduler, write: Writer) -> None:
         kept = {schedule.realized[value] for value in schedule.outputs.values()}
         kept.update(kernel.buffers("load")[0] for kernel in schedule.copies.values())
-        last_use = {
-            b: kernel for kernel in schedule.kernels for b in kernel.buffers("load", "store")
-        }
+        last_use = {b: each for each in schedule.kernels for b in each.buffers("load", "store")}
         made: set[Buffer] = set()
         if schedule.may_warn:
             write("flags = 0")
@@ -109,7 +101,7 @@ class Module:
             for buffer in (each for each in kernel.buffers("store") if each not in made):
                 write(f"{buffer.name} = {self._memory_for(buffer, schedule.direct.get(buffer))}")
                 made.add(buffer)
-            self._print_call(kernel, write, "flags |= " * schedule.may_warn)
+            self._print_call(kernel, write, may_warn=schedule.may_warn)
             used = kernel.buffers("load", "store")
             dead = [each.name for each in used if each in made - kept and last_use[each] is kernel]
             if dead and kernel is not schedule.kernels[-1]:
@@ -119,17 +111,16 @@ class Module:
         for each, kernel in schedule.copies.items():
             (target,) = kernel.buffers("store")
             write(f"{target.name} = {self._memory_for(target, each)}")
-            self._print_call(kernel, write, stem="copy")
+            self._print_call(kernel, write, may_warn=False, stem="copy")
 
     def _memory_for(self, buffer: Buffer, write: Write | None) -> str:
         if write is not None:
-            return f"{self.names.of(write.array)}[{_spell_key(write.key)}]"
+            return f"{self.names.of(write.array)}[{', '.join(map(_source_of_index, write.key))}]"
         strides = tuple_of(step * buffer.dtype.itemsize for step in buffer.strides)
-        return (
-            f"np.ndarray({tuple_of(buffer.shape)}, {TYPES[buffer.dtype].numpy}, strides={strides})"
-        )
+        dtype = TYPES[buffer.dtype].numpy
+        return f"np.ndarray({tuple_of(buffer.shape)}, {dtype}, strides={strides})"
 
-    def _print_call(self, kernel: Kernel, write: Writer, start: str = "", stem: str = "") -> None:
+    def _print_call(self, kernel: Kernel, write: Writer, may_warn: bool, stem: str = "") -> None:
         """A Python loop is unrolled in the graph, and its turns all share one kernel."""
         buffers = kernel.buffers("load", "store")
         key = _structure(kernel, buffers)
@@ -143,10 +134,10 @@ class Module:
         first.origins |= kernel.origins
         function, arguments = signature.name, [buffer.name for buffer in buffers]
         if self.language == "c":
-            arguments += ["threads=1"] * (self._calls_blas or "omp parallel" not in source)
-            if start:
-                function += ".float_errors"
-        write.listing(f"{start}{function}(", arguments, ")")
+            if self._calls_blas or "omp parallel" not in source:
+                arguments.append("threads=1")
+            function += ".float_errors" if may_warn else ""
+        write.listing(f"flags |= {function}(" if may_warn else f"{function}(", arguments, ")")
 
     def finish(self, unfused: Mapping[fx.Node, str]) -> tuple[str, tuple[str, ...]]:
         """Report the kernels. Returns the source, and their names."""
@@ -154,8 +145,8 @@ class Module:
         for kernel, signature, source in kernels:
             nodes = sorted(kernel.origins)
             ops = [f"numpy.{name_of(node)}" for node in nodes]
-            refusals = self._refusals(nodes, unfused)
-            described = kernel, signature.name, self.language, source, ops, list(refusals)
+            refusals = list(self._refusals(nodes, unfused))
+            described = kernel, signature.name, self.language, source, ops, refusals
             emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
         definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
         source = "\n\n".join([_HEADER, *definitions, *self._functions])

@@ -1,20 +1,19 @@
 """Take stretches out of a graph, and join it again with one call in the place of each."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from torch import fx
 
-from minidynamo.arrays.kernels.temporaries import reuse_temporaries
+from minidynamo.arrays.kernels.reuse import reuse_temporaries
+from minidynamo.backends import Function
 from minidynamo.cpython import generated
-
-Function = Callable[..., Any]
 
 
 @dataclass
-class Piece:
+class Replacement:
     """Nodes that `function` replaces, which takes `inputs` and returns `outputs`."""
 
     nodes: list[fx.Node]
@@ -42,7 +41,7 @@ class Piece:
         return module
 
 
-GraphItem = fx.Node | Piece
+GraphItem = fx.Node | Replacement
 
 
 def used_outside(nodes: Sequence[fx.Node]) -> list[fx.Node]:
@@ -50,20 +49,20 @@ def used_outside(nodes: Sequence[fx.Node]) -> list[fx.Node]:
     return [node for node in nodes if not inside.issuperset(node.users)]
 
 
-def join(root: fx.GraphModule, steps: Sequence[GraphItem]) -> fx.GraphModule:
+def join(root: fx.GraphModule, items: Sequence[GraphItem]) -> fx.GraphModule:
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
-    for step in steps:
-        if isinstance(step, fx.Node):
-            copies[step] = graph.node_copy(step, copies.__getitem__)
+    for item in items:
+        if isinstance(item, fx.Node):
+            copies[item] = graph.node_copy(item, copies.__getitem__)
             continue
-        function: Any = step.function
-        function.__module__, function.__name__ = "run", step.name  # FX names it by these.
-        call = graph.call_function(function, tuple(copies[each] for each in step.inputs))
-        for place, node in enumerate(step.outputs):
+        function: Any = item.function
+        function.__module__, function.__name__ = "run", item.name  # FX names it by these.
+        call = graph.call_function(function, tuple(copies[each] for each in item.inputs))
+        for place, node in enumerate(item.outputs):
             arguments = call, place
             copies[node] = graph.create_node(
                 "call_function", operator.getitem, arguments, name=node.name
             )
             copies[node].meta.update(node.meta)
-    has_changed = reuse_temporaries(graph) or any(isinstance(step, Piece) for step in steps)
+    has_changed = reuse_temporaries(graph) or any(isinstance(item, Replacement) for item in items)
     return generated.forgetful(fx.GraphModule(root, graph)) if has_changed else root

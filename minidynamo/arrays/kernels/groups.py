@@ -1,12 +1,12 @@
-"""A region: NumPy calls in a row, as lazy values.
+"""A fusion group: NumPy calls in a row, as lazy values.
 
-Its kernels read the arrays from before the region, and write to new ones. Only then, and if NumPy
+Its kernels read the arrays from before the group, and write to new ones. Only then, and if NumPy
 would have had nothing to warn about, are the user's writes to old arrays carried out. So
 
 - `x[1:] = x[:-1] * 2` reads the old values, as it does in NumPy;
 - until the end, the calls themselves can still run instead, with their own warnings and errors.
 
-A call that reads what such a write would have changed has to start the next region, unless it
+A call that reads what such a write would have changed has to start the next group, unless it
 reads exactly the elements that were written.
 """
 
@@ -89,7 +89,7 @@ class FusionGroup:
         self.results: dict[fx.Node, TensorBox] = {}
         """What each call computes, in order. Views compute nothing."""
         self.contents: dict[fx.Node, TensorBox] = {}
-        """Of the arrays that the region makes, by their makers."""
+        """Of the arrays that the group makes, by their makers."""
         self.writes: list[Write] = []
 
     def add(self, node: fx.Node) -> None:
@@ -103,11 +103,11 @@ class FusionGroup:
         self.nodes.append(node)
 
     def affects(self, node: fx.Node) -> bool:
-        """Whether a node stands for an array that the region makes."""
+        """Whether a node stands for an array that the group makes."""
         return node in self.layouts and self.layouts[node].maker in self.contents
 
-    def is_written(self, maker: fx.Node) -> bool:
-        return any(write.layout.maker is maker for write in self.writes)
+    def is_written(self, array: fx.Node) -> bool:
+        return any(write.layout.maker is self.layouts[array].maker for write in self.writes)
 
     def _translate(self, node: fx.Node) -> None:
         if self.layouts.is_view(node):
