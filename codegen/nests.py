@@ -176,6 +176,7 @@ class Work:
     loads: list[Value] = field(default_factory=list)
     nodes: list[fx.Node] = field(default_factory=list)
     """Those of the graph that are inlined, also if they only copy."""
+    has_pieces: bool = False
 
     @property
     def is_cheap(self) -> bool:
@@ -196,6 +197,7 @@ def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> Work:
             work.ops.append(current.op)
         elif isinstance(current, TensorBox) and current.node:
             work.nodes.append(current.node)
+        work.has_pieces |= isinstance(current, Concat)
         pending += [each for each in dict.fromkeys(current.inputs) if each not in seen]
         seen.update(current.inputs)
     return work

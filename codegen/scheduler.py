@@ -11,6 +11,7 @@ among all pairs instead.
 import contextlib
 import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -19,7 +20,6 @@ from torch import fx
 
 from minidynamo.codegen.decompositions import Checked
 from minidynamo.codegen.fusion import Refused, merge
-from minidynamo.codegen.lifetimes import MOST_HELD, PADDED, Lifetimes
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import Work, build_nests, inlined_work, may_inline
 from minidynamo.codegen.ops import FOLDS
@@ -35,6 +35,13 @@ from minidynamo.codegen.translation import (
 )
 from minidynamo.codegen.values import Reduction, TensorBox, Value
 from minidynamo.lowering.graphs import is_number, maker_of
+from minidynamo.plugins import Table
+
+MOST_HELD = 3
+"""How many times its own size a value may keep alive while only other kernels run."""
+
+LIFETIMES: Table[str, Callable[[fx.Graph, Translation], Any]] = Table("lifetimes")
+"""Under "bounded", a class whose `may_stay_lazy(node, work)` keeps few temporaries alive."""
 
 MAX_INLINED = 48
 """How many primitives a value may drag into its reader."""
@@ -203,13 +210,6 @@ def _has_no_effect(step: SchedulerNode) -> bool:
     return isinstance(step, Kernel) or is_allocation(step.node)
 
 
-def _temporaries_of(work: Work) -> set[fx.Node]:
-    """What has to stay in memory until some work is done, the graph's inputs aside."""
-    loaded = [each.node for each in work.loads if isinstance(each, TensorBox) and each.node]
-    padded = [node for node in work.nodes if node.target in PADDED]
-    return {node for node in loaded + padded if node.op != "placeholder"}
-
-
 class GraphScheduler(Scheduler):
     """The steps of an ATen graph."""
 
@@ -274,15 +274,19 @@ class GraphScheduler(Scheduler):
             return bool(readers)
         if _elements_read(node) > elements_of(node.meta["val"]) and not work.is_cheap:
             return True
-        held = _temporaries_of(work) - {node}
-        if held and not self._lifetimes.may_stay_lazy(node, held):
-            self.boundaries[maker_of(node)] = "computing it later would keep its operands in memory"
-            return True
-        return False
+        # Until there is a step or a concatenation, there is no temporary to keep alive.
+        return (bool(self._slots) or work.has_pieces) and self._holds_too_much(node, work)
+
+    def _holds_too_much(self, node: fx.Node, work: Work) -> bool:
+        if self._lifetimes is None or self._lifetimes.may_stay_lazy(node, work):
+            return False
+        self.boundaries[maker_of(node)] = "computing it later would keep its operands in memory"
+        return True
 
     @functools.cached_property
-    def _lifetimes(self) -> Lifetimes:
-        return Lifetimes(self.graph, self.translation)
+    def _lifetimes(self) -> Any:
+        cls = LIFETIMES.find("bounded")
+        return cls and cls(self.graph, self.translation)
 
     def _call(self, node: fx.Node) -> None:
         if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.

@@ -18,7 +18,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "training": ("lowerings: gradients",),
     },
     "codegen.c": {"c_target": ("targets: c",)},
-    "codegen.savings": {"quick_wrapper": ("wrappers",)},
+    "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},
     "codegen.tiles": {
         "cost": ("auto targets: cpu", "cost models: cpu"),
         "tile_programs": ("tile runners: native",),

@@ -1,5 +1,6 @@
-"""Saves what a generated wrapper spends on other things than arithmetic.
+"""Saves what a compiled graph spends on other things than arithmetic: memory, and dispatch.
 
+    lifetimes.py       gives a lazy value memory early, if waiting would keep its operands alive
     memory.py          lets results overwrite what is no longer needed
     aten_calls.py      the ops that take `out=`, and their quickest bindings
     quick_wrapper.py   prints a wrapper that uses both

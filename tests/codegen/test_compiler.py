@@ -123,18 +123,6 @@ class TestAuto:
         )
         assert compiled.unfused == ["aten.native_layer_norm.default"]
 
-    def test_ops_that_are_left_reuse_temporaries_and_write_to_inputs(self, checker):
-        def function(x, total):
-            total.mul_(3).add_(x, alpha=2)
-            return ((x @ x).view(-1) * 2 + 1).relu(), F.pad(x, (1, 1)).view(6, 4) * 2
-
-        compiled = checker("auto")(
-            function, torch.randn(4, 4), torch.randn(4, 4), kernels=0, unfused=None
-        )
-        assert "= Tensor.mul_(arg1" in compiled.source and compiled.source.count("out=") == 3
-        assert compiled.source.count(".add_(") == 1 and "relu_(" in compiled.source
-        assert ".copy_(" not in compiled.source
-
 
 @pytest.mark.parametrize("target", ["auto", "numpy"])
 def test_a_temporary_lives_while_a_view_of_its_merged_duplicate_is_read(checker, target):

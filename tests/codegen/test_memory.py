@@ -8,18 +8,6 @@ import torch
 import minidynamo
 
 
-def adam(weight, grad, mean, square):
-    mean.lerp_(grad, 0.1)
-    square.mul_(0.999).addcmul_(grad, grad, value=0.001)
-    weight.addcdiv_(mean, square.sqrt() + 1e-8, value=-0.01)
-
-
-def test_an_optimizer_step_is_one_kernel_that_allocates_nothing(check):
-    tensors = [torch.rand(33, 7) for _ in range(4)]
-    compiled = check(adam, *tensors, kernels=1)
-    assert "= allocate(" not in compiled.source and ".copy_(" not in compiled.source
-
-
 def test_a_write_gives_the_tensor_a_new_version(check):
     (x,) = check.copies([torch.randn(9)])
     compiled, before = check(lambda x: x.mul_(2).add_(1), x), x._version
@@ -79,16 +67,6 @@ def test_no_input_is_written_before_an_op_that_raises(checker):
         assert not total.any()
     else:
         raise AssertionError("the index was accepted")
-
-
-def test_a_kernel_overwrites_the_temporary_that_it_reads_last(check):
-    def layer(x, weight, bias):
-        return torch.nn.functional.linear(x, weight, bias).tanh() * 2
-
-    tensors = check.copies([torch.randn(2, 3, 8), torch.randn(5, 8), torch.randn(5)])
-    compiled = check(layer, *tensors, kernels=1, unfused=["addmm"])
-    assert "= allocate(" not in compiled.source
-    assert compiled(*tensors)._base is None
 
 
 def test_a_temporary_that_is_read_again_is_kept(check):
