@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 
@@ -8,17 +9,27 @@ import minidynamo
 from minidynamo import plugins
 
 
+def plugins_needed(item):
+    """Those that its marks name, and that of the target which is its parameter."""
+    needed = [each for mark in item.iter_markers("needs") for each in mark.args]
+    assert set(needed) <= set(plugins.PLUGINS)
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    targets = [f"codegen.{parameters.get(name)}" for name in ("backend", "target", "check")]
+    targets += ["codegen.triton"] if "stub_gpu" in item.fixturenames else []
+    return needed + [folder for folder in targets if folder in plugins.PLUGINS]
+
+
 def pytest_runtest_setup(item):
-    for folder in (each for mark in item.iter_markers("needs") for each in mark.args):
-        assert folder in plugins.PLUGINS
+    for folder in plugins_needed(item):
         if not plugins.is_present(folder):
             pytest.skip(f"needs the plug-in {folder}")
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_kernel_caches(tmp_path_factory):
-    for name in ("MINIDYNAMO_CACHE_DIR", "TRITON_CACHE_DIR"):
-        os.environ[name] = str(tmp_path_factory.mktemp(name.lower()))
+def kernel_caches(tmp_path_factory):
+    """All runs and workers share one cache of C, whose key covers all that a library depends on."""
+    os.environ["MINIDYNAMO_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "test-kernels")
+    os.environ["TRITON_CACHE_DIR"] = str(tmp_path_factory.mktemp("triton"))
 
 
 @pytest.fixture(autouse=True)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from minidynamo.codegen.c import c_cache
-from minidynamo.codegen.c.c_prelude import PRELUDE
+from minidynamo.codegen.c.c_prelude import FLOAT_ERRORS, PRELUDE
 from minidynamo.codegen.support import threads as openmp
 from minidynamo.cpython import generated
 from minidynamo.errors import BackendUnavailableError
@@ -27,7 +27,7 @@ FLAGS = (
     "-fwrapv",  # Integers wrap around, as tensors do.
     "-ffp-contract=off",  # A fused multiply-add would make `a * b - a * b` differ from 0.
     # Nobody reads errno, and an op may be moved or skipped whatever exception it would note, which
-    # `arrays/schedule.py` allows for. Neither flag changes a value.
+    # `arrays/kernels/` allows for. Neither flag changes a value.
     *("-fno-math-errno", "-fno-trapping-math"),
     # Or the compiler pairs them into a `sincos`, which it cannot vectorize.
     *("-fno-builtin-sin", "-fno-builtin-sinf"),
@@ -67,10 +67,7 @@ def find_compiler() -> tuple[str, ...]:
 class Library:
     def __init__(self, source: str) -> None:
         generated.write("kernels.c", source)
-        compiler = find_compiler()
-        facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
-        entry = c_cache.entry_for(facts)
-        self._library = c_cache.load(entry) or _build(source, compiler, entry)
+        self._library = _load(source)
 
     def kernel(self, name: str, tensors: int, numbers: Sequence[str] = ()) -> Callable[..., None]:
         """A function of some tensors, then some numbers. It releases the GIL while it runs."""
@@ -85,13 +82,25 @@ class Library:
 
         def float_errors(*arguments: Any, threads: int = 0) -> int:
             """Call it, and return the errors as a NumPy kernel does. Some may be spurious."""
-            threads = threads or _openmp_threads()
-            self._library.take_float_errors(threads)
+            threads, take_errors = threads or _openmp_threads(), _error_taker()
+            take_errors(threads)
             call(*arguments, threads=threads)
-            return int(self._library.take_float_errors(threads))
+            return take_errors(threads)
 
         vars(call)["float_errors"] = float_errors
         return call
+
+
+def _load(source: str) -> ctypes.CDLL:
+    compiler = find_compiler()
+    facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
+    entry = c_cache.entry_for(facts)
+    return c_cache.load(entry) or _build(source, compiler, entry)
+
+
+@functools.cache
+def _error_taker() -> Callable[[int], int]:
+    return _load(FLOAT_ERRORS).take_float_errors
 
 
 def _openmp_threads() -> int:

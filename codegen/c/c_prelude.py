@@ -1,11 +1,10 @@
-"""`prelude.h`, which every generated C file includes."""
+"""The C that we do not generate: above all `prelude.h`, which every generated file includes."""
 
 import re
 from pathlib import Path
 
 PRELUDE = (Path(__file__).parents[1] / "support" / "floats.h").read_text(encoding="utf-8")
 PRELUDE += r"""
-#include <fenv.h>
 #include <stdbool.h>
 #include <stdlib.h>
 
@@ -80,6 +79,10 @@ PRELUDE += r"""
 
 #define expf inline_expf
 #define tanhf inline_tanhf
+"""
+
+FLOAT_ERRORS = """
+#include <fenv.h>
 
 // Clear the flags of all threads, and return those that were set, in NumPy's numbering.
 static int take_errors_of_thread(void) {
@@ -96,6 +99,7 @@ int take_float_errors(int threads) {
     return errors;
 }
 """
+"""A library of its own, since it would add a third to the time of each small build."""
 
 _SINCE_GLIBC_22 = ("exp", "log", "sin", "cos", "pow")
 _SINCE_GLIBC_35 = (

@@ -21,14 +21,6 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.fixture(autouse=True, scope="session")
-def private_caches(tmp_path_factory):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("MINIDYNAMO_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
-        patch.setenv("TRITON_CACHE_DIR", str(tmp_path_factory.mktemp("triton")))
-        yield
-
-
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
@@ -106,16 +98,16 @@ class Checker:
 
 @pytest.fixture(
     params=[
-        pytest.param(("numpy", "cpu"), id="numpy"),
-        pytest.param(("python", "cpu"), id="python", marks=pytest.mark.slow),
-        pytest.param(("c", "cpu"), id="c"),
-        pytest.param(("triton", "cpu"), id="triton", marks=[needs_triton, pytest.mark.slow]),
-        pytest.param(("triton", "cuda"), id="cuda", marks=[needs_triton, needs_gpu]),
+        "numpy",
+        pytest.param("python", marks=[pytest.mark.slow, pytest.mark.needs("codegen.tiles")]),
+        "c",
+        pytest.param("triton", marks=[needs_triton, pytest.mark.slow]),
+        pytest.param("cuda", marks=[needs_triton, needs_gpu, pytest.mark.needs("codegen.triton")]),
     ]
 )
 def check(request, monkeypatch):
     """The kernel suite: each test that takes this fixture runs on every target."""
-    target, device = request.param
+    target, device = ("triton", "cuda") if request.param == "cuda" else (request.param, "cpu")
     if target == "python":  # The NumPy source as it stands, without the tile runner.
         monkeypatch.setattr(Tiled, "program", None)
         target = "numpy"
