@@ -9,6 +9,7 @@ import operator
 from typing import Any
 
 import torch.utils.checkpoint
+from torch.fx import Node
 
 from minidynamo import tensors
 from minidynamo.lowering.recording import HIGHER_ORDER_OPS, Interpreter
@@ -17,7 +18,7 @@ from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Iterator, Tensor, Variable, reachable, serial_numbers
+from minidynamo.tracer.values import Computed, Iterator, Tensor, Variable, reachable, serial_numbers
 
 # The options of checkpoint(), and the values for which the subgraph does the same.
 OPTIONS = {"use_reentrant": False, "preserve_rng_state": True, "debug": False, "early_stop": True}
@@ -45,6 +46,32 @@ def record_checkpoint(interpreter: Interpreter, body: Any, *args: Any) -> Any:
 HIGHER_ORDER_OPS[checkpoint] = record_checkpoint
 
 
+class SubgraphBuilder(GraphBuilder):
+    """Builds a graph whose inputs are nodes of its parent (Dynamo: `SubgraphTracer`)."""
+
+    parent: GraphBuilder
+
+    def __init__(self, parent: GraphBuilder) -> None:
+        super().__init__(parent.trace)
+        self.parent, self.borrowed = parent, parent.borrowed
+        self.written_inputs, self.saved_inputs = parent.written_inputs, parent.saved_inputs
+        self.lifted: dict[Node, Node] = {}
+        """For each node of the parent that is used, its placeholder."""
+
+    def node_of(self, tensor: Computed) -> Node:
+        if tensor.node and tensor.node.graph is self.graph:
+            return tensor.node
+        return self.lift(self.parent.node_of(tensor))
+
+    def node_of_number(self, symbolic: Any) -> Any:
+        return self.lift(self.parent.node_of_number(symbolic))
+
+    def lift(self, node: Any) -> Any:
+        if isinstance(node, Node) and node not in self.lifted:
+            self.lifted[node] = self.placeholder(node.name, node.meta["example_value"])
+        return self.lifted[node] if isinstance(node, Node) else node
+
+
 @model(torch.utils.checkpoint.checkpoint)
 def trace_checkpoint(
     trace: Trace, function: Variable, /, *args: Variable, **kwargs: Variable
@@ -59,7 +86,7 @@ def trace_checkpoint(
         return calls.call(trace, function, list(args), kwargs)
 
     trace.torch_state.bring_graph_up_to_date()
-    outer, body = trace.graph, GraphBuilder(trace, trace.graph)
+    outer, body = trace.graph, SubgraphBuilder(trace.graph)
     try:
         result = speculate(trace, body, function, list(args), kwargs)
     except Unsupported as failure:
@@ -83,7 +110,7 @@ def trace_checkpoint(
 
 def speculate(
     trace: Trace,
-    body: GraphBuilder,
+    body: SubgraphBuilder,
     function: Variable,
     args: list[Variable],
     kwargs: dict[str, Variable],

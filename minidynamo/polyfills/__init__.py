@@ -4,7 +4,8 @@ Without it, each of these is a graph break. The core has only what plain functio
 
     primitives, builtins, iterators, containers, copying, autograd
         Polyfills: plain Python that the tracer inlines in place of the real function
-    edits, dict_views, deques, numeric, partials, introspection, library, tensors, switches
+    edits, dict_views, deques, numeric, partials, descriptors, introspection, library, tensors,
+    switches
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
     generators, sets, text, imports, matching
         Models too, and the handlers of the instructions that only these features use
@@ -20,6 +21,7 @@ from minidynamo.polyfills import (  # noqa: F401
     containers,
     copying,
     deques,
+    descriptors,
     dict_views,
     edits,
     generators,

@@ -92,3 +92,8 @@ def with_traceback(self: BaseException, traceback: Any, /) -> BaseException:
 
 pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
 pure(hash, *methods(type, "__or__ __ror__"))
+
+
+@model(callable)
+def is_callable(trace: Trace, value: Variable, /) -> bool:
+    return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))

@@ -16,6 +16,7 @@ from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tracer import data, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import Call
+from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Lazy, Object, Variable, new_object
@@ -102,3 +103,8 @@ def bind_cached(
     if reading.is_none(trace, instance):
         return wrapper
     return new_object(types.MethodType, __func__=wrapper, __self__=instance)
+
+
+@model(types.SimpleNamespace.__new__)
+def new_namespace(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return new_instance(types.SimpleNamespace, Object(cls))

@@ -1,11 +1,15 @@
-"""`math` and `re`, whose functions are pure. The commonest also take symbolic numbers."""
+"""`math`, `re` and `operator`. Most of the first two are pure; some also take symbolic numbers."""
 
 import math
+import operator
 import re
+from typing import Any
 
 from minidynamo.tracer import (
     data,
     iteration,
+    operators,
+    reading,
     registry,
 )
 from minidynamo.tracer.models.numeric import (
@@ -42,3 +46,16 @@ pure(*(each for each in vars(math).values() if callable(each) and id(each) not i
 @model(range.__reversed__)
 def reverse_range(trace: Trace, numbers: range, /) -> Variable:
     return iterate_constant(trace, Constant(numbers[::-1]))
+
+
+def register_operator(function: Any, name: str, in_place: bool) -> None:
+    @model(function)
+    def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
+        return operators.binary(trace, name, left, right, in_place)
+
+
+for _function, _meaning in operators.BINARY.items():
+    register_operator(_function, *_meaning)
+model(operator.setitem)(operators.set_item)
+model(operator.contains)(operators.contains)
+model(operator.is_)(reading.is_same)

@@ -8,13 +8,13 @@ from minidynamo.tensors import enter_inference_mode, exit_inference_mode
 from minidynamo.tensors.global_state import (
     AUTOCAST_CACHE,
     GRAD_MODE,
+    Switch,
     autocast_dtype,
     autocast_enabled,
 )
 from minidynamo.tracer import data
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import model
-from minidynamo.tracer.torch_state import AUTOCAST_NESTING
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object, Variable, new_object
 
@@ -35,10 +35,25 @@ def set_autocast_cache_enabled(trace: Trace, enabled: bool, /) -> None:
     trace.torch_state.set(AUTOCAST_CACHE, enabled)
 
 
+def autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def set_autocast_nesting(depth: int) -> None:
+    difference = depth - autocast_nesting()
+    for _ in range(abs(difference)):
+        (torch.autocast_increment_nesting if difference > 0 else torch.autocast_decrement_nesting)()
+
+
+AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
+
+
 def register_nesting(function: Any, change: int) -> None:
     @model(function)
     def nest(trace: Trace, /) -> int:
         trace.torch_state.set(AUTOCAST_NESTING, AUTOCAST_NESTING.get() + change)
+        trace.torch_state.in_graph.pop(AUTOCAST_NESTING, None)  # No op depends on it.
         return AUTOCAST_NESTING.get()
 
 
@@ -48,7 +63,10 @@ register_nesting(torch.autocast_decrement_nesting, -1)
 
 @model(torch.clear_autocast_cache)
 def clear_autocast_cache(trace: Trace, /) -> None:
-    trace.torch_state.clear_autocast_cache()
+    state = trace.torch_state
+    state.set(GRAD_MODE, GRAD_MODE.get())  # It counts as setting a switch.
+    torch.clear_autocast_cache()
+    state.clears_autocast_cache = state.graph_must_clear_cache = True
 
 
 # Inference mode is a C++ object, which cannot be rebuilt: a `with` block must end in its graph.

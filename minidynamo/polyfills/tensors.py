@@ -19,6 +19,7 @@ from minidynamo.tracer.values import (
     Object,
     Tensor,
     Variable,
+    new_tuple,
 )
 
 
@@ -69,3 +70,11 @@ pure(torch._C._get_privateuse1_backend_name, torch.cuda.is_available, torch.cuda
 @model(torch._C._log_api_usage_once)
 def log_api_usage(trace: Trace, event: str, /) -> None:
     pass
+
+
+@model(torch.Size)
+def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
+    items = iteration.all_items(trace, sizes) if sizes else []
+    if not all(reading.type_of(trace, item) is int for item in items):
+        raise unsupported("a torch.Size of what is not an int")
+    return new_tuple(items, torch.Size)

@@ -1,4 +1,4 @@
-"""The FX graph under construction (Dynamo: `OutputGraph` and `SubgraphTracer`)."""
+"""The FX graph under construction (Dynamo: `OutputGraph`)."""
 
 import functools
 import operator
@@ -21,29 +21,28 @@ stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
 
 
 class GraphBuilder:
-    """With a `parent`, it builds a subgraph, whose inputs are nodes of the parent."""
+    parent: "GraphBuilder | None" = None
+    """The builder of the graph that calls this one, if it is a plug-in's subgraph."""
 
-    def __init__(self, trace: Trace, parent: "GraphBuilder | None" = None) -> None:
-        self.trace, self.parent = trace, parent
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
         self.graph = Graph()
         self.submodules: dict[str, Any] = {}
         """What `get_attr` nodes load: subgraphs, and constants that FX cannot print."""
         self.inputs: dict[Node, tuple[Source, Any]] = {}
-        """For each placeholder of the root graph, its source and its real value."""
+        """For each placeholder, its source and its real value."""
         self.names: dict[Source, str] = {}
-        self.lifted: dict[Node, Node] = {}
-        """For each node of the parent that a subgraph uses, its placeholder."""
         self.op_count = 0
         self._last_placeholder: Node | None = None
         self._number_nodes: dict[Expr, Any] = {}
 
         # What it would take to undo a run of the graph that failed half way.
-        self.written_inputs: dict[Storage, Computed] = parent.written_inputs if parent else {}
-        self.saved_inputs: dict[Storage, Computed] = parent.saved_inputs if parent else {}
+        self.written_inputs: dict[Storage, Computed] = {}
+        self.saved_inputs: dict[Storage, Computed] = {}
         self.written: set[Storage] = set()
         self.is_random = self.may_raise = False
 
-        self.borrowed: dict[Storage, Storage] = parent.borrowed if parent else {}
+        self.borrowed: dict[Storage, Storage] = {}
         """For each tensor that was made from a plug-in's value, whose memory it has."""
         self.after_each_op: dict[type, Any] = {}
         """What plug-ins want to be called after each op on tensors, by its class."""
@@ -82,18 +81,9 @@ class GraphBuilder:
     def name_of(self, source: Source) -> str:
         return self.names.get(source) or short_name(source)
 
-    def lift(self, node: Any) -> Any:
-        if not isinstance(node, Node) or node.graph is self.graph:
-            return node
-        if node not in self.lifted:
-            self.lifted[node] = self.placeholder(node.name, node.meta["example_value"])
-        return self.lifted[node]
-
     def node_of(self, tensor: Computed) -> Node:
-        if tensor.node is not None and tensor.node.graph is self.graph:
+        if tensor.node and tensor.node.graph is self.graph:
             return tensor.node
-        if self.parent:
-            return self.lift(self.parent.node_of(tensor))
         assert tensor.source
         at_entry = tensor.fake
         if isinstance(tensor, Tensor):  # A second fake, because in-place ops may change the first.
@@ -108,8 +98,6 @@ class GraphBuilder:
     def node_of_number(self, symbolic: Any) -> Any:
         """The node that computes a symbolic number, or the number if it has become a constant."""
         expression = expression_of(symbolic)
-        if self.parent:
-            return self.lift(self.parent.node_of_number(symbolic))
         return expression.evaluate(self._symbol_node, self._apply, self._number_nodes)
 
     def _symbol_node(self, name: str) -> Node:

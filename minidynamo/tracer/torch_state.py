@@ -22,20 +22,7 @@ from minidynamo.tracer.reading import constant_check
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object
 
-
-def autocast_nesting() -> int:
-    torch.autocast_increment_nesting()
-    return torch.autocast_decrement_nesting()
-
-
-def set_autocast_nesting(depth: int) -> None:
-    difference = depth - autocast_nesting()
-    for _ in range(abs(difference)):
-        (torch.autocast_increment_nesting if difference > 0 else torch.autocast_decrement_nesting)()
-
-
 IS_INFERENCE = torch.Tensor.is_inference
-AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
 FORWARD_AD_LEVEL = Item(InstanceDict(Known(forward_ad)), Known("_current_level"))
 
 # While one of these getters gives something true, a graph would not mean what it says.
@@ -135,11 +122,6 @@ class TorchState:
         except (TypeError, RuntimeError) as error:
             raise Unsupported(Break.TENSOR_OP, f"{switch.setter.__name__}: {error}") from None
 
-    def clear_autocast_cache(self) -> None:
-        self.set(GRAD_MODE, GRAD_MODE.get())  # It counts as setting a switch.
-        torch.clear_autocast_cache()
-        self.clears_autocast_cache = self.graph_must_clear_cache = True
-
     def bring_graph_up_to_date(self, values: dict[Switch, Any] | None = None) -> None:
         """Add the nodes that give the switches these values, by default their present ones."""
         graph = self.trace.graph
@@ -148,7 +130,7 @@ class TorchState:
         self.graph_must_clear_cache = False
         for switch, before in self.in_graph.items():
             value = switch.get() if values is None else values[switch]
-            if value != before and switch is not AUTOCAST_NESTING:
+            if value != before:
                 graph.add("call_function", switch.setter, (*switch.args, value), {}, None)
                 self.in_graph[switch] = value
 

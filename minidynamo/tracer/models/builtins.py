@@ -1,4 +1,4 @@
-"""The builtin functions, and the `operator` module, which the opcodes call too."""
+"""The builtin functions, and those of the module `operator` that instructions call."""
 
 import operator
 import types
@@ -28,28 +28,17 @@ from minidynamo.tracer.values import (
 )
 
 
-def register_operator(function: Any, name: str, in_place: bool) -> None:
-    @model(function)
-    def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
-        return operators.binary(trace, name, left, right, in_place)
-
-
 def register_unary(name: str, *also: Any) -> None:
     @model(operators.function_of(name), *also)
     def unary(trace: Trace, operand: Variable, /) -> Variable:
         return operators.unary(trace, name, operand)
 
 
-for _function, _meaning in operators.BINARY.items():
-    register_operator(_function, *_meaning)
 for _name in ("neg", "pos", "invert"):
     register_unary(_name)
 register_unary("abs", abs)
 
 model(operator.getitem)(operators.get_item)
-model(operator.setitem)(operators.set_item)
-model(operator.contains)(operators.contains)
-model(operator.is_)(reading.is_same)
 model(iter)(iteration.get_iterator)
 
 
@@ -130,11 +119,6 @@ def instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
 @model(*methods(type, "__subclasscheck__"))
 def subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
     return objects.is_subclass(trace, subclass, cls)
-
-
-@model(callable)
-def is_callable(trace: Trace, value: Variable, /) -> bool:
-    return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
 
 
 @model(super)

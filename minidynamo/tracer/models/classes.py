@@ -1,10 +1,7 @@
 """Making an instance: `type.__call__`, and the `__new__` of each builtin base class."""
 
 import builtins
-import types
 from typing import Any
-
-import torch
 
 from minidynamo.tracer import (
     attributes,
@@ -82,11 +79,6 @@ def initialise_plain(trace: Trace, instance: Variable, /) -> None:
     pass
 
 
-@model(types.SimpleNamespace.__new__)
-def new_namespace(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(types.SimpleNamespace, Object(cls))
-
-
 @model(list.__new__)
 def new_list_(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     return new_instance(list, new_list(cls=cls))
@@ -102,14 +94,6 @@ def new_tuple_(trace: Trace, cls: type, items: Variable | None = None, /) -> Var
     if items and cls is tuple and reading.type_of(trace, items) is tuple:
         return items
     return new_instance(tuple, new_tuple(iteration.all_items(trace, items) if items else (), cls))
-
-
-@model(torch.Size)
-def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
-    items = iteration.all_items(trace, sizes) if sizes else []
-    if not all(reading.type_of(trace, item) is int for item in items):
-        raise unsupported("a torch.Size of what is not an int")
-    return new_tuple(items, torch.Size)
 
 
 def register_exception(base: type) -> None:

@@ -20,7 +20,6 @@ from minidynamo.tracer import (
     mappings,
     objects,
     reading,
-    sequences,
 )
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models import tensors
@@ -55,7 +54,6 @@ READABLE = (
     *(types.CellType, BaseException, property, functools.partial),
 )
 FIELDS = (types.MemberDescriptorType, types.GetSetDescriptorType)
-PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
 
 
 @model(*methods(ORDINARY, "__getattribute__"))
@@ -83,15 +81,6 @@ def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Variable:
     raise attributes.attribute_error(trace, message, owner, name)
 
 
-@model(*methods(type, "__setattr__"))
-def set_on_class(trace: Trace, owner: Constant, name: str, value: Variable, /) -> None:
-    if objects.is_immutable(owner.real) or name.startswith("__"):
-        raise unsupported(f"setting {owner.real.__name__}.{name}")
-    if not attributes.set_through_descriptor(trace, owner, name, value):
-        mappings.store(trace, objects.class_dict(trace, owner.real), Constant(name), value)
-        trace.written_class_attributes.add(name)
-
-
 @model(*methods(types.ModuleType, "__getattribute__"))
 def get_from_module(trace: Trace, module: Object, name: str, /) -> Variable:
     if module.real is sys.modules["minidynamo"]:
@@ -108,13 +97,6 @@ def get_from_module(trace: Trace, module: Object, name: str, /) -> Variable:
     title = data.to_python(trace, mappings.lookup(trace, own, Constant("__name__")) or NONE)
     message = f"module '{title}' has no attribute '{name}'"
     raise attributes.attribute_error(trace, message, module, name)
-
-
-@model(*methods(types.MethodType, "__getattribute__"))
-def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
-    if objects.class_attribute(trace, types.MethodType, name):
-        return attributes.generic_get(trace, method, name)
-    return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
 
 
 @model(*methods(super, "__getattribute__"))
@@ -149,16 +131,6 @@ def get_static(trace: Trace, wrapper: Object, instance: Variable, cls: Variable 
     return objects.field(trace, wrapper, "__func__")
 
 
-@model(*methods(PYBIND_METHOD, "__get__"))
-def get_pybind_method(
-    trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /
-) -> Any:
-    function = objects.field(trace, wrapper, "__func__")
-    if reading.is_none(trace, instance):
-        return function
-    return new_object(types.MethodType, __func__=function, __self__=instance)
-
-
 @model(*methods(classmethod, "__get__"))
 def get_class_method(
     trace: Trace, wrapper: Object, instance: Variable, cls: Variable, /
@@ -167,13 +139,6 @@ def get_class_method(
     if reading.type_of(trace, function) not in (types.FunctionType, type):
         raise unsupported("a classmethod around another descriptor")
     return new_object(types.MethodType, __func__=function, __self__=cls)
-
-
-@model(*methods(types.ClassMethodDescriptorType, "__get__"))
-def get_builtin_class_method(
-    trace: Trace, method: Variable, instance: Variable, cls: Variable, /
-) -> Variable:
-    return new_object(types.BuiltinMethodType, __func__=method, __self__=cls)
 
 
 def accessor(trace: Trace, descriptor: Object, name: str) -> Variable:
@@ -195,17 +160,6 @@ def get_property(
 @model(*methods(property, "__set__ __delete__"))
 def set_property(trace: Trace, descriptor: Object, instance: Variable, /, *value: Variable) -> None:
     calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
-
-
-@model(*methods(reading.TUPLE_FIELD, "__get__"))
-def get_tuple_field(
-    trace: Trace, getter: Constant, instance: Variable, cls: Variable = NONE, /
-) -> Variable:
-    owner = reading.read(trace, instance)
-    if not isinstance(owner, Sequence):
-        return getter
-    _, (index, _) = getter.real.__reduce__()
-    return sequences.items_of(trace, owner)[index]
 
 
 @model(*methods(FIELDS, "__get__"))
@@ -274,39 +228,3 @@ def default_field(trace: Trace, owner: Object, name: str) -> Any:
     if owner.source is None and name == "default_factory":
         return None
     raise unsupported(f"reading {name} of this {owner.cls.__name__}")
-
-
-@model(*methods(FIELDS, "__set__ __delete__"))
-def set_through_field(
-    trace: Trace, setter: Constant, owner: Object, value: Variable | None = None, /
-) -> None:
-    descriptor = setter.real
-    name, base = descriptor.__name__, descriptor.__objclass__
-    if base is torch._C.TensorBase:
-        return tensors.set_property(trace, owner, name, value)
-    is_slot = isinstance(descriptor, types.MemberDescriptorType) and "__slots__" in vars(base)
-    if is_slot and is_own(owner, descriptor) and (value or objects.field(trace, owner, name)):
-        return objects.set_field(trace, owner, name, value)
-    if value is None or not accepts(owner, name, reading.type_of(trace, value)):
-        raise unsupported(f"changing {name} of a {owner.cls.__name__} in this way")
-    if name == "__cause__":
-        return exceptions.set_cause(trace, owner, value)
-    return objects.set_field(trace, owner, name, value)
-
-
-def accepts(owner: Object, name: str, cls: type) -> bool:
-    """Whether a setter written in C would store a value of this class as it is."""
-    wanted: dict[str, Any] = {}
-    if owner.cls is types.CellType:
-        wanted = {"cell_contents": object}
-    elif issubclass(owner.cls, BaseException):
-        wanted = dict.fromkeys(("__cause__", "__context__"), BaseException | None)
-        wanted |= {"__traceback__": types.TracebackType | None, "__suppress_context__": bool}
-        wanted |= {"args": tuple}
-    elif owner.cls is types.FunctionType and owner.source is None:
-        wanted = {"__name__": str, "__qualname__": str, "__doc__": object, "__module__": object}
-        wanted |= {"__annotations__": dict, "__type_params__": tuple}
-        wanted |= {"__annotate__": types.FunctionType | None}
-    elif issubclass(owner.cls, collections.defaultdict):
-        wanted = {"default_factory": object}
-    return name in wanted and issubclass(cls, wanted[name])

@@ -12,7 +12,7 @@ from minidynamo.tracer import data, objects, reading, tensor_inputs, tensor_ops
 from minidynamo.tracer.breaks import Break, Restart, Unsupported
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Tensor, Variable
+from minidynamo.tracer.values import Constant, Object, Tensor, Variable
 
 METADATA = frozenset(
     """shape ndim dtype device layout requires_grad itemsize is_cpu is_cuda is_mps is_xpu is_xla
@@ -42,13 +42,6 @@ def get_property(trace: Trace, owner: Object, name: str) -> Any:
         if name in ("is_leaf", "grad", "grad_fn"):
             return True if name == "is_leaf" else None
     raise Unsupported(Break.TENSOR_DATA, f"Tensor.{name} needs the real tensor")
-
-
-def set_property(trace: Trace, owner: Object, name: str, value: Variable | None) -> None:
-    tensor = traceable(owner)
-    if name != "grad" or not tensor.source or not value or not reading.is_none(trace, value):
-        raise Unsupported(Break.TENSOR_DATA, f"setting Tensor.{name} needs the real tensor")
-    objects.set_field(trace, tensor, name, NONE)
 
 
 @model(

@@ -1,0 +1,104 @@
+"""Rarer attribute access: writes to classes and to fields in C, and more descriptors."""
+
+import collections
+import types
+from typing import Any
+
+import torch
+
+from minidynamo.tracer import attributes, exceptions, mappings, objects, reading, sequences
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.models.descriptors import FIELDS, is_own
+from minidynamo.tracer.models.tensors import traceable
+from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Constant, Object, Sequence, Variable, new_object
+
+PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
+
+
+@model(*methods(type, "__setattr__"))
+def set_on_class(trace: Trace, owner: Constant, name: str, value: Variable, /) -> None:
+    if objects.is_immutable(owner.real) or name.startswith("__"):
+        raise unsupported(f"setting {owner.real.__name__}.{name}")
+    if not attributes.set_through_descriptor(trace, owner, name, value):
+        mappings.store(trace, objects.class_dict(trace, owner.real), Constant(name), value)
+        trace.written_class_attributes.add(name)
+
+
+@model(*methods(types.MethodType, "__getattribute__"))
+def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
+    if objects.class_attribute(trace, types.MethodType, name):
+        return attributes.generic_get(trace, method, name)
+    return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
+
+
+@model(*methods(PYBIND_METHOD, "__get__"))
+def get_pybind_method(
+    trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /
+) -> Any:
+    function = objects.field(trace, wrapper, "__func__")
+    if reading.is_none(trace, instance):
+        return function
+    return new_object(types.MethodType, __func__=function, __self__=instance)
+
+
+@model(*methods(types.ClassMethodDescriptorType, "__get__"))
+def get_builtin_class_method(
+    trace: Trace, method: Variable, instance: Variable, cls: Variable, /
+) -> Variable:
+    return new_object(types.BuiltinMethodType, __func__=method, __self__=cls)
+
+
+@model(*methods(reading.TUPLE_FIELD, "__get__"))
+def get_tuple_field(
+    trace: Trace, getter: Constant, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
+    owner = reading.read(trace, instance)
+    if not isinstance(owner, Sequence):
+        return getter
+    _, (index, _) = getter.real.__reduce__()
+    return sequences.items_of(trace, owner)[index]
+
+
+@model(*methods(FIELDS, "__set__ __delete__"))
+def set_through_field(
+    trace: Trace, setter: Constant, owner: Object, value: Variable | None = None, /
+) -> None:
+    descriptor = setter.real
+    name, base = descriptor.__name__, descriptor.__objclass__
+    if base is torch._C.TensorBase:
+        return set_tensor_property(trace, owner, name, value)
+    is_slot = isinstance(descriptor, types.MemberDescriptorType) and "__slots__" in vars(base)
+    if is_slot and is_own(owner, descriptor) and (value or objects.field(trace, owner, name)):
+        return objects.set_field(trace, owner, name, value)
+    if value is None or not accepts(owner, name, reading.type_of(trace, value)):
+        raise unsupported(f"changing {name} of a {owner.cls.__name__} in this way")
+    if name == "__cause__":
+        return exceptions.set_cause(trace, owner, value)
+    return objects.set_field(trace, owner, name, value)
+
+
+def accepts(owner: Object, name: str, cls: type) -> bool:
+    """Whether a setter written in C would store a value of this class as it is."""
+    wanted: dict[str, Any] = {}
+    if owner.cls is types.CellType:
+        wanted = {"cell_contents": object}
+    elif issubclass(owner.cls, BaseException):
+        wanted = dict.fromkeys(("__cause__", "__context__"), BaseException | None)
+        wanted |= {"__traceback__": types.TracebackType | None, "__suppress_context__": bool}
+        wanted |= {"args": tuple}
+    elif owner.cls is types.FunctionType and owner.source is None:
+        wanted = {"__name__": str, "__qualname__": str, "__doc__": object, "__module__": object}
+        wanted |= {"__annotations__": dict, "__type_params__": tuple}
+        wanted |= {"__annotate__": types.FunctionType | None}
+    elif issubclass(owner.cls, collections.defaultdict):
+        wanted = {"default_factory": object}
+    return name in wanted and issubclass(cls, wanted[name])
+
+
+def set_tensor_property(trace: Trace, owner: Object, name: str, value: Variable | None) -> None:
+    tensor = traceable(owner)
+    if name != "grad" or not tensor.source or not value or not reading.is_none(trace, value):
+        raise Unsupported(Break.TENSOR_DATA, f"setting Tensor.{name} needs the real tensor")
+    objects.set_field(trace, tensor, name, NONE)
