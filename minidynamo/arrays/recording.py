@@ -18,7 +18,7 @@ from minidynamo.arrays.fake_array import FakeArray, refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
 from minidynamo.arrays.user_lines import Caller
-from minidynamo.guards.names import identifier
+from minidynamo.cpython.generated import identifier
 from minidynamo.tensors import Effects, FakeTensor, NeedsData, Storage, fix, hint_of, storage_of
 from minidynamo.tensors.metadata import Metadata
 from minidynamo.tracer import data, numbers, reading, sequences, tensor_ops

@@ -16,12 +16,12 @@ import torch
 
 from minidynamo import _runtime, settings
 from minidynamo.cache import skip_rules
-from minidynamo.cpython import encode
+from minidynamo.cpython import encode, generated
 from minidynamo.cpython.decode import decode
+from minidynamo.cpython.generated import identifier
 from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
-from minidynamo.guards.names import identifier
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
 from minidynamo.rewrite.scalar_loops import Work
@@ -241,7 +241,9 @@ class Start(CodeCache):
         super().__init__()
         self._code: Any = weakref.ref(code)
         self.name = code.co_name
-        self.is_library = skip_rules.is_written_by_a_library(code) or encode.is_generated(code)
+        self.is_library = (
+            skip_rules.is_written_by_a_library(code) or id(code) in generated.assembled
+        )
         self.is_off_limits = skip_rules.is_off_limits(code.co_filename)
 
     @property

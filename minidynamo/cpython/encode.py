@@ -6,13 +6,13 @@ of the original, so that tracebacks, warnings and `inspect` cannot tell them apa
 """
 
 import inspect
-import weakref
 from dataclasses import replace
 from types import CodeType
 from typing import Any
 
 from bytecode import UNSET, Bytecode, CellVar, CompilerFlags, Instr, Label, TryBegin, TryEnd
 
+from minidynamo.cpython import generated
 from minidynamo.cpython.instructions import (
     JUMPS,
     NEVER_FALL_THROUGH,
@@ -33,12 +33,6 @@ LOOP_CLEANUP = {
 }[VERSION]
 # From 3.12 on, a plain LOAD_FAST of an unbound local crashes the interpreter.
 LOAD_LOCAL = "LOAD_FAST_CHECK" if VERSION >= (3, 12) else "LOAD_FAST"
-
-_generated: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
-
-
-def is_generated(code: CodeType) -> bool:
-    return id(code) in _generated
 
 
 def resume_code(program: Program, point: ResumePoint, throwing: bool) -> CodeType:
@@ -306,5 +300,5 @@ class Assembler:
         code = bytecode.to_code(
             stacksize=original.co_stacksize + self.slack, compute_exception_stack_depths=False
         )
-        _generated[id(code)] = code
+        generated.assembled[id(code)] = code
         return code

@@ -1,4 +1,4 @@
-"""Running generated source so that tracebacks and debuggers can read it (Inductor: `PyCodeCache`).
+"""Generated Python: its names, and running it so that debuggers can read it (`PyCodeCache`).
 
 The source lives in `linecache`. Inside `minidynamo.dump` it goes by the name of a real file, since
 that is what a debugger's breakpoints refer to. That file has the same lines, with secrets hidden.
@@ -7,9 +7,13 @@ that is what a debugger's breakpoints refer to. That file has the same lines, wi
 import contextlib
 import contextvars
 import itertools
+import keyword
 import linecache
+import re
+import unicodedata
 import weakref
 from collections.abc import Callable, Iterator
+from types import CodeType
 from typing import Any
 
 from torch import fx
@@ -21,6 +25,9 @@ writer: contextvars.ContextVar[Callable[[str, str], str | None] | None] = contex
 
 _prefix = contextvars.ContextVar("minidynamo entry", default="")
 _numbers = itertools.count()
+
+assembled: weakref.WeakValueDictionary[int, CodeType] = weakref.WeakValueDictionary()
+"""The code that `encode` has made, by its id."""
 
 
 class CachedText:
@@ -66,6 +73,23 @@ def for_entry(label: str) -> Iterator[None]:
 
 def is_in_an_entry() -> bool:
     return bool(_prefix.get())
+
+
+def identifier(text: str) -> str:
+    """The nearest valid Python name."""
+    text = unicodedata.normalize("NFKC", text)  # As the parser does.
+    name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
+    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
+
+
+def fresh_name(hint: str, taken: set[str]) -> str:
+    """A name like `hint` that is not among those taken. It is added to them."""
+    name = base = identifier(hint)
+    number = 1
+    while name in taken:
+        name, number = f"{base}_{number}", number + 1
+    taken.add(name)
+    return name
 
 
 def comment(text: str) -> str:

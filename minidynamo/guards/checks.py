@@ -13,7 +13,7 @@ import torch
 
 from minidynamo._runtime import MISSING, set_tensor_type
 from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
-from minidynamo.guards.names import spell
+from minidynamo.guards.names import literal_of
 from minidynamo.guards.sources import (
     Apply,
     Argument,
@@ -159,7 +159,7 @@ class Equal(Check):
         if type(expected) is float and (expected == 0 or expected != expected):
             comparison = f"repr({source.name}) == '{expected}'"
         else:
-            comparison = f"{source.name} == {spell(expected)}"
+            comparison = f"{source.name} == {literal_of(expected)}"
         if isinstance(source, Length | Apply) or type(expected) not in (int, float):
             return comparison
         return f"type({source.name}) is {type(expected).__name__} and {comparison}"
@@ -201,7 +201,7 @@ class TensorMatch(Check):
             ]
         else:
             parts = [f"{name}.shape == {sizes}", f"{name}.stride() == {strides}"]
-        parts += [f"{name}.dtype == {dtype}", f"{name}.device == {spell(device)}"]
+        parts += [f"{name}.dtype == {dtype}", f"{name}.device == {literal_of(device)}"]
         parts.append(f"{'' if requires_grad else 'not '}{name}.requires_grad")
         return " and ".join(parts)
 
@@ -262,7 +262,7 @@ def presence(source: Source, present: bool) -> str:
 
 
 def show(value: Any) -> str:
-    text = "absent" if value is MISSING else spell(value, article="a ")
+    text = "absent" if value is MISSING else literal_of(value, article="a ")
     return text if len(text) <= 80 else text[:77] + "..."
 
 

@@ -1,36 +1,17 @@
-"""Names and literals, for the Python that we write: guards, rewritten frames and listings."""
+"""Values as literals, for the Python that we write: guards, rewritten frames and listings."""
 
 import enum
-import keyword
-import re
 import types
-import unicodedata
 from typing import Any
 
 import numpy
 import torch
 
 from minidynamo._runtime import MISSING
+from minidynamo.cpython.generated import identifier
 
 
-def identifier(text: str) -> str:
-    """The nearest valid Python name."""
-    text = unicodedata.normalize("NFKC", text)  # As the parser does.
-    name = text if text.isidentifier() else re.sub(r"[^0-9A-Za-z]+", "_", text).strip("_")
-    return name if name.isidentifier() and not keyword.iskeyword(name) else f"_{name}"
-
-
-def fresh_name(hint: str, taken: set[str]) -> str:
-    """A name like `hint` that is not among those taken. It is added to them."""
-    name = base = identifier(hint)
-    number = 1
-    while name in taken:
-        name, number = f"{base}_{number}", number + 1
-    taken.add(name)
-    return name
-
-
-def spell(value: Any, article: str = "that_") -> str:
+def literal_of(value: Any, article: str = "that_") -> str:
     """A literal for `value`, or else a name for it. Never an address, and no code of the user's.
 
     An object that has no name goes by its class, after the `article`.
@@ -51,7 +32,7 @@ def spell(value: Any, article: str = "that_") -> str:
     if issubclass(kind, numpy.dtype):
         return f"numpy.dtype({str(value)!r})"
     if kind is tuple:
-        items = ", ".join(spell(each, article) for each in value)
+        items = ", ".join(literal_of(each, article) for each in value)
         return f"({items}{',' * (len(value) == 1)})"
     if kind is types.CodeType:
         return f"code_of_{identifier(value.co_name)}"

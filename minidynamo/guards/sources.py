@@ -13,7 +13,8 @@ from collections.abc import Callable
 from typing import Any
 
 from minidynamo._runtime import MISSING
-from minidynamo.guards.names import identifier, spell
+from minidynamo.cpython.generated import identifier
+from minidynamo.guards.names import literal_of
 from minidynamo.tensors import infix
 
 
@@ -85,7 +86,7 @@ class Known(Source):
         return self.constant() if self.operation == "weak" else self.constant
 
     def describe(self) -> str:
-        return spell(self.value)
+        return literal_of(self.value)
 
 
 class TypeOf(Source):

@@ -10,8 +10,8 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
+from minidynamo.cpython.generated import identifier
 from minidynamo.guards.checks import Check, Equal, is_exactly
-from minidynamo.guards.names import identifier
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.markers import is_compiling
 from minidynamo.plugins import NAMES

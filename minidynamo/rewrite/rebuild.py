@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.guards.names import fresh_name, spell
+from minidynamo.cpython.generated import fresh_name
+from minidynamo.guards.names import literal_of
 from minidynamo.guards.sources import Known, Source
 from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -79,13 +80,13 @@ class Builder:
     def helper(self, value: Any, hint: str = "") -> str:
         """A global of the rewritten frame. It is held strongly, so it must not be the user's."""
         if id(value) not in self._helpers:
-            self._helpers[id(value)] = self.fresh(hint or spell(value))
+            self._helpers[id(value)] = self.fresh(hint or literal_of(value))
             self.namespace[self._helpers[id(value)]] = value
         return self._helpers[id(value)]
 
     def constant(self, real: Any) -> str:
         if type(real) in LITERALS and real == real:  # Containers find a NaN by its identity.
-            return spell(real)
+            return literal_of(real)
         if isinstance(real, type) and not objects.is_immutable(real):
             return self.parameter(self._known.setdefault(id(real), Known(real)))  # Held weakly.
         return self.helper(real)

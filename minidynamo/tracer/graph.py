@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
+from minidynamo.cpython.generated import identifier
 from minidynamo.events.tracing import format_stack
-from minidynamo.guards.names import identifier
 from minidynamo.guards.sources import Source, short_name
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, Storage, calculate, expression_of, hint_of

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo.events.tracing import Location, parse_stack
-from minidynamo.guards.names import spell
+from minidynamo.guards.names import literal_of
 from minidynamo.tensors.infix import INFIX
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.entries import is_ours, place
@@ -87,7 +87,7 @@ def argument(value: Any) -> str:
             return f"slice{argument((value.start, value.stop, value.step))}"
         case complex():
             return repr(value)
-    return value.__name__ if callable(value) and hasattr(value, "__name__") else spell(value)
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else literal_of(value)
 
 
 def index(value: Any) -> str:

@@ -13,7 +13,7 @@ from minidynamo.cache.code_cache import BreakStub, CacheEntry, CodeCache
 from minidynamo.cache.requests import DESCRIBERS
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH
 from minidynamo.events.tracing import BreakStubRecord, BytecodeLine, FrameCompiled, ResumeRecord
-from minidynamo.guards.names import spell
+from minidynamo.guards.names import literal_of
 from minidynamo.tracer.root import argument_sources
 from minidynamo.views.vocabulary import lines_around
 
@@ -40,7 +40,7 @@ def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:
         if is_jump:
             argument = f"to {each.argval}"
         elif isinstance(each.argval, CodeType):  # Its own text has an address.
-            argument = spell(each.argval)
+            argument = literal_of(each.argval)
         number = each.positions and each.positions.lineno
         target = each.argval if is_jump else None
         return BytecodeLine(each.offset, each.opname, argument, number or None, target)
