@@ -21,7 +21,7 @@ import minidynamo.codegen
 from minidynamo.tensors import inference, numbers, operators, torch_private
 
 PACKAGES = {each.__name__: Path(each.__file__).parent for each in (minidynamo, minidynamo.codegen)}
-TAKE_NAMES_OF_OPS = {"overloads", "size_rule", "view_rule", "_inverse"}
+TAKE_NAMES_OF_OPS = {"overloads", "size_rule", "view_rule"}
 
 
 @functools.cache
