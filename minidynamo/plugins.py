@@ -8,7 +8,8 @@ import functools
 import importlib.util
 from typing import Any, TypeVar
 
-Key, Entry = TypeVar("Key"), TypeVar("Entry")
+Key = TypeVar("Key")
+Entry = TypeVar("Entry")
 
 # Each folder, and for each of its modules what that provides: entries of a table, or one of them.
 PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {

@@ -110,11 +110,10 @@ add(torch.Tensor, 1, "numpy")
 
 
 def syntax(function: Any) -> Listed:
-    """An operator, a subscript or an attribute."""
+    """An operator, a subscript, an attribute, or `torch.tensor` and its like."""
     if function is operator.setitem:
         return Listed(function, 3, writes_first=True)
-    is_in_place = function in IN_PLACE.values()
-    return Listed(function, 1 if function is getattr else 2, writes_first=is_in_place)
+    return Listed(function, 2, writes_first=function in IN_PLACE.values())
 
 
 def why_unrecorded(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -53,16 +53,13 @@ class Array(PluginVariable):
         if name in METADATA:
             return data.from_python(getattr(self.fake, name))
         if name in VIEWS:
-            return self.apply(trace, getattr, self, Constant(name))
+            return self.record(trace, getattr, [self, Constant(name)], {})
         return attributes.generic_get(trace, self, name)
 
-    def to_tensor(
+    def record(
         self, trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]
     ) -> Variable:
-        return recording.record(trace, functions.Listed(function, 1), args, kwargs)
-
-    def apply(self, trace: Trace, function: Any, *operands: Variable) -> Variable:
-        return recording.record(trace, functions.syntax(function), list(operands), {})
+        return recording.record(trace, functions.syntax(function), args, kwargs)
 
     def binary(
         self, trace: Trace, name: str, left: Variable, right: Variable, in_place: bool
@@ -76,6 +73,7 @@ class Array(PluginVariable):
             return None
         if in_place and hasattr(left.cls, f"__i{name}__"):
             function = operators.function_of(f"i{name}")
-            return self.apply(trace, function, left, right) if self is left else None
+            return self.record(trace, function, [left, right], {}) if self is left else None
         is_misprinted = name == "pow" and self is not left  # As `-2 ** x`, by FX.
-        return self.apply(trace, pow if is_misprinted else operators.function_of(name), left, right)
+        function = pow if is_misprinted else operators.function_of(name)
+        return self.record(trace, function, [left, right], {})

@@ -85,7 +85,7 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
     if is_op and key not in registry.POLYFILLS:
         if args and real in tensor_ops.FROM_DATA:
             if isinstance(given := reading.read(trace, args[0]), kinds.PluginVariable):
-                return given.to_tensor(trace, real, args, kwargs)
+                return given.record(trace, real, args, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
     return call_builtin(trace, real, args, kwargs)
 

@@ -74,14 +74,10 @@ class PluginVariable(Computed):
     def get_attribute(self, trace: Trace, name: str) -> Variable:
         raise NotImplementedError
 
-    def to_tensor(
+    def record(
         self, trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]
     ) -> Variable:
-        """`torch.tensor(self)`, `as_tensor` or `asarray`."""
-        raise NotImplementedError
-
-    def apply(self, trace: Trace, function: Any, *operands: Variable) -> Variable:
-        """A unary operator or a subscript, as a function of the module `operator`."""
+        """A unary operator, a subscript, or `torch.tensor` and its like. It is `args[0]`."""
         raise NotImplementedError
 
     def binary(

@@ -80,7 +80,7 @@ def unary(trace: Trace, name: str, operand: Variable) -> Variable:
     if isinstance(operand, Tensor):
         return tensor_ops.record(trace, function, [operand], {})
     if isinstance(operand, PluginVariable):
-        return operand.apply(trace, function, operand)
+        return operand.record(trace, function, [operand], {})
     if isinstance(operand, Number):
         result = numbers.operate(trace, function, operand)
         return result or data.fold(trace, function, [operand], {})
@@ -199,7 +199,7 @@ def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
     if isinstance(container, Tensor):
         return tensor_ops.record(trace, operator.getitem, [container, key], {})
     if isinstance(container, PluginVariable):
-        return container.apply(trace, operator.getitem, container, key)
+        return container.record(trace, operator.getitem, [container, key], {})
     if container.cls.__module__ == "typing" and isinstance(container, Constant):
         return data.fold(trace, operator.getitem, [container, key], {})  # `Optional[int]`
     if issubclass(container.cls, type):
@@ -214,7 +214,7 @@ def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) 
     if isinstance(container, Tensor):
         tensor_ops.record(trace, operator.setitem, [container, key, value], {})
     elif isinstance(container, PluginVariable):
-        container.apply(trace, operator.setitem, container, key, value)
+        container.record(trace, operator.setitem, [container, key, value], {})
     else:
         calls.call_special(trace, container, "__setitem__", key, value)
 

@@ -22,6 +22,7 @@ from minidynamo.codegen.decompositions.arithmetic import clamp, is_nan, to_whole
 from minidynamo.codegen.decompositions.movement import MAX_PIECES
 from minidynamo.codegen.decompositions.reductions import count
 from minidynamo.codegen.ops import HALVES, TYPES, type_name
+from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.values import Number, Unsupported, Value, apply, narrow, reduce, where
 
 NUMPY_TYPES = {dtype: np.dtype(type_name(dtype)) for dtype in TYPES if dtype not in HALVES}
@@ -357,7 +358,7 @@ def mean(result: torch.dtype, x: Value, dims: list[int]) -> Value:
 
 @reduction(np.var, "var")
 def variance(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
-    if type(ddof) is not int or ddof >= count(x, dims):
+    if type(ddof) is not int or ddof >= hint(count(x, dims)):
         raise Unsupported("NumPy may warn that there are too few elements")
     if x.dtype.is_floating_point and x.dtype != result:
         raise Unsupported("NumPy computes its steps in different dtypes")
