@@ -16,7 +16,6 @@ from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.lowering import lower
 from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.opcodes import HANDLERS
 from minidynamo.tracer.opcodes.table import apply as call
 from minidynamo.tracer.values import Constant
 
@@ -71,7 +70,7 @@ def tables() -> dict[str, plugins.Table]:
 def temporarily() -> Iterator[None]:
     """Undo the changes to tables that are made inside the block, and forget all compiled code."""
     # A plug-in registers only once, so none may be left to load inside the block.
-    saved: list[Any] = [(each, dict(each)) for each in (*tables().values(), HANDLERS)]
+    saved: list[Any] = [(each, dict(each)) for each in tables().values()]
     reset()
     try:
         yield

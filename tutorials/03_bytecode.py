@@ -202,10 +202,10 @@ quote(
 )
 
 # %% [markdown]
-# Your tracer kept plain Python objects on its stack. Ours keeps only `Value`s, so that it always
-# knows where each came from, and can change a list without changing the user's list.
+# Your tracer kept plain Python objects on its stack. Ours keeps only `Variable`s, so that it
+# always knows where each came from, and can change a list without changing the user's list.
 #
-# | Value | Stands for |
+# | Variable | Stands for |
 # |---|---|
 # | `Constant` | What is the same in every call: `2`, `range`, `torch.relu` |
 # | `Tensor` | Your `Symbol`: a node, and a *fake tensor* as its example |

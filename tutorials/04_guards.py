@@ -94,7 +94,11 @@ for change in ({}, {"slope": 0.2}, {"leaky": True}, {"name": "second run"}, {"le
 # calls `read`, and the guard is made there.
 
 # %%
-quote("minidynamo.tracer.reading.read", "minidynamo.tracer.reading.look_at")
+quote(
+    "minidynamo.tracer.reading.read",
+    "minidynamo.tracer.reading.look_at",
+    "minidynamo.tracer.reading.look_at_object",
+)
 
 # %% [markdown]
 # So a constant is guarded by value, and any other object only by type. Its contents are lazy in

@@ -175,16 +175,15 @@ show(explanation.text("rewritten"))
 quote("minidynamo.tracer.calls.inline")
 
 # %% [markdown]
-# A function written in C has no bytecode. For those there are four tables, and a fifth, `LISTED`,
-# for NumPy (chapter 12):
+# A function written in C has no bytecode. For those there are four tables:
 
 # %%
-quote("minidynamo.tracer.calls.call_known")
+quote("minidynamo.tracer.calls.call_known", "minidynamo.tracer.calls.call_builtin")
 
 # %% [markdown]
 # A *model* is a function of the tracer's that works on symbolic values, as for `list.append`. A
 # tensor operation becomes a node. A *pure* function, such as `math.sqrt`, runs at once on
-# constants. And a *stand-in* is the simplest: the same function written in Python, to be inlined
+# constants. And a *polyfill* is the simplest: the same function written in Python, to be inlined
 # instead.
 
 # %%
@@ -225,9 +224,9 @@ print(*(guard for guard in explanation.guards if "weights" in guard.expression))
 # ## The real thing
 #
 # Dynamo keeps pending writes in `SideEffects`, in `torch/_dynamo/side_effects.py`, and replays them
-# with bytecode. It inlines with an `InliningInstructionTranslator`, and calls its stand-ins
-# *polyfills*. Where minidynamo has one model of objects, Dynamo has a `VariableTracker` class for
-# each of a great many kinds.
+# with bytecode. It inlines with an `InliningInstructionTranslator`, and has polyfills too.
+# Where minidynamo has one model of objects, Dynamo has a `VariableTracker` class for each of a
+# great many kinds.
 
 # %%
 with torch_logs("side_effects", keep="Mutating"):
@@ -268,5 +267,5 @@ under_both(summarise, (x, history), (x, history), (x, history))
 # `python tutorials/check.py 6`.
 #
 # 1. **`PendingDict`**: the same idea for a dict, where keys can also be deleted.
-# 2. **`bisect_right`**: write a stand-in for a function that is written in C, so that calling it on
+# 2. **`bisect_right`**: write a polyfill for a function that is written in C, so that calling it on
 #    a list of objects is no longer a graph break.

@@ -111,7 +111,7 @@ for function in (computes, branches, loops):
 quote(
     "minidynamo.tracer.tensor_inputs.dynamic_dimensions",
     "minidynamo.tracer.numbers.truth",
-    "minidynamo.tracer.numbers.as_constant",
+    "minidynamo.tracer.numbers.specialize",
 )
 
 # %% [markdown]

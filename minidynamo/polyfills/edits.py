@@ -9,7 +9,7 @@ from typing import Any
 
 from minidynamo.guards.sources import Item
 from minidynamo.tracer import data, exceptions, iteration, mappings, sequences, values
-from minidynamo.tracer.journal import LENGTH, Call, Place
+from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
 from minidynamo.tracer.models.dicts import DICTS
 from minidynamo.tracer.models.lists import walk
 from minidynamo.tracer.registry import methods, model
@@ -99,19 +99,25 @@ def edit(trace: Trace, sequence: List, method: Any, *arguments: Any, leaving: An
     if sequence.source:
         sequence.shifts += 1
         length = Constant(list.__len__(sequence.real))
-        trace.journal.remove((sequence, LENGTH), length, Call(list.__len__, (sequence,)))
+        trace.journal.remove((sequence, LENGTH), length, DeferredCall(list.__len__, (sequence,)))
         gone = [] if leaving is None else before[leaving]
         for place in places_of(sequence, gone if isinstance(gone, list) else [gone]):
             trace.journal.remove(*place)
     return result
 
 
-def places_of(sequence: List, items: list[Variable]) -> Iterator[tuple[Place, Variable, Call]]:
+def places_of(
+    sequence: List, items: list[Variable]
+) -> Iterator[tuple[Place, Variable, DeferredCall]]:
     """For those of the items that the real list holds: where, and the call that loads each."""
     for item in items:
         if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
             index = item.source.operands[1].constant
-            yield (sequence, index), item, Call(list.__getitem__, (sequence, Constant(index)))
+            yield (
+                (sequence, index),
+                item,
+                DeferredCall(list.__getitem__, (sequence, Constant(index))),
+            )
 
 
 # Dicts

@@ -15,7 +15,7 @@ from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tracer import data, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
@@ -92,7 +92,7 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
     if real is MISSING:
         trace.break_guards.append(guard)
         raise Unsupported(Break.UNKNOWN_CALL, "a function under lru_cache has no cached result yet")
-    trace.journal.cache_hits.append(Call(LRU_CACHE.__call__, (wrapper, *args)))
+    trace.journal.cache_hits.append(DeferredCall(LRU_CACHE.__call__, (wrapper, *args)))
     return Lazy(real, source)
 
 

@@ -8,7 +8,7 @@ from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer import exceptions, iteration, mappings, reading, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.journal import LENGTH, Call
+from minidynamo.tracer.journal import LENGTH, DeferredCall
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.registry import methods, model
@@ -49,7 +49,9 @@ def remove(trace: Trace, group: Set, item: Variable, /) -> None:
 
 @model(set.__new__)
 def new_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(set, sets.new_set(cls, set(), {}, Call(set.__new__, (Constant(cls),))))
+    return new_instance(
+        set, sets.new_set(cls, set(), {}, DeferredCall(set.__new__, (Constant(cls),)))
+    )
 
 
 @model(frozenset.__new__)
@@ -58,7 +60,7 @@ def new_frozenset(trace: Trace, cls: type, items: Variable | None = None, /) -> 
         return items
     members: dict[Hashable, Variable] = {}
     keys, argument = operand(trace, items or new_list(), members)
-    maker = Call(frozenset.__new__, (Constant(cls), argument)) if argument else None
+    maker = DeferredCall(frozenset.__new__, (Constant(cls), argument)) if argument else None
     return new_instance(frozenset, sets.new_set(cls, frozenset(keys), members, maker))
 
 
@@ -119,16 +121,16 @@ def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> 
     if method is frozenset.copy and group.cls is frozenset:
         return group
     arguments.insert(0, as_it_is_now(group))
-    maker = Call(method, tuple(arguments)) if all(arguments) else None
+    maker = DeferredCall(method, tuple(arguments)) if all(arguments) else None
     return sets.new_set(type(result), result, members, as_a_constant(result) or maker)
 
 
-def as_a_constant(made: Any) -> Call | None:
+def as_a_constant(made: Any) -> DeferredCall | None:
     """Spare a set of constants its history, if a copy has the same order and the same table."""
     template = made.copy()
     is_plain = all(type(key) in (int, str) for key in made)
     if is_plain and list(template) == list(made) and template.__sizeof__() == made.__sizeof__():
-        return Call(type(made).copy, (Constant(template),))
+        return DeferredCall(type(made).copy, (Constant(template),))
     return None
 
 
@@ -175,7 +177,7 @@ def record(trace: Trace, group: Set, method: Any, *arguments: Variable | None) -
     if group.source or group.history is None or len(known) < len(arguments):
         group.history = None
     else:
-        group.history.append(Call(method, tuple(known)))
+        group.history.append(DeferredCall(method, tuple(known)))
 
 
 @model(set.add)
@@ -203,7 +205,7 @@ def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> Non
     """If the trace has asked whether this is a member, the answer must hold until the commit."""
     if group.source:
         was_asked = (group, key) in trace.journal.reads
-        load = Call(set.__contains__, (group, value)) if was_asked else None
+        load = DeferredCall(set.__contains__, (group, value)) if was_asked else None
         is_plain = mappings.is_plain_key(key)
         answer = set.__contains__(group.real, key) if is_plain else key in group.members
         trace.journal.overwrite((group, key), Constant(answer), load)
@@ -215,7 +217,7 @@ def edit(trace: Trace, group: Set) -> set[Hashable]:
     if group.source and (group, LENGTH) not in trace.journal.premises:
         trace.journal.refuse_finalizer(Lazy(group.real, group.source))
         length = Constant(set.__len__(group.real))
-        trace.journal.remove((group, LENGTH), length, Call(set.__len__, (group,)))
+        trace.journal.remove((group, LENGTH), length, DeferredCall(set.__len__, (group,)))
     return sets.own_keys(group)
 
 

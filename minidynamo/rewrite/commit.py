@@ -14,7 +14,7 @@ from minidynamo.errors import MinidynamoError
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors.custom_ops import state_named_by
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.journal import LENGTH, Call, Journal, Moment, Premise
+from minidynamo.tracer.journal import LENGTH, DeferredCall, Journal, Moment, Premise
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Lazy, Variable
 
@@ -23,7 +23,7 @@ class Counter(NamedTuple):
     """A number to which the segment has only added."""
 
     premise: Premise
-    store: Call
+    store: DeferredCall
     is_used: bool
     """Whether the count is also put to some use, for which each thread needs one of its own."""
 
@@ -47,7 +47,7 @@ class Commit:
             self.after_graph = self.commit(writes, premises + [each.premise for each in counters])
 
     def commit_for_good(
-        self, writes: list[Call], premises: list[Premise], counters: list[Counter]
+        self, writes: list[DeferredCall], premises: list[Premise], counters: list[Counter]
     ) -> None:
         trace, builder = self.trace, self.builder
         if not trace.options.fullgraph:
@@ -66,7 +66,7 @@ class Commit:
         self.after_graph += self.commit(writes, atomic, can_run_again=False)
         for counter in (each for each in counters if each not in last):
             (*place, new), old = counter.store.arguments, counter.premise.old
-            store = builder.call_tuple(Call(counter.store.function, tuple(place)))
+            store = builder.call_tuple(DeferredCall(counter.store.function, tuple(place)))
             start = f"{builder.helper(add_to)}({builder.call_tuple(counter.premise.load)}, {store}"
             if counter in early:
                 self.on_error.append(f"{start}, {builder.join([new, old])})")
@@ -74,7 +74,7 @@ class Commit:
                 self.after_graph.append(f"{start}, {builder.join([old, new])})")
 
     def commit(
-        self, writes: list[Call], premises: list[Premise], can_run_again: bool = True
+        self, writes: list[DeferredCall], premises: list[Premise], can_run_again: bool = True
     ) -> list[str]:
         if not writes:
             return []
@@ -98,7 +98,7 @@ class Commit:
         return name, [f"{name} = [", *(f"    {row}," for row in rows), "]"]
 
 
-def sort_out(journal: Journal) -> tuple[list[Call], list[Premise], list[Counter]]:
+def sort_out(journal: Journal) -> tuple[list[DeferredCall], list[Premise], list[Counter]]:
     """The writes and their premises, but for the counters, and for values that were put back."""
     writes = {target: dict(calls) for target, calls in journal.writes.items()}
     premises, counters = [], []

@@ -18,7 +18,7 @@ from minidynamo.guards.names import literal_of
 from minidynamo.guards.sources import Known, Source
 from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Computed,
@@ -101,7 +101,7 @@ class Builder:
     def call(self, function: Any, *values: Variable) -> str:
         return f"{self.function(function)}({self.join(values)})"
 
-    def call_tuple(self, call: Call, first: Variable | None = None) -> str:
+    def call_tuple(self, call: DeferredCall, first: Variable | None = None) -> str:
         """A call that is to be made later: `(function, *arguments)`."""
         start = f"{self.build(first)}, " if first else ""
         return f"({start}{self.function(call.function)}, {self.join(call.arguments)})"

@@ -10,7 +10,7 @@ import torch
 from minidynamo.tensors import hint_of
 from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -41,7 +41,7 @@ def to_python(trace: Trace, value: Variable) -> Any:
         return value.real
     match value:
         case Number() | Identity():
-            return to_python(trace, numbers.as_constant(trace, value))
+            return to_python(trace, numbers.specialize(trace, value))
         case PluginVariable():
             return value.to_python(trace)
         case Sequence() if value.cls in (tuple, list, torch.Size):
@@ -83,7 +83,7 @@ def from_compound(real: Any) -> Variable:
         made.entries = {key: (from_python(key), from_python(item)) for key, item in real.items()}
         return made
     if cls is frozenset or cls is set:
-        maker = Call(frozenset, (Constant(real),)) if cls is frozenset else None
+        maker = DeferredCall(frozenset, (Constant(real),)) if cls is frozenset else None
         return sets.new_set(cls, real, {key: from_python(key) for key in real}, maker)
     if cls is slice:
         return new_object(slice, **{part: from_python(getattr(real, part)) for part in SLICE_PARTS})

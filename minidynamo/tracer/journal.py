@@ -28,7 +28,7 @@ LENGTH = object()
 """In a `Place`: how many items the object has."""
 
 
-class Call(NamedTuple):
+class DeferredCall(NamedTuple):
     function: Any
     """Written in C, so that it bypasses what a subclass overrides. That was traced already."""
     arguments: tuple[Variable, ...]
@@ -42,7 +42,7 @@ class Moment(NamedTuple):
 @dataclass(eq=False)
 class Premise:
     old: Variable
-    load: Call
+    load: DeferredCall
     """What must still give `old` when the journal is committed."""
     is_atomic: bool
     """Whether eager reads and writes with no op in between, so that threads can rely on it."""
@@ -57,13 +57,13 @@ class Premise:
 class Journal:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
-        self.writes: dict[Object, dict[Any, Call]] = {}
+        self.writes: dict[Object, dict[Any, DeferredCall]] = {}
         """The writes of each object, in order. One replaces an earlier one with its label."""
         self.premises: dict[Place, Premise | None] = {}
         """Each place that has lost its value. None if the trace had not read that."""
         self.reads: dict[Place, list[Moment]] = {}
         self.drops = 0
-        self.cache_hits: list[Call] = []
+        self.cache_hits: list[DeferredCall] = []
         """Calls that only tell an `lru_cache` what was used."""
 
     def allow_write(self, target: Object) -> None:
@@ -79,7 +79,7 @@ class Journal:
         self.allow_write(target)
         if target.source:
             writes = self.writes.setdefault(target, {})
-            writes[label or object()] = Call(function, arguments)
+            writes[label or object()] = DeferredCall(function, arguments)
 
     def forget(self, target: Object, *labels: Hashable) -> None:
         """Drop writes that a later one makes pointless, so that their values need not be made."""
@@ -94,7 +94,7 @@ class Journal:
         if not self.trace.frames[-1].program.code.co_filename.startswith(TORCH):
             self.reads.setdefault(place, []).append(self.now())
 
-    def overwrite(self, place: Place, old: Variable, load: Call | None) -> None:
+    def overwrite(self, place: Place, old: Variable, load: DeferredCall | None) -> None:
         """A place loses its value. `load` is None if the trace has not read that."""
         if premise := self.premises.get(place):
             premise.writes += 1
@@ -120,7 +120,7 @@ class Journal:
         )
         return any(each is old or (each.counted_from or each) is known for each in values)
 
-    def remove(self, place: Place, old: Variable, load: Call) -> None:
+    def remove(self, place: Place, old: Variable, load: DeferredCall) -> None:
         """A value is taken from its place, which only one thread may do."""
         self.overwrite(place, old, load)
         if premise := self.premises[place]:

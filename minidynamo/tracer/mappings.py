@@ -16,7 +16,7 @@ from minidynamo.guards.checks import Equal, Same, is_present
 from minidynamo.guards.sources import Apply, Item, Known, Source
 from minidynamo.tracer import numbers, objects, reading, sequences, sets
 from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -42,7 +42,7 @@ def key_of(trace: Trace, value: Variable) -> Hashable:
         case Constant() if isinstance(value.real, enum.Enum) or hash_function is not None:
             return value.real
         case Number():
-            return key_of(trace, numbers.as_constant(trace, value))
+            return key_of(trace, numbers.specialize(trace, value))
         case Identity():
             return value
         case Tuple() if hash_function is tuple.__hash__ or value.cls is torch.Size:
@@ -146,8 +146,8 @@ def note_overwrite(trace: Trace, mapping: Dict, key: Hashable, key_value: Variab
         trace.journal.overwrite(place, Lazy(*entry) if entry else Constant(MISSING), None)
 
 
-def load_of(mapping: Dict, key_value: Variable) -> Call:
-    return Call(dict.get, (mapping, key_value, Constant(MISSING)))
+def load_of(mapping: Dict, key_value: Variable) -> DeferredCall:
+    return DeferredCall(dict.get, (mapping, key_value, Constant(MISSING)))
 
 
 def remove(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:

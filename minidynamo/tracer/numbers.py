@@ -11,19 +11,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from minidynamo import events
+from minidynamo import events, tensors
 from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
 from minidynamo.guards.sources import Apply, Argument, Known, Source, short_name
 from minidynamo.settings import config
-from minidynamo.tensors import Expr, calculate, expression_of, fix, hint_of, simplified
+from minidynamo.tensors import Expr, calculate, expression_of, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import MOST_VALUES, Trace
 from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Variable
 
 
 @dataclass
-class Symbol:
+class SymbolOrigin:
     source: Source
     symbolic: Any
     size_of: tuple[Tensor, int] | None = None
@@ -64,12 +64,12 @@ def read_number(trace: Trace, real: int | float, source: Source) -> Number | Non
     return number
 
 
-def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -> Symbol:
+def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -> SymbolOrigin:
     name = f"s{len(trace.symbols)}" if is_size else short_name(source)
     while name in trace.symbols:
         name += "_"
     symbolic = trace.fake_mode.shape_env.new_symbol(name, hint, is_size)
-    trace.symbols[name] = Symbol(source, symbolic)
+    trace.symbols[name] = SymbolOrigin(source, symbolic)
     return trace.symbols[name]
 
 
@@ -85,7 +85,7 @@ def is_number(value: Variable) -> bool:
 
 
 def operate(trace: Trace, function: Callable[..., Any], *operands: Any) -> Variable | None:
-    """Apply a pure function to numbers without fixing them. None if it needs their values."""
+    """Apply a pure function to numbers without specializing them. None if it needs their values."""
     if not all(map(is_number, operands)) or not any(isinstance(x, Number) for x in operands):
         return None
     plain = [each.symbolic if isinstance(each, Number) else each.real for each in operands]
@@ -108,15 +108,15 @@ def truth(trace: Trace, number: Number) -> bool:
     return answer
 
 
-def as_constant(trace: Trace, value: Variable) -> Variable:
-    """The value itself, unless it is a symbolic number: that is fixed at what it is now."""
+def specialize(trace: Trace, value: Variable) -> Variable:
+    """The value itself, unless it is a symbolic number: that is guarded to be what it is now."""
     if isinstance(value, Identity):
         raise unsupported("the number that id() returns")
     if not isinstance(value, Number):
         return value
-    fixed = Constant(fix(value.symbolic))
+    constant = Constant(tensors.fix(value.symbolic))
     collect_guards(trace)
-    return fixed
+    return constant
 
 
 def source_of(trace: Trace, expression: Expr) -> Source:

@@ -23,7 +23,7 @@ from minidynamo.guards.sources import (
 )
 from minidynamo.tracer import mappings, reading
 from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Dict, Lazy, Object, Tensor, Variable, new_dict
 
@@ -65,7 +65,7 @@ def set_field(trace: Trace, owner: Object, name: str, value: Variable | None) ->
     if owner.source and not isinstance(owner, Tensor):
         if issubclass(owner.cls, threading.local):
             raise unsupported("writing to a slot of a threading.local")
-        load = Call(object.__getattribute__, place) if name in owner.fields else None
+        load = DeferredCall(object.__getattribute__, place) if name in owner.fields else None
         old = owner.fields[name] if load else Lazy(*real_field(owner, name))
         journal.overwrite((owner, name), old or Constant(MISSING), load)
     owner.fields[name] = value

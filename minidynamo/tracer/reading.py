@@ -173,7 +173,7 @@ def is_same(trace: Trace, left: Variable, right: Variable) -> bool:
         if right.cls is not left.cls or isinstance(left, Object):
             return False
     if isinstance(left, Number | Identity) or isinstance(right, Number | Identity):
-        left, right = (numbers.as_constant(trace, each) for each in (left, right))
+        left, right = (numbers.specialize(trace, each) for each in (left, right))
 
     sources = [each.source for each in (left, right)]
     for index, each in enumerate((left, right)):

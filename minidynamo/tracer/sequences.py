@@ -13,7 +13,7 @@ from minidynamo.tracer.values import Constant, Lazy, List, Object, Sequence, Var
 
 
 def guard_length(trace: Trace, container: Object, length: int) -> None:
-    """Fix the length of a real container, before all of its items are read."""
+    """Guard the length of a real container, before all of its items are read."""
     assert container.source
     if length > config.max_container_items:
         reason = f"{container.source.name} has more than config.max_container_items items"

@@ -10,7 +10,7 @@ from typing import Any
 from minidynamo.guards.sources import Apply, Item, Known
 from minidynamo.tracer import mappings, sequences
 from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.journal import Call
+from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Lazy, Set, Variable
 
@@ -19,7 +19,9 @@ def base_of(cls: type) -> Any:
     return frozenset if issubclass(cls, frozenset) else set
 
 
-def new_set(cls: type, keys: Any, members: dict[Hashable, Variable], maker: Call | None) -> Set:
+def new_set(
+    cls: type, keys: Any, members: dict[Hashable, Variable], maker: DeferredCall | None
+) -> Set:
     made = Set(cls)
     made.keys, made.members, made.base = keys, members, base_of(cls)
     made.history = maker and [maker]

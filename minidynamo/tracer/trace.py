@@ -28,7 +28,7 @@ from minidynamo.tracer.values import Dict, Lazy, List, Object, Set, Tensor, Vari
 if TYPE_CHECKING:
     from minidynamo.tracer.frame import Frame
     from minidynamo.tracer.graph import GraphBuilder
-    from minidynamo.tracer.numbers import Symbol
+    from minidynamo.tracer.numbers import SymbolOrigin
     from minidynamo.tracer.patches import Reach
     from minidynamo.tracer.torch_state import TorchState
 
@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 MOST_VALUES = 3
 
 
-class Recorder(Protocol):
+class StepListener(Protocol):
     """Takes notes on one trace. It must read no value, or watching would add guards."""
 
     def before_instruction(self, frame: Frame) -> None: ...
@@ -45,7 +45,7 @@ class Recorder(Protocol):
     def finish(self, root: Frame, name: str, has_stopped: bool) -> None: ...
 
 
-RECORDERS: Table[str, Callable[[], Recorder]] = Table("recorders")
+RECORDERS: Table[str, Callable[[], StepListener]] = Table("recorders")
 """Under "instructions", what follows each trace while somebody is watching."""
 
 
@@ -119,7 +119,7 @@ class Trace:
         """All that were made. Each has a `frame`, and is told to `abandon` it at the end."""
 
         self.fake_mode = FakeMode()
-        self.symbols: dict[str, Symbol] = {}
+        self.symbols: dict[str, SymbolOrigin] = {}
         self.shape_guards_seen = self.fixed_seen = 0
 
     def note_progress(self) -> None:

@@ -1,4 +1,4 @@
-"""Symbolic values: what stands on the tracer's stack (Dynamo: `VariableTracker`).
+"""Variables: what stands on the tracer's stack (Dynamo: `VariableTracker`).
 
 There are few kinds, because a kind says only where the data is kept. Behaviour comes from `cls`,
 the real class, through Python's own protocols. A function, a cell, an exception and an

@@ -23,7 +23,7 @@ class PendingDict:
 
 
 def bisect_right(items, wanted, *, key):
-    """A stand-in for `bisect.bisect_right`, in plain Python that the tracer can inline.
+    """A polyfill for `bisect.bisect_right`, in plain Python that the tracer can inline.
 
     `items` are sorted by `key(item)`. Return how many have a key that is at most `wanted`. Each
     item that you look at gets guards, so look at few.

@@ -18,14 +18,7 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    NOT_IMPLEMENTED,
-    Constant,
-    Tuple,
-    Variable,
-    new_object,
-)
+from minidynamo.tracer.values import NONE, NOT_IMPLEMENTED, Constant, Tuple, Variable, new_object
 
 
 def register_unary(name: str, *also: Any) -> None:

@@ -3,25 +3,11 @@
 import builtins
 from typing import Any
 
-from minidynamo.tracer import (
-    attributes,
-    calls,
-    exceptions,
-    iteration,
-    objects,
-    reading,
-)
+from minidynamo.tracer import attributes, calls, exceptions, iteration, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    Constant,
-    Object,
-    Variable,
-    new_dict,
-    new_list,
-    new_tuple,
-)
+from minidynamo.tracer.values import Constant, Object, Variable, new_dict, new_list, new_tuple
 
 # These check or rearrange their arguments in C.
 INTRICATE_EXCEPTIONS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, MemoryError)

@@ -12,15 +12,7 @@ from typing import Any
 import torch
 
 from minidynamo.guards.sources import Field, Known, lookup
-from minidynamo.tracer import (
-    attributes,
-    calls,
-    data,
-    exceptions,
-    mappings,
-    objects,
-    reading,
-)
+from minidynamo.tracer import attributes, calls, data, exceptions, mappings, objects, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models import tensors
 from minidynamo.tracer.registry import methods, model
@@ -121,9 +113,8 @@ def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Variable:
 def get_function(
     trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
 ) -> Variable:
-    return attributes.bind(
-        trace, function, None if reading.is_none(trace, instance) else instance, object
-    )
+    owner = None if reading.is_none(trace, instance) else instance
+    return attributes.bind(trace, function, owner, object)
 
 
 @model(*methods(staticmethod, "__get__"))

@@ -5,12 +5,7 @@ import collections
 from minidynamo.tracer import calls, exceptions, iteration, mappings
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    Dict,
-    Iterator,
-    Variable,
-)
+from minidynamo.tracer.values import NONE, Dict, Iterator, Variable
 
 DICTS = (dict, collections.OrderedDict)
 

@@ -11,15 +11,7 @@ from minidynamo.tracer import calls, data, numbers, reading, registry
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    Constant,
-    Iterator,
-    Number,
-    Object,
-    Variable,
-    new_object,
-)
+from minidynamo.tracer.values import NONE, Constant, Iterator, Number, Object, Variable, new_object
 
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType),

@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from minidynamo.tracer import (
-    attributes,
-    calls,
-    iteration,
-    mappings,
-    operators,
-    reading,
-    sequences,
-)
+from minidynamo.tracer import attributes, calls, iteration, mappings, operators, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.values import Constant, Variable, new_dict, new_list, new_tuple

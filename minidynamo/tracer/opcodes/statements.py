@@ -4,15 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from minidynamo.tracer import (
-    attributes,
-    calls,
-    data,
-    exceptions,
-    objects,
-    reading,
-    sequences,
-)
+from minidynamo.tracer import attributes, calls, data, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.trace import Trace
