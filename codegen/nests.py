@@ -169,7 +169,7 @@ def may_inline() -> bool:
 
 
 @dataclass
-class Work:
+class InlinedWork:
     """What a loop takes on by reading a lazy value."""
 
     ops: list[str] = field(default_factory=list)
@@ -186,8 +186,8 @@ class Work:
         return len(self.ops) <= {0: 6, 1: 1}.get(len(self.loads), 0)
 
 
-def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> Work:
-    work, seen, pending = Work(), {value}, [value]
+def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> InlinedWork:
+    work, seen, pending = InlinedWork(), {value}, [value]
     while pending:
         current = pending.pop()
         if current in realized:

@@ -21,7 +21,7 @@ from torch import fx
 from minidynamo.codegen.decompositions import Checked
 from minidynamo.codegen.fusion import Refused, merge
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.nests import Work, build_nests, inlined_work, may_inline
+from minidynamo.codegen.nests import InlinedWork, build_nests, inlined_work, may_inline
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Shape, contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
@@ -277,7 +277,7 @@ class GraphScheduler(Scheduler):
         # Until there is a step or a concatenation, there is no temporary to keep alive.
         return (bool(self._slots) or work.has_pieces) and self._holds_too_much(node, work)
 
-    def _holds_too_much(self, node: fx.Node, work: Work) -> bool:
+    def _holds_too_much(self, node: fx.Node, work: InlinedWork) -> bool:
         if self._lifetimes is None or self._lifetimes.may_stay_lazy(node, work):
             return False
         self.boundaries[maker_of(node)] = "computing it later would keep its operands in memory"

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from torch import fx
 
-from minidynamo.codegen.nests import Work
+from minidynamo.codegen.nests import InlinedWork
 from minidynamo.codegen.scheduler import LIFETIMES, MOST_HELD
 from minidynamo.codegen.translation import Translation, is_strided_view, readers_of
 from minidynamo.codegen.values import TensorBox
@@ -34,7 +34,7 @@ class Lifetimes:
         self._last_reads: dict[fx.Node, int] = {}
         self._excused_until = 0
 
-    def may_stay_lazy(self, node: fx.Node, work: Work) -> bool:
+    def may_stay_lazy(self, node: fx.Node, work: InlinedWork) -> bool:
         """Across a call, one value at a time may hold twice its size, as `a @ b + c @ d` does."""
         loaded = [each.node for each in work.loads if isinstance(each, TensorBox) and each.node]
         padded = [each for each in work.nodes if each.target in _PADDED and each is not node]
