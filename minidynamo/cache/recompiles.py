@@ -14,7 +14,7 @@ from minidynamo.cache import fallbacks
 from minidynamo.cache.code_cache import CacheEntry, Callers, has_died
 from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
-from minidynamo.events.tracing import Fallback, GuardFailure, GuardOrigin, GuardRecord, Recompiled
+from minidynamo.events.tracing import Fallback, GuardFailure, Recompiled
 from minidynamo.settings import config
 
 if TYPE_CHECKING:
@@ -45,8 +45,7 @@ def find_fit(request: CompileRequest) -> CacheEntry | None:
 
 def switched_since(request: CompileRequest, entry: CacheEntry) -> Iterator[GuardFailure]:
     for name, old, new in entry.switches.differences(request.switches):
-        facts = f"{name} is {old}", (name,), request.cache.location, False
-        guard = GuardRecord(*facts, origin=GuardOrigin.STATE, expected=old)
+        guard = events.described("switch", name, old, request.cache.location)
         yield GuardFailure(guard, name, old, new)
 
 

@@ -6,7 +6,6 @@ Dynamo: the bookkeeping of `convert_frame.py`.
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Iterator
@@ -22,7 +21,6 @@ from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.tracing import FrameCompiled, FrameSkipped, GraphBreak, GraphCaptured
 from minidynamo.guards.checks import Check, Guard, has_type, is_exactly
 from minidynamo.guards.program import GuardProgram
-from minidynamo.plugins import Table
 from minidynamo.settings import switches
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.root import RootFrame, argument_sources
@@ -30,9 +28,6 @@ from minidynamo.tracer.trace import Options
 
 if TYPE_CHECKING:
     from minidynamo.rewrite.frame import RewrittenFrame
-
-DESCRIBERS: Table[str, Callable[[CodeCache, CacheEntry], FrameCompiled]] = Table("describers")
-"""Under "entries", what tells a watcher more of a new entry than `FrameCompiled` always has."""
 
 # The events that an entry keeps. They hold only text and graphs.
 KEPT = (GraphCaptured, KernelGenerated, WrapperGenerated, events.Postponed)
@@ -123,7 +118,6 @@ class CompileRequest:
             name=cache.name,
             location=cache.location,
             entry=self.number,
-            guards=(),
             rewritten_source=rewritten.source,
             graph=rewritten.graph_name,
             resumes=tuple(each.name for each in stub.exits) if stub else (),
@@ -132,7 +126,7 @@ class CompileRequest:
             graph_break=self.graph_break if stub else None,
         )
         entry = self.add_entry(guards, rewritten.function(), stub=stub, compiled=compiled)
-        events.emit(in_full(cache, entry) if events.watching() else compiled)
+        events.emit(events.described("entry", cache, entry) or compiled)
         return entry
 
     def add_entry(self, guards: GuardProgram, rewritten: Any = None, **fields: Any) -> CacheEntry:
@@ -190,11 +184,3 @@ class CompileRequest:
         self.is_in_users_backend, self.on_fault = True, fallbacks.pass_on
         yield
         self.is_in_users_backend = False
-
-
-def in_full(cache: CodeCache, entry: CacheEntry) -> FrameCompiled:
-    """With what is only worked out for a watcher."""
-    describe = DESCRIBERS.find("entries")
-    compiled = describe(cache, entry) if describe else entry.compiled
-    assert compiled
-    return dataclasses.replace(compiled, guards=entry.guards.records())

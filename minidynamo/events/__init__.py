@@ -15,6 +15,9 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
+
+from minidynamo.plugins import Table
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,9 @@ _bystanders: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextV
 )
 _subscribers: tuple[Listener, ...] = ()
 
+DESCRIBERS: Table[str, Callable[..., Any]] = Table("describers")
+"""What turns an "entry", a "guard" or a "switch" into plain data, for an event to hold."""
+
 
 def emit(event: Event) -> None:
     counts[type(event)] += 1
@@ -59,6 +65,12 @@ def emit_lazily(kind: type[Event], make: Callable[[], Event]) -> None:
 def watching() -> bool:
     """Whether anyone listens. Ask before building an event that is costly and not counted."""
     return bool(_subscribers or _listeners.get())
+
+
+def described(kind: str, *parts: Any) -> Any:
+    """Details that only a watcher needs. None if there is no watcher, or no describer."""
+    describe = DESCRIBERS.find(kind) if watching() else None
+    return describe(*parts) if describe else None
 
 
 def subscribe(listener: Listener) -> None:

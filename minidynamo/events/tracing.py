@@ -1,11 +1,10 @@
 """The events of the front end: frames, guards, graphs, breaks and recompiles."""
 
-import enum
 import linecache
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import GraphModule
 
@@ -36,87 +35,6 @@ def parse_stack(text: str | None) -> tuple[Location, ...]:
     return tuple(Location(filename, int(line), function) for filename, line, function in frames)
 
 
-class GuardKind(enum.Enum):
-    """What a guard asks."""
-
-    TENSOR = "a tensor's dtype, device, sizes and strides"
-    TYPE = "an object's class"
-    VALUE = "a constant, such as a number, a string, True or None"
-    LENGTH = "a container's length"
-    CONDITION = "a relation among symbolic sizes and numbers"
-    IDENTITY = "that it is one fixed object, such as a function's code"
-    PRESENCE = "whether a key or an attribute is there"
-    ALIASING = "whether paths lead to the same object"
-
-
-class GuardOrigin(enum.Enum):
-    """What kind of place the guarded object is read from."""
-
-    INPUT = "an argument or closure variable, or what it holds"
-    NAMESPACE = "a global, a builtin or an attribute of a class or Python module, or what it holds"
-    FUNCTION = "the code or the defaults of a function that was inlined"
-    STATE = "global state, such as grad mode"
-
-
-@dataclass(frozen=True)
-class GuardRecord:
-    expression: str
-    """A Python expression that is true for as long as the compiled code may be used."""
-    path: tuple[str, ...]
-    """The objects on the way to the guarded one, from an argument or other root down to it."""
-    location: Location
-    """The user's line that was being traced."""
-    in_library: bool
-    """Whether library code that this line called, rather than the line itself, read the value."""
-    kind: GuardKind = GuardKind.VALUE
-    origin: GuardOrigin = GuardOrigin.INPUT
-    expected: str = ""
-    """What it wants in short, without the subject: a class, a value, a tensor's description."""
-
-    def __str__(self) -> str:
-        return self.expression
-
-
-class BytecodeLine(NamedTuple):
-    """One real instruction of generated code."""
-
-    offset: int
-    name: str
-    argument: str
-    line: int | None
-    target: int | None
-    """The offset to which it may jump."""
-
-    def __str__(self) -> str:
-        return f"{self.offset:>4} {self.name:<22} {self.argument}".rstrip()
-
-
-@dataclass(frozen=True)
-class ResumeRecord:
-    """A resume point, and the resume function that runs from there if nothing compiled does."""
-
-    name: str
-    location: Location
-    live: tuple[str, ...]
-    """The names of the values that it is handed: locals, then slots of the stack."""
-    source: str
-    """The original function's source, with comments that mark the entry point and live values."""
-    bytecode: tuple[BytecodeLine, ...]
-
-
-@dataclass(frozen=True)
-class BreakStubRecord:
-    """The one instruction that runs natively at a graph break."""
-
-    name: str
-    """As in the rewritten frame. No other step of that function has it."""
-    location: Location
-    instruction: str
-    bytecode: tuple[BytecodeLine, ...]
-    exits: tuple[tuple[str, ResumeRecord], ...]
-    """Each way out ("next", "jump" or "exception"), and where it leads."""
-
-
 @dataclass(frozen=True)
 class FrameCompiled(Event):
     """A cache entry was made for a function's start, or for a resume point."""
@@ -125,8 +43,6 @@ class FrameCompiled(Event):
     location: Location
     entry: int
     """Its number among the entries of that place, from 0."""
-    guards: tuple[GuardRecord, ...]
-    """Empty when nobody is watching."""
     rewritten_source: str
     graph: str | None
     """The name of its graph, if it has one."""
@@ -141,12 +57,13 @@ class FrameCompiled(Event):
     graph_break: "GraphBreak | None" = None
     """Why it hands off, even if that break has been reported before."""
 
-    # Like the guards, these are only filled in while somebody is watching.
-    rewritten_bytecode: tuple[BytecodeLine, ...] = ()
-    start: ResumeRecord | None = None
+    # The rest is `described` only for a watcher.
+    guards: tuple[Any, ...] = ()
+    rewritten_bytecode: tuple[Any, ...] = ()
+    start: Any = None
     """The resume point at which it starts. None for a function's start."""
-    step: BreakStubRecord | None = None
-    """The step to which it hands off. None if it returns."""
+    stub: Any = None
+    """The break stub to which it hands off. None if it returns."""
 
     @property
     def label(self) -> str:
@@ -184,7 +101,8 @@ class GraphBreak(Event):
 
 @dataclass(frozen=True)
 class GuardFailure:
-    guard: GuardRecord
+    guard: Any
+    """As it is `described`. None if nobody was watching."""
     subject: str
     old: str
     new: str

@@ -3,7 +3,6 @@
 Each class is one check instruction of runtime/guards.c. Dynamo: `GuardBuilder` in `guards.py`.
 """
 
-import enum
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import MethodDescriptorType
@@ -12,20 +11,9 @@ from typing import Any
 import torch
 
 from minidynamo._runtime import MISSING, set_tensor_type
-from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
+from minidynamo.events.tracing import Location
 from minidynamo.guards.names import literal_of
-from minidynamo.guards.sources import (
-    Apply,
-    Argument,
-    ClassAttribute,
-    Field,
-    Function,
-    Item,
-    Known,
-    Length,
-    Source,
-    TypeOf,
-)
+from minidynamo.guards.sources import Apply, Field, Item, Known, Length, Source, TypeOf
 from minidynamo.tensors import refusal
 
 set_tensor_type(torch._C.TensorBase, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
@@ -46,11 +34,6 @@ class Check:
     @property
     def expression(self) -> str:
         """Python source that is true exactly when the check passes."""
-        raise NotImplementedError
-
-    @property
-    def summary(self) -> tuple[GuardKind, str]:
-        """What it asks, and the answer that it wants."""
         raise NotImplementedError
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
@@ -76,20 +59,6 @@ class Same(Check):
         if isinstance(left, Apply) and left.symbol:
             return left.name if right.constant is True else f"not ({left.name})"
         return f"{left.name} is {right.name}"
-
-    @property
-    def summary(self) -> tuple[GuardKind, str]:
-        left, right = self.sources
-        if not isinstance(right, Known):
-            return GuardKind.ALIASING, f"the same as {right.name}"
-        if right.constant is MISSING:
-            return GuardKind.PRESENCE, "absent"
-        if isinstance(left, TypeOf):
-            return GuardKind.TYPE, right.name
-        if isinstance(left, Apply) and left.symbol:
-            return GuardKind.CONDITION, right.name
-        is_value = issubclass(type(right.value), bool | enum.Enum | torch.dtype | None)
-        return GuardKind.VALUE if is_value else GuardKind.IDENTITY, right.name
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         left, right = self.sources
@@ -120,16 +89,6 @@ class Distinct(Check):
         if len(names) == 2:
             return " is not ".join(names)
         return f"len({{id(each) for each in ({', '.join(names)})}}) == {len(names)}"
-
-    @property
-    def summary(self) -> tuple[GuardKind, str]:
-        if self.asks_for_presence:
-            return GuardKind.PRESENCE, "present"
-        if isinstance(self.sources[1], Known):
-            return GuardKind.IDENTITY, f"not {self.sources[1].name}"
-        if len(self.sources) == 2:
-            return GuardKind.ALIASING, f"distinct from {self.sources[1].name}"
-        return GuardKind.ALIASING, f"distinct from {len(self.sources) - 1} others"
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         if isinstance(self.sources[1], Known):
@@ -163,11 +122,6 @@ class Equal(Check):
         if isinstance(source, Length | Apply) or type(expected) not in (int, float):
             return comparison
         return f"type({source.name}) is {type(expected).__name__} and {comparison}"
-
-    @property
-    def summary(self) -> tuple[GuardKind, str]:
-        is_length = isinstance(self.sources[0], Length)
-        return GuardKind.LENGTH if is_length else GuardKind.VALUE, show(self.constant)
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         yield self.sources[0].name, show(self.constant), show(value_of(self.sources[0]))
@@ -204,13 +158,6 @@ class TensorMatch(Check):
         parts += [f"{name}.dtype == {dtype}", f"{name}.device == {literal_of(device)}"]
         parts.append(f"{'' if requires_grad else 'not '}{name}.requires_grad")
         return " and ".join(parts)
-
-    @property
-    def summary(self) -> tuple[GuardKind, str]:
-        dtype, device, requires_grad, sizes, strides = self.constant
-        layout = f"{list(sizes)}, strides {strides}".replace("None", "any")
-        text = f"{dtype}{layout}, {device}".removeprefix("torch.")
-        return GuardKind.TENSOR, text + ", requires grad" * requires_grad
 
     def differences(self, value_of: Reader) -> Iterator[Difference]:
         name, tensor = self.sources[0].name, value_of(self.sources[0])
@@ -273,30 +220,3 @@ class Guard:
     check: Check
     location: Location
     in_library: bool
-
-    def record(self) -> GuardRecord:
-        subject = self.check.sources[0]
-        if isinstance(subject, TypeOf | Length):
-            subject = subject.operands[0]
-        kind, expected = self.check.summary
-        facts = (self.location, self.in_library, kind, origin_of(subject), expected)
-        return GuardRecord(self.check.expression, subject.path, *facts)
-
-
-def origin_of(source: Any) -> GuardOrigin:
-    """The last step of the path that tells."""
-    while source is not None:
-        match source:
-            case Field(constant="__code__" | "__defaults__" | "__kwdefaults__"):
-                return GuardOrigin.FUNCTION
-            case Field(constant="__globals__" | "__builtins__") | ClassAttribute():
-                return GuardOrigin.NAMESPACE
-            case Argument() | Function():
-                return GuardOrigin.INPUT
-        root, source = source, source.parent
-    if root.operands and getattr(root.operands[0], "value", None) is torch.autograd.forward_ad:
-        return GuardOrigin.STATE  # It keeps its switch in a global.
-    is_state = isinstance(root, Apply) and not any(
-        issubclass(type(getattr(each, "value", None)), type) for each in root.operands[1:]
-    )
-    return GuardOrigin.STATE if is_state else GuardOrigin.NAMESPACE

@@ -7,8 +7,8 @@ a shared prefix such as `self._modules['mlp']` is loaded once. Dynamo: `GuardMan
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from minidynamo import _runtime
-from minidynamo.events.tracing import GuardFailure, GuardRecord
+from minidynamo import _runtime, events
+from minidynamo.events.tracing import GuardFailure
 from minidynamo.guards.checks import Check, Guard
 from minidynamo.guards.sources import Length, Source, TypeOf, length
 
@@ -47,9 +47,6 @@ class GuardProgram:
     def entry(self, key: object, rewritten: Callable[..., Any] | None) -> _runtime.Entry:
         return _runtime.Entry(key, tuple(self.instructions), self.outputs, rewritten)
 
-    def records(self) -> tuple[GuardRecord, ...]:
-        return tuple(guard.record() for guard in self.guards.values())
-
     @property
     def is_stale(self) -> bool:
         """Whether an object that the guards name has died, so that they can never pass again."""
@@ -68,15 +65,15 @@ class GuardProgram:
             return type(owner) if type(source) is TypeOf else length(owner)
 
         found = [
-            GuardFailure(guard.record(), *difference)
+            GuardFailure(events.described("guard", guard), *difference)
             for number, guard in self.guards.items()
             if report.get(number) is False
             for difference in guard.check.differences(value_of)
         ]
         untried = [guard for number, guard in self.guards.items() if number not in report]
         if untried and not found:  # A load failed, and no check had said why.
-            subject = untried[0].check.sources[0].name
-            found.append(GuardFailure(untried[0].record(), subject, "readable", "gone"))
+            guard, subject = events.described("guard", untried[0]), untried[0].check.sources[0]
+            found.append(GuardFailure(guard, subject.name, "readable", "gone"))
         return found
 
 

@@ -4,6 +4,7 @@ explanation.py     `explain` and `watch`, which record calls and offer all of th
 watching.py        runs frames while somebody watches, and emits the events of call_events.py
 step_recording.py  follows the tracer, and emits those of step_events.py
 records.py         adds bytecode, break stubs and resume points to the event of a cache entry
+guard_records.py   and its guards, each with its kind and origin
 entries.py         sorts the record by cache entry
 calls.py           and by call
 text.py            each event in words, with the help of listings.py and folding.py

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import BreakStubRecord, FrameCompiled, GuardFailure, Location
+from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
 from minidynamo.views.call_events import (
     Attempt,
     BreakStubRan,
@@ -19,6 +19,7 @@ from minidynamo.views.call_events import (
 from minidynamo.views.entries import is_ours, name_of, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
+from minidynamo.views.records import BreakStubRecord
 
 MOST_FAILURES_TOLD = 3
 
@@ -141,7 +142,7 @@ def calls_of(record: Iterable[Event]) -> list[Call]:
                 )
             case BreakStubRan():
                 segment = calls[event.call].segments[-1]
-                segment.step = segment.entry.step if segment.entry else None
+                segment.step = segment.entry.stub if segment.entry else None
             case SegmentAbandoned():
                 calls[event.call].segments[-1].is_abandoned = True
             case CallEnded():

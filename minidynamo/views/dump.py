@@ -21,12 +21,13 @@ from minidynamo.cpython import generated
 from minidynamo.cpython.generated import comment
 from minidynamo.driver import Compiler
 from minidynamo.events.lowering import GraphLowered, RanEagerly
-from minidynamo.events.tracing import BytecodeLine, FrameCompiled, GraphCaptured, ResumeRecord
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.plugins import NAMES
 from minidynamo.views import watching
 from minidynamo.views.dump_folder import Folder
 from minidynamo.views.entries import place
 from minidynamo.views.listings import quote, quote_innermost, type_of
+from minidynamo.views.records import BytecodeLine, ResumeRecord
 from minidynamo.views.redaction import Redactor
 
 
@@ -76,7 +77,7 @@ class Debugger:
 
     def write_listings(self, frame: FrameCompiled) -> None:
         listings = {f"{frame.label}_guards.py": guards_file(frame)}
-        for _, point in frame.step.exits if frame.step else ():
+        for _, point in frame.stub.exits if frame.stub else ():
             if point.name not in self.resume_points:
                 self.resume_points.add(point.name)
                 listings[f"{point.name}.py"] = resume_file(point)

@@ -76,9 +76,9 @@ def title(frame: FrameCompiled, with_place: bool = True) -> str:
 
 def why_it_breaks(frame: FrameCompiled) -> str:
     """The reason, and where it lies if the break had to move up from there."""
-    if not (cause := frame.graph_break) or not frame.step:
+    if not (cause := frame.graph_break) or not frame.stub:
         return ""
-    at, step = cause.stack[-1], frame.step.location
+    at, step = cause.stack[-1], frame.stub.location
     where = f"at line {at.line}" if at.function == step.function else f"in {at.function}"
     return cause.reason if at == step else f"{where}: {cause.reason}"
 

@@ -22,7 +22,6 @@ from minidynamo.events.tracing import (
     FrameCompiled,
     GraphBreak,
     GraphCaptured,
-    GuardRecord,
     Recompiled,
     SizeFixed,
 )
@@ -34,6 +33,7 @@ from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
 from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
+from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
 from minidynamo.views.step_events import SegmentTraced

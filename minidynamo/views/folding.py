@@ -12,8 +12,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from minidynamo.events.tracing import GuardKind, GuardOrigin, GuardRecord, Location
+from minidynamo.events.tracing import Location
 from minidynamo.views.entries import counted
+from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 
 
 class Fold(enum.Enum):

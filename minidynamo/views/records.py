@@ -7,15 +7,59 @@ import linecache
 import textwrap
 import tokenize
 import weakref
+from dataclasses import dataclass
 from types import CodeType
+from typing import NamedTuple
 
 from minidynamo.cache.code_cache import BreakStub, CacheEntry, CodeCache
-from minidynamo.cache.requests import DESCRIBERS
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH
-from minidynamo.events.tracing import BreakStubRecord, BytecodeLine, FrameCompiled, ResumeRecord
+from minidynamo.events import DESCRIBERS
+from minidynamo.events.tracing import FrameCompiled, Location
 from minidynamo.guards.names import literal_of
 from minidynamo.tracer.root import argument_sources
+from minidynamo.views.guard_records import describe_guard
 from minidynamo.views.vocabulary import lines_around
+
+
+class BytecodeLine(NamedTuple):
+    """One real instruction of generated code."""
+
+    offset: int
+    name: str
+    argument: str
+    line: int | None
+    target: int | None
+    """The offset to which it may jump."""
+
+    def __str__(self) -> str:
+        return f"{self.offset:>4} {self.name:<22} {self.argument}".rstrip()
+
+
+@dataclass(frozen=True)
+class ResumeRecord:
+    """A resume point, and the resume function that runs from there if nothing compiled does."""
+
+    name: str
+    location: Location
+    live: tuple[str, ...]
+    """The names of the values that it is handed: locals, then slots of the stack."""
+    source: str
+    """The original function's source, with comments that mark the entry point and live values."""
+    bytecode: tuple[BytecodeLine, ...]
+
+
+@dataclass(frozen=True)
+class BreakStubRecord:
+    """The one instruction that runs natively at a graph break."""
+
+    name: str
+    """As in the rewritten frame. No other stub of that function has it."""
+    location: Location
+    instruction: str
+    bytecode: tuple[BytecodeLine, ...]
+    exits: tuple[tuple[str, ResumeRecord], ...]
+    """Each way out ("next", "jump" or "exception"), and where it leads."""
+
 
 _resume_records: weakref.WeakKeyDictionary[CodeCache, ResumeRecord] = weakref.WeakKeyDictionary()
 
@@ -24,13 +68,14 @@ def describe_entry(cache: CodeCache, entry: CacheEntry) -> FrameCompiled:
     assert entry.compiled and entry.rewritten
     return dataclasses.replace(
         entry.compiled,
+        guards=tuple(map(describe_guard, entry.guards.guards.values())),
         rewritten_bytecode=bytecode_of(entry.rewritten.__code__),
         start=resume_record(cache) if cache.is_resume_point else None,
-        step=stub_record(entry.stub) if entry.stub else None,
+        stub=stub_record(entry.stub) if entry.stub else None,
     )
 
 
-DESCRIBERS["entries"] = describe_entry
+DESCRIBERS["entry"] = describe_entry
 
 
 def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:

@@ -14,17 +14,11 @@ from torch import fx
 
 from minidynamo.cpython import generated
 from minidynamo.events import Event
-from minidynamo.events.tracing import (
-    BytecodeLine,
-    FrameCompiled,
-    GuardKind,
-    GuardOrigin,
-    GuardRecord,
-    Location,
-    ResumeRecord,
-)
+from minidynamo.events.tracing import FrameCompiled, Location
 from minidynamo.tracer.breaks import Break
+from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import Words, argument, type_of
+from minidynamo.views.records import BytecodeLine, ResumeRecord
 from minidynamo.views.step_events import ListedInstruction, TracedInstruction
 from minidynamo.views.vocabulary import (
     NUMBER,

@@ -105,8 +105,8 @@ def trace(event: SegmentTraced) -> Iterator[str]:
 
 def bytecode(frame: FrameCompiled) -> str:
     parts = [section(f"Rewritten bytecode of {title(frame)}", map(str, frame.rewritten_bytecode))]
-    if frame.step:
-        parts.append(section(f"Bytecode of {frame.step.name}", map(str, frame.step.bytecode)))
+    if frame.stub:
+        parts.append(section(f"Bytecode of {frame.stub.name}", map(str, frame.stub.bytecode)))
     return "\n".join(parts)
 
 

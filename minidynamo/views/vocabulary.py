@@ -30,9 +30,6 @@ from minidynamo.events.tracing import (
     GraphBreak,
     GraphCaptured,
     GuardFailure,
-    GuardKind,
-    GuardOrigin,
-    GuardRecord,
     Location,
     Recompiled,
     SizeFixed,
@@ -40,6 +37,7 @@ from minidynamo.events.tracing import (
 )
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.call_events import CallEnded, CallStarted, SegmentRan
+from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import operation
 from minidynamo.views.step_events import Listing, SegmentTraced
 
@@ -135,7 +133,7 @@ class Vocabulary:
                 self.add_names(event.name)
                 self.sizes |= numbers_in(" ".join(filter(str.isdigit, event.sizes)))
             case FrameCompiled():
-                exits = [point.name for _, point in event.step.exits] if event.step else []
+                exits = [point.name for _, point in event.stub.exits] if event.stub else []
                 self.add_names(event.name, event.cache, event.graph or "", *event.resumes, *exits)
                 self.add_source(event.location)
                 for guard in event.guards:

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 
 from minidynamo import _runtime, events
 from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
-from minidynamo.cache.requests import UNREPORTED, in_full
+from minidynamo.cache.requests import UNREPORTED
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GraphBreak
@@ -27,6 +27,7 @@ from minidynamo.views.call_events import (
     SegmentAbandoned,
     SegmentRan,
 )
+from minidynamo.views.records import describe_entry
 
 
 class Record:
@@ -49,7 +50,7 @@ class Record:
     def introduce(self, cache: CodeCache, entry: CacheEntry) -> None:
         """Tell of an entry that was compiled before the recording began, or by another thread."""
         if entry.serial not in self.serials:
-            frame = dataclasses.replace(in_full(cache, entry), is_earlier=True)
+            frame = dataclasses.replace(describe_entry(cache, entry), is_earlier=True)
             cause = frame.graph_break
             if cause and cause.kind not in UNREPORTED and cause.key not in self.breaks:
                 self.add(cause)

@@ -146,6 +146,7 @@ def test_each_backend_has_entries_of_its_own():
     assert (minidynamo.stats().graphs, minidynamo.stats().recompiles) == (2, 0)
 
 
+@pytest.mark.needs("views")
 def test_a_guard_names_the_line_that_caused_it():
     def function(x, options):
         y = x + 1

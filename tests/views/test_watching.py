@@ -10,7 +10,7 @@ from harness import of_kind
 import minidynamo
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.tracing import FrameCompiled, GraphBreak, GuardKind, GuardOrigin
+from minidynamo.events.tracing import FrameCompiled, GraphBreak
 from minidynamo.views.call_events import (
     BreakStubRan,
     CallEnded,
@@ -19,6 +19,7 @@ from minidynamo.views.call_events import (
     SegmentAbandoned,
     SegmentRan,
 )
+from minidynamo.views.guard_records import GuardKind, GuardOrigin
 from minidynamo.views.watching import recording_calls
 
 OFFSET = 1
@@ -84,12 +85,12 @@ def test_earlier_entries_are_told_once_and_in_full():
     assert minidynamo.stats() == before
 
     *_, test, last = frames.values()
-    assert [(way, to.location.line) for way, to in test.step.exits] == [
+    assert [(way, to.location.line) for way, to in test.stub.exits] == [
         ("next", FIRST + 3),
         ("jump", FIRST + 4),
     ]
     assert "type(y) is Tensor" in map(str, last.guards)
-    assert last.start.live == ("y",) and last.step is None
+    assert last.start.live == ("y",) and last.stub is None
     assert last.start.source.splitlines()[3:6] == [
         f"        # ==> {last.name} starts here, at the instruction LOAD_FAST",
         "        #     live locals: y",

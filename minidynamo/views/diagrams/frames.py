@@ -8,10 +8,8 @@ from graphviz import Digraph
 
 from minidynamo.events import Event
 from minidynamo.events.tracing import (
-    BreakStubRecord,
     FrameCompiled,
     GraphCaptured,
-    GuardKind,
     Location,
     Recompiled,
     parse_stack,
@@ -42,7 +40,9 @@ from minidynamo.views.entries import (
     title,
     why_it_breaks,
 )
+from minidynamo.views.guard_records import GuardKind
 from minidynamo.views.listings import operation, statement
+from minidynamo.views.records import BreakStubRecord
 from minidynamo.views.step_events import SegmentTraced
 
 WIDTH, COLUMN = 56, 32
@@ -69,7 +69,7 @@ def steps_of(entries: Entries) -> dict[str, tuple[BreakStubRecord, list[FrameCom
     """A box for each step, which the entries that stop at it share."""
     steps: dict[object, tuple[BreakStubRecord, list[FrameCompiled]]] = {}
     for frame, _ in entries:
-        if step := frame.step:
+        if step := frame.stub:
             steps.setdefault((step.location, step.name, frame.resumes), (step, []))[1].append(frame)
     return {f"break{number}": each for number, each in enumerate(steps.values())}
 
@@ -95,7 +95,7 @@ def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
     ]
     for traced in of_kind(events, SegmentTraced):
         lines += (step.location for step in traced.steps if step.depth == 0)
-    lines += [frame.step.location] if frame.step else []
+    lines += [frame.stub.location] if frame.stub else []
     lines += [frame.location] if frame.start else []
     return sorted({each for each in lines if each.source and not is_ours(each)})
 

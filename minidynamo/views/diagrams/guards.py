@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GuardFailure, GuardKind, Recompiled
+from minidynamo.events.tracing import FrameCompiled, GuardFailure, Recompiled
 from minidynamo.views import drawing, folding
 from minidynamo.views.diagrams.frames import shown_entries
 from minidynamo.views.drawing import (
@@ -22,6 +22,7 @@ from minidynamo.views.drawing import (
 )
 from minidynamo.views.entries import counted, of_kind, place, title
 from minidynamo.views.folding import Shown
+from minidynamo.views.guard_records import GuardKind
 
 MOST_GUARDS_IN_FULL = 40
 MEANINGS = {

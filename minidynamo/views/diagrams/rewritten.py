@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import BreakStubRecord, BytecodeLine, FrameCompiled, ResumeRecord
+from minidynamo.events.tracing import FrameCompiled
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.frames import shown_entries, steps_of
 from minidynamo.views.drawing import (
@@ -19,6 +19,7 @@ from minidynamo.views.drawing import (
     source,
 )
 from minidynamo.views.entries import counted, title
+from minidynamo.views.records import BreakStubRecord, BytecodeLine, ResumeRecord
 
 WIDTH = 38
 MOST_ROWS = 11

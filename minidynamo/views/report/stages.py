@@ -15,9 +15,10 @@ from torch.fx import GraphModule, Node
 from minidynamo.codegen.source import user_line
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.events.tracing import FrameCompiled, GraphCaptured, GuardRecord
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, counted, in_bytes, of_kind, title
+from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.step_events import Listing, SegmentTraced
 from minidynamo.views.steps import Steps, TracedStep, node_in_words, traced_nodes
