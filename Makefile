@@ -17,7 +17,7 @@ JUPYTER := $(VENV)/jupyter.done
 
 NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
 
-.PHONY: test-core test-operators test-sanitized notebooks site catalogue
+.PHONY: test-core test-operators test-sanitized notebooks site catalogue walk
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
@@ -27,6 +27,7 @@ help:
 	@echo "make notebooks  open the tutorials in JupyterLab"
 	@echo "make site       run the tutorials, and build them and the manual into build/site"
 	@echo "make catalogue  write docs/graph_breaks.md from the code"
+	@echo "make walk       write docs/walk.md from a run"
 	@echo "make test       run the quick tests (ARGS='tests/views -x' goes to pytest)"
 	@echo "make test-slow  run the tests that are marked slow"
 	@echo "make test-core  run the core's tests in a copy without the plug-ins"
@@ -73,6 +74,9 @@ site: setup $(DOCS)
 
 catalogue: $(BUILT)
 	$(BIN)/python docs/site/catalogue.py
+
+walk: $(BUILT)
+	$(BIN)/python docs/site/walk.py
 
 lint: lint-python lint-types lint-c
 

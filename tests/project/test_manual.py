@@ -55,6 +55,17 @@ def test_the_catalogue_of_graph_breaks_is_current():
     assert catalogue.PAGE.read_text(encoding="utf-8") == catalogue.page(), "run `make catalogue`"
 
 
+@pytest.mark.slow
+def test_the_walk_is_current(tmp_path):
+    script = tmp_path / "print_walk.py"
+    site = CHECKOUT / "docs" / "site"
+    script.write_text(
+        f"import sys; sys.path.append({str(site)!r}); import walk; print(walk.page())"
+    )
+    page = (CHECKOUT / "docs" / "walk.md").read_text(encoding="utf-8")
+    assert output_of(script, tmp_path) == page + "\n", "run `make walk`"
+
+
 def test_the_index_lists_every_page_and_chapter():
     index = CHECKOUT / "docs" / "index.md"
     links = re.findall(r"^\| \[.*?\]\((.*?)\)", index.read_text("utf-8"), re.MULTILINE)
