@@ -70,7 +70,7 @@ def tables() -> dict[str, plugins.Table]:
 def temporarily() -> Iterator[None]:
     """Undo the changes to tables that are made inside the block, and forget all compiled code."""
     # A plug-in registers only once, so none may be left to load inside the block.
-    saved: list[Any] = [(each, dict(each)) for each in tables().values()]
+    saved = [(each, dict(each)) for each in tables().values()]
     reset()
     try:
         yield

@@ -86,7 +86,7 @@ Under "sizes", what calls a backend of the user's on a graph with symbols: see f
 
 
 def with_options(backend: Backend, passes: Any, check: bool) -> Backend:
-    if passes is None and not check:
+    if passes in (None, {"torch": (), "aten": (), "loops": ()}) and not check:  # As in a pickle.
         return backend
     if wrap := WRAPPERS.find("options"):
         return wrap(backend, passes, check)

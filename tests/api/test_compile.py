@@ -218,6 +218,19 @@ def test_an_error_of_the_users_backend_is_passed_on(strict, when):
         minidynamo.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
 
 
+def test_without_a_plug_in_a_backend_only_gets_the_sizes_that_it_saw(monkeypatch):
+    monkeypatch.setattr(backends.WRAPPERS, "find", lambda key: None)
+    seen = []
+
+    def backend(graph, inputs):
+        return lambda *given: seen.append(len(given[0])) or graph.forward(*given)
+
+    compiled = minidynamo.compile(lambda x: x * len(x), backend=backend, dynamic=True)
+    for size in (3, 4, 3):
+        assert compiled(torch.ones(size)).tolist() == [size] * size
+    assert seen == [3, 3] and minidynamo.stats().graphs == 1
+
+
 @pytest.mark.parametrize("where", ["tracer", "kernel"])
 def test_a_fault_of_ours_costs_no_result(where, monkeypatch):
     if where == "tracer":

@@ -269,6 +269,7 @@ def test_it_dies_with_its_last_reference_and_lets_its_class_go():
 
 
 @pytest.mark.parametrize("file", ["compiled.pickle", "compiled.pt"])
+@pytest.mark.needs("interop")
 def test_what_version_0_1_saved_still_loads(file):
     path = Path(__file__).parent / "stored" / file
     is_pickle = path.suffix == ".pickle"
