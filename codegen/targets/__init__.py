@@ -1,7 +1,8 @@
 """The languages that a kernel can be printed in, and how "auto" chooses among them.
 
 The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS`, and its
-spellings of the primitives in `ops.py`. (Inductor: `register_backend_for_device`.)
+spellings of the primitives in `ops.py`. (Inductor: `register_backend_for_device`.) Targets share
+`passes.py`, which orders the passes over a row, and `splitting.py`, for very long reductions.
 """
 
 from collections.abc import Callable, Collection, Sequence

@@ -7,19 +7,22 @@ dim for each axis, of size 1 where it does not vary, and NumPy's broadcasting do
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
 
-from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.loops import Access, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.tiles import IN_KERNELS
 from minidynamo.codegen.targets import TARGETS, Target
-from minidynamo.codegen.targets.splitting import split
+from minidynamo.plugins import Table
+
+STAGED_TILES: Table[str, Callable[[Kernel, Signature], list["Tile"]]] = Table("staged tiles")
+"""Under "numpy", what cuts a long reduction into stages. Without it, a tile holds all of one."""
 
 _IMPORTS = """\
 import numpy as np
@@ -35,7 +38,8 @@ def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
 
 
 def print_kernel(kernel: Kernel, signature: Signature) -> str:
-    tiles = _stages(kernel, signature) if has_stages(kernel) else [_Tile("tile", kernel, signature)]
+    in_stages = STAGED_TILES.find("numpy") if has_stages(kernel) else None
+    tiles = in_stages(kernel, signature) if in_stages else [Tile("tile", kernel, signature)]
     write = Writer()
     for tile in tiles:
         tile.print_definition(write)
@@ -60,10 +64,7 @@ def has_gaps(kernel: Kernel, access: Access) -> bool:
     return access.index.step(len(kernel.sizes) - 1) not in (0, 1)
 
 
-_Total = tuple[str, torch.dtype]
-
-
-def _total(fold: Statement) -> _Total:
+def total_of(fold: Statement) -> tuple[str, torch.dtype]:
     """Its first value, and its dtype: in float32, a long sum would lose each term's low digits."""
     is_widened = (fold.op, fold.dtype) == ("sum", torch.float32)
     identity = _literal(FOLDS[fold.op].identity(fold.dtype), fold.dtype)
@@ -76,12 +77,12 @@ def _literal(value: bool | int | float, dtype: torch.dtype) -> str:
     return str(np.float32(value)) if dtype == torch.float32 else repr(value)
 
 
-def _kind(dtype: torch.dtype, axes: Iterable[int]) -> str:
+def kind_of(dtype: torch.dtype, axes: Iterable[int]) -> str:
     """Two scratch arrays of the same kind can stand for each other."""
     return f"({TYPES[dtype].numpy}, {tuple_of(sorted(axes))})"
 
 
-class _Tile:
+class Tile:
     """The function that computes one tile, and the call that runs it."""
 
     def __init__(self, stage: str, kernel: Kernel, signature: Signature) -> None:
@@ -136,7 +137,7 @@ class _Tile:
         buffer, index = access.buffer, access.index
         count = sum(other.buffer is buffer for other in self.arrays)
         self.arrays[access] = name = f"{buffer.name}_part{count}" if count else buffer.name
-        self.kinds[name] = _kind(buffer.dtype, index.axes)
+        self.kinds[name] = kind_of(buffer.dtype, index.axes)
         self.layouts[name] = self._layout(buffer.name, index)
 
     def _layout(self, memory: str, index: Index) -> str:
@@ -160,7 +161,7 @@ class _Tile:
         )
 
     def _take_scratch(self, dtype: torch.dtype, axes: Iterable[int]) -> str:
-        kind = _kind(dtype, axes)
+        kind = kind_of(dtype, axes)
         if fitting := [name for name in self.free if self.scratch[name] == kind]:
             self.free.remove(fitting[-1])
             return fitting[-1]
@@ -202,7 +203,7 @@ class _Tile:
         else:
             value, dtype = self.spell(statement.detail), statement.dtype
             name = f"{value}_{type_name(dtype)}"
-            self.kinds[name] = _kind(dtype, ())
+            self.kinds[name] = kind_of(dtype, ())
             self.layouts[name] = self._layout(f"scalar({value}, {TYPES[dtype].numpy})", Index())
         return name
 
@@ -246,7 +247,7 @@ class _Tile:
     def _fold(self, fold: Statement, terms: str, out: str) -> None:
         if not self.kernel.reduced:
             return self.body(f"np.copyto({out}, {terms})")
-        identity, dtype = _total(fold)
+        identity, dtype = total_of(fold)
         total = out if dtype == fold.dtype else self._take_scratch(dtype, self.kernel.parallel)
         self.body(f"np.copyto({total}, {identity})")
         self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={total})")
@@ -264,66 +265,6 @@ class _Tile:
         for target, source in copies.items():
             if target != source:
                 self.body(f"np.copyto({target}, {source})")
-
-
-# A long reduction has two stages, with a row of running totals for each thread between them.
-
-
-def _stages(kernel: Kernel, signature: Signature) -> list[_Tile]:
-    stages = split(kernel)
-    folds = [kernel.body[number] for number in kernel.numbers_of(*FOLDS)]
-    totals = dict(zip(stages.partials, map(_total, folds), strict=True))
-    first = _FirstStage("tile", stages.first, signature, totals)
-    return [first, _SecondStage("finish", stages.second, signature, totals)]
-
-
-class _Stage(_Tile):
-    def __init__(
-        self, stage: str, kernel: Kernel, signature: Signature, totals: dict[Buffer, _Total]
-    ) -> None:
-        super().__init__(stage, kernel, signature)
-        self.totals = totals
-
-    def _add_array(self, access: Access) -> None:
-        if access.buffer not in self.totals:
-            return super()._add_array(access)
-        steps, parallel = ["0"] * len(self.sizes), self.kernel.parallel
-        for place, axis in enumerate(parallel, 1):
-            steps[axis] = " * ".join(self.sizes[inner] for inner in parallel[place:]) or "1"
-        self.arrays[access] = name = access.buffer.name
-        self.kinds[name] = _kind(self.totals[access.buffer][1], access.index.axes)
-        if self.whole:  # The second stage walks over the rows of all threads.
-            steps[self.whole[0]] = f"{name}.shape[1]"
-        own_row = "" if self.whole else f", 0, {name}.shape[1]"
-        self.layouts[name] = f"({name}, {tuple_of(steps)}{own_row})"
-
-    def _has_gaps(self, access: Access) -> bool:
-        return access.buffer not in self.totals and super()._has_gaps(access)
-
-
-class _FirstStage(_Stage):
-    def print_definition(self, write: Writer) -> None:
-        self.whole = []
-        super().print_definition(write)
-
-    def print_call(self, write: Writer, start: str = "errors = ") -> None:
-        shape = tuple_of(self.sizes[axis] for axis in self.kernel.parallel)
-        for partial, (identity, dtype) in self.totals.items():
-            write(f"{partial.name} = partials(threads, {shape}, {identity}, {TYPES[dtype].numpy})")
-        super().print_call(write, start)
-
-    def _fold(self, fold: Statement, terms: str, out: str) -> None:
-        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={out})")
-
-
-class _SecondStage(_Stage):
-    def print_call(self, write: Writer, start: str = "return errors | ") -> None:
-        for axis in self.whole:
-            self.sizes[axis] = "threads" if axis == self.whole[0] else "1"
-        super().print_call(write, start)
-
-    def _missing_axes(self, statement: Statement) -> range | None:
-        return None if statement.op in FOLDS else super()._missing_axes(statement)
 
 
 _RESERVED = {*IN_KERNELS, "np", "get_num_threads", "threads", "errors"}
