@@ -121,7 +121,7 @@ def _unspelled(kernels: list[Kernel], languages: dict[str, str]) -> dict[fx.Node
         for kernel in kernels
         for language in [languages[kernel.device.type]]
         for each in kernel.body
-        if each.origin and each.op in OPS and not getattr(OPS[each.op], language)
+        if each.origin and each.op in OPS and not getattr(OPS[each.op], TARGETS[language].column)
     }
 
 

@@ -23,7 +23,7 @@ class Op:
     """An expression of the operands `{0}`, `{1}`, ... `{f}` is the suffix that says float32."""
 
     triton: str
-    """Likewise. `extra` is `support/triton_functions.py`."""
+    """Likewise. `extra` is `triton/triton_functions.py`."""
 
     numpy_cost: float = 0.07
     """Nanoseconds per float32 element on one core, in the first-level cache, by NumPy's loop."""

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from minidynamo.codegen.c import c_library
+from minidynamo.codegen.c.c_library import find_compiler
 from minidynamo.codegen.c.c_prelude import header_for
 from minidynamo.codegen.loops import Access, Buffer, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
@@ -398,4 +398,4 @@ class _Loops:
         return OPS[statement.op].c.format(*operands, f="f" * (types[-1] == torch.float32))
 
 
-TARGETS["c"] = Target(("cpu",), print_kernel, print_definitions, _RESERVED, c_library.find_compiler)
+TARGETS["c"] = Target(("cpu",), "c", print_kernel, print_definitions, _RESERVED, find_compiler)

@@ -1,8 +1,8 @@
 """The languages that a kernel can be printed in, and how "auto" chooses among them.
 
-The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS`, and its
-spellings of the primitives in `ops.py`. (Inductor: `register_backend_for_device`.) Targets share
-`passes.py`, which orders the passes over a row, and `splitting.py`, for very long reductions.
+The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS` (Inductor:
+`register_backend_for_device`). Targets share `passes.py`, which orders the passes over a row, and
+`splitting.py`, for very long reductions.
 """
 
 from collections.abc import Callable, Collection, Sequence
@@ -17,6 +17,8 @@ from minidynamo.plugins import Table
 
 class Target(NamedTuple):
     devices: tuple[str, ...]
+    column: str
+    """The field of `ops.Op` that has its spellings of the primitives."""
     print_kernel: Callable[[Kernel, Signature], str]
     print_definitions: Callable[[Sequence[tuple[Kernel, Signature, str]]], str]
     """Python that imports what the printed kernels need, and defines a function for each."""

@@ -268,4 +268,4 @@ class Tile:
 
 
 _RESERVED = {*IN_KERNELS, "np", "get_num_threads", "threads", "errors"}
-TARGETS["numpy"] = Target(("cpu",), print_kernel, print_definitions, _RESERVED)
+TARGETS["numpy"] = Target(("cpu",), "numpy", print_kernel, print_definitions, _RESERVED)

@@ -303,6 +303,7 @@ def _number(value: bool | int | float) -> str:
 
 TARGETS["triton"] = Target(
     ("cuda", "cpu"),
+    "triton",
     print_kernel,
     print_definitions,
     _RESERVED,

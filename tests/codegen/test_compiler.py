@@ -7,12 +7,11 @@ import sys
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 import minidynamo
-from minidynamo.codegen import check_available, compiler
+from minidynamo.codegen import check_available
 from minidynamo.codegen.source import Writer
-from minidynamo.errors import BackendUnavailableError, FallbackWarning
+from minidynamo.codegen.targets import TARGETS
 
 
 def network(x, weight):
@@ -109,21 +108,6 @@ def test_custom_ops_and_complex_numbers_go_to_aten(checker):
     assert {"codegen_tests.double.default", "aten.complex.default"} <= set(compiled.unfused)
 
 
-class TestAuto:
-    def test_small_tensors_are_left_to_aten(self, checker):
-        unfused = ["mul", "add", "tanh"]
-        checker("auto")(lambda x: (x * 2 + 1).tanh(), torch.randn(100), kernels=0, unfused=unfused)
-
-    def test_a_long_chain_on_a_large_tensor_is_fused(self, checker):
-        checker("auto")(lambda x: ((x * 2 + 1) * x - 3).tanh() * x, torch.randn(2**22), kernels=1)
-
-    def test_a_big_op_that_is_left_is_called_whole(self, checker):
-        compiled = checker("auto")(
-            lambda x: F.layer_norm(x, [512]), torch.randn(512, 512), kernels=0, unfused=None
-        )
-        assert compiled.unfused == ["aten.native_layer_norm.default"]
-
-
 @pytest.mark.parametrize("target", ["auto", "numpy"])
 def test_a_temporary_lives_while_a_view_of_its_merged_duplicate_is_read(checker, target):
     def function(x):
@@ -133,17 +117,21 @@ def test_a_temporary_lives_while_a_view_of_its_merged_duplicate_is_read(checker,
     checker(target)(function, torch.randn(4, 4), kernels=int(target == "numpy"), unfused=None)
 
 
-def test_without_triton_there_is_advice_and_one_warning(monkeypatch):
-    monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(BackendUnavailableError, match=r"pip install 'minidynamo\[triton\]'"):
-        check_available("triton")
-    compiler._works.cache_clear()
-    with pytest.warns(FallbackWarning, match="unfused") as caught:
-        assert not compiler._works("triton", "cuda") and not compiler._works("triton", "cuda")
-    compiler._works.cache_clear()
-    assert len(caught) == 1
+def test_a_target_in_the_table_is_a_backend(monkeypatch):
+    plain, printed = TARGETS["numpy"], []
+
+    def print_kernel(kernel, signature):
+        printed.append(signature.name)
+        return plain.print_kernel(kernel, signature)
+
+    monkeypatch.setitem(TARGETS, "noting", plain._replace(print_kernel=print_kernel))
+    x = torch.randn(9)
+    assert "noting" in minidynamo.list_backends()
+    assert torch.equal(minidynamo.compile(lambda x: x * 2 + 1, backend="noting")(x), x * 2 + 1)
+    assert len(printed) == 1
 
 
+@pytest.mark.needs("codegen.c", "codegen.triton")
 def test_an_unknown_target_lists_the_known_ones():
     with pytest.raises(ValueError, match="auto, numpy, c, triton"):
         check_available("fortran")

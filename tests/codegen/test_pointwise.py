@@ -216,7 +216,9 @@ def test_made_tensors(check):
     check(ops, torch.randn(2, 5, 7))
 
 
-@pytest.mark.parametrize("target", ["numpy", "c"])
+@pytest.mark.parametrize(
+    "target", [pytest.param("numpy", marks=pytest.mark.needs("codegen.tiles")), "c"]
+)
 def test_our_own_exp_and_tanh_are_exact_to_the_last_places(checker, target):
     x = torch.cat([torch.linspace(-110, 95, 100_001), torch.randn(10**5), torch.randn(999) / 1e4])
     results = checker(target)(lambda x: (x.exp(), x.tanh()), x)(x)

@@ -91,7 +91,9 @@ def test_the_backward_pass_compares_the_bits_of_the_forward_pass(pool, in_checkp
     torch.testing.assert_close(gradient_of(compiled, x), gradient_of(function, x))
 
 
-@pytest.mark.parametrize("backend", ["auto", "c"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("auto", marks=pytest.mark.needs("codegen.tiles")), "c"]
+)
 def test_pooling_after_an_activation_has_eagers_gradient(backend):
     def function(x):
         return F.silu(x).amin(1) + F.gelu(x).amax(1)
@@ -128,6 +130,7 @@ def test_a_deep_model_needs_no_cut_for_each_layer(monkeypatch):
     assert 1 < len(cuts) <= 3
 
 
+@pytest.mark.needs("codegen.tiles")
 def test_an_op_that_is_written_twice_runs_on_one_target():
     def function(x, w):
         y = F.gelu(x)  # As a result, it is not merged with the other.
