@@ -22,6 +22,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},
     "codegen.tiles": {
         "cost": ("auto targets: cpu", "cost models: cpu"),
+        "stages": ("staged tiles: numpy",),
         "tile_programs": ("tile runners: native",),
     },
     "codegen.triton": {"triton_target": ("targets: triton", "auto targets: cuda")},
