@@ -88,7 +88,7 @@ def instructions_of(code: CodeType) -> tuple[Instruction, ...]:
     groups, labels = groups_of(code)
     instructions, line = [], code.co_firstlineno
     for instrs, block in groups:
-        line = instrs[-1].lineno or line  # type: ignore[assignment]
+        line = instrs[-1].lineno or line
         handler = handler_of(block, groups, labels) if block else None
         instructions.append(Instruction(*describe(instrs, labels), line, handler, tuple(instrs)))
     return tuple(instructions)
@@ -100,7 +100,7 @@ def handler_of(block: TryBegin, groups: list[Group], labels: dict[Any, int]) -> 
     if name_of(instrs) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
         # Part of how generators work; 3.11 has neither.
         return handler_of(outer, groups, labels) if outer else None
-    return Handler(target, block.stack_depth, block.push_lasti)  # type: ignore[arg-type]
+    return Handler(target, block.stack_depth, block.push_lasti)
 
 
 def name_of(group: list[Instr]) -> str:

@@ -61,7 +61,7 @@ class Reference:
         noises = [_Noise(seed, sign) for seed in range(NOISY_PAIRS) for sign in (1, -1)]
         noisy, poisoned = (
             [self._try(_Disturbed(self.module, mode).run, mode) for mode in modes]
-            for modes in (noises, [_Poison()])
+            for modes in (noises, [_Poison(torch.nan, 113), _Poison(0, 0)])
         )
         return [*filter(None, noisy)], [*filter(None, poisoned)]
 
@@ -270,17 +270,23 @@ class _Noise:
 
 
 class _Poison:
-    """A dispatch mode that shows which elements come from memory that was never written."""
+    """A dispatch mode that shows which elements come from memory that was never written.
+
+    It takes two of them, since that memory may hold by chance what one would fill it with.
+    """
+
+    def __init__(self, inexact: float, whole: int) -> None:
+        self.inexact, self.whole = inexact, whole
 
     def disturb(self, array: numpy.ndarray, node: Node) -> None:
         if node.target in (numpy.empty, numpy.empty_like):
-            array[...] = numpy.nan if array.dtype.kind in "fc" else 113
+            array[...] = self.inexact if array.dtype.kind in "fc" else self.whole
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         if "empty" in operators.name_of(op).split("_") and op.namespace == "aten":
             is_whole = not (result.is_floating_point() or result.is_complex())
-            result.fill_(113 if is_whole else torch.nan)
+            result.fill_(self.whole if is_whole else self.inexact)
         return result
 
 

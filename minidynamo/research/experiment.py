@@ -18,6 +18,7 @@ from minidynamo.codegen import compile_graph, target_names
 from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.lowering import graphs, lower
 from minidynamo.research import check, loop_passes
+from minidynamo.research.check import Generate
 from minidynamo.research.passes import Pass, PassResult, run_passes
 
 LEVELS = ("torch", "aten", "loops")
@@ -32,7 +33,7 @@ class Experiment(backends.Wrapped):
     loops: tuple[Pass, ...]
 
     @property
-    def passes(self) -> dict[str, tuple[Pass, ...]]:  # type: ignore[override]
+    def passes(self) -> dict[str, tuple[Pass, ...]]:
         return {level: getattr(self, level) for level in LEVELS}
 
     def map(self, change: Function) -> "Experiment":
@@ -81,7 +82,7 @@ class Experiment(backends.Wrapped):
 
         return self.finish("torch", [PassResult(None, graph)], generate_other)
 
-    def finish(self, level: str, history: list[PassResult], generate: check.Generate) -> Function:
+    def finish(self, level: str, history: list[PassResult], generate: Generate) -> Function:
         """Generate the kernels of the last graph in the history."""
         graph, loops = history[-1].graph, self.loops
         compiled = generate(graph, loops)

@@ -176,6 +176,18 @@ def test_rounding_raises_no_alarm(name, dtype):
     assert minidynamo.explain(ILL_CONDITIONED[name], backend="numpy", check=True)(x).kernels
 
 
+def test_uninitialised_memory_may_hold_nan():
+    def zeros(graph, inputs):
+        return lambda x: (torch.zeros_like(x),)
+
+    compiled = minidynamo.compile(lambda x: torch.empty_like(x), backend=zeros, check=True)
+    torch.use_deterministic_algorithms(True)  # Then eager fills it with NaN.
+    try:
+        assert torch.empty(3).isnan().all() and compiled(torch.ones(3)).tolist() == [0, 0, 0]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numpy", "c"])
 @pytest.mark.parametrize("autocast", [False, True])
