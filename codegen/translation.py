@@ -123,7 +123,7 @@ class Translation:
         return self.values.get(node, node.meta.get("val"))
 
     def _check_op(self, node: fx.Node) -> None:
-        if node.target not in RULES:
+        if RULES.find(node.target) is None:
             raise Unsupported("it has no decomposition into loops")
         if node in self._left:
             raise Unsupported(self._left[node])

@@ -29,6 +29,10 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "interop": {"recorders": ("backend wrappers: sizes", "names: get_backend")},
     "nn": {
         "channels_last": ("layouts: convolution.default",),
+        "decompositions": ("decompositions",),
+        "layer_rules": ("size rules",),
+        "substitutes": ("substitutes: foreach", "substitutes: interpolate"),
+        "tensor_rules": ("size rules", "view rules"),
         "functional_twins": (
             "functional twins: aten.bernoulli_.float",
             "functional twins: aten.cudnn_batch_norm.default",

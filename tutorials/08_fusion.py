@@ -145,7 +145,7 @@ for realizes_sums in (False, True):
 # the whole rule for softmax:
 
 # %%
-quote("minidynamo.nn.normalizations.softmax")
+quote("minidynamo.nn.decompositions.normalizations.softmax")
 
 # %% [markdown]
 # Then the scheduler decides which values to realize, and tries to merge each new loop with an

@@ -117,7 +117,7 @@ draw(opaque.diagram("fusion"), "13_opaque")
 # just this kind:
 
 # %%
-quote("minidynamo.codegen.decompositions.activations.silu")
+quote("minidynamo.nn.decompositions.activations.silu")
 
 
 # %%

@@ -245,6 +245,18 @@ def clamp_max(out: torch.Tensor, x: Value, high: Any) -> Value:
     return clamp_between(out, x, None, high)
 
 
+@decomposes(aten.relu.default)
+def relu(out: torch.Tensor, x: Value) -> Value:
+    """Of -0.0 it gives -0.0 on the CPU, and 0.0 on a GPU."""
+    x = promote(x, out.dtype)
+    return apply("maximum", 0, x) if out.device.type == "cpu" else apply("maximum", x, 0)
+
+
+@elementwise(aten.sigmoid.default)
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + apply("exp", -x))
+
+
 def _compare(op: str, out: torch.Tensor, x: Value, y: Any) -> Value:
     dtype = common_type(x, y)
     return apply(op, promote(x, dtype), promote(y, dtype))

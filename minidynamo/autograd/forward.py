@@ -13,7 +13,7 @@ from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
 from minidynamo.tensors import global_state, operators, torch_private
-from minidynamo.tensors.probes import key_of
+from minidynamo.tensors.inference import key_of
 from minidynamo.tensors.size_rules import rule_for
 
 # Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.

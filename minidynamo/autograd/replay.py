@@ -26,9 +26,9 @@ from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
+from minidynamo.tensors.fake_mode import substitute_for
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import map_values, tensors_in
-from minidynamo.tensors.substitutes import substitute_for
 
 
 class Replay:

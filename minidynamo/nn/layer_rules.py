@@ -1,4 +1,4 @@
-"""Size rules for the layers of neural networks, forward and backward. See `size_rules.py`."""
+"""Size rules for layers, forward and backward. See `tensors/size_rules.py`."""
 
 import math
 from typing import Any
@@ -6,18 +6,38 @@ from typing import Any
 from minidynamo.tensors.metadata import Metadata, Sizes
 from minidynamo.tensors.size_rules import (
     Size,
-    like_both,
+    like_first,
     pointwise,
+    put,
+    require,
     require_broadcasts_to,
     size_rule,
+    wrap_dim,
 )
-from minidynamo.tensors.view_rules import put, require, wrap_dim
 
 _NO_REDUCTION = 0
 
 
 def _require_size(size: Sizes, *tensors: Metadata | None) -> None:
     require(all(each is None or each.size == tuple(size) for each in tensors))
+
+
+# Activations
+
+size_rule(
+    """gelu gelu_backward elu elu_backward leaky_relu leaky_relu_backward softplus softplus_backward
+    hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
+    hardshrink hardshrink_backward softshrink softshrink_backward mish mish_backward silu_backward
+    celu threshold _prelu_kernel _prelu_kernel_backward native_dropout_backward
+    log_sigmoid_forward mse_loss_backward smooth_l1_loss_backward huber_loss_backward"""
+)(pointwise)
+size_rule("native_dropout _softmax _log_softmax _safe_softmax log_sigmoid_backward")(like_first)
+
+
+@size_rule("_softmax_backward_data _log_softmax_backward_data")
+def like_both(x: Metadata, other: Metadata, *rest: Any) -> Size:
+    require(x.size == other.size)
+    return x.size
 
 
 # Normalisation

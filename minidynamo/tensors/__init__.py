@@ -16,6 +16,7 @@ operators.py reads an op's schema, regions.py has the ops that mark a region of 
 global_state.py torch's switches, and torch_private.py the names that torch may change.
 """
 
+from minidynamo.tensors import substitutes  # noqa: F401
 from minidynamo.tensors.effects import Effects
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.fake_mode import FakeMode

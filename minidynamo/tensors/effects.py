@@ -33,7 +33,7 @@ class Effects:
 
 NO_EFFECTS = Effects()
 
-_DIVISIONS = {"div", "floor_divide", "remainder", "fmod"}
+_RAISE_FOR_SOME_DTYPES = {"masked_fill", "div", "floor_divide", "remainder", "fmod"}
 
 
 def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
@@ -67,13 +67,15 @@ def may_raise(op: Any, args: Any, kwargs: Any) -> bool:
     if rule is None or rule.may_raise:
         return True
     name = operators.name_of(op).removesuffix("_")
-    if name == "masked_fill" and isinstance(args[2], torch.Tensor):
-        return args[2].dtype != args[0].dtype  # It reads the value as a number, which may overflow.
-    if name in _DIVISIONS and (name != "div" or kwargs.get("rounding_mode")):
-        if any(_is_inexact(each) for each in args[:2]):
-            return False
-        return not isinstance(args[1], int) or args[1] == 0
-    return False
+    return name in _RAISE_FOR_SOME_DTYPES and _has_risky_dtypes(name, args, kwargs)
+
+
+def _has_risky_dtypes(name: str, args: Any, kwargs: Any) -> bool:
+    if name == "masked_fill":  # It reads a tensor's value as a number, which may overflow.
+        return isinstance(args[2], torch.Tensor) and args[2].dtype != args[0].dtype
+    if (name == "div" and not kwargs.get("rounding_mode")) or any(map(_is_inexact, args[:2])):
+        return False
+    return not isinstance(args[1], int) or args[1] == 0
 
 
 def _is_inexact(operand: Any) -> bool:

@@ -5,24 +5,34 @@ autograd, and the composite ops that are written in terms of others. Only the AT
 bottom, which would touch data, arrive at `__torch_dispatch__`.
 """
 
+import re
 from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
 
-from minidynamo.tensors import operators, torch_private
+from minidynamo import plugins
+from minidynamo.tensors import inference, operators, torch_private
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, NeedsData, Storage
-from minidynamo.tensors.inference import infer
+from minidynamo.tensors.inference import Outcome, caught_warnings, key_of_call
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.numbers import SYMBOLIC, fix, simplified
+from minidynamo.tensors.numbers import fix, simplified
 from minidynamo.tensors.overlap import refuse_overlapping_write
-from minidynamo.tensors.probes import Outcome, caught_warnings, key_of, key_of_call
 from minidynamo.tensors.ranges import guard_ranges
 from minidynamo.tensors.shape_env import ShapeEnv
-from minidynamo.tensors.substitutes import substitute_for
 
 aten = torch.ops.aten
+
+SUBSTITUTES: plugins.Table[Any, Any] = plugins.Table("substitutes")
+"""What runs in the place of a torch-level function. See `substitutes.py`."""
+
+
+def substitute_for(function: Any) -> Any:
+    """A plug-in is asked for by the first word of the name, as `foreach` of `_foreach_add`."""
+    word = getattr(function, "__name__", "").strip("_").partition("_")[0]
+    plugins.load(f"substitutes: {word}")
+    return SUBSTITUTES.get(function, function)
 
 
 class Observer(Protocol):
@@ -89,16 +99,9 @@ class FakeMode:
             try:
                 result = function(*args, **kwargs)
             except RuntimeError as error:
-                if any(sign in str(error) for sign in _SIGNS_OF_READING_DATA):
-                    raise NeedsData("it reads the memory of a tensor") from error
-                if not any(sign in str(error) for sign in _SIGNS_OF_NEEDING_PLAIN_NUMBERS):
-                    raise
-                args, kwargs = operators.map_values(fix, (tuple(args), kwargs))
-                result = function(*args, **kwargs)
-        if self._conjugates and any(
-            each.fake_storage in self._conjugates for each in operators.tensors_in(result)
-        ):
-            raise NeedsData("its result is a lazily conjugated view")
+                result = _try_with_plain_numbers(error, function, args, kwargs)
+        if self._conjugates:
+            self._refuse_conjugated(result)
         if isinstance(result, torch.Size):
             return torch.Size(map(simplified, result))
         return operators.map_values(simplified, result)
@@ -118,26 +121,64 @@ class FakeMode:
         kwargs = kwargs or {}
         if op in QUESTIONS:
             return QUESTIONS[op](args[0].metadata, *args[1:], **kwargs)
-        if op is aten.is_same_size.default:
-            return args[0].shape == args[1].shape
-        if composite := torch_private.composite_kernel(op):  # Inference mode skipped it.
+        if torch_private.is_composite(op):  # Inference mode skipped it.
             with self:
-                return composite(*args, **kwargs)
+                return torch_private.run_composite(op, args, kwargs)
         args, kwargs = operators.map_values(self._adopt, (args, kwargs))
         if op is aten.lift_fresh.default:
             return args[0]
         if op is aten._conj.default:
             return self._conjugate(args[0])
         self.op_names.add(operators.name_of(op))
-        guard_ranges(op, args, kwargs)
+        if self.shape_env.symbols:
+            guard_ranges(op, args, kwargs)
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
-            self._effects |= effects
-            if not effects.written.isdisjoint([*self._conjugates, *self._conjugates.values()]):
-                raise NeedsData(f"{op} writes to memory that has a lazily conjugated view")
-        if self.observer is None:
-            return self.run_op(op, args, kwargs)
-        return self.observer.run_op(op, args, kwargs)
+            self._add_effects(op, effects)
+        return (self.observer or self).run_op(op, args, kwargs)
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Run one ATen or custom op on fakes directly: no autograd, no autocast, no observer."""
+        if op.namespace != "aten":
+            return self._run_custom_op(op, args, kwargs)
+        if operators.is_view(op):
+            return self._run_view(op, args, kwargs)
+        if written := operators.written_tensors(op, args, kwargs):
+            return self._run_write(op, args, kwargs, written)
+        return operators.map_values(self._new_tensor, self.infer(op, args, kwargs))
+
+    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """The metadata of the results of an ATen op, with no tensor made or changed."""
+        args, kwargs = operators.map_values(_metadata_of, (args, kwargs))
+        key = key_of_call(op, args, kwargs)
+        outcome = self._outcomes[key] = (
+            self._outcomes.get(key)
+            or inference.by_view_rule(op, args, kwargs)
+            or inference.by_size_rule(op, args, kwargs)
+            or inference.by_probe(op, args, kwargs)
+        )
+        if outcome.warned:
+            self._effects = replace(self._effects, warned=True)
+        return outcome.results
+
+    def _new_tensor(self, result: Any) -> Any:
+        return FakeTensor(self, result, Storage()) if isinstance(result, Metadata) else result
+
+    def _adopt(self, value: Any) -> Any:
+        is_real = isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+        return self._constant(value) if is_real else simplified(value)
+
+    def _constant(self, real: torch.Tensor) -> FakeTensor:
+        """A real tensor is a constant that torch just made, as for `torch.tensor([1, 2])`."""
+        fake = self._new_tensor(Metadata.of(real))
+        if self.observer is not None:
+            self.observer.constant(fake, real)
+        return fake
+
+    def _add_effects(self, op: Any, effects: Effects) -> None:
+        self._effects |= effects
+        if not effects.written.isdisjoint([*self._conjugates, *self._conjugates.values()]):
+            raise NeedsData(f"{op} writes to memory that has a lazily conjugated view")
 
     def _conjugate(self, fake: FakeTensor) -> FakeTensor:
         """Inside a composite op or a derivative, a copy does as well as a view with a flag."""
@@ -145,49 +186,24 @@ class FakeMode:
         self._conjugates[copy.fake_storage] = fake.fake_storage
         return copy
 
-    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """Run one ATen or custom op on fakes directly: no autograd, no autocast, no observer."""
-        run = self._run_aten_op if op.namespace == "aten" else self._run_custom_op
-        return run(op, args, kwargs)
+    def _refuse_conjugated(self, result: Any) -> None:
+        if any(each.fake_storage in self._conjugates for each in operators.tensors_in(result)):
+            raise NeedsData("its result is a lazily conjugated view")
 
-    def _adopt(self, value: Any) -> Any:
-        """A real tensor here is a constant that torch just made, as for `torch.tensor([1, 2])`."""
-        if isinstance(value, FakeTensor):
-            return value
-        if isinstance(value, torch.Tensor):
-            fake = FakeTensor(self, Metadata.of(value), Storage())
-            if self.observer is not None:
-                self.observer.constant(fake, value)
-            return fake
-        return simplified(value) if isinstance(value, SYMBOLIC) else value
+    def _run_view(self, op: Any, args: Any, kwargs: Any) -> Any:
+        storage = args[0].fake_storage
+        is_restrided_input = op is aten.as_strided.default and storage.is_input
+        if is_restrided_input and operators.bind(op, args, kwargs)["storage_offset"] is not None:
+            raise NeedsData("it depends on where an input lies in its storage")
+        results = self.infer(op, args, kwargs)
+        # A view is an inference tensor if its base is one, whatever the current mode.
+        with torch_private.InferenceMode(args[0].is_inference()):
+            return operators.map_values(lambda each: FakeTensor(self, each, storage), results)
 
-    def infer(self, op: Any, args: Any, kwargs: Any) -> Any:
-        """The metadata of the results of an ATen op, with no tensor made or changed."""
-        args, kwargs = operators.map_values(_metadata_of, (args, kwargs))
-        key = key_of_call(op, args, kwargs)
-        outcome = self._outcomes.get(key)
-        if outcome is None:
-            outcome = self._outcomes[key] = infer(op, args, kwargs)
-        if outcome.warned:
-            self._effects = replace(self._effects, warned=True)
-        return outcome.results
-
-    def _run_aten_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        if operators.is_view(op):
-            base = args[0]
-            _refuse_absolute_offset(op, args, kwargs)
-            results = self.infer(op, args, kwargs)
-            # A view is an inference tensor if its base is one, whatever the current mode.
-            with torch_private.InferenceMode(base.is_inference()):
-                return operators.map_values(
-                    lambda each: FakeTensor(self, each, base.fake_storage), results
-                )
-        written = operators.written_tensors(op, args, kwargs)
-        if written and not operators.changes_layout(op):
+    def _run_write(self, op: Any, args: Any, kwargs: Any, written: list[FakeTensor]) -> Any:
+        if not operators.changes_layout(op):
             refuse_overlapping_write(op, written, operators.tensors_in((args, kwargs)))
         results = self.infer(op, args, kwargs)
-        if not written:
-            return operators.map_values(self._new_tensor, results)
         if operators.name_of(op).startswith("_foreach_") or operators.out_names(op):
             # Some of these leave it to their kernels, which we do not run.
             torch.autograd.graph.increment_version(written)
@@ -198,11 +214,8 @@ class FakeMode:
         ]
         return tuple(returned) if len(returned) > 1 else returned[0] if returned else None
 
-    def _new_tensor(self, result: Any) -> Any:
-        return FakeTensor(self, result, Storage()) if isinstance(result, Metadata) else result
-
     def _run_custom_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        key_of(operators.map_values(_metadata_of, (args, kwargs)))  # Refuses process groups.
+        key_of_call(op, *operators.map_values(_metadata_of, (args, kwargs)))  # No process groups.
         implementation = torch_private.fake_implementation(op)
         if implementation is None:
             raise NeedsData(f"the custom op {op} has no fake implementation")
@@ -226,8 +239,15 @@ class FakeMode:
         return results
 
 
-_SIGNS_OF_READING_DATA = ("data pointer", "data is not allocated", "tensor subclasses")
-_SIGNS_OF_NEEDING_PLAIN_NUMBERS = ("concrete integers", "SymInt", "SymFloat", "symbolic")
+def _try_with_plain_numbers(error: RuntimeError, function: Any, args: Any, kwargs: Any) -> Any:
+    """Only the words of an error from torch's C++ show that a fake or a symbol was the cause."""
+    message = str(error)
+    if re.search("data pointer|data is not allocated|tensor subclasses", message):
+        raise NeedsData("it reads the memory of a tensor") from error
+    if not re.search("concrete integers|SymInt|SymFloat|symbolic", message):
+        raise error
+    args, kwargs = operators.map_values(fix, (tuple(args), kwargs))
+    return function(*args, **kwargs)
 
 
 def _metadata_of(value: Any) -> Any:
@@ -240,12 +260,6 @@ def _update(op: Any, fake: Any, metadata: Metadata) -> FakeTensor:
             raise NeedsData(f"{op} changes the shape of a tensor that the caller can see")
         fake.change_layout(metadata)
     return fake
-
-
-def _refuse_absolute_offset(op: Any, args: Any, kwargs: Any) -> None:
-    is_restrided_input = op is aten.as_strided.default and args[0].fake_storage.is_input
-    if is_restrided_input and operators.bind(op, args, kwargs)["storage_offset"] is not None:
-        raise NeedsData("it depends on where an input lies in its storage")
 
 
 class _EarlierComputation(torch.autograd.Function):

@@ -37,21 +37,18 @@ class FakeTensor(torch.Tensor):
     """How many views lie between it and its base. The tracer counts them."""
     _metadata: Metadata
     _asks_python: bool
-    _replacements_seen: int
+    _replacements_seen = 0
 
     __torch_function__ = torch_private.no_torch_function
 
     @staticmethod
     def __new__(cls, mode: "FakeMode", metadata: Metadata, storage: Storage) -> "FakeTensor":
-        # Some composite ops read a vector of lengths directly. Torch's check that the data exist
-        # looks at a plain count of elements, so without one that would crash instead of raising.
-        needs_count = metadata.is_symbolic and metadata.rank == 1 and metadata.dtype is torch.int64
-        initial = metadata.map(hint_of) if needs_count else metadata
         # With symbolic sizes, C++ asks us each time it needs one: see `QUESTIONS`.
+        initial = _countable(metadata) if metadata.is_symbolic else metadata
         self = torch_private.make_tensor_without_data(cls, initial, metadata.is_symbolic)
         self.fake_mode, self.fake_storage, self._metadata = mode, storage, metadata
-        self._asks_python, self._replacements_seen = metadata.is_symbolic, 0
-        if needs_count:
+        self._asks_python = metadata.is_symbolic
+        if initial is not metadata:
             self.change_layout(metadata)
         return self
 
@@ -66,15 +63,17 @@ class FakeTensor(torch.Tensor):
 
     @property
     def metadata(self) -> Metadata:
-        if self._asks_python and self._replacements_seen != len(
-            self.fake_mode.shape_env.replacements
-        ):
-            self._replacements_seen = len(self.fake_mode.shape_env.replacements)
-            self._metadata = self._metadata.map(simplified)
+        return self._latest_metadata() if self._asks_python else self._metadata
+
+    def _latest_metadata(self) -> Metadata:
+        """Guards may have settled some of its symbols since it was last asked for."""
+        count = len(self.fake_mode.shape_env.replacements)
+        if count != self._replacements_seen:
+            self._metadata, self._replacements_seen = self._metadata.map(simplified), count
         return self._metadata
 
     def change_layout(self, metadata: Metadata) -> None:
-        """For `squeeze_`, `t_` and their kin."""
+        """For `squeeze_`, `t_` and the like."""
         self._metadata = metadata if self._asks_python else metadata.map(fix)
         with self.fake_mode:
             torch_private.set_layout(self, self._metadata)
@@ -111,6 +110,13 @@ class FakeTensor(torch.Tensor):
         return f"FakeTensor({self.metadata}, {self.device})"
 
 
+def _countable(metadata: Metadata) -> Metadata:
+    """Some composite ops read a vector of lengths directly. Torch's check that the data exist
+    looks at a plain count of elements, so without one that would crash instead of raising."""
+    is_lengths = metadata.rank == 1 and metadata.dtype is torch.int64
+    return metadata.map(hint_of) if is_lengths else metadata
+
+
 def storage_of(fake: Any) -> Storage:
     return fake.fake_storage
 
@@ -134,6 +140,7 @@ QUESTIONS: dict[Any, Any] = {
     aten.stride.default: lambda metadata: tuple(map(fix, metadata.stride)),
     aten.numel.default: lambda metadata: fix(metadata.numel),
     aten.storage_offset.default: lambda metadata: fix(metadata.offset),
+    aten.is_same_size.default: lambda metadata, other: torch.Size(metadata.size) == other.shape,
     aten.is_contiguous.default: Metadata.is_contiguous,
     aten.is_contiguous.memory_format: Metadata.is_contiguous,
     aten.sym_is_contiguous.default: Metadata.is_contiguous,

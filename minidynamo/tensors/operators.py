@@ -92,20 +92,15 @@ def changes_layout(op: Any) -> bool:
 
 
 @functools.cache
-def _declared_writes(op: Any) -> tuple[str, ...]:
+def declared_writes(op: Any) -> tuple[str, ...]:
     arguments = schema_of(op).arguments
     return tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
 
 
-def written_names(op: Any, args: Any, kwargs: Any) -> tuple[str, ...]:
-    """The names of the arguments that this call writes to."""
-    if name_of(op) in _UNDECLARED_WRITERS and bind(op, args, kwargs).get("training", True):
-        return ("running_mean", "running_var", *_declared_writes(op))
-    return _declared_writes(op)
-
-
 def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
-    names = written_names(op, args, kwargs)
+    names = declared_writes(op)
+    if name_of(op) in _UNDECLARED_WRITERS and bind(op, args, kwargs).get("training", True):
+        names = ("running_mean", "running_var", *names)
     return tensors_in([bind(op, args, kwargs)[name] for name in names]) if names else []
 
 
@@ -113,7 +108,7 @@ def written_tensors(op: Any, args: Any, kwargs: Any) -> list[Any]:
 def returned_names(op: Any) -> tuple[str | None, ...]:
     """For each result, the name of the written argument that it is, if it is one."""
     schema = schema_of(op)
-    written = [each for each in schema.arguments if each.name in _declared_writes(op)]
+    written = [each for each in schema.arguments if each.name in declared_writes(op)]
     names = {frozenset(each.alias_info.before_set): each.name for each in written}
     return tuple(
         names.get(frozenset(each.alias_info.before_set)) if each.alias_info else None
@@ -141,7 +136,7 @@ def functional_twin(op: Any) -> Any:
         name = name.removesuffix("_")
     if op.namespace == "aten":
         for twin in overloads(f"{name}_functional {name}"):
-            writes = _declared_writes(twin) or name_of(twin) in _UNDECLARED_WRITERS
+            writes = declared_writes(twin) or name_of(twin) in _UNDECLARED_WRITERS
             if not writes and signature(twin) == signature(op):
                 return twin
     return None

@@ -3,10 +3,9 @@
 A rule gives only sizes: a tuple for one result, a list of tuples for several. The dtype, the
 order of dimensions in memory and the errors come from the real kernel, run on a miniature of
 the arguments (see `inference.py`). A miniature cannot show that sizes 5 and 7 disagree, so the
-rule must `require` that they agree. Layers are in `layer_rules.py`.
+rule must `require` that they agree. These are the basic ops: a plug-in may have rules for more.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,9 +13,9 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors import operators, view_rules
+from minidynamo.plugins import Table
+from minidynamo.tensors import operators
 from minidynamo.tensors.metadata import Metadata, Sizes
-from minidynamo.tensors.view_rules import put, require, wrap_dim
 
 Size = tuple[Any, ...]
 
@@ -29,34 +28,53 @@ class Rule:
     """False if other arguments depend on the sizes, so that the kernel must run at full size."""
 
 
-_RULES: dict[Any, Rule] = {}
+SIZE_RULES: Table[Any, Rule] = Table("size rules")
+"""By ATen overload. An op without one is probed at full size."""
 
 
 def size_rule(names: str, may_raise: bool = False, miniature: bool = True) -> Callable[[Any], Any]:
     def register(sizes: Any) -> Any:
         for op in operators.overloads(names):
             if not operators.out_names(op):
-                _RULES[op] = Rule(sizes, may_raise, miniature)
+                SIZE_RULES[op] = Rule(sizes, may_raise, miniature)
         return sizes
 
     return register
 
 
-@functools.cache
 def rule_for(op: Any) -> Rule | None:
     """An op that writes its result, such as `add_`, shares the rule of its functional twin."""
-    for candidate in (op, operators.functional_twin(op)):
-        if candidate in _RULES:
-            return _RULES[candidate]
-    for candidate in (op, operators.functional_twin(op)):
-        if candidate is not None and torch.Tag.pointwise in candidate.tags:
-            return Rule(pointwise)
-    return None
+    if op not in SIZE_RULES and operators.declared_writes(op):
+        op = operators.functional_twin(op) or op
+    if op in SIZE_RULES or operators.is_view(op):
+        return SIZE_RULES.get(op)
+    return Rule(pointwise) if torch.Tag.pointwise in op.tags else SIZE_RULES.find(op)
 
 
 def is_pointwise(op: Any) -> bool:
     rule = rule_for(op)
     return rule is not None and rule.sizes is pointwise
+
+
+class Declined(Exception):
+    """The rule does not cover these arguments, most likely because they are wrong."""
+
+
+def require(condition: Any) -> None:
+    if not condition:
+        raise Declined
+
+
+def wrap_dim(dim: Any, rank: int) -> int:
+    """Count a dimension from the front. A tensor of rank 0 accepts 0 and -1."""
+    rank = max(rank, 1)
+    require(-rank <= int(dim) < rank)
+    return int(dim) % rank
+
+
+def put(sizes: Sizes, dim: int, *values: Any) -> tuple[Any, ...]:
+    """The sizes with the one at `dim` replaced by any number of others."""
+    return (*sizes[:dim], *values, *sizes[dim + 1 :])
 
 
 def broadcast(*sizes: Sizes) -> Size:
@@ -80,11 +98,7 @@ def require_broadcasts_to(source: Sizes, target: Sizes) -> None:
 
 @size_rule(
     """floor_divide rsub complex polar __and__ __or__ __xor__ __lshift__ __rshift__ where.self
-    gelu gelu_backward elu elu_backward leaky_relu leaky_relu_backward softplus softplus_backward
-    hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid hardsigmoid_backward
-    hardshrink hardshrink_backward softshrink softshrink_backward mish mish_backward silu_backward
-    celu threshold _prelu_kernel _prelu_kernel_backward native_dropout_backward masked_fill
-    log_sigmoid_forward mse_loss_backward smooth_l1_loss_backward huber_loss_backward"""
+    masked_fill"""
 )
 def pointwise(*arguments: Any) -> Size:
     return broadcast(*(each.size for each in arguments if isinstance(each, Metadata)))
@@ -92,32 +106,16 @@ def pointwise(*arguments: Any) -> Size:
 
 @size_rule(
     """clone _to_copy fill zero empty_like zeros_like ones_like full_like rand_like randn_like
-    randint_like bernoulli.p uniform normal_functional exponential random native_dropout
-    tril triu flip roll cumsum cumprod logcumsumexp cummax cummin sort _softmax _log_softmax
-    _safe_softmax log_sigmoid_backward _conj_physical"""
+    randint_like bernoulli.p uniform normal_functional exponential random
+    tril triu flip roll cumsum _conj_physical"""
 )
 def like_first(x: Metadata, *rest: Any) -> Size:
     return x.size
 
 
-size_rule("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor normal.Tensor_float")(like_first)
-size_rule("bernoulli.default poisson", may_raise=True)(like_first)
-
-
-@size_rule("masked_scatter", may_raise=True)
-def masked_scatter(x: Metadata, mask: Metadata, source: Metadata) -> Size:
-    return pointwise(x, mask)
-
-
 @size_rule("copy.default")
 def copy(x: Metadata, source: Any, non_blocking: bool) -> Size:
     require_broadcasts_to(pointwise(source), x.size)
-    return x.size
-
-
-@size_rule("_softmax_backward_data _log_softmax_backward_data")
-def like_both(x: Metadata, other: Metadata, *rest: Any) -> Size:
-    require(x.size == other.size)
     return x.size
 
 
@@ -132,9 +130,7 @@ def factory(*arguments: Any) -> Size:
     return tuple(next((each for each in arguments if isinstance(each, list)), ()))
 
 
-@size_rule("empty_strided new_empty_strided", miniature=False)
-def strided_factory(*arguments: Any) -> Size:
-    return factory(*arguments)
+size_rule("empty_strided new_empty_strided", miniature=False)(factory)
 
 
 @size_rule("arange", miniature=False)
@@ -145,27 +141,6 @@ def arange(*arguments: Any) -> Size:
     if all(isinstance(each, int | torch.SymInt) for each in (start, end, step)):
         return ((end - start + step - (1 if step > 0 else -1)) // step,)
     return (math.ceil((end - start) / step),)
-
-
-@size_rule("eye", miniature=False)
-def eye(*arguments: Any) -> Size:
-    return arguments[0], arguments[-5]
-
-
-@size_rule("linspace.default", miniature=False)
-def linspace(start: Any, end: Any, steps: Any, *options: Any) -> Size:
-    return (steps,)
-
-
-@size_rule("randperm.default", miniature=False)
-def randperm(count: Any, *options: Any) -> Size:
-    return (count,)
-
-
-@size_rule("multinomial", may_raise=True, miniature=False)
-def multinomial(weights: Metadata, count: Any, replacement: bool, generator: None) -> Size:
-    require(weights.rank and (replacement or count <= weights.size[-1]))
-    return (*weights.size[:-1], count)
 
 
 # Reductions
@@ -195,21 +170,9 @@ def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
     return reduction(x, dims, keepdim)
 
 
-@size_rule("count_nonzero.dim_IntList count_nonzero.default")
-def count_nonzero(x: Metadata, dims: Any) -> Size:
-    return reduction(x, dims, keepdim=False)
-
-
 @size_rule("linalg_vector_norm")
 def vector_norm(x: Metadata, order: Any, dims: Any, keepdim: bool, dtype: Any) -> Size:
     return reduction(x, dims, keepdim)
-
-
-@size_rule("topk", miniature=False)
-def topk(x: Metadata, count: Any, dim: int, *rest: Any) -> Size:
-    dim = wrap_dim(dim, x.rank)
-    require(x.rank and 0 <= count <= x.size[dim])
-    return put(x.size, dim, count)
 
 
 # Matrix products
@@ -229,12 +192,6 @@ def add_matmul(bias: Metadata, left: Metadata, right: Metadata, *scales: Any) ->
     return size
 
 
-@size_rule("_cdist_forward _euclidean_dist")
-def distances(left: Metadata, right: Metadata, *options: Any) -> Size:
-    require(left.size[-1] == right.size[-1])
-    return (*broadcast(left.size[:-2], right.size[:-2]), left.size[-2], right.size[-2])
-
-
 # Moving elements
 
 
@@ -250,37 +207,10 @@ def cat(tensors: list[Metadata], dim: int) -> Size:
 
 @size_rule("stack")
 def stack(tensors: list[Metadata], dim: int) -> Size:
-    return cat([view_rules.unsqueeze(x, dim) for x in tensors], dim)
-
-
-@size_rule("repeat")
-def repeat(x: Metadata, repeats: Sizes) -> Size:
-    require(len(repeats) >= x.rank)
-    size = (1,) * (len(repeats) - x.rank) + x.size
-    return tuple(length * count for length, count in zip(size, repeats, strict=True))
-
-
-@size_rule("diag_embed", miniature=False)
-def diag_embed(x: Metadata, offset: int, first: int, second: int) -> Size:
-    require(x.rank)
-    size = list(x.size[:-1])
-    for dim in sorted(wrap_dim(each, x.rank + 1) for each in (first, second)):
-        size.insert(dim, x.size[-1] + abs(offset))
-    return tuple(size)
-
-
-def _scatter_into_view(view: Callable[..., Metadata]) -> Callable[..., Size]:
-    def sizes(x: Metadata, source: Metadata, *where: Any) -> Size:
-        require(view(x, *where).size == source.size)
-        return x.size
-
-    return sizes
-
-
-size_rule("slice_scatter", miniature=False)(_scatter_into_view(view_rules.slice_))
-size_rule("select_scatter", miniature=False)(_scatter_into_view(view_rules.select))
-size_rule("diagonal_scatter", miniature=False)(_scatter_into_view(view_rules.diagonal))
-size_rule("as_strided_scatter", miniature=False)(_scatter_into_view(view_rules.as_strided))
+    size = tensors[0].size
+    require(all(x.size == size for x in tensors))
+    dim = wrap_dim(dim, len(size) + 1)
+    return (*size[:dim], len(tensors), *size[dim:])
 
 
 @size_rule("slice_backward select_backward diagonal_backward unfold_backward", miniature=False)
@@ -291,8 +221,13 @@ def view_backward(gradient: Metadata, input_size: Sizes, *where: Any) -> Size:
 # Indexing by tensors
 
 
+def masks_in(indices: list[Metadata | None]) -> list[Metadata]:
+    return [each for each in indices if each and each.dtype in (torch.bool, torch.uint8)]
+
+
 @size_rule("index.Tensor _unsafe_index.Tensor", may_raise=True)
 def index(x: Metadata, indices: list[Metadata | None]) -> Size:
+    require(not masks_in(indices))  # The size would depend on data.
     used = {dim: each.size for dim, each in enumerate(indices) if each is not None}
     require(used and len(indices) <= x.rank)
     rest = [x.size[dim] for dim in range(x.rank) if dim not in used]
@@ -303,51 +238,11 @@ def index(x: Metadata, indices: list[Metadata | None]) -> Size:
 
 @size_rule("index_put.default _index_put_impl.default _unsafe_index_put", may_raise=True)
 def index_put(x: Metadata, indices: list[Any], values: Metadata, *options: Any) -> Size:
-    masks = [each for each in indices if each and each.dtype in (torch.bool, torch.uint8)]
-    if masks:
+    if masks := masks_in(indices):
         start = indices.index(masks[0])
         require(values.numel == 1 and sum(each is not None for each in indices) == 1)
         require(masks[0].size == x.size[start : start + masks[0].rank])
     else:
         size = index(x, indices)
         require_broadcasts_to(values.size, (1,) * (values.rank - len(size)) + size)
-    return x.size
-
-
-@size_rule("index_select.default", may_raise=True)
-def index_select(x: Metadata, dim: int, indices: Metadata) -> Size:
-    require(x.rank)
-    return put(x.size, wrap_dim(dim, x.rank), indices.numel)
-
-
-@size_rule("index_add.default index_copy.default", may_raise=True)
-def index_add(x: Metadata, dim: int, indices: Metadata, source: Metadata, *alpha: Any) -> Size:
-    require(index_select(x, dim, indices) == source.size)
-    return x.size
-
-
-size_rule("index_fill.int_Scalar index_fill.int_Tensor", may_raise=True)(like_first)
-
-
-@size_rule("searchsorted.Tensor")
-def searchsorted(boundaries: Metadata, values: Metadata, *options: Any) -> Size:
-    require(options[-1] is None)  # With a sorter, it could raise.
-    require(boundaries.rank == 1 or boundaries.size[:-1] == values.size[:-1])
-    return values.size
-
-
-@size_rule("gather.default", may_raise=True)
-def gather(x: Metadata, dim: int, indices: Metadata, *rest: Any) -> Size:
-    dim = wrap_dim(dim, x.rank)
-    require(indices.rank == x.rank)
-    require(all(indices.size[each] <= x.size[each] for each in range(x.rank) if each != dim))
-    return indices.size
-
-
-@size_rule("scatter scatter_add scatter_reduce", may_raise=True)
-def scatter(x: Metadata, dim: int, indices: Metadata, source: Any, *rest: Any) -> Size:
-    gather(x, dim, indices)
-    if isinstance(source, Metadata):
-        require(source.rank == indices.rank)
-        require(all(a <= b for a, b in zip(indices.size, source.size, strict=True)))
     return x.size

@@ -1,28 +1,21 @@
 """Torch-level functions that would go wrong on fake tensors, and what runs in their place."""
 
-import math
 import operator
-from collections.abc import Callable
 from typing import Any, cast
 
 import torch
 
 from minidynamo.tensors import operators
+from minidynamo.tensors.fake_mode import SUBSTITUTES
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData
-from minidynamo.tensors.numbers import SYMBOLIC, hint_of
-
-_STAND_INS: dict[Any, Callable[..., Any]] = {}
-
-
-def substitute_for(function: Any) -> Any:
-    return _STAND_INS.get(function, function)
+from minidynamo.tensors.numbers import SYMBOLIC
 
 
 def _refuse(function: Any, reason: str) -> None:
     def refuse(*args: Any, **kwargs: Any) -> None:
         raise NeedsData(f"{function.__name__} {reason}")
 
-    _STAND_INS[function] = refuse
+    SUBSTITUTES[function] = refuse
 
 
 # These answer without running an op, so the mode would never hear of them.
@@ -43,7 +36,7 @@ for _function in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
 def _from_data(function: Any, place: int) -> None:
     """`torch.tensor` and its kin read their data directly, in C++."""
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def substitute(*args: Any, **kwargs: Any) -> Any:
         data: Any = args[place] if len(args) > place else kwargs.get("data", kwargs.get("obj"))
         if not isinstance(data, FakeTensor) and operators.tensors_in(data):
             raise NeedsData(f"{function.__name__} reads the values of the tensors in a list")
@@ -53,7 +46,7 @@ def _from_data(function: Any, place: int) -> None:
             return result.requires_grad_(example.requires_grad)
         return function(*args, **kwargs)
 
-    _STAND_INS[function] = stand_in
+    SUBSTITUTES[function] = substitute
 
 
 for _function in (torch.tensor, torch.as_tensor, torch.asarray):
@@ -70,20 +63,20 @@ def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
     return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
 
 
-_STAND_INS[torch.nn.functional.one_hot] = _one_hot
+SUBSTITUTES[torch.nn.functional.one_hot] = _one_hot
 
 
 def _max_pool1d(function: Any) -> None:
     """Without gradients, a real CPU tensor gets a kernel whose result is always contiguous. A
     tensor subclass gets the two-dimensional one, which keeps the layout of its input."""
 
-    def stand_in(*args: Any, **kwargs: Any) -> Any:
+    def substitute(*args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
         if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
             return result
         return result.contiguous()
 
-    _STAND_INS[function] = stand_in
+    SUBSTITUTES[function] = substitute
 
 
 for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
@@ -128,82 +121,5 @@ def _setitem(tensor: Any, index: Any, value: Any) -> None:
     operator.setitem(*_select_symbolic(tensor, index), value)
 
 
-_STAND_INS[operator.getitem] = _STAND_INS[torch.Tensor.__getitem__] = _getitem
-_STAND_INS[operator.setitem] = _STAND_INS[torch.Tensor.__setitem__] = _setitem
-
-
-def _unroll_foreach(name: str) -> None:
-    """A loop over the tensors fuses with its neighbours, and keeps a learning rate symbolic."""
-    function, method = getattr(torch, f"_foreach_{name}"), getattr(torch.Tensor, name)
-
-    def stand_in(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        lists = [each for each in args if isinstance(each, list | tuple)]
-        if (
-            not tensors
-            or any(len(each) != len(tensors) for each in lists)
-            or kwargs.keys() - {"alpha", "value"}
-        ):
-            return function(tensors, *args, **kwargs)
-        results = []
-        for place, tensor in enumerate(tensors):
-            operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
-            scale = {"value": operands.pop()} if name.startswith("addc") and len(args) == 3 else {}
-            results.append(method(tensor, *operands, **scale, **kwargs))
-        return tensors if name.endswith("_") else tuple(results)
-
-    _STAND_INS[function] = stand_in
-
-
-_UNROLLED = "add sub mul div addcmul addcdiv lerp neg abs sign sqrt rsqrt reciprocal"
-for _name in _UNROLLED.split():
-    _unroll_foreach(_name)
-    _unroll_foreach(f"{_name}_")
-
-
-def _interpolate(
-    input: Any,
-    size: Any = None,
-    scale_factor: Any = None,
-    mode: str = "nearest",
-    align_corners: Any = None,
-    recompute_scale_factor: Any = None,
-    antialias: bool = False,
-) -> Any:
-    """Torch works out the new size in C++ that knows no symbolic sizes."""
-    options = (size, scale_factor, mode, align_corners, recompute_scale_factor, antialias)
-    is_symbolic = isinstance(input, FakeTensor) and input.metadata.is_symbolic
-    if not is_symbolic or mode == "area" or recompute_scale_factor or antialias:
-        return torch.nn.functional.interpolate(input, *options)
-    # Torch checks the arguments, and autocast picks the dtype, on an example without symbols.
-    with type(input.fake_mode)() as unobserved:
-        example = unobserved.make_input(input.metadata.map(hint_of))
-        hints = operators.map_values(hint_of, tuple(map(_listed, options)))
-        dtype = torch.nn.functional.interpolate(example, *hints).dtype
-    count = input.dim() - 2
-    scales: list[Any] = [None] * count
-    if size is None:
-        scales = [float(each) for each in _repeated(scale_factor, count)]
-        size = [
-            n * int(by) if by.is_integer() else math.trunc(n * by)
-            for n, by in zip(input.shape[2:], scales, strict=True)
-        ]
-    name = (
-        f"_upsample_nearest_exact{count}d"
-        if mode == "nearest-exact"
-        else f"upsample_{mode}{count}d"
-    )
-    corners = () if mode.startswith("nearest") else (bool(align_corners),)
-    return getattr(operators.aten, name).default(
-        input.to(dtype), _repeated(size, count), *corners, *scales
-    )
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
-
-
-def _repeated(value: Any, count: int) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value] * count
-
-
-_STAND_INS[torch.nn.functional.interpolate] = _interpolate
+SUBSTITUTES[operator.getitem] = SUBSTITUTES[torch.Tensor.__getitem__] = _getitem
+SUBSTITUTES[operator.setitem] = SUBSTITUTES[torch.Tensor.__setitem__] = _setitem

@@ -14,6 +14,7 @@ import torch._library.simple_registry
 import torch.fx._lazy_graph_module
 
 _C: Any = torch._C
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 OpOverload = torch._ops.OpOverload
 no_torch_function = _C._disabled_torch_function_impl
@@ -30,10 +31,7 @@ next_autograd_sequence_number = _C._autograd._get_sequence_nr
 
 # A mode is any object with `__torch_dispatch__`. Subclassing `TorchDispatchMode` imports Dynamo.
 push_dispatch_mode = _C._push_on_torch_dispatch_stack
-
-
-def pop_dispatch_mode() -> None:
-    _C._pop_torch_dispatch_stack(None)
+pop_dispatch_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
 
 
 def dispatch_modes() -> list[Any]:
@@ -74,15 +72,9 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 is_view = torch.Tensor._is_view
+is_zero_tensor = torch.Tensor._is_zerotensor
+share_storage = _C._is_alias_of
 preserving_version = torch.autograd._unsafe_preserve_version_counter
-
-
-def is_zero_tensor(tensor: torch.Tensor) -> bool:
-    return tensor._is_zerotensor()
-
-
-def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return _C._is_alias_of(first, second)
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -91,23 +83,19 @@ def has_tangent(tensor: torch.Tensor) -> bool:
 
 
 @functools.cache
-def composite_kernel(op: Any) -> Callable[..., Any] | None:
-    """The definition of an op in terms of other ops, which autograd would have run. The few that
+def is_composite(op: Any) -> bool:
+    """Whether it is defined in terms of other ops, which autograd would have run. The few that
     have a real kernel too, such as `silu_backward`, run that in eager, and so stay whole."""
-    key = _C.DispatchKey.CompositeImplicitAutograd
     has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
-    if not (_C._dispatch_has_kernel(op.name()) and has(key)) or has(_C.DispatchKey.CPU):
-        return None
+    return _C._dispatch_has_kernel(op.name()) and has(_COMPOSITE) and not has(_C.DispatchKey.CPU)
+
+
+def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
     tracking = _C.DispatchKey.ADInplaceOrView
-    is_tracked = has(tracking)
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if is_tracked or not op.is_view:
-            return op._op_dk(key, *args, **kwargs)
-        with _C._SetExcludeDispatchKeyGuard(tracking, False):  # Its parts mark the result a view.
-            return op._op_dk(key, *args, **kwargs)
-
-    return run
+    if not op.is_view or _C._dispatch_has_kernel_for_dispatch_key(op.name(), tracking):
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
+    with _C._SetExcludeDispatchKeyGuard(tracking, False):  # Its parts mark the result a view.
+        return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
 def fake_implementation(op: Any) -> Callable[..., Any] | None:
@@ -115,11 +103,8 @@ def fake_implementation(op: Any) -> Callable[..., Any] | None:
     return torch._library.simple_registry.singleton.find(op.name()).fake_impl.kernel
 
 
-@contextlib.contextmanager
-def fake_implementation_context(get_context: Callable[[], Any]) -> Iterator[None]:
-    """Decide what `torch.library.get_ctx()` does."""
-    with torch._library.fake_impl.set_ctx_getter(get_context):
-        yield
+fake_implementation_context = torch._library.fake_impl.set_ctx_getter
+"""Within it, `torch.library.get_ctx()` calls the given function."""
 
 
 def sequence_number_of(grad_fn: Any) -> int:

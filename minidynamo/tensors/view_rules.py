@@ -9,34 +9,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
+from minidynamo.plugins import Table
 from minidynamo.tensors.metadata import Metadata, Sizes, contiguous_strides, same
 from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import overloads
+from minidynamo.tensors.size_rules import Size, put, require, size_rule, wrap_dim
 
-VIEW_RULES: dict[Any, Callable[..., Any]] = {}
-
-
-class Declined(Exception):
-    """The rule does not cover these arguments, most likely because they are wrong."""
-
-
-def require(condition: Any) -> None:
-    if not condition:
-        raise Declined
-
-
-def wrap_dim(dim: Any, rank: int) -> int:
-    """Count a dimension from the front. A tensor of rank 0 accepts 0 and -1."""
-    rank = max(rank, 1)
-    require(-rank <= int(dim) < rank)
-    return int(dim) % rank
-
-
-def put(sizes: Sizes, dim: int, *values: Any) -> tuple[Any, ...]:
-    """The sizes with the one at `dim` replaced by any number of others."""
-    return (*sizes[:dim], *values, *sizes[dim + 1 :])
+VIEW_RULES: Table[Any, Callable[..., Any]] = Table("view rules")
+"""By ATen overload: for views, and for the few other ops whose whole layout is as easy to say."""
 
 
 def view_rule(names: str) -> Callable[[Any], Any]:
@@ -47,7 +27,7 @@ def view_rule(names: str) -> Callable[[Any], Any]:
     return register
 
 
-def _keep(x: Metadata, dims: Sizes) -> Metadata:
+def keep_dims(x: Metadata, dims: Sizes) -> Metadata:
     return x.viewed([x.size[dim] for dim in dims], [x.stride[dim] for dim in dims])
 
 
@@ -117,13 +97,13 @@ def expand(x: Metadata, size: Sizes, implicit: bool) -> Metadata:
 def permute(x: Metadata, dims: Sizes) -> Metadata:
     dims = [wrap_dim(dim, x.rank) for dim in dims]
     require(sorted(dims) == list(range(x.rank)))
-    return _keep(x, dims)
+    return keep_dims(x, dims)
 
 
 @view_rule("transpose.int transpose_")
 def transpose(x: Metadata, first: int, second: int) -> Metadata:
     first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
-    return _keep(x, [{first: second, second: first}.get(dim, dim) for dim in range(x.rank)])
+    return keep_dims(x, [{first: second, second: first}.get(dim, dim) for dim in range(x.rank)])
 
 
 @view_rule("t t_")
@@ -137,7 +117,7 @@ def squeeze(x: Metadata, dims: Any = None) -> Metadata:
     dims = range(x.rank) if dims is None else dims if isinstance(dims, list) else [dims]
     chosen = {wrap_dim(dim, x.rank) for dim in dims}
     require(len(chosen) == len(dims))
-    return _keep(x, [dim for dim in range(x.rank) if dim not in chosen or x.size[dim] != 1])
+    return keep_dims(x, [dim for dim in range(x.rank) if dim not in chosen or x.size[dim] != 1])
 
 
 @view_rule("unsqueeze unsqueeze_")
@@ -199,41 +179,31 @@ def unbind(x: Metadata, dim: int) -> list[Metadata]:
     return [select(x, dim, index) for index in range(x.size[wrap_dim(dim, x.rank)])]
 
 
-@view_rule("diagonal.default")
-def diagonal(x: Metadata, offset: int, first: int, second: int) -> Metadata:
-    first, second = wrap_dim(first, x.rank), wrap_dim(second, x.rank)
-    require(first != second)
-    length = max(min(x.size[first] + min(offset, 0), x.size[second] - max(offset, 0)), 0)
-    shift = offset * x.stride[second] if offset >= 0 else -offset * x.stride[first]
-    rest = _keep(x, [dim for dim in range(x.rank) if dim not in (first, second)])
-    stride = (*rest.stride, x.stride[first] + x.stride[second])
-    return x.viewed((*rest.size, length), stride, shift if length != 0 else 0)
+# Putting a view back. A loop over the rows of a tensor does it often, so none may cost a probe.
 
 
-@view_rule("unfold")
-def unfold(x: Metadata, dim: int, window: Any, step: Any) -> Metadata:
-    dim = wrap_dim(dim, x.rank)
-    require(x.rank and 0 <= window <= x.size[dim] and step > 0)
-    size = put(x.size, dim, (x.size[dim] - window) // step + 1)
-    return x.viewed((*size, window), (*put(x.stride, dim, x.stride[dim] * step), x.stride[dim]))
+def scatter_into(view: Callable[..., Metadata]) -> Callable[..., Size]:
+    def sizes(x: Metadata, source: Metadata, *where: Any) -> Size:
+        require(view(x, *where).size == source.size)
+        return x.size
+
+    return sizes
 
 
-@view_rule("view.dtype")
-def view_dtype(x: Metadata, dtype: torch.dtype) -> Metadata:
-    require(dtype.itemsize == x.dtype.itemsize)
-    return replace(x, dtype=dtype)
+def _register_inverses(name: str, view: Callable[..., Metadata]) -> None:
+    sizes = size_rule(f"{name}_scatter", miniature=False)(scatter_into(view))
+
+    @view_rule(f"{name}_scatter.default")
+    def scatter(x: Metadata, source: Metadata, *where: Any) -> Metadata:
+        require(not x.repeats_elements())
+        return replace(x, size=sizes(x, source, *where), offset=0)
+
+    @view_rule(f"{name}_backward.default")
+    def backward(gradient: Metadata, size: Sizes, *where: Any) -> Metadata:
+        whole = gradient.viewed(size, contiguous_strides(size), -gradient.offset)
+        return replace(whole, size=sizes(whole, gradient, *where))
 
 
-@view_rule("view_as_real")
-def view_as_real(x: Metadata) -> Metadata:
-    require(x.dtype.is_complex)
-    stride = (*(2 * each for each in x.stride), 1)
-    return Metadata((*x.size, 2), stride, 2 * x.offset, x.dtype.to_real(), x.device)
-
-
-@view_rule("view_as_complex")
-def view_as_complex(x: Metadata) -> Metadata:
-    require(x.dtype in (torch.float32, torch.float64) and x.rank and x.size[-1] == 2)
-    require(x.stride[-1] == 1 and all(each % 2 == 0 for each in (*x.stride[:-1], x.offset)))
-    stride = tuple(each // 2 for each in x.stride[:-1])
-    return Metadata(x.size[:-1], stride, x.offset // 2, x.dtype.to_complex(), x.device)
+_register_inverses("select", select)
+_register_inverses("slice", slice_)
+size_rule("as_strided_scatter", miniature=False)(scatter_into(as_strided))

@@ -28,7 +28,7 @@ from minidynamo.guards.sources import (
     lookup,
 )
 from minidynamo.tensors.expressions import MIRRORED
-from minidynamo.tensors.substitutes import substitute_for
+from minidynamo.tensors.fake_mode import substitute_for
 from minidynamo.tracer import mappings, objects, reading, torch_callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace

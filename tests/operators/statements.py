@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 import torch.nn.functional as F
 
-from minidynamo.tensors.probes import caught_warnings
+from minidynamo.tensors.inference import caught_warnings
 
 NAMESPACE = {"torch": torch, "F": F}
 LARGEST_VALUE, MOST_ELEMENTS = 4096, 40_000

@@ -147,10 +147,10 @@ def test_batch_norm_writes_and_unsafe_view_aliases_without_saying_so():
 
 def test_a_composite_kernel_calls_other_ops():
     x = torch.ones(2, 2)
-    assert private.composite_kernel(aten.mm.default) is None
-    assert private.composite_kernel(aten.silu_backward.default) is None
+    assert private.is_composite(aten.matmul.default) and not private.is_composite(aten.mm.default)
+    assert not private.is_composite(aten.silu_backward.default)
     with Listener() as ops:
-        private.composite_kernel(aten.matmul.default)(x, x)
+        private.run_composite(aten.matmul.default, (x, x), {})
     assert ops == [aten.mm.default]
 
 

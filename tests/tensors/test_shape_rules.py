@@ -12,9 +12,10 @@ import torch
 import torch.nn.functional as F
 
 from minidynamo.autograd import autograd_graph
-from minidynamo.tensors import FakeMode, FakeTensor, expression_of, operators, size_rules
+from minidynamo.tensors import FakeMode, FakeTensor, expression_of, operators
+from minidynamo.tensors.inference import probe
 from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.probes import probe
+from minidynamo.tensors.size_rules import SIZE_RULES
 from minidynamo.tensors.view_rules import VIEW_RULES
 
 aten = torch.ops.aten
@@ -238,7 +239,7 @@ def test_no_size_is_fixed(name):
 
 def test_the_programs_use_every_rule():
     ops = {op for name in PROGRAMS for seed in range(4) for op, *_ in trace(name, seed)[1]}
-    rules = [*VIEW_RULES.items(), *((op, rule.sizes) for op, rule in size_rules._RULES.items())]
+    rules = [*VIEW_RULES.items(), *((op, rule.sizes) for op, rule in SIZE_RULES.items())]
     ops |= set(map(operators.functional_twin, ops))
     used = {rule.__code__ for op, rule in rules if op in ops}
     assert {rule.__name__ for _, rule in rules if rule.__code__ not in used} <= {"reshape_alias"}

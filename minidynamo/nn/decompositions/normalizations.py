@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.activations import exp
 from minidynamo.codegen.decompositions.arithmetic import rsqrt
 from minidynamo.codegen.decompositions.reductions import mean
 from minidynamo.codegen.decompositions.rules import aten, decomposes, dims_of, widen_float
@@ -21,6 +20,7 @@ from minidynamo.codegen.values import (
     unsqueeze,
     where,
 )
+from minidynamo.nn.decompositions.activations import exp
 
 
 @decomposes(aten._softmax.default)

@@ -1,11 +1,11 @@
-"""Activation functions, each followed by its derivative."""
+"""Activation functions, each followed by its derivative. The core has `relu` and `sigmoid`."""
 
 import math
 from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.arithmetic import clamp, clamp_between, scaled
+from minidynamo.codegen.decompositions.arithmetic import clamp, clamp_between, scaled, sigmoid
 from minidynamo.codegen.decompositions.rules import (
     aten,
     decomposes,
@@ -20,13 +20,6 @@ from minidynamo.codegen.values import Value, apply, where
 
 def exp(x: Value) -> Value:
     return apply("exp", x)
-
-
-@decomposes(aten.relu.default)
-def relu(out: torch.Tensor, x: Value) -> Value:
-    """Of -0.0 it gives -0.0 on the CPU, and 0.0 on a GPU."""
-    x = promote(x, out.dtype)
-    return apply("maximum", 0, x) if out.device.type == "cpu" else apply("maximum", x, 0)
 
 
 @decomposes(aten.threshold.default)
@@ -50,11 +43,6 @@ def leaky_relu(x: Value, slope: Any = 0.01) -> Value:
 @elementwise(aten.leaky_relu_backward.default)
 def leaky_relu_backward(grad: Value, x: Value, slope: Any, is_result: bool) -> Value:
     return where(x > 0, grad, grad * slope)
-
-
-@elementwise(aten.sigmoid.default)
-def sigmoid(x: Value) -> Value:
-    return 1 / (1 + exp(-x))
 
 
 @elementwise(aten.sigmoid_backward.default)

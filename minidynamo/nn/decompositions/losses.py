@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.activations import log_sigmoid
 from minidynamo.codegen.decompositions.reductions import count, mean
 from minidynamo.codegen.decompositions.rules import (
     Checked,
@@ -26,6 +25,7 @@ from minidynamo.codegen.values import (
     unsqueeze,
     where,
 )
+from minidynamo.nn.decompositions.activations import log_sigmoid
 
 NONE, MEAN, SUM = range(3)  # ATen's codes for `reduction=`.
 
