@@ -7,3 +7,5 @@ unpatched.py   torch, without the user's monkey-patches
 
 Plug-ins that run machine code share threads.py and floats.h, so that none needs another.
 """
+
+from minidynamo.codegen.support import threads  # noqa: F401  It has to see every fork.

@@ -372,6 +372,7 @@ def test_a_reduction_that_nobody_reads():
     assert compare(program, pair((300, 300)), "numpy")[0]
 
 
+@pytest.mark.needs("codegen.c")
 def test_c_kernels_leave_the_cores_to_blas():
     def sources(program):
         with events.recording() as record:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,6 +49,26 @@ def test_kernels_run_after_a_fork(checker, target, three_threads):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+FIRST_KERNEL_AFTER_A_FORK = """
+import os, signal, sys, torch, minidynamo
+
+torch.set_num_threads(2)
+x = torch.ones(2**20).exp()
+expected = (x * 2 + 1).numpy()
+if os.fork() == 0:
+    signal.alarm(60)
+    result = minidynamo.compile(lambda x: x * 2 + 1, backend=sys.argv[1])(x)
+    os._exit(not (result.numpy() == expected).all())
+sys.exit(os.wait()[1] != 0)
+"""
+
+
+@on_the_cpu
+@pytest.mark.slow
+def test_a_target_that_is_loaded_after_a_fork_knows_of_it(target):
+    subprocess.run([sys.executable, "-c", FIRST_KERNEL_AFTER_A_FORK, target], check=True)
 
 
 def test_numpy_kernels_never_warn(checker):

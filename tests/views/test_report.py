@@ -339,6 +339,7 @@ def on_arrays(x):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("codegen.c")
 def test_numpy_calls_are_linked_too(visit, tmp_path):
     record = minidynamo.explain(on_arrays, backend="c")(np.ones(5))
     page = visit(saved(record, tmp_path), "stages")
