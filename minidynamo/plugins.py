@@ -19,6 +19,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "training": ("lowerings: gradients",),
     },
     "codegen.c": {"c_target": ("targets: c",)},
+    "codegen.formulas": {"rules": ("decompositions",)},
     "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},
     "codegen.tiles": {
         "cost": ("auto targets: cpu", "cost models: cpu"),

@@ -1,7 +1,7 @@
 """ATen ops as primitives, with every cast explicit (Inductor: `lowering.py`, `decomposition.py`).
 
 To teach the code generator an op, add a rule to one of these modules. An op without a rule, or
-whose rule raises `Unsupported`, stays a call to ATen. A plug-in has the rules for layers.
+whose rule raises `Unsupported`, stays a call to ATen. Plug-ins have more rules.
 """
 
 from minidynamo.codegen.decompositions import (

@@ -1,19 +1,16 @@
-"""Sums, extremes, variances and norms."""
+"""Sums, means and extremes."""
 
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.arithmetic import clamp, is_infinite, is_nan
+from minidynamo.codegen.decompositions.arithmetic import is_nan
 from minidynamo.codegen.decompositions.rules import (
     aten,
-    constant,
     decomposes,
     dims_of,
-    promote,
     widen,
     widen_float,
 )
@@ -23,7 +20,6 @@ from minidynamo.codegen.values import (
     Unsupported,
     Value,
     apply,
-    number,
     position,
     reduce,
     squeeze,
@@ -39,7 +35,7 @@ def mean(x: Value, dims: Sequence[int]) -> Value:
     return reduce("sum", x, dims) / count(x, dims)
 
 
-def _shaped(result: Value, dims: Sequence[int], keepdim: bool) -> Value:
+def shaped(result: Value, dims: Sequence[int], keepdim: bool) -> Value:
     return result if keepdim else squeeze(result, dims)
 
 
@@ -82,7 +78,7 @@ def average(
     """Unlike `sum`, on the CPU it does not round the terms to a 16-bit `dtype`."""
     dims = dims_of(x, dim)
     terms = x.to(arithmetic_type(out.dtype) if out.device.type == "cpu" else out.dtype)
-    return _shaped(mean(widen_float(terms), dims), dims, keepdim)
+    return shaped(mean(widen_float(terms), dims), dims, keepdim)
 
 
 def extreme_and_place(
@@ -95,73 +91,10 @@ def extreme_and_place(
     if x.dtype.is_floating_point:
         found = found | is_nan(x)
     place = reduce("min", where(found, position(x.shape, dims), count(x, dims)), dims)
-    return _shaped(extreme, dims, keepdim), _shaped(place, dims, keepdim)
+    return shaped(extreme, dims, keepdim), shaped(place, dims, keepdim)
 
 
 decomposes(aten.max.dim)(functools.partial(extreme_and_place, "max"))
 decomposes(aten.min.dim)(functools.partial(extreme_and_place, "min"))
 decomposes(aten.argmax.default)(lambda *args, **kw: extreme_and_place("max", *args, **kw)[1])
 decomposes(aten.argmin.default)(lambda *args, **kw: extreme_and_place("min", *args, **kw)[1])
-
-
-def _careful_mean(x: Value, dims: Sequence[int]) -> Value:
-    """Like ATen's running mean, it cannot overflow, and that of equal numbers is exact."""
-    estimate = reduce("sum", x * (1 / number(count(x, dims), x.dtype)), dims)
-    return clamp(estimate, reduce("min", x, dims), reduce("max", x, dims))
-
-
-@decomposes(aten.var_mean.correction)
-def var_mean(
-    out: Any, x: Value, dim: Any = None, *, correction: Any = None, keepdim: bool = False
-) -> tuple[Value, Value]:
-    """In float64 on the CPU, like ATen: squares of float32 overflow where the root would not."""
-    dims, given, x = dims_of(x, dim), x.dtype, widen_float(x)
-    if (out[0] if isinstance(out, tuple | list) else out).device.type == "cpu":
-        x = x.to(torch.float64)
-    correction = 1 if correction is None else constant(correction)
-    size = count(x, dims)
-    if size <= correction if isinstance(size, int) else correction > 1:
-        raise Unsupported("ATen warns that there are too few elements")
-    center = mean(x, dims) if x.dtype.itemsize > given.itemsize else _careful_mean(x, dims)
-    deviation = x - center
-    freedom = size - correction if isinstance(size, int) else number(size, x.dtype) - correction
-    variance = reduce("sum", deviation * deviation, dims) / freedom
-    center = where(is_nan(variance), variance, center)  # An infinity spoils a running mean.
-    return _shaped(variance, dims, keepdim), _shaped(center, dims, keepdim)
-
-
-@decomposes(aten.std_mean.correction)
-def std_mean(*args: Any, **kwargs: Any) -> tuple[Value, Value]:
-    variance, center = var_mean(*args, **kwargs)
-    return apply("sqrt", variance), center
-
-
-decomposes(aten.var.correction)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
-decomposes(aten.std.correction)(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])
-
-
-@decomposes(aten.linalg_vector_norm.default)
-def vector_norm(
-    out: torch.Tensor,
-    x: Value,
-    order: Any = 2,
-    dim: Any = None,
-    keepdim: bool = False,
-    dtype: Any = None,
-) -> Value:
-    dims, x = dims_of(x, dim), promote(x, out.dtype)
-    folds = {1: "sum", math.inf: "max", -math.inf: "min"}
-    if constant(order) != 2 and order not in folds:
-        raise Unsupported(f"there is no rule for the norm of order {order}")
-    if order == 2 and count(x, dims) != 1:
-        return _shaped(apply("sqrt", reduce("sum", x * x, dims)), dims, keepdim)
-    return reduce(folds.get(order, "sum"), apply("abs", x), dims, keepdim)
-
-
-@decomposes(aten.logsumexp.default)
-def logsumexp(out: torch.Tensor, x: Value, dim: Any, keepdim: bool = False) -> Value:
-    dims, x = dims_of(x, dim), promote(x, out.dtype)
-    largest = reduce("max", x, dims)
-    shift = where(is_infinite(largest), 0, largest)
-    total = reduce("sum", apply("exp", x - shift), dims)
-    return _shaped(apply("log", total) + shift, dims, keepdim)
