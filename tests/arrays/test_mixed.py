@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from harness import assert_same, collect, name_of, observe
+from harness import assert_same, check, collect, name_of, observe
 
 import minidynamo
 
@@ -94,3 +94,10 @@ def test_one_graph_that_matches_eager(program, backend, dynamic):
     compiled = minidynamo.compile(program, backend=backend, dynamic=dynamic, fullgraph=True)
     for rows in (5, 5, 7):
         assert_same(run(compiled, rows), run(program, rows))
+
+
+def test_numpy_folds_sizes_and_constants_in_a_program_of_tensors():
+    def scaled(x):
+        return x / np.prod(x.shape) + np.sqrt(4.0)
+
+    check(scaled, torch.arange(4.0))

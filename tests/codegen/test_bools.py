@@ -50,6 +50,7 @@ def test_reductions(check):
 
 
 @pytest.mark.parametrize("backend", ["numpy", "c"])
+@pytest.mark.needs("arrays")
 def test_masks_of_arrays(backend):
     def function(a, b, x):
         counts = (a & b).sum(), np.concatenate([a, b]).sum(1), a.mean(0), a.argmax(1)

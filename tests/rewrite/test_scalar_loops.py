@@ -167,7 +167,7 @@ def over_a_tensor(data):
 
 
 @pytest.mark.parametrize("function", LOOPS, ids=name_of)
-@pytest.mark.needs("views")
+@pytest.mark.needs("views", "arrays")
 def test_the_number_of_segments_does_not_grow_with_the_turns(function):
     data = np.random.default_rng(0).integers(250, size=200, dtype=np.uint8)
     assert segments_run(function, data) < 25
@@ -179,7 +179,7 @@ def is_odd(data, index):
     return 0
 
 
-@pytest.mark.needs("views")
+@pytest.mark.needs("views", "arrays")
 def test_a_helper_that_only_branches_on_an_element_is_left_alone():
     def count(data):
         total = 0

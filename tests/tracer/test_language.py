@@ -17,7 +17,6 @@ import sys
 import types
 import typing
 
-import numpy as np
 import pytest
 import torch
 from harness import check, collect, name_of
@@ -385,7 +384,7 @@ def odds_and_ends(x):
     items *= 2
     facts = ordered == collections.OrderedDict(b=2, a=1), ("a", 1) in ordered.items()
     return (
-        x.type(torch.DoubleTensor) / np.prod(x.shape),
+        x.type(torch.DoubleTensor) / math.prod(x.shape),
         items,
         facts,
         frozenset(frozen) is frozen,
@@ -426,7 +425,7 @@ def functools_operator_and_math(x):
     add = functools.partial(functools.partial(torch.add, x), alpha=2)
     total = functools.reduce(operator.add, [x, x, x], 1)
     getters = operator.attrgetter("shape", "dtype.is_floating_point")(x), operator.neg(x)
-    scale = math.sqrt(x.size(0)) * math.pi + math.prod(x.shape) + math.floor(2.5) + np.sqrt(4.0)
+    scale = math.sqrt(x.size(0)) * math.pi + math.prod(x.shape) + math.floor(2.5)
     return add(x), total * scale, getters, operator.methodcaller("sum", 0)(x), math.isnan(1.0)
 
 

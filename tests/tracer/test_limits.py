@@ -76,7 +76,6 @@ LIMITS = {
     a_list_of_a_million: "max_container_items",
     a_million_calls: "max_instructions",
     deep_calls: "max_inline_depth",
-    one_element_at_a_time: "max_loop_turns",
 }
 
 
@@ -104,6 +103,7 @@ def test_a_full_graph_ends_and_the_next_begins():
     assert minidynamo.stats().graphs == 2
 
 
+@pytest.mark.needs("arrays")
 def test_a_long_loop_over_single_numbers_is_left_whole_to_python():
     with minidynamo.config.patch(max_loop_turns=50):
         run_past_limit(one_element_at_a_time, "max_loop_turns")
