@@ -18,6 +18,10 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "checkpoint": ("models: torch.utils.checkpoint",),
         "training": ("lowerings: gradients",),
     },
+    "cheap_breaks": {
+        "dead_locals": ("hand-offs: locals",),
+        "scalar_loops": ("hand-offs: segments", "hand-offs: stubs"),
+    },
     "codegen.c": {"c_target": ("targets: c",)},
     "codegen.formulas": {"rules": ("decompositions",)},
     "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},

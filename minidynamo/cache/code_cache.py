@@ -24,7 +24,6 @@ from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
-from minidynamo.rewrite.scalar_loops import Work
 
 
 class WeakId:
@@ -115,7 +114,7 @@ class CacheEntry:
     """What had changed, if it is a recompile."""
     serial: int
     switches: settings.Switches
-    work: Work | None
+    unrequested: "Shared | None"
     """Of a function that nobody asked to compile."""
     compile_events: tuple[Event, ...]
     """Its graph and kernels, for whoever begins to watch later."""
@@ -127,7 +126,8 @@ class CacheEntry:
 
     @property
     def is_dead(self) -> bool:
-        return not self.compiler() or self.guards.is_stale or bool(self.work and self.work.is_idle)
+        is_idle = self.unrequested is not None and self.unrequested.is_idle
+        return not self.compiler() or self.guards.is_stale or is_idle
 
     def diagnose(self, function: FunctionType, values: tuple[Any, ...]) -> dict[int, Any]:
         """Try all the guards on a call, even those behind the one on torch's modes."""
@@ -146,7 +146,9 @@ class Shared:
     program: Program
     resume_caches: dict[ResumePoint, "CodeCache"] = field(default_factory=dict)
     stubs: dict[Any, BreakStub] = field(default_factory=dict)
-    work: Work = field(default_factory=Work)
+    work: Any = None
+    """What a plug-in has seen the segments do. It may find them not worth their breaks: idle."""
+    is_idle: bool = False
     long_loops: set[int] = field(default_factory=set)
 
 
@@ -215,7 +217,7 @@ class CodeCache(_runtime.Cache):
             if "shared" in vars(self):
                 for found in (self.shared.long_loops, self.shared.stubs, self.shared.resume_caches):
                     found.clear()
-                self.shared.work = Work()
+                self.shared.work, self.shared.is_idle = None, False
 
     def resume_cache(self, point: ResumePoint) -> "CodeCache":
         if point not in self.shared.resume_caches:

@@ -73,7 +73,7 @@ class CompileRequest:
             return entry
         if not self.is_requested and not skip_rules.may_touch_tensors(self.function, self.values):
             return self.skip("it has nothing to do with tensors")
-        if not self.is_requested and self.cache.shared.work.is_idle:
+        if not self.is_requested and self.cache.shared.is_idle:
             return self.skip("it has a graph break, and computes only on single elements")
         return None
 
@@ -141,7 +141,7 @@ class CompileRequest:
             self.causes,
             self.serial,
             self.switches,
-            work=self.cache.shared.work if rewritten and not self.is_requested else None,
+            unrequested=self.cache.shared if rewritten and not self.is_requested else None,
             compile_events=tuple(x for x in self.heard if rewritten and isinstance(x, KEPT)),
             **fields,
         )

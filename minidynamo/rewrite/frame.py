@@ -23,7 +23,7 @@ from minidynamo.cache.code_cache import BreakStub, CodeCache
 from minidynamo.cpython import generated
 from minidynamo.guards.sources import Argument, Source
 from minidynamo.rewrite.commit import Commit
-from minidynamo.rewrite.hand_off import hand_off, note_work
+from minidynamo.rewrite.hand_off import HAND_OFFS, hand_off
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.rewrite.recovery import Recovery
 from minidynamo.tracer.root import RootFrame
@@ -42,8 +42,8 @@ class RewrittenFrame:
         trace, builder = self.trace, self.builder = frame.trace, Builder(frame.trace)
         self.name = builder.fresh(cache.name)
         self.call_lines: list[str] = []
-        if result is None or cache.is_resume_point:
-            note_work(cache, frame)
+        if (result is None or cache.is_resume_point) and (note := HAND_OFFS.find("segments")):
+            note(cache, frame)
         if result is None:
             self.exit, self.stub = hand_off(cache, frame, builder)
         else:

@@ -166,6 +166,7 @@ def test_an_index_that_must_be_constant_breaks_instead_of_recompiling():
     assert minidynamo.stats().graphs <= 8
 
 
+@pytest.mark.needs("cheap_breaks")
 def test_a_loop_that_is_too_long_to_unroll_is_compiled_one_turn_at_a_time():
     def function(x):
         for _ in range(500):

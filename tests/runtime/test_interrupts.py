@@ -93,7 +93,7 @@ def test_generated_code_has_its_cache_before_it_first_runs():
         compiled(torch.ones(3), {})
     finally:
         sys.setprofile(before)
-    assert len(makers["guarded"]) > 2 and set(makers["guarded"][1:]) == {"stub_at"}
+    assert len(makers["guarded"]) > 2 and set(makers["guarded"][1:]) == {"new_stub"}
 
 
 def test_at_every_call_of_running():

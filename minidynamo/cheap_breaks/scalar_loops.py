@@ -13,7 +13,12 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from minidynamo.cache.code_cache import BreakStub, CodeCache, all_caches
+from minidynamo.cheap_breaks.loop_stubs import loop_code
+from minidynamo.cpython.instructions import Program, ResumePoint
 from minidynamo.cpython.loops import Loop, loops_around
+from minidynamo.rewrite.hand_off import HAND_OFFS, new_stub
+from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.root import RootFrame
 
@@ -30,8 +35,6 @@ class Work:
     on_arrays: set[int] = field(default_factory=set)
     """The instructions that led to an op on more than scalars."""
     on_scalars: set[int] = field(default_factory=set)
-    is_idle: bool = False
-    """Whether every line has run, and there were ops only on scalars."""
 
     def add(self, frame: RootFrame) -> None:
         self.lines.update(frame.trace.step_lines)
@@ -39,8 +42,11 @@ class Work:
             if "instruction" in node.meta and (examples := computed_with(node)):
                 kind = self.on_scalars if all(map(is_scalar, examples)) else self.on_arrays
                 kind.add(node.meta["instruction"])
-        has_all_run = all(each.line in self.lines for each in frame.program.instructions)
-        self.is_idle = has_all_run and bool(self.on_scalars) and not self.on_arrays
+
+    def is_idle(self, program: Program) -> bool:
+        """Whether every line has run, and there were ops only on scalars."""
+        has_all_run = all(each.line in self.lines for each in program.instructions)
+        return has_all_run and bool(self.on_scalars) and not self.on_arrays
 
     def idle_loop(self, frame: RootFrame) -> Loop | None:
         """The outermost loop around the break whose turn has ended with nothing worth a graph."""
@@ -52,6 +58,31 @@ class Work:
             if has_turned and is_known and loop.body.isdisjoint(self.on_arrays):
                 return loop
         return None
+
+
+def note_work(cache: CodeCache, frame: RootFrame) -> None:
+    shared = cache.shared
+    shared.work = shared.work or Work()
+    shared.work.add(frame)
+    shared.is_idle = shared.work.is_idle(frame.program)
+    if shared.is_idle:
+        all_caches.refresh()  # The entries at the function's start are dead now.
+
+
+def loop_stub(cache: CodeCache, frame: RootFrame, point: ResumePoint) -> BreakStub | None:
+    """For the rest of an idle loop from `point`, if there is one."""
+    work, stubs = cache.shared.work, cache.shared.stubs
+    if (loop := work.idle_loop(frame)) is None:
+        return None
+    if (point, loop) not in stubs:
+        if made := loop_code(cache.program, point, loop.body):
+            stubs[point, loop] = new_stub(cache, point, *made, is_loop=True)
+        elif not loop.body.isdisjoint(work.on_scalars):
+            raise LeaveUncompiled("a loop over single elements has a graph break")
+    return stubs.get((point, loop))
+
+
+HAND_OFFS.update(segments=note_work, stubs=loop_stub)
 
 
 def computed_with(node: Node) -> list[Any]:
