@@ -1,12 +1,11 @@
 """A plug-in: views of the record of events. The core reaches it only through tables.
 
 explanation.py     `explain` and `watch`, which record calls and offer all of the views below
-watching.py        runs frames while somebody watches, and emits the events of call_events.py
-step_recording.py  follows the tracer, and emits those of step_events.py
+watching.py        runs frames while somebody watches, and writes the stories of calls.py
+step_recording.py  follows the tracer, and notes its state at each instruction
 records.py         adds bytecode, break stubs and resume points to the event of a cache entry
 guard_records.py   and its guards, each with its kind and origin
 entries.py         sorts the record by cache entry
-calls.py           and by call
 text.py            each event in words, with the help of listings.py and folding.py
 logs.py            the same words on `logging`, as things happen
 diagrams/          a picture of each stage, in the visual language of drawing.py

@@ -1,4 +1,8 @@
-"""Sort the events of run time into a story for each call: what was tried, and what really ran."""
+"""The story of each call: what was tried, and what really ran. `watching.py` writes it.
+
+A call has a segment for its start, and one more for each graph break that it meets. Dynamo has no
+counterpart.
+"""
 
 import itertools
 import textwrap
@@ -8,20 +12,21 @@ from dataclasses import dataclass, field
 
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
-from minidynamo.views.call_events import (
-    Attempt,
-    BreakStubRan,
-    CallEnded,
-    CallStarted,
-    SegmentAbandoned,
-    SegmentRan,
-)
-from minidynamo.views.entries import is_ours, name_of, place
+from minidynamo.views.entries import is_ours, name_of, of_kind, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
 from minidynamo.views.records import BreakStubRecord
 
 MOST_FAILURES_TOLD = 3
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One cache entry whose guards were checked."""
+
+    entry: int
+    failures: tuple[GuardFailure, ...]
+    """All its guards that failed, in the order of checking. Empty if the entry fitted."""
 
 
 @dataclass(eq=False)
@@ -119,35 +124,15 @@ class Call:
         return "\n".join([heading, *(textwrap.indent(x, "    ") for x in lines)])
 
 
+@dataclass(frozen=True)
+class CallStarted(Event):
+    """The user made a call. Its story grows until it ends, and holds those that it leads to."""
+
+    call: Call
+
+
 def calls_of(record: Iterable[Event]) -> list[Call]:
-    """The calls that the user made. Those that they made in turn hang on their segments."""
-    outermost: list[Call] = []
-    calls: dict[int | None, Call] = {}
-    entries: dict[int | None, FrameCompiled] = {}
-    for event in record:
-        match event:
-            case FrameCompiled():
-                entries[event.serial] = event
-            case CallStarted():
-                call = calls[event.call] = Call(event.cache, event.location)
-                caller = calls.get(event.caller)
-                siblings = caller.segments[-1].callees if caller and caller.segments else outermost
-                siblings.append(call)
-            case SegmentRan():
-                entry = entries.get(event.serial)
-                calls[event.call].segments.append(
-                    Segment(
-                        event.cache, event.location, event.tried, entry, event.is_hit, event.reason
-                    )
-                )
-            case BreakStubRan():
-                segment = calls[event.call].segments[-1]
-                segment.step = segment.entry.stub if segment.entry else None
-            case SegmentAbandoned():
-                calls[event.call].segments[-1].is_abandoned = True
-            case CallEnded():
-                calls[event.call].raised = event.raised
-    return outermost
+    return [event.call for event in of_kind(record, CallStarted)]
 
 
 def in_runs(calls: list[Call]) -> Iterator[tuple[str, Call]]:

@@ -22,7 +22,7 @@ from minidynamo.views import files, folding, text
 from minidynamo.views.entries import counted
 from minidynamo.views.explanation import Views
 from minidynamo.views.listings import quote
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -42,7 +42,7 @@ class Debugger:
         self.unwritten: dict[str, str] = {}
         """An entry's files wait for its guards, which tell what is to be hidden in them."""
 
-    def compiler_for(self, compiler: Compiler) -> Compiler:
+    def twin_of(self, compiler: Compiler) -> Compiler:
         """One with the same options, and entries of its own."""
         if compiler not in self.twins:
             self.twins[compiler] = Compiler(compiler.backend, compiler.fullgraph, compiler.dynamic)
@@ -143,7 +143,7 @@ def dump(folder: str | os.PathLike[str], *, reveal: bool = False) -> Iterator[Pa
     debugger = Debugger(files, reveal)
     token = generated.writer.set(debugger.add_file)
     try:
-        with events.listening(debugger.hear), watching.observing(debugger=debugger):
+        with events.listening(debugger.hear), watching.observing(twin_of=debugger.twin_of):
             yield files.path
     finally:
         generated.writer.reset(token)

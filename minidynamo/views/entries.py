@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TypeVar
 
+from torch.fx import Node
+
 from minidynamo.cache import skip_rules
-from minidynamo.events import Event, PhaseTimed
+from minidynamo.events import Event
 from minidynamo.events.lowering import RanEagerly
-from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, Location
-from minidynamo.views.call_events import CallEvent
+from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, GraphCaptured, Location
 
 Kind = TypeVar("Kind", bound=Event)
 
@@ -24,7 +25,7 @@ class Entry:
     """What came of one cache miss, and the events that led up to it."""
 
     outcome: FrameCompiled | FrameSkipped | Fallback | RanEagerly | None
-    """None for a call that was traced and then left to raise its exception uncompiled."""
+    """None for the rest of the record, such as a trace that ended in an exception."""
     events: tuple[Event, ...]
 
 
@@ -35,14 +36,20 @@ def entries_of(record: Iterable[Event]) -> list[Entry]:
         if isinstance(event, FrameCompiled | FrameSkipped | Fallback | RanEagerly):
             entries.append(Entry(event, tuple(pending)))
             pending.clear()
-        elif not isinstance(event, CallEvent | PhaseTimed):
+        else:
             pending.append(event)
-    return [*entries, Entry(None, tuple(pending))] if pending else entries
+    return [*entries, Entry(None, tuple(pending))]
 
 
 def compiled_entries(record: Iterable[Event]) -> list[tuple[FrameCompiled, tuple[Event, ...]]]:
     pairs = ((entry.outcome, entry.events) for entry in entries_of(record))
     return [(frame, events) for frame, events in pairs if isinstance(frame, FrameCompiled)]
+
+
+def traced_nodes(events: Iterable[Event]) -> list[Node]:
+    """Of the graph among the events of one entry."""
+    graphs = of_kind(events, GraphCaptured)
+    return list(graphs[-1].graph_module.graph.nodes) if graphs else []
 
 
 def is_ours(location: Location) -> bool:
@@ -78,9 +85,9 @@ def why_it_breaks(frame: FrameCompiled) -> str:
     """The reason, and where it lies if the break had to move up from there."""
     if not (cause := frame.graph_break) or not frame.stub:
         return ""
-    at, step = cause.stack[-1], frame.stub.location
-    where = f"at line {at.line}" if at.function == step.function else f"in {at.function}"
-    return cause.reason if at == step else f"{where}: {cause.reason}"
+    at, stub = cause.stack[-1], frame.stub.location
+    where = f"at line {at.line}" if at.function == stub.function else f"in {at.function}"
+    return cause.reason if at == stub else f"{where}: {cause.reason}"
 
 
 def counted(number: int, noun: str) -> str:

@@ -15,7 +15,7 @@ from minidynamo.api import check_callable, check_options
 from minidynamo.backends import Backend
 from minidynamo.compiled_module import wrap
 from minidynamo.driver import Compiler
-from minidynamo.events import Event, PhaseTimed
+from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
 from minidynamo.events.tracing import (
@@ -27,7 +27,6 @@ from minidynamo.events.tracing import (
 )
 from minidynamo.plugins import NAMES
 from minidynamo.views import text
-from minidynamo.views.call_events import CallStarted
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
@@ -36,7 +35,7 @@ from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 from minidynamo.views.steps import Steps, steps_of
 from minidynamo.views.watching import recording_calls
 
@@ -75,7 +74,7 @@ STAGES: dict[str, Stage] = {
     "saved": lambda record: text.describe_all(record, GraphPartitioned),
     "primitives": text.primitives,
     "kernels": lambda record: (each.source for each in of_kind(record, WrapperGenerated)),
-    "timing": lambda record: filter(None, [text.timing(of_kind(record, PhaseTimed))]),
+    "timing": lambda record: filter(None, [text.timing(record)]),
 }
 
 
@@ -233,7 +232,7 @@ class Watch(Views):
     """What the calls inside a `watch()` block ran. It is also the sequence of those calls."""
 
     def __len__(self) -> int:
-        return sum(event.caller is None for event in self.of_kind(CallStarted))
+        return len(self.calls)
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self.calls)

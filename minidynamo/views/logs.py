@@ -21,7 +21,7 @@ from minidynamo.events.tracing import (
 from minidynamo.plugins import NAMES
 from minidynamo.settings import OFF, ON, variable
 from minidynamo.views.entries import title
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 from minidynamo.views.text import bytecode, describe, folded_guards
 
 # For each channel, the kinds of event that it tells of, and in which words.

@@ -1,12 +1,17 @@
 """Cache entries, break stubs and resume points as plain data. Only made for a watcher."""
 
+import ast
 import contextlib
 import dataclasses
 import dis
+import functools
 import linecache
+import re
 import textwrap
 import tokenize
+import warnings
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
@@ -18,7 +23,6 @@ from minidynamo.events.tracing import FrameCompiled, Location
 from minidynamo.guards.names import literal_of
 from minidynamo.tracer.root import argument_sources
 from minidynamo.views.guard_records import describe_guard
-from minidynamo.views.vocabulary import lines_around
 
 
 class BytecodeLine(NamedTuple):
@@ -144,3 +148,28 @@ def line_for_a_comment(lines: list[str], wanted: int) -> int:
             if token.type in (tokenize.NEWLINE, tokenize.NL):
                 found = token.start[0]
     return found
+
+
+@functools.lru_cache(maxsize=64)
+def function_spans(source: str) -> list[range]:
+    without_magics = re.sub(r"(?m)^( *)(\w+ *= *)?[%!].*", r"\1pass", source)  # A notebook's cell
+    for text in (source, without_magics):
+        # It may have been edited since. And Python has given its warnings once already.
+        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
+            return list(spans_in(ast.parse(text)))
+    return []
+
+
+def spans_in(parent: ast.AST) -> Iterator[range]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            first = min(each.lineno for each in [node, *node.decorator_list])
+            yield range(first, (node.end_lineno or first) + 1)
+        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
+            yield from spans_in(node)
+
+
+def lines_around(filename: str, line: int) -> range:
+    """The source that is embedded for a line's sake: the innermost function that holds it."""
+    spans = function_spans("".join(linecache.getlines(filename)))
+    return min((span for span in spans if line in span), key=len, default=range(line, line + 1))

@@ -16,10 +16,11 @@ from minidynamo.cpython import generated
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, Location
 from minidynamo.tracer.breaks import Break
+from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import Words, argument, type_of
 from minidynamo.views.records import BytecodeLine, ResumeRecord
-from minidynamo.views.step_events import ListedInstruction, TracedInstruction
+from minidynamo.views.step_recording import ListedInstruction, TracedInstruction
 from minidynamo.views.vocabulary import (
     NUMBER,
     QUOTED,
@@ -90,7 +91,8 @@ class Redactor:
     def learn(self, record: Sequence[Event]) -> None:
         for event in record:
             self.known.learn(event)
-        for event in record:
+        # A call's story goes on past later events, which may tell that it read data.
+        for event in sorted(record, key=lambda each: isinstance(each, CallStarted)):
             for failure in failures_of(event):
                 self.learn_secrets(failure.guard, failure.new)
             if isinstance(event, FrameCompiled):

@@ -1,17 +1,18 @@
 """Tracing, one instruction at a time, for Python. The report's stepper shows the same steps."""
 
+import itertools
 import textwrap
-from collections.abc import Iterable, Iterator, Sequence
+from collections import UserList
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import overload
 
 from torch.fx import Node
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import GraphCaptured, Location
-from minidynamo.views.entries import Entry, counted, entries_of, of_kind
+from minidynamo.events.tracing import Location
+from minidynamo.views.entries import counted, entries_of, of_kind, traced_nodes
 from minidynamo.views.listings import argument, declaration, quote, statement
-from minidynamo.views.step_events import ListedInstruction, SegmentTraced, TracedInstruction
+from minidynamo.views.step_recording import ListedInstruction, SegmentTraced, TracedInstruction
 
 MOST_ROWS = 60
 
@@ -34,37 +35,16 @@ class TracedStep:
     """The name of the function or resume point that was being compiled."""
     caller: "TracedStep | None"
     """The instruction that called this one's function, if that was inlined."""
-    nodes: tuple[Node, ...]
     event: TracedInstruction
-
-    @property
-    def instruction(self) -> ListedInstruction:
-        return self.event.instruction
-
-    @property
-    def location(self) -> Location:
-        return self.event.location
-
-    @property
-    def depth(self) -> int:
-        return self.event.depth
-
-    @property
-    def in_library(self) -> bool:
-        return self.event.listing.is_library
-
-    @property
-    def stack(self) -> tuple[str, ...]:
-        """The symbolic values in words, with the top last."""
-        return self.event.stack
-
-    @property
-    def locals(self) -> dict[str, str]:
-        return dict(self.event.locals)
-
-    @property
-    def guards(self) -> tuple[str, ...]:
-        return self.event.guards
+    instruction: ListedInstruction
+    location: Location
+    depth: int
+    in_library: bool
+    stack: tuple[str, ...]
+    """The symbolic values in words, with the top last."""
+    locals: dict[str, str]
+    nodes: tuple[Node, ...]
+    guards: tuple[str, ...]
 
     def additions(self) -> Iterator[str]:
         yield from (f"+ guard {guard}" for guard in self.guards)
@@ -74,28 +54,15 @@ class TracedStep:
         lines = [
             f"# {quote(self.location)}",
             f"stack   [{', '.join(self.stack)}]",
-            f"locals  {', '.join(f'{name} = {value}' for name, value in self.event.locals)}",
+            f"locals  {', '.join(f'{name} = {value}' for name, value in self.locals.items())}",
             *self.additions(),
         ]
         heading = f"Step {self.number} of {self.frame}: {self.instruction}"
         return "\n".join([heading, *(f"    {line}".rstrip() for line in lines)])
 
 
-class Steps(Sequence[TracedStep]):
+class Steps(UserList[TracedStep]):
     """A sequence of steps. `print` shows them all, and `repr` only the first."""
-
-    def __init__(self, steps: Iterable[TracedStep]) -> None:
-        self._steps = list(steps)
-
-    def __len__(self) -> int:
-        return len(self._steps)
-
-    @overload
-    def __getitem__(self, index: int) -> TracedStep: ...
-    @overload
-    def __getitem__(self, index: slice) -> "Steps": ...
-    def __getitem__(self, index: int | slice) -> "TracedStep | Steps":
-        return Steps(self._steps[index]) if isinstance(index, slice) else self._steps[index]
 
     def without_libraries(self) -> "Steps":
         """Only the steps in the user's code: not in torch, NumPy or the standard library."""
@@ -122,26 +89,22 @@ class Steps(Sequence[TracedStep]):
         )
 
 
-def traced_nodes(entry: Entry) -> list[Node]:
-    graphs = of_kind(entry.events, GraphCaptured)
-    return list(graphs[-1].graph_module.graph.nodes) if graphs else []
-
-
 def steps_by_entry(record: Iterable[Event]) -> Iterator[Steps]:
     """The steps of each of `entries_of(record)`."""
-    count = 0
+    numbers = itertools.count()
     for entry in entries_of(record):
-        nodes = {node.name: node for node in traced_nodes(entry)}
-        steps: list[TracedStep] = []
+        nodes = {node.name: node for node in traced_nodes(entry.events)}
+        steps, latest = Steps(), dict[int, TracedStep]()
         for segment in of_kind(entry.events, SegmentTraced)[-1:]:  # Any before it came to nothing.
-            latest: dict[int, TracedStep] = {}
-            for event in segment.steps:
-                made = tuple(nodes[name] for name in event.nodes if name in nodes)
-                caller = latest.get(event.depth - 1)
-                steps.append(TracedStep(count + len(steps), segment.frame, caller, made, event))
-                latest[event.depth] = steps[-1]
-        count += len(steps)
-        yield Steps(steps)
+            for at in segment.steps:
+                whose = next(numbers), segment.frame, latest.get(at.depth - 1), at
+                place = at.instruction, at.location, at.depth, at.listing.is_library
+                made = tuple(nodes[name] for name in at.nodes if name in nodes)
+                latest[at.depth] = TracedStep(
+                    *whose, *place, at.stack, dict(at.locals), made, at.guards
+                )
+                steps.append(latest[at.depth])
+        yield steps
 
 
 def steps_of(record: Iterable[Event]) -> Steps:

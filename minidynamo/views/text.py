@@ -2,6 +2,7 @@
 
 import itertools
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from minidynamo.events import Event, PhaseTimed
@@ -19,9 +20,9 @@ from minidynamo.events.tracing import (
     format_stack,
 )
 from minidynamo.views import folding
-from minidynamo.views.entries import Entry, counted, title
+from minidynamo.views.entries import Entry, counted, of_kind, title
 from minidynamo.views.listings import listing, quote, quote_innermost
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 
 MOST_GUARDS_SHOWN = 40
 WIDTH = 96
@@ -110,10 +111,15 @@ def bytecode(frame: FrameCompiled) -> str:
     return "\n".join(parts)
 
 
-def timing(phases: Iterable[PhaseTimed]) -> str:
-    seconds: dict[str, float] = {}
-    for each in phases:
-        seconds[each.phase] = seconds.get(each.phase, 0) + each.seconds
+def seconds_by_phase(events: Iterable[Event]) -> dict[str, float]:
+    seconds: dict[str, float] = defaultdict(float)
+    for each in of_kind(events, PhaseTimed):
+        seconds[each.phase] += each.seconds
+    return seconds
+
+
+def timing(events: Iterable[Event]) -> str:
+    seconds = seconds_by_phase(events)
     lines = [f"{1000 * time:9.1f} ms  {phase}" for phase, time in seconds.items()]
     return section(f"Compile time: {1000 * sum(seconds.values()):.1f} ms", lines) if lines else ""
 
@@ -163,7 +169,7 @@ def describe(event: Event) -> str:
             if event.resumes:
                 is_loop = "loop_at_line_" in event.rewritten_source.splitlines()[-1]
                 what = "the rest of the loop" if is_loop else "one instruction"
-                lines.append(f"# The step runs {what} natively, and hands off to:")
+                lines.append(f"# The break stub runs {what} natively, and hands off to:")
                 lines += (f"#     {name}" for name in event.resumes)
             return section("Rewritten frame", lines)
     raise TypeError(f"there are no words for an event of type {type(event).__name__}")

@@ -3,16 +3,13 @@
 Whatever else a record holds came from outside the program's source, and `redaction.py` hides it.
 """
 
-import ast
 import builtins
-import contextlib
 import dis
 import functools
 import itertools
 import linecache
 import operator
 import re
-import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -36,10 +33,11 @@ from minidynamo.events.tracing import (
     parse_stack,
 )
 from minidynamo.tracer.kinds import PluginFake
-from minidynamo.views.call_events import CallEnded, CallStarted, SegmentRan
+from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import operation
-from minidynamo.views.step_events import Listing, SegmentTraced
+from minidynamo.views.records import lines_around
+from minidynamo.views.step_recording import Listing, SegmentTraced
 
 WORD = r"[^\W\d]\w*"
 NUMBER = r"0x[0-9a-f]+|\d[\d_]*\.?\d*(?:e[-+]?\d+)?"
@@ -81,31 +79,6 @@ def our_pieces() -> frozenset[str]:
     return frozenset(pieces_of(our_words()))
 
 
-@functools.lru_cache(maxsize=64)
-def function_spans(source: str) -> list[range]:
-    without_magics = re.sub(r"(?m)^( *)(\w+ *= *)?[%!].*", r"\1pass", source)  # A notebook's cell
-    for text in (source, without_magics):
-        # It may have been edited since. And Python has given its warnings once already.
-        with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            return list(spans_in(ast.parse(text)))
-    return []
-
-
-def spans_in(parent: ast.AST) -> Iterator[range]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(each.lineno for each in [node, *node.decorator_list])
-            yield range(first, (node.end_lineno or first) + 1)
-        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
-            yield from spans_in(node)
-
-
-def lines_around(filename: str, line: int) -> range:
-    """The source that is embedded for a line's sake: the innermost function that holds it."""
-    spans = function_spans("".join(linecache.getlines(filename)))
-    return min((span for span in spans if line in span), key=len, default=range(line, line + 1))
-
-
 class Vocabulary:
     def __init__(self) -> None:
         self.names: set[str] = set()
@@ -142,11 +115,10 @@ class Vocabulary:
                 self.add_source(*event.stack)
             case SizeFixed():
                 self.add_source(event.location)
-            case CallStarted() | SegmentRan():
-                self.add_names(event.cache)
-                self.add_source(event.location)
-            case CallEnded(raised=str(name)):
-                self.add_names(name)
+            case CallStarted():
+                for call in event.call.walk():
+                    self.add_names(call.name, call.raised or "", *call.resumes)
+                    self.add_source(call.location, *(each.location for each in call.segments))
 
     def add_names(self, *texts: str) -> None:
         words = set(re.findall(WORD, " ".join(texts))) - self.names
@@ -218,8 +190,9 @@ class Vocabulary:
 def failures_of(event: Event) -> Iterator[GuardFailure]:
     if isinstance(event, Recompiled):
         yield from event.failures
-    elif isinstance(event, SegmentRan):
-        yield from (failure for attempt in event.tried for failure in attempt.failures)
+    elif isinstance(event, CallStarted):
+        for call in event.call.walk():
+            yield from (failure for segment in call.segments for failure in segment.failures)
 
 
 def is_a_switch_of_torch(guard: GuardRecord) -> bool:

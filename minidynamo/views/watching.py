@@ -1,17 +1,16 @@
 """Running frames while somebody watches: the cache lookup of runtime/trampoline.c, told aloud.
 
-While `_runtime.observer` is set, the hook asks it for a `Call` at the start of each frame, and has
-that run the frame's segments. Otherwise none of this file runs. Dynamo has no counterpart.
+While `_runtime.observer` is set, the hook asks it for a `Witness` at the start of each frame, and
+has that run the frame's segments. Otherwise none of this file runs. Dynamo has no counterpart.
 """
 
 import contextlib
 import dataclasses
-import itertools
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any, Protocol
+from typing import Any
 
 from minidynamo import _runtime, events
 from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
@@ -19,14 +18,7 @@ from minidynamo.cache.requests import UNREPORTED
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GraphBreak
-from minidynamo.views.call_events import (
-    Attempt,
-    BreakStubRan,
-    CallEnded,
-    CallStarted,
-    SegmentAbandoned,
-    SegmentRan,
-)
+from minidynamo.views.calls import Attempt, Call, CallStarted, Segment
 from minidynamo.views.records import describe_entry
 
 
@@ -35,13 +27,12 @@ class Record:
 
     def __init__(self, told: list[Event]) -> None:
         self.events, self.is_open = told, True
-        self.call_numbers = itertools.count(sum(isinstance(each, CallStarted) for each in told))
-        self.serials = {each.serial for each in told if isinstance(each, FrameCompiled)}
+        self.frames = {each.serial: each for each in told if isinstance(each, FrameCompiled)}
         self.breaks = {each.key for each in told if isinstance(each, GraphBreak)}
 
     def add(self, event: Event) -> None:
         if isinstance(event, FrameCompiled):
-            self.serials.add(event.serial)
+            self.frames[event.serial] = event
         elif isinstance(event, GraphBreak):
             self.breaks.add(event.key)
         if self.is_open:  # A task that was started inside the block may outlive it.
@@ -49,7 +40,7 @@ class Record:
 
     def introduce(self, cache: CodeCache, entry: CacheEntry) -> None:
         """Tell of an entry that was compiled before the recording began, or by another thread."""
-        if entry.serial not in self.serials:
+        if entry.compiled and entry.serial not in self.frames:
             frame = dataclasses.replace(describe_entry(cache, entry), is_earlier=True)
             cause = frame.graph_break
             if cause and cause.kind not in UNREPORTED and cause.key not in self.breaks:
@@ -58,54 +49,47 @@ class Record:
                 self.add(event.make() if isinstance(event, events.Postponed) else event)
 
 
-class Debugger(Protocol):
-    """What `dump` changes about running."""
-
-    def compiler_for(self, compiler: Compiler) -> Compiler: ...
-
-
 @dataclass(frozen=True)
 class Observer:
     records: tuple[Record, ...] = ()
-    debugger: Debugger | None = None
+    twin_of: Callable[[Compiler], Compiler] | None = None
+    """Inside `dump`, what gives the compiler to use instead."""
 
-    def __call__(self, cache: CodeCache) -> "Call":
-        return Call(self, cache)
+    def __call__(self, cache: CodeCache) -> "Witness":
+        return Witness(self, cache)
 
 
 class Running(threading.local):
-    call: "Call | None" = None
+    witness: "Witness | None" = None
 
 
 _running = Running()
 
 
-class Call:
-    """One frame, from its start to its end."""
+class Witness:
+    """Follows one frame from its start to its end, and writes its story for each record."""
 
     def __init__(self, observer: Observer, cache: CodeCache) -> None:
-        self.debugger, self.caller = observer.debugger, _running.call
-        self.numbers = {record: next(record.call_numbers) for record in observer.records}
-        for record, number in self.numbers.items():
-            caller = self.caller.numbers.get(record) if self.caller else None
-            record.add(CallStarted(number, cache.unique_name, cache.location, caller))
-        _running.call = self
-
-    def tell(self, kind: Callable[..., Event], *fields: Any) -> None:
-        for record, number in self.numbers.items():
-            record.add(kind(number, *fields))
+        self.twin_of, self.caller = observer.twin_of, _running.witness
+        self.calls = {each: Call(cache.unique_name, cache.location) for each in observer.records}
+        for record, call in self.calls.items():
+            caller = self.caller.calls.get(record) if self.caller else None
+            if caller and caller.segments:
+                caller.segments[-1].callees.append(call)
+            else:
+                record.add(CallStarted(call))
+        _running.witness = self
 
     def end(self, raised: type[BaseException] | None) -> None:
-        _running.call = self.caller
-        self.tell(CallEnded, raised and raised.__name__)
+        _running.witness = self.caller
+        for call in self.calls.values():
+            call.raised = raised.__name__ if raised else None
 
     def run_segment(
         self, hooked: Any, cache: CodeCache, function: FunctionType, values: tuple[Any, ...]
     ) -> Any:
         """Returns the function's result, a hand-off or RUN_UNCOMPILED."""
-        compiler = hooked._compiler
-        if self.debugger:
-            compiler = self.debugger.compiler_for(compiler)
+        compiler = self.twin_of(hooked._compiler) if self.twin_of else hooked._compiler
         entry, tried = self.search(cache, compiler, function, values)
         is_hit = entry is not None
         if entry is None:
@@ -114,17 +98,18 @@ class Call:
                 entry = next((each for each in cache.all_entries if each.native is native), None)
         if entry is None:  # A finaliser has called `reset`.
             return _runtime.RUN_UNCOMPILED
-        serial = entry.serial if entry.compiled else None
-        self.introduce(cache, entry)
-        self.tell(
-            SegmentRan, cache.unique_name, cache.location, tried, serial, is_hit, entry.reason
-        )
+        for record, call in self.calls.items():
+            record.introduce(cache, entry)
+            frame = record.frames.get(entry.serial)
+            call.segments.append(
+                Segment(cache.unique_name, cache.location, tried, frame, is_hit, entry.reason)
+            )
 
         result = entry.native.run(function, values)
-        if result is _runtime.RUN_UNCOMPILED and entry.compiled:
-            self.tell(SegmentAbandoned)
-        elif entry.stub:
-            self.tell(BreakStubRan, entry.stub.name)
+        for call in self.calls.values():
+            if (segment := call.segments[-1]).entry:
+                segment.is_abandoned = result is _runtime.RUN_UNCOMPILED
+                segment.step = None if segment.is_abandoned else segment.entry.stub
         return result
 
     def search(
@@ -136,24 +121,20 @@ class Call:
             if entry.native not in cache.entries:
                 continue  # It was compiled under other switches.
             report = entry.diagnose(function, values)
-            if entry.compiled and self.numbers:
-                self.introduce(cache, entry)
-                tried.append(Attempt(entry.serial, entry.compiled.entry, entry.failures(report)))
+            for record in self.calls:
+                record.introduce(cache, entry)
+            if entry.compiled and self.calls:
+                tried.append(Attempt(entry.compiled.entry, entry.failures(report)))
             if entry.guards.distance(report) == 0:
                 return entry, tuple(tried)
         return None, tuple(tried)
 
-    def introduce(self, cache: CodeCache, entry: CacheEntry) -> None:
-        for record in self.numbers if entry.compiled else ():
-            record.introduce(cache, entry)
-
 
 @contextlib.contextmanager
-def observing(record: Record | None = None, debugger: Debugger | None = None) -> Iterator[None]:
+def observing(*records: Record, twin_of: Any = None) -> Iterator[None]:
     """Add to what already observes this thread's calls."""
     outer = _runtime.observer.get(Observer())
-    inner = Observer((*outer.records, *filter(None, [record])), debugger or outer.debugger)
-    token = _runtime.observer.set(inner)
+    token = _runtime.observer.set(Observer(outer.records + records, twin_of or outer.twin_of))
     try:
         yield
     finally:
@@ -162,7 +143,7 @@ def observing(record: Record | None = None, debugger: Debugger | None = None) ->
 
 @contextlib.contextmanager
 def recording_calls(told: list[Event] | None = None) -> Iterator[list[Event]]:
-    """Like `events.recording`, with the events of calls too. Given a record, go on with it."""
+    """Like `events.recording`, with the calls too. Given a record, go on with it."""
     record = Record([] if told is None else told)
     try:
         with events.listening(record.add), observing(record):

@@ -16,7 +16,7 @@ loop = collect(LOOPS)
 
 def segments_run(function, *args):
     """The compiled ones, by a call that finds all that it needs compiled."""
-    from minidynamo.views.call_events import SegmentRan
+    from minidynamo.views.calls import calls_of
     from minidynamo.views.watching import recording_calls
 
     compiled = minidynamo.compile(function, backend="eager")
@@ -24,7 +24,8 @@ def segments_run(function, *args):
         with recording_calls() as record:
             got = observe(compiled, *args)
         assert_same(got, observe(function, *args))
-    return sum(each.serial is not None for each in of_kind(record, SegmentRan))
+    calls = (call for outermost in calls_of(record) for call in outermost.walk())
+    return sum(each.entry is not None for call in calls for each in call.segments)
 
 
 @loop

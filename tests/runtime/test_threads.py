@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import assert_same, of_kind
+from harness import assert_same
 from runtime.processes import run_script
 from torch import nn
 
@@ -66,7 +66,7 @@ def test_threads_with_their_own_sizes_and_grad_modes_share_a_model(in_eight_thre
 
 @pytest.mark.needs("views")
 def test_threads_reset_and_watch_while_others_compile(in_eight_threads):
-    from minidynamo.views.call_events import CallStarted
+    from minidynamo.views.calls import calls_of
     from minidynamo.views.watching import recording_calls
 
     x = torch.ones(3)
@@ -78,7 +78,7 @@ def test_threads_reset_and_watch_while_others_compile(in_eight_threads):
             fresh = eval(f"lambda x: broken(x, {turn % 2})", globals())
             with recording_calls() as record:
                 assert_same(minidynamo.compile(fresh, backend="eager")(x), fresh(x))
-            assert [each.caller for each in of_kind(record, CallStarted)] == [None, 0]
+            assert [len([*call.walk()]) for call in calls_of(record)] == [2]
 
     in_eight_threads(work)
 

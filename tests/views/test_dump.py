@@ -6,12 +6,12 @@ import sys
 
 import pytest
 import torch
-from harness import assert_same, check, of_kind
+from harness import assert_same, check
 from runtime.debugging import debug
 
 import minidynamo
 from minidynamo import events
-from minidynamo.views.call_events import SegmentRan
+from minidynamo.views.calls import calls_of
 from minidynamo.views.dump import dump
 from minidynamo.views.watching import recording_calls
 
@@ -116,7 +116,7 @@ def test_a_backward_pass_and_a_watch_inside_a_dump(tmp_path):
     x = torch.ones(4, requires_grad=True)
     with dump(tmp_path), recording_calls() as record:
         minidynamo.compile(lambda x: (x * x).sum(), backend="numpy")(x).backward()
-    assert x.grad.tolist() == [2] * 4 and len(of_kind(record, SegmentRan)) == 1
+    assert x.grad.tolist() == [2] * 4 and [len(x.segments) for x in calls_of(record)] == [1]
     assert any(name.endswith("backward.py") for name in contents(tmp_path))
 
 

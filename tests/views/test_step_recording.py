@@ -4,7 +4,7 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events import PhaseTimed, timed
 from minidynamo.events.tracing import FrameCompiled, GraphCaptured
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 
 
 def double(x):

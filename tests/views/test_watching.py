@@ -11,14 +11,7 @@ import minidynamo
 from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import FrameCompiled, GraphBreak
-from minidynamo.views.call_events import (
-    BreakStubRan,
-    CallEnded,
-    CallEvent,
-    CallStarted,
-    SegmentAbandoned,
-    SegmentRan,
-)
+from minidynamo.views.calls import calls_of
 from minidynamo.views.guard_records import GuardKind, GuardOrigin
 from minidynamo.views.watching import recording_calls
 
@@ -41,30 +34,29 @@ FIRST = branch.__code__.co_firstlineno
 X = torch.ones(3)
 
 
-def test_a_call_tells_its_segments_steps_and_callees_in_order():
+def segments_of(record):
+    calls = (call for outermost in calls_of(record) for call in outermost.walk())
+    return [segment for call in calls for segment in call.segments]
+
+
+def test_a_call_tells_its_segments_stubs_and_callees_in_order():
+    def story(call):
+        return [(x.name, x.step and x.step.name, [*map(story, x.callees)]) for x in call.segments]
+
     with recording_calls() as record:
         assert minidynamo.compile(branch)(X).tolist() == [4, 4, 4]
-    told = [
-        (type(each), each.call, getattr(each, "cache", getattr(each, "step", None)))
-        for each in of_kind(record, CallEvent)
-    ]
     in_noisy = noisy.__code__.co_firstlineno + 1
-    assert told == [
-        (CallStarted, 0, "branch"),
-        (SegmentRan, 0, "branch"),
-        (BreakStubRan, 0, f"step_at_line_{FIRST + 1}"),
-        (CallStarted, 1, "noisy"),
-        (SegmentRan, 1, "noisy"),
-        (BreakStubRan, 1, f"step_at_line_{in_noisy}"),
-        (SegmentRan, 1, f"resume_noisy_at_line_{in_noisy}"),
-        (CallEnded, 1, None),
-        (SegmentRan, 0, f"resume_branch_at_line_{FIRST + 1}"),
-        (BreakStubRan, 0, f"step_at_line_{FIRST + 2}"),
-        (SegmentRan, 0, f"resume_branch_at_line_{FIRST + 3}"),
-        (CallEnded, 0, None),
+    of_noisy = [
+        ("noisy", f"step_at_line_{in_noisy}", []),
+        (f"resume_noisy_at_line_{in_noisy}", None, []),
     ]
-    assert [each.caller for each in of_kind(record, CallStarted)] == [None, 0]
-    assert all(each.is_compiled and not each.is_hit for each in of_kind(record, SegmentRan))
+    (call,) = calls_of(record)
+    assert story(call) == [
+        ("branch", f"step_at_line_{FIRST + 1}", [of_noisy]),
+        (f"resume_branch_at_line_{FIRST + 1}", f"step_at_line_{FIRST + 2}", []),
+        (f"resume_branch_at_line_{FIRST + 3}", None, []),
+    ]
+    assert all(each.is_compiled and not each.is_hit for each in segments_of(record))
 
 
 def test_earlier_entries_are_told_once_and_in_full():
@@ -78,8 +70,8 @@ def test_earlier_entries_are_told_once_and_in_full():
     frames = {frame.serial: frame for frame in of_kind(record, FrameCompiled)}
     assert len(frames) == len(of_kind(record, FrameCompiled)) == 5
     assert all(frame.is_earlier and frame.rewritten_bytecode for frame in frames.values())
-    assert [each.serial for each in of_kind(record, SegmentRan) if each.is_hit] == [*frames] * 2
-    assert [each.call for each in of_kind(record, CallStarted)] == [0, 1, 2, 3]
+    assert sorted(x.entry.serial for x in segments_of(record) if x.is_hit) == sorted([*frames] * 2)
+    assert [len([*call.walk()]) for call in calls_of(record)] == [2, 2]
     assert len(of_kind(record, GraphBreak)) == before.graph_breaks
     assert len(of_kind(record, KernelGenerated)) == before.kernels > 0
     assert minidynamo.stats() == before
@@ -106,7 +98,7 @@ def test_each_entry_that_is_tried_tells_its_failures():
         compiled(X, "bb"), compiled(X.double(), "a")
     hit, miss = (
         [(each.entry, [*map(str, each.failures)]) for each in segment.tried]
-        for segment in of_kind(record, SegmentRan)
+        for segment in segments_of(record)
     )
     assert hit == [(0, ["mode was 'a', is now 'bb'"]), (1, [])]
     dtype = "x.dtype was torch.float32, is now torch.float64"
@@ -120,9 +112,9 @@ def test_what_runs_uncompiled_says_so():
             compiled(X, torch.tensor([7]), "")
         with pytest.warns(minidynamo.RecompileLimitWarning):
             compiled(X, torch.tensor([0]), "other")
-    assert [each.call for each in of_kind(record, SegmentAbandoned)] == [0]
-    assert [each.raised for each in of_kind(record, CallEnded)] == ["IndexError", None]
-    last = of_kind(record, SegmentRan)[-1]
+    assert [each.is_abandoned for each in segments_of(record)] == [True, False]
+    assert [each.raised for each in calls_of(record)] == ["IndexError", None]
+    last = segments_of(record)[-1]
     assert not last.is_compiled and "recompile_limit" in last.reason
 
 
@@ -132,7 +124,7 @@ def test_namesakes_get_names_of_their_own():
         with recording_calls() as record:
             for function in functions:
                 minidynamo.compile(function)(X)
-        return [each.cache for each in of_kind(record, SegmentRan)]
+        return [each.name for each in segments_of(record)]
 
     functions = [eval("lambda x: print(end='') or x + 1") for _ in range(2)]
     first = names()
@@ -150,7 +142,7 @@ def test_only_the_watching_thread_and_block_are_recorded():
             compiled(X)
     with events.recording() as plain:
         compiled(X)
-    assert [len(of_kind(each, SegmentRan)) for each in (outer, inner, plain)] == [2, 1, 0]
+    assert [len(segments_of(each)) for each in (outer, inner, plain)] == [2, 1, 0]
 
 
 def test_a_record_keeps_nothing_of_the_users_alive():
@@ -161,7 +153,7 @@ def test_a_record_keeps_nothing_of_the_users_alive():
         del model, x
         gc.collect()
         assert [each() for each in references] == [None] * 3
-    assert of_kind(record, SegmentRan)[1].tried[0].failures
+    assert segments_of(record)[1].tried[0].failures
 
 
 def test_watching_does_not_delay_the_death_of_an_argument():
@@ -176,7 +168,7 @@ def test_watching_does_not_delay_the_death_of_an_argument():
             assert reference() is None
     finally:
         gc.enable()
-    assert of_kind(record, SegmentRan)[0].tried[0].failures
+    assert segments_of(record)[0].tried[0].failures
 
 
 def test_guards_say_what_they_ask_and_of_what():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from graphviz import Digraph
 
 from minidynamo.events import Event
-from minidynamo.events.tracing import GraphCaptured, Location
+from minidynamo.events.tracing import Location
 from minidynamo.views import drawing
 from minidynamo.views.drawing import (
     Diagram,
@@ -30,9 +30,10 @@ from minidynamo.views.entries import (
     is_ours,
     of_kind,
     place,
+    traced_nodes,
     why_it_breaks,
 )
-from minidynamo.views.step_events import Listing, SegmentTraced
+from minidynamo.views.step_recording import Listing, SegmentTraced
 
 MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""
@@ -153,8 +154,7 @@ def functions_of(record: Sequence[Event]) -> list[Function]:
             root.starts[segment.start] = frame.name if frame.start else "start"
             if segment.stop is not None:
                 root.breaks[segment.stop] = why_it_breaks(frame)
-            graphs = (each.graph_module.graph for each in of_kind(events, GraphCaptured))
-            inputs = {node.name for x in graphs for node in x.find_nodes(op="placeholder")}
+            inputs = {node.name for node in traced_nodes(events) if node.op == "placeholder"}
             running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
             times = Counter[tuple[Function, int]]()
             for step in segment.steps:

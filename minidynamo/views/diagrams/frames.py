@@ -38,12 +38,13 @@ from minidynamo.views.entries import (
     of_kind,
     place,
     title,
+    traced_nodes,
     why_it_breaks,
 )
 from minidynamo.views.guard_records import GuardKind
 from minidynamo.views.listings import operation, statement
 from minidynamo.views.records import BreakStubRecord
-from minidynamo.views.step_events import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced
 
 WIDTH, COLUMN = 56, 32
 MOST_ROWS = 5
@@ -65,22 +66,22 @@ def shown_entries(record: Sequence[Event], fold: bool) -> Entries:
     return own if fold and own else entries
 
 
-def steps_of(entries: Entries) -> dict[str, tuple[BreakStubRecord, list[FrameCompiled]]]:
-    """A box for each step, which the entries that stop at it share."""
-    steps: dict[object, tuple[BreakStubRecord, list[FrameCompiled]]] = {}
+def stubs_of(entries: Entries) -> dict[str, tuple[BreakStubRecord, list[FrameCompiled]]]:
+    """A box for each stub, which the entries that stop at it share."""
+    stubs: dict[object, tuple[BreakStubRecord, list[FrameCompiled]]] = {}
     for frame, _ in entries:
-        if step := frame.stub:
-            steps.setdefault((step.location, step.name, frame.resumes), (step, []))[1].append(frame)
-    return {f"break{number}": each for number, each in enumerate(steps.values())}
+        if stub := frame.stub:
+            stubs.setdefault((stub.location, stub.name, frame.resumes), (stub, []))[1].append(frame)
+    return {f"break{number}": each for number, each in enumerate(stubs.values())}
 
 
-def draw_step(
-    canvas: Digraph, name: str, step: BreakStubRecord, frames: list[FrameCompiled]
+def draw_stub(
+    canvas: Digraph, name: str, stub: BreakStubRecord, frames: list[FrameCompiled]
 ) -> None:
-    rows: list[Row] = [bold(f"graph break at line {step.location.line}")]
+    rows: list[Row] = [bold(f"graph break at line {stub.location.line}")]
     for reason in dict.fromkeys(map(why_it_breaks, frames)):
         rows += map(literal, wrapped(reason, WIDTH + 8, 3))
-    add_box(canvas, name, label(rows, padding=1), drawing.STOPPED, [step.location])
+    add_box(canvas, name, label(rows, padding=1), drawing.STOPPED, [stub.location])
 
 
 def rows_of(texts: Sequence[str], width: int = WIDTH) -> list[str]:
@@ -89,10 +90,7 @@ def rows_of(texts: Sequence[str], width: int = WIDTH) -> list[str]:
 
 def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
     """The lines of its own function that an entry covers, as far as the record tells."""
-    graphs = (event.graph_module.graph for event in of_kind(events, GraphCaptured))
-    lines = [
-        x for graph in graphs for node in graph.nodes for x in parse_stack(node.stack_trace)[:1]
-    ]
+    lines = [x for node in traced_nodes(events) for x in parse_stack(node.stack_trace)[:1]]
     for traced in of_kind(events, SegmentTraced):
         lines += (step.location for step in traced.steps if step.depth == 0)
     lines += [frame.stub.location] if frame.stub else []
@@ -128,9 +126,9 @@ def card(frame: FrameCompiled, events: Sequence[Event], runs: str, fold: bool) -
 class Frames:
     def __init__(self, record: Sequence[Event], fold: bool) -> None:
         self.entries, self.fold = shown_entries(record, fold), fold
-        self.steps = steps_of(self.entries)
+        self.stubs = stubs_of(self.entries)
         self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
-        self.step_boxes = {x.serial: box for box, (_, frames) in self.steps.items() for x in frames}
+        self.stub_boxes = {x.serial: box for box, (_, frames) in self.stubs.items() for x in frames}
         self.uncompiled: dict[str, tuple[str, Segment]] = {}
         self.functions: dict[str, dict[str, None]] = {}
         """For each function, the boxes that belong to it."""
@@ -156,7 +154,7 @@ class Frames:
                     self.arrows[last, box, way] += 1
                 last = box
                 if segment.step and segment.entry:
-                    last = self.step_boxes[segment.entry.serial]
+                    last = self.stub_boxes[segment.entry.serial]
                     boxes[last] = None
                     self.arrows[box, last, ""] += 1
                     ways = {resume.name: each for each, resume in segment.step.exits}
@@ -190,11 +188,11 @@ class Frames:
                 rows: list[Row] = [(bold(segment.name), self.tally(box))]
                 rows += map(note, wrapped(f"uncompiled: {segment.reason}", WIDTH, 3))
                 add_box(lane, box, label(rows, "left"), drawing.OMITTED, [segment.location])
-        for box, (step, frames) in self.steps.items():
+        for box, (stub, frames) in self.stubs.items():
             if box in boxes:
-                draw_step(lane, box, step, frames)
+                draw_stub(lane, box, stub, frames)
                 taken = {way for tail, _, way in self.arrows if tail == box}
-                for way, resume in step.exits:
+                for way, resume in stub.exits:
                     if way not in taken:
                         at = resume.location
                         rows = [bold(resume.name), source(clipped(drawing.numbered(at), WIDTH))]

@@ -39,7 +39,7 @@ def generated(
             yield (*graphs.pop(), event)
 
 
-def steps_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> list[Part]:
+def parts_in(graph: Graph, kernels: list[KernelGenerated], calls: set[str]) -> list[Part]:
     """A part for each kernel and call. Views cost nothing, so arrows pass through them."""
     nodes: dict[str | None, Node] = {node.name: node for node in graph.nodes}
     outside = {
@@ -82,7 +82,7 @@ def draw_fusion(record: Sequence[Event], fold: bool) -> Diagram:
                 fused = {name for kernel in kernels for name in kernel.nodes}
                 ops = (x for x in graph.nodes if x.op.startswith("call") and x.name not in fused)
                 reasons = {x.name: "" for x in ops if x.target is not operator.getitem} | reasons
-            parts = steps_in(graph, kernels, set(reasons))
+            parts = parts_in(graph, kernels, set(reasons))
             picture = picture_of(f"entry{number}_{place}", [], events, diagram)
             picture.most_panels = 2 if level == "aten" else 1
             if not fold or sum(len(part.ops) for part in parts) <= MOST_OPS_IN_OPEN_KERNELS:

@@ -4,21 +4,27 @@ from collections.abc import Sequence
 
 from minidynamo.events import Event
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned
-from minidynamo.events.tracing import FrameCompiled, GraphCaptured
+from minidynamo.events.tracing import FrameCompiled
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS, Panel, Picture, folded
-from minidynamo.views.diagrams.frames import draw_step, shown_entries, steps_of
+from minidynamo.views.diagrams.frames import draw_stub, shown_entries, stubs_of
 from minidynamo.views.diagrams.outline import Op, ops_of
 from minidynamo.views.drawing import Diagram, Row, add_box, bold, label, literal, note
-from minidynamo.views.entries import compiled_entries, counted, in_bytes, of_kind, title
+from minidynamo.views.entries import (
+    compiled_entries,
+    counted,
+    in_bytes,
+    of_kind,
+    title,
+    traced_nodes,
+)
 
 
 def picture_of(name: str, ops: list[Op], events: Sequence[Event], diagram: Diagram) -> Picture:
     """An input of a lowered graph has the name that it had in the captured one."""
-    captured = (event.graph_module.graph for event in of_kind(events, GraphCaptured))
-    nodes = [node for graph in captured for node in graph.nodes]
     holders = ("._parameters[", "._buffers[")
-    weights = (x.name for x in nodes if any(each in x.meta.get("source", "") for each in holders))
+    sources = {node.name: node.meta.get("source", "") for node in traced_nodes(events)}
+    weights = (key for key, source in sources.items() if any(each in source for each in holders))
     return Picture(name, ops, frozenset(weights), diagram.letters)
 
 
@@ -34,17 +40,16 @@ def draw_graphs(record: Sequence[Event], fold: bool) -> Diagram:
     entries = shown_entries(record, fold)
     panels: dict[int, Panel] = {}
     for number, (frame, events) in enumerate(entries):
-        graphs = of_kind(events, GraphCaptured)
-        ops = ops_of(graphs[0].graph_module.graph) if graphs else []
+        ops = ops_of(traced_nodes(events))
         picture = picture_of(f"entry{number}", ops, events, diagram)
         heading: list[Row] = [bold(frame.graph or "no graph"), note(title(frame))]
         panels[frame.serial] = picture.draw(diagram, heading, folded(ops, fold))
-    for name, (step, frames) in steps_of(entries).items():
-        draw_step(diagram, name, step, frames)
+    for name, (stub, frames) in stubs_of(entries).items():
+        draw_stub(diagram, name, stub, frames)
         for tail in (panels[frame.serial] for frame in frames):
             looks = {"ltail": f"cluster_{tail.name}", "minlen": "2", **drawing.HAND_OFF}
             diagram.edge(tail.output, name, **looks)
-        for number, (_, resume) in enumerate(step.exits):
+        for number, (_, resume) in enumerate(stub.exits):
             heads = [panels[frame.serial] for frame, _ in entries if frame.cache == resume.name]
             if not heads:
                 rows = [literal(resume.name), note("not reached, or left uncompiled")]
@@ -67,7 +72,7 @@ def draw_aten(record: Sequence[Event], fold: bool) -> Diagram:
     for number, (frame, events) in enumerate(compiled_entries(record)):
         lowered = [event for event in of_kind(events, GraphLowered) if event.level != "joint"]
         for place, event in enumerate(lowered):
-            ops = ops_of(event.graph_module.graph)
+            ops = ops_of(event.graph_module.graph.nodes)
             picture = picture_of(f"entry{number}_{place}", ops, events, diagram)
             picture.most_panels = 3 if event.level == "aten" else 1
             heading = heading_of(frame, [each.level for each in lowered], place)
@@ -82,7 +87,7 @@ def draw_joint(record: Sequence[Event], fold: bool) -> Diagram:
     for number, (frame, events) in enumerate(compiled_entries(record)):
         joints = [event for event in of_kind(events, GraphLowered) if event.level == "joint"]
         for joint, split in zip(joints, of_kind(events, GraphPartitioned), strict=False):
-            ops = ops_of(joint.graph_module.graph)
+            ops = ops_of(joint.graph_module.graph.nodes)
             picture = picture_of(f"entry{number}", ops, events, diagram)
             picture.is_joint, picture.most_panels = True, 1
             picture.saved = {each.name: each.bytes for each in split.saved if not each.is_input}

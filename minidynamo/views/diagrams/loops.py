@@ -51,7 +51,6 @@ class Nest:
     def __init__(self, kernel: KernelGenerated, stacks: dict[str, str | None], fold: bool) -> None:
         self.kernel, self.stacks, self.fold = kernel, stacks, fold
         self.body = kernel.statements
-        self.boxes: dict[int, str] = {}
 
     def is_reduction(self, statement: LoopStatement) -> bool:
         """Only a reduction is known a pass later than its operands."""

@@ -5,11 +5,11 @@ import itertools
 import math
 import operator
 import statistics
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location, parse_stack
@@ -99,11 +99,11 @@ def is_pick(node: Node) -> bool:
     return isinstance(tail, Node) and tail.op != "placeholder" and type_of(tail).startswith("(")
 
 
-def ops_of(graph: Graph) -> list[Op]:
+def ops_of(nodes: Iterable[Node]) -> list[Op]:
     """With the inputs and the output. An op's box also stands for the picks from its results."""
     ops: dict[Node, Op] = {}
     assigned: dict[Node, Op] = {}  # Who reads an array after an assignment to it, reads that.
-    for node in graph.nodes:
+    for node in nodes:
         if is_pick(node):
             ops[node] = ops[node.all_input_nodes[0]]
         elif node.op != "get_attr":  # A subgraph goes by its name.

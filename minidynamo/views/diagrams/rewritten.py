@@ -1,11 +1,11 @@
-"""Draw the code that runs in place of a function: rewritten frames, steps and resume functions."""
+"""Draw the code that runs in place of a function: rewritten frames, stubs and resume functions."""
 
 from collections.abc import Iterator, Sequence
 
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled
 from minidynamo.views import drawing
-from minidynamo.views.diagrams.frames import shown_entries, steps_of
+from minidynamo.views.diagrams.frames import shown_entries, stubs_of
 from minidynamo.views.drawing import (
     Diagram,
     Row,
@@ -23,12 +23,12 @@ from minidynamo.views.records import BreakStubRecord, BytecodeLine, ResumeRecord
 
 WIDTH = 38
 MOST_ROWS = 11
-"""Of bytecode, for one line of source or one step."""
+"""Of bytecode, for one line of source or one stub."""
 MOST_LINES = 8
 MEANINGS = {
     drawing.COMPUTED: "rewritten frame",
     drawing.SOURCE: "its generated source",
-    drawing.STOPPED: "step: the instruction at a break",
+    drawing.STOPPED: "stub: the instruction at a break",
     drawing.OMITTED: "resume function: runs if nothing compiled does",
 }
 
@@ -47,9 +47,9 @@ def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[R
     return [note(f"{length} instructions restore locals and stack")] * bool(length), length
 
 
-def step_rows(step: BreakStubRecord, fold: bool) -> list[Row]:
-    prologue, start = after_prologue(step.bytecode, fold)
-    return [bold(step.name), *prologue, *instructions(step.bytecode[start:])]
+def stub_rows(stub: BreakStubRecord, fold: bool) -> list[Row]:
+    prologue, start = after_prologue(stub.bytecode, fold)
+    return [bold(stub.name), *prologue, *instructions(stub.bytecode[start:])]
 
 
 def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
@@ -88,15 +88,15 @@ def draw_rewritten(record: Sequence[Event], fold: bool) -> Diagram:
     for frame, _ in reversed(entries):
         table = label(frame_rows(frame, fold), "left", padding=0)
         add_box(diagram, boxes[frame.serial], table, drawing.COMPUTED, [frame.location])
-    for name, (step, frames) in steps_of(entries).items():
-        table = label(step_rows(step, fold), "left", padding=0)
-        add_box(diagram, name, table, drawing.STOPPED, [step.location])
+    for name, (stub, frames) in stubs_of(entries).items():
+        table = label(stub_rows(stub, fold), "left", padding=0)
+        add_box(diagram, name, table, drawing.STOPPED, [stub.location])
         for frame in frames:
             diagram.edge(boxes[frame.serial], name, **drawing.HAND_OFF)
-        for way, resume in step.exits:
+        for way, resume in stub.exits:
             heads = [boxes[frame.serial] for frame, _ in entries if frame.cache == resume.name]
             for head in heads:
-                diagram.edge(name, head, way * (len(step.exits) > 1), **drawing.HAND_OFF)
+                diagram.edge(name, head, way * (len(stub.exits) > 1), **drawing.HAND_OFF)
             if not heads:
                 table = label(resume_rows(resume, fold), "left", padding=0)
                 add_box(diagram, f"{name}_{way}", table, drawing.OMITTED, [resume.location])

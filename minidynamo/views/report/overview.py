@@ -1,10 +1,9 @@
 """The report's first tab: where graphs broke, what was recompiled, what ran and what took time."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from minidynamo.events import Event, PhaseTimed
+from minidynamo.events import Event
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
 from minidynamo.events.tracing import (
     Fallback,
@@ -24,9 +23,6 @@ NOTICES = (Fallback, FrameSkipped, GraphNotLowered, RanEagerly, SizeFixed)
 
 
 def overview_of(events: Sequence[Event], sources: Sources) -> dict[str, Any]:
-    phases: dict[str, float] = defaultdict(float)
-    for event in of_kind(events, PhaseTimed):
-        phases[event.phase] += event.seconds
     frames = of_kind(events, FrameCompiled)
     return {
         "name": next((title(frame) for frame in frames), "nothing compiled"),
@@ -37,7 +33,7 @@ def overview_of(events: Sequence[Event], sources: Sources) -> dict[str, Any]:
         "recompiles": [recompile_as_data(each, sources) for each in of_kind(events, Recompiled)],
         "notices": list(dict.fromkeys(text.describe_all(events, *NOTICES))),
         "calls": list(calls_as_data(calls_of(events), sources)),
-        "phases": phases,
+        "phases": text.seconds_by_phase(events),
     }
 
 
@@ -74,8 +70,8 @@ def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[dict[str,
         badge = "uncompiled" if not segment.is_compiled else "hit" if segment.is_hit else "compiled"
         detail = segment.outcome.removeprefix(f"{badge} ").removeprefix("ran uncompiled: ")
         yield told(badge, segment.title, detail, segment.location)
-        if step := segment.step:
-            yield told("break", place(step.location), step.location.source, step.location)
+        if stub := segment.step:
+            yield told("break", place(stub.location), stub.location.source, stub.location)
         for callee in segment.callees:
             yield from story_of(callee, sources, depth + 1)
     if call.raised:

@@ -8,7 +8,7 @@ from typing import Any
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.views.drawing import line_class
 from minidynamo.views.entries import is_ours
-from minidynamo.views.vocabulary import lines_around
+from minidynamo.views.records import lines_around
 
 
 class Sources:

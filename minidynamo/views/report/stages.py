@@ -17,11 +17,11 @@ from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.views import folding
-from minidynamo.views.entries import Entry, counted, in_bytes, of_kind, title
+from minidynamo.views.entries import Entry, counted, in_bytes, of_kind, title, traced_nodes
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.report.sources import Sources
-from minidynamo.views.step_events import Listing, SegmentTraced
-from minidynamo.views.steps import Steps, TracedStep, node_in_words, traced_nodes
+from minidynamo.views.step_recording import Listing, SegmentTraced
+from minidynamo.views.steps import Steps, TracedStep, node_in_words
 
 Row = dict[str, Any]
 
@@ -120,7 +120,7 @@ class Stages:
 
     def add_graphs(self, frame: FrameCompiled, entry: Entry, steps: Steps) -> None:
         made_by = {node: step for step in steps for node in step.nodes}
-        name, traced = frame.graph or "", traced_nodes(entry)
+        name, traced = frame.graph or "", traced_nodes(entry.events)
         # The nodes that kernels name. The ATen graph of an entry from before the record is gone.
         nodes = {} if frame.is_earlier else {node.name: node for node in traced}
         made: dict[str, list[Node]] = {}

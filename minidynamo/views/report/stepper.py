@@ -8,11 +8,11 @@ from minidynamo.events.tracing import FrameCompiled
 from minidynamo.plugins import load
 from minidynamo.tracer.opcodes import HANDLERS
 from minidynamo.views import folding
-from minidynamo.views.entries import Entry, of_kind, title
+from minidynamo.views.entries import Entry, of_kind, title, traced_nodes
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Row, row
-from minidynamo.views.step_events import Listing, SegmentTraced
-from minidynamo.views.steps import Steps, node_in_words, traced_nodes
+from minidynamo.views.step_recording import Listing, SegmentTraced
+from minidynamo.views.steps import Steps, node_in_words
 
 
 class Table(dict[Any, int]):
@@ -75,7 +75,7 @@ def listing_as_data(listing: Listing, sources: Sources) -> dict[str, Any]:
 def node_rows(entry: Entry, steps: Steps) -> list[Row]:
     """A row without a step was added after the last instruction."""
     made_by = {node: step for step in steps for node in step.nodes}
-    return [row(node_in_words(node), step=made_by.get(node)) for node in traced_nodes(entry)]
+    return [row(node_in_words(node), step=made_by.get(node)) for node in traced_nodes(entry.events)]
 
 
 def guard_rows(frame: FrameCompiled, steps: Steps) -> Sequence[Row]:
