@@ -1,6 +1,7 @@
 """A plug-in that makes graph breaks cost less. It fills the table of `rewrite/hand_off.py`.
 
-dead_locals.py    a break hands on only the locals that are still needed
+liveness.py       which locals may still be read
+dead_locals.py    a break hands on only those
 onlookers.py      unless a callee might read the others
 scalar_loops.py   a loop over single numbers runs natively, rather than break on each turn
 loop_stubs.py     the bytecode of such a loop

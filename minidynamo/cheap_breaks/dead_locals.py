@@ -4,8 +4,8 @@ import weakref
 
 import torch
 
+from minidynamo.cheap_breaks.liveness import live_locals
 from minidynamo.cheap_breaks.onlookers import has_onlooker
-from minidynamo.cpython.liveness import live_locals
 from minidynamo.rewrite.hand_off import HAND_OFFS
 from minidynamo.rewrite.rebuild import LITERALS
 from minidynamo.tracer.root import RootFrame

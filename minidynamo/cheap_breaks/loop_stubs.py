@@ -5,9 +5,9 @@ from types import CodeType
 
 from bytecode import Label
 
+from minidynamo.cheap_breaks.liveness import live_locals
 from minidynamo.cpython.encode import Assembler, native, point_after, point_in_handler
 from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program, ResumePoint
-from minidynamo.cpython.liveness import live_locals
 
 
 def loop_code(

@@ -1,8 +1,8 @@
 """The only Python code that knows which CPython is running.
 
 Read `instructions` first: it is one neutral instruction set, which is all the tracer sees. `decode`
-turns a code object into it, by way of `simplify`. At a graph break, `liveness` says which locals
-to keep, and `encode` writes the real bytecode of resume functions and stubs, and of a whole loop
-that `loops` has found. `generated` runs the source that we write.
-Dynamo: `bytecode_transformation.py`, `bytecode_analysis.py` and `resume_execution.py`.
+turns a code object into it, by way of `simplify`. At a graph break, `encode` writes the real
+bytecode of resume functions and stubs. `loops` finds the loops of a program, and `generated` runs
+the source that we write.
+Dynamo: `bytecode_transformation.py` and `resume_execution.py`.
 """

@@ -2,10 +2,10 @@
 
 import weakref
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minidynamo.cpython.instructions import Program
-from minidynamo.cpython.liveness import successors
+from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,14 @@ def loops_around(program: Program, index: int) -> list[Loop]:
     if program not in _results:
         _results[program] = sorted(find_loops(program), key=lambda loop: -len(loop.body))
     return [loop for loop in _results[program] if index in loop.body]
+
+
+def successors(program: Program, index: int) -> Iterator[int]:
+    instruction = program.instructions[index]
+    if instruction.name not in NEVER_FALL_THROUGH:
+        yield index + 1
+    if instruction.name in JUMPS:
+        yield instruction.argument.target
 
 
 def find_loops(program: Program) -> list[Loop]:

@@ -6,18 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from minidynamo import events
-from minidynamo.events import PhaseTimed
+from minidynamo.events import PhaseTimed, tracing
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.tracing import (
-    Fallback,
-    FrameCompiled,
-    FrameSkipped,
-    GraphBreak,
-    GraphCaptured,
-    Recompiled,
-    SizeFixed,
-)
 from minidynamo.plugins import NAMES
 from minidynamo.settings import OFF, ON, variable
 from minidynamo.views.entries import title
@@ -27,17 +18,17 @@ from minidynamo.views.text import bytecode, describe, folded_guards
 # For each channel, the kinds of event that it tells of, and in which words.
 CHANNELS: dict[str, tuple[tuple[type[events.Event], ...], Callable[[Any], str]]] = {
     "trace": ((SegmentTraced,), describe),
-    "graph": ((GraphCaptured,), lambda event: f"{event.frame}: {describe(event)}"),
-    "guards": ((FrameCompiled,), lambda event: f"{title(event)}: {folded_guards(event)}"),
-    "graph_breaks": ((GraphBreak,), describe),
-    "recompiles": ((Recompiled,), describe),
-    "rewritten": ((FrameCompiled,), describe),
-    "bytecode": ((FrameCompiled,), bytecode),
-    "sizes": ((SizeFixed,), describe),
+    "graph": ((tracing.GraphCaptured,), lambda event: f"{event.frame}: {describe(event)}"),
+    "guards": ((tracing.FrameCompiled,), lambda event: f"{title(event)}: {folded_guards(event)}"),
+    "graph_breaks": ((tracing.GraphBreak,), describe),
+    "recompiles": ((tracing.Recompiled,), describe),
+    "rewritten": ((tracing.FrameCompiled,), describe),
+    "bytecode": ((tracing.FrameCompiled,), bytecode),
+    "sizes": ((tracing.SizeFixed,), describe),
     "aten": ((GraphLowered, GraphPartitioned), describe),
     "fusion": ((KernelGenerated, WrapperGenerated), describe),
     "kernels": ((WrapperGenerated,), lambda event: f"Generated code\n{event.source.rstrip()}"),
-    "uncompiled": ((FrameSkipped, Fallback, GraphNotLowered, RanEagerly), describe),
+    "uncompiled": ((tracing.FrameSkipped, tracing.Fallback, GraphNotLowered, RanEagerly), describe),
     "timing": ((PhaseTimed,), describe),
 }
 

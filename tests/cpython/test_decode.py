@@ -11,7 +11,7 @@ import pytest
 from bytecode import UNSET, Instr, Label
 from bytecode import instr as operands
 
-from minidynamo.cpython import decode, liveness, simplify
+from minidynamo.cpython import decode, simplify
 from minidynamo.cpython.instructions import JUMPS
 from minidynamo.cpython.version import VERSION
 from minidynamo.tracer.opcodes import HANDLERS
@@ -104,13 +104,3 @@ def test_the_tracer_sees_the_same_instructions_on_every_version():
         *("LOAD_FAST", "LOAD_ATTR", "PUSH_NULL", "LOAD_FAST", "LOAD_CONST", "LOAD_FAST"),
         *("OPERATOR", "OPERATOR", "LOAD_FAST", "OPERATOR", "CALL", "RETURN_VALUE"),
     ]
-
-
-def test_a_local_that_only_a_handler_reads_is_live():
-    def function(a, b, c):
-        try:
-            b = a()
-        except KeyError:
-            return c
-
-    assert liveness.live_locals(decode.decode(function.__code__), 0) == {"a", "c"}

@@ -5,9 +5,9 @@ A tensor that no one reads again need not be an output of the graph, and so can 
 
 import re
 import weakref
-from collections.abc import Iterator
 
-from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
+from minidynamo.cpython.instructions import Program
+from minidynamo.cpython.loops import successors
 
 READS = frozenset({"LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"})
 
@@ -25,14 +25,6 @@ def live_locals(program: Program, index: int) -> frozenset[str]:
     if program not in _results:
         _results[program] = analyse(program)
     return _results[program][index]
-
-
-def successors(program: Program, index: int) -> Iterator[int]:
-    instruction = program.instructions[index]
-    if instruction.name not in NEVER_FALL_THROUGH:
-        yield index + 1
-    if instruction.name in JUMPS:
-        yield instruction.argument.target
 
 
 def words_in_formulas(program: Program) -> set[str]:
