@@ -7,6 +7,7 @@ import contextlib
 import contextvars
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
@@ -26,7 +27,7 @@ from minidynamo.events.tracing import (
     SizeFixed,
 )
 from minidynamo.plugins import NAMES
-from minidynamo.views import text
+from minidynamo.views import files, text
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
@@ -43,18 +44,12 @@ View = TypeVar("View")
 Stage = Callable[[Sequence[Event]], Iterable[str]]
 
 
-def for_each_entry(view: Callable[[FrameCompiled, Sequence[Event]], Iterable[str]]) -> Stage:
-    """`view` is given a cache entry, and the events that led to it."""
-    return lambda record: (part for entry in compiled_entries(record) for part in view(*entry))
-
-
 def lowered(*levels: str) -> Stage:
-    return for_each_entry(
-        lambda frame, record: (
-            listing(f"{frame.graph}_{event.level}", event.graph_module)
-            for event in of_kind(record, GraphLowered)
-            if event.level in levels
-        )
+    return lambda record: (
+        listing(f"{frame.graph}_{event.level}", event.graph_module)
+        for frame, events in compiled_entries(record)
+        for event in of_kind(events, GraphLowered)
+        if event.level in levels
     )
 
 
@@ -65,8 +60,10 @@ STAGES: dict[str, Stage] = {
         listing(event.name, event.graph_module) for event in of_kind(record, GraphCaptured)
     ),
     "guards": lambda record: map(text.all_guards, of_kind(record, FrameCompiled)),
-    "rewritten": for_each_entry(lambda frame, _: [frame.rewritten_source.rstrip()]),
-    "bytecode": for_each_entry(lambda frame, _: [text.bytecode(frame)]),
+    "rewritten": lambda record: (
+        frame.rewritten_source.rstrip() for frame in of_kind(record, FrameCompiled)
+    ),
+    "bytecode": lambda record: map(text.bytecode, of_kind(record, FrameCompiled)),
     "aten": lowered("aten", "forward", "backward"),
     "joint": lowered("joint"),
     "forward": lowered("forward"),
@@ -193,7 +190,8 @@ class Views:
         """
         from minidynamo.views import report  # It imports this module.
 
-        return report.save(self, path, reveal)
+        files.write(Path(path), "html", report.page_of(report.data_of(self, reveal)).encode())
+        return os.fspath(Path(path))
 
     def diff(self, other: "Views") -> Diff:
         """The nodes, kernels and bytes moved that differ in `other`."""

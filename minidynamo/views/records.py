@@ -1,4 +1,4 @@
-"""Cache entries, break stubs and resume points as plain data. Only made for a watcher."""
+"""Cache entries, break stubs and resume points as plain data, with the source around them."""
 
 import ast
 import contextlib

@@ -34,12 +34,6 @@ WHAT_IS_HIDDEN = (
 )
 
 
-def save(record: Views, path: str | os.PathLike[str], reveal: bool) -> str:
-    """Write the report, and return its path."""
-    files.write(Path(path), "html", page_of(data_of(record, reveal)).encode())
-    return os.fspath(Path(path))
-
-
 def data_of(record: Views, reveal: bool = False) -> dict[str, Any]:
     events = list(record.events) if reveal else redacted(record.events)
     record, sources = Views(events), Sources(shows_paths=reveal)
