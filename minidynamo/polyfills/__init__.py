@@ -2,12 +2,11 @@
 
 Without it, each of these is a graph break. The core has only what plain functions and classes need.
 
-    primitives, builtins, iterators, containers, copying, autograd
-        Polyfills: plain Python that the tracer inlines in place of the real function
-    edits, dict_views, deques, numeric, partials, descriptors, introspection, library, tensors,
-    switches
+    primitives, builtins, iterators, containers
+        Mostly polyfills: plain Python that the tracer inlines in place of the real function
+    container_models, objects, library, tensors
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
-    generators, sets, text, imports, matching
+    generators, sets, statements
         Models too, and the handlers of the instructions that only these features use
 
 A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
@@ -15,25 +14,8 @@ but what the tracer knows, calls imported names rather than attributes of module
 to CPython by calling `give_up`. Importing this package registers them all.
 """
 
-from minidynamo.polyfills import (  # noqa: F401
-    autograd,
-    builtins,
-    containers,
-    copying,
-    deques,
-    descriptors,
-    dict_views,
-    edits,
-    generators,
-    imports,
-    introspection,
-    iterators,
-    library,
-    matching,
-    numeric,
-    partials,
-    sets,
-    switches,
-    tensors,
-    text,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

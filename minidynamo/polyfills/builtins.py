@@ -1,13 +1,20 @@
-"""Builtins that consume iterables, and the callable objects of `functools` and `operator`."""
+"""Builtins that consume iterables, and those that make text."""
 
-import functools
 import math
-import operator
+import sys
 from operator import gt, lt
 from typing import Any
 
+import torch
+
 from minidynamo.polyfills.primitives import Absent, fold, give_up
-from minidynamo.tracer.registry import polyfill, pure
+from minidynamo.tracer import calls, data, iteration, operators, reading
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.opcodes.table import apply, opcode
+from minidynamo.tracer.registry import methods, model, polyfill, pure
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import Constant, Variable, new_list
 
 
 @polyfill(all)
@@ -88,9 +95,8 @@ def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list
         low, high = 0, len(order)
         while low < high:
             middle = (low + high) // 2
-            low, high = (
-                (low, middle) if keys[position] < keys[order[middle]] else (middle + 1, high)
-            )
+            goes_before = keys[position] < keys[order[middle]]
+            low, high = (low, middle) if goes_before else (middle + 1, high)
         order.insert(low, position)
     return [items[position] for position in (order[::-1] if reverse else order)]
 
@@ -107,56 +113,79 @@ def pow_(base: Any, exp: Any, mod: Any = None) -> Any:
     return base**exp if mod is None else fold(pow, base, exp, mod)
 
 
-@polyfill(operator.is_not)
-def is_not(left: Any, right: Any, /) -> bool:
-    return left is not right
+# `repr`, `str`, `format` and f-strings
 
 
-@polyfill(functools.reduce)
-def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
-    try:
-        items = (item for item in iterable)
-    except TypeError:
-        give_up("reduce() of what is not iterable")
-    for item in items:
-        total = item if total is Absent else function(total, item)
-    if total is Absent:
-        give_up("reduce() of nothing")
-    return total
+def text(trace: Trace, value: Variable, method: str, *args: Variable) -> Variable:
+    value = reading.read(trace, value)
+    if operators.is_builtin_constant(value) and not callable(value.real):
+        return data.fold(trace, getattr(value.cls, method), [value, *args], {})
+    if issubclass(value.cls, torch.Tensor):
+        raise Unsupported(Break.TENSOR_DATA, "the text of a tensor shows its data")
+    result = calls.call_special(trace, value, method, *args)
+    if reading.type_of(trace, result) is not str:
+        raise unsupported(f"a {method} that does not return a str")
+    return result
 
 
-@polyfill(functools.cached_property.__get__)
-def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
-    """The real one takes a lock in 3.11, and no longer does in later versions."""
-    if instance is None:
-        return self
-    if self.attrname is None or not hasattr(instance, "__dict__"):
-        give_up("a cached_property that has nowhere to keep its value")
-    if self.attrname not in instance.__dict__:
-        instance.__dict__[self.attrname] = self.func(instance)
-    return instance.__dict__[self.attrname]
+@model(repr, *methods(object, "__str__"))
+def repr_(trace: Trace, value: Variable, /) -> Variable:
+    return text(trace, value, "__repr__")
 
 
-@polyfill(operator.itemgetter)
-def itemgetter(key: Any, /, *more: Any) -> Any:
-    return lambda owner: tuple(owner[each] for each in (key, *more)) if more else owner[key]
+@model(str)
+def str_(trace: Trace, value: Variable | None = None, /, *encoding: Variable) -> Any:
+    if value is None or encoding:
+        return data.fold(trace, str, [value, *encoding] if value else [], {})
+    return text(trace, value, "__str__")
 
 
-def follow(owner: Any, path: str) -> Any:
-    for name in path.split("."):
-        owner = getattr(owner, name)
-    return owner
+@model(format)
+def format_(trace: Trace, value: Variable, specification: str = "", /) -> Variable:
+    return text(trace, value, "__format__", Constant(specification))
 
 
-@polyfill(operator.attrgetter)
-def attrgetter(path: str, /, *more: str) -> Any:
-    if not all(type(each) is str for each in (path, *more)):
-        give_up("attrgetter() of what is not a string")
-    return lambda x: tuple(follow(x, each) for each in (path, *more)) if more else follow(x, path)
+@model(*methods(object, "__format__"))
+def object_format(trace: Trace, value: Variable, specification: str, /) -> Variable:
+    if specification:
+        raise Unsupported(Break.RAISES, "this object takes no format specification")
+    return text(trace, value, "__str__")
 
 
-@polyfill(operator.methodcaller)
-def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
-    if type(name) is not str:
-        give_up("methodcaller() of what is not a string")
-    return lambda owner: getattr(owner, name)(*args, **kwargs)
+@model(str.join)
+def join(trace: Trace, separator: str, parts: Variable, /) -> Any:
+    texts = [data.to_python(trace, part) for part in iteration.all_items(trace, parts)]
+    return data.run(trace, separator.join, texts)
+
+
+@polyfill(*methods((BaseException, AttributeError, NameError), "__str__"))
+def exception_text(self: BaseException, /) -> str:
+    return str(self.args[0] if len(self.args) == 1 else self.args) if self.args else ""
+
+
+@polyfill(KeyError.__str__)
+def key_error_text(self: KeyError, /) -> str:
+    return repr(self.args[0]) if len(self.args) == 1 else exception_text(self)
+
+
+@polyfill(BaseException.__repr__)
+def show_exception(self: BaseException, /) -> str:
+    return f"{type(self).__name__}({', '.join([repr(each) for each in self.args])})"
+
+
+pure(ascii, bin, chr, hex, oct, ord, bytes, sys.intern, type.__repr__)
+
+
+@opcode
+def build_string(frame: Frame, count: int) -> None:
+    """strings -- string"""
+    frame.push(apply(frame, str.join, Constant(""), new_list(frame.pop_many(count))))
+
+
+@opcode
+def format_value(frame: Frame, argument: tuple[Any, bool]) -> None:
+    """value, perhaps a format -- string"""
+    conversion, has_format = argument
+    value, *rest = frame.pop_many(1 + has_format)
+    converted = apply(frame, conversion, value) if conversion else value
+    frame.push(apply(frame, format, converted, *rest))

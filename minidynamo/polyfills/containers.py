@@ -1,6 +1,8 @@
 """The methods of containers that compare, print or copy their items, and so may run any code."""
 
 from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
+from copyreg import __newobj__  # type: ignore[attr-defined]
+from math import prod
 from operator import ge, gt, le, lt
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
@@ -113,14 +115,7 @@ def show_sequence(self: Any, /) -> str:
 
 
 polyfill(Size.__repr__)(lambda self: f"torch.Size({list(self)})")
-
-
-@polyfill(Size.numel)
-def numel(self: Any, /) -> int:
-    total = 1
-    for size in self:
-        total *= size
-    return total
+polyfill(Size.numel)(lambda self: prod(self))
 
 
 # Dicts. `dict`'s own methods ignore what a subclass overrides; OrderedDict's respect it.
@@ -176,9 +171,7 @@ def popitem(self: Any, last: bool = True) -> Any:
 
 polyfill(dict.copy)(lambda self: dict(self))
 polyfill(OrderedDict.copy)(lambda self: type(self)(self))
-polyfill(*methods(defaultdict, "copy __copy__"))(
-    lambda self: type(self)(self.default_factory, self)
-)
+polyfill(defaultdict.copy, defaultdict.__copy__)(lambda d: type(d)(d.default_factory, d))
 
 
 @polyfill(*methods(DICTS, "fromkeys"))
@@ -213,9 +206,8 @@ def dicts_equal(self: Any, other: Any, /) -> Any:
 @polyfill(OrderedDict.__eq__)
 def ordered_dicts_equal(self: Any, other: Any, /) -> Any:
     answer = dicts_equal(self, other)
-    return (
-        list(self) == list(other) if answer is True and isinstance(other, OrderedDict) else answer
-    )
+    order_matters = answer is True and isinstance(other, OrderedDict)
+    return list(self) == list(other) if order_matters else answer
 
 
 @polyfill(dict.__ne__)
@@ -282,10 +274,39 @@ def keys_equal(self: Any, other: Any, /) -> Any:
 
 
 def proxy_method(name: str) -> None:
-    polyfill(*methods(MappingProxyType, name))(
-        lambda self, *args: getattr(underlying(self), name)(*args)
-    )
+    @polyfill(*methods(MappingProxyType, name))
+    def forward(self: Any, *args: Any) -> Any:
+        return getattr(underlying(self), name)(*args)
 
 
 for _name in "__getitem__ __contains__ __len__ __iter__ __reversed__ get keys values items".split():
     proxy_method(_name)
+
+
+# How `copy.copy` and `copy.deepcopy` take an object apart
+
+
+@polyfill(object.__getstate__)
+def get_state(self: Any, /) -> Any:
+    if any(vars(cls).get("__slots__") for cls in type(self).__mro__):
+        give_up("copying an object with __slots__")
+    return getattr(self, "__dict__", None) or None
+
+
+@polyfill(object.__reduce_ex__)
+def reduce_object(self: Any, protocol: int, /) -> Any:
+    cls = type(self)
+    if cls.__reduce__ is not object.__reduce__:
+        return self.__reduce__()
+    is_plain = cls.__new__ is object.__new__ or isinstance(self, (list, dict))
+    if protocol < 2 or not is_plain or hasattr(cls, "__getnewargs_ex__"):
+        give_up(f"copying a {cls.__name__}")
+    args = self.__getnewargs__() if hasattr(cls, "__getnewargs__") else ()
+    items = iter(self) if isinstance(self, list) else None
+    entries = iter(self.items()) if isinstance(self, dict) else None
+    return __newobj__, (cls, *args), self.__getstate__(), items, entries
+
+
+@polyfill(OrderedDict.__reduce__)
+def reduce_ordered(self: Any, /) -> Any:
+    return type(self), (), self.__getstate__(), None, iter(self.items())

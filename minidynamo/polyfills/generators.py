@@ -4,28 +4,14 @@ import itertools
 import types
 
 from minidynamo.cpython.instructions import Branch
-from minidynamo.tracer import (
-    calls,
-    data,
-    exceptions,
-    iteration,
-    objects,
-    reading,
-)
+from minidynamo.tracer import calls, data, exceptions, iteration, objects, reading
 from minidynamo.tracer.breaks import Unsupported, unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.opcodes.statements import instantiate
 from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    Iterator,
-    Object,
-    Variable,
-    new_tuple,
-    serial_numbers,
-)
+from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers
 
 # After their end, the real ones take another item from their first argument each time.
 RETRYING = (zip, map, itertools.compress)
@@ -158,21 +144,15 @@ def send(frame: Frame, branch: Branch) -> None:
 # Methods
 
 
-def traced_generator(value: Iterator) -> Generator:
-    assert isinstance(value, Generator)  # Its class was checked, and it is not real.
-    return value
-
-
 @model(*methods(types.GeneratorType, "send __next__"))
-def resume(trace: Trace, generator: Iterator, sent: Variable = NONE, /) -> Variable:
-    if item := traced_generator(generator).resume(NONE if reading.is_none(trace, sent) else sent):
+def resume(trace: Trace, generator: Generator, sent: Variable = NONE, /) -> Variable:
+    if item := generator.resume(NONE if reading.is_none(trace, sent) else sent):
         return item
     raise stop_iteration(trace, generator)
 
 
 @model(types.GeneratorType.throw)
-def throw(trace: Trace, iterator: Iterator, thrown: Variable, *legacy: Variable) -> Variable:
-    generator = traced_generator(iterator)
+def throw(trace: Trace, generator: Generator, thrown: Variable, *legacy: Variable) -> Variable:
     if legacy and reading.type_of(trace, legacy[0]) is not data.to_python(trace, thrown):
         raise unsupported("throw() with a class and separate arguments")
     if generator.is_finished or (generator.has_started and generator.is_delegating):
@@ -184,8 +164,8 @@ def throw(trace: Trace, iterator: Iterator, thrown: Variable, *legacy: Variable)
 
 
 @model(types.GeneratorType.close)
-def close(trace: Trace, iterator: Iterator, /) -> None:
-    traced_generator(iterator).close()
+def close(trace: Trace, generator: Generator, /) -> None:
+    generator.close()
 
 
 @model(next)

@@ -1,9 +1,12 @@
-"""The functions and objects of the standard library that keep state in C."""
+"""The parts of the standard library that are written in C, but for containers and iterators."""
 
 import contextvars
 import functools
 import gc
+import math
+import operator
 import os
+import re
 import sys
 import threading
 import types
@@ -13,25 +16,156 @@ from typing import Any
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.tracer import data, reading
+from minidynamo.polyfills.objects import bind_like_a_function, is_callable
+from minidynamo.polyfills.primitives import Absent, give_up
+from minidynamo.tracer import attributes, data, iteration, mappings, operators, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.models.classes import new_instance
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.models.numeric import register_conversion, register_immutable
+from minidynamo.tracer.registry import MODELS, methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Lazy, Object, Variable, new_object
+from minidynamo.tracer.values import Lazy, Object, Variable, new_dict, new_object, new_tuple
+
+# `math` and `re` are mostly pure. Some functions also take symbolic numbers.
+
+register_immutable(re.Pattern, re.Match)
+pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
+
+register_conversion(round, "__round__")
+for _name in ("floor", "ceil", "trunc"):
+    register_conversion(getattr(math, _name), f"__{_name}__")
+for _name in ("sqrt", "exp", "log", "log2", "log10", "sin", "cos", "tanh", "pow", "fabs"):
+    register_conversion(getattr(math, _name), "")
+
+
+@model(math.fsum)
+def exact_sum(trace: Trace, items: Variable, /) -> Variable:
+    return data.fold(trace, math.fsum, [new_tuple(iteration.all_items(trace, items))], {})
+
+
+pure(*(each for each in vars(math).values() if callable(each) and id(each) not in MODELS))
+
+
+# `operator`
+
+
+def register_operator(function: Any, name: str, in_place: bool) -> None:
+    @model(function)
+    def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
+        return operators.binary(trace, name, left, right, in_place)
+
+
+for _function, _meaning in operators.BINARY.items():
+    register_operator(_function, *_meaning)
+model(operator.setitem)(operators.set_item)
+model(operator.contains)(operators.contains)
+model(operator.is_)(reading.is_same)
+
+
+@polyfill(operator.is_not)
+def is_not(left: Any, right: Any, /) -> bool:
+    return left is not right
+
+
+@polyfill(operator.itemgetter)
+def itemgetter(key: Any, /, *more: Any) -> Any:
+    return lambda owner: tuple(owner[each] for each in (key, *more)) if more else owner[key]
+
+
+def follow(owner: Any, path: str) -> Any:
+    for name in path.split("."):
+        owner = getattr(owner, name)
+    return owner
+
+
+@polyfill(operator.attrgetter)
+def attrgetter(path: str, /, *more: str) -> Any:
+    if not all(type(each) is str for each in (path, *more)):
+        give_up("attrgetter() of what is not a string")
+    return lambda x: tuple(follow(x, each) for each in (path, *more)) if more else follow(x, path)
+
+
+@polyfill(operator.methodcaller)
+def methodcaller(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    if type(name) is not str:
+        give_up("methodcaller() of what is not a string")
+    return lambda owner: getattr(owner, name)(*args, **kwargs)
+
+
+# `functools`, and binding a method by hand
+
+
+@model(functools.partial)
+def new_partial(
+    trace: Trace, function: Variable, /, *args: Variable, **keywords: Variable
+) -> Variable:
+    if not is_callable(trace, function):
+        raise Unsupported(Break.RAISES, "partial() needs a callable")
+    function = reading.read(trace, function)
+    if function.cls is functools.partial:  # It takes over the arguments of another partial.
+        function, inner_args, inner_keywords = (
+            reading.read(trace, attributes.get_attribute(trace, function, name))
+            for name in ("func", "args", "keywords")
+        )
+        args = (*sequences.items_of(trace, inner_args), *args)
+        pairs = mappings.entries_of(trace, inner_keywords).items()
+        keywords = {str(name): value for name, (_, value) in pairs} | keywords
+    return new_object(
+        functools.partial, func=function, args=new_tuple(args), keywords=new_dict(keywords)
+    )
+
+
+@model(types.MethodType)
+def new_method(trace: Trace, function: Variable, owner: Variable, /) -> Variable:
+    if not is_callable(trace, function) or reading.is_none(trace, owner):
+        raise Unsupported(Break.RAISES, "a method needs a callable and an instance")
+    return new_object(types.MethodType, __func__=function, __self__=owner)
+
+
+@polyfill(functools.partial.__call__)
+def call_partial(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return self.func(*self.args, *args, **{**self.keywords, **kwargs})
+
+
+@polyfill(functools.reduce)
+def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
+    try:
+        items = (item for item in iterable)
+    except TypeError:
+        give_up("reduce() of what is not iterable")
+    for item in items:
+        total = item if total is Absent else function(total, item)
+    if total is Absent:
+        give_up("reduce() of nothing")
+    return total
+
+
+@polyfill(functools.cached_property.__get__)
+def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
+    """The real one takes a lock in 3.11, and no longer does in later versions."""
+    if instance is None:
+        return self
+    if self.attrname is None or not hasattr(instance, "__dict__"):
+        give_up("a cached_property that has nowhere to keep its value")
+    if self.attrname not in instance.__dict__:
+        instance.__dict__[self.attrname] = self.func(instance)
+    return instance.__dict__[self.attrname]
+
+
+# What keeps state in C
 
 LRU_CACHE = type(functools.cache(os.getcwd))
 
 
-def register_reading(getter: Any) -> None:
-    @model(getter)
-    def read(trace: Trace, /) -> Variable:
-        return Lazy(getter(), Apply(getter))
+@model(sys.getrecursionlimit)
+def recursion_limit(trace: Trace, /) -> Variable:
+    return Lazy(sys.getrecursionlimit(), Apply(sys.getrecursionlimit))
 
 
-for _getter in (sys.getrecursionlimit, threading.get_ident):
-    register_reading(_getter)
+@model(threading.get_ident)
+def thread_number(trace: Trace, /) -> Variable:
+    return Lazy(threading.get_ident(), Apply(threading.get_ident))
 
 
 def source_of(trace: Trace, value: Variable) -> tuple[Any, Source]:
@@ -96,13 +230,7 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
     return Lazy(real, source)
 
 
-@model(*methods(LRU_CACHE, "__get__"))
-def bind_cached(
-    trace: Trace, wrapper: Variable, instance: Variable, cls: Variable = NONE, /
-) -> Variable:
-    if reading.is_none(trace, instance):
-        return wrapper
-    return new_object(types.MethodType, __func__=wrapper, __self__=instance)
+model(*methods(LRU_CACHE, "__get__"))(bind_like_a_function)
 
 
 @model(types.SimpleNamespace.__new__)

@@ -2,16 +2,11 @@
 
 from typing import Any, NoReturn
 
-from minidynamo.tracer import (
-    data,
-)
+from minidynamo.tracer import data
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    Constant,
-    Variable,
-)
+from minidynamo.tracer.values import Constant, Variable
 
 
 class Absent:

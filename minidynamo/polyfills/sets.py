@@ -5,7 +5,7 @@ from typing import Any
 
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
-from minidynamo.tracer import exceptions, iteration, mappings, reading, sets
+from minidynamo.tracer import exceptions, iteration, mappings, reading, sets, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.journal import LENGTH, DeferredCall
@@ -13,18 +13,7 @@ from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.opcodes.table import apply, opcode, peek
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    NONE,
-    NOT_IMPLEMENTED,
-    Constant,
-    Dict,
-    Iterator,
-    Lazy,
-    Set,
-    Variable,
-    new_dict,
-    new_list,
-)
+from minidynamo.tracer.values import NONE, Constant, Dict, Set, Variable, new_list
 
 SETS = (set, frozenset)
 QUESTIONS = """union intersection difference symmetric_difference issubset issuperset isdisjoint
@@ -37,7 +26,7 @@ UPDATES = """intersection_update difference_update symmetric_difference_update c
 def iterate(trace: Trace, group: Set, /) -> Variable:
     items = sets.items_of(trace, group)
     in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
-    return Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
+    return values.Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
 
 
 @model(set.remove)
@@ -49,9 +38,8 @@ def remove(trace: Trace, group: Set, item: Variable, /) -> None:
 
 @model(set.__new__)
 def new_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(
-        set, sets.new_set(cls, set(), {}, DeferredCall(set.__new__, (Constant(cls),)))
-    )
+    maker = DeferredCall(set.__new__, (Constant(cls),))
+    return new_instance(set, sets.new_set(cls, set(), {}, maker))
 
 
 @model(frozenset.__new__)
@@ -98,7 +86,7 @@ def operand(
         members.setdefault(key, member)
     if iterable.cls is not dict:
         return [key for key, _ in pairs], new_list(member for _, member in pairs)
-    copy: Dict = new_dict()
+    copy: Dict = values.new_dict()
     copy.entries = {key: (member, NONE) for key, member in pairs}
     return dict(pairs), copy
 
@@ -135,7 +123,7 @@ def as_a_constant(made: Any) -> DeferredCall | None:
 
 
 def change(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
-    if method is set.difference_update and any(isinstance(x, Iterator) for x in others):
+    if method is set.difference_update and any(isinstance(x, values.Iterator) for x in others):
         raise unsupported("difference_update() by an iterator, which may look at the set,")
     result, group.members, arguments = run(trace, method, group, edit(trace, group), others)
     record(trace, group, method, *arguments)
@@ -215,7 +203,7 @@ def edit(trace: Trace, group: Set) -> set[Hashable]:
     """The keys, for a caller that may take some away."""
     sets.keys_of(trace, group)
     if group.source and (group, LENGTH) not in trace.journal.premises:
-        trace.journal.refuse_finalizer(Lazy(group.real, group.source))
+        trace.journal.refuse_finalizer(values.Lazy(group.real, group.source))
         length = Constant(set.__len__(group.real))
         trace.journal.remove((group, LENGTH), length, DeferredCall(set.__len__, (group,)))
     return sets.own_keys(group)
@@ -227,7 +215,7 @@ def register(method: Any, handler: Any) -> None:
     @model(method)
     def apply(trace: Trace, group: Set, /, *others: Variable) -> Any:
         if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
-            return NOT_IMPLEMENTED
+            return values.NOT_IMPLEMENTED
         return handler(trace, method, group, others)
 
 

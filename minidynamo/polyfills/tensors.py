@@ -1,26 +1,20 @@
-"""The functions of torch that are no ops, and that its own Python code asks."""
+"""The parts of torch that are no ops: what its Python asks, its switches, `autograd.Function`."""
 
 from typing import Any
 
 import torch
+from torch import Tensor, is_grad_enabled, no_grad
+from torch.autograd.function import Function, FunctionCtx
 
-from minidynamo.tracer import (
-    iteration,
-    objects,
-    reading,
-    tensor_ops,
-)
+from minidynamo.polyfills.primitives import give_up
+from minidynamo.tensors import enter_inference_mode, exit_inference_mode, global_state
+from minidynamo.tensors.global_state import GRAD_MODE, Switch
+from minidynamo.tracer import data, iteration, objects, reading, tensor_ops, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.models.tensors import traceable
-from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tracer.registry import methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import (
-    Constant,
-    Object,
-    Tensor,
-    Variable,
-    new_tuple,
-)
+from minidynamo.tracer.values import Constant, Object, Variable, new_object, new_tuple
 
 
 @model(torch.Tensor.__iter__)
@@ -34,33 +28,32 @@ def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     if dtype is None:
         return traceable(tensor).fake.type()
     if type(dtype) is type(torch.FloatTensor) and not (dtype.is_cuda or dtype.is_sparse):
-        return tensor_ops.record(
-            trace, torch.Tensor.to, [tensor, *map(Constant, ("cpu", dtype.dtype))], {}
-        )
+        arguments = [tensor, Constant("cpu"), Constant(dtype.dtype)]
+        return tensor_ops.record(trace, torch.Tensor.to, arguments, {})
     if not isinstance(dtype, torch.dtype):
         raise unsupported("Tensor.type() with a legacy tensor type")
     return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})
 
 
-def overrides_torch_functions(trace: Trace, values: Any) -> bool:
+def overrides_torch_functions(trace: Trace, given: Any) -> bool:
     trace.torch_state.guard_entry()
     if torch._C._len_torch_function_stack() or any(
-        not isinstance(value := reading.read(trace, each), Tensor)
+        not isinstance(value := reading.read(trace, each), values.Tensor)
         and objects.class_attribute(trace, value.cls, "__torch_function__")
-        for each in values
+        for each in given
     ):
         raise Unsupported(Break.TENSOR_KIND, "__torch_function__ must see this call")
     return False
 
 
 @model(torch._C._has_torch_function)
-def any_in_sequence(trace: Trace, values: Variable, /) -> bool:
-    return overrides_torch_functions(trace, iteration.all_items(trace, values))
+def any_in_sequence(trace: Trace, given: Variable, /) -> bool:
+    return overrides_torch_functions(trace, iteration.all_items(trace, given))
 
 
 @model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def any_argument(trace: Trace, /, *values: Variable) -> bool:
-    return overrides_torch_functions(trace, values)
+def any_argument(trace: Trace, /, *given: Variable) -> bool:
+    return overrides_torch_functions(trace, given)
 
 
 pure(torch.promote_types, torch.can_cast, torch._C._is_autocast_available, torch._C._nn._parse_to)
@@ -78,3 +71,141 @@ def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
     if not all(reading.type_of(trace, item) is int for item in items):
         raise unsupported("a torch.Size of what is not an int")
     return new_tuple(items, torch.Size)
+
+
+# The C functions behind `torch.autocast`
+
+
+@model(torch.set_autocast_enabled)
+def set_autocast_enabled(trace: Trace, device: str, enabled: bool, /) -> None:
+    data.run(trace, trace.torch_state.guarded, torch.get_autocast_dtype, device)
+    trace.torch_state.set(global_state.autocast_enabled(device), enabled)
+
+
+@model(torch.set_autocast_dtype)
+def set_autocast_dtype(trace: Trace, device: str, dtype: torch.dtype, /) -> None:
+    trace.torch_state.set(global_state.autocast_dtype(device), dtype)
+
+
+@model(torch.set_autocast_cache_enabled)
+def set_autocast_cache_enabled(trace: Trace, enabled: bool, /) -> None:
+    trace.torch_state.set(global_state.AUTOCAST_CACHE, enabled)
+
+
+def autocast_nesting() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+def set_autocast_nesting(depth: int) -> None:
+    difference = depth - autocast_nesting()
+    for _ in range(abs(difference)):
+        (torch.autocast_increment_nesting if difference > 0 else torch.autocast_decrement_nesting)()
+
+
+AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
+
+
+def register_nesting(function: Any, change: int) -> None:
+    @model(function)
+    def nest(trace: Trace, /) -> int:
+        trace.torch_state.set(AUTOCAST_NESTING, AUTOCAST_NESTING.get() + change)
+        trace.torch_state.in_graph.pop(AUTOCAST_NESTING, None)  # No op depends on it.
+        return AUTOCAST_NESTING.get()
+
+
+register_nesting(torch.autocast_increment_nesting, 1)
+register_nesting(torch.autocast_decrement_nesting, -1)
+
+
+@model(torch.clear_autocast_cache)
+def clear_autocast_cache(trace: Trace, /) -> None:
+    state = trace.torch_state
+    state.set(GRAD_MODE, GRAD_MODE.get())  # It counts as setting a switch.
+    torch.clear_autocast_cache()
+    state.clears_autocast_cache = state.graph_must_clear_cache = True
+
+
+# Inference mode is a C++ object, which cannot be rebuilt: a `with` block must end in its graph.
+
+
+@model(torch._C._InferenceMode)
+def new_inference_mode(trace: Trace, enabled: bool, /) -> Variable:
+    if not enabled:
+        raise unsupported("inference_mode(False)")
+    return new_object(torch._C._InferenceMode)
+
+
+@model(torch._C._InferenceMode.__dict__["__enter__"].__func__)
+def enter(trace: Trace, mode: Object, /) -> None:
+    state = trace.torch_state
+    if mode.source:
+        raise unsupported("an inference mode from outside")
+    state.set(GRAD_MODE, GRAD_MODE.get())
+    state.bring_graph_up_to_date()
+    token = trace.graph.add("call_function", enter_inference_mode, (True,), {}, None)
+    state.inference_modes.append((mode, token, GRAD_MODE.get()))
+    state.set(GRAD_MODE, False)
+    state.in_graph[GRAD_MODE] = False
+
+
+@model(torch._C._InferenceMode.__dict__["__exit__"].__func__)
+def leave(trace: Trace, mode: Object, /, *exception: Variable) -> None:
+    state = trace.torch_state
+    if not state.inference_modes or state.inference_modes[-1][0] is not mode:
+        raise unsupported("leaving an inference mode that began before this graph")
+    _, token, grad_mode = state.inference_modes.pop()
+    trace.graph.add("call_function", exit_inference_mode, (token,), {}, None)
+    state.set(GRAD_MODE, grad_mode)
+    state.in_graph[GRAD_MODE] = grad_mode
+
+
+@model(torch.is_inference_mode_enabled)
+def is_inference_mode_enabled(trace: Trace, /) -> bool:
+    trace.torch_state.guard_entry()
+    return bool(trace.torch_state.inference_modes) or torch.is_inference_mode_enabled()
+
+
+# `autograd.Function`, which is torch's way for users to define an op
+
+
+class Context(FunctionCtx):
+    """As much of autograd's `ctx` as a forward pass needs when no backward pass will follow."""
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        give_up("an autograd.Function that calls mark_dirty()")
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        if not all(isinstance(each, Tensor) for each in tensors):
+            give_up("an autograd.Function that marks what is not a tensor")
+
+    def set_materialize_grads(self, value: bool) -> None:
+        if type(value) is not bool:
+            give_up("set_materialize_grads() of what is not a bool")
+
+    def __getattr__(self, name: str) -> Any:
+        give_up("an autograd.Function that reads what only the real ctx may have")
+
+
+@polyfill(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # In C from 2.14.
+def apply(cls: Any, *args: Any) -> Any:
+    """Where no gradient is wanted, only `forward` matters. Otherwise autograd runs it for real."""
+    sets_up = cls.setup_context is not Function.setup_context
+    if sets_up and len(args) < cls.forward.__code__.co_argcount and cls.forward.__defaults__:
+        args += cls.forward.__defaults__[len(args) - cls.forward.__code__.co_argcount :]
+    needs_grad = tuple([isinstance(each, Tensor) and each.requires_grad for each in args])
+    if is_grad_enabled() and any(needs_grad):
+        give_up("an autograd.Function whose backward will be needed")
+    context: Any = Context()
+    context.needs_input_grad = needs_grad
+    with no_grad():
+        result = cls.forward(*args) if sets_up else cls.forward(context, *args)
+        if sets_up:
+            cls.setup_context(context, args, result)
+    outputs = tuple(result) if isinstance(result, tuple) else (result,)
+    for output in outputs:
+        if isinstance(output, Tensor) and any(output is each for each in args):
+            give_up("an autograd.Function that returns its input")
+        if isinstance(output, Tensor) and output.requires_grad:
+            give_up("an autograd.Function whose result has to be detached")
+    return outputs if isinstance(result, tuple) else result

@@ -1,20 +1,26 @@
-"""The methods of lists and dicts that take items out, or move them.
+"""The methods of containers that take items out or move them, the views of dicts, and deques.
 
-On a container from outside, each is a write for the journal, which depends on what was there.
+On a container from outside, a change is a write for the journal, which depends on what was there.
 """
 
-from collections import OrderedDict
-from collections.abc import Iterator
+import collections
+import gc
+import types
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from minidynamo.guards.sources import Item
-from minidynamo.tracer import data, exceptions, iteration, mappings, sequences, values
+from minidynamo.guards.sources import Item, Proxied
+from minidynamo.polyfills import primitives
+from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
+from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.dicts import DICTS
 from minidynamo.tracer.models.lists import walk
+from minidynamo.tracer.models.numeric import iterate_constant
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, List, Variable, new_list
+from minidynamo.tracer.values import Constant, Deque, Dict, Lazy, List, Object, Variable
 
 # Lists
 
@@ -56,7 +62,7 @@ def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
 
 @model(list.copy)
 def copy(trace: Trace, sequence: List, /) -> Variable:
-    return new_list(sequences.items_of(trace, sequence))
+    return values.new_list(sequences.items_of(trace, sequence))
 
 
 @model(list.__reversed__)
@@ -113,11 +119,27 @@ def places_of(
     for item in items:
         if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
             index = item.source.operands[1].constant
-            yield (
-                (sequence, index),
-                item,
-                DeferredCall(list.__getitem__, (sequence, Constant(index))),
-            )
+            load = DeferredCall(list.__getitem__, (sequence, Constant(index)))
+            yield (sequence, index), item, load
+
+
+# Ranges and named tuples
+
+
+@model(range.__reversed__)
+def reverse_range(trace: Trace, numbers: range, /) -> Variable:
+    return iterate_constant(trace, Constant(numbers[::-1]))
+
+
+@model(*methods(reading.TUPLE_FIELD, "__get__"))
+def get_tuple_field(
+    trace: Trace, getter: Constant, instance: Variable, cls: Variable = values.NONE, /
+) -> Variable:
+    owner = reading.read(trace, instance)
+    if not isinstance(owner, values.Sequence):
+        return getter
+    _, (index, _) = getter.real.__reduce__()
+    return sequences.items_of(trace, owner)[index]
 
 
 # Dicts
@@ -156,3 +178,96 @@ def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -
     if mapping.source:
         journal.remove((mapping, moved), found, mappings.load_of(mapping, key))
     mappings.move(mapping.entries, moved, last)
+
+
+# The views of dicts, and read-only proxies
+
+
+@model(primitives.underlying)
+def underlying(trace: Trace, view: Object, /) -> Any:
+    """The mapping behind a view or a read-only proxy."""
+    if ".mapping" not in view.fields:
+        assert view.source
+        view.fields[".mapping"] = Lazy(gc.get_referents(view.real)[0], Proxied(view.source))
+    return view.fields[".mapping"]
+
+
+@model(types.MappingProxyType)
+def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
+    return values.new_object(types.MappingProxyType, **{".mapping": mapping})
+
+
+def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
+    @model(*methods(type(example), f"__{direction.__name__}__"))
+    def iterate(trace: Trace, owner: Object, /) -> Variable:
+        mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
+        entries = mappings.entries_of(trace, reading.read(trace, mapping))
+        pairs = direction(entries.values())
+        items = (
+            values.new_tuple(pair) if part == "items" else pair[part == "values"] for pair in pairs
+        )
+        return values.Iterator(type(direction(example)), iteration.unchanging(items))
+
+
+def register_view(cls: type, part: str) -> None:
+    example = getattr(cls(), part)()
+    register_iteration(example, part, iter)
+    register_iteration(example, part, reversed)
+
+    @model(*methods(cls, part))
+    def view(trace: Trace, mapping: Dict, /) -> Variable:
+        return values.new_object(type(example), **{".mapping": mapping})
+
+
+register_iteration(collections.OrderedDict(), "keys", iter)
+for _cls in DICTS:
+    register_iteration(_cls(), "keys", reversed)
+    for _part in ("keys", "values", "items"):
+        register_view(_cls, _part)
+
+
+# Deques that the traced code made. The real methods do the work, on a deque of values.
+
+
+@model(deque.__new__)
+def new_deque(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return new_instance(deque, Deque(cls))
+
+
+@model(deque.__init__)
+def initialise_deque(
+    trace: Trace, queue: Deque, iterable: Variable | None = None, maxlen: Any = None
+) -> None:
+    items = iteration.all_items(trace, iterable) if iterable else []
+    queue.items = data.run(trace, deque, items, maxlen)
+
+
+def register_method(method: Any) -> None:
+    @model(method)
+    def apply(trace: Trace, queue: Deque, /, *args: Variable) -> Any:
+        if method not in (deque.__len__, deque.__getitem__):
+            trace.journal.allow_write(queue)
+        takes_item = method in (deque.append, deque.appendleft)
+        arguments = args if takes_item else [data.to_python(trace, each) for each in args]
+        return data.run(trace, method, queue.items, *arguments)
+
+
+for _method in methods(deque, "__len__ __getitem__ append appendleft pop popleft clear rotate"):
+    register_method(_method)
+
+
+def register_extension(method: Any, add: Any) -> None:
+    @model(method)
+    def extend(trace: Trace, queue: Deque, iterable: Variable, /) -> None:
+        trace.journal.allow_write(queue)
+        for item in list(queue.items) if iterable is queue else iteration.iterate(trace, iterable):
+            add(queue.items, item)  # One by one, since a generator may look at the deque.
+
+
+register_extension(deque.extend, deque.append)
+register_extension(deque.extendleft, deque.appendleft)
+
+
+@model(deque.__iter__)
+def iterate_deque(trace: Trace, queue: Deque, /) -> Variable:
+    return values.Iterator(type(iter(deque())), iteration.unchanging(iter(queue.items)))

@@ -1,18 +1,96 @@
-"""Rarer attribute access: writes to classes and to fields in C, and more descriptors."""
+"""Asking about objects, classes and exceptions, and the rarer ways to their attributes."""
 
+import _abc
+import abc
 import collections
+import sys
 import types
 from typing import Any
 
 import torch
 
-from minidynamo.tracer import attributes, exceptions, mappings, objects, reading, sequences
+from minidynamo.guards.checks import is_exactly
+from minidynamo.guards.sources import Apply, Known
+from minidynamo.tracer import attributes, data, exceptions, mappings, objects, reading, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.models.builtins import claimed_type, is_subclass
 from minidynamo.tracer.models.descriptors import FIELDS, is_own
 from minidynamo.tracer.models.tensors import traceable
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.registry import methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Sequence, Variable, new_object
+from minidynamo.tracer.values import NONE, Constant, Object, Variable, new_object, new_tuple
+
+
+@model(id)
+def identity(trace: Trace, value: Variable, /) -> Variable:
+    value = reading.read(trace, value)
+    if isinstance(value, Object):
+        return values.Identity(mappings.by_identity(trace, value))
+    constant = data.to_python(trace, value)
+    return values.Identity((type(constant), constant))
+
+
+@model(vars)
+def vars_(trace: Trace, owner: Variable, /) -> Variable:
+    found = attributes.find_attribute(trace, owner, "__dict__")
+    if found is None:
+        raise Unsupported(Break.RAISES, "vars() needs an object with a __dict__")
+    return found
+
+
+@model(globals)
+def globals_(trace: Trace, /) -> Variable:
+    return trace.frames[-1].namespace()
+
+
+@model(*methods(type, "mro"))
+def mro(trace: Trace, cls: type, /) -> Any:
+    objects.mro_of(trace, cls)
+    return data.run(trace, type.mro, cls)
+
+
+@model(abc.ABCMeta.__subclasscheck__)
+def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
+    answer: bool = data.run(trace, _abc._abc_subclasscheck, cls, subclass)
+    if not answer:  # It may yet be registered.
+        trace.guard(is_exactly(Apply(_abc._abc_subclasscheck, Known(cls), Known(subclass)), False))
+    return answer
+
+
+@model(abc.ABCMeta.__instancecheck__)
+def abstract_instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
+    kinds = dict.fromkeys([claimed_type(trace, value), reading.type_of(trace, value)])
+    return any(is_subclass(trace, Constant(kind), Constant(cls)) for kind in kinds)
+
+
+model(sys.exception)(exceptions.being_handled)
+
+
+@model(sys.exc_info)
+def exc_info(trace: Trace, /) -> Variable:
+    exception = reading.read(trace, exceptions.being_handled(trace))
+    if not isinstance(exception, Object):
+        return new_tuple([NONE] * 3)
+    traceback = objects.field(trace, exception, "__traceback__") or NONE
+    return new_tuple([Constant(exception.cls), exception, traceback])
+
+
+@polyfill(BaseException.with_traceback)
+def with_traceback(self: BaseException, traceback: Any, /) -> BaseException:
+    self.__traceback__ = traceback
+    return self
+
+
+pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
+pure(hash, *methods(type, "__or__ __ror__"))
+
+
+@model(callable)
+def is_callable(trace: Trace, value: Variable, /) -> bool:
+    return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
+
+
+# Writes to classes and to fields in C, and more descriptors
 
 PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
 
@@ -33,14 +111,17 @@ def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
     return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
 
 
-@model(*methods(PYBIND_METHOD, "__get__"))
-def get_pybind_method(
-    trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /
-) -> Any:
-    function = objects.field(trace, wrapper, "__func__")
+def bind_like_a_function(
+    trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
     if reading.is_none(trace, instance):
         return function
     return new_object(types.MethodType, __func__=function, __self__=instance)
+
+
+@model(*methods(PYBIND_METHOD, "__get__"))
+def get_pybind(trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /) -> Any:
+    return bind_like_a_function(trace, objects.field(trace, wrapper, "__func__") or NONE, instance)
 
 
 @model(*methods(types.ClassMethodDescriptorType, "__get__"))
@@ -48,17 +129,6 @@ def get_builtin_class_method(
     trace: Trace, method: Variable, instance: Variable, cls: Variable, /
 ) -> Variable:
     return new_object(types.BuiltinMethodType, __func__=method, __self__=cls)
-
-
-@model(*methods(reading.TUPLE_FIELD, "__get__"))
-def get_tuple_field(
-    trace: Trace, getter: Constant, instance: Variable, cls: Variable = NONE, /
-) -> Variable:
-    owner = reading.read(trace, instance)
-    if not isinstance(owner, Sequence):
-        return getter
-    _, (index, _) = getter.real.__reduce__()
-    return sequences.items_of(trace, owner)[index]
 
 
 @model(*methods(FIELDS, "__set__ __delete__"))
