@@ -12,12 +12,10 @@ page.html, page.css and page.js hold these four tabs, and rows.js draws their ro
 """
 
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
-from minidynamo.views import files
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.entries import entries_of
 from minidynamo.views.explanation import Views
