@@ -41,6 +41,7 @@ def test_logic_and_comparisons(check):
     check(function, mask(9, 70), mask(9, 70), torch.randn(9, 70))
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_reductions(check):
     def function(a):
         joined = torch.cat([a, a.flip(0)])

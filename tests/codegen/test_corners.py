@@ -45,6 +45,7 @@ def test_a_row_far_from_zero_keeps_its_digits(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.needs("codegen.formulas")
 def test_equal_numbers_have_no_variance(check, dtype):
     x = constant_rows(45, dtype, 0.1, 1 / 3, -1e9 - 0.7, torch.finfo(dtype).max / 2, math.inf)
     check(lambda x: (*torch.var_mean(x, 1), x.t().std(0, correction=0)), x, exact=True)

@@ -57,9 +57,10 @@ VIEWS = {
     "flip": lambda h: h.flip(0, 2).erf(),
     "reduce": lambda h: h.view(2, 12, 10).sum(1),
 }
+FLIP = pytest.param("flip", marks=pytest.mark.needs("codegen.formulas"))
 
 
-@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("view", [FLIP if name == "flip" else name for name in VIEWS])
 def test_loops_follow_views_of_computed_values(check, view):
     x, bias = torch.randn(4, 6, 10), torch.randn(6, 1)
     check(lambda x, bias: VIEWS[view](x * 3 + bias), x, bias, kernels=1)
@@ -107,6 +108,7 @@ def test_rotary_embedding_is_one_kernel(check, rotate):
     check(rotate, torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8), kernels=1)
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_pieces(check):
     def function(x, y):
         joined = torch.cat([x + 1, y, x[:, :0], x.long()], 1)
@@ -123,6 +125,7 @@ def test_pieces(check):
     check(function, torch.randn(4, 5), torch.randn(4, 3))
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_an_empty_result_reads_nothing(check):
     def function(x):
         return F.leaky_relu(x.expand(2, *x.shape)).any(0), x.flip(0) / 3

@@ -15,6 +15,7 @@ def test_a_write_gives_the_tensor_a_new_version(check):
     assert x._version > before
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_old_values_are_read_before_they_are_overwritten(check):
     def swap(a, b):
         old = a.clone()

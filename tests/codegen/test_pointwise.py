@@ -42,6 +42,7 @@ def test_math_library(check, dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
+@pytest.mark.needs("codegen.formulas")
 def test_exact_arithmetic(check, dtype):
     def ops(x, y):
         return (
@@ -67,6 +68,7 @@ def test_relu_keeps_the_zero_that_eager_keeps(check):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+@pytest.mark.needs("codegen.formulas")
 def test_float_division(check, dtype):
     def ops(x, y):
         truncated = torch.div(x, y, rounding_mode="trunc")
@@ -76,6 +78,7 @@ def test_float_division(check, dtype):
 
 
 @pytest.mark.parametrize("dtype", INTEGERS, ids=str)
+@pytest.mark.needs("codegen.formulas")
 def test_integer_division(check, dtype):
     def ops(x, y):
         truncated = torch.div(x, y, rounding_mode="trunc")
@@ -108,6 +111,7 @@ def test_division_by_zero_raises_before_an_input_is_written(check):
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int64], ids=str)
+@pytest.mark.needs("codegen.formulas")
 def test_bitwise(check, dtype):
     def ops(x, y):
         shifts = () if dtype == torch.bool else (x << 3, x >> 2, x & 6)
@@ -198,6 +202,7 @@ def test_derivatives_of_activations(check):
     )
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_ops_of_three_operands(check):
     def ops(x, y, z):
         blends = x.lerp(y, 0.1), x.lerp(y, 0.9), x.lerp(y, z), x.addcmul(y, z, value=-2)
@@ -207,6 +212,7 @@ def test_ops_of_three_operands(check):
     check(ops, torch.randn(50), torch.randn(50), torch.rand(50) + 0.1)
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_made_tensors(check):
     def ops(x):
         counted = torch.arange(3, 24, 3, device=x.device)

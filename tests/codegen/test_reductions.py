@@ -62,6 +62,7 @@ def test_dtypes(check, dtype):
     check(function, (whole(6, 37) * 9).to(torch.int64).to(dtype), unfused=unfused)
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_nan_and_infinity(check):
     x = torch.randn(6, 45)
     x[0, 44], x[1, 0], x[2, 3], x[3], x[4, 7], x[4, 30] = (
@@ -93,6 +94,7 @@ def test_long_sums_stay_accurate(check, shape, dim):
     check(lambda x: (x * 1).sum(dim), torch.full(shape, 0.1))
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_variance(check):
     def function(x):
         moments = *torch.var_mean(x, 1), *torch.std_mean(x, 0, correction=0, keepdim=True)
@@ -101,6 +103,7 @@ def test_variance(check):
     check(function, whole(7, 33), slack=5)
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_norms(check):
     def function(x):
         return [x.norm(order, 1) for order in (1, 2, math.inf)], x.norm(), F.normalize(x)

@@ -1,5 +1,6 @@
 """Results overwrite the inputs that they update, and temporaries that are no longer needed."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 
@@ -14,6 +15,7 @@ def adam(weight, grad, mean, square):
     weight.addcdiv_(mean, square.sqrt() + 1e-8, value=-0.01)
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_an_optimizer_step_is_one_kernel_that_allocates_nothing(check):
     tensors = [torch.rand(33, 7) for _ in range(4)]
     compiled = check(adam, *tensors, kernels=1)
