@@ -143,7 +143,8 @@ def test_fork_after_kernels_have_run_and_while_another_thread_compiles(tmp_path)
     def work(x):
         return (x * 2).sin() + 1
     large = torch.ones(1 << 20)
-    backends = ["numpy", "c"] if shutil.which("cc") else ["numpy"]
+    has_c = shutil.which("cc") and "c" in minidynamo.list_backends()
+    backends = ["numpy", "c"] if has_c else ["numpy"]
     compiled = [minidynamo.compile(work, backend=each) for each in backends]
     want = work(large)[0]
     def right(results):

@@ -121,6 +121,7 @@ def test_a_backward_pass_and_a_watch_inside_a_dump(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+@pytest.mark.needs("codegen.c")
 def test_the_c_source_is_written(tmp_path):
     with dump(tmp_path):
         assert_same(minidynamo.compile(lambda x: x * 2 + 1, backend="c")(A), A * 2 + 1)
