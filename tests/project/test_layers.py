@@ -21,11 +21,13 @@ LAYERS = [
     {"tensors"},
     {"guards"},
     {"tracer"},
+    {"backends"},
     {"cache", "rewrite"},
 ]
 # The back end knows nothing of Python's frames.
 BACK_END = {"lowering": {"tensors", "cpython", "events"}}
 BACK_END["codegen"] = BACK_END["lowering"] | {"lowering"}
+BACK_END["backends"] = BACK_END["codegen"] | {"codegen"}
 LARGEST_CIRCLE = 4
 REAL_COMPILER = (
     "torch._dynamo",
@@ -69,7 +71,7 @@ def uses():
 
 def part_of(name):
     """The plug-in, the folder or the loose module that a name belongs to."""
-    name = f"{name}.".removeprefix("minidynamo.")
+    name = f"{name.removeprefix('minidynamo.')}."
     parts = (*PLUGINS, "cache.skip_rules", name.partition(".")[0])
     return next(part for part in parts if name.startswith(f"{part}."))
 
@@ -90,7 +92,7 @@ def may_import(part):
 
 def test_every_folder_has_its_place():
     folders = {part_of(package) for _, package, _ in modules() if "." in package}
-    assert folders - {"backends"} <= {*set().union(*LAYERS), *BACK_END, *PLUGINS}
+    assert folders <= {*set().union(*LAYERS), *BACK_END, *PLUGINS}
     assert folders >= set(PLUGINS)
 
 
