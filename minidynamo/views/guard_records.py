@@ -18,6 +18,7 @@ from minidynamo.guards.sources import (
     Function,
     Known,
     Length,
+    Source,
     TypeOf,
 )
 
@@ -93,14 +94,14 @@ def summary_of(check: Check) -> tuple[GuardKind, str]:
         case Same(), _, Known(value=value, name=name):
             is_value = issubclass(type(value), bool | enum.Enum | torch.dtype | None)
             return GuardKind.VALUE if is_value else GuardKind.IDENTITY, name
-        case Same(), _, other:
-            return GuardKind.ALIASING, f"the same as {other.name}"
+        case Same(), _, Source(name=name):
+            return GuardKind.ALIASING, f"the same as {name}"
         case Distinct(asks_for_presence=True), *_:
             return GuardKind.PRESENCE, "present"
         case Distinct(), _, Known(name=name), *_:
             return GuardKind.IDENTITY, f"not {name}"
-        case Distinct(), _, other:
-            return GuardKind.ALIASING, f"distinct from {other.name}"
+        case Distinct(), _, Source(name=name):
+            return GuardKind.ALIASING, f"distinct from {name}"
         case Distinct(), _, *others:
             return GuardKind.ALIASING, f"distinct from {len(others)} others"
         case Equal(), source:
