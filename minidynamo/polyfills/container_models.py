@@ -1,26 +1,24 @@
-"""The methods of containers that take items out or move them, the views of dicts, and deques.
+"""The methods of containers that take items out or move them, and deques.
 
 On a container from outside, a change is a write for the journal, which depends on what was there.
 """
 
-import collections
-import gc
-import types
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from minidynamo.guards.sources import Item, Proxied
+from minidynamo.guards.sources import Item
 from minidynamo.polyfills import primitives
 from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
+from minidynamo.tracer.models import dicts
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.dicts import DICTS
 from minidynamo.tracer.models.lists import walk
 from minidynamo.tracer.models.numeric import iterate_constant
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Deque, Dict, Lazy, List, Object, Variable
+from minidynamo.tracer.values import Constant, Deque, Dict, List, Variable
 
 # Lists
 
@@ -183,47 +181,7 @@ def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -
 # The views of dicts, and read-only proxies
 
 
-@model(primitives.underlying)
-def underlying(trace: Trace, view: Object, /) -> Any:
-    """The mapping behind a view or a read-only proxy."""
-    if ".mapping" not in view.fields:
-        assert view.source
-        view.fields[".mapping"] = Lazy(gc.get_referents(view.real)[0], Proxied(view.source))
-    return view.fields[".mapping"]
-
-
-@model(types.MappingProxyType)
-def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
-    return values.new_object(types.MappingProxyType, **{".mapping": mapping})
-
-
-def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
-    @model(*methods(type(example), f"__{direction.__name__}__"))
-    def iterate(trace: Trace, owner: Object, /) -> Variable:
-        mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
-        entries = mappings.entries_of(trace, reading.read(trace, mapping))
-        pairs = direction(entries.values())
-        items = (
-            values.new_tuple(pair) if part == "items" else pair[part == "values"] for pair in pairs
-        )
-        return values.Iterator(type(direction(example)), iteration.unchanging(items))
-
-
-def register_view(cls: type, part: str) -> None:
-    example = getattr(cls(), part)()
-    register_iteration(example, part, iter)
-    register_iteration(example, part, reversed)
-
-    @model(*methods(cls, part))
-    def view(trace: Trace, mapping: Dict, /) -> Variable:
-        return values.new_object(type(example), **{".mapping": mapping})
-
-
-register_iteration(collections.OrderedDict(), "keys", iter)
-for _cls in DICTS:
-    register_iteration(_cls(), "keys", reversed)
-    for _part in ("keys", "values", "items"):
-        register_view(_cls, _part)
+model(primitives.underlying)(dicts.underlying)
 
 
 # Deques that the traced code made. The real methods do the work, on a deque of values.

@@ -21,6 +21,7 @@ def normalise(x):
 
 @pytest.mark.parametrize("dynamic, graphs", [(True, 1), (None, 2)])
 @pytest.mark.parametrize("backend", ["eager", "numpy", "c"])
+@pytest.mark.needs("polyfills")
 def test_forty_lengths(dynamic, graphs, backend):
     compiled = minidynamo.compile(normalise, dynamic=dynamic, backend=backend)
     for length in range(3, 43):
@@ -47,6 +48,7 @@ def test_mark_dynamic_chooses_one_dimension():
 
 
 @pytest.mark.parametrize("backend", ["eager", "numpy", "c"])
+@pytest.mark.needs("polyfills")
 def test_a_step_counter_and_a_learning_rate_become_inputs(backend):
     def update(weight, gradient, step, rate):
         weight.sub_(gradient * (rate / (1 - 0.9**step)), alpha=math.sqrt(step))
@@ -62,6 +64,7 @@ def test_a_step_counter_and_a_learning_rate_become_inputs(backend):
     assert minidynamo.stats().graphs == 2
 
 
+@pytest.mark.needs("polyfills")
 def test_an_unused_result_can_still_raise():
     def function(x, n):
         try:

@@ -19,7 +19,10 @@ import typing
 
 import pytest
 import torch
-from harness import check, collect, name_of
+from harness import assert_same, check, collect, name_of, observe
+
+import minidynamo
+from minidynamo import plugins
 
 PROGRAMS = []
 program = collect(PROGRAMS)
@@ -561,6 +564,16 @@ def annotations_and_identities(x):
 
 
 @pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
+@pytest.mark.needs("polyfills")
 def test_traces_as_one_graph(function):
     function(torch.arange(4.0))  # Fill the standard library's caches, as a first call would.
     check(function, torch.arange(4.0))
+
+
+@pytest.mark.skipif(plugins.is_present("polyfills"), reason="the test above says more")
+@pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
+def test_without_polyfills_it_may_break_but_is_the_same(function):
+    compiled = minidynamo.compile(function, backend="eager")
+    got, want = (observe(each, torch.arange(4.0)) for each in (compiled, function))
+    assert_same(got, want)
+    assert minidynamo.stats().frames and not minidynamo.stats().fallbacks

@@ -89,6 +89,7 @@ def run_past_limit(program, limit):
 
 
 @pytest.mark.parametrize("program", LIMITS, ids=lambda program: program.__name__)
+@pytest.mark.needs("polyfills")
 def test_a_lowered_limit_is_named(program):
     with minidynamo.config.patch(max_loop_turns=50, max_instructions=50_000, max_inline_depth=70):
         run_past_limit(program, LIMITS[program])

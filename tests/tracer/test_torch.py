@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import minidynamo
+from minidynamo import plugins
 
 PROGRAMS = []
 program = collect(PROGRAMS)
@@ -155,8 +156,20 @@ def functions_that_are_not_looked_into(x):
 
 @pytest.mark.parametrize("backend", ["eager", "numpy"])
 @pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
+@pytest.mark.needs("polyfills")
 def test_traces_as_one_graph(function, backend):
     check(function, torch.linspace(-1, 2, 12).view(3, 4), backend=backend)
+
+
+@pytest.mark.skipif(plugins.is_present("polyfills"), reason="the test above says more")
+@pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
+def test_without_polyfills_it_may_break_but_is_the_same(function):
+    compiled = minidynamo.compile(function, backend="eager")
+    got, want = (
+        observe(each, torch.linspace(-1, 2, 12).view(3, 4)) for each in (compiled, function)
+    )
+    assert_same(got, want)
+    assert minidynamo.stats().frames and not minidynamo.stats().fallbacks
 
 
 class Zoo(nn.Module):
@@ -183,6 +196,7 @@ class Zoo(nn.Module):
 
 
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.needs("polyfills")
 def test_a_module_with_everything(training):
     model = Zoo().train(training)
     twin = copy.deepcopy(model)
@@ -206,6 +220,7 @@ def test_a_module_with_everything(training):
     ],
 )
 @pytest.mark.parametrize("training", [True, False])
+@pytest.mark.needs("polyfills")
 def test_standard_modules(make, training):
     model, x = make().train(training), torch.randn(2, 3, 8)
     assert_same(observe(minidynamo.compile(model), x), observe(model, x))
@@ -237,6 +252,7 @@ def test_nodes_have_metadata_and_the_users_stack():
     assert "return layer(x).relu()" in text and "f32[5, 2]" in text
 
 
+@pytest.mark.needs("polyfills")
 def test_results_of_inference_mode_are_inference_tensors():
     @torch.inference_mode()
     def function(x):

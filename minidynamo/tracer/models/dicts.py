@@ -1,11 +1,25 @@
-"""Dicts: the few methods that the language needs. The polyfills build the others from them."""
+"""Dicts and their views: the few methods from which the polyfills build all the others."""
 
 import collections
+import gc
+import types
+from collections.abc import Callable
+from typing import Any
 
-from minidynamo.tracer import calls, exceptions, iteration, mappings
+from minidynamo.guards.sources import Proxied
+from minidynamo.tracer import calls, exceptions, iteration, mappings, reading
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Dict, Iterator, Variable
+from minidynamo.tracer.values import (
+    NONE,
+    Dict,
+    Iterator,
+    Lazy,
+    Object,
+    Variable,
+    new_object,
+    new_tuple,
+)
 
 DICTS = (dict, collections.OrderedDict)
 
@@ -33,7 +47,41 @@ def contains(trace: Trace, mapping: Dict, key: Variable, /) -> bool:
     return mappings.lookup(trace, mapping, key) is not None
 
 
-@model(dict.__iter__)
-def iterate(trace: Trace, mapping: Dict, /) -> Variable:
-    keys = (key for key, _ in mappings.entries_of(trace, mapping).values())
-    return Iterator(type(iter({})), iteration.unchanging(keys))
+def underlying(trace: Trace, view: Object, /) -> Any:
+    """The mapping behind a view or a read-only proxy."""
+    if ".mapping" not in view.fields:
+        assert view.source
+        view.fields[".mapping"] = Lazy(gc.get_referents(view.real)[0], Proxied(view.source))
+    return view.fields[".mapping"]
+
+
+@model(types.MappingProxyType)
+def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
+    return new_object(types.MappingProxyType, **{".mapping": mapping})
+
+
+def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:
+    @model(*methods(type(example), f"__{direction.__name__}__"))
+    def iterate(trace: Trace, owner: Object, /) -> Variable:
+        mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
+        entries = mappings.entries_of(trace, reading.read(trace, mapping))
+        pairs = direction(entries.values())
+        items = (new_tuple(pair) if part == "items" else pair[part == "values"] for pair in pairs)
+        return Iterator(type(direction(example)), iteration.unchanging(items))
+
+
+def register_view(cls: type, part: str) -> None:
+    example = getattr(cls(), part)()
+    register_iteration(example, part, iter)
+    register_iteration(example, part, reversed)
+
+    @model(*methods(cls, part))
+    def view(trace: Trace, mapping: Dict, /) -> Variable:
+        return new_object(type(example), **{".mapping": mapping})
+
+
+for _cls in DICTS:
+    register_iteration(_cls(), "keys", iter)
+    register_iteration(_cls(), "keys", reversed)
+    for _part in ("keys", "values", "items"):
+        register_view(_cls, _part)
