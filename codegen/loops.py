@@ -68,7 +68,7 @@ class Statement:
 
     detail: Any = None
     """An `Access` for "load" and "store", an `Index` for "position", a number for "constant",
-    and a `Symbolic` for "argument"."""
+    and an `Expr` for "argument"."""
 
     origin: fx.Node | None = None
     """The ATen op that it is a part of."""

@@ -20,7 +20,7 @@ from torch import fx
 
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import HALVES, OPS
-from minidynamo.codegen.sizes import Index, Shape, Size, Symbolic, divide, dot, hint, is_at_least
+from minidynamo.codegen.sizes import Index, Shape, Size, divide, dot, hint, is_at_least
 from minidynamo.codegen.values import (
     Concat,
     Number,
@@ -35,6 +35,7 @@ from minidynamo.codegen.values import (
 )
 from minidynamo.lowering.graphs import maker_of
 from minidynamo.settings import switches
+from minidynamo.tensors.expressions import Expr
 
 MAX_NESTS = 16
 """How many pieces the loops of one value may be cut into."""
@@ -286,7 +287,7 @@ class _Builder:
             case Number() if operands:
                 op = "cast"
             case Number(value=detail):
-                op = "argument" if isinstance(detail, Symbolic) else "constant"
+                op = "argument" if isinstance(detail, Expr) else "constant"
             case Position():
                 op, detail = "position", dot(place, value.strides)
             case _:  # It only moves its operand.

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 
 from minidynamo.codegen.loops import Buffer, Kernel
-from minidynamo.codegen.sizes import Size, Symbolic
-from minidynamo.tensors.expressions import Symbol
+from minidynamo.codegen.sizes import Size
+from minidynamo.tensors.expressions import Expr, Symbol
 
 
-def _has_safe_name(size: Symbolic) -> bool:
+def _has_safe_name(size: Expr) -> bool:
     """Sizes are named by us. Other symbols have the user's names, which a kernel may use itself."""
-    return isinstance(size.expr, Symbol) and size.expr.is_size
+    return isinstance(size, Symbol) and size.is_size
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Signature:
     name: str
     buffers: list[Buffer]
 
-    numbers: dict[Symbolic, str]
+    numbers: dict[Expr, str]
     """The run-time numbers and their parameters. The wrapper does all arithmetic on them, so that
     it has Python's meaning, whatever the language of the kernel."""
 
@@ -29,7 +29,7 @@ class Signature:
         found += [kernel.body[number].detail for number in kernel.numbers_of("argument")]
         numbers = {
             size: str(size) if _has_safe_name(size) else f"n{place}"
-            for place, size in enumerate(dict.fromkeys(n for n in found if isinstance(n, Symbolic)))
+            for place, size in enumerate(dict.fromkeys(n for n in found if isinstance(n, Expr)))
         }
         return Signature(name, kernel.buffers("load", "store"), numbers)
 
@@ -38,4 +38,4 @@ class Signature:
         return [buffer.name for buffer in self.buffers] + list(self.numbers.values())
 
     def spell(self, size: Size) -> str:
-        return self.numbers[size] if isinstance(size, Symbolic) else str(size)
+        return self.numbers[size] if isinstance(size, Expr) else str(size)

@@ -8,54 +8,19 @@ that are right either way. Inductor does this with sympy, in `sizevars.py`.
 from __future__ import annotations
 
 import math
-import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from minidynamo.tensors import Expr, expression_of
-from minidynamo.tensors.expressions import Constant, bounds, build
+from minidynamo.tensors.expressions import bounds
 
-
-def _arithmetic(function: Any, reflected: bool = False) -> Callable[[Symbolic, Size], Size]:
-    def method(self: Symbolic, other: Size) -> Size:
-        if not isinstance(other, int | Symbolic):
-            return NotImplemented
-        operands = self.expr, other.expr if isinstance(other, Symbolic) else Constant(other)
-        return _wrap(build(function, *(operands[::-1] if reflected else operands)))
-
-    return method
-
-
-@dataclass(frozen=True)
-class Symbolic:
-    """A number that is known only at run time. `==` compares the formulas."""
-
-    expr: Expr
-
-    __add__ = __radd__ = _arithmetic(operator.add)
-    __mul__ = __rmul__ = _arithmetic(operator.mul)
-    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
-    __floordiv__ = _arithmetic(operator.floordiv)
-    __rfloordiv__ = _arithmetic(operator.floordiv, reflected=True)
-
-    def __neg__(self) -> Size:
-        return 0 - self
-
-    def __repr__(self) -> str:
-        return str(self.expr)
-
-
-Size = int | Symbolic
+Size = int | Expr
 Shape = tuple[Size, ...]
 
 
-def _wrap(expr: Expr) -> Size:
-    return expr.hint if isinstance(expr, Constant) else Symbolic(expr)
-
-
 def size_of(number: Any) -> Size:
-    return number if type(number) is int else _wrap(expression_of(number))
+    return number if type(number) is int else expression_of(number).plain()
 
 
 def shape_of(fake: Any) -> Shape:
@@ -68,7 +33,7 @@ def strides_of(fake: Any) -> Shape:
 
 def hint(size: Size) -> int:
     """The value in the call that was traced."""
-    return size.expr.hint if isinstance(size, Symbolic) else size
+    return size.hint if isinstance(size, Expr) else size
 
 
 def elements_of(fake: Any) -> int:
@@ -79,7 +44,7 @@ def elements_of(fake: Any) -> int:
 def is_at_least(size: Size, least: Size) -> bool:
     """True only if it holds for every value of the symbols."""
     margin = size - least
-    return (bounds(margin.expr)[0] if isinstance(margin, Symbolic) else margin) >= 0
+    return (bounds(margin)[0] if isinstance(margin, Expr) else margin) >= 0
 
 
 def divide(dividend: Size, divisor: Size) -> Size | None:

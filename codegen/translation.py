@@ -12,9 +12,10 @@ from torch import fx
 
 from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
-from minidynamo.codegen.sizes import Symbolic, hint, shape_of, size_of, strides_of
+from minidynamo.codegen.sizes import hint, shape_of, size_of, strides_of
 from minidynamo.codegen.values import TensorBox, Unsupported, Value, View, cast
 from minidynamo.lowering.graphs import is_number, maker_of
+from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.operators import overloads, tensors_in
 
 # The views that differ from their base in nothing but sizes, strides and offset.
@@ -136,14 +137,14 @@ class Translation:
             if fake.dtype not in TYPES:
                 raise Unsupported(f"kernels have no {type_name(fake.dtype)}")
             for size in shape_of(fake):
-                if isinstance(size, Symbolic):
+                if isinstance(size, Expr):
                     _check_symbolic(size)
 
 
-def _check_symbolic(size: Symbolic) -> None:
+def _check_symbolic(size: Expr) -> None:
     if hint(size) < 2:
         raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
-    if size.expr.depth > _DEEPEST_SIZE:
+    if size.depth > _DEEPEST_SIZE:
         raise Unsupported("the formula for one of its sizes is too long to reason about")
 
 

@@ -22,12 +22,12 @@ from minidynamo.codegen.sizes import (
     Index,
     Shape,
     Size,
-    Symbolic,
     contiguous_strides,
     dot,
     is_at_least,
     size_of,
 )
+from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.numbers import SYMBOLIC
 
 
@@ -70,7 +70,7 @@ class Value:
 class Number(Value):
     """A constant, or a symbolic number that the kernel takes as an argument."""
 
-    value: bool | int | float | Symbolic
+    value: bool | int | float | Expr
 
 
 @dataclass(eq=False, repr=False)
@@ -146,7 +146,7 @@ def number(value: Any, dtype: torch.dtype) -> Value:
     """A Python number, converted as ATen converts one: floats round and integers wrap."""
     if isinstance(value, SYMBOLIC):
         value = size_of(value)
-    if isinstance(value, Symbolic):
+    if isinstance(value, Expr):
         return cast(Number((), arithmetic_type(dtype), value), dtype)
     if not isinstance(value, bool | int | float):
         raise Unsupported(f"it takes a {type(value).__name__}")
@@ -174,7 +174,7 @@ def cast(value: Any, dtype: torch.dtype) -> Value:
 
 
 def _converted(value: Value, dtype: torch.dtype) -> Value:
-    if isinstance(value, Number) and not isinstance(value.value, Symbolic):
+    if isinstance(value, Number) and not isinstance(value.value, Expr):
         return number(value.value, dtype)
     if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
         return cast(cast(value, torch.float32), dtype)

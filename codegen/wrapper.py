@@ -16,13 +16,13 @@ from torch import fx
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, size_of
+from minidynamo.codegen.sizes import size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.targets import Target
 from minidynamo.codegen.translation import base_of, is_strided_view
 from minidynamo.lowering.graphs import is_number, maker_of
-from minidynamo.tensors.expressions import Symbol
+from minidynamo.tensors.expressions import Expr, Symbol
 
 
 def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
@@ -36,8 +36,8 @@ def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
             places |= {f".stride({dim})": stride for dim, stride in enumerate(value.stride())}
         for reading, number in places.items():
             size = size_of(number)
-            if isinstance(size, Symbolic) and isinstance(size.expr, Symbol):
-                sources.setdefault(size.expr.name, (node, reading))
+            if isinstance(size, Symbol):
+                sources.setdefault(size.name, (node, reading))
     return sources
 
 
@@ -151,7 +151,7 @@ class WrapperCodegen:
         layout = f"{self.spell(buffer.shape)}, {self.spell(buffer.strides)}"
         if buffer.device.type != "cpu":
             return f'allocate({layout}, {buffer.dtype}, "{buffer.device}")'
-        is_static = not any(isinstance(size, Symbolic) for size in buffer.shape)
+        is_static = not any(isinstance(size, Expr) for size in buffer.shape)
         if is_static and buffer.elements * buffer.dtype.itemsize < HUGE:
             return f'torch.empty_strided({layout}, dtype={buffer.dtype}, device="cpu")'
         return f"allocate({layout}, {buffer.dtype})"
@@ -238,7 +238,7 @@ class WrapperCodegen:
         match value:
             case torch.SymInt() | torch.SymFloat() | torch.SymBool():
                 return self.spell(size_of(value))
-            case Symbolic():
+            case Expr():
                 return self.names.in_formula(str(value))
             case float() if not math.isfinite(value):
                 return f'float("{value}")'

@@ -18,11 +18,12 @@ from minidynamo.codegen.c.c_prelude import header_for
 from minidynamo.codegen.loops import Access, Buffer, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, divide, hint, product
+from minidynamo.codegen.sizes import divide, hint, product
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.targets import TARGETS, Target
 from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
 from minidynamo.codegen.targets.splitting import split
+from minidynamo.tensors.expressions import Expr
 
 GRAIN = 2**15
 """The number of cheap elements from which it pays to wake other threads."""
@@ -96,7 +97,7 @@ def _print_stages(kernel: Kernel, signature: Signature, write: Writer) -> None:
     write("if (failed) return 1;")
 
 
-def _number_type(number: Symbolic) -> str:
+def _number_type(number: Expr) -> str:
     return _NUMBER_TYPES[type(hint(number))]
 
 
@@ -200,7 +201,7 @@ class _Loops:
         ]
         costs = [OPS[each.op].aten_cost for each in kernel.body if each.op in OPS]
         least = int(GRAIN / (1 + 4 * sum(costs)))
-        is_static = not any(isinstance(size, Symbolic) for size in sizes)
+        is_static = not any(isinstance(size, Expr) for size in sizes)
         if loops and (not is_static or kernel.elements(axes) >= least):
             pragma = f"#pragma omp parallel for{simd} num_threads(threads)"
             pragma += f" collapse({len(loops)})" * (len(loops) > 1)

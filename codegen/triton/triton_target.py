@@ -16,7 +16,7 @@ from torch.torch_version import TorchVersion
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import Symbolic, hint
+from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Target
 from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
@@ -24,6 +24,7 @@ from minidynamo.codegen.targets.splitting import split
 from minidynamo.codegen.triton.rehearsals import print_rehearsals
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
+from minidynamo.tensors.expressions import Expr
 
 _RESERVED = (
     "triton tl libdevice extra launch index_type choose_block block adopt rehearse "
@@ -107,7 +108,7 @@ class _Program:
     def count(self, axes: Sequence[int]) -> str:
         sizes = [self.kernel.sizes[axis] for axis in axes]
         fixed = math.prod(size for size in sizes if isinstance(size, int))
-        factors = [self.signature.spell(size) for size in sizes if isinstance(size, Symbolic)]
+        factors = [self.signature.spell(size) for size in sizes if isinstance(size, Expr)]
         return " * ".join(factors + [str(fixed)] * (fixed != 1 or not factors))
 
     def print_launch(self, write: Writer) -> None:

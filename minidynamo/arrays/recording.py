@@ -19,8 +19,16 @@ from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
 from minidynamo.arrays.user_lines import Caller
 from minidynamo.cpython.generated import identifier
-from minidynamo.tensors import Effects, FakeTensor, NeedsData, Storage, fix, hint_of, storage_of
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors import (
+    Effects,
+    FakeTensor,
+    NeedsData,
+    Storage,
+    hint_of,
+    specialize,
+    storage_of,
+)
+from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tracer import data, numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -101,11 +109,11 @@ class ProbeArguments:
 
     def fixed(self, item: Any) -> Any:
         self.numbers = [each for each in self.numbers if each is not item]
-        return fix(item)
+        return specialize(item)
 
     def layout(self, tensor: FakeTensor) -> FakeArray:
         """The array that `Tensor.numpy()` would give."""
-        metadata = tensor.metadata.map(fix)
+        metadata = tensor.metadata.map(specialize)
         try:
             dtype = torch.empty(0, dtype=metadata.dtype, device=metadata.device).numpy().dtype
         except TypeError as error:

@@ -7,5 +7,5 @@
     autograd_function.py  runs a stage, on what saved_tensors.py has checked
 
 A double backward takes replay.py, with replay_plan.py, tapes.py and grafting.py. checkpoint.py
-traces `torch.utils.checkpoint`.
+traces `torch.utils.checkpoint`. engine.py has the private names of torch's autograd.
 """

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from minidynamo.autograd import engine
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.saved_tensors import Footprint, footprints_of, restored
 from minidynamo.tensors import refusal, torch_private
@@ -63,7 +64,7 @@ class Compiled(torch.autograd.Function):
         stage: CompiledStage = ctx.stage
         replay: Replay = ctx.replay
         unpacked = ctx.saved_tensors
-        if unpacked and not torch_private.backward_keeps_graph():  # It can never run again.
+        if unpacked and not engine.backward_keeps_graph():  # It can never run again.
             ctx.replay = None
         missing = [each is None for each in gradients]
         if all(missing):
@@ -102,11 +103,7 @@ def _reason_for_eager(
         if each is None:
             if not tangent.zero_if_missing:
                 return "only some results of one op have a gradient"
-        elif (
-            type(each) is not torch.Tensor
-            or torch_private.is_batched_by_autograd(each)
-            or refusal(each)
-        ):
+        elif type(each) is not torch.Tensor or engine.is_batched_by_autograd(each) or refusal(each):
             return "a gradient is not a plain tensor"
         elif (each.shape, each.dtype, each.device) != (size, dtype, device):
             return "a hook has assigned to the data of a gradient"

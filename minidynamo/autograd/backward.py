@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.autograd import autograd_graph
+from minidynamo.autograd import autograd_graph, engine
 from minidynamo.autograd.autograd_graph import Edge, edge_of
 from minidynamo.autograd.forward import Forward
 from minidynamo.lowering import graphs
@@ -22,7 +22,7 @@ from minidynamo.lowering.aliases import Alias
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recording import Input
 from minidynamo.tensors import hint_of, simplified, torch_private
-from minidynamo.tensors.metadata import Metadata, contiguous_strides
+from minidynamo.tensors.fake_tensor import Metadata, contiguous_strides
 
 # A stage may end once its nodes have made this share of all activations, and this many bytes.
 _MOST_STAGES, _LEAST_BYTES = 16, 1 << 22
@@ -86,7 +86,7 @@ class Backward:
 
     def _cuts(self, order: list[Any]) -> list[int]:
         """Number the nodes so that the number goes up wherever the backward pass is to be cut."""
-        sizes = [sum(map(_bytes_of, torch_private.forward_results_of(node))) for node in order]
+        sizes = [sum(map(_bytes_of, engine.forward_results_of(node))) for node in order]
         budget = max(sum(sizes) // _MOST_STAGES, _LEAST_BYTES)
         numbers, number, used, last_region = [], 0, 0, None
         for node, size in zip(order, sizes, strict=True):
@@ -172,7 +172,7 @@ def _visible_edges(recording: Forward) -> dict[Edge, Input | Alias]:
 
 
 def _contiguous_gradient(edge: Edge) -> Metadata:
-    result = torch_private.forward_results_of(edge[0])[edge[1]]
+    result = engine.forward_results_of(edge[0])[edge[1]]
     size = tuple(map(simplified, result.shape))
     return Metadata(size, tuple(contiguous_strides(size)), 0, result.dtype, torch.device("cpu"))
 

@@ -7,12 +7,13 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import markers
+from minidynamo.autograd import engine
 from minidynamo.autograd.tapes import Tape
 from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
-from minidynamo.tensors import global_state, operators, torch_private
+from minidynamo.tensors import global_state, operators
 from minidynamo.tensors.inference import key_of
 from minidynamo.tensors.size_rules import rule_for
 
@@ -49,7 +50,7 @@ class _Interpreter(Interpreter):
 
     def blame(self, node: Node) -> None:
         super().blame(node)
-        self.starts.append((torch_private.next_autograd_sequence_number(), dict(self.tags)))
+        self.starts.append((engine.next_autograd_sequence_number(), dict(self.tags)))
 
 
 class Forward(Recording):
@@ -77,12 +78,12 @@ class Forward(Recording):
             self.results[each.memory] = each.memory.contents
         for alias in (each for each in self.returned if each.fake.requires_grad):
             root = alias.memory.root
-            if torch_private.base_of(alias.fake) is not root:
+            if engine.base_of(alias.fake) is not root:
                 raise CannotLower("a result shares memory with a tensor that has another history")
             if root.is_leaf and (alias.memory in self.results or not root.requires_grad):
                 raise CannotLower("it makes a new leaf that requires grad")
 
     def tags_of(self, grad_fn: Any) -> dict[str, Any]:
         """The tags of the call that made an autograd node, found by the node's number."""
-        starts, number = self.interpreter.starts, torch_private.sequence_number_of(grad_fn)
+        starts, number = self.interpreter.starts, engine.sequence_number_of(grad_fn)
         return starts[max(bisect.bisect(starts, number, key=lambda each: each[0]) - 1, 0)][1]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-from minidynamo.autograd import autograd_graph
+from minidynamo.autograd import autograd_graph, engine
 from minidynamo.autograd.autograd_graph import Edge, edge_of
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.operators import aten
@@ -37,7 +37,7 @@ def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
 
     A copy of memory onto itself stores nothing, and so what is saved of it stays valid.
     """
-    with torch_private.preserving_version(tensor):
+    with engine.preserving_version(tensor):
         tensor.copy_(alias)
     tensor.grad_fn  # noqa: B018  A view notes the version at which this was last worked out.
 
@@ -93,7 +93,7 @@ def weak_history_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
         return unless_written
     with (
         torch.autograd.graph.saved_tensors_hooks(_without_memory, lambda token: token),
-        torch_private.preserving_version(tensor),
+        engine.preserving_version(tensor),
     ):
         node: Any = weakref.ref(Marked.apply(tensor).grad_fn)
 
@@ -133,11 +133,11 @@ def run_grafted(
     if not torch.is_grad_enabled():
         return backward(gradients)
     # Autograd sees only the tensor inside a batched one.
-    plain = [*map(torch_private.unbatched, gradients)]
-    found = backward([*map(torch_private.batched_like, plain, gradients)])
+    plain = [*map(engine.unbatched, gradients)]
+    found = backward([*map(engine.batched_like, plain, gradients)])
     ends = ends | {edge_of(each): each for each in plain if _is_differentiable(each)}
-    grafted = _graft([*map(torch_private.unbatched, found)], ends)
-    return [*map(torch_private.batched_like, grafted, found)]
+    grafted = _graft([*map(engine.unbatched, found)], ends)
+    return [*map(engine.batched_like, grafted, found)]
 
 
 def _is_differentiable(gradient: Any) -> bool:
@@ -200,7 +200,7 @@ class Graft(torch.autograd.Function):
                 "Specify retain_graph=True the first time."
             )
         outputs, ends = ctx.hidden
-        if not torch_private.backward_keeps_graph():
+        if not engine.backward_keeps_graph():
             ctx.hidden = None
 
         def backward(gradients: Sequence[Any]) -> list[Any]:

@@ -18,7 +18,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo import events
-from minidynamo.autograd import autograd_graph, grafting
+from minidynamo.autograd import autograd_graph, engine, grafting
 from minidynamo.autograd.autograd_graph import Edge, edge_of
 from minidynamo.autograd.checkpoint import checkpoint
 from minidynamo.autograd.replay_plan import ReplayPlan
@@ -50,7 +50,7 @@ class Replay:
         self._values: list[Any] = []
         self._nodes: list[tuple[Any, list[Edge]]] = []
         self._ends: grafting.Ends = {}
-        hooks = torch_private.saved_tensors_hooks()
+        hooks = engine.saved_tensors_hooks()
         self._recompute = hooks and grafting.recomputation_under(hooks)
 
     def keep(self, *custom_results: torch.Tensor) -> None:
@@ -125,7 +125,7 @@ class Replay:
         for position in self.histories.keys() & self.plan.with_history:
             self._ends[edge_of(inputs[position])] = self.histories[position]
         # Composite ops and views take other paths for fake tensors. A mode and this select them.
-        with self._state_of_the_first_run(intercepts=True), torch_private.replaying_views(True):
+        with self._state_of_the_first_run(intercepts=True), engine.replaying_views(True):
             outputs = tensors_in(_AsTraced(self.plan.graph_module, self).run(*inputs))
         outputs += [inputs[position] for position in self.plan.with_history]
         nodes = list(autograd_graph.discover(outputs, self._ends).items())
@@ -142,9 +142,9 @@ class Replay:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
                 stack.callback(generator_of(device).set_state, generator_of(device).get_state())
                 generator_of(device).set_state(state)
-            stack.enter_context(torch_private.outside_batched_gradients())
+            stack.enter_context(engine.outside_batched_gradients())
             stack.enter_context(torch_private.InferenceMode(self.plan.inference_mode))
-            stack.enter_context(global_state.under(self.plan.state))
+            stack.enter_context(under_switches(self.plan.state))
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             ignore_hooks = torch_private.ignore_saved_tensors_hooks
@@ -208,3 +208,20 @@ class _WithoutCustomOps:
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return op(*args, **(kwargs or {})) if op.namespace == "aten" else next(self._results)
+
+
+@contextlib.contextmanager
+def under_switches(values: global_state.Snapshot) -> Iterator[None]:
+    """Run with all switches as they were when `global_state.snapshot()` was taken."""
+    before = global_state.snapshot()
+    try:
+        _restore(values)
+        yield
+    finally:
+        _restore(before)
+
+
+def _restore(values: global_state.Snapshot) -> None:
+    for switch, value in zip(global_state.SWITCHES, values, strict=True):
+        if switch.get() != value:  # Other threads share most switches, so touch no more.
+            switch.set(value)

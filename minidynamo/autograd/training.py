@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import events
-from minidynamo.autograd import grafting, joint
+from minidynamo.autograd import engine, grafting, joint
 from minidynamo.autograd.autograd_function import CompiledStage, Tangent, attach
 from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
@@ -151,7 +151,7 @@ def _describe_tangent(entry: tuple[Edge, Node]) -> Tangent:
     (grad_fn, _), placeholder = entry
     metadata = metadata_of(placeholder)
     order = None if metadata.is_contiguous() else tuple(metadata.order()[::-1])
-    return Tangent(order, zero_if_missing=len(torch_private.forward_results_of(grad_fn)) == 1)
+    return Tangent(order, zero_if_missing=len(engine.forward_results_of(grad_fn)) == 1)
 
 
 def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node, stages: list[Any]) -> None:

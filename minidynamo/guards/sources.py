@@ -15,7 +15,7 @@ from typing import Any
 from minidynamo._runtime import MISSING
 from minidynamo.cpython.generated import identifier
 from minidynamo.guards.names import literal_of
-from minidynamo.tensors import infix
+from minidynamo.tensors import expressions
 
 
 class Source:
@@ -183,13 +183,13 @@ class Apply(Source):
 
     def __init__(self, function: Callable[..., Any], *arguments: Source) -> None:
         self.operands = (Known(function), *arguments)
-        self.symbol = infix.INFIX.get(function)
+        self.symbol = expressions.INFIX.get(function)
 
     def describe(self) -> str:
         function, *arguments = self.operands
         if self.symbol:
             left, right = ((each.name, precedence_of(each)) for each in arguments)
-            return infix.join(left, self.symbol, right)[0]
+            return expressions.join(left, self.symbol, right)[0]
         names = [argument.name for argument in arguments]
         if isinstance(function.constant, types.MethodDescriptorType):
             return f"{names[0]}.{function.constant.__name__}({', '.join(names[1:])})"
@@ -198,8 +198,8 @@ class Apply(Source):
 
 def precedence_of(source: Source) -> int:
     if isinstance(source, Apply) and source.symbol:
-        return infix.PRECEDENCE[source.symbol]
-    return infix.UNARY if source.name.startswith("-") else infix.ATOM
+        return expressions.PRECEDENCE[source.symbol]
+    return expressions.UNARY if source.name.startswith("-") else expressions.ATOM
 
 
 class Proxied(Item):

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, metadata_of
 from minidynamo.tensors import FakeTensor, operators
-from minidynamo.tensors.metadata import Metadata, same
+from minidynamo.tensors.fake_tensor import Metadata, same
 from minidynamo.tensors.operators import aten
 
 # A write undoes each view op and calls it again, so a long chain would take quadratic time.

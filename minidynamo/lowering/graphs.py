@@ -24,7 +24,7 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from minidynamo.cpython import generated
 from minidynamo.tensors import Expr, FakeMode, FakeTensor, Storage, operators
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, calculate, expression_of, hint_of
 from minidynamo.tensors.operators import aten, map_values
 from minidynamo.tensors.torch_private import LazyGraphModule, OpOverload

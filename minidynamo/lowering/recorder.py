@@ -17,7 +17,7 @@ from minidynamo.lowering.aliases import Alias, Memory, ViewOp
 from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, NeedsPlugin, metadata_of
 from minidynamo.plugins import Table
 from minidynamo.tensors import FakeMode, FakeTensor, Storage, effects, hint_of, operators
-from minidynamo.tensors.metadata import same
+from minidynamo.tensors.fake_tensor import same
 from minidynamo.tensors.operators import aten, map_values, tensors_in, values_in
 
 TWINS: Table[str, Callable[..., Any]] = Table("functional twins")

@@ -86,7 +86,7 @@ def _subgraph_at(graph_module: GraphModule, node: Node) -> GraphModule:
 
 
 def computes_number(node: Node, args: Any) -> bool:
-    """Whether this is a function such as `math.sqrt`, which would fix a symbolic argument."""
+    """Whether it is a function such as `math.sqrt`, which would specialize a symbolic argument."""
     values = (node.meta.get("example_value"), *args)
     return not node.kwargs and all(isinstance(each, (int, float, *SYMBOLIC)) for each in values)
 

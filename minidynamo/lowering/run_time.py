@@ -11,7 +11,7 @@ from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering.graphs import Function
 from minidynamo.lowering.recording import Recording
 from minidynamo.tensors import torch_private
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.fake_tensor import Metadata
 
 
 def without_grad(function: Function) -> Function:

@@ -14,8 +14,7 @@ from torch.fx import Graph, Node
 
 from minidynamo.lowering import cleanup, graphs
 from minidynamo.tensors import FakeTensor
-from minidynamo.tensors.fake_tensor import Storage
-from minidynamo.tensors.metadata import same
+from minidynamo.tensors.fake_tensor import Storage, same
 from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import aten, name_of, overloads, tensors_in
 from minidynamo.tensors.size_rules import is_pointwise

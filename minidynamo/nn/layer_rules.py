@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from minidynamo.tensors.metadata import Metadata, Sizes
+from minidynamo.tensors.fake_tensor import Metadata, Sizes
 from minidynamo.tensors.size_rules import (
     Size,
     like_first,

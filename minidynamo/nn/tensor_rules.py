@@ -5,15 +5,17 @@ from typing import Any
 
 import torch
 
-from minidynamo.tensors.metadata import Metadata, Sizes
+from minidynamo.tensors.fake_tensor import Metadata, Sizes
 from minidynamo.tensors.size_rules import (
     Size,
     broadcast,
     like_first,
+    masks_in,
     pointwise,
     put,
     reduction,
     require,
+    require_broadcasts_to,
     size_rule,
     wrap_dim,
 )
@@ -135,6 +137,29 @@ def diag_embed(x: Metadata, offset: int, first: int, second: int) -> Size:
 
 
 # Indexing by tensors
+
+
+@size_rule("index.Tensor _unsafe_index.Tensor", may_raise=True)
+def index(x: Metadata, indices: list[Metadata | None]) -> Size:
+    require(not masks_in(indices))  # The size would depend on data.
+    used = {dim: each.size for dim, each in enumerate(indices) if each is not None}
+    require(used and len(indices) <= x.rank)
+    rest = [x.size[dim] for dim in range(x.rank) if dim not in used]
+    # The indexed dimensions stay in place if they are neighbours, and otherwise come first.
+    place = min(used) if max(used) - min(used) < len(used) else 0
+    return (*rest[:place], *broadcast(*used.values()), *rest[place:])
+
+
+@size_rule("index_put.default _index_put_impl.default _unsafe_index_put", may_raise=True)
+def index_put(x: Metadata, indices: list[Any], values: Metadata, *options: Any) -> Size:
+    if masks := masks_in(indices):
+        start = indices.index(masks[0])
+        require(values.numel == 1 and sum(each is not None for each in indices) == 1)
+        require(masks[0].size == x.size[start : start + masks[0].rank])
+    else:
+        size = index(x, indices)
+        require_broadcasts_to(values.size, (1,) * (values.rank - len(size)) + size)
+    return x.size
 
 
 @size_rule("masked_scatter", may_raise=True)

@@ -18,7 +18,7 @@ from torch.fx import GraphModule, Interpreter, Node
 from minidynamo.errors import MinidynamoError
 from minidynamo.rewrite.recovery import generator_of
 from minidynamo.tensors import operators, torch_private
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.fake_tensor import Metadata
 
 Outcome = dict[str, Any]
 """All that a call did, by description: its results, its writes, its draws, its gradients."""

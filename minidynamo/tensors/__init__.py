@@ -22,7 +22,7 @@ from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.fake_mode import FakeMode
 from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData, Storage, refusal, storage_of
 from minidynamo.tensors.higher_order_ops import enter_inference_mode, exit_inference_mode
-from minidynamo.tensors.numbers import calculate, expression_of, fix, hint_of, simplified
+from minidynamo.tensors.numbers import calculate, expression_of, hint_of, simplified, specialize
 from minidynamo.tensors.shape_env import ShapeEnv
 
 __all__ = [
@@ -37,9 +37,9 @@ __all__ = [
     "enter_inference_mode",
     "exit_inference_mode",
     "expression_of",
-    "fix",
     "hint_of",
     "refusal",
     "simplified",
+    "specialize",
     "storage_of",
 ]

@@ -1,5 +1,6 @@
 """What an op does besides returning a result: what the tracer and every pass must preserve."""
 
+import operator
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,13 +23,7 @@ class Effects:
     warned: bool = False
 
     def __or__(self, other: "Effects") -> "Effects":
-        return Effects(
-            self.written | other.written,
-            self.random or other.random,
-            self.may_raise or other.may_raise,
-            self.opaque or other.opaque,
-            self.warned or other.warned,
-        )
+        return Effects(*map(operator.or_, vars(self).values(), vars(other).values()))
 
 
 NO_EFFECTS = Effects()

@@ -11,11 +11,11 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from minidynamo.tensors.infix import ATOM, INFIX, UNARY, Spelled, bracket, join
-
 Function = Callable[..., Any]
 Monomial = tuple["Expr", ...]
 Terms = dict[Monomial, int]
+Printed = tuple[str, int]
+"""An expression, and the precedence of its outermost operator."""
 
 # Products are multiplied out only up to this many terms: their number can grow exponentially.
 _MOST_TERMS = 64
@@ -28,10 +28,55 @@ MIRRORED: dict[Function, Function] = {
     operator.gt: operator.lt,
     operator.ge: operator.le,
 }
+INFIX: dict[Function, str] = {
+    operator.add: "+",
+    operator.sub: "-",
+    operator.mul: "*",
+    operator.truediv: "/",
+    operator.floordiv: "//",
+    operator.mod: "%",
+    operator.pow: "**",
+    operator.and_: "&",
+    operator.or_: "|",
+    operator.xor: "^",
+    operator.lshift: "<<",
+    operator.rshift: ">>",
+    operator.eq: "==",
+    operator.ne: "!=",
+    operator.lt: "<",
+    operator.le: "<=",
+    operator.gt: ">",
+    operator.ge: ">=",
+}
+COMPARISON, UNARY, POWER, ATOM = 1, 8, 9, 10
+PRECEDENCE = {
+    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), COMPARISON),
+    **{"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": 6, "-": 6},
+    **{"*": 7, "/": 7, "//": 7, "%": 7, "**": POWER},
+}
+
+
+def _arithmetic(function: Function, reflected: bool = False) -> Callable[[Any, Any], "int | Expr"]:
+    def method(self: Expr, other: Any) -> "int | Expr":
+        if not isinstance(other, int | Expr):
+            return NotImplemented
+        operands = self, other if isinstance(other, Expr) else Literal(other)
+        return build(function, *(operands[::-1] if reflected else operands)).plain()
+
+    return method
 
 
 class Expr:
-    """An immutable expression. Two are equal when they print the same."""
+    """An immutable expression. Two are equal when they print the same.
+
+    Its operators add no guards, so code generation computes sizes with them.
+    """
+
+    __add__ = __radd__ = _arithmetic(operator.add)
+    __mul__ = __rmul__ = _arithmetic(operator.mul)
+    __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, reflected=True)
+    __floordiv__ = _arithmetic(operator.floordiv)
+    __rfloordiv__ = _arithmetic(operator.floordiv, reflected=True)
 
     def __init__(self, source: str, hint: Any, precedence: int = ATOM, depth: int = 0) -> None:
         self.source = source
@@ -61,6 +106,12 @@ class Expr:
     def symbols(self) -> Iterator["Symbol"]:
         return iter(())
 
+    def plain(self) -> Any:
+        return self.hint if isinstance(self, Literal) else self
+
+    def __neg__(self) -> "int | Expr":
+        return 0 - self
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Expr) and self.source == other.source
 
@@ -71,7 +122,7 @@ class Expr:
         return self.source
 
 
-class Constant(Expr):
+class Literal(Expr):
     def __init__(self, value: int | float) -> None:
         finite = isinstance(value, int) or math.isfinite(value)
         source = repr(value) if finite else f"float('{value}')"
@@ -94,7 +145,7 @@ class Operation(Expr):
     def __init__(self, function: Function, *operands: Expr) -> None:
         self.function = function
         self.operands = operands
-        source, precedence = _spell(function, operands)
+        source, precedence = _source_of(function, operands)
         hint = function(*(operand.hint for operand in operands))
         super().__init__(source, hint, precedence, 1 + max(each.depth for each in operands))
 
@@ -109,7 +160,7 @@ class Polynomial(Operation):
     terms: Terms
 
 
-def _spell(function: Function, operands: tuple[Expr, ...]) -> Spelled:
+def _source_of(function: Function, operands: tuple[Expr, ...]) -> Printed:
     first, last = operands[0], operands[-1]
     left, right = (first.source, first.precedence), (last.source, last.precedence)
     if function in INFIX:
@@ -122,13 +173,25 @@ def _spell(function: Function, operands: tuple[Expr, ...]) -> Spelled:
     return f"{module}{function.__name__}({', '.join(map(str, operands))})", ATOM
 
 
+def bracket(operand: Printed, at_least: int) -> str:
+    text, precedence = operand
+    return text if precedence >= at_least else f"({text})"
+
+
+def join(left: Printed, sign: str, right: Printed) -> Printed:
+    """`a - b - c` is `(a - b) - c`. The same is not so of `a < b < c`, or of `a ** b ** c`."""
+    precedence = PRECEDENCE[sign]
+    on_the_left = precedence + 1 if precedence in (COMPARISON, POWER) else precedence
+    return f"{bracket(left, on_the_left)} {sign} {bracket(right, precedence + 1)}", precedence
+
+
 # Polynomials
 
 
 def terms_of(expr: Expr) -> Terms:
     if isinstance(expr, Polynomial):
         return expr.terms
-    if isinstance(expr, Constant):
+    if isinstance(expr, Literal):
         return {(): expr.hint} if expr.hint else {}
     return {(expr,): 1}
 
@@ -138,17 +201,16 @@ def from_terms(terms: Terms) -> Expr:
     total: Expr | None = None
     for monomial in sorted(terms, key=lambda each: (terms[each] < 0, _rank(each))):
         coefficient = terms[monomial] if total is None else abs(terms[monomial])
-        factors = monomial if coefficient == 1 and monomial else (Constant(coefficient), *monomial)
+        factors = monomial if coefficient == 1 and monomial else (Literal(coefficient), *monomial)
         product = functools.reduce(functools.partial(Polynomial, operator.mul), factors)
         if total is None:
             total = product
         else:
-            total = Polynomial(
-                operator.add if terms[monomial] > 0 else operator.sub, total, product
-            )
+            sign = operator.add if terms[monomial] > 0 else operator.sub
+            total = Polynomial(sign, total, product)
     if isinstance(total, Polynomial):
         total.terms = terms
-    return Constant(0) if total is None else total
+    return Literal(0) if total is None else total
 
 
 def _rank(monomial: Monomial) -> tuple[int, list[str]]:
@@ -211,7 +273,7 @@ def bounds(expr: Expr) -> tuple[float, float]:
 
 def _find_bounds(expr: Expr) -> tuple[float, float]:
     match expr:
-        case Constant():
+        case Literal():
             return expr.hint, expr.hint
         case Symbol(is_size=True):
             return 2, math.inf
@@ -262,13 +324,13 @@ def decide_within(function: Function, low: float, high: float, limit: int) -> bo
 
 def build(function: Function, *operands: Expr) -> Expr:
     """`function(*operands)`, simplified where that cannot change the value."""
-    if all(isinstance(operand, Constant) for operand in operands):
-        return Constant(function(*(operand.hint for operand in operands)))
+    if all(isinstance(operand, Literal) for operand in operands):
+        return Literal(function(*(operand.hint for operand in operands)))
     if all(type(operand.hint) is int for operand in operands):
         return _build_from_integers(function, *operands) or Operation(function, *operands)
     if function in (operator.and_, operator.or_) and all(type(e.hint) is bool for e in operands):
         for known, other in (operands, operands[::-1]):
-            if isinstance(known, Constant):
+            if isinstance(known, Literal):
                 return other if known.hint == (function is operator.and_) else known
     return Operation(function, *operands)
 
@@ -300,32 +362,28 @@ def _divide(function: Function, dividend: Expr, divisor: Expr) -> Expr | None:
     exact = _divide_exactly(terms, terms_of(divisor))
     if exact is not None:
         return from_terms(exact if function is operator.floordiv else {})
-    if not isinstance(divisor, Constant) or divisor.hint < 0:
+    if not isinstance(divisor, Literal) or divisor.hint < 0:
         return None
     # Whole multiples of the divisor move out: (8*a + b + 9) // 4 is 2*a + 2 + (b + 1) // 4.
     step = divisor.hint
     whole = {key: each // step for key, each in terms.items() if not key or each % step == 0}
     rest = from_terms(add_terms(terms, whole, -step))
     if function is operator.mod:
-        return (
-            Constant(rest.hint)
-            if isinstance(rest, Constant)
-            else Operation(function, rest, divisor)
-        )
+        return rest if isinstance(rest, Literal) else Operation(function, rest, divisor)
     return from_terms(add_terms(whole, terms_of(_floor_divide(rest, step))))
 
 
 def _floor_divide(dividend: Expr, step: int) -> Expr:
-    if isinstance(dividend, Constant):
-        return Constant(dividend.hint // step)
+    if isinstance(dividend, Literal):
+        return Literal(dividend.hint // step)
     terms = terms_of(dividend)
     match [(monomial, scale) for monomial, scale in terms.items() if monomial]:
         # (a // 2 + 1) // 2 is (a + 2) // 4, so a stack of strided layers does not nest.
-        case [((Operation(function=operator.floordiv, operands=(inner, Constant(hint=by))),), 1)]:
+        case [((Operation(function=operator.floordiv, operands=(inner, Literal(hint=by))),), 1)]:
             if by > 0:
-                shifted = build(operator.add, inner, Constant(terms.get((), 0) * by))
-                return build(operator.floordiv, shifted, Constant(by * step))
-    return Operation(operator.floordiv, dividend, Constant(step))
+                shifted = build(operator.add, inner, Literal(terms.get((), 0) * by))
+                return build(operator.floordiv, shifted, Literal(by * step))
+    return Operation(operator.floordiv, dividend, Literal(step))
 
 
 def _compare(function: Function, difference: Terms) -> Expr:
@@ -334,7 +392,7 @@ def _compare(function: Function, difference: Terms) -> Expr:
         if bounds(factor)[0] > 0:
             difference = _divide_exactly(difference, {(factor,): 1}) or difference
     if not any(difference):
-        return Constant(function(difference.get((), 0), 0))
+        return Literal(function(difference.get((), 0), 0))
     common = math.gcd(*difference.values())
     if difference[min(difference, key=_rank)] < 0:
         function, common = MIRRORED[function], -common
@@ -346,6 +404,6 @@ def _compare(function: Function, difference: Terms) -> Expr:
         high = -1
     answer = decide_within(function, low, high, 0)
     if answer is not None:
-        return Constant(answer)
+        return Literal(answer)
     left = {monomial: each for monomial, each in difference.items() if monomial and each > 0}
     return Operation(function, from_terms(left), from_terms(add_terms(left, difference, -1)))

@@ -14,10 +14,9 @@ import torch
 from minidynamo import plugins
 from minidynamo.tensors import inference, operators, torch_private
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
-from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, NeedsData, Storage
+from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, Metadata, NeedsData, Storage
 from minidynamo.tensors.inference import Outcome, caught_warnings, key_of_call
-from minidynamo.tensors.metadata import Metadata
-from minidynamo.tensors.numbers import fix, simplified
+from minidynamo.tensors.numbers import simplified, specialize
 from minidynamo.tensors.overlap import refuse_overlapping_write
 from minidynamo.tensors.ranges import guard_ranges
 from minidynamo.tensors.shape_env import ShapeEnv
@@ -246,7 +245,7 @@ def _try_with_plain_numbers(error: RuntimeError, function: Any, args: Any, kwarg
         raise NeedsData("it reads the memory of a tensor") from error
     if not re.search("concrete integers|SymInt|SymFloat|symbolic", message):
         raise error
-    args, kwargs = operators.map_values(fix, (tuple(args), kwargs))
+    args, kwargs = operators.map_values(specialize, (tuple(args), kwargs))
     return function(*args, **kwargs)
 
 

@@ -5,7 +5,6 @@ table. Most of its getters and setters are private: the public ones wrap them in
 guard cannot afford.
 """
 
-import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -158,23 +157,6 @@ def affecting(op_name: str) -> tuple[Switch, ...]:
 def snapshot(switches: Iterable[Switch] = SWITCHES) -> Snapshot:
     """The present values, which can be a key in a dict."""
     return tuple([each.getter(*each.args) for each in switches])
-
-
-@contextlib.contextmanager
-def under(values: Snapshot) -> Iterator[None]:
-    """Run with all switches as they were when `snapshot()` was taken."""
-    before = snapshot()
-    try:
-        _restore(values)
-        yield
-    finally:
-        _restore(before)
-
-
-def _restore(values: Snapshot) -> None:
-    for switch, value in zip(SWITCHES, values, strict=True):
-        if switch.get() != value:  # Other threads share most switches, so touch no more.
-            switch.set(value)
 
 
 def is_any_autocast_enabled() -> bool:

@@ -22,9 +22,8 @@ from typing import Any
 import torch
 
 from minidynamo.tensors import effects, global_state, operators, torch_private
-from minidynamo.tensors.fake_tensor import NeedsData, refusal
-from minidynamo.tensors.metadata import Metadata, shrink
-from minidynamo.tensors.numbers import SYMBOLIC, expression_of, fix, hint_of
+from minidynamo.tensors.fake_tensor import Metadata, NeedsData, refusal, shrink
+from minidynamo.tensors.numbers import SYMBOLIC, expression_of, hint_of, specialize
 from minidynamo.tensors.size_rules import Declined, Rule, masks_in, require, rule_for
 from minidynamo.tensors.view_rules import VIEW_RULES
 
@@ -111,7 +110,7 @@ def _is_symbolic(arguments: Any) -> bool:
 
 
 def _specialized(value: Any) -> Any:
-    return value.map(fix) if isinstance(value, Metadata) else fix(value)
+    return value.map(specialize) if isinstance(value, Metadata) else specialize(value)
 
 
 def _example(rule: Rule, name: str, value: Any) -> Any:

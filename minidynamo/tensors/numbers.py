@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from minidynamo.tensors.expressions import MIRRORED, Constant, Expr, Function
+from minidynamo.tensors.expressions import MIRRORED, Expr, Function, Literal
 
 if TYPE_CHECKING:
     from minidynamo.tensors.shape_env import ShapeEnv
@@ -24,7 +24,7 @@ def expression_of(number: Any) -> Expr:
     """The expression behind a number, as simple as the guards so far allow."""
     if isinstance(number, SYMBOLIC):
         return number.node.env.simplify(number.node.expr)
-    return Constant(number)
+    return Literal(number)
 
 
 def hint_of(number: Any) -> Any:
@@ -32,9 +32,9 @@ def hint_of(number: Any) -> Any:
     return number.node.expr.hint if isinstance(number, SYMBOLIC) else number
 
 
-def fix(number: Any) -> Any:
+def specialize(number: Any) -> Any:
     """The value of a number, guarded to be the same in every call."""
-    return number.node.env.fix(number.node.expr) if isinstance(number, SYMBOLIC) else number
+    return number.node.env.specialize(number.node.expr) if isinstance(number, SYMBOLIC) else number
 
 
 def simplified(number: Any) -> Any:
@@ -43,18 +43,18 @@ def simplified(number: Any) -> Any:
 
 
 def wrap(env: "ShapeEnv", expr: Expr) -> Any:
-    if isinstance(expr, Constant):
+    if isinstance(expr, Literal):
         return expr.hint
     return _CLASSES[type(expr.hint)](Node(env, expr))
 
 
 def calculate(function: Function, *operands: Any) -> Any:
-    """Apply a pure function of numbers, such as `math.sqrt`, without fixing its operands."""
+    """Apply a pure function of numbers, such as `math.sqrt`, without specializing its operands."""
     for operand in operands:
         if isinstance(operand, SYMBOLIC):
             env = operand.node.env
             if function is operator.pow and type(pow(*map(hint_of, operands))) is complex:
-                return pow(*map(fix, operands))
+                return pow(*map(specialize, operands))
             return wrap(env, env.compute(function, *map(expression_of, operands)))
     return function(*operands)
 
@@ -64,7 +64,7 @@ def _forward(function: Function) -> Function:
         if all(isinstance(each, (int, float, *SYMBOLIC)) for each in operands):
             return calculate(function, *operands)
         if isinstance(operands[0], complex) or isinstance(operands[-1], complex):
-            return function(*map(fix, operands))
+            return function(*map(specialize, operands))
         return NotImplemented
 
     return method
@@ -79,13 +79,13 @@ class _Exact:
     """Python's own arithmetic: each operator records the very function that Python would call."""
 
     def __bool__(self) -> bool:
-        return fix(self if isinstance(self, torch.SymBool) else self != 0)
+        return specialize(self if isinstance(self, torch.SymBool) else self != 0)
 
     def __int__(self) -> int:
-        return fix(math.trunc(self))  # type: ignore[arg-type]
+        return specialize(math.trunc(self))  # type: ignore[arg-type]
 
     def __float__(self) -> float:
-        return float(fix(self))
+        return float(specialize(self))
 
     def __pos__(self) -> Any:
         return calculate(int, self) if isinstance(self, torch.SymBool) else self
@@ -132,7 +132,7 @@ class SymFloat(_Exact, torch.SymFloat):
 
 class SymBool(_Exact, torch.SymBool):
     def __index__(self) -> int:
-        return int(fix(self))
+        return int(specialize(self))
 
 
 _CLASSES: dict[type, Callable[["Node"], Any]] = {int: SymInt, float: SymFloat, bool: SymBool}
@@ -162,7 +162,7 @@ class Node:
         return True
 
     def is_constant(self) -> bool:
-        return isinstance(self.env.simplify(self.expr), Constant)
+        return isinstance(self.env.simplify(self.expr), Literal)
 
     def is_symbolic(self) -> bool:
         return not self.is_constant()
@@ -180,10 +180,10 @@ class Node:
         return then if self.guard_bool() else otherwise
 
     def wrap_int(self, value: Any) -> "Node":
-        return Node(self.env, Constant(value))
+        return Node(self.env, Literal(value))
 
     def guard_bool(self, *where: object) -> Any:
-        return self.env.fix(self.expr)
+        return self.env.specialize(self.expr)
 
     def _graph_repr(self) -> str:
         return str(self.env.simplify(self.expr))

@@ -7,8 +7,7 @@ all old values first, so such a write is left to eager.
 from typing import Any
 
 from minidynamo.tensors import operators
-from minidynamo.tensors.fake_tensor import FakeTensor, NeedsData
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.fake_tensor import FakeTensor, Metadata, NeedsData
 from minidynamo.tensors.size_rules import copy, pointwise, rule_for
 
 

@@ -38,7 +38,7 @@ def guard_ranges(op: Any, args: Any, kwargs: Any) -> None:
         if name == "exponent" and is_int and not any(map(_is_inexact, dtypes)):
             low = 0
         if not low <= number <= high:
-            numbers.fix(number)
+            numbers.specialize(number)
 
 
 @functools.cache
@@ -63,4 +63,4 @@ def _counts_elements(expression: expressions.Expr) -> bool:
             return expression.is_size
         case expressions.Operation() if expression.function not in (operator.pow, operator.lshift):
             return all(map(_counts_elements, expression.operands))
-    return isinstance(expression, expressions.Constant) and abs(expression.hint) < 1 << 20
+    return isinstance(expression, expressions.Literal) and abs(expression.hint) < 1 << 20

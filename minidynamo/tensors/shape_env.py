@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 from minidynamo.tensors import expressions, numbers
-from minidynamo.tensors.expressions import Constant, Expr, Function, Operation, Symbol, build
+from minidynamo.tensors.expressions import Expr, Function, Literal, Operation, Symbol, build
 
 _NEGATED: dict[Function, Function] = {
     operator.eq: operator.ne,
@@ -50,7 +50,7 @@ class ShapeEnv:
         return numbers.wrap(self, self.symbols.setdefault(name, Symbol(name, hint, is_size)))
 
     def blame(self, op: str, stack_trace: str | None) -> None:
-        """Name the op that runs next, in case it fixes something."""
+        """Name the op that runs next, in case it specializes something."""
         self.current_op, self._current_stack_trace = op, stack_trace
 
     def compute(self, function: Function, *operands: Expr) -> Expr:
@@ -58,29 +58,29 @@ class ShapeEnv:
         key = (function, *operands)
         if key not in self._built:
             if function in (operator.truediv, operator.floordiv, operator.mod):
-                self.decide(self.compute(operator.ne, operands[1], Constant(0)))
+                self.decide(self.compute(operator.ne, operands[1], Literal(0)))
             elif function in (operator.lshift, operator.rshift):
-                self.decide(self.compute(operator.ge, operands[1], Constant(0)))
+                self.decide(self.compute(operator.ge, operands[1], Literal(0)))
             elif function is operator.pow:
                 self._guard_power(*operands)
             operands = tuple(map(self.simplify, operands))
             if any(each.depth > _MAX_DEPTH or len(each.source) > _MAX_LENGTH for each in operands):
-                operands = tuple(Constant(self.fix(each)) for each in operands)
+                operands = tuple(Literal(self.specialize(each)) for each in operands)
             self._built[key] = self.simplify(build(function, *operands))
         return self._built[key]
 
     def _guard_power(self, base: Expr, exponent: Expr) -> None:
         # `2 ** -1` is a float, `0 ** -1` raises and `(-1) ** 0.5` is complex.
-        if self.decide(self.compute(operator.lt, exponent, Constant(0))):
-            self.decide(self.compute(operator.ne, base, Constant(0)))
-        is_negative = self.compute(operator.lt, base, Constant(0))
+        if self.decide(self.compute(operator.lt, exponent, Literal(0))):
+            self.decide(self.compute(operator.ne, base, Literal(0)))
+        is_negative = self.compute(operator.lt, base, Literal(0))
         is_float = type(exponent.hint) is float
-        if is_float and self.decide(is_negative) and not self.fix(exponent).is_integer():
-            self.fix(base)
+        if is_float and self.decide(is_negative) and not self.specialize(exponent).is_integer():
+            self.specialize(base)
 
     def simplify(self, expr: Expr) -> Expr:
         """The expression with everything replaced that guards have since settled."""
-        if not self.replacements or isinstance(expr, Constant):
+        if not self.replacements or isinstance(expr, Literal):
             return expr
         key = (self.simplify, expr)
         if key not in self._built:
@@ -102,26 +102,26 @@ class ShapeEnv:
     def decide(self, condition: Expr) -> bool:
         """The truth of a condition in this call, guarded unless earlier guards imply it."""
         condition = self.simplify(condition)
-        if not isinstance(condition, Constant):
+        if not isinstance(condition, Literal):
             self._assume(condition if condition.hint else _negate(condition))
         return condition.hint
 
-    def fix(self, expr: Expr) -> Any:
+    def specialize(self, expr: Expr) -> Any:
         """The value of an expression in this call, guarded to be the same in every call."""
         expr, value = self.simplify(expr), expr.hint
-        if isinstance(expr, Constant):
+        if isinstance(expr, Literal):
             return value
         if type(value) is bool:
             return self.decide(expr)
         if type(value) is float and math.isnan(value):
             self.decide(build(operator.ne, expr, expr))
         else:
-            self.decide(build(operator.eq, expr, Constant(value)))
+            self.decide(build(operator.eq, expr, Literal(value)))
         if type(value) is float and value == 0:  # 0.0 == -0.0
-            sign = build(math.copysign, Constant(1.0), expr)
-            self.decide(build(operator.gt, sign, Constant(0)))
-        if not isinstance(self.simplify(expr), Constant):
-            self._replace(self.simplify(expr), Constant(value))
+            sign = build(math.copysign, Literal(1.0), expr)
+            self.decide(build(operator.gt, sign, Literal(0)))
+        if not isinstance(self.simplify(expr), Literal):
+            self._replace(self.simplify(expr), Literal(value))
         return value
 
     def _assume(self, fact: Expr) -> None:
@@ -162,13 +162,13 @@ class ShapeEnv:
             if low == 0:
                 self._replace(dropped, kept)
         elif low == high:
-            self._replace(body, Constant(body.hint))
+            self._replace(body, Literal(body.hint))
         return True
 
     def _replace(self, old: Expr, new: Expr) -> None:
         self.replacements[old] = new
         self._built.clear()
-        if isinstance(new, Constant) and not _is_relation(old):
+        if isinstance(new, Literal) and not _is_relation(old):
             if self._current_stack_trace:
                 self.fixed_at[len(self.fixed)] = self._current_stack_trace
             self.fixed.append((old, self.current_op))

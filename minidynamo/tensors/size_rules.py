@@ -3,7 +3,7 @@
 A rule gives only sizes: a tuple for one result, a list of tuples for several. The dtype, the
 order of dimensions in memory and the errors come from the real kernel, run on a miniature of
 the arguments (see `inference.py`). A miniature cannot show that sizes 5 and 7 disagree, so the
-rule must `require` that they agree. These are the basic ops: a plug-in may have rules for more.
+rule must `require` that they agree. These are the basic ops; a plug-in has the rest.
 """
 
 import math
@@ -15,7 +15,7 @@ import torch
 
 from minidynamo.plugins import Table
 from minidynamo.tensors import operators
-from minidynamo.tensors.metadata import Metadata, Sizes
+from minidynamo.tensors.fake_tensor import Metadata, Sizes
 
 Size = tuple[Any, ...]
 
@@ -91,6 +91,10 @@ def broadcast(*sizes: Sizes) -> Size:
 
 def require_broadcasts_to(source: Sizes, target: Sizes) -> None:
     require(broadcast(target, source) == tuple(target))
+
+
+def masks_in(indices: list[Metadata | None]) -> list[Metadata]:
+    return [each for each in indices if each and each.dtype in (torch.bool, torch.uint8)]
 
 
 # Pointwise ops. Most carry a tag that says so; these are the rest.
@@ -216,33 +220,3 @@ def stack(tensors: list[Metadata], dim: int) -> Size:
 @size_rule("slice_backward select_backward diagonal_backward unfold_backward", miniature=False)
 def view_backward(gradient: Metadata, input_size: Sizes, *where: Any) -> Size:
     return tuple(input_size)
-
-
-# Indexing by tensors
-
-
-def masks_in(indices: list[Metadata | None]) -> list[Metadata]:
-    return [each for each in indices if each and each.dtype in (torch.bool, torch.uint8)]
-
-
-@size_rule("index.Tensor _unsafe_index.Tensor", may_raise=True)
-def index(x: Metadata, indices: list[Metadata | None]) -> Size:
-    require(not masks_in(indices))  # The size would depend on data.
-    used = {dim: each.size for dim, each in enumerate(indices) if each is not None}
-    require(used and len(indices) <= x.rank)
-    rest = [x.size[dim] for dim in range(x.rank) if dim not in used]
-    # The indexed dimensions stay in place if they are neighbours, and otherwise come first.
-    place = min(used) if max(used) - min(used) < len(used) else 0
-    return (*rest[:place], *broadcast(*used.values()), *rest[place:])
-
-
-@size_rule("index_put.default _index_put_impl.default _unsafe_index_put", may_raise=True)
-def index_put(x: Metadata, indices: list[Any], values: Metadata, *options: Any) -> Size:
-    if masks := masks_in(indices):
-        start = indices.index(masks[0])
-        require(values.numel == 1 and sum(each is not None for each in indices) == 1)
-        require(masks[0].size == x.size[start : start + masks[0].rank])
-    else:
-        size = index(x, indices)
-        require_broadcasts_to(values.size, (1,) * (values.rank - len(size)) + size)
-    return x.size

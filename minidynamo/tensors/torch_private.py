@@ -3,9 +3,8 @@
 When a new release of torch moves something, this is the file to mend.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,8 +24,8 @@ is_any_autocast_enabled = _C._is_any_autocast_enabled
 set_grad_enabled = _C._set_grad_enabled
 InferenceMode = _C._InferenceMode
 is_functorch_wrapped = _C._functorch.is_functorch_wrapped_tensor
+ignore_saved_tensors_hooks = _C._autograd._saved_tensors_hooks_set_tracing
 LazyGraphModule = torch.fx._lazy_graph_module._LazyGraphModule
-next_autograd_sequence_number = _C._autograd._get_sequence_nr
 
 
 # A mode is any object with `__torch_dispatch__`. Subclassing `TorchDispatchMode` imports Dynamo.
@@ -74,7 +73,6 @@ def version_of(tensor: torch.Tensor) -> int:
 is_view = torch.Tensor._is_view
 is_zero_tensor = torch.Tensor._is_zerotensor
 share_storage = _C._is_alias_of
-preserving_version = torch.autograd._unsafe_preserve_version_counter
 
 
 def has_tangent(tensor: torch.Tensor) -> bool:
@@ -107,56 +105,6 @@ fake_implementation_context = torch._library.fake_impl.set_ctx_getter
 """Within it, `torch.library.get_ctx()` calls the given function."""
 
 
-def sequence_number_of(grad_fn: Any) -> int:
-    return grad_fn._sequence_nr()
-
-
-def forward_results_of(grad_fn: Any) -> Sequence[Any]:
-    """The `shape` and `dtype` of each tensor whose gradient this autograd node receives."""
-    return grad_fn._input_metadata
-
-
-def base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor that autograd takes this one to be a view of, or else the tensor itself."""
-    return tensor if tensor._base is None else tensor._base
-
-
-@contextlib.contextmanager
-def outside_batched_gradients() -> Iterator[None]:
-    """`is_grads_batched=True` forbids `backward()`. Batched tensors work outside it as well."""
-    depth = _C._vmapmode_increment_nesting()
-    for _ in range(depth):
-        _C._vmapmode_decrement_nesting()
-    try:
-        yield
-    finally:
-        for _ in range(depth - 1):
-            _C._vmapmode_increment_nesting()
-
-
-def _batch_level() -> int:
-    _C._vmapmode_increment_nesting()
-    return _C._vmapmode_decrement_nesting()
-
-
-def unbatched(tensor: Any) -> Any:
-    """The tensor behind a gradient of `is_grads_batched=True`. Any other value passes through."""
-    if tensor is None or not is_batched_by_autograd(tensor):
-        return tensor
-    return torch._remove_batch_dim(tensor, _batch_level(), 1, 0)
-
-
-def batched_like(tensor: Any, original: Any) -> Any:
-    """Undo `unbatched(original)`."""
-    if original is None or not is_batched_by_autograd(original):
-        return tensor
-    return torch._add_batch_dim(tensor, 0, _batch_level())
-
-
-def is_of_custom_op(grad_fn: Any) -> bool:
-    return type(grad_fn).__name__.startswith("GeneratedBackwardFor")
-
-
 def python_kernel(op: Any) -> Any:
     """The function under `torch.library.custom_op`, if it is the op's only kernel. Or None."""
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
@@ -166,14 +114,3 @@ def python_kernel(op: Any) -> Any:
 def is_aten_function(real: Any) -> bool:
     """As `torch.mm` is, and `torch.save` is not."""
     return real is getattr(_C._VariableFunctions, getattr(real, "__name__", ""), NotImplemented)
-
-
-def is_in_backward() -> bool:
-    return _C._current_graph_task_id() != -1
-
-
-saved_tensors_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
-ignore_saved_tensors_hooks = _C._autograd._saved_tensors_hooks_set_tracing
-backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
-is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
-replaying_views = torch.autograd._force_original_view_tracking

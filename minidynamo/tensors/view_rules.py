@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from minidynamo.plugins import Table
-from minidynamo.tensors.metadata import Metadata, Sizes, contiguous_strides, same
+from minidynamo.tensors.fake_tensor import Metadata, Sizes, contiguous_strides, same
 from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import overloads
 from minidynamo.tensors.size_rules import Size, put, require, size_rule, wrap_dim

@@ -114,7 +114,7 @@ def specialize(trace: Trace, value: Variable) -> Variable:
         raise unsupported("the number that id() returns")
     if not isinstance(value, Number):
         return value
-    constant = Constant(tensors.fix(value.symbolic))
+    constant = Constant(tensors.specialize(value.symbolic))
     collect_guards(trace)
     return constant
 

@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.guards.names import literal_of
-from minidynamo.tensors.infix import INFIX
+from minidynamo.tensors.expressions import INFIX
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.entries import is_ours, place
 

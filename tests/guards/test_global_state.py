@@ -48,14 +48,17 @@ CONTEXTS = {
 
 
 @pytest.mark.parametrize("name", CONTEXTS)
+@pytest.mark.needs("autograd")
 def test_a_snapshot_brings_a_switch_back_in_both_directions(name):
+    from minidynamo.autograd.replay import under_switches
+
     outside = global_state.snapshot()
     with CONTEXTS[name]():
         inside = global_state.snapshot()
-        with global_state.under(outside):
+        with under_switches(outside):
             assert global_state.snapshot() == outside != inside
         assert global_state.snapshot() == inside
-    with pytest.raises(KeyError), global_state.under(inside):
+    with pytest.raises(KeyError), under_switches(inside):
         assert global_state.snapshot() == inside
         raise KeyError
     assert global_state.snapshot() == outside

@@ -14,7 +14,7 @@ from minidynamo._runtime import MISSING
 from minidynamo.cache.code_cache import all_caches
 from minidynamo.events.tracing import FrameCompiled, Recompiled
 from minidynamo.guards.sources import Apply, Known, lookup
-from minidynamo.tensors.infix import INFIX
+from minidynamo.tensors.expressions import INFIX
 
 OFFSET = 1
 

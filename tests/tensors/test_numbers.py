@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 
-from minidynamo.tensors import ShapeEnv, expression_of, fix, hint_of
+from minidynamo.tensors import ShapeEnv, expression_of, hint_of, specialize
 
 BINARY = [operator.add, operator.sub, operator.mul] * 2
 BINARY += [operator.floordiv, operator.mod, operator.truediv, max, min]
@@ -103,7 +103,7 @@ def test_fixing_replaces_the_symbol(env):
 
 @pytest.mark.parametrize("hint", [math.nan, 0.0, -0.0, math.inf, 1.5])
 def test_fixed_float_is_told_from_every_other(env, hint):
-    assert repr(fix(env.new_symbol("x", hint, False))) == repr(hint)
+    assert repr(specialize(env.new_symbol("x", hint, False))) == repr(hint)
     for other in (math.nan, 0.0, -0.0, math.inf, 1.5):
         passes = all(evaluate(guard, {"x": other}) for guard in env.guards)
         assert passes == (repr(other) == repr(hint))

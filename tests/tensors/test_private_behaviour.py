@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from minidynamo.tensors import operators
 from minidynamo.tensors import torch_private as private
-from minidynamo.tensors.metadata import Metadata
+from minidynamo.tensors.fake_tensor import Metadata
 
 aten = torch.ops.aten
 
@@ -38,14 +38,6 @@ class Hollow(torch.Tensor):
 
 def leaf():
     return torch.ones(2, 3, requires_grad=True)
-
-
-def during_backward(question, **options):
-    answers, x = [], leaf()
-    x.register_hook(lambda gradient: answers.append(question(gradient)))
-    weights = torch.ones(4, 2, 3) if options.get("is_grads_batched") else torch.ones(2, 3)
-    torch.autograd.grad(x * 2, x, weights, **options)
-    return answers[0]
 
 
 def test_any_object_can_be_a_dispatch_mode():
@@ -103,10 +95,9 @@ def test_switches_of_autocast_grad_mode_and_inference_mode():
             assert not (x + 1).is_inference() and torch.is_grad_enabled()
 
 
-def test_views_share_a_base_a_storage_and_a_version():
+def test_views_share_a_storage_and_a_version():
     x = torch.ones(4)
     view, detached = x[1:][1:], x.detach()
-    assert private.base_of(view) is x and private.base_of(x) is x
     assert private.is_view(view) and not private.is_view(detached)
     assert private.share_storage(view, detached) and not private.share_storage(x, x.clone())
     view.add_(1)
@@ -165,37 +156,6 @@ def test_the_fake_implementation_of_a_custom_op_can_be_found_and_given_a_context
     library._destroy()
 
 
-def test_autograd_nodes_are_numbered_and_can_be_called():
-    x, number = leaf(), private.next_autograd_sequence_number()
-    first = x.double()
-    second = first.sum(0)
-    assert [private.sequence_number_of(y.grad_fn) for y in (first, second)] == [number, number + 1]
-    [result] = private.forward_results_of(second.grad_fn)
-    assert (tuple(result.shape), result.dtype) == ((3,), torch.float64)
-    assert second.grad_fn(torch.ones_like(second)).shape == (2, 3)
-    assert type(first.grad_fn.next_functions[0][0]).__name__ == "AccumulateGrad"
-
-
-def test_questions_about_the_running_backward_pass():
-    assert not private.is_in_backward() and during_backward(lambda _: private.is_in_backward())
-    for keeps in (False, True):
-        assert (
-            during_backward(lambda _: private.backward_keeps_graph(), retain_graph=keeps) is keeps
-        )
-    assert not during_backward(private.is_batched_by_autograd)
-    assert during_backward(private.is_batched_by_autograd, is_grads_batched=True)
-
-
-def test_a_backward_pass_can_run_inside_a_batched_one():
-    def run_another(gradient):
-        with torch.enable_grad(), private.outside_batched_gradients():
-            x = leaf()
-            x.sum().backward()
-        return x.grad
-
-    assert during_backward(run_another, is_grads_batched=True).sum() == 6
-
-
 def test_hooks_for_saved_tensors_can_be_seen_and_ignored():
     packed = []
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
@@ -206,14 +166,6 @@ def test_hooks_for_saved_tensors_can_be_seen_and_ignored():
         assert private.ignore_saved_tensors_hooks(False) is True and not packed
         leaf().sin()
     assert packed
-
-
-def test_a_written_view_is_differentiated_by_replaying_it_on_request():
-    with private.replaying_views(True):
-        base = leaf() * 2
-        view = base[0]
-        base.add_(1)
-        assert view.grad_fn.name().startswith("Select")
 
 
 def test_a_lazy_graph_module_follows_its_graph():
@@ -255,43 +207,14 @@ def test_the_active_dispatch_modes_are_listed():
     assert found is listener and private.dispatch_modes() == []
 
 
-def test_preserving_version_hides_a_write():
-    x = torch.ones(2)
-    with private.preserving_version(x):
-        x.add_(1)
-    assert private.version_of(x) == 0 and x[0] == 2
-
-
-def test_a_custom_ops_kernel_and_backward_node_are_found():
+def test_a_custom_ops_kernel_is_found():
     def double(x: torch.Tensor) -> torch.Tensor:
         return x * 2
 
-    op = torch.library.custom_op("private_behaviour::double", double, mutates_args=())
-    op.register_autograd(lambda ctx, gradient: gradient * 2)
+    torch.library.custom_op("private_behaviour::double", double, mutates_args=())
     assert private.python_kernel(torch.ops.private_behaviour.double.default) is double
     assert private.python_kernel(aten.add.Tensor) is None
-    x = torch.ones(1, requires_grad=True)
-    assert private.is_of_custom_op(op(x).grad_fn) and not private.is_of_custom_op((x * 2).grad_fn)
 
 
 def test_functions_of_aten_are_told_from_others():
     assert private.is_aten_function(torch.mm) and not private.is_aten_function(torch.save)
-
-
-def test_the_hooks_for_saved_tensors_are_found():
-    assert private.saved_tensors_hooks() is None
-    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.detach):
-        assert private.saved_tensors_hooks() == (torch.clone, torch.detach)
-
-
-def test_a_batched_gradient_is_taken_apart_and_put_together():
-    def doubled(gradient):
-        plain = private.unbatched(gradient)
-        assert plain.shape == (3, 2)
-        return private.batched_like(plain * 2, gradient)
-
-    x = torch.ones(2, requires_grad=True)
-    y = x * 1
-    y.register_hook(doubled)
-    (gradients,) = torch.autograd.grad(y, x, torch.ones(3, 2), is_grads_batched=True)
-    assert gradients.tolist() == [[2, 2]] * 3

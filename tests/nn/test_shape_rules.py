@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 from minidynamo.autograd import autograd_graph
 from minidynamo.tensors import FakeMode, FakeTensor, expression_of, operators
+from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.inference import probe
-from minidynamo.tensors.metadata import Metadata
 from minidynamo.tensors.size_rules import SIZE_RULES
 from minidynamo.tensors.view_rules import VIEW_RULES
 
