@@ -57,7 +57,7 @@ PRECEDENCE = {
 
 
 def _arithmetic(function: Function, reflected: bool = False) -> Callable[[Any, Any], "int | Expr"]:
-    def method(self: Expr, other: Any) -> "int | Expr":
+    def method(self: "Expr", other: Any) -> "int | Expr":
         if not isinstance(other, int | Expr):
             return NotImplemented
         operands = self, other if isinstance(other, Expr) else Literal(other)
