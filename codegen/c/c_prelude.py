@@ -103,11 +103,10 @@ int take_float_errors(int threads) {
 
 _SINCE_GLIBC_22 = ("exp", "log", "sin", "cos", "pow")
 _SINCE_GLIBC_35 = (
-    "exp2 expm1 log2 log10 log1p erf erfc hypot tan asin acos atan atan2 "
+    "exp2 expm1 log2 log1p erf erfc hypot tan asin acos atan atan2 "
     "sinh cosh tanh asinh acosh atanh"
 ).split()
-_TOO_ROUGH = ("log10",)
-"""In float64 it misses powers of ten, so that `floor(log10(x))` would miscount digits."""
+"""Not `log10`, which misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 _BINARY = ("pow", "atan2", "hypot")
 _INLINE = ("expf", "tanhf")
 _BOUNDED = dict.fromkeys(("sinf", "cosf"), "within_one_f4")
@@ -117,7 +116,7 @@ _BOUNDED |= dict.fromkeys(("sin", "cos"), "within_one_f8")
 def header_for(source: str) -> str:
     """The lines that come before some kernels. Each function named here takes time to compile."""
     lines = ['#include "prelude.h"']
-    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE, _TOO_ROUGH)
+    called = set(re.findall(r"\w+(?=\()", source)).difference(_INLINE)
     for name in sorted([*_SINCE_GLIBC_22, *_SINCE_GLIBC_35]):
         version, operands = 22 if name in _SINCE_GLIBC_22 else 35, "vv" if name in _BINARY else "v"
         for kind, function in (("float", f"{name}f"), ("double", name)):

@@ -38,7 +38,7 @@ _RESERVED = {
     *"""library Library threads chunk start stretch failed malloc free fabs fabsf llabs inline_expf
     inline_tanhf asm auto case char const default do double enum extern goto inline linux long
     register restrict short signed sizeof static struct switch typedef typeof union unix unsigned
-    void volatile true false""".split(),
+    void volatile true false within_one_f4 within_one_f8""".split(),
     *(f"{name}{suffix}" for name, op in OPS.items() if op.floats_only for suffix in ("", "f")),
 }
 

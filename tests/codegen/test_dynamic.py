@@ -102,7 +102,7 @@ def test_saved_tensors_may_come_back_with_other_strides(checker):
 
 
 WRAPPERS_NAMES = ["torch", "math", "allocate", "Tensor", "aten", "max", "float", "inf", "consume"]
-KERNELS_NAMES = ["fused_mul_add_0", "fused_mul_add_0_tile", "x_part0", "n0_float32"]
+KERNELS_NAMES = ["np", "fused_mul_add_0", "fused_mul_add_0_tile", "x_part0", "n0_float32"]
 
 
 @pytest.mark.parametrize("name", WRAPPERS_NAMES + KERNELS_NAMES)
@@ -122,3 +122,11 @@ def test_a_name_of_the_users_shadows_none_of_generated_code(name, formula, value
             x = torch.randn(9)
             torch.testing.assert_close(compiled(x, value, 0.5), function(x, value, 0.5))
     assert any(isinstance(each, KernelGenerated) for each in record)
+
+
+@pytest.mark.needs("codegen.c")
+@pytest.mark.parametrize("name", ["sinf", "within_one_f4"])
+def test_a_name_of_the_users_shadows_no_function_of_c(name):
+    function, x = eval(f"lambda {name}: ({name} + 1).sin()"), torch.randn(9)
+    torch.testing.assert_close(minidynamo.compile(function, backend="c")(x), function(x))
+    assert minidynamo.stats().kernels == 1

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
+from comparer import assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -55,14 +56,14 @@ def count_rearranged(record):
     return sum(str(node.args[0].meta["val"].stride(1)) == "1" for node in convolutions)
 
 
-def compare(checker, middle, trains, batches=(4,), **options):
+def compare(middle, trains, batches=(4,), **options):
     theirs = Network(MIDDLES[middle]).train(trains)
     ours = copy.deepcopy(theirs)
     compiled = minidynamo.compile(ours, fullgraph=True, **options)
     with events.recording() as record:
         for x in (torch.randn(batch, 3, 16, 16) for batch in batches):
             got, want = run(ours, compiled, x, trains), run(theirs, theirs, x, trains)
-            checker.assert_same(got, want, slack=10)
+            assert_same(got, want, tolerances={torch.float32: (2e-4, 2e-4)})
     return count_rearranged(record)
 
 
@@ -73,15 +74,15 @@ def as_if_large(monkeypatch):
 
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("middle", MIDDLES)
-def test_results_and_their_strides_are_eagers(checker, as_if_large, middle, trains):
-    assert compare(checker, middle, trains) >= (5 if trains else 3)
+def test_results_and_their_strides_are_eagers(as_if_large, middle, trains):
+    assert compare(middle, trains) >= (5 if trains else 3)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["aten", "numpy", "c"])
-def test_on_other_backends_and_with_symbolic_sizes(checker, as_if_large, backend):
-    assert compare(checker, "residual", True, (4, 5), backend=backend, dynamic=True) >= 6
+def test_on_other_backends_and_with_symbolic_sizes(as_if_large, backend):
+    assert compare("residual", True, (4, 5), backend=backend, dynamic=True) >= 6
 
 
-def test_small_images_stay_as_they_are(checker):
-    assert compare(checker, "residual", False) == 0
+def test_small_images_stay_as_they_are():
+    assert compare("residual", False) == 0
