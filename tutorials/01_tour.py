@@ -7,6 +7,14 @@
 # used PyTorch. It takes about half an hour, and the exercises a quarter. At each **Predict**,
 # decide on an answer before you run the cell, or read on.
 
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
+
 # %%
 import torch
 from course import draw, ops_of, quote, race, show

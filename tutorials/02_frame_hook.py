@@ -4,10 +4,18 @@
 # **`compile(f)` changes neither `f` nor the functions that `f` calls. How does other code get to
 # run in their place?**
 #
-# This chapter assumes chapter 1, and that you can read a little C. It takes about 45 minutes, and
-# the exercises half an hour.
+# This chapter assumes chapter 1. It takes about half an hour, and the exercises as long again.
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
+import ctypes
 import sys
 
 import torch
@@ -62,39 +70,16 @@ print("the same code:", double.__code__ is triple.__code__)
 
 # %% [markdown]
 # Compiled code belongs with the code object, so that functions which are made again and again
-# share it. Whatever else it relies on, such as `factor`, needs a guard.
+# share it. So each code object gets a *code cache*, a list of *cache entries*. An entry holds a
+# replacement for the code, and the guards that say when it is right, such as `factor == 2`. Those
+# are chapter 4's business. Here we only ask how a replacement gets to run.
 #
-# ## By hand: a decorator
+# ## By hand: hearing of every call
 #
-# Here is that idea in a few lines: each code object has a list of *entries*, and an entry is a
-# guard and a replacement. Our "compiler" does not improve anything yet.
+# A decorator sees only the call that it wraps, so it would never hear of `activate`. Python does
+# have a way to hear of every frame, which profilers use.
 #
-# **Predict:** which of the three calls compile something? Is `activate` ever compiled?
-
-# %%
-caches = {}
-
-
-def tiny_compile(function):
-    def call(x):
-        entries = caches.setdefault(function.__code__, [])
-        for guard, replacement in entries:
-            if guard(x):
-                return replacement(x)
-        shape = x.shape
-        print(f"  compiling {function.__name__} for {list(shape)}")
-        entries.append((lambda x: x.shape == shape, function))
-        return function(x)
-
-    return call
-
-
-for size in (4, 4, 5):
-    tiny_compile(model)(torch.ones(size))
-
-# %% [markdown]
-# A decorator sees only the call that it wraps. Python does have a way to hear of every frame,
-# which profilers use.
+# **Predict:** when the profiler hears of `activate`, does it have its argument? Has it printed?
 
 
 # %%
@@ -117,39 +102,56 @@ overhear(model, x)
 #
 # ## PEP 523
 #
-# Once CPython has made a frame and filled in the arguments, it passes the frame to one C function,
-# the bytecode interpreter. PEP 523 lets an extension put a function of its own in that place.
-# Whatever that function returns is the result of the call. This is how minidynamo does it:
-
-# %%
-quote("runtime/hook.c:claim", "runtime/hook.c:switch_scope")
-
-# %% [markdown]
-# The hook is on only for the length of a compiled call, and only for the calling thread. Each frame
-# of that thread then goes from `evaluate_frame` to `evaluate_hooked`. `pass_on` hands a frame to
-# CPython's own interpreter. Find the three kinds of frame that run as they are, without a look at
-# their entries. (There is a `witness` only while something such as `explain` is watching. Read past
-# it.)
-
-# %%
-quote("runtime/hook.c:evaluate_hooked")
-
-# %% [markdown]
-# They are what is not a plain function, such as a generator; a library's code; and code that is
-# off limits, such as that of `import`, which also hides all that it calls.
+# Once CPython has made a frame and filled in the arguments, it passes the frame to one function,
+# the bytecode interpreter, and finds that function through a pointer. PEP 523 lets an extension
+# change the pointer. This is the only line of C that you need, from `runtime/hook.c`:
 #
-# For all other frames, `replace_frame` calls `run_segment`, which is the loop of `tiny_compile`, in
-# C. The cache hangs on the code object itself, in a slot that PEP 523 also provides.
+# ```c
+# _PyInterpreterState_SetEvalFrameFunc(PyInterpreterState_Get(), evaluate_frame);
+# ```
+#
+# From then on CPython calls `evaluate_frame` with each new frame, and whatever that returns is the
+# result of the call. It is the *frame hook*. We can read the pointer from Python.
+#
+# **Predict:** where does it point before, during and after a compiled call?
+
 
 # %%
-quote("runtime/trampoline.c:run_segment")
+def who_runs_frames():
+    api = ctypes.pythonapi
+    state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyInterpreterState_Get", api))()
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)
+    pointer = signature(("_PyInterpreterState_GetEvalFrameFunc", api))(state)
+    is_default = pointer == ctypes.cast(api._PyEval_EvalFrameDefault, ctypes.c_void_p).value
+    return "CPython's interpreter" if is_default else "a hook"
+
+
+print("before:", who_runs_frames())
+print("during:", minidynamo.compile(who_runs_frames)())
+print("after: ", who_runs_frames())
 
 # %% [markdown]
-# ## By hand: a compiler on the real hook
+# The hook is on only for the length of a compiled call, so the rest of your program pays nothing.
+# It has to be written in C, but if it were Python it would read like this:
 #
-# On a miss, the hook calls back into Python. We can give it a callback of our own. `Hooked` is the
-# type behind what `compile` returns. It takes the function to call, the callback, a key that
-# tells this compiler's entries from those of others, and the code that was asked for by name.
+# ```python
+# def evaluate_frame(frame):
+#     if is_generator(frame.code) or is_library(frame.code):
+#         return interpret(frame)  # CPython's own interpreter.
+#     cache = cache_of(frame.code)  # In a slot of the code object, which PEP 523 also provides.
+#     with hook_switched_off():  # Or we would compile the compiler.
+#         entry = first_that_fits(cache.entries, frame) or callback(cache, frame)
+#         if entry is not None:
+#             return entry.replacement(*entry.values_from(frame))
+#     return interpret(frame)
+# ```
+#
+# ## By hand: a callback for the real hook
+#
+# When no entry fits, which is a *miss*, the hook calls back into Python. We can give it a callback
+# of our own. `Hooked` is the type behind what `compile` returns. It takes the function to call, the
+# callback, a key that tells this compiler's entries from those of others, and the code that was
+# asked for by name, which is hooked even if it is a library's.
 #
 # A callback that returns no entry leaves the frame to run as it is.
 #
@@ -172,16 +174,13 @@ result = Hooked(with_a_library, spy, object(), with_a_library.__code__)(x)
 # %% [markdown]
 # Not of `relu`: the hook starts on no frame of torch, NumPy or the standard library.
 #
-# Now let us replace a frame. An entry is a program of guards, the values to pass, and the function
-# to pass them to. `Argument(0, "x")` stands for the frame's first argument, and its name is only
-# for messages. So are the last two fields of a `Guard`: which line needed it, and whether that line
-# is a library's.
+# Now let us replace a frame. `GuardProgram(guards, outputs).entry(key, replacement)` makes an
+# entry. Ours has no guards, so it fits every call. Its `outputs` say what the replacement is given:
+# `Argument(0, "x")` stands for the frame's first argument, and the name is only for messages.
 #
 # **Predict:** which calls print "activating"? How often is `activate` a miss?
 
 # %%
-from minidynamo.events.tracing import Location
-from minidynamo.guards.checks import Guard, has_type
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import Argument
 
@@ -196,9 +195,7 @@ def replace_activate(hooked, cache, function, arguments):
     if function is not activate:
         return None
     print("  miss: activate")
-    first = Argument(0, "x")
-    guard = Guard(has_type(first, type(arguments[0])), Location("tutorial", 1, "by hand"), False)
-    entry = GuardProgram([guard], outputs=[first]).entry(KEY, quiet_activate)
+    entry = GuardProgram([], outputs=[Argument(0, "x")]).entry(KEY, quiet_activate)
     cache.entries.append(entry)
     return entry
 
@@ -210,19 +207,17 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 
 # %% [markdown]
 # `model` and `activate` are untouched, and yet inside the hooked call the body of `activate` never
-# ran. The second time, no Python of ours ran either before the replacement: the guard passed in C.
+# ran. The second time our callback was not asked about it either: the hook found the entry.
 #
 # ## Ours
 #
-# minidynamo's callback differs from yours in that it derives the guards and the replacement from
-# the bytecode. Before that, it decides whether the frame is worth the trouble. And if it
-# fails, the frame still runs, uncompiled.
+# minidynamo's callback differs from yours in that it derives the entry from the bytecode, with the
+# `compile` that chapter 1 showed. Before that, `reuse_or_skip` decides whether the frame is worth
+# the trouble: most have nothing to do with tensors. And if compiling fails, the frame still runs,
+# uncompiled. (`.native` is the entry in the form that the hook takes.)
 
 # %%
-quote(
-    "minidynamo.driver.Compiler.__call__",
-    "minidynamo.cache.requests.CompileRequest.reuse_or_skip",
-)
+quote("minidynamo.driver.Compiler.__call__")
 
 # %% [markdown]
 # These are the replacements that it writes for our example. One that returns a list ending in a

@@ -6,6 +6,14 @@
 #
 # This chapter assumes chapters 1 and 2. It takes about 45 minutes, and the exercises as long again.
 
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
+
 # %%
 import dis
 import operator
@@ -213,10 +221,12 @@ quote(
 # | `Object`, `List`, `Dict`, ... | What has an identity, with its pending changes (chapter 6) |
 # | `Number` | An int or float that may differ from call to call (chapter 11) |
 #
-# A fake tensor is like one on the `meta` device, but it also knows which device the real one is on.
+# A fake tensor is like one on the `meta` device, but it claims to be on the device of the real one.
+# Chapter 8a builds one, and shows why that matters.
 #
-# The second half of your `apply` is `record`. It runs the operation on fakes, to learn the shape
-# and dtype of the result, and adds a node.
+# The second half of your `apply` is `record`. Find its two steps: `run_on_fakes` learns the shape
+# and dtype of the result, and `trace.graph.add` adds a node. The lines around them add guards, and
+# note what the operation does besides returning, such as drawing random numbers.
 
 # %%
 quote("minidynamo.tracer.tensor_ops.record")

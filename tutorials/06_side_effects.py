@@ -6,6 +6,14 @@
 #
 # This chapter assumes chapters 3 to 5. It takes about 45 minutes, and the exercises as long again.
 
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
+
 # %%
 import dataclasses
 from types import SimpleNamespace
@@ -162,8 +170,8 @@ show(explanation.text("rewritten"))
 # list back, which would erase what another thread had added meanwhile.
 #
 # A write into a *tensor*, such as `x.add_(1)`, is different: it stays in the graph as an operation.
-# Chapter 8 deals with those. And an effect that cannot wait or cannot be modelled, such as `print`,
-# is a graph break.
+# Chapter 8a deals with those. And an effect that cannot wait or cannot be modelled, such as
+# `print`, is a graph break.
 #
 # ## Inlining
 #

@@ -8,8 +8,15 @@
 # Its last example needs the `transformers` package, which `make setup` installs. It downloads
 # nothing.
 
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
+
 # %%
-import importlib.util
 import sys
 import time
 
@@ -210,7 +217,7 @@ def compare_on_gpt2():
     print(minidynamo.explain(gpt2, backend="eager")(tokens, use_cache=False).summary)
 
 
-if importlib.util.find_spec("transformers"):
+if find_spec("transformers"):
     compare_on_gpt2()
 else:
     print("Skipped, because transformers is not installed: pip install transformers")

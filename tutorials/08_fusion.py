@@ -1,60 +1,27 @@
 # %% [markdown]
-# # 8. Lowering and fusion
+# # 8b. Fusion
 #
 # **We have a graph, and running it saves only some Python. Where does the speed come from?**
 #
-# This chapter assumes chapters 1 and 3, and a little NumPy. It takes about an hour, and the
-# exercises as long again. Its last section runs Inductor, which needs a C++ compiler, and takes
+# This chapter assumes chapters 1 and 8a, and a little NumPy. It takes about 45 minutes, and the
+# exercises an hour. Its last section runs Inductor, which needs a C++ compiler, and takes
 # about half a minute the first time.
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
 import numpy as np
 import torch
 import torch.nn.functional as F
 from course import draw, inductor_available, quote, race, show
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import minidynamo
-
-# %% [markdown]
-# ## Lowering: fewer operations, and no writes
-#
-# The tracer's graph holds whatever the user called, and torch has thousands of functions. Beneath
-# them all is *ATen*, a smaller set of operators. A *dispatch mode* hears of each one that runs, so
-# *lowering* a graph is just running it under such a mode, on fake tensors.
-#
-# **Predict:** how many ATen operators are behind `F.linear`? Behind `y[0] += 1`?
-
-
-# %%
-class PrintOperators(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        print(" ", operator)
-        return operator(*args, **(kwargs or {}))
-
-
-def layer(x, weight, bias):
-    y = F.linear(x, weight, bias)
-    y[0] += 1
-    return y
-
-
-inputs = torch.ones(2, 3), torch.ones(4, 3), torch.ones(4)
-with PrintOperators():
-    layer(*inputs)
-
-# %% [markdown]
-# Two and four: Python reads `y[0]`, adds in place, and then assigns the sum to `y[0]` again.
-#
-# `add_` writes into a view of `y`, and so changes `y` behind the graph's back: no edge leads from
-# it to the result. A compiler that reorders or drops nodes would get that wrong. So lowering also
-# *functionalises*: each write becomes an operation that returns a new value. `select_scatter` gives
-# a copy of `y` with one row replaced.
-
-# %%
-explanation = minidynamo.explain(layer, backend="aten")(*inputs)
-show(explanation.text("aten"))
-draw(explanation.diagram("aten"), "08_aten")
 
 # %% [markdown]
 # ## By hand: fusion is substitution
@@ -141,15 +108,11 @@ for realizes_sums in (False, True):
 #
 # ## Ours
 #
-# First each ATen operator is *decomposed* into lazy values, made of a few dozen primitives. This is
-# the whole rule for softmax:
-
-# %%
-quote("minidynamo.nn.decompositions.normalizations.softmax")
-
-# %% [markdown]
-# Then the scheduler decides which values to realize, and tries to merge each new loop with an
-# earlier one. Two loops can be one if every element is read on the turn that wrote it.
+# The rules that decompose ATen operators, such as that for softmax in chapter 8a, run on lazy
+# values like yours. Then the *scheduler* decides which values to realize, and tries to merge each
+# new loop with an earlier one. A `Kernel` is a nest of loops and a list of statements. `merge`
+# finds loops that suit both kernels, and copies the statements of both into them. The rule is in
+# `forward`: two loops can be one if every element is read on the turn that wrote it.
 
 # %%
 quote("minidynamo.codegen.fusion.merge")
@@ -227,10 +190,10 @@ for function, x in ((gelu, torch.randn(2**22)), (silu, torch.randn(2**14))):
 #
 # ## The real thing
 #
-# In PyTorch, AOTAutograd lowers and functionalises, with a dispatch mode as here. Inductor's
-# `Pointwise` and `Reduction`, in `torch/_inductor/ir.py`, are your `Lazy`: their `inner_fn` is your
-# `at`, and `realize` has the same name. Merging is `can_fuse`, in `scheduler.py`. On a CPU it
-# prints C++, which the next chapter looks at. These are the calls in its wrapper:
+# Inductor's `Pointwise` and `Reduction`, in `torch/_inductor/ir.py`, are your `Lazy`: their
+# `inner_fn` is your `at`, and `realize` has the same name. Merging is `can_fuse`, in
+# `scheduler.py`. On a CPU it prints C++, which the next chapter looks at. These are the calls in
+# its wrapper:
 
 # %%
 if inductor_available():

@@ -3,9 +3,17 @@
 #
 # **A fused loop says what to compute. What does it take to run it well on a CPU, and on a GPU?**
 #
-# This chapter assumes chapter 8, and that you can read a little C. It takes about an hour, and the
+# This chapter assumes chapter 8b, and that you can read a little C. It takes about an hour, and the
 # exercises as long again. It needs no GPU: Triton has an interpreter. A cell that needs a C
 # compiler or Triton says so if that is missing, and the rest still runs.
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
 import ctypes
@@ -185,6 +193,27 @@ if inductor_available():
 # %% [markdown]
 # It does not: it writes them itself, with ATen's `Vectorized` classes. The loops are the same two.
 # Those classes come in large C++ headers, which is much of why it takes so long to compile.
+#
+# ### CUDA graphs
+#
+# On a GPU, Python only *launches* each kernel, and goes on. When the kernels are short, the GPU
+# finishes each before the next is launched, and better kernels gain nothing. A *CUDA graph* records
+# a run of launches once, and replays them all with one call. It has nothing to do with an FX graph.
+#
+# `torch.compile(mode="reduce-overhead")` records the wrapper of each compiled graph in that way, in
+# `torch/_inductor/cudagraph_trees.py`. A recording holds addresses and sizes, and runs no Python.
+# All of its costs follow from that:
+#
+# | A recording holds | So |
+# |---|---|
+# | The addresses of its inputs | Inputs are first copied there, except parameters and the like |
+# | The addresses of its results | A later run overwrites them. Clone a result that you keep |
+# | The sizes | A graph with dynamic shapes is recorded again for each size that occurs |
+# | Only work of the GPU | Inductor cuts the graph around CPU ops, and sizes that depend on data |
+#
+# minidynamo has no such mode. You can record a compiled function yourself, with `torch.cuda.graph`,
+# after a first call has compiled it. This section comes from reading PyTorch's source: nothing in
+# it was run for this page.
 #
 # ## Exercises
 #

@@ -4,12 +4,22 @@
 # **Autograd records each operation as it runs. A fused kernel runs none that autograd can see. So
 # where does the backward pass come from?**
 #
-# This chapter assumes chapter 8, and the chain rule. It takes about an hour, and the exercises as
-# long again.
+# This chapter assumes chapters 8a and 8b, and the chain rule. It takes about an hour, and the
+# exercises as long again.
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
+import networkx
 import torch
 from course import draw, ops_of, quote, show
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
@@ -97,10 +107,56 @@ for each in (SavesAll, Recomputes):
 # that go to or from memory, if each half is one kernel: `SavesAll` moves 4 forward and 5 backward,
 # and `Recomputes` 2 and 3.
 #
+# ## By hand: recording the backward pass
+#
+# We wrote those derivatives ourselves, and a compiler need not: autograd knows them all. Each
+# result has a `grad_fn`, a node that turns the gradient of that result into the gradients of the
+# operands. Its `next_functions` are the nodes of those operands. A node can be called, and
+# `backward()` is little more than a loop that calls them, from the result back to the inputs.
+#
+# The nodes do their work with ordinary ATen operators, so a dispatch mode hears of it. And none of
+# this needs data: autograd keeps its books on a tensor without any, as on a real one.
+#
+# **Predict:** which operators does the node of one `sin` run? Which forward values do they read?
+
+
+# %%
+class Recorder(TorchDispatchMode):
+    def __init__(self, **inputs):
+        super().__init__()
+        self.names = {tensor: name for name, tensor in inputs.items()}
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        self.names[result] = f"v{len(self.names) - 1}"
+        print(f"    {self.names[result]} = {operator}({', '.join(map(self.names.get, args))})")
+        return result
+
+
+example = torch.empty(1000, device="meta", requires_grad=True)
+gradient = torch.empty(1000, device="meta")
+with Recorder(x=example, gradient=gradient):
+    print("forward")
+    node = waves(example).grad_fn
+    while node.next_functions:  # The node of `x` has none. It would add to `x.grad`.
+        print(node.name())
+        with torch.no_grad():
+            gradient = node(gradient)
+        node, _ = node.next_functions[0]
+
+# %% [markdown]
+# That is the backward of `SavesAll`, and nobody wrote it. The two passes are now one graph, the
+# *joint graph*, with one more input: the gradient of the result, which PyTorch calls a *tangent*.
+# Where a backward line reads a forward value, here `v2`, `v1` and `x`, eager saves that value.
+#
+# `waves` is a chain. In general the nodes form a graph: a value that was used twice gets the sum of
+# two gradients, so its node must wait for both. `torch.autograd.grad(result, inputs, gradient)` is
+# the loop that sees to that, and it can be recorded in the same way.
+#
 # ## By hand: the best choice
 #
-# Write the forward and backward passes as one *joint graph*. A set of values is enough to save if
-# all that the backward pass reads can be computed from it, by cheap operations alone. We want the
+# Now we may cut the joint graph in two wherever we like. A set of values is enough to save if all
+# that the backward pass reads can be computed from it, by cheap operations alone. We want the
 # smallest such set.
 #
 # **Predict:** `h = x @ w` is too costly to repeat. Then `a = h + 1`, `b = sin(a)` and `c = sin(b)`,
@@ -125,13 +181,65 @@ print("the smallest:", [saved for saved in enough if len(saved) == len(enough[0]
 # %% [markdown]
 # One tensor, where eager saves two. Trying every set takes exponential time, but look at what
 # `can_have` asks: that every path from a costly value to the backward pass holds a saved one. Such
-# a set is a *cut*, and the cut with the fewest bytes is found by a maximum flow.
+# a set is a *cut*.
 #
+# ### A minimum cut, and node splitting
+#
+# Think of the edges as pipes, each with a *capacity*, and push as much water as will go from one
+# end to the other. The pipes that limit the flow are the cheapest set whose removal separates the
+# ends. So a maximum flow, which takes polynomial time, finds a *minimum cut*.
+#
+# But that cuts edges, and we pay for values. Let `h`, of 4 bytes, be costly. `a` and `b`, of 3
+# bytes each, are made from it, and the backward pass reads both. The obvious network gives each
+# edge the size of the value that travels along it. An edge with no capacity is never cut.
+#
+# **Predict:** what is best to save? What does this network say?
+
+
+# %%
+def minimum_cut(never_cut, capacities):
+    network = networkx.DiGraph(never_cut)
+    network.add_weighted_edges_from(capacities, weight="capacity")
+    total, (before, after) = networkx.minimum_cut(network, "costly", "backward")
+    print(
+        total, "bytes:", [edge for edge in network.edges if edge[0] in before and edge[1] in after]
+    )
+
+
+minimum_cut(
+    never_cut=[("costly", "h")],
+    capacities=[("h", "a", 4), ("h", "b", 4), ("a", "backward", 3), ("b", "backward", 3)],
+)
+
+# %% [markdown]
+# Saving `h` takes 4 bytes, but this network charges for it once for each user, and so prefers `a`
+# and `b`. The remedy is *node splitting*. Make each value two vertices, "in" and "out", joined by
+# one edge whose capacity is its size. All that it is made from leads to "in", all its users hang on
+# "out", and none of those edges can be cut. Now to cut an edge is to save a value, once.
+
+# %%
+minimum_cut(
+    never_cut=[
+        ("costly", "h in"),
+        ("h out", "a in"),
+        ("h out", "b in"),
+        ("a out", "backward"),
+        ("b out", "backward"),
+    ],
+    capacities=[("h in", "h out", 4), ("a in", "a out", 3), ("b in", "b out", 3)],
+)
+
+# %% [markdown]
 # ## Ours
 #
-# Nobody writes the backward half. Lowering runs the graph on fake tensors, and autograd keeps its
-# books on those as on any. Then lowering runs autograd's backward steps under the same dispatch
-# mode, and so records them too. Each carries the line of source that it is the derivative of.
+# Lowering runs the graph on fake tensors, with the recorder of chapter 8a listening. Then it runs
+# your loop, for any graph of nodes. An *edge* is a node and one of its results, and `gradients`
+# holds what has arrived at each. `_call` calls a node, and pairs what it returns with its
+# `next_functions`. `_fit` sums a gradient over the dimensions that were broadcast. `before_node`
+# tells the recorder which line of source the next operators are the derivative of.
+
+# %%
+quote("minidynamo.autograd.autograd_graph.propagate")
 
 # %%
 explanation = minidynamo.explain(waves, backend="numpy")(x)
@@ -139,12 +247,23 @@ show(explanation.text("joint"))
 draw(explanation.diagram("joint"), "10_joint")
 
 # %% [markdown]
-# The *partitioner* cuts that in two. `may_recompute` and `cost` are the whole policy: what is cheap
-# and not random may be computed again, and a value costs its bytes, unless it is an input or a
-# result. On a first reading, pass over what speaks of regions, which are the checkpoints below.
+# The *partitioner* cuts that in two. Its policy is two functions, in `choose_saved`:
+#
+# | Value | `may_recompute` | `cost` to save |
+# |---|---|---|
+# | An input or a result | No | Nothing, if eager saves it too: it is alive anyway |
+# | A pointwise op or a cast | Yes, unless a backward matrix product reads it | Its bytes |
+# | A view | Yes | It is never saved: its base is |
+# | A matrix product, a reduction, random numbers | No | Its bytes |
+#
+# The rest is your network. `needed` are the values that the backward pass reads, and `room[a][b]`
+# is the capacity that is left on an edge. The first loop splits each node, into `_BEFORE` and
+# `_AFTER`, and `_END` is your "costly": the water runs against the data here. The second loop
+# pushes water along any path that has room. When none is left, `stuck` holds the vertices that the
+# water still reaches, and a value is saved if the cut falls between its two halves.
 
 # %%
-quote("minidynamo.autograd.partition.choose_saved")
+quote("minidynamo.autograd.partition._minimum_cut")
 
 # %% [markdown]
 # **Predict:** does it choose as `SavesAll` or as `Recomputes`? How many kernels are there in all?

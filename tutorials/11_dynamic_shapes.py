@@ -6,6 +6,14 @@
 #
 # This chapter assumes chapters 3 and 4. It takes about 45 minutes, and the exercises as long again.
 
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
+
 # %%
 import operator
 
@@ -98,8 +106,8 @@ for function in (computes, branches, loops):
 
 # %% [markdown]
 # Those are the three things that can happen to a symbol. Arithmetic is free. A branch narrows the
-# graph to some sizes. And whatever needs the number itself *fixes* it, which makes the graph static
-# again, without any error.
+# graph to some sizes. And whatever needs the number itself *specialises* it: that fixes the size,
+# and makes the graph static again, without any error.
 #
 # ## Ours
 #
@@ -204,8 +212,47 @@ with torch_logs("guards", keep=r"size\(\)\[0\]"):
     torch.compile(pair_up, backend="eager", dynamic=True)(torch.ones(6))
 
 # %% [markdown]
-# PyTorch also has *unbacked* symbols, which have no hint, for sizes that depend on data, as the
-# result of `nonzero` does. In minidynamo such an operation is a graph break.
+# ### Sizes that depend on data
+#
+# How long is `x[x > 0]`? No guard can say, since guards run before the graph, and there is no hint,
+# since tracing has no data. In minidynamo such an operation is always a graph break, and by default
+# it is one in PyTorch too. But with `fullgraph=True`, or the setting
+# `torch._dynamo.config.capture_dynamic_output_shape_ops`, PyTorch makes the size an *unbacked*
+# symbol, `u0`: one without a hint, which gets its value while the graph runs.
+#
+# **Predict:** arithmetic on `u0` is free, as on any symbol. What becomes of a question about it?
+
+
+# %%
+def mean_of_positive(x):
+    return x[x > 0].mean()
+
+
+def with_a_branch(x):
+    positive = x[x > 0]
+    return positive.mean() if positive.shape[0] > 0 else x.mean()
+
+
+def with_a_promise(x):
+    positive = x[x > 0]
+    torch._check(positive.shape[0] > 0)
+    return positive.mean() if positive.shape[0] > 0 else x.mean()
+
+
+x = torch.arange(-2.0, 3.0)
+print("minidynamo:", minidynamo.explain(mean_of_positive, backend="eager")(x).summary)
+for function in (mean_of_positive, with_a_branch, with_a_promise):
+    try:
+        torch.compile(function, backend="eager", fullgraph=True)(x)
+        print(f"torch, {function.__name__}: one graph")
+    except torch._dynamo.exc.UserError as error:
+        print(f"torch, {function.__name__}:", str(error).partition(" (unhinted")[0])
+
+# %% [markdown]
+# There is no hint to answer it from, so tracing fails. `torch._check` supplies the answer as a
+# promise, which the graph checks when it runs: a broken promise is an error, and not a recompile.
+# Shape rules ask such questions too ("is this size 1, so that it broadcasts?"), and each must be
+# written to do without the answer. That is the work which minidynamo leaves out.
 #
 # ## Exercises
 #

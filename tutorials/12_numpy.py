@@ -4,8 +4,16 @@
 # **NumPy code has the same waste as PyTorch code. How can we compile it, and be sure that it still
 # means what NumPy means?**
 #
-# This chapter assumes chapters 3, 6 and 8. It takes about 45 minutes, and the exercises as long
+# This chapter assumes chapters 3, 6 and 8b. It takes about 45 minutes, and the exercises as long
 # again.
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
 import warnings
@@ -81,14 +89,14 @@ print(brighten(pixels))
 #
 # ## Ours
 #
-# It is the same tracer as for tensors, with one more kind of value. This is its probe. It also
-# looks at where the result lies in memory, which tells whether it is a view, and of what.
+# It is the same tracer as for tensors, with one more kind of value. This is its probe. Its
+# `describe` also looks at where the result lies in memory, to tell if it is a view, and of what.
 
 # %%
 quote("minidynamo.arrays.probes.attempt")
 
 # %% [markdown]
-# Ufuncs and reductions are then turned into the lazy values of chapter 8, each with the casts that
+# Ufuncs and reductions are then turned into the lazy values of chapter 8b, each with the casts that
 # NumPy would make. From there on nothing is new. Here is a step of the heat equation.
 #
 # **Predict:** the last line reads each cell's neighbours, and writes the cell. Can that be one

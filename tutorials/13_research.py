@@ -4,11 +4,19 @@
 # **You have an idea for making models faster. How do you try it in an afternoon, and find out
 # whether it is any good?**
 #
-# This chapter assumes chapters 8 to 10. It takes about an hour, and the exercises as long again. It
-# adds a pass, an op and a backend, and edits no file of minidynamo.
+# This chapter assumes chapters 8a to 10. It takes about an hour, and the exercises as long again.
+# It adds a pass, an op and a backend, and edits no file of minidynamo.
 #
 # The idea: `tanh` is the costly part of GELU, and a network may not need its last digits. A ratio
 # of two polynomials is a few multiplications and one division. Is that faster, and how wrong is it?
+
+# %% tags=["remove-cell"]
+from importlib.util import find_spec
+
+SOURCE = ""  # On a hosted service: the course's git+https://, https:// or file:// URL.
+if not (find_spec("course") and find_spec("minidynamo")):
+    assert SOURCE, "The course is not installed. Set SOURCE, or see the course's README."
+    # %pip install --quiet "{SOURCE}" "{SOURCE}#subdirectory=tutorials"
 
 # %%
 import timeit
@@ -112,9 +120,9 @@ draw(opaque.diagram("fusion"), "13_opaque")
 #
 # ### A rule
 #
-# A rule says what an op is in terms of primitives. It is run on the lazy values of chapter 8, which
-# have the same arithmetic as tensors, so `rational` itself will do. The built-in ops have rules of
-# just this kind:
+# A rule says what an op is in terms of primitives. It is run on the lazy values of chapter 8b,
+# which have the same arithmetic as tensors, so `rational` itself will do. The built-in ops have
+# rules of just this kind:
 
 # %%
 quote("minidynamo.nn.decompositions.activations.silu")

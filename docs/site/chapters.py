@@ -32,8 +32,8 @@ def state_of_the_project() -> bytes:
 
 def place_for(text: str) -> Path:
     key = hashlib.sha256(state_of_the_project() + text.encode()).hexdigest()[:16]
-    number = int(re.search(r"^# # (\d+)\.", text, re.MULTILINE)[1])
-    return KEPT / f"{number:02}_{key}.ipynb"
+    (number,) = re.findall(r"^# # (\d+[a-z]?)\. ", text, re.MULTILINE)
+    return KEPT / f"{number}_{key}.ipynb"
 
 
 def run(text: str) -> nbformat.NotebookNode:
@@ -52,7 +52,7 @@ def run(text: str) -> nbformat.NotebookNode:
 
     place = place_for(text)
     KEPT.mkdir(parents=True, exist_ok=True)
-    for outdated in KEPT.glob(f"{place.name[:2]}_*"):
+    for outdated in KEPT.glob(f"{place.name.partition('_')[0]}_*"):
         outdated.unlink()
     place.write_text(written, encoding="utf-8")
     return nbformat.reads(written, as_version=4)

@@ -76,13 +76,21 @@ def test_all_that_a_chapter_quotes_of_ours_exists(chapter):
 def test_a_chapter_has_the_shape_of_the_course(chapter):
     text, number = chapter.read_text(encoding="utf-8"), int(chapter.name[:2])
     compile(text, chapter.name, "exec")  # Plain Python, with nothing that only a notebook knows.
-    parts = [rf"# # {number}\. ", r"\?\*\*", "assumes", "takes", "Predict", "y hand", "## Ours"]
+    parts = [
+        rf"# # {number}[ab]?\. ",
+        r"\?\*\*",
+        "assumes",
+        "takes",
+        "Predict",
+        "y hand",
+        "## Ours",
+    ]
     parts += ["## The real thing", "## Exercises", chapter.name, f"check.py {number}`"]
     assert [part for part in parts if not re.search(part, text)] == []
     listed = re.findall(r"^# \d\. \*\*`(\w+)`", text, re.MULTILINE)
     checks = (TUTORIALS / "checks" / chapter.name).read_text(encoding="utf-8")
     assert listed == re.findall(r"^def check_(\w+)", checks, re.MULTILINE)
-    assert 2 <= len(listed) <= 3
+    assert 1 <= len(listed) <= 3
 
 
 @pytest.mark.slow
