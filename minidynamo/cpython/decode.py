@@ -7,21 +7,11 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from bytecode import FreeVar, Instr, Label, TryBegin
+from bytecode import CellVar, FreeVar, Label, TryBegin
 
-from minidynamo.cpython.instructions import Branch, Handler, Instruction, Program, free_slot
+from minidynamo.cpython.instructions import Branch, Handler, Instruction, Native, Program, free_slot
 from minidynamo.cpython.simplify import Group, groups_of
 from minidynamo.cpython.version import VERSION
-
-# Instructions that are the same in every version that has them.
-UNCHANGED = frozenset(
-    """BEFORE_WITH BUILD_CONST_KEY_MAP BUILD_LIST BUILD_MAP BUILD_SET BUILD_STRING BUILD_TUPLE
-    CHECK_EXC_MATCH CONTAINS_OP COPY DELETE_ATTR DELETE_GLOBAL DICT_MERGE DICT_UPDATE GET_LEN
-    IMPORT_FROM IMPORT_NAME IS_OP LIST_APPEND LIST_EXTEND LOAD_CONST MAP_ADD MATCH_CLASS MATCH_KEYS
-    MATCH_MAPPING MATCH_SEQUENCE POP_EXCEPT POP_TOP PUSH_EXC_INFO PUSH_NULL RAISE_VARARGS RERAISE
-    RETURN_GENERATOR RETURN_VALUE SET_ADD SET_UPDATE STORE_ATTR STORE_GLOBAL STORE_SUBSCR
-    DELETE_SUBSCR SWAP UNPACK_EX UNPACK_SEQUENCE YIELD_VALUE GET_ITER""".split()
-)
 
 # Instructions that only call a function on the top of the stack, and how many values they take.
 OPERATORS: dict[str, tuple[Callable[..., Any], int]] = {
@@ -67,6 +57,34 @@ FIXED: dict[str, tuple[str, Any]] = {
     "WITH_EXCEPT_START": ("WITH_EXCEPT_START", 5 if VERSION >= (3, 14) else 4),
 }
 
+# Instructions that are only a quicker or a safer form of another.
+RENAMED = dict.fromkeys(("LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_CLOSURE"), "LOAD_FAST")
+RENAMED["LOAD_SMALL_INT"] = "LOAD_CONST"
+LOADS_BY_NAME = frozenset({"LOAD_GLOBAL", "LOAD_ATTR", "LOAD_SUPER_ATTR"})
+
+# The names in the module `operator`, where they are not just CPython's in lower case.
+BINARY_OPERATORS = {
+    "FLOOR_DIVIDE": "floordiv",
+    "MATRIX_MULTIPLY": "matmul",
+    "MULTIPLY": "mul",
+    "REMAINDER": "mod",
+    "POWER": "pow",
+    "SUBTRACT": "sub",
+    "TRUE_DIVIDE": "truediv",
+    "SUBSCR": "getitem",
+}
+JUMP_CONDITIONS: Any = {"TRUE": True, "FALSE": False, "NONE": "None", "NOT_NONE": "not None"}
+CONVERSIONS = (None, str, repr, ascii)
+COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
+SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
+FUNCTION_PARTS = {  # By flag, in the order in which they are pushed.
+    1: "__defaults__",
+    2: "__kwdefaults__",
+    4: "__annotations__",
+    16: "__annotate__",
+    8: "__closure__",
+}
+
 _programs: dict[int, tuple[weakref.ref[CodeType], Program]] = {}
 
 
@@ -87,38 +105,43 @@ def parameters_of(code: CodeType) -> tuple[str, ...]:
 def instructions_of(code: CodeType) -> tuple[Instruction, ...]:
     groups, labels = groups_of(code)
     instructions, line = [], code.co_firstlineno
-    for instrs, block in groups:
-        line = instrs[-1].lineno or line
+    for group, block in groups:
+        line = group[-1].location.lineno or line
+        name, argument = describe(group, labels)
         handler = handler_of(block, groups, labels) if block else None
-        instructions.append(Instruction(*describe(instrs, labels), line, handler, tuple(instrs)))
+        instructions.append(Instruction(name, argument, line, handler, tuple(group)))
     return tuple(instructions)
 
 
 def handler_of(block: TryBegin, groups: list[Group], labels: dict[Any, int]) -> Handler | None:
     target = labels[block.target]
-    instrs, outer = groups[target]
-    if name_of(instrs) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
+    group, outer = groups[target]
+    if name_of(group) in ("CLEANUP_THROW", "STOPITERATION_ERROR"):
         # Part of how generators work; 3.11 has neither.
         return handler_of(outer, groups, labels) if outer else None
     return Handler(target, block.stack_depth, block.push_lasti)
 
 
-def name_of(group: list[Instr]) -> str:
+def name_of(group: list[Native]) -> str:
     """The name of the instruction that says what a group does."""
-    main: Any = group[0] if group[0].name in ("LOAD_SPECIAL", "MAKE_FUNCTION") else group[-1]
-    return main.arg.name.removeprefix("INTRINSIC_") if "INTRINSIC" in main.name else main.name
+    main = group[0] if group[0].name in ("LOAD_SPECIAL", "MAKE_FUNCTION") else group[-1]
+    return main.argument.name.removeprefix("INTRINSIC_") if "INTRINSIC" in main.name else main.name
 
 
-def describe(group: list[Instr], labels: dict[Label, int]) -> tuple[str, Any]:
-    """The neutral name and argument of a group of real instructions."""
-    name, argument = name_of(group), group[-1].arg
-    if name in UNCHANGED:
-        return name, argument
+def describe(group: list[Native], labels: dict[Label, int]) -> tuple[str, Any]:
+    """The neutral name and argument of a group. Most are the same in every version of CPython."""
+    name, argument = name_of(group), group[-1].argument
     if name in FIXED:
         return FIXED[name]
-    if isinstance(argument, Label):
+    if name in DECODERS:
+        return DECODERS[name](argument, group)
+    if type(argument) is Label:
         return jump(name, labels[argument])
-    return DECODERS[name](name, argument, group)
+    if type(argument) in (CellVar, FreeVar):
+        argument = free_slot(argument.name) if type(argument) is FreeVar else argument.name
+    elif name in LOADS_BY_NAME and type(argument) is tuple:  # Flags come before the name.
+        argument = argument[-1]
+    return RENAMED.get(name, name), argument
 
 
 def jump(name: str, target: int) -> tuple[str, Branch]:
@@ -127,94 +150,32 @@ def jump(name: str, target: int) -> tuple[str, Branch]:
     return "JUMP" if name.startswith("JUMP") else name, Branch(target)
 
 
-JUMP_CONDITIONS: dict[str, Any] = {
-    "TRUE": True,
-    "FALSE": False,
-    "NONE": "None",
-    "NOT_NONE": "not None",
-}
-
-Neutral = tuple[str, Any]
-Rule = Callable[[str, Any, Any], Neutral]
-DECODERS: dict[str, Rule] = {}
-"""For the other instructions, a function of the name, the last argument and the group."""
-
-
-def decodes(names: str) -> Callable[[Rule], None]:
-    return lambda rule: DECODERS.update(dict.fromkeys(names.split(), rule))
-
-
-PLAIN_LOADS = ("LOAD_FAST_CHECK", "LOAD_FAST_BORROW", "LOAD_CLOSURE")
-
-
-@decodes("""LOAD_FAST LOAD_FAST_CHECK LOAD_FAST_BORROW LOAD_CLOSURE LOAD_FAST_AND_CLEAR STORE_FAST
-    DELETE_FAST MAKE_CELL LOAD_DEREF STORE_DEREF DELETE_DEREF""")
-def on_a_variable(name: str, variable: Any, group: Any) -> Neutral:
-    slot = variable if isinstance(variable, str) else variable.name
-    neutral = "LOAD_FAST" if name in PLAIN_LOADS else name
-    return neutral, free_slot(slot) if isinstance(variable, FreeVar) else slot
-
-
-@decodes("LOAD_GLOBAL LOAD_ATTR LOAD_SUPER_ATTR")
-def load_by_name(name: str, argument: Any, group: Any) -> Neutral:
-    return name, argument if isinstance(argument, str) else argument[-1]
-
-
-# The names in the module `operator`, where they are not just CPython's in lower case.
-BINARY_OPERATORS = {
-    "FLOOR_DIVIDE": "floordiv",
-    "MATRIX_MULTIPLY": "matmul",
-    "MULTIPLY": "mul",
-    "REMAINDER": "mod",
-    "POWER": "pow",
-    "SUBTRACT": "sub",
-    "TRUE_DIVIDE": "truediv",
-    "SUBSCR": "getitem",
-}
-
-
-@decodes("BINARY_OP COMPARE_OP")
-def binary_operator(name: str, kind: Any, group: Any) -> Neutral:
+def binary_operator(kind: Any, group: list[Native]) -> tuple[str, Any]:
     plain = kind.name.removeprefix("INPLACE_")
     prefix, stem = "" if plain == kind.name else "i", BINARY_OPERATORS.get(plain, plain.lower())
     return "OPERATOR", (getattr(operator, f"__{prefix}{stem}__"), 2)
 
 
-@decodes("CALL CALL_KW")
-def call(name: str, count: int, group: Any) -> Neutral:
-    return "CALL", (count, group[0].arg if group[0].name in ("KW_NAMES", "LOAD_CONST") else ())
+def call(count: int, group: list[Native]) -> tuple[str, Any]:
+    return "CALL", (count, group[0].argument if group[0].name in ("KW_NAMES", "LOAD_CONST") else ())
 
 
-CONVERSIONS = (None, str, repr, ascii)
-COMMON_CONSTANTS = (AssertionError, NotImplementedError, tuple, all, any)
-SPECIAL_METHODS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
-FUNCTION_PARTS = {  # By flag, in the order in which they are pushed.
-    1: "__defaults__",
-    2: "__kwdefaults__",
-    4: "__annotations__",
-    16: "__annotate__",
-    8: "__closure__",
+def make_function(flags: int, group: list[Native]) -> tuple[str, Any]:
+    flags = flags if VERSION < (3, 13) else sum(part.argument for part in group[1:])
+    return "MAKE_FUNCTION", tuple(part for bit, part in FUNCTION_PARTS.items() if flags & bit)
+
+
+DECODERS: dict[str, Callable[[Any, list[Native]], tuple[str, Any]]] = {
+    "BINARY_OP": binary_operator,
+    "COMPARE_OP": binary_operator,
+    "CALL": call,
+    "CALL_KW": call,
+    "MAKE_FUNCTION": make_function,
+    "CALL_FUNCTION_EX": lambda flag, _: ("CALL_FUNCTION_EX", VERSION >= (3, 14) or flag == 1),
+    "LOAD_COMMON_CONSTANT": lambda index, _: ("LOAD_CONST", COMMON_CONSTANTS[index]),
+    "LOAD_SPECIAL": lambda _, group: ("LOAD_SPECIAL", SPECIAL_METHODS[group[0].argument]),
+    "BUILD_SLICE": lambda count, _: ("OPERATOR", (slice, count)),
+    "CONVERT_VALUE": lambda index, _: ("OPERATOR", (CONVERSIONS[index], 1)),
+    "FORMAT_VALUE": lambda flags, _: ("FORMAT_VALUE", (CONVERSIONS[flags & 3], bool(flags & 4))),
 }
-
-
-@decodes("""LOAD_SMALL_INT LOAD_COMMON_CONSTANT LOAD_SPECIAL BUILD_SLICE CONVERT_VALUE FORMAT_VALUE
-    CALL_FUNCTION_EX MAKE_FUNCTION""")
-def by_number(name: str, number: int, group: Any) -> Neutral:
-    """Instructions whose argument is a count, an index into one of CPython's lists, or flags."""
-    match name:
-        case "LOAD_SMALL_INT":
-            return "LOAD_CONST", number
-        case "LOAD_COMMON_CONSTANT":
-            return "LOAD_CONST", COMMON_CONSTANTS[number]
-        case "LOAD_SPECIAL":
-            return name, SPECIAL_METHODS[group[0].arg]
-        case "BUILD_SLICE":
-            return "OPERATOR", (slice, number)
-        case "CONVERT_VALUE":
-            return "OPERATOR", (CONVERSIONS[number], 1)
-        case "FORMAT_VALUE":
-            return name, (CONVERSIONS[number & 3], bool(number & 4))
-        case "CALL_FUNCTION_EX":
-            return name, VERSION >= (3, 14) or bool(number & 1)
-    flags = number if VERSION < (3, 13) else sum(part.arg for part in group[1:])
-    return name, tuple(part for bit, part in FUNCTION_PARTS.items() if flags & bit)
+"""Where the argument is flags or an index of CPython's: a function of it and of the group."""

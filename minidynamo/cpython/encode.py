@@ -109,7 +109,7 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
         case "FOR_ITER":
             nulls = nulls[:-1] if jump else [*nulls, False]
         case name:
-            effects = (instr.stack_effect(jump) for instr in instruction.native)
+            effects = (each.encoded().stack_effect(jump) for each in instruction.native)
             depth = len(nulls) + sum(effects)
             nulls = (nulls + [False] * depth)[:depth]
             if name in ("CALL", "CALL_FUNCTION_EX"):
@@ -120,7 +120,7 @@ def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> Res
 
 def native(instruction: Instruction, target: Label | None, forward: bool = False) -> list[Any]:
     """The real instructions of `instruction`, with any jump going to `target`."""
-    *before, last = instruction.native
+    *before, last = (each.encoded() for each in instruction.native)
     if last.name in ("LOAD_FAST", "LOAD_FAST_BORROW"):
         return [Instr(LOAD_LOCAL, last.arg, location=last.location)]
     if instruction.name not in JUMPS:

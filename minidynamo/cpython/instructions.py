@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
 
-from bytecode import Instr
+from bytecode import UNSET, Instr
 
 
 class Handler(NamedTuple):
@@ -19,14 +19,25 @@ class Handler(NamedTuple):
     pushes_offset: bool  # CPython's `lasti`, pushed below the exception
 
 
+class Native(NamedTuple):
+    """One of this Python's own instructions. It is quicker to make and to read than an `Instr`."""
+
+    name: str
+    argument: Any = UNSET
+    location: Any = None
+
+    def encoded(self) -> Instr:
+        return Instr(self.name, self.argument, location=self.location)
+
+
 class Instruction(NamedTuple):
     name: str
     argument: Any
     """A `Branch` for a jump. The handlers in minidynamo/tracer/opcodes/ explain the others."""
     line: int
     handler: Handler | None
-    native: tuple[Instr, ...]
-    """This Python's own instructions that do the same."""
+    native: tuple[Native, ...]
+    """What does the same in this Python."""
 
 
 JUMPS = frozenset({"JUMP", "POP_JUMP_IF", "FOR_ITER", "SEND"})

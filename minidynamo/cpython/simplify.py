@@ -6,12 +6,14 @@ result is still real bytecode, with the last instruction of each group saying wh
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import CodeType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
-from bytecode import Bytecode, Instr, Label, TryBegin, TryEnd
+from bytecode import Bytecode, Instr, Label, TryBegin
 from bytecode.instr import BinaryOp, Compare
 
+from minidynamo.cpython.instructions import Native
 from minidynamo.cpython.version import VERSION
 
 # Resume functions have a prologue of their own, and FOR_ITER and SEND clean up after themselves.
@@ -20,11 +22,12 @@ DROPS_THE_NEXT = {"END_FOR"} if VERSION >= (3, 13) else set()  # That pops the l
 PREFIXES = {"KW_NAMES", "PRECALL"}
 TAKE_A_BOOL = {"POP_JUMP_IF_TRUE", "POP_JUMP_IF_FALSE", "UNARY_NOT"}
 
+# A method is loaded bound, so the slot beside a callable is NULL whatever the object is.
+ADD_NULL: list[Any] = [("PUSH_NULL",)] if VERSION >= (3, 13) else [("PUSH_NULL",), ("SWAP", 2)]
+SUBSCRIPT = ("BINARY_OP", BinaryOp["SUBSCR"]) if VERSION >= (3, 14) else ("BINARY_SUBSCR",)
 
-class Group(NamedTuple):
-    instrs: list[Instr]
-    block: TryBegin | None
-    """The `try` block that it is in."""
+Group = tuple[list[Native], TryBegin | None]
+"""Instructions, and the `try` block that they are in."""
 
 
 def groups_of(code: CodeType) -> tuple[list[Group], dict[Label, int]]:
@@ -32,67 +35,47 @@ def groups_of(code: CodeType) -> tuple[list[Group], dict[Label, int]]:
     groups: list[Group] = []
     labels, block, previous = {}, None, ""
     for item in Bytecode.from_code(code, conserve_exception_block_stackdepth=True):
-        if isinstance(item, Label):
-            labels[item] = len(groups)
-        elif isinstance(item, TryBegin | TryEnd):
-            block = item if isinstance(item, TryBegin) else None
-        elif isinstance(item, Instr):
-            for instr in () if previous in DROPS_THE_NEXT else split(item):
-                if groups and belongs_to(groups[-1].instrs, instr):
-                    groups[-1].instrs.append(instr)
+        if isinstance(item, Instr):
+            for native in () if previous in DROPS_THE_NEXT else split(item):
+                if groups and belongs_to(groups[-1][0], native):
+                    groups[-1][0].append(native)
                 else:
-                    groups.append(Group([instr], block))
+                    groups.append(([native], block))
             previous = item.name
+        elif isinstance(item, Label):
+            labels[item] = len(groups)
+        else:  # A `try` block begins or ends.
+            block = item if isinstance(item, TryBegin) else None
     return groups, labels
 
 
-def belongs_to(group: list[Instr], instr: Instr) -> bool:
+def belongs_to(group: list[Native], native: Native) -> bool:
     return (
         group[-1].name in PREFIXES
-        or instr.name in ("CALL_KW", "SET_FUNCTION_ATTRIBUTE")
-        or (group[-1].name == "TO_BOOL" and instr.name in TAKE_A_BOOL)
+        or native.name in ("CALL_KW", "SET_FUNCTION_ATTRIBUTE")
+        or (group[-1].name == "TO_BOOL" and native.name in TAKE_A_BOOL)
         or (group[0].name == "LOAD_SPECIAL" and group[-1].name != "CALL")
     )
 
 
-def split(instr: Instr) -> list[Instr]:
-    if rule := SPLITS.get(instr.name):
-        return [Instr(*part, location=instr.location) for part in rule(instr.name, instr.arg)]
-    return [] if instr.name in DROPPED else [instr]
+def split(instr: Instr) -> list[Native]:
+    name, argument, location = instr.name, instr.arg, instr.location
+    if rule := SPLITS.get(name):
+        return [Native(*part, location=location) for part in rule(argument)]  # type: ignore[misc]
+    return [] if name in DROPPED else [Native(name, argument, location)]
 
 
-Parts = list[tuple[Any, ...]]
-"""Instructions, each as its name and perhaps an argument."""
-Rule = Callable[[str, Any], Parts]
-SPLITS: dict[str, Rule] = {}
-
-
-def splits(*names: str) -> Callable[[Rule], None]:
-    return lambda rule: SPLITS.update(dict.fromkeys(names, rule))
-
-
-# A method is loaded bound, so the slot beside a callable is NULL whatever the object is.
-ADD_NULL: Parts = [("PUSH_NULL",)] if VERSION >= (3, 13) else [("PUSH_NULL",), ("SWAP", 2)]
-
-
-@splits("LOAD_METHOD")
-def load_method(name: str, attribute: str) -> Parts:
-    return [("LOAD_ATTR", attribute), *ADD_NULL]
-
-
-@splits("LOAD_GLOBAL", "LOAD_ATTR", "LOAD_SUPER_ATTR")
-def load_for_a_call(name: str, argument: Any) -> Parts:
+def load(name: str, argument: Any) -> list[Any]:
     """The first flag of the argument says that what is loaded will be called."""
     if isinstance(argument, str) or not argument[0]:
         return [(name, argument)]
-    load = (name, (False, *argument[1:]))
+    plain = (name, (False, *argument[1:]))
     is_null_first = name == "LOAD_GLOBAL" and VERSION < (3, 13)
-    return [("PUSH_NULL",), load] if is_null_first else [load, *ADD_NULL]
+    return [("PUSH_NULL",), plain] if is_null_first else [plain, *ADD_NULL]
 
 
-@splits("LOAD_SPECIAL")
-def load_special(name: str, method: Any) -> Parts:
-    return [(name, method), ("LOAD_CONST", bind), ("SWAP", 3), ("CALL", 1), *ADD_NULL]
+def load_special(method: Any) -> list[Any]:
+    return [("LOAD_SPECIAL", method), ("LOAD_CONST", bind), ("SWAP", 3), ("CALL", 1), *ADD_NULL]
 
 
 def bind(*found: Any) -> Any:
@@ -100,40 +83,32 @@ def bind(*found: Any) -> Any:
     return MethodType(found[1], found[0]) if len(found) == 2 else found[0]
 
 
-@splits("LOAD_FAST_LOAD_FAST", "LOAD_FAST_BORROW_LOAD_FAST_BORROW")
-def load_two(name: str, variables: Any) -> Parts:
-    return [("LOAD_FAST", each) for each in variables]
+def jump_or_pop(when: str, label: Label) -> list[Any]:
+    return [("COPY", 1), (f"POP_JUMP_FORWARD_IF_{when}", label), ("POP_TOP",)]
 
 
-@splits("STORE_FAST_LOAD_FAST", "STORE_FAST_STORE_FAST")
-def store_and_more(name: str, variables: Any) -> Parts:
-    return [("STORE_FAST", variables[0]), (name.removeprefix("STORE_FAST_"), variables[1])]
-
-
-@splits("RETURN_CONST")
-def return_const(name: str, constant: Any) -> Parts:
-    return [("LOAD_CONST", constant), ("RETURN_VALUE",)]
-
-
-@splits("BINARY_SLICE", "STORE_SLICE")
-def use_a_slice(name: str, argument: Any) -> Parts:
-    if name == "BINARY_SLICE" and VERSION >= (3, 14):
-        return [("BUILD_SLICE", 2), ("BINARY_OP", BinaryOp["SUBSCR"])]
-    return [("BUILD_SLICE", 2), (name.replace("SLICE", "SUBSCR"),)]
-
-
-@splits("JUMP_IF_TRUE_OR_POP", "JUMP_IF_FALSE_OR_POP")
-def jump_or_pop(name: str, label: Label) -> Parts:
-    return [("COPY", 1), (f"POP_JUMP_FORWARD_IF_{name.split('_')[2]}", label), ("POP_TOP",)]
-
-
-@splits("RERAISE")
-def reraise(name: str, argument: int) -> Parts:
-    """Any other argument rewinds the frame to an offset, which a hand-off cannot carry."""
-    return [(name, 0)]
-
-
-@splits("COMPARE_OP")
-def compare(name: str, comparison: Any) -> Parts:
+def compare(comparison: Any) -> list[Any]:
     plain = Compare[comparison.name.removesuffix("_CAST")]
-    return [(name, plain)] if plain is comparison else [(name, plain), ("TO_BOOL",)]
+    return [("COMPARE_OP", plain)] if plain is comparison else [("COMPARE_OP", plain), ("TO_BOOL",)]
+
+
+SPLITS: dict[str, Callable[[Any], list[Any]]] = {
+    "LOAD_GLOBAL": partial(load, "LOAD_GLOBAL"),
+    "LOAD_ATTR": partial(load, "LOAD_ATTR"),
+    "LOAD_SUPER_ATTR": partial(load, "LOAD_SUPER_ATTR"),
+    "LOAD_METHOD": lambda name: [("LOAD_ATTR", name), *ADD_NULL],
+    "LOAD_SPECIAL": load_special,
+    "LOAD_FAST_LOAD_FAST": lambda names: [("LOAD_FAST", each) for each in names],
+    "LOAD_FAST_BORROW_LOAD_FAST_BORROW": lambda names: [("LOAD_FAST", each) for each in names],
+    "STORE_FAST_STORE_FAST": lambda names: [("STORE_FAST", each) for each in names],
+    "STORE_FAST_LOAD_FAST": lambda names: [("STORE_FAST", names[0]), ("LOAD_FAST", names[1])],
+    "RETURN_CONST": lambda constant: [("LOAD_CONST", constant), ("RETURN_VALUE",)],
+    "BINARY_SLICE": lambda _: [("BUILD_SLICE", 2), SUBSCRIPT],
+    "STORE_SLICE": lambda _: [("BUILD_SLICE", 2), ("STORE_SUBSCR",)],
+    "JUMP_IF_TRUE_OR_POP": partial(jump_or_pop, "TRUE"),
+    "JUMP_IF_FALSE_OR_POP": partial(jump_or_pop, "FALSE"),
+    "COMPARE_OP": compare,
+    # Any other argument rewinds the frame to an offset, which a hand-off cannot carry.
+    "RERAISE": lambda _: [("RERAISE", 0)],
+}
+"""From an instruction's argument to those that replace it, each a name and perhaps an argument."""

@@ -14,7 +14,7 @@ from bytecode import instr as operands
 from minidynamo.cpython import decode, simplify
 from minidynamo.cpython.instructions import JUMPS
 from minidynamo.cpython.version import VERSION
-from minidynamo.tracer.opcodes import HANDLERS
+from minidynamo.tracer.frame import HANDLERS
 
 OPCODES = sorted(
     name for name, code in dis.opmap.items() if code < 256 and not name.startswith("INSTRUMENTED")
@@ -57,7 +57,7 @@ def possible_arguments(name):
 @pytest.mark.needs("polyfills")
 def test_every_opcode_is_handled_or_a_deliberate_break(name):
     if name in decode.NEVER_TRACED or name in simplify.DROPPED:
-        assert name not in decode.UNCHANGED
+        assert not HANDLERS.find(name)
         return
     if name in simplify.PREFIXES or name == "SET_FUNCTION_ATTRIBUTE":
         assert simplify.belongs_to([Instr(name, 1)], Instr(name, 1))
@@ -65,6 +65,7 @@ def test_every_opcode_is_handled_or_a_deliberate_break(name):
     for argument in possible_arguments(name):
         groups = []
         for instr in simplify.split(Instr(name, argument)):
+            assert instr.encoded().name == instr.name
             if groups and simplify.belongs_to(groups[-1], instr):
                 groups[-1].append(instr)
             else:
