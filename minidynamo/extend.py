@@ -16,8 +16,9 @@ from minidynamo.codegen.loops import Kernel, Statement
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.lowering import lower
 from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.opcodes.table import apply as call
 from minidynamo.tracer.values import Constant
+
+call = Frame.apply
 
 # ruff: noqa: F822
 __all__ = [

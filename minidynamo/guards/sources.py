@@ -89,25 +89,30 @@ class Known(Source):
         return literal_of(self.value)
 
 
-class TypeOf(Source):
-    operation = "type"
+class Aspect(Source):
+    """What a builtin function tells of one object."""
+
+    builtin: str
 
     def __init__(self, owner: Source) -> None:
         self.operands = (owner,)
 
     def describe(self) -> str:
-        return f"type({self.operands[0].name})"
+        return f"{self.builtin}({self.operands[0].name})"
 
 
-class Length(Source):
-    operation = "length"
+class TypeOf(Aspect):
+    operation = builtin = "type"
+
+
+class Length(Aspect):
+    operation, builtin = "length", "len"
     has_fixed_type = True
 
-    def __init__(self, container: Source) -> None:
-        self.operands = (container,)
 
-    def describe(self) -> str:
-        return f"len({self.operands[0].name})"
+class InstanceDict(Aspect):
+    operation, builtin = "instance_dict", "vars"
+    has_fixed_type = True
 
 
 class Item(Source):
@@ -151,17 +156,6 @@ class Field(Source):
         if isinstance(owner, Function) and self.has_fixed_type:
             return "G" if self.constant == "__globals__" else "__builtins__"
         return owner.variable or f"{owner.name}.{self.constant}"
-
-
-class InstanceDict(Source):
-    operation = "instance_dict"
-    has_fixed_type = True
-
-    def __init__(self, owner: Source) -> None:
-        self.operands = (owner,)
-
-    def describe(self) -> str:
-        return f"vars({self.operands[0].name})"
 
 
 class ClassAttribute(Source):

@@ -10,8 +10,7 @@ import torch
 from minidynamo.polyfills.primitives import Absent, fold, give_up
 from minidynamo.tracer import calls, data, iteration, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.opcodes.table import apply, opcode
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.registry import methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Variable, new_list
@@ -179,7 +178,7 @@ pure(ascii, bin, chr, hex, oct, ord, bytes, sys.intern, type.__repr__)
 @opcode
 def build_string(frame: Frame, count: int) -> None:
     """strings -- string"""
-    frame.push(apply(frame, str.join, Constant(""), new_list(frame.pop_many(count))))
+    frame.push(frame.apply(str.join, Constant(""), new_list(frame.pop_many(count))))
 
 
 @opcode
@@ -187,5 +186,5 @@ def format_value(frame: Frame, argument: tuple[Any, bool]) -> None:
     """value, perhaps a format -- string"""
     conversion, has_format = argument
     value, *rest = frame.pop_many(1 + has_format)
-    converted = apply(frame, conversion, value) if conversion else value
-    frame.push(apply(frame, format, converted, *rest))
+    converted = frame.apply(conversion, value) if conversion else value
+    frame.push(frame.apply(format, converted, *rest))

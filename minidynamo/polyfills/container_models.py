@@ -16,7 +16,7 @@ from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.dicts import DICTS
 from minidynamo.tracer.models.lists import walk
 from minidynamo.tracer.models.numeric import iterate_constant
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Deque, Dict, List, Variable
 
@@ -200,30 +200,20 @@ def initialise_deque(
     queue.items = data.run(trace, deque, items, maxlen)
 
 
-def register_method(method: Any) -> None:
-    @model(method)
-    def apply(trace: Trace, queue: Deque, /, *args: Variable) -> Any:
-        if method not in (deque.__len__, deque.__getitem__):
-            trace.journal.allow_write(queue)
-        takes_item = method in (deque.append, deque.appendleft)
-        arguments = args if takes_item else [data.to_python(trace, each) for each in args]
-        return data.run(trace, method, queue.items, *arguments)
-
-
-for _method in methods(deque, "__len__ __getitem__ append appendleft pop popleft clear rotate"):
-    register_method(_method)
-
-
-def register_extension(method: Any, add: Any) -> None:
-    @model(method)
-    def extend(trace: Trace, queue: Deque, iterable: Variable, /) -> None:
+@model_of_each(*methods(deque, "__len__ __getitem__ append appendleft pop popleft clear rotate"))
+def apply(method: Any, trace: Trace, queue: Deque, /, *args: Variable) -> Any:
+    if method not in (deque.__len__, deque.__getitem__):
         trace.journal.allow_write(queue)
-        for item in list(queue.items) if iterable is queue else iteration.iterate(trace, iterable):
-            add(queue.items, item)  # One by one, since a generator may look at the deque.
+    takes_item = method in (deque.append, deque.appendleft)
+    arguments = args if takes_item else [data.to_python(trace, each) for each in args]
+    return data.run(trace, method, queue.items, *arguments)
 
 
-register_extension(deque.extend, deque.append)
-register_extension(deque.extendleft, deque.appendleft)
+@model_of_each(deque.extend, deque.extendleft)
+def extend(method: Any, trace: Trace, queue: Deque, iterable: Variable, /) -> None:
+    trace.journal.allow_write(queue)
+    for item in list(queue.items) if iterable is queue else iteration.iterate(trace, iterable):
+        method(queue.items, [item])  # One by one, since a generator may look at the deque.
 
 
 @model(deque.__iter__)

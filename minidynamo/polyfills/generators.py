@@ -6,9 +6,8 @@ import types
 from minidynamo.cpython.instructions import Branch
 from minidynamo.tracer import calls, data, exceptions, iteration, objects, reading
 from minidynamo.tracer.breaks import Unsupported, unsupported
-from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.opcodes.statements import instantiate
-from minidynamo.tracer.opcodes.table import opcode, peek
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers
@@ -127,7 +126,7 @@ def yield_value(frame: Frame, _: None) -> Variable:
 @opcode
 def send(frame: Frame, branch: Branch) -> None:
     """iterator, sent -- iterator, item. At the end: iterator, sent -- returned, and jump."""
-    sent, inner = frame.pop(), peek(frame, 1)
+    sent, inner = frame.pop(), frame.peek(1)
     if isinstance(inner, Generator):
         item = inner.resume(sent)
     elif sent is NONE and inner.source is None and objects.is_immutable(inner.cls):

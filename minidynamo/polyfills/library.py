@@ -23,7 +23,7 @@ from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.numeric import register_conversion, register_immutable
-from minidynamo.tracer.registry import MODELS, methods, model, polyfill, pure
+from minidynamo.tracer.registry import MODELS, methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Lazy, Object, Variable, new_dict, new_object, new_tuple
 
@@ -50,14 +50,12 @@ pure(*(each for each in vars(math).values() if callable(each) and id(each) not i
 # `operator`
 
 
-def register_operator(function: Any, name: str, in_place: bool) -> None:
-    @model(function)
-    def binary(trace: Trace, left: Variable, right: Variable, /) -> Variable:
-        return operators.binary(trace, name, left, right, in_place)
+@model_of_each(*operators.BINARY)
+def binary(function: Any, trace: Trace, left: Variable, right: Variable, /) -> Variable:
+    name, in_place = operators.BINARY[function]
+    return operators.binary(trace, name, left, right, in_place)
 
 
-for _function, _meaning in operators.BINARY.items():
-    register_operator(_function, *_meaning)
 model(operator.setitem)(operators.set_item)
 model(operator.contains)(operators.contains)
 model(operator.is_)(reading.is_same)

@@ -7,11 +7,10 @@ from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.tracer import exceptions, iteration, mappings, reading, sets, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.journal import LENGTH, DeferredCall
 from minidynamo.tracer.models.classes import new_instance
-from minidynamo.tracer.opcodes.table import apply, opcode, peek
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Dict, Set, Variable, new_list
 
@@ -209,35 +208,27 @@ def edit(trace: Trace, group: Set) -> set[Hashable]:
     return sets.own_keys(group)
 
 
-def register(method: Any, handler: Any) -> None:
+@model_of_each(*methods(SETS, QUESTIONS), *methods(set, UPDATES))
+def apply(method: Any, trace: Trace, group: Set, /, *others: Variable) -> Any:
     is_operator = method.__name__.startswith("__")
-
-    @model(method)
-    def apply(trace: Trace, group: Set, /, *others: Variable) -> Any:
-        if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
-            return values.NOT_IMPLEMENTED
-        return handler(trace, method, group, others)
-
-
-for _method in methods(SETS, QUESTIONS):
-    register(_method, ask)
-for _method in methods(set, UPDATES):
-    register(_method, change)
+    if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
+        return values.NOT_IMPLEMENTED
+    return (change if method.__name__ in UPDATES.split() else ask)(trace, method, group, others)
 
 
 @opcode
 def build_set(frame: Frame, count: int) -> None:
     """items -- set"""
-    frame.push(apply(frame, set, new_list(frame.pop_many(count))))
+    frame.push(frame.apply(set, new_list(frame.pop_many(count))))
 
 
 @opcode
 def set_add(frame: Frame, depth: int) -> None:
     """set, ..., item -- set, ..."""
-    add(frame.trace, peek(frame, depth + 1), frame.pop())
+    add(frame.trace, frame.peek(depth + 1), frame.pop())
 
 
 @opcode
 def set_update(frame: Frame, depth: int) -> None:
     """set, ..., iterable -- set, ..."""
-    apply(frame, set.update, peek(frame, depth + 1), frame.pop())
+    frame.apply(set.update, frame.peek(depth + 1), frame.pop())

@@ -11,8 +11,7 @@ from minidynamo.guards.sources import InstanceDict, Item, Known
 from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tracer import attributes, data, mappings, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.opcodes.table import apply, opcode
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Lazy, Variable
 
@@ -100,7 +99,7 @@ def attributes_of(subject: Any, cls: Any, keywords: Any, positional: int) -> tup
 @opcode
 def get_len(frame: Frame, _: None) -> None:
     """subject -- subject, its length"""
-    frame.push(apply(frame, len, frame.stack[-1]))
+    frame.push(frame.apply(len, frame.stack[-1]))
 
 
 @opcode
@@ -120,10 +119,10 @@ def match_mapping(frame: Frame, _: None) -> None:
 @opcode
 def match_keys(frame: Frame, _: None) -> None:
     """subject, keys -- subject, keys, their values or None"""
-    frame.push(apply(frame, values_of, *frame.stack[-2:]))
+    frame.push(frame.apply(values_of, *frame.stack[-2:]))
 
 
 @opcode
 def match_class(frame: Frame, positional: int) -> None:
     """subject, class, keyword names -- the attributes or None"""
-    frame.push(apply(frame, attributes_of, *frame.pop_many(3), Constant(positional)))
+    frame.push(frame.apply(attributes_of, *frame.pop_many(3), Constant(positional)))

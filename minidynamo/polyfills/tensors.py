@@ -12,7 +12,7 @@ from minidynamo.tensors.global_state import GRAD_MODE, Switch
 from minidynamo.tracer import data, iteration, objects, reading, tensor_ops, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.models.tensors import traceable
-from minidynamo.tracer.registry import methods, model, polyfill, pure
+from minidynamo.tracer.registry import methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_object, new_tuple
 
@@ -106,16 +106,11 @@ def set_autocast_nesting(depth: int) -> None:
 AUTOCAST_NESTING = Switch(autocast_nesting, set_autocast_nesting)
 
 
-def register_nesting(function: Any, change: int) -> None:
-    @model(function)
-    def nest(trace: Trace, /) -> int:
-        trace.torch_state.set(AUTOCAST_NESTING, AUTOCAST_NESTING.get() + change)
-        trace.torch_state.in_graph.pop(AUTOCAST_NESTING, None)  # No op depends on it.
-        return AUTOCAST_NESTING.get()
-
-
-register_nesting(torch.autocast_increment_nesting, 1)
-register_nesting(torch.autocast_decrement_nesting, -1)
+@model_of_each(torch.autocast_increment_nesting, torch.autocast_decrement_nesting)
+def nest(function: Any, trace: Trace, /) -> int:
+    trace.torch_state.set(AUTOCAST_NESTING, AUTOCAST_NESTING.get())  # It is undone afterwards.
+    trace.torch_state.in_graph.pop(AUTOCAST_NESTING, None)  # No op depends on it.
+    return function()
 
 
 @model(torch.clear_autocast_cache)

@@ -8,16 +8,15 @@ from minidynamo.codegen.values import Unsupported
 from minidynamo.errors import blaming
 from minidynamo.plugins import NAMES, load
 from minidynamo.tracer import breaks
-from minidynamo.tracer.frame import Frame
-from minidynamo.tracer.opcodes import table
+from minidynamo.tracer.frame import HANDLERS, Frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def opcodes() -> dict[str, Callable[[Frame, Any], Any]]:
     """The handler of each instruction, by name. Its docstring gives its effect on the stack."""
-    load(table.HANDLERS.name)
-    return dict(table.HANDLERS)
+    load(HANDLERS.name)
+    return dict(HANDLERS)
 
 
 def opcode(name: str) -> Callable[[Function], Function]:
@@ -34,7 +33,7 @@ def opcode(name: str) -> Callable[[Function], Function]:
             except Unsupported as unsupported:
                 raise breaks.Unsupported(breaks.Break.PYTHON, str(unsupported)) from None
 
-        table.HANDLERS[name] = blamed
+        HANDLERS[name] = blamed
         return handler
 
     return decorate

@@ -80,7 +80,7 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
         if not args or not issubclass(reading.type_of(trace, args[0]), real.__objclass__):
             raise unsupported(f"{real.__qualname__} on another type")
     if key in registry.MODELS:
-        return call_model(trace, real, registry.MODELS[key], args, kwargs)
+        return call_model(trace, real, args, kwargs)
     is_op = key in markers.allowed_in_graph or torch_callables.is_op(real)
     if is_op and key not in registry.POLYFILLS:
         if args and real in tensor_ops.FROM_DATA:
@@ -96,8 +96,8 @@ def call_builtin(
     kinds.kind_of(real)  # It loads the plug-in, if any, that has the models of this package.
     if not registry.knows(real):
         return None
-    if model := registry.MODELS.get(id(real)):
-        return call_model(trace, real, model, args, kwargs)
+    if id(real) in registry.MODELS:
+        return call_model(trace, real, args, kwargs)
     if id(real) not in registry.POLYFILLS:
         return data.fold(trace, real, args, kwargs)
     result = inline(trace, Constant(registry.POLYFILLS[id(real)]), args, kwargs)
@@ -106,10 +106,9 @@ def call_builtin(
     return result
 
 
-def call_model(
-    trace: Trace, real: Any, model: registry.Model, args: list[Variable], kwargs: Keywords
-) -> Variable:
-    wanted = model.conversions(len(args), tuple(kwargs))
+def call_model(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) -> Variable:
+    model = registry.MODELS[id(real)]
+    wanted = registry.conversions(model, len(args), tuple(kwargs))
     if wanted is None:
         raise unsupported(f"{tensor_ops.name_of(real)}() with these arguments")
     values: list[Any] = [*args, *kwargs.values()]
@@ -121,7 +120,7 @@ def call_model(
             raise unsupported(f"{tensor_ops.name_of(real)}() of a {cls.__name__}")
     if kwargs:
         values, kwargs = values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
-    return data.from_python(model.function(trace, *values, **kwargs))
+    return data.from_python(model(trace, *values, **kwargs))
 
 
 def call_special(

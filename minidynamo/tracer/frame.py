@@ -1,18 +1,39 @@
-"""The interpreter's loop (Dynamo: `InstructionTranslatorBase`)."""
+"""The interpreter's loop, and its table of handlers (Dynamo: `InstructionTranslatorBase`)."""
 
 import builtins
 from collections import Counter
+from collections.abc import Callable
+from typing import Any
 
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import Instruction, Program
 from minidynamo.events.tracing import Location
+from minidynamo.plugins import Table
 from minidynamo.settings import config
-from minidynamo.tracer import calls, data, exceptions, mappings, opcodes, reading
+from minidynamo.tracer import calls, data, exceptions, mappings, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Dict, Object, Variable
 
 TOO_LONG = "the trace has reached config.max_instructions, or a tenth of it without an op"
+
+Handler = Callable[["Frame", Any], Variable | None]
+
+
+class Handlers(Table[str, Handler]):
+    def __missing__(self, name: str) -> Handler:
+        if handler := self.find(name):
+            return handler
+        raise unsupported(f"the instruction {name}")
+
+
+HANDLERS = Handlers("opcodes")
+"""By the name of an instruction. opcodes/ has the common ones, and a plug-in adds the rest."""
+
+
+def opcode(handler: Handler) -> Handler:
+    HANDLERS[handler.__name__.upper()] = handler
+    return handler
 
 
 class Frame:
@@ -50,7 +71,7 @@ class Frame:
             while True:
                 instruction = self.advance()
                 try:
-                    if result := opcodes.HANDLERS[instruction.name](self, instruction.argument):
+                    if result := HANDLERS[instruction.name](self, instruction.argument):
                         return result
                     continue
                 except exceptions.Raised as raised:
@@ -106,6 +127,12 @@ class Frame:
         start = len(self.stack) - count
         values, self.stack[start:] = self.stack[start:], []
         return values
+
+    def peek(self, depth: int) -> Any:
+        return reading.read(self.trace, self.stack[-depth])
+
+    def apply(self, function: Any, *args: Variable) -> Variable:
+        return calls.call(self.trace, Constant(function), list(args))
 
     def namespace(self, name: str = "__globals__") -> Dict:
         found = reading.read(self.trace, calls.part_of(self.trace, self.globals_of, name))

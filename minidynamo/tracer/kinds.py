@@ -12,11 +12,11 @@ from minidynamo import plugins
 from minidynamo.guards.checks import Check
 from minidynamo.guards.sources import Source
 from minidynamo.tracer.breaks import Unsupported
+from minidynamo.tracer.torch_callables import C_METHODS
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Computed, Variable
 
 DEFINITIONS = (type, types.FunctionType, types.BuiltinFunctionType)
-C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
 
 
 @dataclass(frozen=True)

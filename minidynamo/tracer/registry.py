@@ -17,40 +17,8 @@ from minidynamo.tracer.values import Variable
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Model:
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self.function = function
-        self.conversions = functools.lru_cache(maxsize=64)(self._conversions)
-
-    def _conversions(
-        self, count: int, keywords: tuple[str, ...]
-    ) -> list[tuple[int, Any, bool]] | None:
-        """For each argument of such a call that is not passed as it is: its place, the class that
-        it must have, and whether that is a symbolic one. None if the call does not fit."""
-        signature = inspect.signature(self.function)
-        try:
-            bound = signature.bind(None, *range(count), **{name: name for name in keywords})
-        except TypeError:
-            return None
-        found = {}
-        for name, given in bound.arguments.items():
-            annotation = signature.parameters[name].annotation
-            for each in given if isinstance(given, tuple | dict) else (given,):
-                found[each] = Variable if annotation == Variable | None else annotation
-        kinds = (found[each] for each in (*range(count), *keywords))
-        return [
-            (
-                place,
-                object if kind is Any else kind,
-                type(kind) is type and issubclass(kind, Variable),
-            )
-            for place, kind in enumerate(kinds)
-            if kind is not Variable
-        ]
-
-
 # By id, since not every callable can be hashed. `TARGETS` keeps the ids valid.
-MODELS: Table[int, Model] = Table("models")
+MODELS: Table[int, Callable[..., Any]] = Table("models")
 """Functions of the tracer's that do to variables what a callable does to real values."""
 POLYFILLS: Table[int, Callable[..., Any]] = Table("polyfills")
 """Python functions that are inlined in place of a callable."""
@@ -68,10 +36,13 @@ def knows(real: Any) -> bool:
     return id(real) in TARGETS
 
 
-def _register(table: dict[int, Any], targets: tuple[Any, ...], entry: Any) -> None:
-    for target in targets:
-        TARGETS[id(target)] = target
-        table[id(target)] = entry
+def registering(table: dict[int, Any], targets: tuple[Any, ...]) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        for target in targets:
+            TARGETS[id(target)], table[id(target)] = target, function
+        return function
+
+    return register
 
 
 def model(*targets: Any) -> Callable[[Function], Function]:
@@ -81,27 +52,49 @@ def model(*targets: Any) -> Callable[[Function], Function]:
     subclass of `Variable` reads it; anything else makes it a plain Python constant of that type.
     An argument that does not fit is a graph break. It may return a value or plain data.
     """
+    return registering(MODELS, targets)
 
-    def register(function: Function) -> Function:
-        _register(MODELS, targets, Model(function))
-        return function
+
+def model_of_each(*targets: Any) -> Callable[[Callable[..., Any]], None]:
+    """Like `model`, for `function(target, trace, ...)`, which is told which one was called."""
+
+    def register(function: Callable[..., Any]) -> None:
+        for target in targets:
+            model(target)(functools.partial(function, target))
 
     return register
 
 
 def polyfill(*targets: Any) -> Callable[[Function], Function]:
     """Register a Python function to be inlined in place of any of the targets."""
-
-    def register(function: Function) -> Function:
-        _register(POLYFILLS, targets, function)
-        return function
-
-    return register
+    return registering(POLYFILLS, targets)
 
 
 def pure(*targets: Any) -> None:
     """Register callables whose result depends only on their arguments, and is new or immutable."""
-    _register(PURE, targets, True)
+    for target in targets:
+        TARGETS[id(target)] = PURE[id(target)] = target
+
+
+@functools.lru_cache(maxsize=4096)
+def conversions(model: Any, count: int, keywords: tuple[str, ...]) -> list[Any] | None:
+    """For each argument of such a call that is not passed as it is: its place, the class that it
+    must have, and whether that is a symbolic one. None if the call does not fit."""
+    signature = inspect.signature(model)
+    try:
+        bound = signature.bind(None, *range(count), **{name: name for name in keywords})
+    except TypeError:
+        return None
+    found = {}
+    for name, given in bound.arguments.items():
+        annotation = signature.parameters[name].annotation
+        for each in given if isinstance(given, tuple | dict) else (given,):
+            found[each] = {Variable | None: Variable, Any: object}.get(annotation, annotation)
+    return [
+        (place, kind, type(kind) is type and issubclass(kind, Variable))
+        for place, kind in enumerate(found[each] for each in (*range(count), *keywords))
+        if kind is not Variable
+    ]
 
 
 def methods(classes: Any, names: str) -> list[Any]:

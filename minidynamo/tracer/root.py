@@ -14,12 +14,7 @@ import torch
 from minidynamo.cpython.instructions import Instruction, Program, ResumePoint
 from minidynamo.cpython.stack import call_with_room
 from minidynamo.guards.sources import Argument, Function, StackSlot
-from minidynamo.tracer import (
-    calls,
-    exceptions,
-    lifetimes,
-    models,  # noqa: F401
-)
+from minidynamo.tracer import calls, exceptions, lifetimes, models, opcodes  # noqa: F401
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder

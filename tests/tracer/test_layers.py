@@ -13,9 +13,8 @@ LARGEST_CIRCLE = 4
 
 # A module imports only from its own layer and from those before it.
 LAYERS = {
-    "state": "values breaks trace journal lifetimes registry kinds",
-    "contents": """reading numbers tensor_inputs torch_callables objects sequences mappings sets
-        data exceptions""",
+    "state": "values breaks trace journal lifetimes registry kinds torch_callables",
+    "contents": "reading numbers tensor_inputs objects sequences mappings sets data exceptions",
     "torch": "graph torch_state patches effects tensor_ops",
     "protocols": "calls attributes operators iteration",
     "interpreter": "models opcodes frame root",
@@ -57,7 +56,7 @@ def imports():
         for imported in imported_by(ast.parse(path.read_text(encoding="utf-8"))):
             if imported.startswith("minidynamo.tracer."):
                 graph.add_edge(name, module_of(imported))
-    assert graph.has_edge("frame", "opcodes") and set(graph) <= set(MODULES)
+    assert graph.has_edge("root", "opcodes") and set(graph) <= set(MODULES)
     return graph
 
 

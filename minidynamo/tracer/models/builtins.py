@@ -16,20 +16,15 @@ from minidynamo.tracer import (
     sequences,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, NOT_IMPLEMENTED, Constant, Tuple, Variable, new_object
 
 
-def register_unary(name: str, *also: Any) -> None:
-    @model(operators.function_of(name), *also)
-    def unary(trace: Trace, operand: Variable, /) -> Variable:
-        return operators.unary(trace, name, operand)
+@model_of_each(operator.neg, operator.pos, operator.invert, operator.abs, abs)
+def unary(function: Any, trace: Trace, operand: Variable, /) -> Variable:
+    return operators.unary(trace, function.__name__, operand)
 
-
-for _name in ("neg", "pos", "invert"):
-    register_unary(_name)
-register_unary("abs", abs)
 
 model(operator.getitem)(operators.get_item)
 model(iter)(iteration.get_iterator)

@@ -5,19 +5,19 @@ from typing import Any
 
 from minidynamo.tracer import attributes, calls, exceptions, iteration, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_dict, new_list, new_tuple
 
 # These check or rearrange their arguments in C.
 INTRICATE_EXCEPTIONS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, MemoryError)
-EXCEPTIONS = [
+EXCEPTIONS = tuple(
     cls
     for cls in vars(builtins).values()
     if isinstance(cls, type)
     and issubclass(cls, BaseException)
     and not issubclass(cls, INTRICATE_EXCEPTIONS)
-]
+)
 
 
 @model(*methods(type, "__call__"))
@@ -82,24 +82,17 @@ def new_tuple_(trace: Trace, cls: type, items: Variable | None = None, /) -> Var
     return new_instance(tuple, new_tuple(iteration.all_items(trace, items) if items else (), cls))
 
 
-def register_exception(base: type) -> None:
-    @model(base.__new__)
-    def new_exception(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-        if issubclass(cls, INTRICATE_EXCEPTIONS):
-            raise unsupported(f"making a {cls.__name__}")
-        return new_instance(base, exceptions.new_exception(cls, base, new_tuple(args)))
+@model_of_each(*methods(EXCEPTIONS, "__new__"))
+def new_exception(
+    new: Any, trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable
+) -> Variable:
+    if issubclass(cls, INTRICATE_EXCEPTIONS):
+        raise unsupported(f"making a {cls.__name__}")
+    return new_instance(new.__self__, exceptions.new_exception(cls, new.__self__, new_tuple(args)))
 
 
-def register_initialiser(initialiser: Any) -> None:
-    @model(initialiser)
-    def initialise(trace: Trace, exception: Object, /, *args: Variable) -> None:
-        if exception.source:
-            raise unsupported("initialising an exception again")
-        exceptions.initialise(exception, initialiser, new_tuple(args))
-
-
-for _cls in EXCEPTIONS:
-    if "__new__" in vars(_cls):
-        register_exception(_cls)
-    if "__init__" in vars(_cls):
-        register_initialiser(vars(_cls)["__init__"])
+@model_of_each(*methods(EXCEPTIONS, "__init__"))
+def initialise(initialiser: Any, trace: Trace, exception: Object, /, *args: Variable) -> None:
+    if exception.source:
+        raise unsupported("initialising an exception again")
+    exceptions.initialise(exception, initialiser, new_tuple(args))

@@ -10,7 +10,7 @@ from minidynamo.tensors import storage_of
 from minidynamo.tensors.global_state import GRAD_MODE
 from minidynamo.tracer import data, objects, reading, tensor_inputs, tensor_ops
 from minidynamo.tracer.breaks import Break, Restart, Unsupported
-from minidynamo.tracer.registry import model
+from minidynamo.tracer.registry import model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Tensor, Variable
 
@@ -19,6 +19,11 @@ METADATA = frozenset(
     is_meta is_sparse is_sparse_csr is_mkldnn is_nested is_quantized""".split()
 )
 VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
+GETTERS = """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
+    get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
+    _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
+    _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
+    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device"""
 
 
 def traceable(owner: Object) -> Tensor:
@@ -57,19 +62,10 @@ def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
     raise Unsupported(Break.RAISES, f"torch.ops has no {name}")
 
 
-def register_getter(getter: Any) -> None:
-    @model(getter)
-    def get(trace: Trace, /, *args: Any) -> Any:
-        trace.torch_state.guard_entry()
-        return data.run(trace, trace.torch_state.guarded, getter, *args)
-
-
-for _name in """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
-    get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
-    _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
-    _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
-    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device""".split():
-    register_getter(getattr(torch._C, _name))
+@model_of_each(*(getattr(torch._C, name) for name in GETTERS.split()))
+def get_switch(getter: Any, trace: Trace, /, *args: Any) -> Any:
+    trace.torch_state.guard_entry()
+    return data.run(trace, trace.torch_state.guarded, getter, *args)
 
 
 @model(torch._C._set_grad_enabled)

@@ -4,6 +4,3 @@ A handler is registered under its own name, and returns a value only to leave th
 """
 
 from minidynamo.tracer.opcodes import control, expressions, statements, variables  # noqa: F401
-from minidynamo.tracer.opcodes.table import HANDLERS
-
-__all__ = ["HANDLERS"]

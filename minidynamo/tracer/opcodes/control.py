@@ -1,19 +1,14 @@
 """Instructions for jumps, loops and calls."""
 
-from __future__ import annotations
-
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidynamo.cpython.instructions import Branch
 from minidynamo.tracer import calls, iteration, mappings, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
-from minidynamo.tracer.opcodes.table import opcode
 from minidynamo.tracer.values import NULL, Variable, new_object
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
 
 
 @opcode

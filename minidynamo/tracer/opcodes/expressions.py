@@ -1,17 +1,11 @@
 """Instructions for attributes, items and operators, and for building and unpacking containers."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidynamo.tracer import attributes, calls, iteration, mappings, operators, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.opcodes.table import apply, opcode, peek
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.values import Constant, Variable, new_dict, new_list, new_tuple
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
-
 
 # Attributes, items and operators
 
@@ -28,7 +22,7 @@ def load_super_attr(frame: Frame, name: str) -> None:
     function, *args = frame.pop_many(3)
     if not reading.is_same(frame.trace, function, Constant(super)):
         raise unsupported("a `super` that is not the builtin")
-    frame.push(attributes.get_attribute(frame.trace, apply(frame, super, *args), name))
+    frame.push(attributes.get_attribute(frame.trace, frame.apply(super, *args), name))
 
 
 @opcode
@@ -66,7 +60,7 @@ def operator(frame: Frame, argument: tuple[Any, int]) -> None:
         left, right = frame.pop_many(count)
         frame.push(operators.binary(frame.trace, name, left, right, in_place))
     else:
-        frame.push(apply(frame, function, *frame.pop_many(count)))
+        frame.push(frame.apply(function, *frame.pop_many(count)))
 
 
 @opcode
@@ -119,27 +113,27 @@ def build_const_key_map(frame: Frame, count: int) -> None:
 @opcode
 def list_append(frame: Frame, depth: int) -> None:
     """list, ..., item -- list, ..."""
-    sequences.append(frame.trace, peek(frame, depth + 1), frame.pop())
+    sequences.append(frame.trace, frame.peek(depth + 1), frame.pop())
 
 
 @opcode
 def list_extend(frame: Frame, depth: int) -> None:
     """list, ..., iterable -- list, ..."""
-    apply(frame, list.extend, peek(frame, depth + 1), must_iterate(frame, frame.pop()))
+    frame.apply(list.extend, frame.peek(depth + 1), must_iterate(frame, frame.pop()))
 
 
 @opcode
 def map_add(frame: Frame, depth: int) -> None:
     """dict, ..., key, value -- dict, ..."""
-    mappings.store(frame.trace, peek(frame, depth + 2), *frame.pop_many(2))
+    mappings.store(frame.trace, frame.peek(depth + 2), *frame.pop_many(2))
 
 
 def merge(frame: Frame, depth: int, may_overwrite: bool) -> None:
-    target, other = peek(frame, depth + 1), reading.read(frame.trace, frame.pop())
+    target, other = frame.peek(depth + 1), reading.read(frame.trace, frame.pop())
     if not mappings.is_plain(frame.trace, other):
         if not attributes.find_attribute(frame.trace, other, "keys"):
             raise unsupported("`**` of what is not a mapping")
-        other = apply(frame, dict, other)
+        other = frame.apply(dict, other)
     for key, value in mappings.entries_of(frame.trace, other).values():
         if not may_overwrite and mappings.lookup(frame.trace, target, key):
             raise Unsupported(Break.RAISES, "a keyword argument is given twice")

@@ -1,17 +1,10 @@
 """Instructions for `raise`, `try` and `with`."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from minidynamo.tracer import attributes, calls, data, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.opcodes.table import opcode, peek
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
 
 
 @opcode
@@ -98,7 +91,7 @@ def before_with(frame: Frame, _: None) -> None:
 @opcode
 def with_except_start(frame: Frame, depth: int) -> None:
     """__exit__, ..., exception -- the same, and what __exit__ returns"""
-    exception = peek(frame, 1)
+    exception = frame.peek(1)
     traceback = objects.field(frame.trace, exception, "__traceback__") or NONE
     args = [Constant(exception.cls), exception, traceback]
     frame.push(calls.call(frame.trace, frame.stack[-depth], args))

@@ -1,18 +1,12 @@
 """Instructions for the stack and for variables."""
 
-from __future__ import annotations
-
 import types
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from minidynamo.tracer import data, mappings, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.opcodes.table import opcode
+from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.values import NULL, Constant, Object, new_object
-
-if TYPE_CHECKING:
-    from minidynamo.tracer.frame import Frame
-
 
 # The stack
 

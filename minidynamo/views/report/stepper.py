@@ -6,7 +6,7 @@ from typing import Any
 
 from minidynamo.events.tracing import FrameCompiled
 from minidynamo.plugins import load
-from minidynamo.tracer.opcodes import HANDLERS
+from minidynamo.tracer.frame import HANDLERS
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, of_kind, title, traced_nodes
 from minidynamo.views.report.sources import Sources
