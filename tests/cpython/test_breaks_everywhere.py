@@ -56,6 +56,13 @@ def reachable(function, break_at):
 
 
 @each_program
+def test_a_break_at_every_instruction_at_once(function, break_at):
+    assert reachable(function, break_at)[1]
+
+
+@pytest.mark.slow
+@pytest.mark.every_python
+@each_program
 def test_a_break_at_each_instruction_in_turn(function, break_at, monkeypatch):
     program, places = reachable(function, break_at)
     resolve = CompileRequest.reuse_or_skip

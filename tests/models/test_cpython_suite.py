@@ -30,6 +30,7 @@ def failures(module, wrap):
     return len(cases), {case.id(): text for case, text in result.failures + result.errors}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODULES)
 def test_passes_as_it_does_uncompiled(name):
     pytest.importorskip("test.support", reason="this Python was installed without its tests")

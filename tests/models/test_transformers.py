@@ -74,6 +74,7 @@ def test_other_architectures(name):
     assert minidynamo.stats().graphs == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["GPT2LMHeadModel", "BertForMaskedLM", "ResNetForImageClassification"]
 )
