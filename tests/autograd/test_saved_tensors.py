@@ -162,3 +162,19 @@ def test_hook_assigns_to_the_data_of_a_gradient():
         gradient.data = gradient.data.half()
 
     assert compare(after(lambda _, loss: loss.register_hook(halve)), cube)
+
+
+def test_later_write_to_an_input_that_the_graph_wrote_spoils_no_gradient():
+    def overwriting(x):
+        x.select(0, 0).sub_(1)
+        y = F.gelu(x, approximate="tanh")
+        x.index_fill_(0, torch.tensor([0]), 1)  # It may fail, so the graph ends before it.
+        return y
+
+    x = torch.randn(1, requires_grad=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        torch.autograd.grad(overwriting(x * 1), x)
+    with events.recording() as record:
+        got = torch.autograd.grad(minidynamo.compile(overwriting, backend="numpy")(x * 1), x)
+    assert_same(got, torch.autograd.grad(F.gelu(x - 1, approximate="tanh"), x))
+    assert of_kind(record, KernelGenerated) and not of_kind(record, RanEagerly)
