@@ -5,45 +5,16 @@ gradient passes from one stage to the next, the forward value may never have bee
 *token* stands in for it: a tensor of the right shape with a single element behind it.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from minidynamo.autograd import engine
+from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.saved_tensors import Footprint, footprints_of, restored
 from minidynamo.tensors import refusal, torch_private
-
-_Tensor: Any = torch._C.TensorBase  # Its methods cannot be monkey-patched.
-
-
-@dataclass(frozen=True)
-class Tangent:
-    """An incoming gradient, as the backward graph expects it."""
-
-    order: tuple[int, ...] | None
-    """Its dimensions from outermost to innermost in memory. None if it is contiguous."""
-    zero_if_missing: bool
-    """False for one of several results of an op, whose derivative may treat None differently."""
-
-    def arrange(self, gradient: torch.Tensor) -> torch.Tensor:
-        if self.order is None:
-            return _Tensor.contiguous(gradient)
-        permuted = _Tensor.permute(gradient, self.order)
-        if permuted.is_contiguous():
-            return gradient
-        inverse = [self.order.index(dim) for dim in range(len(self.order))]
-        return _Tensor.permute(_Tensor.contiguous(permuted), inverse)
-
-
-@dataclass(frozen=True)
-class CompiledStage:
-    number: int
-    tangents: tuple[Tangent, ...]
-    backward: Callable[..., Sequence[Any]]
-    """From a list of the symbols, the saved tensors and the tangents to each exit's gradient."""
 
 
 class Compiled(torch.autograd.Function):
@@ -52,7 +23,7 @@ class Compiled(torch.autograd.Function):
         # Tensors inside `call` are hidden from autograd, so the results count as new.
         ctx.stage, ctx.replay, ctx.exits, saved, results = call
         if any(map(torch_private.is_view, results)):
-            plain = {id(each): _Tensor.detach(each) for each in results}
+            plain = {id(each): torch._C.TensorBase.detach(each) for each in results}
             saved, results = ([plain.get(id(x), x) for x in each] for each in (saved, results))
         ctx.save_for_backward(*saved)
         ctx.footprints, ctx.result_footprints = footprints_of(saved), footprints_of(results)
@@ -61,7 +32,7 @@ class Compiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        stage: CompiledStage = ctx.stage
+        stage: Stage = ctx.stage
         replay: Replay = ctx.replay
         unpacked = ctx.saved_tensors
         if unpacked and not engine.backward_keeps_graph():  # It can never run again.
@@ -73,18 +44,18 @@ class Compiled(torch.autograd.Function):
         if reason := _reason_for_eager(stage, gradients, ctx.result_footprints):
             # A second-order term leads to a result of this very stage only if it was saved.
             own = {x.output_nr: x for x in unpacked if x is not None and x.grad_fn is ctx}
-            return None, *replay.run_stage(stage.number, reason, saved, gradients, own, ctx.exits)
+            return None, *replay.run_stage(stage, reason, saved, gradients, own, ctx.exits)
         if any(missing):
             pairs = zip(gradients, ctx.result_footprints, strict=True)
             gradients = tuple(
                 torch.zeros(size, dtype=dtype, device=device) if each is None else each
                 for each, (size, _, dtype, device, _) in pairs
             )
-        inputs = [*replay.numbers, *saved, *map(Tangent.arrange, stage.tangents, gradients)]
+        inputs = [*replay.numbers, *saved, *gradients]
         del saved, unpacked
         ctx.maybe_clear_saved_tensors()  # Unless the graph is kept for another backward pass.
         with torch_private.without_autocast():
-            return None, *stage.backward(inputs)
+            return None, *stage.compiled(inputs)
 
 
 attach = super(torch.autograd.Function, Compiled).apply
@@ -92,16 +63,16 @@ attach = super(torch.autograd.Function, Compiled).apply
 
 
 def _reason_for_eager(
-    stage: CompiledStage, gradients: Sequence[Any], results: list[Footprint]
+    stage: Stage, gradients: Sequence[Any], results: list[Footprint]
 ) -> str | None:
     if torch.is_grad_enabled():
         return "the backward pass is itself being differentiated"
     if torch.is_anomaly_enabled():
         return "anomaly mode must see each derivative"
-    for each, tangent, result in zip(gradients, stage.tangents, results, strict=True):
+    for each, (node, _), result in zip(gradients, stage.tangents, results, strict=True):
         size, _, dtype, device, _ = result
         if each is None:
-            if not tangent.zero_if_missing:
+            if len(engine.forward_results_of(node)) > 1:  # Its derivative may not take None for 0.
                 return "only some results of one op have a gradient"
         elif type(each) is not torch.Tensor or engine.is_batched_by_autograd(each) or refusal(each):
             return "a gradient is not a plain tensor"

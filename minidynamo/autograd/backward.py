@@ -8,6 +8,7 @@ an unused result gives its inputs no gradient, and one result can be differentia
 Long stages are cut further, so that saved tensors are freed along the way as in eager.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,6 +40,9 @@ class Stage:
     exits: dict[Edge, Node | None] = field(default_factory=dict)
     """The gradients that go out. None where the derivative is undefined."""
     stretch: int = 0
+    saved: list[Node] = field(init=False)
+    compiled: Callable[[list[Any]], Any] = field(init=False)
+    """From a list of the symbols, the saved tensors and the tangents to each exit's gradient."""
 
     def gradients(self) -> list[Node]:
         return [node for node in self.exits.values() if node is not None]

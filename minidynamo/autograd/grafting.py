@@ -53,19 +53,6 @@ def _without_memory(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.new_empty_strided(tensor.shape, (0,) * tensor.dim())
 
 
-class Rejoined(torch.autograd.Function):
-    """The values of one tensor, with the history of another."""
-
-    @staticmethod
-    def forward(ctx: Any, history: torch.Tensor, values: list[torch.Tensor]) -> torch.Tensor:
-        ctx.set_materialize_grads(False)
-        return values[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Any) -> Any:
-        return gradient, None
-
-
 class Marked(torch.autograd.Function):
     """Does nothing to a tensor, but can give a token for it: a saved result keeps its edge."""
 

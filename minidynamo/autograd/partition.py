@@ -21,9 +21,7 @@ from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import is_pointwise
 
-_ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "scalar_tensor", "arange", "tril", "triu"}
-_FACTORIES = {"empty", "empty_strided", "zeros", "ones", "full", "empty_like", "zeros_like"}
-_FACTORIES |= {"ones_like", "full_like", "new_empty", "new_zeros", "new_ones", "new_full"}
+_ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "tril", "triu"}
 # These fuse with the ops that feed them, though they are not worth repeating themselves.
 _FUSED_CONSUMERS = {"sum", "mean", "_softmax_backward_data", "_log_softmax_backward_data"}
 
@@ -105,8 +103,7 @@ def _is_cheap(node: Node) -> bool:
     op = op_behind(node)
     if op is not node.target or not graphs.is_tensor(node):
         return False
-    name = operators.name_of(op)
-    return name in _ALSO_CHEAP or name in _FACTORIES or is_pointwise(op)
+    return operators.name_of(op) in _ALSO_CHEAP or operators.is_factory(op) or is_pointwise(op)
 
 
 def _fuses(node: Node) -> bool:

@@ -19,14 +19,16 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo import events
 from minidynamo.autograd import autograd_graph, engine, grafting
-from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.autograd.autograd_graph import edge_of
+from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.checkpoint import checkpoint
-from minidynamo.autograd.replay_plan import ReplayPlan
+from minidynamo.autograd.replay_plan import ReplayPlan, is_scratch
 from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
+from minidynamo.lowering.graphs import metadata_of
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.effects import generator_of
-from minidynamo.tensors.fake_mode import substitute_for
+from minidynamo.tensors.fake_mode import Rejoined, substitute_for
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import map_values, tensors_in
 
@@ -46,9 +48,10 @@ class Replay:
             self._inputs[position] = self._inputs[position].clone()
         self._random_states = [generator_of(device).get_state() for device in plan.random_devices]
         self._custom_results: list[torch.Tensor] = []
-        self._results: list[tuple[int, int, Callable[[], torch.Tensor | None]]] = []
-        self._values: list[Any] = []
-        self._nodes: list[tuple[Any, list[Edge]]] = []
+        self._results: list[tuple[Stage, int, Callable[[], torch.Tensor | None]]] = []
+        self._values: dict[Node, Any] = {}
+        self._twins: dict[Any, Any] = {}
+        """For each autograd node that was traced, and for each edge, that of the replay."""
         self._ends: grafting.Ends = {}
         hooks = engine.saved_tensors_hooks()
         self._recompute = hooks and grafting.recomputation_under(hooks)
@@ -56,13 +59,13 @@ class Replay:
     def keep(self, *custom_results: torch.Tensor) -> None:
         self._custom_results = [each.detach() for each in custom_results]
 
-    def note_result(self, stage: int, place: int, result: torch.Tensor) -> None:
+    def note_result(self, stage: Stage, place: int, result: torch.Tensor) -> None:
         """For a result that its stage cannot save. To hold it would be a cycle."""
         self._results.append((stage, place, grafting.weak_history_of(result)))
 
     def run_stage(
         self,
-        number: int,
+        stage: Stage,
         reason: str,
         saved: Sequence[Any],
         gradients: Sequence[Any],
@@ -70,26 +73,25 @@ class Replay:
         real_exits: Sequence[torch.Tensor | None],
     ) -> list[Any]:
         events.emit(RanEagerly(reason))
-        self._check(number, reason, saved)
-        stage, nodes = self.plan.stages[number], self._nodes or self._run_eagerly()
-        starts = [(nodes[node][0], place) for node, place in stage.tangents]
-        exits = [nodes[node][1][place] for node, place in stage.exits]
+        self._check(stage, reason, saved)
+        twin = self._twins or self._run_eagerly()
+        starts = [(twin[node], place) for node, place in stage.tangents]
+        own, exits = [twin[node] for node in stage.nodes], [twin[edge] for edge in stage.exits]
 
         def backward(gradients: Sequence[Any]) -> list[Any]:
-            own = [nodes[node][0] for node in stage.nodes]
             return autograd_graph.differentiate(own, zip(starts, gradients, strict=True), exits)
 
-        twins = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
-        noted = [(place, find()) for owner, place, find in self._results if owner == number]
+        ends = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
+        noted = [(place, find()) for owner, place, find in self._results if owner is stage]
         for place, result in [*real_results.items(), *noted]:
             if result is not None:
-                twins[starts[place]] = grafting.history_of(result)
-        return grafting.run_grafted(backward, gradients, self._ends | twins)
+                ends[starts[place]] = grafting.history_of(result)
+        return grafting.run_grafted(backward, gradients, self._ends | ends)
 
-    def _check(self, number: int, reason: str, saved: Sequence[Any]) -> None:
+    def _check(self, stage: Stage, reason: str, saved: Sequence[Any]) -> None:
         self._values = self._values or self._run_compiled()
-        for old, place in zip(saved, self.plan.stages[number].saved, strict=True):
-            if place is not None and not _is_same(old, self._values[place]):
+        for old, node in zip(saved, stage.saved, strict=True):
+            if not (is_scratch(node) or _is_same(old, self._values.get(node, old))):
                 raise RuntimeError(
                     f"a compiled graph has to run again because {reason}, but it gives other "
                     "values than at first. One of its inputs has been modified: by an inplace "
@@ -99,52 +101,57 @@ class Replay:
     def _fresh_inputs(self) -> list[Any]:
         """As they were laid out, and with copies of those that the graph writes to."""
         inputs = list(self._inputs)
-        for position, metadata in self.plan.tensors.items():
-            x = metadata.map(self.evaluate)
+        for each in self.plan.recording.inputs:
+            position, x = each.position, metadata_of(each.placeholder).map(self.evaluate)
             footprint = torch.Size(x.size), x.stride, x.dtype, x.device, 0
             inputs[position] = restore(inputs[position], footprint)
-            if position in self.plan.written:
+            if each.memory.is_written:
                 inputs[position] = copy_into(footprint, inputs[position])
         return inputs
 
-    def _run_compiled(self) -> list[Any]:
+    def _run_compiled(self) -> dict[Node, Any]:
         # Under any mode, ATen takes other paths and rounds differently. So use one only if needed.
         with (
             self._state_of_the_first_run(intercepts=bool(self.plan.custom_results)),
             torch_private.InferenceMode(False),  # This also turns grad mode on.
         ):
             inputs = self._fresh_inputs()
-            return [*inputs, *self.plan.forward(*inputs)]
+            nodes = [*self.plan.recording.placeholders, *self.plan.values]
+            return dict(zip(nodes, [*inputs, *self.plan.forward(*inputs)], strict=True))
 
-    def _run_eagerly(self) -> list[tuple[Any, list[Edge]]]:
+    def _run_eagerly(self) -> dict[Any, Any]:
+        recording = self.plan.recording
+        with_history = [each.position for each in recording.inputs if each.gains_history]
         with torch_private.InferenceMode(False):
             inputs = self._fresh_inputs()
             for position, history in self.histories.items():
-                inputs[position] = grafting.Rejoined.apply(history, [inputs[position]])
+                inputs[position] = Rejoined.apply(history, [inputs[position].detach()])
         self._ends = {edge_of(each): each for each in tensors_in(inputs) if each.requires_grad}
-        for position in self.histories.keys() & self.plan.with_history:
+        for position in self.histories.keys() & with_history:
             self._ends[edge_of(inputs[position])] = self.histories[position]
         # Composite ops and views take other paths for fake tensors. A mode and this select them.
         with self._state_of_the_first_run(intercepts=True), engine.replaying_views(True):
-            outputs = tensors_in(_AsTraced(self.plan.graph_module, self).run(*inputs))
-        outputs += [inputs[position] for position in self.plan.with_history]
-        nodes = list(autograd_graph.discover(outputs, self._ends).items())
-        if len(nodes) != self.plan.node_count:
+            outputs = tensors_in(_AsTraced(recording.graph_module, self).run(*inputs))
+        outputs += [inputs[position] for position in with_history]
+        nodes = autograd_graph.discover(outputs, self._ends)
+        if [*map(len, nodes.values())] != [*map(len, self.plan.nodes.values())]:
             raise RuntimeError("a compiled graph took another path when it ran again in eager")
         if self._recompute:
-            grafting.call_before_unpacking(dict(nodes), self._recompute)
-        self._nodes = nodes
-        return nodes
+            grafting.call_before_unpacking(nodes, self._recompute)
+        for (traced, old), (node, new) in zip(self.plan.nodes.items(), nodes.items(), strict=True):
+            self._twins.update([(traced, node), *zip(old, new, strict=True)])
+        return self._twins
 
     @contextlib.contextmanager
     def _state_of_the_first_run(self, intercepts: bool) -> Iterator[None]:
+        switches, inference_mode = self.plan.recording.state_at_entry
         with contextlib.ExitStack() as stack:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
                 stack.callback(generator_of(device).set_state, generator_of(device).get_state())
                 generator_of(device).set_state(state)
             stack.enter_context(engine.outside_batched_gradients())
-            stack.enter_context(torch_private.InferenceMode(self.plan.inference_mode))
-            stack.enter_context(under_switches(self.plan.state))
+            stack.enter_context(torch_private.InferenceMode(inference_mode))
+            stack.enter_context(under_switches(switches))
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             ignore_hooks = torch_private.ignore_saved_tensors_hooks
@@ -156,17 +163,21 @@ class Replay:
                 stack.callback(torch_private.pop_dispatch_mode)
             yield
 
-    def _custom_result(self, planned: int | FakeTensor | None) -> torch.Tensor | None:
-        if not isinstance(planned, FakeTensor):
-            return None if planned is None else self._custom_results[planned].clone()
-        x = planned.metadata.map(self.evaluate)  # Nothing that matters has read it.
+    def _custom_result(self, fake: FakeTensor | None) -> torch.Tensor | None:
+        if fake is None:
+            return None
+        for node, kept in zip(self.plan.kept, self._custom_results, strict=True):
+            if node.meta["val"] is fake:
+                return kept.clone()
+        x = fake.metadata.map(self.evaluate)  # Nothing that matters has read it.
         return torch.empty_strided(x.size, x.stride, dtype=x.dtype, device=x.device).zero_()
 
     def evaluate(self, value: Any) -> Any:
         """A symbolic number as it was in this call. Other values pass through."""
         if not isinstance(value, SYMBOLIC):
             return value
-        numbers = dict(zip(self.plan.symbols, self.numbers, strict=True))
+        symbols = (each.source for each in self.plan.recording.builder.symbols)
+        numbers = dict(zip(symbols, self.numbers, strict=True))
         return expression_of(value).evaluate(numbers.__getitem__, operator.call)
 
 
@@ -190,7 +201,7 @@ class _AsTraced(Interpreter):
         self._replay = replay
 
     def run_node(self, node: Node) -> Any:
-        if tape := self._replay.plan.tapes.get(node):
+        if tape := self._replay.plan.recording.interpreter.tapes.get(node):
             return tape.play(*self.fetch_args_kwargs_from_env(node), self._replay.evaluate)
         return super().run_node(node)
 

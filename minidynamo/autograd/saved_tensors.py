@@ -4,7 +4,6 @@ No guard covers that time, and kernels read raw memory. So the forward pass note
 *footprint*, and a tensor that comes back with another is looked at closely.
 """
 
-import dis
 import functools
 import types
 from collections.abc import Iterable, Sequence
@@ -14,6 +13,8 @@ import torch
 
 from minidynamo import events
 from minidynamo.autograd import engine
+from minidynamo.cpython.decode import decode
+from minidynamo.cpython.instructions import JUMPS
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering.graphs import Function
 from minidynamo.tensors import refusal
@@ -67,6 +68,15 @@ def copy_into(footprint: Footprint, tensor: torch.Tensor) -> torch.Tensor:
     return copy
 
 
+def arranged(gradient: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """With its dimensions in memory in this order, from outermost to innermost."""
+    methods: Any = torch._C.TensorBase  # These cannot be monkey-patched.
+    permuted = methods.permute(gradient, order)
+    if permuted.is_contiguous():
+        return gradient
+    return methods.permute(methods.contiguous(permuted), [*map(order.index, sorted(order))])
+
+
 def unless_hooks_change_values(compiled: Function, original: Function) -> Function:
     """A compiled graph saves other tensors than eager does. A hook that rounds them, say, would
     round other values, so under such a hook the graph runs as it is."""
@@ -98,25 +108,15 @@ def _returns_argument(code: types.CodeType, place: int) -> bool:
     """Whether each way out of a function is `return tensor` or `return tensor.detach()`."""
     if place >= code.co_argcount:
         return False
-    endings = [_spelled(each.__code__, 0)[1:] for each in (lambda x: x, lambda x: x.detach())]
-    spelled = _spelled(code, place)
-    for end, (name, argument) in enumerate(spelled, start=1):
-        if "STORE_FAST" in name and (argument is _TENSOR or isinstance(argument, tuple)):
-            return False
-        if name.startswith("RETURN") and not any(spelled[:end][-len(x) :] == x for x in endings):
-            return False
-    return True
-
-
-_TENSOR = object()
-
-
-def _spelled(code: types.CodeType, place: int) -> list[tuple[str, Any]]:
-    """The instructions, with a mark before each that is jumped to, and one parameter unnamed."""
-    spelled: list[tuple[str, Any]] = []
-    for each in dis.get_instructions(code):
-        if each.is_jump_target:
-            spelled.append(("LABEL", None))
-        is_tensor = each.opcode in dis.haslocal and each.argval == code.co_varnames[place]
-        spelled.append((each.opname, _TENSOR if is_tensor else each.argval))
-    return spelled
+    name, instructions = code.co_varnames[place], decode(code).instructions
+    steps = [(each.name, each.argument) for each in instructions]
+    jumped_to = {each.argument.target for each in instructions if each.name in JUMPS}
+    endings = [decode(each.__code__).instructions for each in (lambda x: x, lambda x: x.detach())]
+    returns = {at for at, each in enumerate(instructions) if each.name.startswith("RETURN")}
+    for ending in endings:
+        wanted = [("LOAD_FAST", name), *((each.name, each.argument) for each in ending[1:])]
+        for start in range(len(steps)):
+            rest = range(start + 1, start + len(wanted))
+            if steps[start : rest.stop] == wanted and jumped_to.isdisjoint(rest):
+                returns.remove(rest[-1])
+    return not returns and ("STORE_FAST", name) not in steps

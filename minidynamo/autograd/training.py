@@ -13,14 +13,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import events
-from minidynamo.autograd import engine, grafting, joint
-from minidynamo.autograd.autograd_function import CompiledStage, Tangent, attach
+from minidynamo.autograd import grafting, joint
+from minidynamo.autograd.autograd_function import attach
 from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.autograd.forward import Forward
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.replay_plan import ReplayPlan, results_of_custom_ops
-from minidynamo.autograd.saved_tensors import unless_hooks_change_values
+from minidynamo.autograd.saved_tensors import arranged, unless_hooks_change_values
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import cleanup, graphs, pipeline, run_time
@@ -62,20 +62,18 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     work, outputs, excerpts = joint.split(backward)
     custom_results = results_of_custom_ops(work)
     forward, values = _compile_forward(recording, work, [*outputs, *custom_results], compiler)
-    stages = [
-        _compile_stage(recording, number, stage, excerpt, compiler)
-        for number, (stage, excerpt) in enumerate(zip(backward.stages, excerpts, strict=True))
-    ]
-    plan = ReplayPlan(backward, forward, values, [saved for _, saved in stages])
+    for stage, excerpt in zip(backward.stages, excerpts, strict=True):
+        _compile_stage(recording, stage, excerpt, compiler)
+    plan = ReplayPlan(backward, forward, values)
 
     wrapper = RuntimeWrapper(recording)
     numbers = tuple(map(wrapper.value, recording.builder.symbols.values()))
     replay = wrapper.call("replay", functools.partial(Replay, plan), numbers, *wrapper.inputs)
     computed = wrapper.call("compute", forward, *wrapper.inputs)
     wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
-    if kept := results_of_custom_ops(values):
-        wrapper.graph.call_method("keep", (replay, *map(wrapper.value, kept)))
-    _attach(wrapper, backward, replay, stages)
+    if plan.kept:
+        wrapper.graph.call_method("keep", (replay, *map(wrapper.value, plan.kept)))
+    _attach(wrapper, backward, replay)
     return wrapper.finish()
 
 
@@ -89,23 +87,24 @@ def _compile_forward(
     return wrapper.returning(tuple(map(wrapper.value, values))), values
 
 
-def _compile_stage(
-    recording: Recording, number: int, stage: Stage, excerpt: Excerpt, compiler: Compiler
-) -> tuple[CompiledStage, list[Node]]:
-    """The stage as it runs, and the tensors that are saved for it."""
+def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler: Compiler) -> None:
     events.emit(GraphLowered("backward", excerpt.graph_module))
     symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
     used = [*excerpt.inputs, *map(graphs.owner_of, stage.gradients())]
     others = {*symbols, *tangents, *excerpt.outputs}
-    saved = [node for node in dict.fromkeys(used) if node not in others]
-    function = _BoxedWrapper(recording, [*symbols, *saved, *tangents])
+    stage.saved = [node for node in dict.fromkeys(used) if node not in others]
+    function = _BoxedWrapper(recording, [*symbols, *stage.saved, *tangents])
+    for node in tangents:  # No guard says how a gradient lies in memory.
+        x, given = metadata_of(node), function.values[node]
+        if x.is_contiguous():
+            function.values[node] = function.call_method("contiguous", given)
+        else:
+            function.values[node] = function.call("arranged", arranged, given, x.order()[::-1])
     if excerpt.outputs or any(map(cleanup.must_run, excerpt.graph_module.graph.nodes)):
         compiled = _compile_backward(compiler, excerpt.graph_module)
         arguments = function.graph.call_function(list, ([*map(function.value, excerpt.inputs)],))
         function.call_compiled(compiled, [arguments], excerpt.outputs)
-    backward = function.returning(tuple(map(function.value, stage.exits.values())))
-    described = tuple(map(_describe_tangent, stage.tangents.items()))
-    return CompiledStage(number, described, backward), saved
+    stage.compiled = function.returning(tuple(map(function.value, stage.exits.values())))
 
 
 class _BoxedWrapper(RuntimeWrapper):
@@ -147,14 +146,7 @@ def _consuming(function: Function) -> Callable[[list[Any]], Any]:
     return getattr(function, "consume", lambda inputs: function(*inputs))
 
 
-def _describe_tangent(entry: tuple[Edge, Node]) -> Tangent:
-    (grad_fn, _), placeholder = entry
-    metadata = metadata_of(placeholder)
-    order = None if metadata.is_contiguous() else tuple(metadata.order()[::-1])
-    return Tangent(order, zero_if_missing=len(engine.forward_results_of(grad_fn)) == 1)
-
-
-def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node, stages: list[Any]) -> None:
+def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
     """Call `Compiled.apply` for each stage, in the order of the forward pass."""
     recording = backward.recording
     tokens: dict[Edge, Node] = {}
@@ -187,18 +179,19 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node, stages: l
         options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
         return wrapper.graph.call_function(torch.empty_strided, (size, [0] * x.rank), options)
 
-    for stage, (compiled, saved) in zip(backward.stages[::-1], stages[::-1], strict=True):
+    for stage in reversed(backward.stages):
         results = tuple(result_at(*entry) for entry in stage.tangents.items())
         exits = [*map(tensor_at, stage.exits)]
-        kept, tensors = tuple(map(kept_for_replay, stage.exits, exits)), map(wrapper.value, saved)
-        call = wrapper.constant("stage", compiled), replay, kept, tuple(tensors), results
+        kept = tuple(map(kept_for_replay, stage.exits, exits))
+        saved = tuple(map(wrapper.value, stage.saved))
+        call = wrapper.constant("stage", stage), replay, kept, saved, results
         attached = wrapper.call("attach", attach, call, *exits)
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):
                 _hand_over(wrapper, alias.memory, tokens[edge])
                 if alias.memory.placeholder or alias.memory.contents.meta["checkpoint"] is not None:
-                    noted = compiled.number, place, wrapper.roots[alias.memory]
+                    noted = call[0], place, wrapper.roots[alias.memory]
                     wrapper.graph.call_method("note_result", (replay, *noted))
 
 

@@ -74,7 +74,7 @@ class FakeMode:
         with self, torch_private.InferenceMode(False):  # This also turns grad mode on.
             fake = FakeTensor(self, metadata, Storage(is_input=True))
             if requires_grad and not is_leaf:
-                return _EarlierComputation.apply(self.make_input(metadata, True), [fake])
+                return Rejoined.apply(self.make_input(metadata, True), [fake])
             fake.requires_grad = requires_grad
             return fake
 
@@ -261,13 +261,14 @@ def _update(op: Any, fake: Any, metadata: Metadata) -> FakeTensor:
     return fake
 
 
-class _EarlierComputation(torch.autograd.Function):
-    """Gives a fake input a `grad_fn`, as the real one has."""
+class Rejoined(torch.autograd.Function):
+    """Gives a tensor the history of another: a fake input a `grad_fn`, as the real one has."""
 
     @staticmethod
-    def forward(ctx: Any, leaf: FakeTensor, result: list[FakeTensor]) -> FakeTensor:
+    def forward(ctx: Any, history: torch.Tensor, result: list[torch.Tensor]) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
         return result[0]
 
     @staticmethod
-    def backward(ctx: Any, gradient: FakeTensor) -> tuple[FakeTensor, None]:
+    def backward(ctx: Any, gradient: Any) -> tuple[Any, None]:
         return gradient, None
