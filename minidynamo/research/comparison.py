@@ -6,8 +6,9 @@ Each element may then be off by as much as that moved it (stochastic arithmetic,
 """
 
 import contextlib
+import copy
 import functools
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -78,10 +79,10 @@ class Reference:
                 leaf = leaves[self.names[place]] = inputs[place].requires_grad_()
                 if not given.is_leaf:  # Unlike a leaf, it may be written to.
                     with torch_private.InferenceMode(False):
-                        inputs[place] = _Computed.apply(leaf)
+                        inputs[place] = operators.aten._unsafe_view.default(leaf, leaf.shape)
         devices = {torch.device("cpu"), *(each.device for each in operators.tensors_in(inputs))}
         generators = {device: generator_of(device) for device in devices}
-        with _isolated([*generators.values()]), _inside(mode):
+        with _isolated([*generators.values()], mode):
             results = operators.values_in(function(*inputs))
             outcome = {f"result {place}": each for place, each in enumerate(results)}
             outcome |= {f"the input {n}": x for n, x in zip(self.names, inputs, strict=True)}
@@ -157,30 +158,21 @@ def clone(value: Any) -> Any:
         return value
     low, high = numpy.lib.array_utils.byte_bounds(value)
     offset = value.__array_interface__["data"][0] - low
-    copy = numpy.ndarray(value.shape, value.dtype, bytearray(high - low), offset, value.strides)
-    copy[...] = value
-    return copy
+    twin = numpy.ndarray(value.shape, value.dtype, bytearray(high - low), offset, value.strides)
+    twin[...] = value
+    return twin
 
 
 def clone_together(values: Sequence[Any]) -> list[Any]:
     """Copies that overlap where tensors do. A write to overlapping arrays is never in a graph."""
-    copies = [*map(clone, values)]
-    sharers: dict[Any, dict[int, int]] = defaultdict(dict)
-    for place, each in enumerate(values):
-        if (
-            isinstance(each, torch.Tensor)
-            and each.numel()
-            and not (each.is_conj() or each.is_neg())
-        ):
-            sharers[each.untyped_storage()][place] = int(each.storage_offset()) * each.itemsize
-    for storage, starts in sharers.items():
-        if len(starts) > 1:
-            low = min(starts.values()) // 16 * 16  # Each dtype stays aligned.
-            high = max(at + copies[n].untyped_storage().nbytes() for n, at in starts.items())
-            memory = storage[low:high].clone()
-            for copy, at in ((copies[n], at - low) for n, at in starts.items()):
-                copy.data = copy.data.set_(memory, at // copy.itemsize, copy.shape, copy.stride())
-    return copies
+    users = Counter(each.untyped_storage() for each in operators.tensors_in(values))
+
+    def copy_of(value: Any) -> Any:
+        is_shared = isinstance(value, torch.Tensor) and users[value.untyped_storage()] > 1
+        return copy.deepcopy(value.detach(), storages) if is_shared else clone(value)
+
+    storages: dict[int, Any] = {}
+    return [*map(copy_of, values)]
 
 
 def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -198,33 +190,16 @@ def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[tor
     return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
 
 
-class _Computed(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, leaf: torch.Tensor) -> torch.Tensor:
-        return clone(leaf)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
-        return gradient
-
-
 @contextlib.contextmanager
-def _isolated(generators: list[torch.Generator]) -> Iterator[None]:
+def _isolated(generators: list[torch.Generator], mode: Any) -> Iterator[None]:
     """Draw what the real call will, and save nothing with the hooks of an enclosing checkpoint."""
-    states = [each.get_state() for each in generators]
-    ignored = torch_private.ignore_saved_tensors_hooks(True)
-    try:
-        with torch.set_grad_enabled(torch.is_grad_enabled()), numpy.errstate(all="ignore"):
-            yield
-    finally:
-        torch_private.ignore_saved_tensors_hooks(ignored)
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
-
-
-@contextlib.contextmanager
-def _inside(mode: Any) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
+        for generator in generators:
+            stack.callback(generator.set_state, generator.get_state())
+        ignore_hooks = torch_private.ignore_saved_tensors_hooks
+        stack.callback(ignore_hooks, ignore_hooks(True))
+        stack.callback(torch_private.set_grad_enabled, torch.is_grad_enabled())
+        stack.enter_context(numpy.errstate(all="ignore"))
         if mode is not None:
             torch_private.push_dispatch_mode(mode)
             stack.callback(torch_private.pop_dispatch_mode)

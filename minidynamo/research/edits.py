@@ -177,19 +177,16 @@ def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
             copies[step].meta = {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
             _infer(copies[step], mode)
     is_tuple = isinstance(recording.outputs, tuple | list)
-    for old in [*node.users] if is_tuple else [node]:
-        new = map_arg(results[old.args[1] if is_tuple else 0], copies.__getitem__)  # type: ignore[index]
+    places: Any = {item: item.args[1] for item in node.users} if is_tuple else {node: 0}
+    swaps = {old: map_arg(results[place], copies.__getitem__) for old, place in places.items()}
+    for old, new in swaps.items():
         for user in [*old.users]:
-            user.args, user.kwargs = map_arg((user.args, user.kwargs), _swapping(old, new))
+            user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: swaps.get(x, x))
         graph.erase_node(old)
         if isinstance(new, Node) and new not in inputs:
             new.name = old.name
     if is_tuple:
         graph.erase_node(node)
-
-
-def _swapping(old: Node, new: Any) -> Any:
-    return lambda node: new if node is old else node
 
 
 def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:

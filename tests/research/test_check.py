@@ -233,7 +233,8 @@ def test_a_wrong_pass_on_a_numpy_graph_is_named(level, wrong):
     assert error.location.source == "c = np.sin(a) * 2 + b"
 
 
-def test_copies_of_the_inputs_overlap_as_the_inputs_do():
+@pytest.mark.parametrize("has_history", [False, True])
+def test_copies_of_the_inputs_overlap_as_the_inputs_do(has_history):
     def write_then_read(first, second):
         first += 1
         return second * 2
@@ -243,7 +244,7 @@ def test_copies_of_the_inputs_overlap_as_the_inputs_do():
         write.prepend(read)
 
     def overlapping():
-        memory = torch.arange(20.0)
+        memory = torch.arange(20.0, requires_grad=has_history) * 1
         return memory[5:13:2], memory[7:]
 
     compiled = minidynamo.compile(write_then_read, backend="numpy", check=True, fullgraph=True)
