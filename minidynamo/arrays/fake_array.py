@@ -1,7 +1,7 @@
 """An array or a NumPy scalar with everything but data."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy
@@ -12,8 +12,14 @@ from minidynamo.tracer.kinds import PluginFake
 WARNS_ON_WRITE = 1 << 31
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+class PrivateStorage(Storage):
+    """NumPy allocated it in this graph, so nobody sees it if the graph fails."""
+
+
+@dataclass(frozen=True, repr=False)
 class FakeArray(PluginFake):
+    """Two that are equal are the same elements."""
+
     dtype: numpy.dtype
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -21,10 +27,10 @@ class FakeArray(PluginFake):
     """Shared with its views, and with the tensor that it was made from."""
     offset: int = 0
     """In bytes, as the strides are. It is 0 for the array that the storage began as."""
-    writeable: bool = True
-    is_scalar: bool = False
+    writeable: bool = field(default=True, compare=False)
+    is_scalar: bool = field(default=False, compare=False)
     """A `numpy.float32`, for example, which is not the same as an array without dimensions."""
-    owns_data: bool = False
+    owns_data: bool = field(default=False, compare=False)
 
     @staticmethod
     def of(real: Any, storage: Storage, offset: int = 0) -> "FakeArray":

@@ -13,7 +13,7 @@ from minidynamo.tracer import operators
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.kinds import KINDS, Kind
 from minidynamo.tracer.models.numeric import register_immutable
-from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tracer.registry import methods, model, model_of_each, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Iterator, Variable
 
@@ -37,14 +37,10 @@ KINDS[numpy.ufunc] = Kind(check=reading.check_identity)
 KINDS[type(numpy.sum)] = Kind(check=reading.check_identity, unknown_call=refuse_function)
 
 
-def register_listed(listed: functions.Listed) -> None:
-    @model(listed.function)
-    def record(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
-        return recording.record(trace, listed, list(args), kwargs)
+@model_of_each(*(listed.function for listed in functions.LISTED.values()))
+def record(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+    return recording.record(trace, functions.LISTED[id(function)], list(args), kwargs)
 
-
-for _listed in functions.LISTED.values():
-    register_listed(_listed)
 
 register_immutable(numpy.generic, *functions.SCALAR_TYPES)
 pure(numpy.dtype, numpy.promote_types, numpy.can_cast, numpy.issubdtype, numpy.broadcast_shapes)

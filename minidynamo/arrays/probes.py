@@ -5,7 +5,6 @@ so a loop costs one probe for each kind of call in it.
 """
 
 import contextlib
-import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,7 +15,9 @@ import torch
 from torch.fx.node import map_aggregate
 
 from minidynamo.arrays.fake_array import FakeArray, refusal
+from minidynamo.arrays.repeated_warnings import already_shown
 from minidynamo.tensors import NeedsData, Storage
+from minidynamo.tensors.operators import map_values
 
 MOST_REMEMBERED = 4096
 
@@ -60,8 +61,7 @@ def probe(function: Any, args: Any, kwargs: Any, operands: list[Operand]) -> Any
             answer = attempt(function, args, kwargs, operands, is_zero=False)
         if len(_answers) >= MOST_REMEMBERED:
             _answers.clear()
-        _answers[key] = answer
-        return answer
+        return _answers.setdefault(key, answer)
     return _answers[key]
 
 
@@ -70,44 +70,29 @@ def attempt(function: Any, args: Any, kwargs: Any, operands: list[Operand], is_z
     args, kwargs = map_plain(
         lambda each: examples[each.number] if isinstance(each, Operand) else each, (args, kwargs)
     )
-    with numpy.errstate(all="ignore"), caught_warnings() as caught:
+    with numpy.errstate(all="ignore"), refusing_warnings():
         answer = function(*args, **kwargs)
-        described = map_plain(lambda each: describe(each, operands, examples), answer)
-    if caught:
-        raise NeedsData("it gives a warning")
-    return described
+        return map_plain(lambda each: describe(each, operands, examples), answer)
 
 
 @contextlib.contextmanager
-def caught_warnings() -> Iterator[list[Any]]:
+def refusing_warnings() -> Iterator[None]:
     """`warnings.catch_warnings` would make every module forget which it has shown already."""
-
-    def catch(message: Any, *details: Any) -> None:
-        if threading.get_ident() == thread:
-            caught.append(message)
-        else:
-            show(message, *details)
-
-    caught: list[Any] = []
-    thread, show, filters = threading.get_ident(), warnings.showwarning, warnings.filters
+    filters = warnings.filters
     try:
-        warnings.showwarning = catch  # type: ignore[assignment]
         warnings.filters = [("always", None, Warning, None, 0)]
-        yield caught
+        with already_shown(Warning) as caught:
+            yield
+            if caught:
+                raise NeedsData("it gives a warning")
     finally:
-        warnings.showwarning, warnings.filters = show, filters
+        warnings.filters = filters
 
 
 def map_plain(function: Any, value: Any) -> Any:
-    """FX's own version makes lists immutable and of another type, which NumPy would notice."""
-    if type(value) is list:
-        return [map_plain(function, item) for item in value]
-    if type(value) is dict:
-        return {key: map_plain(function, item) for key, item in value.items()}
-    if isinstance(value, tuple):
-        items = (map_plain(function, item) for item in value)
-        return type(value)(*items) if hasattr(value, "_fields") else tuple(items)
-    return map_aggregate(value, function)
+    """FX's version enters slices and named tuples. But it makes lists immutable and of another
+    type, which NumPy would notice."""
+    return map_values(lambda each: map_aggregate(each, function), value)
 
 
 def example_of(operand: Operand, is_zero: bool) -> Any:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from minidynamo.arrays import functions, temporaries, variable
 from minidynamo.arrays.effects import ArrayEffects
 from minidynamo.arrays.error_modes import set_error_mode
-from minidynamo.arrays.fake_array import FakeArray, refusal
+from minidynamo.arrays.fake_array import FakeArray, PrivateStorage, refusal
 from minidynamo.arrays.functions import Listed
 from minidynamo.arrays.probes import Operand, Result, map_plain, probe
 from minidynamo.arrays.user_lines import Caller
@@ -40,7 +40,7 @@ MOST_OUTSIDE_ITEMS = 256
 
 def is_array_node(node: Node) -> bool:
     """Whether a node is NumPy's and not torch's. A call has `meta["written"]`, the storages that
-    it writes, and `meta["may_raise"]`."""
+    it writes, and `meta["may_raise"]` if it can fail."""
     is_array = isinstance(node.meta.get("example_value"), FakeArray)
     return is_array or "written" in node.meta or node.target is set_error_mode
 
@@ -142,7 +142,7 @@ class ProbeArguments:
         graph.submodules[name] = real
         example = FakeArray.of(real, Storage()) if isinstance(real, numpy.generic) else real
         node = graph.annotate(graph.graph.get_attr(name), example)
-        node.meta.update(written=frozenset(), may_raise=False)
+        node.meta["written"] = frozenset()
         return node
 
 
@@ -269,7 +269,8 @@ def can_fail(
 
 
 def wrap_result(trace: Trace, answer: Any, node: Node, arguments: ProbeArguments) -> Variable:
-    node.meta = {"written": frozenset(), "may_raise": False} | node.meta  # For a part of a tuple.
+    is_part = "written" not in node.meta  # Of a tuple, whose parts may share their memory.
+    node.meta.setdefault("written", frozenset())
     if answer is None or isinstance(answer, tuple | list):
         made = tensor_ops.wrap_results(trace, answer, node, wrap_result, arguments)
         parts = tuple(part.meta["example_value"] for part in node.users)
@@ -279,7 +280,8 @@ def wrap_result(trace: Trace, answer: Any, node: Node, arguments: ProbeArguments
         reason = f"{node.name} gives a Python {type(answer).__name__}, which depends on data"
         raise Unsupported(Break.TENSOR_DATA, reason)
 
-    layout = replace(answer.layout, storage=Storage())
+    storage = Storage() if is_part or answer.is_tensor else PrivateStorage()
+    layout = replace(answer.layout, storage=storage)
     if answer.base is not None:
         value, base = list(arguments.operands.items())[answer.base]
         layout = replace(

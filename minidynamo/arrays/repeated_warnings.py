@@ -13,14 +13,15 @@ from typing import Any
 class Repeats:
     """Stands in for `warnings.showwarning`, until it has dropped as many as it was told of."""
 
-    def __init__(self) -> None:
+    def __init__(self, category: type) -> None:
+        self.category = category
         self.show, self.thread = warnings.showwarning, threading.get_ident()
         self.expected: list[tuple[str, str, int]] = []
         self.is_learning = True
 
     def __call__(self, message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
         key = str(message), filename, line
-        is_ours = threading.get_ident() == self.thread and category is RuntimeWarning  # NumPy's
+        is_ours = threading.get_ident() == self.thread and issubclass(category, self.category)
         if is_ours and self.is_learning:
             self.expected.append(key)
         elif is_ours and key in self.expected:
@@ -35,9 +36,9 @@ class Repeats:
 
 
 @contextlib.contextmanager
-def already_shown() -> Iterator[list[Any]]:
+def already_shown(category: type = RuntimeWarning) -> Iterator[list[Any]]:
     """The block repeats what the failed graph warned of. Drop that now, and the next time too."""
-    repeats = Repeats()
+    repeats = Repeats(category)
     try:
         warnings.showwarning = repeats  # type: ignore[assignment]
         yield repeats.expected

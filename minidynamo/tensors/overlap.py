@@ -18,7 +18,7 @@ def refuse_overlapping_write(
     elementwise = rule is not None and rule.sizes in (pointwise, copy)
     elementwise = elementwise or operators.name_of(op).startswith("_foreach_")
     for target in written:
-        if _overlaps_itself(target.metadata):
+        if overlaps_itself(target.metadata):
             raise NeedsData(f"{op} writes to a tensor in which elements share memory")
         sharing = [each for each in operands if each.fake_storage is target.fake_storage]
         sharing.pop(next(place for place, each in enumerate(sharing) if each is target))
@@ -29,7 +29,7 @@ def refuse_overlapping_write(
                 raise NeedsData(f"{op} writes to memory that it also reads")
 
 
-def _overlaps_itself(x: Metadata) -> bool:
+def overlaps_itself(x: Metadata) -> bool:
     reach = 0
     for dim in x.order():
         if x.size[dim] > 1 and x.stride[dim] <= reach:

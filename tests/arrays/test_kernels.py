@@ -363,6 +363,16 @@ def test_unfused_calls_reuse_their_temporaries():
     assert of_kind(record, WrapperGenerated)[0].source.count("out = ") == 4
 
 
+def test_memory_that_something_else_holds_is_no_temporary():
+    def program(z, w):
+        tensor, made = torch.tensor(z), z * w
+        part, _ = np.atleast_2d(made, w)
+        again = torch.from_numpy(made).numpy()
+        return tensor.numpy() * w, part * w, again * w, made[:] * w, tensor, made
+
+    compare(program, pair((200, 200), np.complex128), "auto")
+
+
 def test_a_reduction_that_nobody_reads():
     def program(x, y):
         z = x + y

@@ -8,7 +8,7 @@ from torch import fx
 
 from minidynamo.arrays.kernels import cost
 from minidynamo.arrays.kernels.groups import FusionGroup, destination_of
-from minidynamo.arrays.kernels.layouts import Layouts, basic_index, example_of
+from minidynamo.arrays.kernels.layouts import basic_index, example_of, is_array, is_view
 from minidynamo.arrays.kernels.replacements import GraphItem, Replacement, join, used_outside
 from minidynamo.arrays.kernels.run_time import with_fallback
 from minidynamo.arrays.kernels.schedule import GroupScheduler
@@ -69,7 +69,6 @@ class _Cutter:
         self, module: fx.GraphModule, graph: fx.Graph, printed: GroupPrinter, weighs_costs: bool
     ) -> None:
         self.printed, self.weighs_costs = printed, weighs_costs
-        self.layouts = Layouts(graph)
         self.constants = {
             node: operator.attrgetter(str(node.target))(module)
             for node in graph.find_nodes(op="get_attr")
@@ -86,7 +85,7 @@ class _Cutter:
 
     def _start_group(self) -> None:
         veto = cost.veto if self.weighs_costs else None
-        self._group = FusionGroup(self.layouts, self.constants, veto)
+        self._group = FusionGroup(self.constants, veto)
         self._early_arrays = 0
 
     def _takes(self, node: fx.Node) -> bool:
@@ -112,19 +111,19 @@ class _Cutter:
         if node.op == "output" or any(map(group.affects, sources)):
             return False
         if isinstance(example_of(node), SYMBOLIC):  # Python's arithmetic, which may raise.
-            return not group.writes and not any(each in self.layouts for each in sources)
-        if self.layouts.is_view(node):
+            return not group.writes and not any(map(is_array, sources))
+        if is_view(node):
             return True
         is_element = node.target is operator.getitem and basic_index(node.args[1]) is not None
         is_quiet = node.target in _QUIET and self._early_arrays < _MAX_EARLY_ARRAYS
-        if node not in self.layouts or not (is_element or is_quiet):
+        if not is_array(node) or not (is_element or is_quiet):
             return False
         arrays = [each for each in sources if each not in self.constants]
-        return all(each in self.layouts and not group.is_written(each) for each in arrays)
+        return all(is_array(each) and not group.is_written(each) for each in arrays)
 
     def _end_group(self, group: FusionGroup) -> None:
-        escaping = [node for node in used_outside(group.nodes) if node in self.layouts]
-        outputs = dict.fromkeys(self.layouts[node].maker for node in escaping)
+        escaping = list(filter(is_array, used_outside(group.nodes)))
+        outputs = dict.fromkeys(group.makers[example_of(node).storage] for node in escaping)
         schedule_of = cost.schedule_if_it_pays if self.weighs_costs else GroupScheduler
         try:
             if not group.results:

@@ -20,12 +20,15 @@ import numpy as np
 import torch
 from torch import fx
 
-from minidynamo.arrays.kernels import rules
-from minidynamo.arrays.kernels.layouts import Layout, Layouts, basic_index, example_of
+from minidynamo.arrays.fake_array import FakeArray, PrivateStorage
+from minidynamo.arrays.kernels import layouts, rules
+from minidynamo.arrays.kernels.layouts import basic_index, example_of, is_array, part_of, steps_of
 from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
 from minidynamo.codegen import values
 from minidynamo.codegen.sizes import hint, product
 from minidynamo.codegen.values import Number, TensorBox, Unsupported, Value, View
+from minidynamo.tensors import Storage
+from minidynamo.tensors.overlap import overlaps_itself
 
 Veto = Callable[[TensorBox], str | None]
 """Given what a call computes, a reason to leave it to NumPy after all."""
@@ -39,7 +42,7 @@ class Write:
 
     array: fx.Node
     key: tuple[Any, ...]
-    layout: Layout
+    layout: FakeArray
     value: TensorBox
 
 
@@ -76,20 +79,17 @@ def parts_of(
             seen.update(new)
 
 
-def _differs(operand: Any, out: Layout) -> bool:
-    return isinstance(operand, Value) and operand.dtype != kernel_type(out.dtype)
-
-
 class FusionGroup:
-    def __init__(self, layouts: Layouts, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
-        self.layouts, self.constants, self._veto = layouts, constants, veto
+    def __init__(self, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
+        self.constants, self._veto = constants, veto
         self.nodes: list[fx.Node] = []
         self.inputs: dict[tuple[fx.Node, torch.dtype], TensorBox] = {}
         """The arrays from outside, and the Python numbers in each dtype that they take."""
         self.results: dict[fx.Node, TensorBox] = {}
         """What each call computes, in order. Views compute nothing."""
-        self.contents: dict[fx.Node, TensorBox] = {}
-        """Of the arrays that the group makes, by their makers."""
+        self.makers: dict[Storage, fx.Node] = {}
+        self.contents: dict[Storage, TensorBox] = {}
+        """Of the arrays that the group makes."""
         self.writes: list[Write] = []
 
     def add(self, node: fx.Node) -> None:
@@ -104,41 +104,45 @@ class FusionGroup:
 
     def affects(self, node: fx.Node) -> bool:
         """Whether a node stands for an array that the group makes."""
-        return node in self.layouts and self.layouts[node].maker in self.contents
+        return is_array(node) and example_of(node).storage in self.contents
 
     def is_written(self, array: fx.Node) -> bool:
-        return any(write.layout.maker is self.layouts[array].maker for write in self.writes)
+        return any(write.layout.storage is example_of(array).storage for write in self.writes)
+
+    def _whole(self, layout: FakeArray) -> FakeArray:
+        return example_of(self.makers[layout.storage])
 
     def _translate(self, node: fx.Node) -> None:
-        if self.layouts.is_view(node):
-            layout = self.layouts[node]
-            if not self.affects(node) or layout.dtype != self.layouts[layout.maker].dtype:
+        if layouts.is_view(node):
+            layout = example_of(node)
+            if not self.affects(node) or layout.dtype != self._whole(layout).dtype:
                 raise Unsupported("it is not a plain view")
         elif node.target is operator.setitem:
             self._assign(node, *node.args)
         elif destination := destination_of(node):
             value = self._compute(node, destination)
             self._write(node, destination, (...,), value)
-        elif node in self.layouts and not node.meta.get("written"):
+        elif is_array(node) and not node.meta.get("written"):
             layout = self._usable(node)
-            if not layout.is_dense or layout.offset:
+            if not layouts.as_tensor(layout).is_dense() or layout.offset:
                 raise Unsupported("its result is not a dense array")
             value = self._compute(node, None)
             if value.dtype != kernel_type(layout.dtype):
                 raise Unsupported("NumPy chose another dtype than the rule")
-            result = TensorBox(layout.shape, value.dtype, (value,), layout.steps, node)
+            result = TensorBox(layout.shape, value.dtype, (value,), steps_of(layout), node)
             if reason := self._veto and self._veto(result):
                 raise Unsupported(reason)
-            self.results[node] = self.contents[layout.maker] = result
+            self.results[node] = self.contents[layout.storage] = result
+            self.makers[layout.storage] = node
         else:
             raise Unsupported("it has no decomposition into loops")
 
-    def _usable(self, node: fx.Node) -> Layout:
-        if node not in self.layouts:
+    def _usable(self, node: fx.Node) -> FakeArray:
+        if not is_array(node):
             raise Unsupported(f"it takes a {type(example_of(node)).__name__}")
-        if self.layouts[node].size == 0:
+        if example_of(node).size == 0:
             raise Unsupported("one of its arrays is empty")
-        return self.layouts[node]
+        return example_of(node)
 
     # Reading
 
@@ -155,20 +159,20 @@ class FusionGroup:
     def _input(self, node: fx.Node, shape: Any, steps: Any, dtype: torch.dtype) -> TensorBox:
         return self.inputs.setdefault((node, dtype), TensorBox(shape, dtype, (), steps, node))
 
-    def _read(self, node: fx.Node, layout: Layout) -> Value:
+    def _read(self, node: fx.Node, layout: FakeArray) -> Value:
         dtype = kernel_type(layout.dtype)
-        if layout.maker in self.contents:
-            base = self.contents[layout.maker]
-            if layout == self.layouts[layout.maker]:
+        if layout.storage in self.contents:
+            base = self.contents[layout.storage]
+            if layout == self._whole(layout):
                 return base
-            offset = layout.offset // layout.dtype.itemsize
-            return View(layout.shape, dtype, (base,), layout.steps, offset)
+            offset = layout.offset // layout.itemsize
+            return View(layout.shape, dtype, (base,), steps_of(layout), offset)
         for write in reversed(self.writes):
             if write.layout == layout:
                 return write.value
-            if write.layout.maker is layout.maker:
+            if write.layout.storage is layout.storage:
                 raise Unsupported("it reads an array of which a part has just been written")
-        return self._input(node, layout.shape, layout.steps, dtype)
+        return self._input(node, layout.shape, steps_of(layout), dtype)
 
     def _compute(self, node: fx.Node, destination: fx.Node | None) -> Value:
         target: Any = node.target
@@ -180,9 +184,10 @@ class FusionGroup:
         args, kwargs = fx.node.map_arg((given, options), self._operand)
         result = self._usable(destination or node)
         if ufunc is None:
-            if destination and any(_differs(each, result) for each in (*args, *kwargs.values())):
+            dtype, operands = kernel_type(result.dtype), (*args, *kwargs.values())
+            if destination and any(isinstance(x, Value) and x.dtype != dtype for x in operands):
                 raise Unsupported("its output has another dtype")
-            return call_rule(rules.RULES[target], kernel_type(result.dtype), *args, **kwargs)
+            return call_rule(rules.RULES[target], dtype, *args, **kwargs)
         if ufunc is not target:
             if example_of(node).is_scalar and result.dtype.kind in "iu":
                 raise Unsupported("integer scalars warn when they overflow")
@@ -208,7 +213,7 @@ class FusionGroup:
     def _assign(self, node: fx.Node, array: Any, index: Any, source: Any) -> None:
         whole, key = self._usable(array), basic_index(index)
         is_node = isinstance(source, fx.Node)
-        if key is not None and is_node and self.layouts.get(source) == whole.part(key):
+        if key and is_node and is_array(source) and example_of(source) == part_of(whole, key):
             return  # The end of `x[1:] += y`, which has written there already.
         value = self._operand(source) if is_node else source
         value = convert(value, kernel_type(whole.dtype))
@@ -225,25 +230,29 @@ class FusionGroup:
 
     def _unmasked(self, array: fx.Node) -> Value:
         """What a masked write keeps. A kernel stores that again, over another thread's writes."""
-        layout = self.layouts[array]
-        if not (layout.is_private or any(write.layout == layout for write in self.writes)):
+        layout = example_of(array)
+        is_private = isinstance(layout.storage, PrivateStorage)
+        if not (is_private or any(write.layout == layout for write in self.writes)):
             raise Unsupported("a kernel would store all of an input, not only what the mask picks")
         return self._read(array, layout)
 
     def _write(self, node: fx.Node, array: fx.Node, key: tuple[Any, ...], value: Value) -> None:
-        layout = self._usable(array).part(key)
+        layout = part_of(self._usable(array), key)
         value = convert(value, kernel_type(layout.dtype))
         if layout.size == 0 or len(value.shape) > len(layout.shape):
             raise Unsupported("it writes nothing, or drops axes")
-        if not layout.is_distinct:
+        forwards = layouts.as_tensor(layout).map(abs)
+        if overlaps_itself(forwards):
             raise Unsupported("it may write one element twice")
-        if layout.maker in self.contents:
-            if layout != self.layouts[layout.maker]:
+        if layout.storage in self.contents:
+            if layout != self._whole(layout):
                 raise Unsupported("it writes a part of an array that is not in memory yet")
-            result = TensorBox(layout.shape, value.dtype, (value,), layout.steps, node)
-            self.contents[layout.maker] = result
+            result = TensorBox(layout.shape, value.dtype, (value,), steps_of(layout), node)
+            self.contents[layout.storage] = result
         else:
-            result = TensorBox(layout.shape, value.dtype, (value,), layout.dense_steps, node)
+            result = TensorBox(
+                layout.shape, value.dtype, (value,), forwards.compacted().stride, node
+            )
             self.writes = [write for write in self.writes if write.layout != layout]
             self.writes.append(Write(array, key, layout, result))
         self.results[node] = result

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from torch import fx
 
-from minidynamo.arrays.fake_array import FakeArray
-from minidynamo.arrays.kernels.layouts import Layouts, example_of
+from minidynamo.arrays.fake_array import PrivateStorage
+from minidynamo.arrays.kernels.layouts import example_of, is_array
 from minidynamo.arrays.kernels.rules import ufunc_of
 
 LARGE = 2**16
@@ -19,21 +19,21 @@ LARGE = 2**16
 
 def reuse_temporaries(graph: fx.Graph) -> bool:
     """Returns whether anything has changed."""
-    layouts, has_changed = Layouts(graph), False
-    for node in graph.nodes:
+    makers, has_changed = {}, False
+    for node in filter(is_array, graph.nodes):
         ufunc: Any = ufunc_of(node.target)
         result = example_of(node)
+        if result.storage not in makers:
+            is_own = isinstance(result.storage, PrivateStorage) and node.op != "placeholder"
+            makers[result.storage] = node if is_own and result.writeable else None
         # `**` is not always `np.power`, and a tensor has operators of its own.
         if ufunc in (None, np.power) or ufunc.signature or node.kwargs or node.meta.get("written"):
             continue
-        if not isinstance(result, FakeArray) or result.nbytes < LARGE:
-            continue
-        if not all(each in layouts for each in node.all_input_nodes):
+        if result.nbytes < LARGE or not all(map(is_array, node.all_input_nodes)):
             continue
         for operand in node.all_input_nodes:
-            old, layout = example_of(operand), layouts[operand]
-            is_own = layout.is_private and layout.maker is operand and old.writeable
-            if old.is_like(result) and is_own and len(operand.users) == 1:
+            old = example_of(operand)
+            if old.is_like(result) and makers[old.storage] is operand and len(operand.users) == 1:
                 node.target, node.kwargs, has_changed = ufunc, {"out": operand}, True
                 break
     return has_changed

@@ -16,11 +16,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from minidynamo.arrays.functions import IN_PLACE
 from minidynamo.codegen import values
 from minidynamo.codegen.decompositions import arithmetic, reductions
 from minidynamo.codegen.decompositions.arithmetic import clamp, is_nan, to_whole
 from minidynamo.codegen.decompositions.movement import MAX_PIECES
 from minidynamo.codegen.decompositions.reductions import count
+from minidynamo.codegen.decompositions.rules import widen_float
 from minidynamo.codegen.ops import HALVES, TYPES, type_name
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.values import Number, Unsupported, Value, apply, narrow, reduce, where
@@ -33,6 +35,17 @@ FORMULAS: dict[np.ufunc, Callable[..., Value]] = {}
 
 RULES: dict[Any, Callable[..., Value]] = {}
 """Of other functions, and of methods by their names."""
+
+
+def _registering(table: dict[Any, Any], *keys: Any) -> Callable[[Any], Any]:
+    def register(function: Any) -> Any:
+        table.update(dict.fromkeys(keys, function))
+        return function
+
+    return register
+
+
+formula, rule = functools.partial(_registering, FORMULAS), functools.partial(_registering, RULES)
 
 
 @dataclass(frozen=True)
@@ -93,8 +106,7 @@ for _name, _ufunc in {
     **{"gt": np.greater, "ge": np.greater_equal},
 }.items():
     OPERATORS[getattr(operator, f"__{_name}__")] = _ufunc
-    if hasattr(operator, f"i{_name}"):
-        OPERATORS[getattr(operator, f"i{_name}")] = _ufunc
+OPERATORS |= {update: OPERATORS[plain] for plain, update in IN_PLACE.items() if plain in OPERATORS}
 
 
 def ufunc_of(target: Any) -> np.ufunc | None:
@@ -118,14 +130,6 @@ def _type_of(operand: Any) -> Any:
     if kind not in (bool, int, float):
         raise Unsupported(f"it takes a {kind.__name__}")
     return np.dtype(bool) if kind is bool else kind
-
-
-def formula(*ufuncs: np.ufunc) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        FORMULAS.update(dict.fromkeys(ufuncs, function))
-        return function
-
-    return register
 
 
 def _on_truths(op: str, *operands: Value) -> Value:
@@ -156,18 +160,12 @@ formula(np.radians, np.deg2rad)(lambda x: x * (math.pi / 180))
 formula(np.degrees, np.rad2deg)(lambda x: x * (180 / math.pi))
 
 
-def _floats(x: Value) -> Value:
-    if not x.dtype.is_floating_point:
-        raise Unsupported("the rule is for floats")
-    return x
-
-
 @formula(np.absolute, np.fabs)
 def absolute(x: Value) -> Value:
     return x if x.dtype in (torch.bool, torch.uint8) else apply("abs", x)
 
 
-formula(np.isinf)(lambda x: apply("eq", absolute(_floats(x)), math.inf))
+formula(np.isinf)(lambda x: apply("eq", absolute(widen_float(x)), math.inf))
 formula(np.isfinite)(lambda x: ~(is_nan(x) | FORMULAS[np.isinf](x)))
 formula(np.fmod)(functools.partial(apply, "fmod"))
 formula(np.fmax)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("maximum", a, b))))
@@ -219,14 +217,6 @@ def power(x: Value, exponent: Value) -> Value:
 
 
 # Other functions and methods
-
-
-def rule(*targets: Any) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        RULES.update(dict.fromkeys(targets, function))
-        return function
-
-    return register
 
 
 def _array(x: Any) -> Value:

@@ -7,7 +7,9 @@ from collections.abc import Iterable
 import torch
 from torch import fx
 
+from minidynamo.arrays.fake_array import PrivateStorage
 from minidynamo.arrays.kernels.groups import FusionGroup, Write, count_of, parts_of
+from minidynamo.arrays.kernels.layouts import example_of, is_array, steps_of
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests, inlined_work, may_inline
@@ -65,7 +67,7 @@ class GroupScheduler(Scheduler):
     ) -> None:
         super().__init__(names)
         self.group = group
-        self.outputs = {node: group.contents[group.layouts[node].maker] for node in outputs}
+        self.outputs = {node: group.contents[example_of(node).storage] for node in outputs}
         self.may_warn = any(map(_may_warn, group.results.values()))
         self.direct: dict[Buffer, Write] = {}
         """The results that are computed right where the user wants them written."""
@@ -111,18 +113,18 @@ class GroupScheduler(Scheduler):
 
     def _is_direct(self, write: Write) -> bool:
         """Whether the group's calls could still run instead, after this write."""
-        maker, layouts = write.layout.maker, self.group.layouts
+        storage = write.layout.storage
         others = [each.layout for each in self.group.writes if each is not write]
-        others += [layouts[node] for node, _ in self.group.inputs if node in layouts]
-        is_alone = not any(other.maker is maker for other in others)
-        return is_alone and (write.layout.is_private or not self.may_warn)
+        others += [example_of(node) for node, _ in self.group.inputs if is_array(node)]
+        is_alone = not any(other.storage is storage for other in others)
+        return is_alone and (isinstance(storage, PrivateStorage) or not self.may_warn)
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         buffer = super()._new_buffer(value, device)
         if isinstance(value, TensorBox) and not value.inputs and not value.shape:
             buffer.name = self.names.fresh(f"{buffer.name}_")  # A number, as an array.
         elif isinstance(value, TensorBox) and value.inputs and value in self._direct:
-            buffer.strides = self._direct[value].layout.steps
+            buffer.strides = steps_of(self._direct[value].layout)
             self.direct[buffer] = self._direct[value]
         return buffer
 
@@ -138,7 +140,7 @@ class GroupScheduler(Scheduler):
         return kernels[::-1]
 
     def _copy(self, write: Write) -> Kernel:
-        value, steps = write.value, write.layout.steps
+        value, steps = write.value, steps_of(write.layout)
         target = Buffer(self.names.fresh("target"), value.shape, steps, value.dtype, CPU)
         copy = TensorBox(value.shape, value.dtype, (value,), steps, value.node)
         (kernel,) = build_nests(copy, target, value.node, self.realized, self._realize)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
-from minidynamo.arrays.fake_array import FakeArray
-from minidynamo.arrays.kernels.layouts import example_of, name_of
+from minidynamo.arrays.kernels.layouts import example_of, is_array, name_of
 from minidynamo.arrays.kernels.replacements import GraphItem, Replacement, used_outside
 from minidynamo.arrays.recording import is_array_node
 from minidynamo.backends import Backend
@@ -46,7 +45,7 @@ def _compile(root: fx.GraphModule, run: list[fx.Node], backend: Backend) -> Sequ
 
 
 def _is_torch_op(node: fx.Node) -> bool:
-    takes_array = any(isinstance(example_of(each), FakeArray) for each in node.all_input_nodes)
+    takes_array = any(map(is_array, node.all_input_nodes))
     return node.op.startswith("call") and not is_array_node(node) and not takes_array
 
 

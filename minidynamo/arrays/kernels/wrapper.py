@@ -6,9 +6,8 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo.arrays.fake_array import FakeArray
 from minidynamo.arrays.kernels.groups import Write
-from minidynamo.arrays.kernels.layouts import example_of, name_of
+from minidynamo.arrays.kernels.layouts import example_of, is_array, name_of
 from minidynamo.arrays.kernels.schedule import GroupScheduler
 from minidynamo.codegen import report
 from minidynamo.codegen.compiler import RESERVED
@@ -38,8 +37,8 @@ def _may_use_blas_threads(node: fx.Node) -> bool:
     """Those and OpenMP's spin when idle, so each team would wait for the cores of the other."""
     module, name = getattr(node.target, "__module__", None), name_of(node)
     is_product = name in _PRODUCTS or (module == "numpy.linalg" and name != "norm")
-    operands = map(example_of, node.all_input_nodes)
-    return is_product and any(isinstance(x, FakeArray) and x.size >= 2**12 for x in operands)
+    operands = map(example_of, filter(is_array, node.all_input_nodes))
+    return is_product and any(each.size >= 2**12 for each in operands)
 
 
 def _source_of_index(item: Any) -> str:
@@ -87,7 +86,7 @@ class GroupPrinter:
                 write(f"{schedule.realized[value].name} = as_array({number})")
         arrays = [node for node, _ in group.inputs] + [each.array for each in group.writes]
         for node in dict.fromkeys(arrays):
-            if node.op != "placeholder" and (layout := group.layouts.get(node)) and layout.shape:
+            if node.op != "placeholder" and is_array(node) and (layout := example_of(node)).shape:
                 write(f"expect({self.names.of(node)}, {layout.shape}, {layout.strides})")
 
     def _print_kernels(self, schedule: GroupScheduler, write: Writer) -> None:
