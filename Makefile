@@ -54,7 +54,7 @@ test-core: setup
 
 # The browser and pip, which some tests start, cannot run under a preloaded sanitizer.
 test-sanitized: setup
-	runtime/sanitize $(BIN)/python -m "not slow" --ignore=tests/project --ignore=tests/views/test_report.py $(ARGS)
+	tests/sanitize $(BIN)/python -m "not slow" --ignore=tests/project --ignore=tests/views/test_report.py $(ARGS)
 
 test-operators: setup
 	PYTHONPATH=tests $(BIN)/python -m operators.sweep $(ARGS)

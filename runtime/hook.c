@@ -317,26 +317,10 @@ static PyObject *hooked_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNU
     return (PyObject *)self;
 }
 
-static int hooked_traverse(Hooked *self, visitproc visit, void *arg) {
-    Py_VISIT(self->function);
-    Py_VISIT(self->compiler);
-    Py_VISIT(self->key);
-    Py_VISIT(self->root_code);
-    return 0;
-}
-
-static void hooked_dealloc(Hooked *self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->function);
-    Py_XDECREF(self->compiler);
-    Py_XDECREF(self->key);
-    Py_XDECREF(self->root_code);
-    Py_TYPE(self)->tp_free(self);
-}
-
 static PyMemberDef hooked_members[] = {
     {"_function", T_OBJECT_EX, offsetof(Hooked, function), READONLY, NULL},
     {"_compiler", T_OBJECT_EX, offsetof(Hooked, compiler), READONLY, NULL},
+    {"_key", T_OBJECT_EX, offsetof(Hooked, key), READONLY, NULL},
     {"_root_code", T_OBJECT_EX, offsetof(Hooked, root_code), READONLY, NULL},
     {0},
 };
@@ -349,8 +333,8 @@ PyTypeObject HookedType = {
     .tp_new = hooked_new,
     .tp_call = PyVectorcall_Call,
     .tp_vectorcall_offset = offsetof(Hooked, vectorcall),
-    .tp_traverse = (traverseproc)hooked_traverse,
-    .tp_dealloc = (destructor)hooked_dealloc,
+    .tp_traverse = traverse_members,
+    .tp_dealloc = dealloc_members,
     .tp_members = hooked_members,
 };
 

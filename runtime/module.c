@@ -3,6 +3,26 @@
 
 PyObject *MISSING, *RUN_UNCOMPILED, *observer;
 
+/* Hooked, Cache and BreakStub list all that they hold as members. Python's subclasses see to their own. */
+static PyMemberDef *members_of(PyObject *self) {
+    PyTypeObject *type = Py_TYPE(self);
+    while (type->tp_flags & Py_TPFLAGS_HEAPTYPE) type = type->tp_base;
+    return type->tp_members;
+}
+
+#define HELD(self, member) (member->type == T_OBJECT_EX ? *(PyObject **)((char *)self + member->offset) : NULL)
+
+int traverse_members(PyObject *self, visitproc visit, void *arg) {
+    for (PyMemberDef *member = members_of(self); member->name; member++) Py_VISIT(HELD(self, member));
+    return 0;
+}
+
+void dealloc_members(PyObject *self) {
+    PyObject_GC_UnTrack(self);
+    for (PyMemberDef *member = members_of(self); member->name; member++) Py_XDECREF(HELD(self, member));
+    Py_TYPE(self)->tp_free(self);
+}
+
 /* What PUSH_EXC_INFO saves. Unlike sys.exception(), it does not look past a generator. */
 static PyObject *handled_exception(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
     PyObject *exception = PyThreadState_Get()->exc_info->exc_value;
@@ -57,7 +77,7 @@ static int add_sentinel(PyObject *module, const char *name, PyObject **sentinel)
 
 PyMODINIT_FUNC PyInit__runtime(void) {
     PyObject *module = PyModule_Create(&definition);
-    if (!module || hook_init() < 0 || tensor_init() < 0 ||
+    if (!module || hook_init() < 0 ||
         PyModule_AddType(module, &HookedType) < 0 || PyModule_AddType(module, &CacheType) < 0 ||
         PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &BreakStubType) < 0 ||
         !(observer = PyContextVar_New("minidynamo observer", NULL)) ||

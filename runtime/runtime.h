@@ -110,11 +110,14 @@ PyObject *commit(PyObject *module, PyObject *args);
 PyObject *hold_interrupts(PyObject *module, PyObject *unused);
 void release_interrupts(void);
 
+/* module.c */
+int traverse_members(PyObject *self, visitproc visit, void *arg);
+void dealloc_members(PyObject *self);
+
 /* stack.c */
 bool stack_has_room(void);
 
 /* tensor.c */
-int tensor_init(void);
 PyObject *set_tensor_type(PyObject *module, PyObject *args);
 TensorSpec *tensor_spec_new(PyObject *description);
 int tensor_matches(TensorSpec *spec, PyObject *tensor);

@@ -54,7 +54,9 @@ PyObject *set_tensor_type(PyObject *Py_UNUSED(module), PyObject *args) {
     if (!PyArg_ParseTuple(args, "O!O", &PyType_Type, &base, &capsule)) return NULL;
     tensor_base = (PyTypeObject *)Py_NewRef(base);
     bool knows_names = PyDict_GetItemString(tensor_base->tp_dict, "has_names");
-    if (!(requires_grad = descriptor("requires_grad", &PyGetSetDescr_Type)) ||
+    if (!(dtype_name = PyUnicode_InternFromString("dtype")) || !(device_name = PyUnicode_InternFromString("device")) ||
+        !(size_name = PyUnicode_InternFromString("size")) || !(stride_name = PyUnicode_InternFromString("stride")) ||
+        !(requires_grad = descriptor("requires_grad", &PyGetSetDescr_Type)) ||
         !(is_neg = descriptor("is_neg", &PyMethodDescr_Type)) ||
         !(is_conj = descriptor("is_conj", &PyMethodDescr_Type)) ||
         !(is_zero = descriptor("_is_zerotensor", &PyMethodDescr_Type)) ||
@@ -145,12 +147,4 @@ int tensor_matches(TensorSpec *spec, PyObject *tensor) {
     return equals(getter->get(tensor, getter->closure), spec->requires_grad) && answers_no(is_neg, tensor) &&
            (actual.dtype[0] != DLPACK_COMPLEX || answers_no(is_conj, tensor)) &&
            (actual.data || answers_no(is_zero, tensor)) && (!has_names || answers_no(has_names, tensor));
-}
-
-int tensor_init(void) {
-    bool ok = (dtype_name = PyUnicode_InternFromString("dtype")) &&
-              (device_name = PyUnicode_InternFromString("device")) &&
-              (size_name = PyUnicode_InternFromString("size")) &&
-              (stride_name = PyUnicode_InternFromString("stride"));
-    return ok ? 0 : -1;
 }

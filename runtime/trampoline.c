@@ -134,17 +134,6 @@ static PyObject *cache_new(PyTypeObject *type, PyObject *Py_UNUSED(args), PyObje
     return (PyObject *)self;
 }
 
-static int cache_traverse(Cache *self, visitproc visit, void *arg) {
-    Py_VISIT(self->entries);
-    return 0;
-}
-
-static void cache_dealloc(Cache *self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->entries);
-    Py_TYPE(self)->tp_free(self);
-}
-
 static PyMemberDef cache_members[] = {
     {"entries", T_OBJECT_EX, offsetof(Cache, entries), READONLY, NULL},
     {"is_library", T_BOOL, offsetof(Cache, is_library), 0, NULL},
@@ -158,8 +147,8 @@ PyTypeObject CacheType = {
     .tp_basicsize = sizeof(Cache),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = cache_new,
-    .tp_traverse = (traverseproc)cache_traverse,
-    .tp_dealloc = (destructor)cache_dealloc,
+    .tp_traverse = traverse_members,
+    .tp_dealloc = dealloc_members,
     .tp_members = cache_members,
 };
 
@@ -183,18 +172,6 @@ static PyObject *stub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
     return (PyObject *)self;
 }
 
-static int stub_traverse(BreakStub *self, visitproc visit, void *arg) {
-    Py_VISIT(self->exits);
-    return 0;
-}
-
-static void stub_dealloc(BreakStub *self) {
-    PyObject_GC_UnTrack(self);
-    Py_XDECREF(self->code);
-    Py_XDECREF(self->exits);
-    Py_TYPE(self)->tp_free(self);
-}
-
 static PyMemberDef stub_members[] = {
     {"code", T_OBJECT_EX, offsetof(BreakStub, code), READONLY, NULL},
     {"exits", T_OBJECT_EX, offsetof(BreakStub, exits), READONLY, NULL},
@@ -207,7 +184,7 @@ PyTypeObject BreakStubType = {
     .tp_basicsize = sizeof(BreakStub),
     .tp_flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
     .tp_new = stub_new,
-    .tp_traverse = (traverseproc)stub_traverse,
-    .tp_dealloc = (destructor)stub_dealloc,
+    .tp_traverse = traverse_members,
+    .tp_dealloc = dealloc_members,
     .tp_members = stub_members,
 };

@@ -92,6 +92,6 @@ def test_a_bad_program_is_refused(instruction):
         _runtime.Entry(None, (("argument", (), 0), instruction), (), None)
 
 
-@pytest.mark.skipif("ASAN_OPTIONS" not in os.environ, reason="for runtime/sanitize")
+@pytest.mark.skipif("ASAN_OPTIONS" not in os.environ, reason="for tests/sanitize")
 def test_the_sanitizers_run_on_their_own_build():
     assert b"__asan_report" in Path(_runtime.__file__).read_bytes()
