@@ -34,7 +34,7 @@ runtime = Extension(
 tile_runner = Extension(
     "minidynamo._tiles",
     sources=runtime_files("tiles/*.c"),
-    depends=[*runtime_files("tiles/*.h"), "codegen/support/floats.h"],
+    depends=[*runtime_files("tiles/*.h"), "codegen/native/floats.h"],
     include_dirs=[numpy.get_include()],
     libraries=["m", "pthread"],
     # Without traps the compiler may vectorize a choice. No value changes.
@@ -48,6 +48,6 @@ setup(
         *find_packages(include=["minidynamo*"]),
         *(f"minidynamo.{name}" for name in find_packages(include=["codegen*"])),
     ],
-    package_data={"minidynamo": ["py.typed", "*.pyi"], "minidynamo.codegen.support": ["*.h"]},
+    package_data={"minidynamo": ["py.typed", "*.pyi"], "minidynamo.codegen.native": ["*.h"]},
     ext_modules=[runtime, tile_runner] if has_tile_runner else [runtime],
 )

@@ -6,7 +6,7 @@
     scheduler.py     chooses which values get memory, and orders kernels and calls to ATen
     nests.py         one value becomes a nest of loops (loops.py) over primitives (ops.py)
     fusion.py        two nests become one
-    targets/         print each kernel, given its signature.py
+    targets/         print each kernel
     wrapper.py       prints the function that calls the kernels and ATen
     report.py        tells whoever watches what was fused, and what was not
 
@@ -15,6 +15,4 @@ support/ while it runs. The other folders are plug-ins.
 """
 
 from minidynamo.codegen.compiler import check_available, compile_graph, target_names
-from minidynamo.codegen.targets import numpy_target  # noqa: F401  It registers itself.
-
-__all__ = ["check_available", "compile_graph", "target_names"]
+from minidynamo.codegen.targets import numpy_target  # It registers itself.

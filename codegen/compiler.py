@@ -15,9 +15,8 @@ from minidynamo.codegen import report
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.scheduler import GraphScheduler
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, run_module
-from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel
+from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel, Signature
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import WrapperCodegen, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
@@ -29,8 +28,7 @@ from minidynamo.tensors.operators import name_of
 _HEADER = """\
 import math
 
-from minidynamo.codegen.support.buffers import allocate, mark_written, with_strides
-from minidynamo.codegen.support.checks import check_classes, check_divisor
+from minidynamo.codegen.support.buffers import allocate, with_strides
 from minidynamo.codegen.support.unpatched import Tensor, torch
 
 aten = torch.ops.aten

@@ -15,6 +15,7 @@ Inductor's counterpart is `LoopBody`.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,7 +25,7 @@ import torch
 from torch import fx
 
 from minidynamo.codegen.ops import FOLDS, type_name
-from minidynamo.codegen.sizes import Index, Shape, Size, hint, product
+from minidynamo.codegen.sizes import Index, Shape, Size, hint
 from minidynamo.settings import switches
 
 
@@ -46,7 +47,7 @@ class Buffer:
 
     @property
     def elements(self) -> int:
-        return hint(product(self.shape))
+        return math.prod(map(hint, self.shape))
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Kernel:
     def elements(self, axes: Iterable[int] | None = None) -> int:
         """How many points there are along some axes, or all, at the sizes that were traced."""
         sizes = self.sizes if axes is None else [self.sizes[axis] for axis in axes]
-        return hint(product(map(hint, sizes)))
+        return math.prod(map(hint, sizes))
 
     def numbers_of(self, *ops: str) -> list[int]:
         return [number for number, statement in enumerate(self.body) if statement.op in ops]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import fx
 
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.translation import base_of, readers_of
 from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal, WrapperGenerated
 from minidynamo.lowering.graphs import is_number, maker_of

@@ -8,7 +8,7 @@ that are right either way. Inductor does this with sympy, in `sizevars.py`.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -55,15 +55,8 @@ def divide(dividend: Size, divisor: Size) -> Size | None:
     return quotient if quotient * divisor == dividend else None
 
 
-def product(sizes: Iterable[Size]) -> Size:
-    total: Size = 1
-    for size in sizes:
-        total = total * size
-    return total
-
-
 def contiguous_strides(shape: Sequence[Size]) -> Shape:
-    return tuple(product(shape[dim + 1 :]) for dim in range(len(shape)))
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 @dataclass(frozen=True)

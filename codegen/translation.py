@@ -63,11 +63,7 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
 
 
 def fakes_of(nodes: Any) -> list[Any]:
-    fakes: list[Any] = []
-    for node in nodes:
-        value = node.meta.get("val")
-        fakes += [value] if isinstance(value, torch.Tensor) else tensors_in(value)
-    return fakes
+    return tensors_in([node.meta.get("val") for node in nodes])
 
 
 class Translation:
@@ -137,26 +133,16 @@ class Translation:
             if fake.dtype not in TYPES:
                 raise Unsupported(f"kernels have no {type_name(fake.dtype)}")
             for size in shape_of(fake):
-                if isinstance(size, Expr):
-                    _check_symbolic(size)
-
-
-def _check_symbolic(size: Expr) -> None:
-    if hint(size) < 2:
-        raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
-    if size.depth > _DEEPEST_SIZE:
-        raise Unsupported("the formula for one of its sizes is too long to reason about")
+                if isinstance(size, Expr) and hint(size) < 2:
+                    raise Unsupported("a size that is 0 or 1 now, and may broadcast, is symbolic")
+                if isinstance(size, Expr) and size.depth > _DEEPEST_SIZE:
+                    raise Unsupported("the formula for a size is too long to reason about")
 
 
 def _conform(node: fx.Node, result: Any) -> list[Value | None]:
-    """Cast each result of a rule to the dtype that ATen gives it."""
+    """Cast each result of a rule to the dtype that ATen gives it. None is one that nobody uses."""
     if isinstance(fake := node.meta["val"], torch.Tensor):
         return [cast(result, fake.dtype)]
-    return _conform_tuple(node, result)
-
-
-def _conform_tuple(node: fx.Node, result: Any) -> list[Value | None]:
-    """None stands for a result that nobody uses."""
     if any(user.target is not operator.getitem for user in node.users):
         raise Unsupported("its results are used as one tuple")
     used = {user.args[1] for user in node.users}

@@ -29,6 +29,7 @@ from minidynamo.codegen.sizes import (
 )
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.numbers import SYMBOLIC
+from minidynamo.tensors.size_rules import put
 
 
 class Unsupported(Exception):
@@ -241,16 +242,7 @@ def position(shape: Shape, dims: Sequence[int]) -> Value:
     return Position(kept, torch.int64, tuple(steps.get(dim, 0) for dim in range(len(shape))))
 
 
-def expand(value: Value, shape: Shape) -> Value:
-    return value if value.shape == shape else _contiguous(value, shape)
-
-
-def reshape(value: Value, shape: Shape) -> Value:
-    base = _contiguous(value, value.shape)
-    return View(shape, value.dtype, (base,), contiguous_strides(shape), 0)
-
-
-def _contiguous(value: Value, shape: Shape) -> TensorBox:
+def expand(value: Value, shape: Shape) -> TensorBox:
     return TensorBox(shape, value.dtype, (value,), contiguous_strides(shape), None)
 
 
@@ -272,16 +264,12 @@ def narrow(value: Value, dim: int, start: Size, length: Size, step: int = 1) -> 
     def locate(index: Sequence[Index]) -> list[Index]:
         return [*index[:dim], index[dim] * step + Index(start), *index[dim + 1 :]]
 
-    return Reindexed(with_size(value.shape, dim, length), value.dtype, (value,), locate)
+    return Reindexed(put(value.shape, dim, length), value.dtype, (value,), locate)
 
 
 def concat(pieces: Sequence[Value], dim: int) -> Value:
     kept = tuple(piece for piece in pieces if piece.shape[dim] != 0)
     if len(kept) < 2:
         return (kept or pieces)[0]
-    shape = with_size(kept[0].shape, dim, sum(piece.shape[dim] for piece in kept))
+    shape = put(kept[0].shape, dim, sum(piece.shape[dim] for piece in kept))
     return Concat(shape, kept[0].dtype, kept, dim)
-
-
-def with_size(shape: Shape, dim: int, size: Size) -> Shape:
-    return (*shape[:dim], size, *shape[dim + 1 :])

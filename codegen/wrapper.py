@@ -15,11 +15,10 @@ from torch import fx
 
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import size_of
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
-from minidynamo.codegen.targets import Target
+from minidynamo.codegen.targets import Signature, Target
 from minidynamo.codegen.translation import base_of, is_strided_view
 from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.expressions import Expr, Symbol
@@ -144,8 +143,8 @@ class WrapperCodegen:
         arguments += map(self.spell, signature.numbers)
         self.write.listing(f"{signature.name}(", arguments, ")")
         for buffer in written:
-            if buffer.updates_input:
-                self.write(f"mark_written({buffer.name})")
+            if buffer.updates_input:  # Or autograd would not notice that a saved tensor changed.
+                self.write(f"torch.autograd.graph.increment_version({buffer.name})")
 
     def memory_for(self, buffer: Buffer) -> str:
         layout = f"{self.spell(buffer.shape)}, {self.spell(buffer.strides)}"
@@ -163,7 +162,8 @@ class WrapperCodegen:
         self.write.note(node)
         if check := call.check:
             arguments = map(self.spell, [node.args[check.argument], *check.limits])
-            self.write(f"{check.check}({', '.join(arguments)})")
+            name = self._constant(check.check, f"{check.check.__name__}_")
+            self.write(f"{name}({', '.join(arguments)})")
             return
         result = self.scheduler.buffer_of(node)
         source = self.spell_op(node, result)
@@ -248,7 +248,7 @@ class WrapperCodegen:
                 return str(value)
         return repr(value) if value is None or type(value) is float else self._constant(value)
 
-    def _constant(self, value: object) -> str:
-        name = self.names.fresh("constant")
+    def _constant(self, value: object, stem: str = "constant") -> str:
+        name = self.names.fresh(stem)
         self.constants[name] = value
         return name

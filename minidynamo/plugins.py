@@ -19,11 +19,14 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "training": ("lowerings: gradients",),
     },
     "cheap_breaks": {
+        "plain_custom_ops": ("custom ops",),
+        "waiting_writes": ("stretches",),
         "dead_locals": ("hand-offs: locals",),
         "scalar_loops": ("hand-offs: segments", "hand-offs: stubs"),
     },
     "codegen.c": {"c_target": ("targets: c",)},
     "codegen.formulas": {"rules": ("decompositions",)},
+    "codegen.native": {},
     "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},
     "codegen.tiles": {
         "cost": ("auto targets: cpu", "cost models: cpu"),
@@ -36,7 +39,13 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "channels_last": ("layouts: convolution.default",),
         "decompositions": ("decompositions",),
         "layer_rules": ("size rules",),
-        "substitutes": ("substitutes: foreach", "substitutes: interpolate"),
+        "substitutes": (
+            "substitutes: for symbols",
+            "substitutes: foreach",
+            "substitutes: interpolate",
+            "substitutes: max_pool1d",
+            "substitutes: one_hot",
+        ),
         "tensor_rules": ("size rules", "view rules"),
         "functional_twins": (
             "functional twins: aten.bernoulli_.float",

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-PRELUDE = (Path(__file__).parents[1] / "support" / "floats.h").read_text(encoding="utf-8")
+PRELUDE = (Path(__file__).parents[1] / "native" / "floats.h").read_text(encoding="utf-8")
 PRELUDE += r"""
 #include <stdbool.h>
 #include <stdlib.h>
@@ -103,8 +103,7 @@ int take_float_errors(int threads) {
 
 _SINCE_GLIBC_22 = ("exp", "log", "sin", "cos", "pow")
 _SINCE_GLIBC_35 = (
-    "exp2 expm1 log2 log1p erf erfc hypot tan asin acos atan atan2 "
-    "sinh cosh tanh asinh acosh atanh"
+    "exp2 expm1 log2 log1p erf erfc hypot tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh"
 ).split()
 """Not `log10`, which misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 _BINARY = ("pow", "atan2", "hypot")

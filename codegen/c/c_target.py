@@ -16,13 +16,12 @@ import torch
 from minidynamo.codegen.c.c_library import find_compiler
 from minidynamo.codegen.c.c_prelude import header_for
 from minidynamo.codegen.loops import Access, Buffer, Kernel
+from minidynamo.codegen.native.passes import Pass, loop_body, passes_of
+from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
-from minidynamo.codegen.signature import Signature
-from minidynamo.codegen.sizes import divide, hint, product
+from minidynamo.codegen.sizes import divide, hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.targets import TARGETS, Target
-from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
-from minidynamo.codegen.targets.splitting import split
+from minidynamo.codegen.targets import TARGETS, Signature, Target
 from minidynamo.tensors.expressions import Expr
 
 GRAIN = 2**15
@@ -328,7 +327,8 @@ class _Loops:
         """Declare a running total, and return the clause that lets it be vectorized."""
         statement = self.kernel.body[number]
         fold = FOLDS[statement.op]
-        dtype, length = statement.dtype, product(self.kernel.sizes[a] for a in self.kernel.reduced)
+        dtype = statement.dtype
+        length = math.prod(self.kernel.sizes[axis] for axis in self.kernel.reduced)
         is_short = isinstance(length, int) and length <= (STRETCH if self.is_spread else 64)
         if (statement.op, dtype) == ("sum", torch.float32) and not is_short:
             dtype = torch.float64  # In float32, a long sum would lose the low digits of each term.

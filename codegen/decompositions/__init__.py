@@ -4,11 +4,5 @@ To teach the code generator an op, add a rule to one of these modules. An op wit
 whose rule raises `Unsupported`, stays a call to ATen. Plug-ins have more rules.
 """
 
-from minidynamo.codegen.decompositions import (
-    arithmetic,  # noqa: F401
-    movement,  # noqa: F401
-    reductions,  # noqa: F401
-)
+from minidynamo.codegen.decompositions import arithmetic, movement, reductions
 from minidynamo.codegen.decompositions.rules import RULES, Checked, decomposes, elementwise
-
-__all__ = ["RULES", "Checked", "decomposes", "elementwise"]

@@ -16,7 +16,7 @@ from minidynamo.codegen.decompositions.rules import (
     promote,
 )
 from minidynamo.codegen.ops import HALVES, arithmetic_type
-from minidynamo.codegen.values import Unsupported, Value, apply, cast, number, where
+from minidynamo.codegen.values import Value, apply, cast, number, where
 
 # Ops that are one primitive of the same name.
 for name in (
@@ -30,7 +30,6 @@ for name in ("and", "or", "xor"):
     packet = getattr(aten, f"bitwise_{name}")
     elementwise(packet.Tensor, packet.Scalar, numbers=2)(functools.partial(apply, name))
 
-elementwise(aten.copysign.Tensor, aten.copysign.Scalar)(functools.partial(apply, "copysign"))
 elementwise(aten.bitwise_not.default)(lambda x: ~x)
 elementwise(aten.reciprocal.default)(lambda x: 1 / x)
 
@@ -51,8 +50,6 @@ def to_whole(op: str, x: Value) -> Value:
 
 for name, op in {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "rint"}.items():
     elementwise(getattr(aten, name).default)(functools.partial(to_whole, op))
-
-elementwise(aten.frac.default)(lambda x: x - apply("trunc", x))
 
 
 @elementwise(aten.sign.default, aten.sgn.default)
@@ -145,11 +142,6 @@ def clamp_between(out: torch.Tensor, x: Value, low: Any = None, high: Any = None
     return clamp(promote(x, out.dtype), *bounds)
 
 
-@decomposes(aten.clamp_max.default, aten.clamp_max.Tensor)
-def clamp_max(out: torch.Tensor, x: Value, high: Any) -> Value:
-    return clamp_between(out, x, None, high)
-
-
 @decomposes(aten.relu.default)
 def relu(out: torch.Tensor, x: Value) -> Value:
     """Of -0.0 it gives -0.0 on the CPU, and 0.0 on a GPU."""
@@ -171,25 +163,11 @@ for name in ("eq", "ne", "lt", "le", "gt", "ge"):
     packet = getattr(aten, name)
     decomposes(packet.Tensor, packet.Scalar)(functools.partial(_compare, name))
 
-# The result is a bool, so `elementwise` turns the operands into bools.
-for name in ("and", "or", "xor", "not"):
-    elementwise(getattr(aten, f"logical_{name}").default)(functools.partial(apply, name))
-
 
 def is_nan(x: Value) -> Value:
     return apply("ne", x, x)
 
 
-decomposes(aten.isnan.default)(lambda out, x: is_nan(promote(x, x.dtype)))
-
-
 @decomposes(aten.where.self)
 def choose(out: torch.Tensor, condition: Value, x: Any, y: Any) -> Value:
     return where(condition.to(torch.bool), promote(x, out.dtype), promote(y, out.dtype))
-
-
-@decomposes(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(out: torch.Tensor, x: Value, mask: Value, value: Any) -> Value:
-    if isinstance(value, Value) and value.dtype != out.dtype:
-        raise Unsupported("the value may overflow")
-    return choose(out, mask, fitting(value, out.dtype), x)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from minidynamo.codegen.decompositions.rules import aten, constant, decomposes, fitting
-from minidynamo.codegen.values import Unsupported, Value, cast, concat, unsqueeze
+from minidynamo.codegen.values import Unsupported, Value, cast, concat
 
 MAX_PIECES = 8
 """Each piece of a concatenation is a loop of its own, so long lists are left to ATen."""
@@ -50,8 +50,3 @@ def cat(out: torch.Tensor, pieces: Sequence[Value], dim: int = 0) -> Value:
     if len(pieces) > MAX_PIECES or any(len(piece.shape) != out.dim() for piece in pieces):
         raise Unsupported(f"the rule is for up to {MAX_PIECES} pieces of one rank")
     return concat([piece.to(out.dtype) for piece in pieces], constant(dim) % out.dim())
-
-
-@decomposes(aten.stack.default)
-def stack(out: torch.Tensor, pieces: Sequence[Value], dim: int = 0) -> Value:
-    return cat(out, [unsqueeze(piece, constant(dim) % out.dim()) for piece in pieces], dim)

@@ -1,34 +1,21 @@
 """Sums, means and extremes."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from minidynamo.codegen.decompositions.arithmetic import is_nan
-from minidynamo.codegen.decompositions.rules import (
-    aten,
-    decomposes,
-    dims_of,
-    widen,
-    widen_float,
-)
+from minidynamo.codegen.decompositions.rules import aten, decomposes, dims_of, widen, widen_float
 from minidynamo.codegen.ops import HALVES, arithmetic_type
-from minidynamo.codegen.sizes import Size, product
-from minidynamo.codegen.values import (
-    Unsupported,
-    Value,
-    apply,
-    position,
-    reduce,
-    squeeze,
-    where,
-)
+from minidynamo.codegen.sizes import Size
+from minidynamo.codegen.values import Unsupported, Value, apply, position, reduce, squeeze, where
 
 
 def count(x: Value, dims: Sequence[int]) -> Size:
-    return product(x.shape[dim] for dim in dims)
+    return math.prod(x.shape[dim] for dim in dims)
 
 
 def mean(x: Value, dims: Sequence[int]) -> Value:
@@ -43,7 +30,7 @@ def _without_bools(x: Value) -> Value:
     return x.to(torch.uint8) if x.dtype == torch.bool else widen(x)
 
 
-def _fold(
+def fold(
     op: str, out: torch.Tensor, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None
 ) -> Value:
     """`sum(x, dtype=...)` and its like convert first, and fold in the dtype of the result."""
@@ -54,21 +41,10 @@ def _fold(
     return reduce(op, _without_bools(x.to(out.dtype)), dims_of(x, dim), keepdim)
 
 
-decomposes(aten.sum.default, aten.sum.dim_IntList)(functools.partial(_fold, "sum"))
-decomposes(aten.prod.default, aten.prod.dim_int)(functools.partial(_fold, "prod"))
-decomposes(aten.max.default, aten.amax.default)(functools.partial(_fold, "max"))
-decomposes(aten.min.default, aten.amin.default)(functools.partial(_fold, "min"))
-
-
-def _quantify(
-    op: str, out: torch.Tensor, x: Value, dim: Any = None, keepdim: bool = False
-) -> Value:
-    truth = x.to(torch.bool)
-    return truth if dim in ([], ()) else _fold(op, out, truth, dim, keepdim)
-
-
-decomposes(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_quantify, "max"))
-decomposes(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_quantify, "min"))
+decomposes(aten.sum.default, aten.sum.dim_IntList)(functools.partial(fold, "sum"))
+decomposes(aten.prod.default, aten.prod.dim_int)(functools.partial(fold, "prod"))
+decomposes(aten.max.default, aten.amax.default)(functools.partial(fold, "max"))
+decomposes(aten.min.default, aten.amin.default)(functools.partial(fold, "min"))
 
 
 @decomposes(aten.mean.default, aten.mean.dim)

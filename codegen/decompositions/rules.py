@@ -28,10 +28,10 @@ RULES: Table[Any, Callable[..., Any]] = Table("decompositions")
 @dataclass(frozen=True)
 class Checked:
     """A result that is right unless ATen would have raised. Kernels cannot raise, so the wrapper
-    first calls `check`, a function of `support/checks.py`, on one argument of the op."""
+    first calls `check` on one argument of the op."""
 
     result: Any
-    check: str
+    check: Callable[..., None]
     argument: int
     limits: tuple[Size, ...] = ()
 

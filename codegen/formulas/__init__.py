@@ -1,8 +1,8 @@
 """Decompositions that take more than a primitive or two. Without them, ATen runs these ops.
 
-pointwise.py    the fused steps of optimizers, infinities and signs
+pointwise.py    the fused steps of optimizers, masks, logic, infinities and signs
 division.py     divisions that round, remainders and shifts
-statistics.py   variances, norms and `logsumexp`
+statistics.py   variances, norms, `logsumexp`, `any` and `all`
 positions.py    ranges, triangles, padding and assignment to slices
-    rules.py        registers them
+rules.py        registers them
 """

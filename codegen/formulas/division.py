@@ -6,22 +6,9 @@ from typing import Any
 import torch
 
 from minidynamo.codegen.decompositions.arithmetic import div
-from minidynamo.codegen.decompositions.rules import (
-    Checked,
-    aten,
-    decomposes,
-    elementwise,
-    promote,
-)
+from minidynamo.codegen.decompositions.rules import Checked, aten, decomposes, elementwise, promote
 from minidynamo.codegen.ops import HALVES
-from minidynamo.codegen.values import (
-    Number,
-    Unsupported,
-    Value,
-    apply,
-    number,
-    where,
-)
+from minidynamo.codegen.values import Number, Unsupported, Value, apply, number, where
 
 
 @decomposes(aten.div.Tensor_mode, aten.div.Scalar_mode)
@@ -68,13 +55,18 @@ def _divide_integers(a: Value, b: Value) -> tuple[Value, Value]:
     return where(negates, -a, apply("quotient", a, safe)), apply("remainder", a, safe)
 
 
+def check_divisor(divisor: torch.Tensor | int) -> None:
+    if not (divisor.all() if isinstance(divisor, torch.Tensor) else divisor):
+        raise RuntimeError("ZeroDivisionError")
+
+
 def _unless_by_zero(result: Value, out: torch.Tensor, argument: Any, divisor: Value) -> Any:
     if isinstance(divisor, Number) and isinstance(divisor.value, int) and divisor.value != 0:
         return result
     given = argument.dtype if isinstance(argument, Value) else torch.int64
     if out.device.type != "cpu" or given.itemsize > out.dtype.itemsize:
         raise Unsupported("its divisor may be zero")
-    return Checked(result, "check_divisor", argument=1)
+    return Checked(result, check_divisor, argument=1)
 
 
 def _modulo(like_python: bool, out: torch.Tensor, x: Value, y: Any) -> Any:

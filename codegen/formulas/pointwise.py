@@ -1,13 +1,21 @@
-"""The fused steps of optimizers, and the ops on infinities and signs."""
+"""The fused steps of optimizers, masks and logic, and the ops on infinities and signs."""
 
+import functools
 import math
 from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.arithmetic import is_nan, scaled
-from minidynamo.codegen.decompositions.rules import aten, constant, decomposes, elementwise, promote
-from minidynamo.codegen.values import Value, apply, cast, number, where
+from minidynamo.codegen.decompositions.arithmetic import choose, clamp_between, is_nan, scaled
+from minidynamo.codegen.decompositions.rules import (
+    aten,
+    constant,
+    decomposes,
+    elementwise,
+    fitting,
+    promote,
+)
+from minidynamo.codegen.values import Unsupported, Value, apply, cast, number, where
 
 
 @elementwise(aten.addcmul.default)
@@ -54,3 +62,24 @@ def nan_to_num(
     result = where(is_nan(x), 0 if constant(nan) is None else nan, x)
     result = where(apply("eq", x, math.inf), largest if posinf is None else posinf, result)
     return where(apply("eq", x, -math.inf), -largest if neginf is None else neginf, result)
+
+
+@decomposes(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+def masked_fill(out: torch.Tensor, x: Value, mask: Value, value: Any) -> Value:
+    if isinstance(value, Value) and value.dtype != out.dtype:
+        raise Unsupported("the value may overflow")
+    return choose(out, mask, fitting(value, out.dtype), x)
+
+
+@decomposes(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(out: torch.Tensor, x: Value, high: Any) -> Value:
+    return clamp_between(out, x, None, high)
+
+
+# The result is a bool, so `elementwise` turns the operands into bools.
+for name in ("and", "or", "xor", "not"):
+    elementwise(getattr(aten, f"logical_{name}").default)(functools.partial(apply, name))
+
+elementwise(aten.copysign.Tensor, aten.copysign.Scalar)(functools.partial(apply, "copysign"))
+elementwise(aten.frac.default)(lambda x: x - apply("trunc", x))
+decomposes(aten.isnan.default)(lambda out, x: is_nan(promote(x, x.dtype)))

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from minidynamo.codegen.decompositions.arithmetic import choose
-from minidynamo.codegen.decompositions.movement import clone
+from minidynamo.codegen.decompositions.movement import cat, clone
 from minidynamo.codegen.decompositions.rules import aten, constant, decomposes, dims_of, fitting
 from minidynamo.codegen.sizes import Shape, Size, hint, is_at_least, shape_of, size_of
 from minidynamo.codegen.values import (
@@ -18,8 +18,8 @@ from minidynamo.codegen.values import (
     narrow,
     position,
     unsqueeze,
-    with_size,
 )
+from minidynamo.tensors.size_rules import put
 
 
 @decomposes(aten.arange.default, aten.arange.start, aten.arange.start_step)
@@ -29,6 +29,11 @@ def arange(out: torch.Tensor, *bounds: Any, **options: Any) -> Value:
     counted = position(shape_of(out), [0])
     counted = counted * bounds[2] if len(bounds) == 3 else counted
     return clone(out, counted + bounds[0] if len(bounds) > 1 else counted, **options)
+
+
+@decomposes(aten.stack.default)
+def stack(out: torch.Tensor, pieces: Sequence[Value], dim: int = 0) -> Value:
+    return cat(out, [unsqueeze(piece, constant(dim) % out.dim()) for piece in pieces], dim)
 
 
 def _diagonal_number(x: Value) -> Value:
@@ -68,7 +73,7 @@ def pad(out: torch.Tensor, x: Value, widths: Sequence[Any], value: Any = 0) -> V
     for pair in range(len(widths) // 2):
         dim = len(x.shape) - 1 - pair
         before, after = (
-            _block(fitting(value, x.dtype), x, with_size(x.shape, dim, _known_size(size_of(width))))
+            _block(fitting(value, x.dtype), x, put(x.shape, dim, _known_size(size_of(width))))
             for width in widths[2 * pair : 2 * pair + 2]
         )
         x = concat([before, x, after], dim)

@@ -1,5 +1,6 @@
-"""Variances, norms and `logsumexp`."""
+"""Variances, norms, `logsumexp`, `any` and `all`."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 
 from minidynamo.codegen.decompositions.arithmetic import clamp, is_nan
-from minidynamo.codegen.decompositions.reductions import count, mean, shaped
+from minidynamo.codegen.decompositions.reductions import count, fold, mean, shaped
 from minidynamo.codegen.decompositions.rules import (
     aten,
     constant,
@@ -81,3 +82,14 @@ def logsumexp(out: torch.Tensor, x: Value, dim: Any, keepdim: bool = False) -> V
     shift = where(is_infinite(largest), 0, largest)
     total = reduce("sum", apply("exp", x - shift), dims)
     return shaped(apply("log", total) + shift, dims, keepdim)
+
+
+def _quantify(
+    op: str, out: torch.Tensor, x: Value, dim: Any = None, keepdim: bool = False
+) -> Value:
+    truth = x.to(torch.bool)
+    return truth if dim in ([], ()) else fold(op, out, truth, dim, keepdim)
+
+
+decomposes(aten.any.default, aten.any.dim, aten.any.dims)(functools.partial(_quantify, "max"))
+decomposes(aten.all.default, aten.all.dim, aten.all.dims)(functools.partial(_quantify, "min"))

@@ -9,6 +9,7 @@ end. A result may instead *move into* memory whose old contents are no longer ne
 The second is faster than even a reused buffer, because the memory is in the cache already.
 """
 
+import math
 from collections import defaultdict
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,6 @@ from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.savings.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
-from minidynamo.codegen.sizes import product
 from minidynamo.codegen.values import TensorBox, View
 from minidynamo.lowering.graphs import is_view, maker_of
 from minidynamo.tensors.effects import effects_of
@@ -149,7 +149,7 @@ class _Planner:
                 and old not in taken
                 and self._readers[self._storage(old)][-1:] == [place]
                 and (old.dtype, old.device) == (buffer.dtype, buffer.device)
-                and product(old.shape) == product(buffer.shape)
+                and math.prod(old.shape) == math.prod(buffer.shape)
                 and self._can_overwrite(place, old, buffer)
             ):
                 buffer.home = old
@@ -224,7 +224,7 @@ def _is_dense(layout: Any) -> bool:
 def _covers(value: Any, buffer: Buffer) -> bool:
     """Whether a buffer, or a view of it, holds each of its elements once."""
     starts_alike = not isinstance(value, View) or value.offset == 0
-    return starts_alike and _is_dense(value) and product(value.shape) == product(buffer.shape)
+    return starts_alike and _is_dense(value) and math.prod(value.shape) == math.prod(buffer.shape)
 
 
 def _same_layout(left: Any, right: Any) -> bool:

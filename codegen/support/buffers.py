@@ -1,4 +1,4 @@
-"""The tensors that a wrapper allocates, receives from ATen and writes to."""
+"""The tensors that a wrapper allocates, and those that it receives from ATen."""
 
 import ctypes
 import mmap
@@ -41,8 +41,3 @@ def with_strides(tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor
     copy = torch.empty_strided(tensor.shape, strides, dtype=tensor.dtype, device=tensor.device)
     copy[distinct] = tensor[distinct]
     return copy
-
-
-def mark_written(tensor: torch.Tensor) -> None:
-    """Tell autograd, which could not otherwise notice that a tensor it saved has changed."""
-    torch.autograd.graph.increment_version(tensor)

@@ -1,18 +1,51 @@
 """The languages that a kernel can be printed in, and how "auto" chooses among them.
 
 The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS` (Inductor:
-`register_backend_for_device`). Targets share `passes.py`, which orders the passes over a row, and
-`splitting.py`, for very long reductions.
+`register_backend_for_device`).
 """
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import fx
 
-from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.signature import Signature
+from minidynamo.codegen.loops import Buffer, Kernel
+from minidynamo.codegen.sizes import Size
 from minidynamo.plugins import Table
+from minidynamo.tensors.expressions import Expr, Symbol
+
+
+@dataclass(frozen=True)
+class Signature:
+    """What a kernel is called and what it takes, which is the same on every target."""
+
+    name: str
+    buffers: list[Buffer]
+
+    numbers: dict[Expr, str]
+    """The run-time numbers and their parameters. The wrapper does all arithmetic on them, so that
+    it has Python's meaning, whatever the language of the kernel."""
+
+    @staticmethod
+    def of(kernel: Kernel, name: str) -> "Signature":
+        found: list[Size] = [*kernel.sizes]
+        for index in kernel.indices():
+            found += [step for _, step in index.terms] + [index.offset]
+        found += [kernel.body[number].detail for number in kernel.numbers_of("argument")]
+        # Sizes are named by us. Other symbols have the user's names, which a kernel may use itself.
+        numbers = {
+            size: str(size) if isinstance(size, Symbol) and size.is_size else f"n{place}"
+            for place, size in enumerate(dict.fromkeys(n for n in found if isinstance(n, Expr)))
+        }
+        return Signature(name, kernel.buffers("load", "store"), numbers)
+
+    @property
+    def parameters(self) -> list[str]:
+        return [buffer.name for buffer in self.buffers] + list(self.numbers.values())
+
+    def spell(self, size: Size) -> str:
+        return self.numbers[size] if isinstance(size, Expr) else str(size)
 
 
 class Target(NamedTuple):

@@ -14,11 +14,10 @@ import torch
 
 from minidynamo.codegen.loops import Access, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.tiles import IN_KERNELS
-from minidynamo.codegen.targets import TARGETS, Target
+from minidynamo.codegen.targets import TARGETS, Signature, Target
 from minidynamo.plugins import Table
 
 STAGED_TILES: Table[str, Callable[[Kernel, Signature], list["Tile"]]] = Table("staged tiles")

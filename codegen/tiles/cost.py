@@ -15,7 +15,7 @@ from torch import fx
 from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Kernel
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
-from minidynamo.codegen.sizes import elements_of, hint, product, shape_of, strides_of
+from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, CostModel
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.tiles.inner_loops import vector_math
@@ -86,7 +86,7 @@ def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
             continue
         if isinstance(value, values.Pointwise | values.Reduction):
             widest = value if isinstance(value, values.Pointwise) else value.inputs[0]
-            found.append((value.op, hint(product(map(hint, widest.shape))), value.inputs[-1].dtype))
+            found.append((value.op, math.prod(map(hint, widest.shape)), value.inputs[-1].dtype))
         pending += [operand for operand in dict.fromkeys(value.inputs) if operand not in seen]
         seen.update(value.inputs)
     return found

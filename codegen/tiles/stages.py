@@ -6,11 +6,11 @@ The first folds each tile into its thread's row. The second folds the rows, and 
 import torch
 
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Writer, tuple_of
+from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.targets.numpy_target import STAGED_TILES, Tile, kind_of, total_of
-from minidynamo.codegen.targets.splitting import split
 
 Total = tuple[str, torch.dtype]
 

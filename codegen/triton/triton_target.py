@@ -14,13 +14,12 @@ import torch
 from torch.torch_version import TorchVersion
 
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
+from minidynamo.codegen.native.passes import Pass, loop_body, passes_of
+from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Target
-from minidynamo.codegen.targets.passes import Pass, loop_body, passes_of
-from minidynamo.codegen.targets.splitting import split
+from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Signature, Target
 from minidynamo.codegen.triton.rehearsals import print_rehearsals
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError

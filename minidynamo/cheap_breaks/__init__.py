@@ -7,4 +7,7 @@ scalar_loops.py   a loop over single numbers runs natively, rather than break on
 loop_stubs.py     the bytecode of such a loop
 
 Without it a break hands on every local, and a break stub is always one instruction.
+
+Two modules save a cut: plain_custom_ops.py the breaks around a custom op that has no effects, and
+waiting_writes.py the graph between each two in-place ops of a loop.
 """

@@ -13,5 +13,3 @@ That is all for a graph that only computes new tensors. For views and writes, re
 """
 
 from minidynamo.lowering.pipeline import Compiler, lower
-
-__all__ = ["Compiler", "lower"]

@@ -10,17 +10,15 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo.lowering import graphs
-from minidynamo.lowering.graphs import append_node, as_module, bytes_of, effects_at, owner_of
-from minidynamo.tensors import FakeMode, Storage
-from minidynamo.tensors.effects import NO_EFFECTS
-from minidynamo.tensors.operators import tensors_in
+from minidynamo.lowering.graphs import append_node, as_module, effects_at, owner_of
+from minidynamo.plugins import Table
+from minidynamo.tensors import FakeMode
 
 Nodes = dict[Node, None]
 """A set that keeps its order."""
 
-# Compile time grows faster than a graph does, so a long loop is still cut now and then.
-_MOST_WAITING = 64
+STRETCHES: Table[str, Callable[[list[Nodes]], list[Nodes]]] = Table("stretches")
+"""Under "joined", what makes fewer graphs of them, by letting the in-place ops wait."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,10 @@ def missing_ancestors(nodes: Iterable[Node], have: Callable[[Node], bool]) -> li
 
 def stretches(work: list[Node], results: Iterable[Node]) -> Iterator[tuple[Nodes, list[Node]]]:
     """The nodes of each stretch, and those among them that are results or that others need."""
-    bodies = _join_stretches(work)
+    groups = itertools.groupby(work, lambda node: node.meta["stretch"])
+    bodies = [dict.fromkeys(nodes) for _, nodes in groups]
+    if len(bodies) > 2 and (join := STRETCHES.find("joined")):
+        bodies = join(bodies)
     used_elsewhere = (
         owner
         for body in bodies[1:]
@@ -58,52 +59,6 @@ def stretches(work: list[Node], results: Iterable[Node]) -> Iterator[tuple[Nodes
     wanted = {node: place for place, node in enumerate(dict.fromkeys([*results, *used_elsewhere]))}
     for body in bodies:
         yield body, sorted(filter(wanted.__contains__, body), key=wanted.__getitem__)
-
-
-def _join_stretches(work: list[Node]) -> list[Nodes]:
-    """In a loop of `out[i] = f(x[i])`, let the writes wait, so that one graph computes each `f`.
-
-    The values that wait take memory: at most an eighth of the inputs', or for small ones 1 MiB.
-    """
-    inputs = work[0].graph.find_nodes(op="placeholder") if work else []
-    total = sum(map(bytes_of, filter(graphs.is_tensor, inputs)))
-    limit = max(total // 8, min(total, 1 << 20))
-    bodies: list[Nodes] = []
-    joined: Nodes = {}
-    waiting: Nodes = {}
-    for _, nodes in itertools.groupby(work, lambda node: node.meta["stretch"]):
-        body = dict.fromkeys(nodes)
-        if next(iter(body)).meta.get("in_place"):
-            waiting |= body
-        elif joined and _may_overtake(body, joined, waiting, limit):
-            joined |= body
-            continue
-        else:
-            joined, waiting = body, {}
-        bodies.append(body)
-    return bodies
-
-
-def _may_overtake(body: Nodes, joined: Nodes, waiting: Nodes, limit: int) -> bool:
-    """Whether `body` can run as a part of `joined`, before the in-place ops that are waiting."""
-    if len(waiting) >= _MOST_WAITING:
-        return False
-    has_effects = any(effects_at(node) != NO_EFFECTS for node in body)
-    if has_effects or any(effects_at(node).opaque for node in waiting):
-        return False
-    written = {each for node in (*joined, *waiting) for each in effects_at(node).written}
-    if any(each in waiting or _is_in(each, written) for each in _read_by(body)):
-        return False
-    held = [each for each in _read_by(waiting) if each in joined and not _is_in(each, written)]
-    return sum(map(bytes_of, filter(graphs.is_tensor, held))) <= limit
-
-
-def _read_by(nodes: Nodes) -> set[Node]:
-    return {owner_of(each) for node in nodes for each in node.all_input_nodes}
-
-
-def _is_in(node: Node, storages: set[Storage]) -> bool:
-    return any(each.fake_storage in storages for each in tensors_in(node.meta["val"]))
 
 
 def extract(

@@ -3,7 +3,7 @@
 Without it, such an op is probed with its sizes specialized, and runs in ATen.
 
     layer_rules.py        the sizes of the results of layers; tensor_rules.py, of the rarer ops
-    substitutes.py        `interpolate` and the `_foreach_` ops, in terms of ops that have rules
+    substitutes.py        `interpolate`, the `_foreach_` ops and others, by ops that have rules
     functional_twins.py   batch norm and dropout, without their writes
     channels_last.py      the layout in which a chain of convolutions runs
     decompositions/       activations, normalizations and losses, as primitives that fuse

@@ -1,11 +1,14 @@
 """Rules for the rarer views and ops on tensors. `tensors/size_rules.py` says what a rule is."""
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 
-from minidynamo.tensors.fake_tensor import Metadata, Sizes
+from minidynamo.tensors.fake_tensor import Metadata, Sizes, contiguous_strides
+from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.size_rules import (
     Size,
     broadcast,
@@ -19,7 +22,7 @@ from minidynamo.tensors.size_rules import (
     size_rule,
     wrap_dim,
 )
-from minidynamo.tensors.view_rules import keep_dims, scatter_into, view_rule
+from minidynamo.tensors.view_rules import as_strided, keep_dims, select, slice_, view_rule
 
 size_rule("cumprod logcumsumexp cummax cummin sort")(like_first)
 size_rule("isin.Tensor_Tensor isin.Tensor_Scalar bucketize.Tensor normal.Tensor_float")(like_first)
@@ -27,6 +30,33 @@ size_rule("bernoulli.default poisson", may_raise=True)(like_first)
 
 
 # Views
+
+
+@view_rule("split_with_sizes unsafe_split_with_sizes.default")
+def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
+    require(x.rank)
+    dim = wrap_dim(dim, x.rank)
+    require(all(each >= 0 for each in lengths) and sum(lengths) == x.size[dim])
+    pieces, start = [], 0
+    for length in lengths:
+        pieces.append(x.viewed(put(x.size, dim, length), x.stride, start * x.stride[dim]))
+        start += length
+    return pieces
+
+
+@view_rule("split.Tensor unsafe_split.Tensor")
+def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
+    require(x.rank and length > 0)
+    total = x.size[wrap_dim(dim, x.rank)]
+    whole = max(hint_of(total) - 1, 0) // hint_of(length)
+    require(total <= (whole + 1) * length and (whole == 0 or total > whole * length))
+    return split_with_sizes(x, [length] * whole + [total - length * whole], dim)
+
+
+@view_rule("unbind.int")
+def unbind(x: Metadata, dim: int) -> list[Metadata]:
+    require(x.rank)
+    return [select(x, dim, index) for index in range(x.size[wrap_dim(dim, x.rank)])]
 
 
 @view_rule("diagonal.default")
@@ -69,10 +99,53 @@ def view_as_complex(x: Metadata) -> Metadata:
     return Metadata(x.size[:-1], stride, x.offset // 2, x.dtype.to_complex(), x.device)
 
 
+# Putting a view back. A loop over the rows of a tensor does it often, so none may cost a probe.
+
+
+def scatter_into(view: Callable[..., Metadata]) -> Callable[..., Size]:
+    def sizes(x: Metadata, source: Metadata, *where: Any) -> Size:
+        require(view(x, *where).size == source.size)
+        return x.size
+
+    return sizes
+
+
+def _register_inverses(name: str, view: Callable[..., Metadata]) -> None:
+    sizes = size_rule(f"{name}_scatter", miniature=False)(scatter_into(view))
+
+    @view_rule(f"{name}_scatter.default")
+    def scatter(x: Metadata, source: Metadata, *where: Any) -> Metadata:
+        require(not x.repeats_elements())
+        return replace(x, size=sizes(x, source, *where), offset=0)
+
+    @view_rule(f"{name}_backward.default")
+    def backward(gradient: Metadata, size: Sizes, *where: Any) -> Metadata:
+        whole = gradient.viewed(size, contiguous_strides(size), -gradient.offset)
+        return replace(whole, size=sizes(whole, gradient, *where))
+
+
+_register_inverses("select", select)
+_register_inverses("slice", slice_)
+size_rule("as_strided_scatter", miniature=False)(scatter_into(as_strided))
 size_rule("diagonal_scatter", miniature=False)(scatter_into(diagonal))
 
 
+@size_rule("slice_backward select_backward diagonal_backward unfold_backward", miniature=False)
+def view_backward(gradient: Metadata, input_size: Sizes, *where: Any) -> Size:
+    return tuple(input_size)
+
+
 # Factories
+
+
+@size_rule("arange", miniature=False)
+def arange(*arguments: Any) -> Size:
+    numbers = arguments[:-4]  # Without dtype, layout, device and pin_memory.
+    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+    require(end >= start if step > 0 else end <= start)
+    if all(isinstance(each, int | torch.SymInt) for each in (start, end, step)):
+        return ((end - start + step - (1 if step > 0 else -1)) // step,)
+    return (math.ceil((end - start) / step),)
 
 
 @size_rule("eye", miniature=False)
@@ -99,6 +172,16 @@ def multinomial(weights: Metadata, count: Any, replacement: bool, generator: Non
 # Reductions
 
 
+@size_rule("var.correction std.correction var_mean.correction std_mean.correction")
+def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
+    return reduction(x, dims, keepdim)
+
+
+@size_rule("linalg_vector_norm")
+def vector_norm(x: Metadata, order: Any, dims: Any, keepdim: bool, dtype: Any) -> Size:
+    return reduction(x, dims, keepdim)
+
+
 @size_rule("count_nonzero.dim_IntList count_nonzero.default")
 def count_nonzero(x: Metadata, dims: Any) -> Size:
     return reduction(x, dims, keepdim=False)
@@ -118,6 +201,14 @@ def distances(left: Metadata, right: Metadata, *options: Any) -> Size:
 
 
 # Moving elements
+
+
+@size_rule("stack")
+def stack(tensors: list[Metadata], dim: int) -> Size:
+    size = tensors[0].size
+    require(all(x.size == size for x in tensors))
+    dim = wrap_dim(dim, len(size) + 1)
+    return (*size[:dim], len(tensors), *size[dim:])
 
 
 @size_rule("repeat")

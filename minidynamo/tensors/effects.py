@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from minidynamo.tensors import operators
-from minidynamo.tensors.custom_ops import only_computes
+from minidynamo.tensors.custom_ops import CUSTOM_OPS
 from minidynamo.tensors.fake_tensor import Storage
 from minidynamo.tensors.size_rules import rule_for
 
@@ -35,7 +35,8 @@ def effects_of(op: Any, args: Any, kwargs: Any) -> Effects:
     """The effects of one call of an ATen or custom op on fake tensors."""
     written = frozenset(each.fake_storage for each in operators.written_tensors(op, args, kwargs))
     if op.namespace != "aten":
-        is_plain = only_computes(op)  # Then the most that it can do is to draw random numbers.
+        only_computes = CUSTOM_OPS.find("only computes")
+        is_plain = bool(only_computes and only_computes(op))  # It may still draw random numbers.
         return Effects(written, random=is_plain, may_raise=True, opaque=not is_plain)
     random, raises = is_random(op, args, kwargs), may_raise(op, args, kwargs)
     return Effects(written, random, raises) if written or random or raises else NO_EFFECTS

@@ -28,9 +28,9 @@ SUBSTITUTES: plugins.Table[Any, Any] = plugins.Table("substitutes")
 
 
 def substitute_for(function: Any) -> Any:
-    """A plug-in is asked for by the first word of the name, as `foreach` of `_foreach_add`."""
-    word = getattr(function, "__name__", "").strip("_").partition("_")[0]
-    plugins.load(f"substitutes: {word}")
+    """A plug-in is asked for by the function's name, or for the whole family `_foreach_`."""
+    name = getattr(function, "__name__", "")
+    plugins.load(f"substitutes: {'foreach' if name.startswith('_foreach_') else name}")
     return SUBSTITUTES.get(function, function)
 
 

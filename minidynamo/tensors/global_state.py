@@ -162,3 +162,16 @@ def snapshot(switches: Iterable[Switch] = SWITCHES) -> Snapshot:
 def is_any_autocast_enabled() -> bool:
     """Torch's own answer overlooks MPS."""
     return torch_private.is_any_autocast_enabled() or torch.is_autocast_enabled("mps")
+
+
+@torch.fx.node.has_side_effect
+def enter_inference_mode(mode: bool = True) -> Any:
+    """Enter `torch.inference_mode(mode)`. Returns the token with which to leave it."""
+    token = torch_private.InferenceMode(mode)
+    token.__enter__()
+    return token
+
+
+@torch.fx.node.has_side_effect
+def exit_inference_mode(token: Any) -> None:
+    token.__exit__(None, None, None)

@@ -45,7 +45,7 @@ class Outcome:
 
 
 def by_view_rule(op: Any, args: Any, kwargs: Any) -> Outcome | None:
-    rule = VIEW_RULES.find(op) if operators.is_view(op) else VIEW_RULES.get(op)
+    rule = VIEW_RULES.get(op) if rule_for(op) else VIEW_RULES.find(op)
     with contextlib.suppress(Declined):
         return Outcome(rule(*operators.bind(op, args, kwargs).values())) if rule else None
     return None

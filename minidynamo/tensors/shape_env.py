@@ -9,6 +9,7 @@ import math
 import operator
 from typing import Any
 
+from minidynamo import plugins
 from minidynamo.tensors import expressions, numbers
 from minidynamo.tensors.expressions import Expr, Function, Literal, Operation, Symbol, build
 
@@ -43,6 +44,7 @@ class ShapeEnv:
 
     def new_symbol(self, name: str, hint: int | float, is_size: bool) -> Any:
         """A SymInt or SymFloat. A size is assumed to be at least 2; the caller guards that."""
+        plugins.load("substitutes: for symbols")
         if name in self.symbols:
             known = self.symbols[name]
             if (repr(known.hint), known.is_size) != (repr(hint), is_size):

@@ -6,7 +6,6 @@ the arguments (see `inference.py`). A miniature cannot show that sizes 5 and 7 d
 rule must `require` that they agree. These are the basic ops; a plug-in has the rest.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -137,16 +136,6 @@ def factory(*arguments: Any) -> Size:
 size_rule("empty_strided new_empty_strided", miniature=False)(factory)
 
 
-@size_rule("arange", miniature=False)
-def arange(*arguments: Any) -> Size:
-    numbers = arguments[:-4]  # Without dtype, layout, device and pin_memory.
-    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
-    require(end >= start if step > 0 else end <= start)
-    if all(isinstance(each, int | torch.SymInt) for each in (start, end, step)):
-        return ((end - start + step - (1 if step > 0 else -1)) // step,)
-    return (math.ceil((end - start) / step),)
-
-
 # Reductions
 
 
@@ -167,16 +156,6 @@ def reduction(x: Metadata, dims: Any, keepdim: bool, *rest: Any) -> Size:
 )
 def total(x: Metadata, *rest: Any) -> Size:
     return ()
-
-
-@size_rule("var.correction std.correction var_mean.correction std_mean.correction")
-def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
-    return reduction(x, dims, keepdim)
-
-
-@size_rule("linalg_vector_norm")
-def vector_norm(x: Metadata, order: Any, dims: Any, keepdim: bool, dtype: Any) -> Size:
-    return reduction(x, dims, keepdim)
 
 
 # Matrix products
@@ -207,16 +186,3 @@ def cat(tensors: list[Metadata], dim: int) -> Size:
     dim = wrap_dim(dim, tensors[0].rank)
     require(all(put(x.size, dim) == put(tensors[0].size, dim) for x in tensors))
     return put(tensors[0].size, dim, sum(x.size[dim] for x in tensors))
-
-
-@size_rule("stack")
-def stack(tensors: list[Metadata], dim: int) -> Size:
-    size = tensors[0].size
-    require(all(x.size == size for x in tensors))
-    dim = wrap_dim(dim, len(size) + 1)
-    return (*size[:dim], len(tensors), *size[dim:])
-
-
-@size_rule("slice_backward select_backward diagonal_backward unfold_backward", miniature=False)
-def view_backward(gradient: Metadata, input_size: Sizes, *where: Any) -> Size:
-    return tuple(input_size)

@@ -1,9 +1,9 @@
 """Torch-level functions that would go wrong on fake tensors, and what runs in their place."""
 
-import operator
 from typing import Any, cast
 
 import torch
+from torch.nn import functional
 
 from minidynamo.tensors import operators
 from minidynamo.tensors.fake_mode import SUBSTITUTES
@@ -31,6 +31,8 @@ for _function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd
     _refuse(_function, "runs autograd on real tensors")
 for _function in (torch.Tensor.register_hook, torch.Tensor.retain_grad):
     _refuse(_function, "changes what a later backward pass does")
+for _function in (functional.one_hot, functional.max_pool1d, torch.max_pool1d):
+    _refuse(_function, "acts differently on a fake tensor")  # A plug-in has substitutes.
 
 
 def _from_data(function: Any, place: int) -> None:
@@ -52,74 +54,3 @@ def _from_data(function: Any, place: int) -> None:
 for _function in (torch.tensor, torch.as_tensor, torch.asarray):
     _from_data(_function, 0)
 _from_data(torch.Tensor.new_tensor, 1)
-
-
-def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
-    """On a tensor subclass, torch's own definition skips the check for classes out of range."""
-    if num_classes == -1:
-        raise NeedsData("the number of classes of one_hot depends on data")
-    if tensor.dtype is not torch.int64:
-        raise RuntimeError("one_hot is only applicable to index tensor of type LongTensor.")
-    return tensor.new_zeros((*tensor.shape, num_classes)).scatter(-1, tensor.unsqueeze(-1), 1)
-
-
-SUBSTITUTES[torch.nn.functional.one_hot] = _one_hot
-
-
-def _max_pool1d(function: Any) -> None:
-    """Without gradients, a real CPU tensor gets a kernel whose result is always contiguous. A
-    tensor subclass gets the two-dimensional one, which keeps the layout of its input."""
-
-    def substitute(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
-            return result
-        return result.contiguous()
-
-    SUBSTITUTES[function] = substitute
-
-
-for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
-    _max_pool1d(_function)
-
-
-def _select_symbolic(tensor: Any, index: Any) -> tuple[Any, Any]:
-    """Apply the symbolic integers of a subscript, which torch would turn into plain ones."""
-    items = list(index) if type(index) is tuple else [index]
-    if not isinstance(tensor, FakeTensor) or not any(isinstance(x, torch.SymInt) for x in items):
-        return tensor, index
-    widths = [_dimensions_indexed(item) for item in items]
-    kept, dim, rank = [], 0, tensor.dim()
-    for item, width in zip(items, widths, strict=True):
-        if isinstance(item, torch.SymInt):
-            tensor = tensor.select(dim, item)
-        else:
-            kept.append(item)
-            dim += rank - sum(widths) if item is ... else width
-    return tensor, tuple(kept)
-
-
-def _dimensions_indexed(item: Any) -> int:
-    if item is None or item is ... or isinstance(item, bool):
-        return 0
-    is_mask = isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8)
-    return item.dim() if is_mask else 1
-
-
-def _getitem(tensor: Any, index: Any) -> Any:
-    selected, rest = _select_symbolic(tensor, index)
-    if selected is not tensor and all(each is ... or _is_whole(each) for each in rest):
-        return selected
-    return selected[rest]
-
-
-def _is_whole(item: Any) -> bool:
-    return isinstance(item, slice) and item.start is item.stop is item.step is None
-
-
-def _setitem(tensor: Any, index: Any, value: Any) -> None:
-    operator.setitem(*_select_symbolic(tensor, index), value)
-
-
-SUBSTITUTES[operator.getitem] = SUBSTITUTES[torch.Tensor.__getitem__] = _getitem
-SUBSTITUTES[operator.setitem] = SUBSTITUTES[torch.Tensor.__setitem__] = _setitem

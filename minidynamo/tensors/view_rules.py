@@ -6,14 +6,12 @@ not explain a bad argument: it calls `require`, and the real kernel then raises 
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from minidynamo.plugins import Table
 from minidynamo.tensors.fake_tensor import Metadata, Sizes, contiguous_strides, same
-from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import overloads
-from minidynamo.tensors.size_rules import Size, put, require, size_rule, wrap_dim
+from minidynamo.tensors.size_rules import put, require, wrap_dim
 
 VIEW_RULES: Table[Any, Callable[..., Any]] = Table("view rules")
 """By ATen overload: for views, and for the few other ops whose whole layout is as easy to say."""
@@ -150,60 +148,3 @@ def slice_(x: Metadata, dim: int, start: Any, end: Any, step: Any) -> Metadata:
     end = length if end is None else clamp(end, start)
     size = put(x.size, dim, (end - start + step - 1) // step)
     return x.viewed(size, put(x.stride, dim, x.stride[dim] * step), start * x.stride[dim])
-
-
-@view_rule("split_with_sizes unsafe_split_with_sizes.default")
-def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
-    require(x.rank)
-    dim = wrap_dim(dim, x.rank)
-    require(all(each >= 0 for each in lengths) and sum(lengths) == x.size[dim])
-    pieces, start = [], 0
-    for length in lengths:
-        pieces.append(x.viewed(put(x.size, dim, length), x.stride, start * x.stride[dim]))
-        start += length
-    return pieces
-
-
-@view_rule("split.Tensor unsafe_split.Tensor")
-def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
-    require(x.rank and length > 0)
-    total = x.size[wrap_dim(dim, x.rank)]
-    whole = max(hint_of(total) - 1, 0) // hint_of(length)
-    require(total <= (whole + 1) * length and (whole == 0 or total > whole * length))
-    return split_with_sizes(x, [length] * whole + [total - length * whole], dim)
-
-
-@view_rule("unbind.int")
-def unbind(x: Metadata, dim: int) -> list[Metadata]:
-    require(x.rank)
-    return [select(x, dim, index) for index in range(x.size[wrap_dim(dim, x.rank)])]
-
-
-# Putting a view back. A loop over the rows of a tensor does it often, so none may cost a probe.
-
-
-def scatter_into(view: Callable[..., Metadata]) -> Callable[..., Size]:
-    def sizes(x: Metadata, source: Metadata, *where: Any) -> Size:
-        require(view(x, *where).size == source.size)
-        return x.size
-
-    return sizes
-
-
-def _register_inverses(name: str, view: Callable[..., Metadata]) -> None:
-    sizes = size_rule(f"{name}_scatter", miniature=False)(scatter_into(view))
-
-    @view_rule(f"{name}_scatter.default")
-    def scatter(x: Metadata, source: Metadata, *where: Any) -> Metadata:
-        require(not x.repeats_elements())
-        return replace(x, size=sizes(x, source, *where), offset=0)
-
-    @view_rule(f"{name}_backward.default")
-    def backward(gradient: Metadata, size: Sizes, *where: Any) -> Metadata:
-        whole = gradient.viewed(size, contiguous_strides(size), -gradient.offset)
-        return replace(whole, size=sizes(whole, gradient, *where))
-
-
-_register_inverses("select", select)
-_register_inverses("slice", slice_)
-size_rule("as_strided_scatter", miniature=False)(scatter_into(as_strided))

@@ -4,7 +4,7 @@
  * for it. Each is compiled twice: for any processor, and for one with AVX2. Only those that call
  * glibc's vector math have no plain version.
  */
-#include "../../codegen/support/floats.h"
+#include "../../codegen/native/floats.h"
 #include "tiles.h"
 
 #if defined(__x86_64__)

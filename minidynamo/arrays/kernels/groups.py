@@ -11,6 +11,7 @@ reads exactly the elements that were written.
 """
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from minidynamo.arrays.kernels import layouts, rules
 from minidynamo.arrays.kernels.layouts import basic_index, example_of, is_array, part_of, steps_of
 from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
 from minidynamo.codegen import values
-from minidynamo.codegen.sizes import hint, product
+from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.values import Number, TensorBox, Unsupported, Value, View
 from minidynamo.tensors import Storage
 from minidynamo.tensors.overlap import overlaps_itself
@@ -63,7 +64,7 @@ def destination_of(node: fx.Node) -> fx.Node | None:
 
 def count_of(value: Value) -> int:
     """How many elements it has."""
-    return hint(product(value.shape))
+    return hint(math.prod(value.shape))
 
 
 def parts_of(

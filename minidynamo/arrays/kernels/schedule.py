@@ -1,5 +1,6 @@
 """Choose which values of a group get memory, and make its kernels."""
 
+import math
 import operator
 from collections import Counter
 from collections.abc import Iterable
@@ -15,7 +16,7 @@ from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.nests import build_nests, inlined_work, may_inline
 from minidynamo.codegen.ops import FOLDS, OPS
 from minidynamo.codegen.scheduler import MAX_INLINED, Scheduler
-from minidynamo.codegen.sizes import hint, product
+from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Names
 from minidynamo.codegen.values import TensorBox, Value
 
@@ -149,7 +150,7 @@ class GroupScheduler(Scheduler):
 
 def _covers(view: values.View) -> bool:
     sizes = [size for size, step in zip(view.shape, view.strides, strict=True) if step]
-    return product(sizes) == count_of(view.inputs[0])
+    return math.prod(sizes) == count_of(view.inputs[0])
 
 
 def _with_long_rows(kernel: Kernel) -> Kernel:

@@ -13,9 +13,8 @@ from minidynamo.codegen import report
 from minidynamo.codegen.compiler import RESERVED
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.ops import TYPES
-from minidynamo.codegen.signature import Signature
 from minidynamo.codegen.source import Names, Writer, tuple_of
-from minidynamo.codegen.targets import TARGETS
+from minidynamo.codegen.targets import TARGETS, Signature
 from minidynamo.events import emit_lazily
 from minidynamo.events.kernels import KernelGenerated, Refusal
 

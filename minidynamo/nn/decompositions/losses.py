@@ -86,6 +86,17 @@ def _chosen_classes(x: Value, target: Value, weight: Value | None, ignored: Any)
     return apply("eq", position(x.shape, [1]), unsqueeze(wanted, 1))
 
 
+def check_classes(target: torch.Tensor, classes: int, ignored: int) -> None:
+    if target.device.type != "cpu":  # As in ATen, the GPU asserts instead of making us wait.
+        torch._assert_async((((target >= 0) & (target < classes)) | (target == ignored)).all())
+        return
+    least, greatest = map(int, torch.aminmax(target))
+    if least < 0 or greatest >= classes:
+        wrong = target[((target < 0) | (target >= classes)) & (target != ignored)]
+        if len(wrong):
+            raise IndexError(f"Target {int(wrong[0])} is out of bounds.")
+
+
 @decomposes(aten.nll_loss_forward.default)
 def nll_loss(
     out: Any, x: Value, target: Value, weight: Value | None, reduction: int, ignored: int
@@ -99,7 +110,7 @@ def nll_loss(
         SUM: (_reduced(losses, SUM), counted),
         MEAN: (_reduced(losses, SUM) / counted, counted),
     }
-    return Checked(results[reduction], "check_classes", argument=1, limits=(x.shape[1], ignored))
+    return Checked(results[reduction], check_classes, argument=1, limits=(x.shape[1], ignored))
 
 
 @decomposes(aten.nll_loss_backward.default)

@@ -9,13 +9,14 @@ import torch
 from minidynamo.codegen.decompositions.arithmetic import rsqrt
 from minidynamo.codegen.decompositions.reductions import mean
 from minidynamo.codegen.decompositions.rules import aten, decomposes, dims_of, widen_float
-from minidynamo.codegen.sizes import divide, size_of
+from minidynamo.codegen.sizes import Shape, contiguous_strides, divide, size_of
 from minidynamo.codegen.values import (
     Unsupported,
     Value,
+    View,
     apply,
+    expand,
     reduce,
-    reshape,
     squeeze,
     unsqueeze,
     where,
@@ -123,6 +124,11 @@ def _per_channel(vector: Value | None, like: Value) -> Any:
     for _ in like.shape[2:]:
         vector = unsqueeze(vector, 1)
     return vector.to(like.dtype)
+
+
+def reshape(value: Value, shape: Shape) -> Value:
+    base = expand(value, value.shape)
+    return View(shape, value.dtype, (base,), contiguous_strides(shape), 0)
 
 
 @decomposes(aten.native_group_norm.default)
