@@ -11,7 +11,7 @@ from typing import Any
 from minidynamo import events
 from minidynamo.backends import Backend, Wrapped, find_backend, with_options
 from minidynamo.cache.code_cache import all_caches
-from minidynamo.compiled_module import wrap
+from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Fallback, FrameCompiled, GraphBreak, GraphCaptured, Recompiled

@@ -1,4 +1,4 @@
-"""What `compile` and `disable` return for a function (Dynamo: `eval_frame.py`)."""
+"""What `compile` and `disable` return (Dynamo: `eval_frame.py`)."""
 
 import copy
 import functools
@@ -8,9 +8,26 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from minidynamo import _runtime
 from minidynamo.driver import Compiler
+from minidynamo.plugins import Table
 from minidynamo.tracer import reading
+
+PROXIES: Table[str, Callable[..., Any]] = Table("proxies")
+"""Under "modules", what wraps an `nn.Module` so that it is still one, and not just callable."""
+
+
+def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> Any:
+    """`remake` wraps a copy of `fn` in the same way. It keeps the backend alive."""
+    if isinstance(fn, staticmethod):
+        return staticmethod(wrap(fn.__func__, compiler, remake))
+    if isinstance(fn, CompiledFunction) and fn._compiler:
+        fn = fn.__wrapped__
+    owner = fn.__self__ if isinstance(fn, types.MethodType) else fn
+    make_proxy = isinstance(owner, torch.nn.Module) and PROXIES.find("modules")
+    return (make_proxy or CompiledFunction)(fn, compiler, remake)
 
 
 class CompiledFunction(_runtime.Hooked):
@@ -22,7 +39,6 @@ class CompiledFunction(_runtime.Hooked):
     def __new__(
         cls, fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]
     ) -> "CompiledFunction":
-        """`remake` wraps a copy of `fn` in the same way. It keeps the backend alive."""
         self = super().__new__(cls, *hook_arguments(fn, compiler))
         inner = fn.__func__ if isinstance(fn, types.MethodType) else fn
         is_function = isinstance(inner, types.FunctionType)

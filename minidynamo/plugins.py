@@ -37,6 +37,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "interop": {"recorders": ("backend wrappers: sizes", "names: get_backend")},
     "nn": {
         "channels_last": ("layouts: convolution.default",),
+        "compiled_module": ("proxies: modules",),
         "decompositions": ("decompositions",),
         "layer_rules": ("size rules",),
         "substitutes": (
@@ -53,7 +54,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
             "functional twins: aten.native_batch_norm.default",
         ),
     },
-    "polyfills": {"builtins": ("polyfills", "opcodes")},
+    "polyfills": {"builtins": ("polyfills", "opcodes", "sets")},
     "research": {
         "other_tracers": ("lowerings: other tracers",),
         "experiment": ("backend wrappers: options",),
@@ -61,6 +62,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "opcodes": ("names: opcode", "names: opcodes"),
         "primitives": ("names: primitive",),
         "rules": ("names: decomposes", "names: elementwise"),
+        "tables": ("names: tables", "names: temporarily"),
         "user_guards": ("names: guard", "names: depends_on"),
     },
     "views": {

@@ -20,14 +20,6 @@ class Switches(NamedTuple):
     recomputation: bool
     fusion_policy: Callable[..., Any] | None
 
-    def differences(self, other: "Switches") -> list[tuple[str, str, str]]:
-        """Each switch that differs, with its value here and there."""
-        return [
-            (f"config.{name}", name_of(old), name_of(new))
-            for name, old, new in zip(self._fields, self, other, strict=True)
-            if old != new
-        ]
-
 
 def name_of(value: Any) -> str:
     """What messages call the value of a switch, or a function of the user's."""

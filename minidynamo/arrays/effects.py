@@ -5,13 +5,14 @@ from typing import Any
 import numpy
 
 from minidynamo.arrays.error_modes import arithmetic_may_raise
-from minidynamo.cpython.loops import loops_around
+from minidynamo.cpython.instructions import JUMPS
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply
 from minidynamo.settings import config
 from minidynamo.tensors import Effects, Storage
 from minidynamo.tracer import effects
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Computed, Constant, Tensor
 
@@ -87,11 +88,17 @@ class ArrayEffects:
         reason = "a loop over NumPy scalars has more ops than config.max_loop_turns / 10"
         for frame in reversed(trace.frames):
             is_polyfill = isinstance(frame.globals_of, Constant)
-            if not is_polyfill and frame.turns and loops_around(frame.program, frame.current):
+            if not is_polyfill and is_in_a_loop(frame):
                 is_root = frame is trace.frames[0]
                 raise LeaveUncompiled(reason) if is_root else Unsupported(Break.LIMIT, reason)
         if any(frame.turns for frame in trace.frames if isinstance(frame.globals_of, Constant)):
             raise Unsupported(Break.LIMIT, reason)
+
+
+def is_in_a_loop(frame: Frame) -> bool:
+    """Whether a jump still to come leads back to where the frame has been again and again."""
+    jumps = (x.argument for x in frame.program.instructions[frame.current :] if x.name in JUMPS)
+    return any(each.target <= frame.current and frame.turns[each.target] > 1 for each in jumps)
 
 
 def may_overlap(first: Any, second: Any) -> bool:

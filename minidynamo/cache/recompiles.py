@@ -15,7 +15,7 @@ from minidynamo.cache.code_cache import CacheEntry, Callers, has_died
 from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
 from minidynamo.events.tracing import Fallback, GuardFailure, Recompiled
-from minidynamo.settings import config
+from minidynamo.settings import Switches, config, name_of
 
 if TYPE_CHECKING:
     from minidynamo.cache.requests import CompileRequest
@@ -44,9 +44,11 @@ def find_fit(request: CompileRequest) -> CacheEntry | None:
 
 
 def switched_since(request: CompileRequest, entry: CacheEntry) -> Iterator[GuardFailure]:
-    for name, old, new in entry.switches.differences(request.switches):
-        guard = events.described("switch", name, old, request.cache.location)
-        yield GuardFailure(guard, name, old, new)
+    for field, before, now in zip(Switches._fields, entry.switches, request.switches, strict=True):
+        if before != now:
+            name, old, new = f"config.{field}", name_of(before), name_of(now)
+            guard = events.described("switch", name, old, request.cache.location)
+            yield GuardFailure(guard, name, old, new)
 
 
 def check_limit(request: CompileRequest) -> CacheEntry | None:

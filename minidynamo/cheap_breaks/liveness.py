@@ -6,8 +6,8 @@ A tensor that no one reads again need not be an output of the graph, and so can 
 import re
 import weakref
 
+from minidynamo.cheap_breaks.loops import successors
 from minidynamo.cpython.instructions import Program
-from minidynamo.cpython.loops import successors
 
 READS = frozenset({"LOAD_FAST", "LOAD_FAST_AND_CLEAR", "DELETE_FAST"})
 

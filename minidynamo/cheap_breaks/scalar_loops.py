@@ -15,8 +15,8 @@ from torch.fx import Node
 
 from minidynamo.cache.code_cache import BreakStub, CodeCache, all_caches
 from minidynamo.cheap_breaks.loop_stubs import loop_code
+from minidynamo.cheap_breaks.loops import Loop, loops_around
 from minidynamo.cpython.instructions import Program, ResumePoint
-from minidynamo.cpython.loops import Loop, loops_around
 from minidynamo.rewrite.hand_off import HAND_OFFS, new_stub
 from minidynamo.tracer.breaks import LeaveUncompiled
 from minidynamo.tracer.kinds import PluginFake

@@ -41,7 +41,8 @@ _listeners: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVa
 _bystanders: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
     "minidynamo bystanders", default=()
 )
-_subscribers: tuple[Listener, ...] = ()
+subscribers: set[Listener] = set()
+"""These are passed the events of all threads."""
 
 DESCRIBERS: Table[str, Callable[..., Any]] = Table("describers")
 """What turns an "entry", a "guard" or a "switch" into plain data, for an event to hold."""
@@ -49,7 +50,7 @@ DESCRIBERS: Table[str, Callable[..., Any]] = Table("describers")
 
 def emit(event: Event) -> None:
     counts[type(event)] += 1
-    for listener in _subscribers + _listeners.get() + _bystanders.get():
+    for listener in (*subscribers, *_listeners.get(), *_bystanders.get()):
         listener(event)
 
 
@@ -64,24 +65,13 @@ def emit_lazily(kind: type[Event], make: Callable[[], Event]) -> None:
 
 def watching() -> bool:
     """Whether anyone listens. Ask before building an event that is costly and not counted."""
-    return bool(_subscribers or _listeners.get())
+    return bool(subscribers or _listeners.get())
 
 
 def described(kind: str, *parts: Any) -> Any:
     """Details that only a watcher needs. None if there is no watcher, or no describer."""
     describe = DESCRIBERS.find(kind) if watching() else None
     return describe(*parts) if describe else None
-
-
-def subscribe(listener: Listener) -> None:
-    """Pass the events of all threads to `listener`, until `unsubscribe`."""
-    global _subscribers
-    _subscribers += (listener,)
-
-
-def unsubscribe(listener: Listener) -> None:
-    global _subscribers
-    _subscribers = tuple(each for each in _subscribers if each != listener)
 
 
 @contextlib.contextmanager

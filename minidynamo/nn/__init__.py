@@ -1,7 +1,9 @@
-"""Plug-in: sizes and kernels for the layers of neural networks, and for the rarer ops on tensors.
+"""Plug-in: neural networks. Compiled modules, and sizes and kernels for layers and rarer ops.
 
-Without it, such an op is probed with its sizes specialized, and runs in ATen.
+Without it, a compiled module can only be called, and such an op is probed with its sizes
+specialized, and runs in ATen.
 
+    compiled_module.py    the proxy that `compile` returns for an `nn.Module`
     layer_rules.py        the sizes of the results of layers; tensor_rules.py, of the rarer ops
     substitutes.py        `interpolate`, the `_foreach_` ops and others, by ops that have rules
     functional_twins.py   batch norm and dropout, without their writes

@@ -1,12 +1,13 @@
 """Plug-in: Python's builtins and library, as far as they are written in C (Dynamo: `polyfills`).
 
-Without it, each of these is a graph break. The core has only what plain functions and classes need.
+Without it, each of these is a graph break. The core has only what plain functions and classes need:
+no generators, sets, `raise` or `except`.
 
     primitives, builtins, iterators, containers
         Mostly polyfills: plain Python that the tracer inlines in place of the real function
-    container_models, objects, library, tensors
+    container_models, objects, library, tensors, set_members
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
-    generators, sets, statements
+    generators, raising, sets, statements
         Models too, and the handlers of the instructions that only these features use
 
 A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing

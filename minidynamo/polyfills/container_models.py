@@ -1,24 +1,29 @@
-"""The methods of containers that take items out or move them, and deques.
+"""The methods of containers that take items out, move or repeat them, and deques.
 
 On a container from outside, a change is a write for the journal, which depends on what was there.
 """
 
+import types
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
+import torch
+
 from minidynamo.guards.sources import Item
 from minidynamo.polyfills import primitives
+from minidynamo.settings import config
 from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
-from minidynamo.tracer.models import dicts
+from minidynamo.tracer.models import dicts, lists
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.dicts import DICTS
-from minidynamo.tracer.models.lists import walk
+from minidynamo.tracer.models.lists import SEQUENCES, joined, like, walk
 from minidynamo.tracer.models.numeric import iterate_constant
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Deque, Dict, List, Variable
+from minidynamo.tracer.values import Constant, Deque, Dict, List, Sequence, Variable, new_object
 
 # Lists
 
@@ -61,6 +66,27 @@ def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
 @model(list.copy)
 def copy(trace: Trace, sequence: List, /) -> Variable:
     return values.new_list(sequences.items_of(trace, sequence))
+
+
+@model(list.__iadd__)
+def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variable:
+    if hasattr(reading.type_of(trace, iterable), "__radd__") and not isinstance(iterable, Sequence):
+        raise Unsupported(Break.PYTHON, "`list += x` is not traced where x has an __radd__")
+    lists.extend(trace, sequence, iterable)
+    return sequence
+
+
+@model(*methods(torch.Size, "__radd__"))
+def add_reflected(trace: Trace, size: Sequence, other: Variable, /) -> Variable:
+    return joined(trace, size, other, size)
+
+
+@model(*methods(SEQUENCES, "__mul__ __rmul__"))
+def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
+    items = sequences.items_of(trace, sequence)
+    if len(items) * times > config.max_container_items:
+        raise Unsupported(Break.LIMIT, "a sequence has more than config.max_container_items items")
+    return like(sequence, items * times)
 
 
 @model(list.__reversed__)
@@ -182,6 +208,11 @@ def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -
 
 
 model(primitives.underlying)(dicts.underlying)
+
+
+@model(types.MappingProxyType)
+def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
+    return new_object(types.MappingProxyType, **{".mapping": mapping})
 
 
 # Deques that the traced code made. The real methods do the work, on a deque of values.

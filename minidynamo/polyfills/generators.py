@@ -4,10 +4,10 @@ import itertools
 import types
 
 from minidynamo.cpython.instructions import Branch
+from minidynamo.polyfills.raising import instantiate
 from minidynamo.tracer import calls, data, exceptions, iteration, objects, reading
 from minidynamo.tracer.breaks import Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
-from minidynamo.tracer.opcodes.statements import instantiate
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers

@@ -1,4 +1,4 @@
-"""The parts of the standard library that are written in C, but for containers and iterators."""
+"""Functions of numbers, and the standard library's C, but for containers and iterators."""
 
 import contextvars
 import functools
@@ -13,25 +13,61 @@ import types
 import weakref
 from typing import Any
 
+import torch
+
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.polyfills.objects import bind_like_a_function, is_callable
 from minidynamo.polyfills.primitives import Absent, give_up
-from minidynamo.tracer import attributes, data, iteration, mappings, operators, reading, sequences
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    iteration,
+    mappings,
+    numbers,
+    operators,
+    reading,
+    sequences,
+)
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.models.classes import new_instance
-from minidynamo.tracer.models.numeric import register_conversion, register_immutable
+from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import MODELS, methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Lazy, Object, Variable, new_dict, new_object, new_tuple
+from minidynamo.tracer.values import Lazy, Number, Object, Variable, new_dict, new_object, new_tuple
 
-# `math` and `re` are mostly pure. Some functions also take symbolic numbers.
+# `int`, `float`, `math` and `re` are mostly pure. Some functions also take symbolic numbers.
 
 register_immutable(re.Pattern, re.Match)
 pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.split, re.sub)
 
+
+def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:
+    """A function of numbers, which asks other objects for one of its special methods."""
+
+    @model(function)
+    def convert(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+        operands = [reading.read(trace, each) for each in args]
+        if operands and isinstance(first := operands[0], Object):
+            if issubclass(first.cls, torch.Tensor):
+                reason = f"{function.__name__}() reads the data of a tensor"
+                raise Unsupported(Break.TENSOR_DATA, reason)
+            for name in special_methods.split():
+                if result := calls.try_special(trace, first, name, *operands[1:], **kwargs):
+                    return result
+        if len(operands) == 1 and isinstance(operands[0], Number) and not kwargs:
+            if operands[0].cls is (int if function is operator.index else function):
+                return operands[0]
+        result = None if kwargs else numbers.operate(trace, symbolic or function, *operands)
+        return result or data.fold(trace, function, operands, kwargs)
+
+
+register_conversion(int, "__int__ __index__", math.trunc)
+register_conversion(float, "__float__")
+register_conversion(operator.index, "__index__")
 register_conversion(round, "__round__")
 for _name in ("floor", "ceil", "trunc"):
     register_conversion(getattr(math, _name), f"__{_name}__")

@@ -1,9 +1,8 @@
-"""Asking about objects, classes and exceptions, and the rarer ways to their attributes."""
+"""Asking about objects and classes, and the rarer ways to their attributes."""
 
 import _abc
 import abc
 import collections
-import sys
 import types
 from typing import Any
 
@@ -11,14 +10,15 @@ import torch
 
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
-from minidynamo.tracer import attributes, data, exceptions, mappings, objects, reading, values
+from minidynamo.polyfills.raising import set_cause
+from minidynamo.tracer import attributes, calls, data, mappings, objects, operators, reading, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.models.builtins import claimed_type, is_subclass
-from minidynamo.tracer.models.descriptors import FIELDS, is_own
+from minidynamo.tracer.models.builtins import any_class, claimed_type
+from minidynamo.tracer.models.descriptors import FIELDS, accessor, is_own
 from minidynamo.tracer.models.tensors import traceable
-from minidynamo.tracer.registry import methods, model, polyfill, pure
+from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Variable, new_object, new_tuple
+from minidynamo.tracer.values import NONE, NOT_IMPLEMENTED, Constant, Object, Variable, new_object
 
 
 @model(id)
@@ -49,6 +49,26 @@ def mro(trace: Trace, cls: type, /) -> Any:
     return data.run(trace, type.mro, cls)
 
 
+@model(issubclass)
+def is_subclass(trace: Trace, cls: Variable, classes: Variable, /) -> bool:
+    return any_class(trace, classes, "__subclasscheck__", cls)
+
+
+@model(*methods(type, "__subclasscheck__"))
+def subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
+    return objects.is_subclass(trace, subclass, cls)
+
+
+@model(setattr)
+def set_attribute(trace: Trace, owner: Variable, name: str, value: Variable, /) -> None:
+    attributes.set_attribute(trace, owner, name, value)
+
+
+@model(delattr)
+def delete_attribute(trace: Trace, owner: Variable, name: str, /) -> None:
+    attributes.set_attribute(trace, owner, name, None)
+
+
 @model(abc.ABCMeta.__subclasscheck__)
 def abstract_subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
     answer: bool = data.run(trace, _abc._abc_subclasscheck, cls, subclass)
@@ -63,24 +83,6 @@ def abstract_instance_check(trace: Trace, cls: type, value: Variable, /) -> bool
     return any(is_subclass(trace, Constant(kind), Constant(cls)) for kind in kinds)
 
 
-model(sys.exception)(exceptions.being_handled)
-
-
-@model(sys.exc_info)
-def exc_info(trace: Trace, /) -> Variable:
-    exception = reading.read(trace, exceptions.being_handled(trace))
-    if not isinstance(exception, Object):
-        return new_tuple([NONE] * 3)
-    traceback = objects.field(trace, exception, "__traceback__") or NONE
-    return new_tuple([Constant(exception.cls), exception, traceback])
-
-
-@polyfill(BaseException.with_traceback)
-def with_traceback(self: BaseException, traceback: Any, /) -> BaseException:
-    self.__traceback__ = traceback
-    return self
-
-
 pure(types.GenericAlias, *methods((list, tuple, dict, set, frozenset), "__class_getitem__"))
 pure(hash, *methods(type, "__or__ __ror__"))
 
@@ -88,6 +90,27 @@ pure(hash, *methods(type, "__or__ __ror__"))
 @model(callable)
 def is_callable(trace: Trace, value: Variable, /) -> bool:
     return bool(objects.class_attribute(trace, reading.type_of(trace, value), "__call__"))
+
+
+# Comparing plain objects
+
+
+@model(*methods(object, "__eq__"))
+def object_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
+    return True if reading.is_same(trace, left, right) else NOT_IMPLEMENTED
+
+
+@model(*methods(object, "__ne__"))
+def object_not_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
+    equal = calls.call_special(trace, left, "__eq__", right)
+    if reading.is_same(trace, equal, NOT_IMPLEMENTED):
+        return NOT_IMPLEMENTED
+    return not operators.truth(trace, equal)
+
+
+@model(*methods(object, "__lt__ __le__ __gt__ __ge__"))
+def object_order(trace: Trace, left: Variable, right: Variable, /) -> Variable:
+    return NOT_IMPLEMENTED
 
 
 # Writes to classes and to fields in C, and more descriptors
@@ -109,6 +132,29 @@ def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
     if objects.class_attribute(trace, types.MethodType, name):
         return attributes.generic_get(trace, method, name)
     return attributes.get_attribute(trace, objects.field(trace, method, "__func__") or NONE, name)
+
+
+@model(*methods(tuple(attributes.BOUND_TYPE), "__get__"))
+def get_function(
+    trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
+) -> Variable:
+    owner = None if reading.is_none(trace, instance) else instance
+    return attributes.bind(trace, function, owner, object)
+
+
+@model(*methods(classmethod, "__get__"))
+def get_class_method(
+    trace: Trace, wrapper: Object, instance: Variable, cls: Variable, /
+) -> Variable:
+    function = objects.field(trace, wrapper, "__func__") or NONE
+    if reading.type_of(trace, function) not in (types.FunctionType, type):
+        raise unsupported("a classmethod around another descriptor")
+    return new_object(types.MethodType, __func__=function, __self__=cls)
+
+
+@model(*methods(property, "__set__ __delete__"))
+def set_property(trace: Trace, descriptor: Object, instance: Variable, /, *value: Variable) -> None:
+    calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
 
 
 def bind_like_a_function(
@@ -145,7 +191,7 @@ def set_through_field(
     if value is None or not accepts(owner, name, reading.type_of(trace, value)):
         raise unsupported(f"changing {name} of a {owner.cls.__name__} in this way")
     if name == "__cause__":
-        return exceptions.set_cause(trace, owner, value)
+        return set_cause(trace, owner, value)
     return objects.set_field(trace, owner, name, value)
 
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
-from minidynamo.tracer import exceptions, iteration, mappings, reading, sets, values
+from minidynamo.polyfills import set_members
+from minidynamo.tracer import exceptions, iteration, mappings, reading, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.journal import LENGTH, DeferredCall
@@ -23,7 +24,7 @@ UPDATES = """intersection_update difference_update symmetric_difference_update c
 
 @model(*methods(SETS, "__iter__"))
 def iterate(trace: Trace, group: Set, /) -> Variable:
-    items = sets.items_of(trace, group)
+    items = set_members.items_of(trace, group)
     in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
     return values.Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
 
@@ -38,7 +39,7 @@ def remove(trace: Trace, group: Set, item: Variable, /) -> None:
 @model(set.__new__)
 def new_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     maker = DeferredCall(set.__new__, (Constant(cls),))
-    return new_instance(set, sets.new_set(cls, set(), {}, maker))
+    return new_instance(set, set_members.new_set(cls, set(), {}, maker))
 
 
 @model(frozenset.__new__)
@@ -48,7 +49,7 @@ def new_frozenset(trace: Trace, cls: type, items: Variable | None = None, /) -> 
     members: dict[Hashable, Variable] = {}
     keys, argument = operand(trace, items or new_list(), members)
     maker = DeferredCall(frozenset.__new__, (Constant(cls), argument)) if argument else None
-    return new_instance(frozenset, sets.new_set(cls, frozenset(keys), members, maker))
+    return new_instance(frozenset, set_members.new_set(cls, frozenset(keys), members, maker))
 
 
 @model(set.__init__)
@@ -77,7 +78,7 @@ def operand(
     the same as an argument for the journal. Its items are added to `members`."""
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Set):
-        keys = sets.keys_of(trace, iterable)
+        keys = set_members.keys_of(trace, iterable)
         members.update({key: iterable.members[key] for key in keys if key not in members})
         return keys, as_it_is_now(iterable)
     pairs = [(mappings.key_of(trace, x), x) for x in iteration.all_items(trace, iterable)]
@@ -102,14 +103,16 @@ def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[
 
 
 def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
-    result, members, arguments = run(trace, method, group, sets.keys_of(trace, group), others)
+    result, members, arguments = run(
+        trace, method, group, set_members.keys_of(trace, group), others
+    )
     if not isinstance(result, SETS):
         return result
     if method is frozenset.copy and group.cls is frozenset:
         return group
     arguments.insert(0, as_it_is_now(group))
     maker = DeferredCall(method, tuple(arguments)) if all(arguments) else None
-    return sets.new_set(type(result), result, members, as_a_constant(result) or maker)
+    return set_members.new_set(type(result), result, members, as_a_constant(result) or maker)
 
 
 def as_a_constant(made: Any) -> DeferredCall | None:
@@ -144,12 +147,12 @@ def contains(trace: Trace, group: Set, value: Variable, /) -> bool:
     if group.source:
         trace.journal.note_read((group, key))
     if group.keys is not None or not mappings.is_plain_key(key):
-        mappings.check_addresses(key, sets.keys_of(trace, group))
+        mappings.check_addresses(key, set_members.keys_of(trace, group))
         return key in group.keys
     if key in group.added:
         return True
     assert group.source
-    test = sets.base_of(group.cls).__contains__
+    test = set_members.base_of(group.cls).__contains__
     answer: bool = test(group.real, key)
     trace.guard(is_exactly(Apply(test, group.source, Known(key)), answer))
     return answer
@@ -174,8 +177,8 @@ def add(trace: Trace, group: Set, value: Variable, /) -> None:
     if group.keys is None and mappings.is_plain_key(key):
         group.added.setdefault(key, value)
     else:
-        sets.keys_of(trace, group)
-        sets.insert(group, key, value)
+        set_members.keys_of(trace, group)
+        set_members.insert(group, key, value)
     record(trace, group, set.add, value)
 
 
@@ -200,12 +203,12 @@ def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> Non
 
 def edit(trace: Trace, group: Set) -> set[Hashable]:
     """The keys, for a caller that may take some away."""
-    sets.keys_of(trace, group)
+    set_members.keys_of(trace, group)
     if group.source and (group, LENGTH) not in trace.journal.premises:
         trace.journal.refuse_finalizer(values.Lazy(group.real, group.source))
         length = Constant(set.__len__(group.real))
         trace.journal.remove((group, LENGTH), length, DeferredCall(set.__len__, (group,)))
-    return sets.own_keys(group)
+    return set_members.own_keys(group)
 
 
 @model_of_each(*methods(SETS, QUESTIONS), *methods(set, UPDATES))

@@ -1,4 +1,4 @@
-"""The statements `import` and `match`: what CPython does in C, and their instructions."""
+"""The rarer statements, such as `import` and `match`: their instructions, and their parts in C."""
 
 import contextlib
 import importlib
@@ -9,11 +9,13 @@ from typing import Any
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import InstanceDict, Item, Known
 from minidynamo.polyfills.primitives import Absent, give_up
-from minidynamo.tracer import attributes, data, mappings, reading
+from minidynamo.tracer import attributes, calls, data, iteration, mappings, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
+from minidynamo.tracer.opcodes.expressions import must_iterate
+from minidynamo.tracer.opcodes.variables import cell, unbound
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Lazy, Variable
+from minidynamo.tracer.values import Constant, Lazy, Variable, new_list
 
 # `import` inside a function is a guarded read of `sys.modules`.
 
@@ -126,3 +128,44 @@ def match_keys(frame: Frame, _: None) -> None:
 def match_class(frame: Frame, positional: int) -> None:
     """subject, class, keyword names -- the attributes or None"""
     frame.push(frame.apply(attributes_of, *frame.pop_many(3), Constant(positional)))
+
+
+# Starred targets, and `del` of anything but a local
+
+
+@opcode
+def unpack_ex(frame: Frame, counts: int) -> None:
+    """iterable -- items after the star, list, items before it"""
+    items = iteration.all_items(frame.trace, must_iterate(frame, frame.pop()))
+    start, stop = counts & 0xFF, len(items) - (counts >> 8)
+    if stop < start:
+        raise Unsupported(Break.RAISES, "too few values are unpacked")
+    frame.push(*reversed([*items[:start], new_list(items[start:stop]), *items[stop:]]))
+
+
+@opcode
+def delete_attr(frame: Frame, name: str) -> None:
+    """owner --"""
+    attributes.set_attribute(frame.trace, frame.pop(), name, None)
+
+
+@opcode
+def delete_subscr(frame: Frame, _: None) -> None:
+    """container, key --"""
+    container, key = frame.pop_many(2)
+    calls.call_special(frame.trace, container, "__delitem__", key)
+
+
+@opcode
+def delete_deref(frame: Frame, name: str) -> None:
+    """--"""
+    if objects.field(frame.trace, cell(frame, name), "cell_contents") is None:
+        raise unbound(name)
+    objects.set_field(frame.trace, cell(frame, name), "cell_contents", None)
+
+
+@opcode
+def delete_global(frame: Frame, name: str) -> None:
+    """--"""
+    if mappings.remove(frame.trace, frame.namespace(), Constant(name)) is None:
+        raise unbound(name)

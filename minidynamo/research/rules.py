@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from minidynamo import extend
 from minidynamo.codegen import decompositions
 from minidynamo.codegen.sizes import hint, shape_of
 from minidynamo.codegen.values import Unsupported, Value
 from minidynamo.errors import blaming
 from minidynamo.plugins import NAMES
+from minidynamo.research.tables import tables
 from minidynamo.tensors.operators import values_in
 from minidynamo.tensors.torch_private import OpOverload
 
@@ -51,7 +51,7 @@ def _overloads(ops: tuple[Any, ...]) -> list[Any]:
 
 def _registering(kind: Callable[..., Any], ops: list[Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
-        extend.tables()  # A plug-in that loaded later would replace the rule with its own.
+        tables()  # A plug-in that loaded later would replace the rule with its own.
         kind(*ops)(function)
         for op in ops:
             rule = decompositions.RULES[op]

@@ -19,6 +19,7 @@ from minidynamo.guards.sources import Known, Source
 from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import DeferredCall
+from minidynamo.tracer.kinds import SETS
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Computed,
@@ -57,11 +58,11 @@ class Builder:
         self.lines: list[str] = []
         self.parameters: dict[Source, str] = {}
         self.outputs: dict[Node, str] = {}
+        self.names: dict[int, str] = {}
         self.namespace: dict[str, Any] = {}
         self._taken = {"float", "error", "id", "setattr", "BaseException"}
         self._helpers: dict[int, str] = {}
         self._known: dict[int, Source] = {}
-        self._names: dict[int, str] = {}
         self._unfilled: deque[Object] = deque()
 
     def fresh(self, hint: str) -> str:
@@ -123,11 +124,11 @@ class Builder:
             case Identity():
                 raise Unsupported(Break.PYTHON, "the id() of a constant outlives the graph")
         assert isinstance(value, Object)
-        if id(value) not in self._names:
+        if id(value) not in self.names:
             make = self.output if isinstance(value, Computed) else self.create
-            self._names[id(value)] = make(value)
+            self.names[id(value)] = make(value)
             self._unfilled.append(value)
-        return self._names[id(value)]
+        return self.names[id(value)]
 
     def output(self, value: Any) -> str:
         """What the graph computes becomes one of its outputs."""
@@ -147,7 +148,7 @@ class Builder:
                 elif cls is not tuple:
                     made = f"{self.helper(tuple)}.__new__({self.constant(cls)}, {made})"
             case Set():
-                return self.create_set(value)
+                return SETS["rebuilds"](self, value)
             case List() | Dict() if cls in (list, dict):
                 made = "[]" if cls is list else "{}"
             case Object(base=type() as base):
@@ -157,31 +158,6 @@ class Builder:
             case _:
                 made = self.create_builtin(value, {name: x for name, x in fields.items() if x})
         return self.assign(f"new_{cls.__name__}", made)
-
-    def create_set(self, value: Set) -> str:
-        """By the calls that the traced code made, since its order depends on them."""
-        if value.history is None:
-            raise self.trace.outlives(value)
-        maker, *changes = value.history
-        try:
-            operands = ", ".join(map(self.operand, maker.arguments))
-        except RecursionError:  # It comes of a long line of other sets.
-            raise self.trace.outlives(value) from None
-        made = f"{self.function(maker.function)}({operands})"
-        name = self._names[id(value)] = self.assign(f"new_{value.cls.__name__}", made)
-        for change in changes:
-            operands = ", ".join([name, *map(self.operand, change.arguments)])
-            self.lines.append(f"{self.function(change.function)}({operands})")
-        return name
-
-    def operand(self, value: Variable) -> str:
-        """A list or dict among the arguments of a set's method is its own, and is needed full."""
-        if isinstance(value, List) and value.cls is list:
-            return f"[{self.join(value.items)}]"
-        if isinstance(value, Dict) and value.cls is dict:
-            keys = self.join(key for key, _ in value.entries.values())
-            return f"{self.helper(dict)}.fromkeys([{keys}])"
-        return self.build(value)
 
     def create_builtin(self, value: Object, fields: dict[str, Variable]) -> str:
         if value.cls in CONSTRUCTORS:

@@ -15,10 +15,10 @@ One call, in the order in which it passes through:
 The rest can wait until you meet it:
 
     registry, models/   what is written in C, and so has no bytecode to inline
-    objects, sequences, mappings, sets, data
+    objects, sequences, mappings, data
                         what objects and containers hold, and constants
     iteration, exceptions
-                        loops, `raise` and `except`
+                        loops, and exceptions on their way to a handler
     numbers             sizes and numbers that change from call to call
     torch_state         grad mode, autocast and other switches
     patches             guards that an op has not been monkey-patched

@@ -8,10 +8,9 @@ import numpy
 import torch
 
 from minidynamo.tensors import hint_of
-from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences, sets
+from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.journal import DeferredCall
-from minidynamo.tracer.kinds import PluginVariable
+from minidynamo.tracer.kinds import SETS, PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -49,8 +48,8 @@ def to_python(trace: Trace, value: Variable) -> Any:
         case Dict() if value.cls is dict:
             pairs = mappings.entries_of(trace, value).values()
             return {to_python(trace, key): to_python(trace, item) for key, item in pairs}
-        case Set() if value.cls in (set, frozenset):
-            return value.cls(to_python(trace, item) for item in sets.items_of(trace, value))
+        case Set() if value.cls in (set, frozenset) and (items_of := SETS.find("items")):
+            return value.cls(to_python(trace, item) for item in items_of(trace, value))
         case Object() if value.cls is slice:
             parts = (objects.field(trace, value, part) or NONE for part in SLICE_PARTS)
             return slice(*(to_python(trace, part) for part in parts))
@@ -82,9 +81,8 @@ def from_compound(real: Any) -> Variable:
         made = new_dict()
         made.entries = {key: (from_python(key), from_python(item)) for key, item in real.items()}
         return made
-    if cls is frozenset or cls is set:
-        maker = DeferredCall(frozenset, (Constant(real),)) if cls is frozenset else None
-        return sets.new_set(cls, real, {key: from_python(key) for key in real}, maker)
+    if cls in (set, frozenset) and (make := SETS.find("makes")):
+        return make(real)
     if cls is slice:
         return new_object(slice, **{part: from_python(getattr(real, part)) for part in SLICE_PARTS})
     if reading.is_constant(real) or cls is types.FunctionType:

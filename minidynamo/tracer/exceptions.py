@@ -11,7 +11,7 @@ from typing import Any
 from minidynamo.tracer import data, objects, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import FALSE, NONE, TRUE, Constant, Object, Variable, new_object
+from minidynamo.tracer.values import FALSE, NONE, Constant, Object, Variable, new_object
 
 
 class Raised(BaseException):
@@ -70,8 +70,3 @@ def leave_frame(trace: Trace, exception: Object) -> None:
     traceback = exception.fields.get("__traceback__")
     if len(trace.frames) > 1 and (traceback is None or traceback.source):
         objects.set_field(trace, exception, "__traceback__", Object(types.TracebackType))
-
-
-def set_cause(trace: Trace, exception: Object, cause: Variable) -> None:
-    objects.set_field(trace, exception, "__cause__", cause)
-    objects.set_field(trace, exception, "__suppress_context__", TRUE)

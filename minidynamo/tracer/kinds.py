@@ -36,6 +36,10 @@ KINDS: plugins.Table[type, Kind] = plugins.Table("kinds")
 
 NO_KIND = Kind()
 
+SETS: plugins.Table[str, Callable[..., Any]] = plugins.Table("sets")
+"""What gives the "items" and the "keys" of a `Set`, "makes" one of constants and "rebuilds" one.
+Without them a set can only be passed along."""
+
 
 def kind_of(real: Any) -> Kind:
     """Meeting anything of a package, even a function, loads the plug-in for that package."""

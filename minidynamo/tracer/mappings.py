@@ -14,9 +14,10 @@ import torch
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import Equal, Same, is_present
 from minidynamo.guards.sources import Apply, Item, Known, Source
-from minidynamo.tracer import numbers, objects, reading, sequences, sets
+from minidynamo.tracer import numbers, objects, reading, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.journal import DeferredCall
+from minidynamo.tracer.kinds import SETS
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -47,8 +48,8 @@ def key_of(trace: Trace, value: Variable) -> Hashable:
             return value
         case Tuple() if hash_function is tuple.__hash__ or value.cls is torch.Size:
             return tuple(key_of(trace, item) for item in sequences.items_of(trace, value))
-        case Set() if value.cls is frozenset:
-            return frozenset(sets.keys_of(trace, value))
+        case Set() if value.cls is frozenset and (keys_of := SETS.find("keys")):
+            return frozenset(keys_of(trace, value))
         case Object() if hash_function in HASH_BY_IDENTITY:
             return by_identity(trace, value)
     raise unsupported(f"using a {value.cls.__name__} as a key")

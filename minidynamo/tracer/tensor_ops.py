@@ -198,7 +198,7 @@ def wrap_results(trace: Trace, result: Any, node: Node, wrap: Any, arguments: An
         return new_list(items)
     made = new_tuple(items, type(result))
     if hasattr(result, "n_fields"):  # One of torch.return_types.
-        made.fields = dict(zip(result.__match_args__, items, strict=True))
+        made.fields = dict(zip(made.cls.__match_args__, items, strict=True))  # type: ignore[attr-defined]
     return made
 
 

@@ -114,7 +114,7 @@ def summarise_at_exit(calls: Views | None, report: Path | None, reveal: bool) ->
             except OSError as error:
                 tell(f"cannot write the report: {error}")
 
-    events.subscribe(keep)
+    events.subscribers.add(keep)
     atexit.register(finish)
 
 

@@ -14,7 +14,7 @@ from torch.fx import GraphModule
 
 from minidynamo.api import check_callable, check_options
 from minidynamo.backends import Backend
-from minidynamo.compiled_module import wrap
+from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated

@@ -67,10 +67,10 @@ def set_logs(channels: str) -> None:
     _enabled[:] = [name for name in CHANNELS if name in names or "all" in names]
     for name in _enabled:
         logging.getLogger(f"minidynamo.{name}").setLevel(logging.INFO)
-    events.unsubscribe(log)
+    events.subscribers.discard(log)
     if _enabled:
         logging.getLogger("minidynamo").addHandler(_handler)
-        events.subscribe(log)
+        events.subscribers.add(log)
 
 
 NAMES["set_logs"] = set_logs

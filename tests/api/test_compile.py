@@ -12,7 +12,7 @@ from torch import nn
 
 import minidynamo
 from minidynamo import backends
-from minidynamo.tracer import opcodes
+from minidynamo.tracer.frame import HANDLERS
 
 
 @minidynamo.compile
@@ -234,7 +234,7 @@ def test_without_a_plug_in_a_backend_only_gets_the_sizes_that_it_saw(monkeypatch
 @pytest.mark.parametrize("where", ["tracer", "kernel"])
 def test_a_fault_of_ours_costs_no_result(where, monkeypatch):
     if where == "tracer":
-        monkeypatch.setitem(opcodes.HANDLERS, "OPERATOR", None)
+        monkeypatch.setitem(HANDLERS, "OPERATOR", None)
     else:
         monkeypatch.setitem(backends.BUILTIN, "eager", lambda graph, inputs: lambda x: None + 1)
     compiled = minidynamo.compile(lambda x: x + 1, backend="eager")

@@ -19,6 +19,8 @@ from torch.nn.utils import parametrizations, parametrize
 
 import minidynamo
 
+pytestmark = pytest.mark.needs("nn")
+
 X = torch.tensor([1.0, -2.0])
 SCENES = []
 

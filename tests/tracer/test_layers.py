@@ -14,7 +14,7 @@ LARGEST_CIRCLE = 4
 # A module imports only from its own layer and from those before it.
 LAYERS = {
     "state": "values breaks trace journal lifetimes registry kinds torch_callables",
-    "contents": "reading numbers tensor_inputs objects sequences mappings sets data exceptions",
+    "contents": "reading numbers tensor_inputs objects sequences mappings data exceptions",
     "torch": "graph torch_state patches effects tensor_ops",
     "protocols": "calls attributes operators iteration",
     "interpreter": "models opcodes frame root",

@@ -18,7 +18,7 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, NOT_IMPLEMENTED, Constant, Tuple, Variable, new_object
+from minidynamo.tracer.values import NONE, Constant, Tuple, Variable, new_object
 
 
 @model_of_each(operator.neg, operator.pos, operator.invert, operator.abs, abs)
@@ -79,11 +79,6 @@ def is_instance(trace: Trace, value: Variable, classes: Variable, /) -> bool:
     return any_class(trace, classes, "__instancecheck__", value)
 
 
-@model(issubclass)
-def is_subclass(trace: Trace, cls: Variable, classes: Variable, /) -> bool:
-    return any_class(trace, classes, "__subclasscheck__", cls)
-
-
 def claimed_type(trace: Trace, value: Variable) -> type:
     """`isinstance` also believes `value.__class__`, which a proxy overrides."""
     cls = reading.type_of(trace, value)
@@ -102,11 +97,6 @@ def instance_check(trace: Trace, cls: type, value: Variable, /) -> bool:
         return True
     claimed = claimed_type(trace, value)
     return claimed is not actual and objects.is_subclass(trace, claimed, cls)
-
-
-@model(*methods(type, "__subclasscheck__"))
-def subclass_check(trace: Trace, cls: type, subclass: type, /) -> bool:
-    return objects.is_subclass(trace, subclass, cls)
 
 
 @model(super)
@@ -149,34 +139,3 @@ def get_attribute(
 @model(hasattr)
 def has_attribute(trace: Trace, owner: Variable, name: str, /) -> bool:
     return attributes.find_attribute(trace, owner, name) is not None
-
-
-@model(setattr)
-def set_attribute(trace: Trace, owner: Variable, name: str, value: Variable, /) -> None:
-    attributes.set_attribute(trace, owner, name, value)
-
-
-@model(delattr)
-def delete_attribute(trace: Trace, owner: Variable, name: str, /) -> None:
-    attributes.set_attribute(trace, owner, name, None)
-
-
-# Comparing plain objects
-
-
-@model(*methods(object, "__eq__"))
-def object_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
-    return True if reading.is_same(trace, left, right) else NOT_IMPLEMENTED
-
-
-@model(*methods(object, "__ne__"))
-def object_not_equal(trace: Trace, left: Variable, right: Variable, /) -> Any:
-    equal = calls.call_special(trace, left, "__eq__", right)
-    if reading.is_same(trace, equal, NOT_IMPLEMENTED):
-        return NOT_IMPLEMENTED
-    return not operators.truth(trace, equal)
-
-
-@model(*methods(object, "__lt__ __le__ __gt__ __ge__"))
-def object_order(trace: Trace, left: Variable, right: Variable, /) -> Variable:
-    return NOT_IMPLEMENTED

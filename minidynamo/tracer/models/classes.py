@@ -1,23 +1,12 @@
 """Making an instance: `type.__call__`, and the `__new__` of each builtin base class."""
 
-import builtins
 from typing import Any
 
-from minidynamo.tracer import attributes, calls, exceptions, iteration, objects, reading
+from minidynamo.tracer import attributes, calls, iteration, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.registry import methods, model, model_of_each
+from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_dict, new_list, new_tuple
-
-# These check or rearrange their arguments in C.
-INTRICATE_EXCEPTIONS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, MemoryError)
-EXCEPTIONS = tuple(
-    cls
-    for cls in vars(builtins).values()
-    if isinstance(cls, type)
-    and issubclass(cls, BaseException)
-    and not issubclass(cls, INTRICATE_EXCEPTIONS)
-)
 
 
 @model(*methods(type, "__call__"))
@@ -80,19 +69,3 @@ def new_tuple_(trace: Trace, cls: type, items: Variable | None = None, /) -> Var
     if items and cls is tuple and reading.type_of(trace, items) is tuple:
         return items
     return new_instance(tuple, new_tuple(iteration.all_items(trace, items) if items else (), cls))
-
-
-@model_of_each(*methods(EXCEPTIONS, "__new__"))
-def new_exception(
-    new: Any, trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable
-) -> Variable:
-    if issubclass(cls, INTRICATE_EXCEPTIONS):
-        raise unsupported(f"making a {cls.__name__}")
-    return new_instance(new.__self__, exceptions.new_exception(cls, new.__self__, new_tuple(args)))
-
-
-@model_of_each(*methods(EXCEPTIONS, "__init__"))
-def initialise(initialiser: Any, trace: Trace, exception: Object, /, *args: Variable) -> None:
-    if exception.source:
-        raise unsupported("initialising an exception again")
-    exceptions.initialise(exception, initialiser, new_tuple(args))

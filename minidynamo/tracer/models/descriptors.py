@@ -109,27 +109,9 @@ def get_from_super(trace: Trace, proxy: Object, name: str, /) -> Variable:
 # Descriptors. Each is given None for the instance when it is reached through the class.
 
 
-@model(*methods(tuple(attributes.BOUND_TYPE), "__get__"))
-def get_function(
-    trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
-) -> Variable:
-    owner = None if reading.is_none(trace, instance) else instance
-    return attributes.bind(trace, function, owner, object)
-
-
 @model(*methods(staticmethod, "__get__"))
 def get_static(trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /) -> Any:
     return objects.field(trace, wrapper, "__func__")
-
-
-@model(*methods(classmethod, "__get__"))
-def get_class_method(
-    trace: Trace, wrapper: Object, instance: Variable, cls: Variable, /
-) -> Variable:
-    function = objects.field(trace, wrapper, "__func__") or NONE
-    if reading.type_of(trace, function) not in (types.FunctionType, type):
-        raise unsupported("a classmethod around another descriptor")
-    return new_object(types.MethodType, __func__=function, __self__=cls)
 
 
 def accessor(trace: Trace, descriptor: Object, name: str) -> Variable:
@@ -146,11 +128,6 @@ def get_property(
     if reading.is_none(trace, instance):
         return descriptor
     return calls.call(trace, accessor(trace, descriptor, "fget"), [instance])
-
-
-@model(*methods(property, "__set__ __delete__"))
-def set_property(trace: Trace, descriptor: Object, instance: Variable, /, *value: Variable) -> None:
-    calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
 
 
 @model(*methods(FIELDS, "__get__"))

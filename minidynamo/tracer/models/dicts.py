@@ -2,7 +2,6 @@
 
 import collections
 import gc
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -53,11 +52,6 @@ def underlying(trace: Trace, view: Object, /) -> Any:
         assert view.source
         view.fields[".mapping"] = Lazy(gc.get_referents(view.real)[0], Proxied(view.source))
     return view.fields[".mapping"]
-
-
-@model(types.MappingProxyType)
-def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
-    return new_object(types.MappingProxyType, **{".mapping": mapping})
 
 
 def register_iteration(example: Any, part: str, direction: Callable[[Any], Any]) -> None:

@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.settings import config
 from minidynamo.tracer import calls, data, iteration, reading, sequences
-from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -54,14 +52,6 @@ def extend(trace: Trace, sequence: List, iterable: Variable, /) -> None:
         sequences.append(trace, sequence, item)
 
 
-@model(list.__iadd__)
-def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variable:
-    if hasattr(reading.type_of(trace, iterable), "__radd__") and not isinstance(iterable, Sequence):
-        raise Unsupported(Break.PYTHON, "`list += x` is not traced where x has an __radd__")
-    extend(trace, sequence, iterable)
-    return sequence
-
-
 @model(list.__init__)
 def initialise(trace: Trace, sequence: List, iterable: Variable | None = None, /) -> None:
     if sequence.source or sequence.items:
@@ -80,19 +70,6 @@ def joined(trace: Trace, pattern: Sequence, left: Variable, right: Variable) -> 
 @model(*methods(SEQUENCES, "__add__"))
 def add(trace: Trace, sequence: Sequence, other: Variable, /) -> Variable:
     return joined(trace, sequence, sequence, other)
-
-
-@model(*methods(torch.Size, "__radd__"))
-def add_reflected(trace: Trace, size: Sequence, other: Variable, /) -> Variable:
-    return joined(trace, size, other, size)
-
-
-@model(*methods(SEQUENCES, "__mul__ __rmul__"))
-def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
-    items = sequences.items_of(trace, sequence)
-    if len(items) * times > config.max_container_items:
-        raise Unsupported(Break.LIMIT, "a sequence has more than config.max_container_items items")
-    return like(sequence, items * times)
 
 
 def walk(items: list[Variable], index: int, step: int) -> HostIterator[Variable]:

@@ -1,17 +1,14 @@
 """Numbers, strings and other immutable builtins: their methods are pure, and simply run."""
 
-import math
-import operator
 import types
-from typing import Any
 
 import torch
 
-from minidynamo.tracer import calls, data, numbers, reading, registry
+from minidynamo.tracer import registry
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Iterator, Number, Object, Variable, new_object
+from minidynamo.tracer.values import NONE, Constant, Iterator, Variable, new_object
 
 IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType),
@@ -35,31 +32,6 @@ def register_immutable(*classes: type) -> None:
 
 register_immutable(*IMMUTABLE)
 pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
-
-
-def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:
-    """A function of numbers, which asks other objects for one of its special methods."""
-
-    @model(function)
-    def convert(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
-        operands = [reading.read(trace, each) for each in args]
-        if operands and isinstance(first := operands[0], Object):
-            if issubclass(first.cls, torch.Tensor):
-                reason = f"{function.__name__}() reads the data of a tensor"
-                raise Unsupported(Break.TENSOR_DATA, reason)
-            for name in special_methods.split():
-                if result := calls.try_special(trace, first, name, *operands[1:], **kwargs):
-                    return result
-        if len(operands) == 1 and isinstance(operands[0], Number) and not kwargs:
-            if operands[0].cls is (int if function is operator.index else function):
-                return operands[0]
-        result = None if kwargs else numbers.operate(trace, symbolic or function, *operands)
-        return result or data.fold(trace, function, operands, kwargs)
-
-
-register_conversion(int, "__int__ __index__", math.trunc)
-register_conversion(float, "__float__")
-register_conversion(operator.index, "__index__")
 
 
 @model(*methods((str, bytes, range), "__iter__"))

@@ -3,4 +3,4 @@
 A handler is registered under its own name, and returns a value only to leave the frame with it.
 """
 
-from minidynamo.tracer.opcodes import control, expressions, statements, variables  # noqa: F401
+from minidynamo.tracer.opcodes import control, expressions, variables  # noqa: F401

@@ -1,10 +1,10 @@
-"""Instructions for jumps, loops and calls."""
+"""Instructions for jumps, loops, calls and `with`."""
 
 import types
 from typing import Any
 
 from minidynamo.cpython.instructions import Branch
-from minidynamo.tracer import calls, iteration, mappings, operators, reading
+from minidynamo.tracer import attributes, calls, iteration, mappings, objects, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.opcodes.expressions import dict_of, must_iterate
@@ -97,3 +97,28 @@ def make_function(frame: Frame, parts: tuple[str, ...]) -> None:
         items = iteration.all_items(frame.trace, values[parts.index("__annotations__")])
         function.fields["__annotations__"] = dict_of(frame, items[::2], items[1::2])
     frame.push(function)
+
+
+# Entering a `with` block. Leaving it is a plain call, unless there is an exception.
+
+
+def special_method(frame: Frame, owner: Variable, name: str) -> Variable:
+    cls = reading.type_of(frame.trace, owner)
+    method = objects.class_attribute(frame.trace, cls, name)
+    if method is None:
+        raise Unsupported(Break.RAISES, f"a {cls.__name__} is not a context manager")
+    return attributes.bind(frame.trace, method, owner, cls)
+
+
+@opcode
+def load_special(frame: Frame, name: str) -> None:
+    """owner -- bound method"""
+    frame.push(special_method(frame, frame.pop(), name))
+
+
+@opcode
+def before_with(frame: Frame, _: None) -> None:
+    """manager -- its __exit__, what its __enter__ returns"""
+    manager = frame.pop()
+    enter, leave = (special_method(frame, manager, name) for name in ("__enter__", "__exit__"))
+    frame.push(leave, calls.call(frame.trace, enter, []))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from minidynamo.tracer import attributes, calls, iteration, mappings, operators, reading, sequences
+from minidynamo.tracer import attributes, iteration, mappings, operators, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.values import Constant, Variable, new_dict, new_list, new_tuple
@@ -32,23 +32,10 @@ def store_attr(frame: Frame, name: str) -> None:
 
 
 @opcode
-def delete_attr(frame: Frame, name: str) -> None:
-    """owner --"""
-    attributes.set_attribute(frame.trace, frame.pop(), name, None)
-
-
-@opcode
 def store_subscr(frame: Frame, _: None) -> None:
     """value, container, key --"""
     value, container, key = frame.pop_many(3)
     operators.set_item(frame.trace, container, key, value)
-
-
-@opcode
-def delete_subscr(frame: Frame, _: None) -> None:
-    """container, key --"""
-    container, key = frame.pop_many(2)
-    calls.call_special(frame.trace, container, "__delitem__", key)
 
 
 @opcode
@@ -167,13 +154,3 @@ def unpack_sequence(frame: Frame, count: int) -> None:
     if len(items) != count:
         raise Unsupported(Break.RAISES, f"{len(items)} values are unpacked into {count} names")
     frame.push(*reversed(items))
-
-
-@opcode
-def unpack_ex(frame: Frame, counts: int) -> None:
-    """iterable -- items after the star, list, items before it"""
-    items = iteration.all_items(frame.trace, must_iterate(frame, frame.pop()))
-    start, stop = counts & 0xFF, len(items) - (counts >> 8)
-    if stop < start:
-        raise Unsupported(Break.RAISES, "too few values are unpacked")
-    frame.push(*reversed([*items[:start], new_list(items[start:stop]), *items[stop:]]))

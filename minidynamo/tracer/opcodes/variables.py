@@ -103,14 +103,6 @@ def store_deref(frame: Frame, name: str) -> None:
 
 
 @opcode
-def delete_deref(frame: Frame, name: str) -> None:
-    """--"""
-    if objects.field(frame.trace, cell(frame, name), "cell_contents") is None:
-        raise unbound(name)
-    objects.set_field(frame.trace, cell(frame, name), "cell_contents", None)
-
-
-@opcode
 def load_global(frame: Frame, name: str) -> None:
     """-- value"""
     frame.push(frame.load_global(name))
@@ -120,10 +112,3 @@ def load_global(frame: Frame, name: str) -> None:
 def store_global(frame: Frame, name: str) -> None:
     """value --"""
     mappings.store(frame.trace, frame.namespace(), Constant(name), frame.pop())
-
-
-@opcode
-def delete_global(frame: Frame, name: str) -> None:
-    """--"""
-    if mappings.remove(frame.trace, frame.namespace(), Constant(name)) is None:
-        raise unbound(name)

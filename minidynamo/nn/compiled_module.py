@@ -14,7 +14,7 @@ import torch
 
 from minidynamo import markers
 from minidynamo._runtime import Hooked
-from minidynamo.compiled import CompiledFunction, hook_arguments
+from minidynamo.compiled import PROXIES, CompiledFunction, hook_arguments
 from minidynamo.driver import Compiler
 
 # As a slot, `__call__` is the compiled call itself, with no Python frame in between.
@@ -25,13 +25,9 @@ LIFE_CYCLE = frozenset({"__new__", "__init__", "__init_subclass__", "__getattr__
 
 
 def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> Any:
-    """`remake` wraps a copy of `fn` in the same way. It keeps the backend alive."""
-    if isinstance(fn, staticmethod):
-        return staticmethod(wrap(fn.__func__, compiler, remake))
+    """`fn` is a module or a method of one. Either may have come through a proxy already."""
     fn = original_of(fn)
-    if isinstance(fn, CompiledFunction) and fn._compiler:
-        fn = fn.__wrapped__
-    elif isinstance(fn, types.MethodType) and isinstance(fn.__func__, Method):
+    if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Method):
         fn = types.MethodType(fn.__func__.__wrapped__, original_of(fn.__self__))
     if not isinstance(fn, torch.nn.Module):
         return CompiledFunction(fn, compiler, remake)
@@ -46,6 +42,9 @@ def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> An
     for name, part in parts.items():
         object.__setattr__(proxy, name, part)
     return proxy
+
+
+PROXIES["modules"] = wrap
 
 
 def original_of(value: Any) -> Any:

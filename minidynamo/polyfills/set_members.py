@@ -8,11 +8,13 @@ from collections.abc import Hashable
 from typing import Any
 
 from minidynamo.guards.sources import Apply, Item, Known
-from minidynamo.tracer import mappings, sequences
+from minidynamo.rewrite.rebuild import Builder
+from minidynamo.tracer import data, mappings, sequences
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.journal import DeferredCall
+from minidynamo.tracer.kinds import SETS
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Lazy, Set, Variable
+from minidynamo.tracer.values import Constant, Dict, Lazy, List, Set, Variable
 
 
 def base_of(cls: type) -> Any:
@@ -26,6 +28,11 @@ def new_set(
     made.keys, made.members, made.base = keys, members, base_of(cls)
     made.history = maker and [maker]
     return made
+
+
+def from_python(real: Any) -> Set:
+    maker = DeferredCall(frozenset, (Constant(real),)) if type(real) is frozenset else None
+    return new_set(type(real), real, {key: data.from_python(key) for key in real}, maker)
 
 
 def keys_of(trace: Trace, group: Set) -> Any:
@@ -68,3 +75,33 @@ def insert(group: Set, key: Hashable, value: Variable) -> None:
         mappings.check_addresses(key, group.keys)
         own_keys(group).add(key)
         group.members[key] = value
+
+
+def rebuild(builder: Builder, value: Set) -> str:
+    """By the calls that the traced code made, since its order depends on them."""
+    if value.history is None:
+        raise builder.trace.outlives(value)
+    maker, *changes = value.history
+    try:
+        operands = ", ".join(operand(builder, each) for each in maker.arguments)
+    except RecursionError:  # It comes of a long line of other sets.
+        raise builder.trace.outlives(value) from None
+    made = f"{builder.function(maker.function)}({operands})"
+    name = builder.names[id(value)] = builder.assign(f"new_{value.cls.__name__}", made)
+    for change in changes:
+        operands = ", ".join([name, *(operand(builder, each) for each in change.arguments)])
+        builder.lines.append(f"{builder.function(change.function)}({operands})")
+    return name
+
+
+def operand(builder: Builder, value: Variable) -> str:
+    """A list or dict among the arguments of a set's method is its own, and is needed full."""
+    if isinstance(value, List) and value.cls is list:
+        return f"[{builder.join(value.items)}]"
+    if isinstance(value, Dict) and value.cls is dict:
+        keys = builder.join(key for key, _ in value.entries.values())
+        return f"{builder.helper(dict)}.fromkeys([{keys}])"
+    return builder.build(value)
+
+
+SETS.update(items=items_of, keys=keys_of, makes=from_python, rebuilds=rebuild)

@@ -1,10 +1,26 @@
-"""Instructions for `raise`, `try` and `with`."""
+"""`raise` and `except`: their instructions, and making and asking about exceptions."""
 
-from minidynamo.tracer import attributes, calls, data, exceptions, objects, reading, sequences
+import builtins
+import sys
+from typing import Any
+
+from minidynamo.tracer import calls, data, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
+from minidynamo.tracer.models.classes import new_instance
+from minidynamo.tracer.registry import methods, model, model_of_each, polyfill
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable
+from minidynamo.tracer.values import NONE, TRUE, Constant, Object, Tuple, Variable, new_tuple
+
+# These check or rearrange their arguments in C.
+INTRICATE_EXCEPTIONS = (OSError, SyntaxError, UnicodeError, BaseExceptionGroup, MemoryError)
+EXCEPTIONS = tuple(
+    cls
+    for cls in vars(builtins).values()
+    if isinstance(cls, type)
+    and issubclass(cls, BaseException)
+    and not issubclass(cls, INTRICATE_EXCEPTIONS)
+)
 
 
 @opcode
@@ -20,7 +36,7 @@ def raise_varargs(frame: Frame, count: int) -> None:
     exception = instantiate(trace, raised)
     for each in cause:
         is_none = reading.is_none(trace, each)
-        exceptions.set_cause(trace, exception, NONE if is_none else instantiate(trace, each))
+        set_cause(trace, exception, NONE if is_none else instantiate(trace, each))
     raise exceptions.throw(trace, exception)
 
 
@@ -66,28 +82,6 @@ def check_exc_match(frame: Frame, _: None) -> None:
     frame.push(Constant(any(objects.is_subclass(trace, cls, base) for base in classes)))
 
 
-def special_method(frame: Frame, owner: Variable, name: str) -> Variable:
-    cls = reading.type_of(frame.trace, owner)
-    method = objects.class_attribute(frame.trace, cls, name)
-    if method is None:
-        raise Unsupported(Break.RAISES, f"a {cls.__name__} is not a context manager")
-    return attributes.bind(frame.trace, method, owner, cls)
-
-
-@opcode
-def load_special(frame: Frame, name: str) -> None:
-    """owner -- bound method"""
-    frame.push(special_method(frame, frame.pop(), name))
-
-
-@opcode
-def before_with(frame: Frame, _: None) -> None:
-    """manager -- its __exit__, what its __enter__ returns"""
-    manager = frame.pop()
-    enter, leave = (special_method(frame, manager, name) for name in ("__enter__", "__exit__"))
-    frame.push(leave, calls.call(frame.trace, enter, []))
-
-
 @opcode
 def with_except_start(frame: Frame, depth: int) -> None:
     """__exit__, ..., exception -- the same, and what __exit__ returns"""
@@ -95,3 +89,42 @@ def with_except_start(frame: Frame, depth: int) -> None:
     traceback = objects.field(frame.trace, exception, "__traceback__") or NONE
     args = [Constant(exception.cls), exception, traceback]
     frame.push(calls.call(frame.trace, frame.stack[-depth], args))
+
+
+@model_of_each(*methods(EXCEPTIONS, "__new__"))
+def new_exception(
+    new: Any, trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable
+) -> Variable:
+    if issubclass(cls, INTRICATE_EXCEPTIONS):
+        raise unsupported(f"making a {cls.__name__}")
+    return new_instance(new.__self__, exceptions.new_exception(cls, new.__self__, new_tuple(args)))
+
+
+@model_of_each(*methods(EXCEPTIONS, "__init__"))
+def initialise(initialiser: Any, trace: Trace, exception: Object, /, *args: Variable) -> None:
+    if exception.source:
+        raise unsupported("initialising an exception again")
+    exceptions.initialise(exception, initialiser, new_tuple(args))
+
+
+def set_cause(trace: Trace, exception: Object, cause: Variable) -> None:
+    objects.set_field(trace, exception, "__cause__", cause)
+    objects.set_field(trace, exception, "__suppress_context__", TRUE)
+
+
+model(sys.exception)(exceptions.being_handled)
+
+
+@model(sys.exc_info)
+def exc_info(trace: Trace, /) -> Variable:
+    exception = reading.read(trace, exceptions.being_handled(trace))
+    if not isinstance(exception, Object):
+        return new_tuple([NONE] * 3)
+    traceback = objects.field(trace, exception, "__traceback__") or NONE
+    return new_tuple([Constant(exception.cls), exception, traceback])
+
+
+@polyfill(BaseException.with_traceback)
+def with_traceback(self: BaseException, traceback: Any, /) -> BaseException:
+    self.__traceback__ = traceback
+    return self
