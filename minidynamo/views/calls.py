@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
-from minidynamo.views.entries import is_ours, name_of, of_kind, place
+from minidynamo.views.entries import is_ours, name_of, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
 from minidynamo.views.records import BreakStubRecord
+from minidynamo.views.text import section
 
 MOST_FAILURES_TOLD = 3
 
@@ -120,8 +121,7 @@ class Call:
         for text, times in Counter("\n".join(each.lines()) for each in self.segments).items():
             first, *others = text.split("\n")  # A loop with a break goes the same way many times.
             lines += [first + f" ({times} times)" * (times > 1), *others]
-        lines += [f"raised {self.raised}"] * bool(self.raised)
-        return "\n".join([heading, *(textwrap.indent(x, "    ") for x in lines)])
+        return section(heading, lines + [f"raised {self.raised}"] * bool(self.raised))
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class CallStarted(Event):
 
 
 def calls_of(record: Iterable[Event]) -> list[Call]:
-    return [event.call for event in of_kind(record, CallStarted)]
+    return [event.call for event in record if isinstance(event, CallStarted)]
 
 
 def in_runs(calls: list[Call]) -> Iterator[tuple[str, Call]]:

@@ -130,7 +130,7 @@ def summary(views: Views) -> str:
     )
     for (frame, subject), count in causes.items():
         lines.append(f"{counted(count, 'recompile')} of {frame}: {subject} changed")
-    lines += text.describe_all(views.events, Fallback, GraphNotLowered)
+    lines += text.describe_all(views, Fallback, GraphNotLowered)
     heading = f"{views.summary}; compiled in {seconds:.2f} s"
     return text.section(heading, dict.fromkeys(lines))
 

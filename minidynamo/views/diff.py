@@ -5,24 +5,23 @@ import itertools
 import operator
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
 from torch.fx import GraphModule, Node
 
-from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.lowering import GraphLowered, GraphPartitioned
-from minidynamo.events.tracing import GraphCaptured, Location, parse_stack
+from minidynamo.events.lowering import GraphPartitioned
+from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.lowering import graphs
 from minidynamo.settings import name_of
 from minidynamo.tensors import hint_of
 from minidynamo.tensors.operators import tensors_in, values_in
-from minidynamo.views.entries import counted, of_kind, place
-from minidynamo.views.listings import statement
+from minidynamo.views.entries import FOR_KERNELS, Record, counted, place
+from minidynamo.views.listings import example_of, statement
 
-LEVELS = ("torch", "aten", "forward", "backward")
+LEVELS = ("torch", *FOR_KERNELS)
 SHOWN = 40
 """How many lines of each part are printed. The attributes of a `Diff` hold everything."""
 VARIABLE, DEFINED = re.compile(r"\bv\d+\b"), re.compile(r"^v\d+")
@@ -114,36 +113,27 @@ def _change(title: str, old: int, new: int) -> str:
     return f"{title}: {old:,} -> {new:,}" + (f" ({new / old - 1:+.0%})" if old else "")
 
 
-def diff(old: list[Event], new: list[Event]) -> Diff:
+def diff(old: Record, new: Record) -> Diff:
     removed, added = list[ChangedNode](), list[ChangedNode]()
     for level in LEVELS:
         gone, fresh = _unmatched(_nodes(old, level), _nodes(new, level))
         removed += [_describe(node, level) for node in gone]
         added += [_describe(node, level) for node in fresh]
-    saved = (sum(x.saved_bytes for x in of_kind(each, GraphPartitioned)) for each in (old, new))
+    saved = (sum(x.saved_bytes for x in each.of_kind(GraphPartitioned)) for each in (old, new))
     kernels = _kernels_only_in(old, new), _kernels_only_in(new, old)
     return Diff(tuple(removed), tuple(added), *kernels, _bytes(old), _bytes(new), *saved)
 
 
-def _nodes(record: Iterable[Event], level: str) -> list[Node]:
-    modules = [
-        event.graph_module
-        for event in record
-        if isinstance(event, GraphCaptured | GraphLowered)
-        and getattr(event, "level", "torch") == level
-    ]
-    parts = (
-        part for module in modules for part in module.modules() if isinstance(part, GraphModule)
-    )
-    return [node for part in parts for node in part.graph.nodes]
+def _nodes(record: Record, level: str) -> list[Node]:
+    parts = (part for graph in record.graphs_at(level) for part in graph.module.modules())
+    return [node for part in parts if isinstance(part, GraphModule) for node in part.graph.nodes]
 
 
 def _unmatched(old: list[Node], new: list[Node]) -> tuple[list[Node], list[Node]]:
     """Nodes match if they do the same, to inputs that match or that are themselves new."""
 
     def key(node: Node) -> tuple[str, ...]:
-        tensors = tensors_in(node.meta.get("val", node.meta.get("example_value")))
-        kinds = [f"{each.dtype}{[*each.shape]}" for each in tensors]
+        kinds = [f"{each.dtype}{[*each.shape]}" for each in tensors_in(example_of(node))]
         if node.op == "placeholder":
             return node.op, *kinds
         return node.op, _op(node), graphs.call_of(node, name=lambda _: ...)[1], *kinds
@@ -161,10 +151,8 @@ def _unmatched(old: list[Node], new: list[Node]) -> tuple[list[Node], list[Node]
         )
 
     same = {node for pair in pairs.items() if not is_rewired(*pair) for node in pair}
-    gone, fresh = (
-        [n for n in side if n not in same and n.op.startswith("call")] for side in (old, new)
-    )
-    return gone, fresh
+    changed = {node for node in old + new if node not in same and node.op.startswith("call")}
+    return [node for node in old if node in changed], [node for node in new if node in changed]
 
 
 def _op(node: Node) -> str:
@@ -177,29 +165,22 @@ def _describe(node: Node, level: str) -> ChangedNode:
     return ChangedNode(level, node.name, _op(node), statement(node, node.name), location)
 
 
-def _kernels_only_in(record: list[Event], other: list[Event]) -> tuple[KernelGenerated, ...]:
+def _kernels_only_in(record: Record, other: Record) -> tuple[KernelGenerated, ...]:
     def key(kernel: KernelGenerated) -> tuple[str, str]:
         return kernel.target, re.sub(r"\b(load|store) \w+", r"\1", kernel.loops)
 
-    spare, found = Counter(map(key, of_kind(other, KernelGenerated))), []
-    for kernel in of_kind(record, KernelGenerated):
+    spare, found = Counter(map(key, other.of_kind(KernelGenerated))), []
+    for kernel in record.of_kind(KernelGenerated):
         spare[key(kernel)] -= 1
         found += [kernel] * (spare[key(kernel)] < 0)
     return tuple(found)
 
 
-def _bytes(record: list[Event]) -> int:
-    """The kernels of a graph are told of after it, so the record is read backwards."""
-    total, fused = 0, set[str]()
-    for event in reversed(record):
-        if isinstance(event, KernelGenerated):
-            total += event.bytes_moved
-            fused.update(event.nodes)
-        elif isinstance(event, GraphLowered) and event.level != "joint":
-            total += sum(
-                _bytes_in_aten(n) for n in event.graph_module.graph.nodes if n.name not in fused
-            )
-            fused.clear()
+def _bytes(record: Record) -> int:
+    total = sum(kernel.bytes_moved for kernel in record.of_kind(KernelGenerated))
+    for graph in record.graphs_at(*FOR_KERNELS):
+        fused = {name for kernel in graph.kernels for name in kernel.nodes}
+        total += sum(_bytes_in_aten(x) for name, x in graph.nodes.items() if name not in fused)
     return total
 
 

@@ -5,6 +5,7 @@ Each kind of thing has an outline of its own. Colour only repeats it, so greysca
 
 import contextlib
 import contextvars
+import copy
 import functools
 import html
 import itertools
@@ -12,10 +13,10 @@ import os
 import tempfile
 import textwrap
 import zlib
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import graphviz
 
@@ -128,6 +129,7 @@ def numbered(line: Location) -> str:
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 Row = str | tuple[str, str]
+Lines = Iterable[Location]
 
 
 def label(rows: Iterable[Row], align: str = "center", width: int = 0, padding: int = 2) -> str:
@@ -155,24 +157,6 @@ def columns(*cells: Iterable[str]) -> str:
     texts = (f'<td valign="top"><table {plain}>{rows}</table></td>' for rows in lists)
     frame = f'border="0" cellspacing="0" cellpadding="3" color="{LINE}"'
     return f"<table {frame}><tr>{'<vr/>'.join(texts)}</tr></table>"
-
-
-def add_box(
-    graph: graphviz.Digraph, name: str, table: str, style: Style, lines: Iterable[Location] = ()
-) -> None:
-    classes = " ".join(dict.fromkeys(map(line_class, lines)))
-    graph.node(name, table, **style.attributes, **({"class": classes} if classes else {}))
-
-
-@contextlib.contextmanager
-def panel(
-    graph: graphviz.Digraph, name: str, heading: Iterable[Row], style: Style | None = None
-) -> Iterator[graphviz.Digraph]:
-    """A frame with a heading, around the boxes that are added to it."""
-    looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
-    with graph.subgraph(name=f"cluster_{name}") as cluster:
-        cluster.attr(label=label(heading, "left", padding=1), labeljust="l", margin="8", **looks)
-        yield cluster
 
 
 def width_of(texts: Iterable[str]) -> int:
@@ -212,21 +196,13 @@ class Diagram(graphviz.Digraph):
         return self
 
     def copy(self) -> "Diagram":
-        copy = super().copy()
-        copy.twin, copy.drawn = self.twin, self.drawn
-        return copy
+        return copy.deepcopy(self)
 
     def redacted(self) -> "Diagram":
-        if self.twin is None:
-            return self
-        copy = super().copy()
-        copy.body = self.twin().body + self.body[self.drawn :]
-        return copy
-
-    @functools.cached_property
-    def letters(self) -> dict[Hashable, str]:
-        """The letter of each panel that shows the inside of a folded box."""
-        return {}
+        saved = self.copy()
+        if self.twin:
+            saved.body[: self.drawn] = self.twin().body
+        return saved
 
     @property
     def panels(self) -> list["Diagram"]:
@@ -244,24 +220,40 @@ class Diagram(graphviz.Digraph):
         return parts or [self]
 
     @classmethod
-    def blank(cls, name: str, direction: str) -> "Diagram":
+    def blank(cls, name: str, direction: str = "TB", **spacing: str) -> "Diagram":
         font = {"fontname": PROSE, "fontsize": "11", "fontcolor": INK}
         layout = {"rankdir": direction, "nodesep": "0.2", "ranksep": "0.25", "pad": "0.15"}
         layout["nslimit"] = "4"  # Stop straightening arrows early: GPT-2 takes ten times as long.
         box = {"shape": "box", "margin": "0.07,0.02", "width": "0", "height": "0", "color": INK}
         edge = {"color": FAINT, "arrowsize": "0.7"}
-        layout |= {"id": name, "compound": "true"}  # The id keeps SVGs on one page apart.
+        layout |= {"id": name, "compound": "true", **spacing}  # The id keeps inline SVGs apart.
         return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)
 
-    def tile(self, length: int = 1000) -> None:
-        """Set the parts that no arrow joins in rows, in the order in which they were drawn. In a
-        diagram that runs from left to right, these are columns that fill from the bottom up."""
-        self.graph_attr.update(pack="14", packmode=f"array_ti{length}")
+    def box(
+        self, name: str, rows: Iterable[Row], style: Style, lines: Lines = (), **layout: Any
+    ) -> None:
+        """`lines` are those of the source that it comes from, and `layout` is that of `label`."""
+        classes = " ".join(dict.fromkeys(map(line_class, lines))) or None
+        self.node(name, label(rows, **layout), **style.attributes, **{"class": classes})
 
-    def finish(self, meanings: dict[Style, str], *remarks: str) -> "Diagram":
-        """Add the legend: a sample of each style that was used, with what it means here."""
+    @contextlib.contextmanager
+    def panel(self, name: str, heading: list[Row], style: Style | None = None) -> Iterator[Self]:
+        """A frame with a heading, around the boxes that are added to it."""
+        looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
+        with self.subgraph(name=f"cluster_{name}") as inner:
+            inner.attr(label=label(heading, "left", padding=1), labeljust="l", margin="8", **looks)
+            yield inner
+
+    def finish(self, meanings: dict[Style, str], *remarks: str, abreast: int = 0) -> "Diagram":
+        """Add the legend: a sample of each style that was used, with what it means here.
+
+        So many of the parts that no arrow joins are set `abreast`, in the order of drawing. In a
+        diagram that runs from left to right, these are columns that fill from the bottom up.
+        """
+        if abreast:
+            self.graph_attr.update(pack="14", packmode=f"array_ti{abreast}")
         if not self.body:
-            add_box(self, "nothing", literal(f"nothing reached the stage {self.name}"), OMITTED)
+            self.box("nothing", [literal(f"nothing reached the stage {self.name}")], OMITTED)
             return self
         drawn = "".join(self.body)
         cells = [
@@ -301,18 +293,11 @@ class Diagram(graphviz.Digraph):
         return os.fspath(path)
 
     def render(
-        self,
-        filename: Any = None,
-        directory: Any = None,
-        view: bool = False,
-        format: str | None = None,
-        outfile: Any = None,
-        reveal: bool = False,
-        **_: Any,
+        self, filename: Any = None, directory: Any = None, view: bool = False, **options: Any
     ) -> str:
         """`save`, under the name and arguments that users of `graphviz` know."""
-        name = outfile or f"{filename or self.filename}.{format or self.format}"
-        path = self.save(name, directory, reveal=reveal)
+        name = f"{filename or self.filename}.{options.get('format') or self.format}"
+        path = self.save(options.get("outfile") or name, directory, **options)
         if view:
             graphviz.view(path)
         return path

@@ -26,8 +26,8 @@ from minidynamo.plugins import NAMES
 from minidynamo.views import watching
 from minidynamo.views.dump_folder import Folder
 from minidynamo.views.entries import place
-from minidynamo.views.listings import quote, quote_innermost, type_of
-from minidynamo.views.records import BytecodeLine, ResumeRecord
+from minidynamo.views.listings import quote, quote_innermost, subgraphs, type_of
+from minidynamo.views.records import ResumeRecord
 from minidynamo.views.redaction import Redactor
 
 
@@ -111,9 +111,8 @@ def run_from_a_file(name: str, title: str, module: GraphModule) -> None:
     namespace = dict(module.forward.__globals__)
     generated.execute(name, "\n".join([*lines, ""]), namespace)
     type(module).forward = namespace["forward"]  # FX gives each graph a class of its own.
-    for key, child in module.named_children():
-        if isinstance(child, GraphModule):
-            run_from_a_file(f"{name}_{key}", f"A part of the {name} graph", child)
+    for key, child in subgraphs(module).items():
+        run_from_a_file(f"{name}_{key}", f"A part of the {name} graph", child)
 
 
 def resume_file(point: ResumeRecord) -> str:
@@ -123,12 +122,9 @@ def resume_file(point: ResumeRecord) -> str:
     except (SyntaxError, ValueError):  # The lines of a lambda, for example.
         source = "".join(f"{comment(line)}\n" for line in source.rstrip().split("\n"))
     header = f'"""{point.name}, for reading. Set breakpoints in the original."""\n'
-    return f"{header}\n{comment(place(point.location))}\n{source}\n\n{as_comments(point.bytecode)}"
-
-
-def as_comments(bytecode: tuple[BytecodeLine, ...]) -> str:
     title = "The resume function's bytecode: a prologue, a jump, and a copy of the original."
-    return "".join(f"{comment(str(line))}\n" for line in (title, *bytecode))
+    bytecode = "".join(f"{comment(str(line))}\n" for line in (title, *point.bytecode))
+    return f"{header}\n{comment(place(point.location))}\n{source}\n\n{bytecode}"
 
 
 @contextlib.contextmanager

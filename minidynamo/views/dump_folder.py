@@ -46,15 +46,20 @@ class Folder:
 
     def reserve(self, filename: str) -> str | None:
         """The path for a new file. Like `write`, it only warns: a call must not fail for this."""
+        stem, suffix = os.path.splitext(filename)
         with self.warning_on_failure(filename):
-            return str(self.free_path(filename))
+            stem = stem.encode()[-MAX_NAME_BYTES:].decode(errors="ignore")
+            for number in itertools.count(1):
+                name = f"{stem}_{number}{suffix}" if number > 1 else stem + suffix
+                if name.casefold() not in self.taken and may_replace(self.path / name):
+                    self.taken.add(name.casefold())  # Some file systems ignore case.
+                    return str(self.path / name)
         return None
 
     def write(self, path: str, text: str) -> None:
-        with self.warning_on_failure(os.path.basename(path)):
-            Path(path).write_bytes(
-                signed(text.encode(errors="backslashreplace"), Path(path).suffix)
-            )
+        file, data = Path(path), text.encode(errors="backslashreplace")
+        with self.warning_on_failure(file.name):
+            file.write_bytes(signed(data, file.suffix))
 
     @contextlib.contextmanager
     def warning_on_failure(self, filename: str) -> Iterator[None]:
@@ -64,13 +69,3 @@ class Folder:
             if not self.has_warned:
                 self.has_warned = True
                 fallbacks.warn(f"dump() cannot write {filename}: {error}", FallbackWarning)
-
-    def free_path(self, filename: str) -> Path:
-        stem, suffix = os.path.splitext(filename)
-        stem = stem.encode()[-MAX_NAME_BYTES:].decode(errors="ignore")
-        for number in itertools.count(1):
-            name = f"{stem}_{number}{suffix}" if number > 1 else stem + suffix
-            if name.casefold() not in self.taken and may_replace(self.path / name):
-                break
-        self.taken.add(name.casefold())  # Some file systems ignore case.
-        return self.path / name

@@ -1,55 +1,96 @@
-"""Sort the flat record of events by cache entry."""
+"""Sort the flat record of events by cache entry and by graph, and give those their names."""
 
+import functools
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from minidynamo.cache import skip_rules
 from minidynamo.events import Event
-from minidynamo.events.lowering import RanEagerly
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.lowering import GraphLowered, RanEagerly
 from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, GraphCaptured, Location
 
 Kind = TypeVar("Kind", bound=Event)
+OUTCOMES = (FrameCompiled, FrameSkipped, Fallback, RanEagerly)
+FOR_KERNELS = ("aten", "forward", "backward")
+"""The levels that go to code generation."""
 
 
-def of_kind(events: Iterable[Event], kind: type[Kind]) -> list[Kind]:
-    return [event for event in events if isinstance(event, kind)]
+@dataclass(eq=False)
+class Graph:
+    """A graph as it was captured or lowered, with the code that was generated for it."""
+
+    level: str
+    """That of `GraphLowered`, or "torch" for a captured graph."""
+    module: GraphModule
+    kernels: list[KernelGenerated] = field(default_factory=list)
+    wrappers: list[WrapperGenerated] = field(default_factory=list)
+
+    @functools.cached_property
+    def nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self.module.graph.nodes}
+
+    def nodes_of(self, kernel: KernelGenerated) -> list[Node]:
+        return [self.nodes[name] for name in kernel.nodes if name in self.nodes]
 
 
-@dataclass(frozen=True)
-class Entry:
-    """What came of one cache miss, and the events that led up to it."""
+@dataclass(eq=False)
+class Record:
+    events: list[Event]
 
-    outcome: FrameCompiled | FrameSkipped | Fallback | RanEagerly | None
-    """None for the rest of the record, such as a trace that ended in an exception."""
-    events: tuple[Event, ...]
+    def of_kind(self, kind: type[Kind]) -> list[Kind]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def split(self) -> list["Record"]:
+        """One frame is compiled at a time, and the event that tells the outcome comes last."""
+        ends = [n for n, event in enumerate(self.events, 1) if isinstance(event, OUTCOMES)]
+        return [Record(self.events[a:b]) for a, b in zip([0, *ends], [*ends, None], strict=True)]
+
+    def entries(self) -> list["Entry"]:
+        parts = ((part, frame) for part in self.split() for frame in part.of_kind(FrameCompiled))
+        return [Entry(part.events, frame, number) for number, (part, frame) in enumerate(parts)]
+
+    def graphs_at(self, *levels: str) -> list[Graph]:
+        """Of these levels, or of all. A lowered graph is followed by its kernels and its wrapper.
+
+        NumPy calls are not lowered: their kernels belong to the captured graph.
+        """
+        graphs, unfinished = list[Graph](), list[Graph]()
+        for event in self.events:
+            if isinstance(event, GraphCaptured):
+                graphs.append(Graph("torch", event.graph_module))
+                unfinished = graphs[-1:]
+            elif isinstance(event, GraphLowered):
+                graphs.append(Graph(event.level, event.graph_module))
+                unfinished[1:] = graphs[-1:]
+            elif isinstance(event, KernelGenerated) and unfinished:
+                unfinished[-1].kernels.append(event)
+            elif isinstance(event, WrapperGenerated) and unfinished:
+                unfinished[-1].wrappers.append(event)
+                del unfinished[1:]
+        return [graph for graph in graphs if graph.level in levels or not levels]
 
 
-def entries_of(record: Iterable[Event]) -> list[Entry]:
-    """One frame is compiled at a time, and the event that tells the outcome comes last."""
-    entries, pending = [], list[Event]()
-    for event in record:
-        if isinstance(event, FrameCompiled | FrameSkipped | Fallback | RanEagerly):
-            entries.append(Entry(event, tuple(pending)))
-            pending.clear()
-        else:
-            pending.append(event)
-    return [*entries, Entry(None, tuple(pending))]
+@dataclass(eq=False)
+class Entry(Record):
+    """A compiled cache entry, and the events that led up to it."""
 
+    frame: FrameCompiled
+    number: int
+    """Among those of the whole record."""
 
-def compiled_entries(record: Iterable[Event]) -> list[tuple[FrameCompiled, tuple[Event, ...]]]:
-    pairs = ((entry.outcome, entry.events) for entry in entries_of(record))
-    return [(frame, events) for frame, events in pairs if isinstance(frame, FrameCompiled)]
+    @property
+    def name(self) -> str:
+        return f"entry{self.number}"
 
-
-def traced_nodes(events: Iterable[Event]) -> list[Node]:
-    """Of the graph among the events of one entry."""
-    graphs = of_kind(events, GraphCaptured)
-    return list(graphs[-1].graph_module.graph.nodes) if graphs else []
+    @functools.cached_property
+    def nodes(self) -> list[Node]:
+        """Of the graph that it captured."""
+        return [node for graph in self.graphs_at("torch")[-1:] for node in graph.nodes.values()]
 
 
 def is_ours(location: Location) -> bool:

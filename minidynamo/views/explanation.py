@@ -6,75 +6,66 @@ Dynamo: `torch._dynamo.explain`.
 import contextlib
 import contextvars
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch.fx import GraphModule
 
 from minidynamo.api import check_callable, check_options
-from minidynamo.backends import Backend
 from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
-from minidynamo.events import Event
+from minidynamo.events import Event, tracing
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
-from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
-from minidynamo.events.tracing import (
-    FrameCompiled,
-    GraphBreak,
-    GraphCaptured,
-    Recompiled,
-    SizeFixed,
-)
+from minidynamo.events.lowering import GraphPartitioned, SavedTensor
+from minidynamo.events.tracing import FrameCompiled, GraphCaptured
 from minidynamo.plugins import NAMES
 from minidynamo.views import files, text
 from minidynamo.views.calls import Call, calls_of, stories
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
 from minidynamo.views.drawing import Diagram, is_folding
-from minidynamo.views.entries import Kind, compiled_entries, counted, entries_of, of_kind
+from minidynamo.views.entries import FOR_KERNELS, Record, counted
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
 from minidynamo.views.step_recording import SegmentTraced
-from minidynamo.views.steps import Steps, steps_of
+from minidynamo.views.steps import Steps, traces_of
 from minidynamo.views.watching import recording_calls
 
 View = TypeVar("View")
-Stage = Callable[[Sequence[Event]], Iterable[str]]
+Stage = Callable[["Views"], Iterable[str]]
+
+
+def each(kind: type[Event], words: Callable[[Any], str] = text.describe) -> Stage:
+    return lambda views: map(words, views.of_kind(kind))
 
 
 def lowered(*levels: str) -> Stage:
-    return lambda record: (
-        listing(f"{frame.graph}_{event.level}", event.graph_module)
-        for frame, events in compiled_entries(record)
-        for event in of_kind(events, GraphLowered)
-        if event.level in levels
+    return lambda views: (
+        listing(f"{entry.frame.graph}_{graph.level}", graph.module)
+        for entry in views.entries()
+        for graph in entry.graphs_at(*levels)
     )
 
 
 STAGES: dict[str, Stage] = {
-    "calls": lambda record: stories(calls_of(record)),
-    "trace": lambda record: text.describe_all(record, SegmentTraced),
-    "graph": lambda record: (
-        listing(event.name, event.graph_module) for event in of_kind(record, GraphCaptured)
-    ),
-    "guards": lambda record: map(text.all_guards, of_kind(record, FrameCompiled)),
-    "rewritten": lambda record: (
-        frame.rewritten_source.rstrip() for frame in of_kind(record, FrameCompiled)
-    ),
-    "bytecode": lambda record: map(text.bytecode, of_kind(record, FrameCompiled)),
-    "aten": lowered("aten", "forward", "backward"),
+    "calls": lambda views: stories(views.calls),
+    "trace": each(SegmentTraced),
+    "graph": each(GraphCaptured, lambda event: listing(event.name, event.graph_module)),
+    "guards": each(FrameCompiled, text.all_guards),
+    "rewritten": each(FrameCompiled, lambda frame: frame.rewritten_source.rstrip()),
+    "bytecode": each(FrameCompiled, text.bytecode),
+    "aten": lowered(*FOR_KERNELS),
     "joint": lowered("joint"),
     "forward": lowered("forward"),
     "backward": lowered("backward"),
-    "saved": lambda record: text.describe_all(record, GraphPartitioned),
+    "saved": each(GraphPartitioned),
     "primitives": text.primitives,
-    "kernels": lambda record: (each.source for each in of_kind(record, WrapperGenerated)),
-    "timing": lambda record: filter(None, [text.timing(record)]),
+    "kernels": each(WrapperGenerated, lambda wrapper: wrapper.source),
+    "timing": lambda views: [text.timing(views)],
 }
-
-
 NEED_COMPILING = ("bytecode", "aten", "joint", "fusion", "loops")
 """The diagrams whose events a cache entry does not keep."""
 
@@ -85,14 +76,8 @@ def choose(views: Mapping[str, View], stage: str) -> View:
     return views[stage]
 
 
-class Views:
+class Views(Record):
     """The views of a record. Print it, or ask for one stage with `text` or `diagram`."""
-
-    def __init__(self, record: list[Event]) -> None:
-        self.events = record
-
-    def of_kind(self, kind: type[Kind]) -> list[Kind]:
-        return of_kind(self.events, kind)
 
     @property
     def calls(self) -> list[Call]:
@@ -104,20 +89,20 @@ class Views:
         return [event.graph_module for event in self.of_kind(GraphCaptured)]
 
     @property
-    def break_reasons(self) -> list[GraphBreak]:
-        return self.of_kind(GraphBreak)
+    def break_reasons(self) -> list[tracing.GraphBreak]:
+        return self.of_kind(tracing.GraphBreak)
 
     @property
     def guards(self) -> list[GuardRecord]:
         return [guard for frame in self.of_kind(FrameCompiled) for guard in frame.guards]
 
     @property
-    def recompiles(self) -> list[Recompiled]:
-        return self.of_kind(Recompiled)
+    def recompiles(self) -> list[tracing.Recompiled]:
+        return self.of_kind(tracing.Recompiled)
 
     @property
-    def fixed_sizes(self) -> list[SizeFixed]:
-        return list(dict.fromkeys(self.of_kind(SizeFixed)))
+    def fixed_sizes(self) -> list[tracing.SizeFixed]:
+        return list(dict.fromkeys(self.of_kind(tracing.SizeFixed)))
 
     @property
     def kernels(self) -> list[KernelGenerated]:
@@ -158,10 +143,8 @@ class Views:
 
     def text(self, stage: str) -> str:
         """One stage of the pipeline in full. `STAGES` has their names."""
-        return (
-            "\n\n".join(choose(STAGES, stage)(self.events))
-            or f"# Nothing reached the stage {stage!r}."
-        )
+        texts = choose(STAGES, stage)(self)
+        return "\n\n".join(texts) or f"# Nothing reached the stage {stage!r}."
 
     def diagram(self, stage: str, *, fold: bool = True) -> Diagram:
         """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture.
@@ -170,7 +153,7 @@ class Views:
         """
         context = contextvars.copy_context()
         context.run(is_folding.set, fold)
-        diagram = context.run(choose(DIAGRAMS, stage), self.events, fold)
+        diagram = context.run(choose(DIAGRAMS, stage), self, fold)
         has_earlier = any(frame.is_earlier for frame in self.of_kind(FrameCompiled))
         if has_earlier and stage in NEED_COMPILING:
             remark = "Code that was compiled before the watching began is left out."
@@ -181,7 +164,7 @@ class Views:
     @property
     def steps(self) -> Steps:
         """The state of the tracer at each instruction."""
-        return steps_of(self.events)
+        return Steps(step for _, steps in traces_of(self) for step in steps)
 
     def save(self, path: str | os.PathLike[str], *, reveal: bool = False) -> str:
         """Write the report: one HTML page that needs no network.
@@ -197,24 +180,23 @@ class Views:
         """The nodes, kernels and bytes moved that differ in `other`."""
         if not isinstance(other, Views):
             raise TypeError(f"diff() takes an Explanation, not {type(other).__name__}")
-        return diff(self.events, other.events)
+        return diff(self, other)
 
     def __str__(self) -> str:
-        entries = filter(None, map(text.describe_entry, entries_of(self.events)))
+        entries = filter(None, map(text.describe_entry, self.split()))
         return "\n\n".join([self.summary, *entries])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.summary}>"
 
 
+@dataclass(eq=False, repr=False)
 class Explanation(Views):
     """What compiling a call did."""
 
-    def __init__(self, compiled: Callable[..., Any], record: list[Event], result: Any) -> None:
-        super().__init__(record)
-        self._compiled = compiled
-        self.result = result
-        """What the last call returned."""
+    compiled: Callable[..., Any]
+    result: Any = None
+    """What the last call returned."""
 
     def again(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """Call once more with the same cache, and add that to this explanation, which is returned.
@@ -222,7 +204,7 @@ class Explanation(Views):
         This shows the other side of a branch, or a recompile.
         """
         with recording_calls(self.events):
-            self.result = self._compiled(*args, **kwargs)
+            self.result = self.compiled(*args, **kwargs)
         return self
 
 
@@ -249,24 +231,18 @@ def watch() -> Iterator[Watch]:
         yield Watch(record)
 
 
-def explain(
-    fn: Any,
-    *,
-    backend: str | Backend = "auto",
-    fullgraph: bool = False,
-    dynamic: bool | None = None,
-    passes: Mapping[str, Any] | None = None,
-    check: bool = False,
-    **unknown: Any,
-) -> Callable[..., Explanation]:
-    """`explain(fn)(*args)` compiles and runs that call in a cache of its own, and explains it."""
-    others = unknown | {"passes": passes, "check": check}
-    function = check_options(backend, fullgraph, dynamic, others)
+def explain(fn: Any, *, backend: Any = "auto", **options: Any) -> Callable[..., Explanation]:
+    """`explain(fn)(*args)` compiles and runs that call in a cache of its own, and explains it.
+
+    The options are those of `compile`.
+    """
+    fullgraph, dynamic = options.pop("fullgraph", False), options.pop("dynamic", None)
+    function = check_options(backend, fullgraph, dynamic, options)
     check_callable("explain", fn)
 
     def run(*args: Any, **kwargs: Any) -> Explanation:
         compiled = wrap(fn, Compiler(lambda: function, fullgraph, dynamic), explain)
-        return Explanation(compiled, [], None).again(*args, **kwargs)
+        return Explanation([], compiled).again(*args, **kwargs)
 
     return run
 

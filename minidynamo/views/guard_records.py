@@ -9,18 +9,9 @@ import torch
 from minidynamo._runtime import MISSING
 from minidynamo.events import DESCRIBERS
 from minidynamo.events.tracing import Location
+from minidynamo.guards import sources
 from minidynamo.guards.checks import Check, Distinct, Equal, Guard, Same, show
-from minidynamo.guards.sources import (
-    Apply,
-    Argument,
-    ClassAttribute,
-    Field,
-    Function,
-    Known,
-    Length,
-    Source,
-    TypeOf,
-)
+from minidynamo.guards.sources import Apply, Field, Known, Length, Source, TypeOf
 
 
 class GuardKind(enum.Enum):
@@ -119,9 +110,9 @@ def origin_of(source: Any) -> GuardOrigin:
         match source:
             case Field(constant="__code__" | "__defaults__" | "__kwdefaults__"):
                 return GuardOrigin.FUNCTION
-            case Field(constant="__globals__" | "__builtins__") | ClassAttribute():
+            case Field(constant="__globals__" | "__builtins__") | sources.ClassAttribute():
                 return GuardOrigin.NAMESPACE
-            case Argument() | Function():
+            case sources.Argument() | sources.Function():
                 return GuardOrigin.INPUT
         root, source = source, source.parent
     if root.operands and getattr(root.operands[0], "value", None) is torch.autograd.forward_ad:

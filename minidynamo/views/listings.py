@@ -10,6 +10,7 @@ from typing import Any
 import numpy
 import torch
 from torch.fx import GraphModule, Node
+from torch.fx.node import map_aggregate
 
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.guards.names import literal_of
@@ -27,6 +28,8 @@ SPELLINGS = {function: f"{{}} {symbol} {{}}" for function, symbol in INFIX.items
 class Words(str):
     """What a saved graph has in place of an example, or of an argument that is hidden."""
 
+    __repr__ = str.__str__  # So that Python prints the tuples, lists and slices around them.
+
 
 def quote(location: Location) -> str:
     """A line of source with its place. Code typed into `exec` or a prompt may have no source."""
@@ -36,6 +39,10 @@ def quote(location: Location) -> str:
 
 def quote_innermost(stack_trace: str | None) -> str:
     return "".join(map(quote, parse_stack(stack_trace)[-1:]))
+
+
+def example_of(node: Node) -> Any:
+    return node.meta.get("val", node.meta.get("example_value"))
 
 
 def type_of(node: Node) -> str:
@@ -51,11 +58,10 @@ def type_of(node: Node) -> str:
             case PluginFake():
                 return f"{value.dtype}{'' if value.is_scalar else list(value.shape)}"
             case tuple() | list():
-                return f"({', '.join(map(describe, value))}{',' * (len(value) == 1)})"
+                return str(tuple(Words(describe(each)) for each in value))
         return "None" if value is None else type(value).__name__
 
-    value = node.meta.get("val", node.meta.get("example_value"))
-    return "" if value is None else describe(value)
+    return "" if example_of(node) is None else describe(example_of(node))
 
 
 def operation(node: Node) -> str:
@@ -72,22 +78,13 @@ def operation(node: Node) -> str:
 
 
 def argument(value: Any) -> str:
-    match value:
-        case Node():
-            return value.name
-        case Words():
-            return value
-        case tuple():
-            return f"({', '.join(map(argument, value))}{',' * (len(value) == 1)})"
-        case list():
-            return f"[{', '.join(map(argument, value))}]"
-        case dict():
-            return f"{{{', '.join(f'{argument(k)}: {argument(v)}' for k, v in value.items())}}}"
-        case slice():
-            return f"slice{argument((value.start, value.stop, value.step))}"
-        case complex():
-            return repr(value)
-    return value.__name__ if callable(value) and hasattr(value, "__name__") else literal_of(value)
+    def leaf(value: Any) -> Words:
+        if isinstance(value, Node | Words | complex):
+            return Words(value)
+        is_named = callable(value) and hasattr(value, "__name__")
+        return Words(value.__name__ if is_named else literal_of(value))
+
+    return str(map_aggregate(value, leaf))
 
 
 def index(value: Any) -> str:
@@ -126,6 +123,10 @@ def statement(node: Node, target: str) -> str:
     return f"{target} = {expression(node)}" if node.users or type_of(node) else expression(node)
 
 
+def subgraphs(module: GraphModule) -> dict[str, GraphModule]:
+    return {name: each for name, each in module.named_children() if isinstance(each, GraphModule)}
+
+
 def listing(name: str, module: GraphModule) -> str:
     """The graph as a function, after those of its subgraphs."""
     inputs = [declaration(node) for node in module.graph.find_nodes(op="placeholder")]
@@ -144,6 +145,5 @@ def listing(name: str, module: GraphModule) -> str:
                 lines.append(f"    # {comment}")
             remark = "  # adds up two gradients" if node.meta.get("accumulates") else ""
             lines.append(f"    {statement(node, declaration(node))}{remark}")
-    children = module.named_children()
-    subgraphs = [listing(key, each) for key, each in children if isinstance(each, GraphModule)]
-    return "\n\n".join([*subgraphs, "\n".join(lines)])
+    inner = (listing(*each) for each in subgraphs(module).items())
+    return "\n\n".join([*inner, "\n".join(lines)])

@@ -11,7 +11,6 @@ import textwrap
 import tokenize
 import warnings
 import weakref
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import NamedTuple
@@ -32,8 +31,6 @@ class BytecodeLine(NamedTuple):
     name: str
     argument: str
     line: int | None
-    target: int | None
-    """The offset to which it may jump."""
 
     def __str__(self) -> str:
         return f"{self.offset:>4} {self.name:<22} {self.argument}".rstrip()
@@ -84,15 +81,13 @@ DESCRIBERS["entry"] = describe_entry
 
 def bytecode_of(code: CodeType) -> tuple[BytecodeLine, ...]:
     def line(each: dis.Instruction) -> BytecodeLine:
-        is_jump = each.opcode in dis.hasjrel
         argument = each.argrepr or ("" if each.arg is None else str(each.arg))
-        if is_jump:
+        if each.opcode in dis.hasjrel:
             argument = f"to {each.argval}"
         elif isinstance(each.argval, CodeType):  # Its own text has an address.
             argument = literal_of(each.argval)
         number = each.positions and each.positions.lineno
-        target = each.argval if is_jump else None
-        return BytecodeLine(each.offset, each.opname, argument, number or None, target)
+        return BytecodeLine(each.offset, each.opname, argument, number or None)
 
     return tuple(map(line, dis.get_instructions(code)))
 
@@ -156,17 +151,12 @@ def function_spans(source: str) -> list[range]:
     for text in (source, without_magics):
         # It may have been edited since. And Python has given its warnings once already.
         with contextlib.suppress(SyntaxError, ValueError), warnings.catch_warnings(action="ignore"):
-            return list(spans_in(ast.parse(text)))
+            return [
+                range([*node.decorator_list, node][0].lineno, (node.end_lineno or 0) + 1)
+                for node in ast.walk(ast.parse(text))
+                if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
+            ]
     return []
-
-
-def spans_in(parent: ast.AST) -> Iterator[range]:
-    for node in ast.iter_child_nodes(parent):
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
-            first = min(each.lineno for each in [node, *node.decorator_list])
-            yield range(first, (node.end_lineno or first) + 1)
-        if not isinstance(node, ast.expr):  # Most of a tree, and no `def` can be in one.
-            yield from spans_in(node)
 
 
 def lines_around(filename: str, line: int) -> range:

@@ -5,9 +5,9 @@ each string, number and word that the `Vocabulary` does not know. So a new event
 without a line of its own. Dynamo has no counterpart.
 """
 
-import dataclasses
 import re
 from collections.abc import Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 from torch import fx
@@ -16,23 +16,13 @@ from minidynamo.cpython import generated
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, Location
 from minidynamo.tracer.breaks import Break
+from minidynamo.views import vocabulary
 from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
-from minidynamo.views.listings import Words, argument, type_of
+from minidynamo.views.listings import Words, argument, subgraphs, type_of
 from minidynamo.views.records import BytecodeLine, ResumeRecord
 from minidynamo.views.step_recording import ListedInstruction, TracedInstruction
-from minidynamo.views.vocabulary import (
-    NUMBER,
-    QUOTED,
-    WORD,
-    Vocabulary,
-    failures_of,
-    is_about_sizes,
-    numbers_in,
-    our_pieces,
-    our_words,
-    value_of,
-)
+from minidynamo.views.vocabulary import NUMBER, QUOTED, WORD, Vocabulary, our_words
 
 HIDDEN = "HIDDEN"
 """It stands for a number. Like all that replaces a token, it leaves Python source valid."""
@@ -93,7 +83,7 @@ class Redactor:
             self.known.learn(event)
         # A call's story goes on past later events, which may tell that it read data.
         for event in sorted(record, key=lambda each: isinstance(each, CallStarted)):
-            for failure in failures_of(event):
+            for failure in vocabulary.failures_of(event):
                 self.learn_secrets(failure.guard, failure.new)
             if isinstance(event, FrameCompiled):
                 for guard in event.guards:
@@ -106,8 +96,9 @@ class Redactor:
         is_of_a_layer = guard.in_library and "._modules[" in guard.expression
         is_of_torch = is_of_a_layer or guard.origin is GuardOrigin.STATE
         is_value = guard.kind in (GuardKind.VALUE, GuardKind.CONDITION)
-        if self.has_read_data and is_value and not is_about_sizes(guard) and not is_of_torch:
-            self.data.update(*map(numbers_in, (guard.expected, *values)))
+        is_data = self.has_read_data and is_value and not is_of_torch
+        if is_data and not vocabulary.is_about_sizes(guard):
+            self.data.update(*map(vocabulary.numbers_in, (guard.expected, *values)))
         self.hides_numbers |= guard.expected in HOLDERS_OF_TEXT
         for token in TOKEN.finditer(guard.expression):
             if self.replace(token, is_strict=True) != token[0]:
@@ -120,7 +111,8 @@ class Redactor:
         if isinstance(part, str):
             return self.text(part, is_strict)
         if id(part) not in self.copies:
-            if isinstance(part, Location) or not has_parts(part):
+            has_parts = isinstance(part, tuple | list | fx.GraphModule) or is_dataclass(part)
+            if isinstance(part, Location) or not has_parts:
                 return part  # Views take only the file's name and its source from a location.
             self.copies[id(part)] = part, self.copy_parts(part, is_strict)
         return self.copies[id(part)][1]
@@ -134,7 +126,7 @@ class Redactor:
             return TracedInstruction(self.copy(listing), at, depth, *copies)
         if type(part) in (tuple, list):
             return type(part)(self.copy(each, is_strict) for each in part)
-        names = getattr(part, "_fields", None) or [each.name for each in dataclasses.fields(part)]
+        names = getattr(part, "_fields", None) or [each.name for each in fields(part)]
         return type(part)(**{name: self.field(part, name) for name in names})
 
     def field(self, owner: Any, name: str) -> Any:
@@ -177,9 +169,8 @@ class Redactor:
                 elif key in ("source", "modules", "backward", "accumulates"):
                     new.meta[key] = self.copy(value)
             new.stack_trace = node.stack_trace
-        for name, child in module.named_children():
-            if isinstance(child, fx.GraphModule):
-                copy.add_module(self.text(name), self.copy(child))
+        for name, child in subgraphs(module).items():
+            copy.add_module(self.text(name), self.copy(child))
         return copy
 
     def text(self, text: str, is_strict: bool = False) -> str:
@@ -218,7 +209,8 @@ class Redactor:
         return False
 
     def shows_number(self, token: re.Match[str], is_strict: bool) -> bool:
-        value, is_size_or_index = value_of(token["number"]), IN_SIZES.search(before(token))
+        value = vocabulary.value_of(token["number"])
+        is_size_or_index = IN_SIZES.search(before(token))
         if token["suffix"] not in ("", "f", "j", "u"):
             return False
         if value in self.data and not (is_size_or_index and value < 10):
@@ -243,7 +235,7 @@ class Redactor:
         stem = piece.rstrip("0123456789")
         if piece in self.known.names or (piece == stem and stem in self.known.pieces):
             return True
-        is_known = stem in self.known.pieces or stem in our_pieces()
+        is_known = stem in self.known.pieces or stem in vocabulary.our_pieces()
         return is_known and len(piece) - len(stem) <= 4 and piece not in self.secrets
 
     def alias(self, text: str) -> int:
@@ -252,7 +244,3 @@ class Redactor:
 
 def before(token: re.Match[str]) -> str:
     return token.string[max(token.start() - 200, 0) : token.start()]
-
-
-def has_parts(value: object) -> bool:
-    return isinstance(value, tuple | list | fx.GraphModule) or dataclasses.is_dataclass(value)

@@ -16,22 +16,12 @@ from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import NEVER_FALL_THROUGH, Branch, Instruction, Program
 from minidynamo.events.tracing import Location
 from minidynamo.guards.checks import show
+from minidynamo.tracer import values
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.trace import RECORDERS
-from minidynamo.tracer.values import (
-    Computed,
-    Constant,
-    Dict,
-    Identity,
-    Lazy,
-    Null,
-    Number,
-    Object,
-    Sequence,
-    Variable,
-)
+from minidynamo.tracer.values import Lazy, Object, Variable
 
 MOST_STEPS = 300_000
 MOST_ITEMS = 4
@@ -44,7 +34,7 @@ class ListedInstruction(NamedTuple):
 
     name: str
     argument: str
-    line: int
+    location: Location
     falls_through: bool
     target: int | None
     """The index of the instruction that it may jump to."""
@@ -86,7 +76,7 @@ class TracedInstruction(NamedTuple):
 
     @property
     def location(self) -> Location:
-        return self.listing.location._replace(line=self.instruction.line)
+        return self.instruction.location
 
 
 @dataclass(frozen=True)
@@ -162,17 +152,14 @@ def describe_module(value: Variable) -> tuple[str, str]:
 def listing_of(program: Program) -> Listing:
     if program not in _listings:
         code = program.code
-        _listings[program] = Listing(
-            Location(code.co_filename, code.co_firstlineno, code.co_name),
-            code.co_qualname,
-            is_library(code.co_filename),
-            tuple(map(list_instruction, program.instructions)),
-        )
+        start = Location(code.co_filename, code.co_firstlineno, code.co_name)
+        listed = tuple(list_instruction(each, start) for each in program.instructions)
+        _listings[program] = Listing(start, code.co_qualname, is_library(code.co_filename), listed)
     return _listings[program]
 
 
-def list_instruction(instruction: Instruction) -> ListedInstruction:
-    name, argument, handler = instruction.name, instruction.argument, instruction.handler
+def list_instruction(instruction: Instruction, start: Location) -> ListedInstruction:
+    name, argument = instruction.name, instruction.argument
     target = argument.target if isinstance(argument, Branch) else None
     match name, argument:
         case _, Branch(when=when):
@@ -186,10 +173,9 @@ def list_instruction(instruction: Instruction) -> ListedInstruction:
         case _:
             text = argument if type(argument) is str else show(argument)
             text = "" if argument is UNSET or argument is None else text
-    falls_through = name not in NEVER_FALL_THROUGH
-    return ListedInstruction(
-        name, text, instruction.line, falls_through, target, handler.target if handler else None
-    )
+    location = start._replace(line=instruction.line)
+    handler = instruction.handler.target if instruction.handler else None
+    return ListedInstruction(name, text, location, name not in NEVER_FALL_THROUGH, target, handler)
 
 
 def describe(value: Variable, depth: int = 1) -> str:
@@ -197,23 +183,23 @@ def describe(value: Variable, depth: int = 1) -> str:
     if isinstance(value, Lazy):
         return describe(value.known, depth) if value.known else f"unread {value.source.name}"
     match value:
-        case Null():
+        case values.Null():
             return "NULL"
-        case Constant(real=real):
+        case values.Constant(real=real):
             return show(real)
-        case Number():
+        case values.Number():
             return f"{value.cls.__name__} {value.symbolic}"
-        case Identity():
+        case values.Identity():
             return "an id()"
-        case Computed(fake=fake):
+        case values.Computed(fake=fake):
             name = value.node.name if value.node else value.source and value.source.name
             if isinstance(fake, PluginFake):
                 return f"{name}: {fake}"
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
-        case Sequence(items=list() as items) if depth:
+        case values.Sequence(items=list() as items) if depth:
             shown = [describe(item, depth - 1) for item in items[:MOST_ITEMS]]
             return f"{value.cls.__name__}({', '.join(shown + ['...'] * (len(items) > MOST_ITEMS))})"
-        case Dict(source=None) if depth:
+        case values.Dict(source=None) if depth:
             keys = [describe(key, 0) for key, _ in list(value.entries.values())[:MOST_ITEMS]]
             more = ["..."] * (len(value.entries) > MOST_ITEMS)
             return f"{value.cls.__name__} with keys ({', '.join(keys + more)})"
@@ -223,6 +209,5 @@ def describe(value: Variable, depth: int = 1) -> str:
             return f"method {describe(function, 0).removeprefix('function ')}"
         case Object(real=real) if value.source and value.cls is types.FunctionType:
             return f"function {real.__qualname__}"
-    return (
-        f"{value.cls.__name__} {value.source.name}" if value.source else f"new {value.cls.__name__}"
-    )
+    name = value.cls.__name__
+    return f"{name} {value.source.name}" if value.source else f"new {name}"

@@ -1,18 +1,17 @@
-"""Tracing, one instruction at a time, for Python. The report's stepper shows the same steps."""
+"""The steps of tracing, one by one and summed up by function, for Python, diagram and report."""
 
 import itertools
 import textwrap
-from collections import UserList
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import Counter, UserList
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 from torch.fx import Node
 
-from minidynamo.events import Event
 from minidynamo.events.tracing import Location
-from minidynamo.views.entries import counted, entries_of, of_kind, traced_nodes
+from minidynamo.views.entries import Entry, Record, counted, why_it_breaks
 from minidynamo.views.listings import argument, declaration, quote, statement
-from minidynamo.views.step_recording import ListedInstruction, SegmentTraced, TracedInstruction
+from minidynamo.views.step_recording import ListedInstruction, Listing, SegmentTraced
 
 MOST_ROWS = 60
 
@@ -35,7 +34,8 @@ class TracedStep:
     """The name of the function or resume point that was being compiled."""
     caller: "TracedStep | None"
     """The instruction that called this one's function, if that was inlined."""
-    event: TracedInstruction
+    listing: Listing
+    at: int
     instruction: ListedInstruction
     location: Location
     depth: int
@@ -68,6 +68,10 @@ class Steps(UserList[TracedStep]):
         """Only the steps in the user's code: not in torch, NumPy or the standard library."""
         return Steps(step for step in self if not step.in_library)
 
+    def makers(self) -> dict[Node | str, TracedStep]:
+        """The step that added each node, and each guard's expression."""
+        return {each: step for step in self for each in (*step.nodes, *step.guards)}
+
     def __str__(self) -> str:
         lines, frame, location = [], None, None
         for step in self:
@@ -83,29 +87,69 @@ class Steps(UserList[TracedStep]):
         return "\n".join(lines) or "No instruction was traced."
 
     def __repr__(self) -> str:
-        rest = len(self) - MOST_ROWS
-        return (
-            f"{self[:MOST_ROWS]}\n... and {counted(rest, 'step')} more" if rest > 0 else str(self)
-        )
+        if len(self) <= MOST_ROWS:
+            return str(self)
+        return f"{self[:MOST_ROWS]}\n... and {counted(len(self) - MOST_ROWS, 'step')} more"
 
 
-def steps_by_entry(record: Iterable[Event]) -> Iterator[Steps]:
-    """The steps of each of `entries_of(record)`."""
-    numbers = itertools.count()
-    for entry in entries_of(record):
-        nodes = {node.name: node for node in traced_nodes(entry.events)}
-        steps, latest = Steps(), dict[int, TracedStep]()
-        for segment in of_kind(entry.events, SegmentTraced)[-1:]:  # Any before it came to nothing.
+Traces = list[tuple[Entry, Steps]]
+
+
+def traces_of(record: Record) -> Traces:
+    traces, numbers = [(entry, Steps()) for entry in record.entries()], itertools.count()
+    for entry, steps in traces:
+        nodes, latest = {node.name: node for node in entry.nodes}, dict[int, TracedStep]()
+        for segment in entry.of_kind(SegmentTraced)[-1:]:  # Any before it came to nothing.
             for at in segment.steps:
-                whose = next(numbers), segment.frame, latest.get(at.depth - 1), at
+                whose = next(numbers), segment.frame, latest.get(at.depth - 1), at.listing, at.at
                 place = at.instruction, at.location, at.depth, at.listing.is_library
                 made = tuple(nodes[name] for name in at.nodes if name in nodes)
-                latest[at.depth] = TracedStep(
-                    *whose, *place, at.stack, dict(at.locals), made, at.guards
-                )
-                steps.append(latest[at.depth])
-        yield steps
+                steps.append(TracedStep(*whose, *place, at.stack, dict(at.locals), made, at.guards))
+                latest[at.depth] = steps[-1]
+    return traces
 
 
-def steps_of(record: Iterable[Event]) -> Steps:
-    return Steps(step for steps in steps_by_entry(record) for step in steps)
+@dataclass(eq=False)
+class Function:
+    """What all traces together did in one code object. The keys are indices of instructions."""
+
+    listing: Listing
+    entries: set[int] = field(default_factory=set)
+    traced: dict[int, TracedStep] = field(default_factory=dict)
+    starts: dict[int, str] = field(default_factory=dict)
+    breaks: dict[int, str] = field(default_factory=dict)
+    nodes: dict[int, list[str]] = field(default_factory=dict)
+    """The ops that an instruction added to a graph, the first time that it added any."""
+    times: Counter[int] = field(default_factory=Counter)
+    """How often it added any in one trace. A recompile is no turn of a loop."""
+    inlined: dict[int, str] = field(default_factory=dict)
+
+
+def functions_of(traces: Traces) -> list[Function]:
+    functions: dict[Listing, Function] = {}
+
+    def enter(listing: Listing, entry: Entry) -> Function:
+        function = functions.get(listing) or functions.setdefault(listing, Function(listing))
+        function.entries.add(entry.number)
+        return function
+
+    for entry, steps in traces:
+        for segment in entry.of_kind(SegmentTraced)[-1:]:
+            root = enter(segment.listing, entry)
+            root.starts[segment.start] = entry.frame.name if entry.frame.start else "start"
+            if segment.stop is not None:
+                root.breaks[segment.stop] = why_it_breaks(entry.frame)
+        running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
+        times = Counter[tuple[Function, int]]()
+        for step in steps:
+            running[step.depth :] = [(enter(step.listing, entry), step.at, [])]
+            functions[step.listing].traced.setdefault(step.at, step)
+            if step.caller and not step.in_library:
+                functions[step.caller.listing].inlined[step.caller.at] = step.location.function
+            for node in step.nodes:
+                for caller, index, made in running * (node.op != "placeholder"):
+                    times[caller, index] += not made
+                    caller.times[index] = max(caller.times[index], times[caller, index])
+                    made.append(node.name)
+                    caller.nodes.setdefault(index, made)
+    return [*functions.values()]

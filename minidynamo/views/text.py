@@ -3,24 +3,14 @@
 import itertools
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
-from minidynamo.events import Event, PhaseTimed
+from minidynamo.events import Event, PhaseTimed, tracing
 from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
-from minidynamo.events.tracing import (
-    Fallback,
-    FrameCompiled,
-    FrameSkipped,
-    GraphBreak,
-    GraphCaptured,
-    Location,
-    Recompiled,
-    SizeFixed,
-    format_stack,
-)
+from minidynamo.events.tracing import FrameCompiled, Location, format_stack
 from minidynamo.views import folding
-from minidynamo.views.entries import Entry, counted, of_kind, title
+from minidynamo.views.entries import OUTCOMES, Record, counted, title
 from minidynamo.views.listings import listing, quote, quote_innermost
 from minidynamo.views.step_recording import SegmentTraced
 
@@ -69,16 +59,12 @@ def by_reason(refusals: Iterable[Refusal], prefix: str = "") -> Iterator[str]:
     return (fill(f"{prefix}{', '.join(names)}: {reason}") for reason, names in nodes.items())
 
 
-def primitives(events: Sequence[Event]) -> Iterator[str]:
+def primitives(record: Record) -> Iterator[str]:
     """The loops that each kernel's ops were decomposed into, under the lines they came from."""
-    origins: dict[str, str] = {}
-    for event in events:
-        if isinstance(event, GraphCaptured | GraphLowered):  # Its kernels follow it.
-            nodes = event.graph_module.graph.nodes
-            origins = {node.name: quote_innermost(node.stack_trace) for node in nodes}
-        elif isinstance(event, KernelGenerated):
-            quotes = filter(None, dict.fromkeys(map(origins.get, event.nodes)))
-            yield section(f"{event.name}:", [*(f"# {each}" for each in quotes), event.loops])
+    for graph in record.graphs_at():
+        for kernel in graph.kernels:
+            quotes = dict.fromkeys(quote_innermost(x.stack_trace) for x in graph.nodes_of(kernel))
+            yield section(f"{kernel.name}:", [*(f"# {x}" for x in quotes if x), kernel.loops])
 
 
 def trace(event: SegmentTraced) -> Iterator[str]:
@@ -111,36 +97,36 @@ def bytecode(frame: FrameCompiled) -> str:
     return "\n".join(parts)
 
 
-def seconds_by_phase(events: Iterable[Event]) -> dict[str, float]:
+def seconds_by_phase(record: Record) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
-    for each in of_kind(events, PhaseTimed):
+    for each in record.of_kind(PhaseTimed):
         seconds[each.phase] += each.seconds
     return seconds
 
 
-def timing(events: Iterable[Event]) -> str:
-    seconds = seconds_by_phase(events)
+def timing(record: Record) -> str:
+    seconds = seconds_by_phase(record)
     lines = [f"{1000 * time:9.1f} ms  {phase}" for phase, time in seconds.items()]
     return section(f"Compile time: {1000 * sum(seconds.values()):.1f} ms", lines) if lines else ""
 
 
 def describe(event: Event) -> str:
     match event:
-        case GraphCaptured():
+        case tracing.GraphCaptured():
             heading = f"Graph ({counted(event.op_count, 'op')})"
             return section(heading, [listing(event.name, event.graph_module)])
         case SegmentTraced():
             return section(f"Trace of {event.frame}, with the stack before each step", trace(event))
         case PhaseTimed():
             return f"{event.phase}: {1000 * event.seconds:.1f} ms"
-        case GraphBreak():
+        case tracing.GraphBreak():
             stack = textwrap.dedent(format_stack(event.stack)).rstrip()
             return section(f"Graph break: {event.reason}", [stack, fill(f"Remedy: {event.remedy}")])
-        case Recompiled():
+        case tracing.Recompiled():
             pairs = ((each.guard.location, folding.shorten(str(each))) for each in event.failures)
             heading = f"Recompiled {event.frame}: guards of entry {event.nearest_entry} failed"
             return section(heading, under_their_lines(pairs))
-        case SizeFixed():
+        case tracing.SizeFixed():
             heading = f"Size fixed by {event.operation}: {folding.shorten(event.condition)}"
             return section(heading, [f"# {quote(event.location)}"])
         case GraphLowered():
@@ -161,7 +147,7 @@ def describe(event: Event) -> str:
             return section(f"The graph runs as it is, op by op: {event.reason}", lines)
         case RanEagerly():
             return f"One call of a graph was left to eager: {event.reason}"
-        case FrameSkipped() | Fallback():
+        case tracing.FrameSkipped() | tracing.Fallback():
             return f"{event.frame} runs uncompiled: {event.reason}"
         case FrameCompiled():
             lines = event.rewritten_source.splitlines()
@@ -189,23 +175,21 @@ def describe_partition(event: GraphPartitioned) -> str:
     return section(f"Saved for the backward pass: {event.saved_bytes:,} bytes ({plain})", lines)
 
 
-def describe_all(events: Sequence[Event], *kinds: type[Event]) -> list[str]:
-    return [describe(event) for event in events if isinstance(event, kinds)]
+def describe_all(record: Record, *kinds: type[Event]) -> list[str]:
+    return [describe(event) for event in record.events if isinstance(event, kinds)]
 
 
-def describe_entry(entry: Entry) -> str:
+def describe_entry(part: Record) -> str:
     """Why a frame was compiled, what was captured, when that is valid, and what it became."""
-    frame, events = entry.outcome, entry.events
-    parts = describe_all(events, Recompiled, GraphCaptured)
-    if isinstance(frame, FrameCompiled):
-        parts = [f"== {title(frame)} ".ljust(80, "="), *parts, folded_guards(frame)]
-    parts += dict.fromkeys(describe_all(events, SizeFixed))  # A restart fixes them again.
-    parts += describe_all(events, GraphBreak)
-    parts += [describe(frame)] if frame else []
+    texts = describe_all(part, tracing.Recompiled, tracing.GraphCaptured)
+    for frame in part.of_kind(FrameCompiled):
+        texts = [f"== {title(frame)} ".ljust(80, "="), *texts, folded_guards(frame)]
+    texts += dict.fromkeys(describe_all(part, tracing.SizeFixed))  # A restart fixes them again.
+    texts += describe_all(part, tracing.GraphBreak, *OUTCOMES)
     lowered = (GraphNotLowered, GraphPartitioned, KernelGenerated, WrapperGenerated)
-    for event in events:
+    for event in part.events:
         if isinstance(event, lowered):
-            parts.append(describe(event))
+            texts.append(describe(event))
         elif isinstance(event, GraphLowered) and event.level in ("forward", "backward"):
-            parts.append(f"-- the {event.level} pass ".ljust(80, "-"))
-    return "\n\n".join(filter(None, parts))
+            texts.append(f"-- the {event.level} pass ".ljust(80, "-"))
+    return "\n\n".join(filter(None, texts))

@@ -19,23 +19,14 @@ from torch.fx import GraphModule
 
 from minidynamo import codegen
 from minidynamo.cache.skip_rules import MINIDYNAMO
-from minidynamo.events import Event
+from minidynamo.events import Event, tracing
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered
-from minidynamo.events.tracing import (
-    FrameCompiled,
-    GraphBreak,
-    GraphCaptured,
-    GuardFailure,
-    Location,
-    Recompiled,
-    SizeFixed,
-    parse_stack,
-)
+from minidynamo.events.tracing import GuardFailure, Location, parse_stack
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
-from minidynamo.views.listings import operation
+from minidynamo.views.listings import example_of, operation, subgraphs
 from minidynamo.views.records import lines_around
 from minidynamo.views.step_recording import Listing, SegmentTraced
 
@@ -100,20 +91,20 @@ class Vocabulary:
             case SegmentTraced():
                 for listing in {event.listing, *(step.listing for step in event.steps)}:
                     self.add_listing(listing)
-            case GraphCaptured() | GraphLowered():
+            case tracing.GraphCaptured() | GraphLowered():
                 self.add_graph(event.graph_module)
             case KernelGenerated():
                 self.add_names(event.name)
                 self.sizes |= numbers_in(" ".join(filter(str.isdigit, event.sizes)))
-            case FrameCompiled():
+            case tracing.FrameCompiled():
                 exits = [point.name for _, point in event.stub.exits] if event.stub else []
                 self.add_names(event.name, event.cache, event.graph or "", *event.resumes, *exits)
                 self.add_source(event.location)
                 for guard in event.guards:
                     self.add_guard(guard)
-            case GraphBreak():
+            case tracing.GraphBreak():
                 self.add_source(*event.stack)
-            case SizeFixed():
+            case tracing.SizeFixed():
                 self.add_source(event.location)
             case CallStarted():
                 for call in event.call.walk():
@@ -163,10 +154,9 @@ class Vocabulary:
             if node.op.startswith("call"):
                 self.add_names(node.name, operation(node), *node.kwargs)
             self.add_names(*(cls for _, cls in node.meta.get("modules", ())))
-            self.add_sizes(node.meta.get("val", node.meta.get("example_value")))
-        for child in module.children():
-            if isinstance(child, GraphModule):
-                self.add_graph(child)
+            self.add_sizes(example_of(node))
+        for child in subgraphs(module).values():
+            self.add_graph(child)
 
     def add_sizes(self, example: object) -> None:
         """Kernels merge neighbouring dimensions, so the products of those are sizes too."""
@@ -188,7 +178,7 @@ class Vocabulary:
 
 
 def failures_of(event: Event) -> Iterator[GuardFailure]:
-    if isinstance(event, Recompiled):
+    if isinstance(event, tracing.Recompiled):
         yield from event.failures
     elif isinstance(event, CallStarted):
         for call in event.call.walk():

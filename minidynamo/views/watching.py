@@ -22,19 +22,16 @@ from minidynamo.views.calls import Attempt, Call, CallStarted, Segment
 from minidynamo.views.records import describe_entry
 
 
-class Record:
-    """A list of events, and what it has been told so far."""
+class Recording:
+    """A list of events, and the cache entries that it has been told of so far."""
 
     def __init__(self, told: list[Event]) -> None:
         self.events, self.is_open = told, True
         self.frames = {each.serial: each for each in told if isinstance(each, FrameCompiled)}
-        self.breaks = {each.key for each in told if isinstance(each, GraphBreak)}
 
     def add(self, event: Event) -> None:
         if isinstance(event, FrameCompiled):
             self.frames[event.serial] = event
-        elif isinstance(event, GraphBreak):
-            self.breaks.add(event.key)
         if self.is_open:  # A task that was started inside the block may outlive it.
             self.events.append(event)
 
@@ -42,8 +39,8 @@ class Record:
         """Tell of an entry that was compiled before the recording began, or by another thread."""
         if entry.compiled and entry.serial not in self.frames:
             frame = dataclasses.replace(describe_entry(cache, entry), is_earlier=True)
-            cause = frame.graph_break
-            if cause and cause.kind not in UNREPORTED and cause.key not in self.breaks:
+            cause, told = frame.graph_break, (x for x in self.events if isinstance(x, GraphBreak))
+            if cause and cause.kind not in UNREPORTED and all(x.key != cause.key for x in told):
                 self.add(cause)
             for event in (*entry.compile_events, frame):
                 self.add(event.make() if isinstance(event, events.Postponed) else event)
@@ -51,7 +48,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Observer:
-    records: tuple[Record, ...] = ()
+    records: tuple[Recording, ...] = ()
     twin_of: Callable[[Compiler], Compiler] | None = None
     """Inside `dump`, what gives the compiler to use instead."""
 
@@ -59,18 +56,14 @@ class Observer:
         return Witness(self, cache)
 
 
-class Running(threading.local):
-    witness: "Witness | None" = None
-
-
-_running = Running()
+_running = threading.local()
 
 
 class Witness:
     """Follows one frame from its start to its end, and writes its story for each record."""
 
     def __init__(self, observer: Observer, cache: CodeCache) -> None:
-        self.twin_of, self.caller = observer.twin_of, _running.witness
+        self.twin_of, self.caller = observer.twin_of, getattr(_running, "witness", None)
         self.calls = {each: Call(cache.unique_name, cache.location) for each in observer.records}
         for record, call in self.calls.items():
             caller = self.caller.calls.get(record) if self.caller else None
@@ -131,7 +124,7 @@ class Witness:
 
 
 @contextlib.contextmanager
-def observing(*records: Record, twin_of: Any = None) -> Iterator[None]:
+def observing(*records: Recording, twin_of: Any = None) -> Iterator[None]:
     """Add to what already observes this thread's calls."""
     outer = _runtime.observer.get(Observer())
     token = _runtime.observer.set(Observer(outer.records + records, twin_of or outer.twin_of))
@@ -144,7 +137,7 @@ def observing(*records: Record, twin_of: Any = None) -> Iterator[None]:
 @contextlib.contextmanager
 def recording_calls(told: list[Event] | None = None) -> Iterator[list[Event]]:
     """Like `events.recording`, with the calls too. Given a record, go on with it."""
-    record = Record([] if told is None else told)
+    record = Recording([] if told is None else told)
     try:
         with events.listening(record.add), observing(record):
             yield record.events

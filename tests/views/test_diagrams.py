@@ -15,7 +15,7 @@ from torch import nn
 
 import minidynamo
 from minidynamo.events.tracing import Location
-from minidynamo.views.diagrams.fusion import generated, parts_in
+from minidynamo.views.diagrams.fusion import parts_in
 from minidynamo.views.drawing import line_class
 
 STAGES = "bytecode frames rewritten graph guards aten joint fusion loops".split()
@@ -166,9 +166,9 @@ def test_an_arrow_comes_from_the_kernel_that_stores_that_result():
     """Two kernels compute parts of the norm's gradient, and only one the input's."""
     model = nn.Sequential(nn.Linear(4, 8), nn.LayerNorm(8))
     explanation = explained(model, torch.randn(16, 4))
-    *_, (_, graph, kernels, wrapper) = generated(explanation.events)
-    parts = parts_in(graph, kernels, {x.node for x in wrapper.unfused})
-    assert sum("native_layer_norm_backward" in x.nodes for x in kernels) > 1
+    (graph,) = explanation.graphs_at("backward")
+    parts = parts_in(graph, {x.node for x in graph.wrappers[0].unfused})
+    assert sum("native_layer_norm_backward" in x.nodes for x in graph.kernels) > 1
     (product,) = [op for part in parts for op in part.ops if op.node.name == "mm"]
     (maker,) = [part.kernel for part in parts if {*part.ops} & {*product.inputs}]
     assert maker.bytes_written >= 16 * 8 * 4

@@ -3,7 +3,7 @@
 import torch
 
 import minidynamo
-from minidynamo.views.steps import MOST_ROWS, steps_of
+from minidynamo.views.steps import MOST_ROWS, Steps
 
 
 def double(x):
@@ -66,7 +66,7 @@ def test_printing():
     assert str(steps[2]).startswith("Step 2 of double: OPERATOR mul")
     assert "stack   [unread x, 2]" in str(steps[2])
     assert [step.number for step in steps[1:3]] == [1, 2]
-    assert str(steps_of([])) == "No instruction was traced."
+    assert str(Steps()) == "No instruction was traced."
 
 
 def test_the_repr_of_many_steps_is_short():

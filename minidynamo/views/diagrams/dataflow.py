@@ -4,32 +4,21 @@ A large graph becomes an overview, and beside it a lettered panel for the inside
 """
 
 import itertools
+import re
 import statistics
 import string
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 
-from graphviz import Digraph
 from torch.fx import Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.outline import Op, Part, is_pick, outline, singly
-from minidynamo.views.drawing import (
-    Row,
-    add_box,
-    bold,
-    clipped,
-    code,
-    label,
-    note,
-    panel,
-    source,
-    wrapped,
-)
-from minidynamo.views.entries import counted, file_name, in_bytes
+from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, note, source, wrapped
+from minidynamo.views.entries import Entry, counted, file_name, in_bytes
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import expression, operation, quote, type_of
 from minidynamo.views.text import short_op
@@ -38,6 +27,7 @@ WIDTH = 40
 """Of a box, in characters."""
 MOST_ARROWS = 6
 """From the inputs, or to the output. Past that, boxes name what they read and return."""
+WEIGHT = re.compile(r"\._(parameters|buffers)\[")
 
 MEANINGS = {
     drawing.GIVEN: "input",
@@ -56,28 +46,31 @@ class Picture:
     """One graph: its overview, and the panels that show what its folded boxes hold."""
 
     name: str
-    ops: list[Op]
-    weights: frozenset[str]
+    entry: Entry
+    parts: list[Part]
     letters: dict[Hashable, str]
     """The panel for each signature. All graphs of a diagram share these."""
     remarks: dict[str, str] = field(default_factory=dict)
     """Words to add to the boxes of some nodes."""
     saved: dict[str, int] = field(default_factory=dict)
-    is_joint: bool = False
+    backward: list[Op] = field(default_factory=list)
+    """Of a joint graph, the ops that compute gradients."""
     opens_kernels: bool = False
     names_modules: bool = False
     """Whether an op is headed by its module instead of its line."""
-    is_folded: bool = False
     most_panels: int = 3
     opened: list[Part] = field(default_factory=list)
 
-    def draw(self, canvas: Digraph, heading: list[Row], parts: list[Part]) -> "Panel":
-        self.is_folded = any(part.children for part in parts)
-        overview = Panel(self, self.name, parts)
-        overview.draw(canvas, heading)
-        return overview
+    def __post_init__(self) -> None:
+        self.is_folded = any(part.children for part in self.parts)
+        # An input of a lowered graph has the name that it had in the captured one.
+        self.weights = {x.name for x in self.entry.nodes if WEIGHT.search(x.meta.get("source", ""))}
 
-    def draw_insides(self, canvas: Digraph) -> None:
+    def draw(self, canvas: Diagram, heading: list[Row]) -> None:
+        Panel(self, self.name, self.parts).draw(canvas, heading)
+        self.draw_insides(canvas)
+
+    def draw_insides(self, canvas: Diagram) -> None:
         """Drawing a panel may open more parts, which then come later in the list."""
         for part in self.opened:
             letter, parts, prefix = self.letters[part.signature], part.inside(), ""
@@ -90,12 +83,12 @@ class Picture:
     def backward_of(self, part: Part) -> list[Part]:
         """In a joint graph, the ops that differentiate a module."""
         path = part.ops[0].modules[: part.depth + 1]
-        ops = [op for op in self.ops if op.is_backward and op.modules[: len(path)] == path]
-        return outline(singly(ops), len(path)) if self.is_joint else []
+        ops = [op for op in self.backward if op.modules[: len(path)] == path]
+        return outline(singly(ops), len(path))
 
     def open(self, parts: list[Part]) -> None:
         """Give a panel to the largest part, and to others if there is room and they weigh too."""
-        parts = [part for part in parts if not (self.is_joint and part.ops[0].is_backward)]
+        parts = [part for part in parts if not (self.backward and part.ops[0].is_backward)]
         largest = max((len(part.ops) for part in parts), default=0)
         for part in sorted(parts, key=lambda part: -len(part.ops)):
             model = part.model
@@ -123,7 +116,7 @@ class Panel:
                 is_open = part.kernel and picture.opens_kernels
                 self.boxes[op] = f"{name}_{number}" + f"_{place_in_part}" * bool(is_open)
         self.own = dict.fromkeys(self.boxes)
-        self.is_joint = picture.is_joint and len({op.is_backward for op in self.own}) == 2
+        self.is_joint = bool(picture.backward) and len({op.is_backward for op in self.own}) == 2
         self.inputs = self.choose_inputs()
         self.boxes |= {op: f"{name}_input{number}" for number, op in enumerate(self.inputs)}
         self.results = [op for op in self.own if any(each not in self.own for each in op.users)]
@@ -133,10 +126,8 @@ class Panel:
             self.ends = [op for op in self.results if self.boxes[op] not in read][-MOST_ARROWS:]
         self.last_line: tuple[Location, ...] = ()
         shown = singly([*self.own]) if picture.opens_kernels else parts
-        files = [
-            line.filename for part in shown * (not picture.names_modules) for line in part.line
-        ]
-        self.filename = statistics.mode(files) if files else ""
+        files = [line.filename for part in shown for line in part.line]
+        self.filename = statistics.mode(files) if files and not picture.names_modules else ""
         """The file whose lines go by their number alone."""
         self.kernels: dict[str, str] = {}
         """The cluster of each box that comes first in a kernel."""
@@ -164,19 +155,18 @@ class Panel:
     def tops(self) -> list[str]:
         """The boxes that no arrow leads to."""
         heads = {head for _, head in self.arrows()}
-        return [box for box in dict.fromkeys(self.boxes.values()) if box not in heads] or [
-            self.output
-        ]
+        tops = [box for box in dict.fromkeys(self.boxes.values()) if box not in heads]
+        return tops or [self.output]
 
-    def draw(self, canvas: Digraph, heading: list[Row]) -> None:
+    def draw(self, canvas: Diagram, heading: list[Row]) -> None:
         self.picture.open(self.parts)
         file = file_name(self.filename)
         if file and drawing.literal(file) not in "".join(map(str, heading)):
             heading = [*heading, note(f"lines of {file}")]
-        with panel(canvas, self.name, heading) as frame:
+        with canvas.panel(self.name, heading) as frame:
             if self.is_joint:
                 for is_backward, side in enumerate(("forward ↓", "backward ↑")):
-                    with panel(frame, f"{self.name}_side{is_backward}", [note(side)]) as half:
+                    with frame.panel(f"{self.name}_side{is_backward}", [note(side)]) as half:
                         self.draw_boxes(half, {bool(is_backward)})
             else:
                 self.draw_boxes(frame, {False, True})
@@ -190,26 +180,26 @@ class Panel:
                         looks |= {"lhead": self.kernels[head], "minlen": "2"}
                     self.arrow(frame, tail, head, second.is_backward, **looks)
 
-    def arrow(self, canvas: Digraph, tail: str, head: str, is_backward: bool, **looks: str) -> None:
+    def arrow(self, canvas: Diagram, tail: str, head: str, is_backward: bool, **looks: str) -> None:
         """Gradients flow upwards, so that each op faces the one that it differentiates."""
         if self.is_joint and is_backward:
             canvas.edge(head, tail, dir="back", **looks)
         else:
             canvas.edge(tail, head, **looks)
 
-    def draw_boxes(self, canvas: Digraph, sides: set[bool]) -> None:
+    def draw_boxes(self, canvas: Diagram, sides: set[bool]) -> None:
         self.last_line = ()
         for op in self.inputs:
             if op.is_backward in sides:
                 rows = [code(op.node.name), note(clipped(result_type(op.node), WIDTH))]
-                add_box(canvas, self.boxes[op], label(rows), drawing.GIVEN, op.stack)
+                canvas.box(self.boxes[op], rows, drawing.GIVEN, op.stack)
         parts = [part for part in self.parts if part.ops[0].is_backward in sides]
         for part in parts:
             if part.kernel and self.picture.opens_kernels:
                 name, heading = self.boxes[part.ops[0]], kernel_heading(part.kernel)
                 tops = [self.boxes[op] for op in part.ops if {*op.inputs}.isdisjoint(part.ops)]
                 self.kernels |= dict.fromkeys(tops, f"cluster_{name}")
-                with panel(canvas, name, heading, drawing.KERNEL) as cluster:
+                with canvas.panel(name, heading, drawing.KERNEL) as cluster:
                     for each in singly(part.ops):
                         self.draw_part(cluster, each)
             else:
@@ -221,13 +211,13 @@ class Panel:
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
         rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH, 2))]
         style = drawing.RETURNED if parts else drawing.COMPUTED
-        add_box(canvas, output, label(rows if parts else [note("no ops")]), style)
+        canvas.box(output, rows if parts else [note("no ops")], style)
         for end in ends:
             self.arrow(canvas, end, output, is_backward)
         if parts and not ends:  # It only writes. Its end still goes last.
             self.arrow(canvas, self.boxes[parts[-1].ops[-1]], output, is_backward, style="invis")
 
-    def draw_part(self, canvas: Digraph, part: Part) -> None:
+    def draw_part(self, canvas: Diagram, part: Part) -> None:
         ops, style = part.ops, drawing.FOLDED
         rows: list[Row] = []
         modules = ops[-1].modules
@@ -237,10 +227,8 @@ class Panel:
         elif part.line != self.last_line:
             self.last_line = part.line
             for text in map(self.quote, part.line):
-                is_tight = self.picture.is_folded
-                rows += map(
-                    source, [clipped(text, WIDTH + 6)] if is_tight else wrapped(text, 50, 2)
-                )
+                cut = [clipped(text, WIDTH + 6)] if self.picture.is_folded else wrapped(text, 50, 2)
+                rows += map(source, cut)
         if part.kind == "op":
             style, text = drawing.COMPUTED, statement_of(ops[0])
             if clipped(text, WIDTH * (1 if self.picture.is_folded else 2)) != text:
@@ -259,7 +247,7 @@ class Panel:
             rows += map(code, wrapped(summary_of(ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
         lines = (line for op in ops for line in op.stack)
-        add_box(canvas, self.boxes[ops[0]], label(rows, padding=1), style, lines)
+        canvas.box(self.boxes[ops[0]], rows, style, lines, padding=1)
 
     def notes_on(self, part: Part) -> Iterable[str]:
         picture, ops = self.picture, part.ops
@@ -288,13 +276,8 @@ class Panel:
         return drawing.numbered(line) if line.filename == self.filename else quote(line)
 
 
-def folded(ops: list[Op], fold: bool, is_joint: bool = False) -> list[Part]:
-    """The parts of a whole graph. The two passes of a joint graph fold separately."""
-    parts = singly(ops)
-    if not fold:
-        return parts
-    sides = ([part for part in parts if part.ops[0].is_backward == side] for side in (False, True))
-    return [each for side in (sides if is_joint else [parts]) for each in outline(side)]
+def folded(ops: list[Op], fold: bool) -> list[Part]:
+    return outline(singly(ops)) if fold else singly(ops)
 
 
 def kernels_in(part: Part) -> Iterable[KernelGenerated]:

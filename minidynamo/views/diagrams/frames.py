@@ -4,43 +4,11 @@ import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from graphviz import Digraph
-
-from minidynamo.events import Event
-from minidynamo.events.tracing import (
-    FrameCompiled,
-    GraphCaptured,
-    Location,
-    Recompiled,
-    parse_stack,
-)
+from minidynamo.events.tracing import Location, Recompiled, parse_stack
 from minidynamo.views import drawing, folding
 from minidynamo.views.calls import Call, Segment, calls_of
-from minidynamo.views.drawing import (
-    TIMES,
-    Diagram,
-    Row,
-    abridged,
-    add_box,
-    bold,
-    clipped,
-    code,
-    label,
-    literal,
-    note,
-    source,
-    wrapped,
-)
-from minidynamo.views.entries import (
-    compiled_entries,
-    counted,
-    is_ours,
-    of_kind,
-    place,
-    title,
-    traced_nodes,
-    why_it_breaks,
-)
+from minidynamo.views.drawing import TIMES, Diagram, Row, bold, clipped, code, note, source, wrapped
+from minidynamo.views.entries import Entry, Record, counted, is_ours, place, title, why_it_breaks
 from minidynamo.views.guard_records import GuardKind
 from minidynamo.views.listings import operation, statement
 from minidynamo.views.records import BreakStubRecord
@@ -56,85 +24,79 @@ MEANINGS = {
     drawing.OMITTED: "not compiled",
 }
 
-Entries = list[tuple[FrameCompiled, tuple[Event, ...]]]
 
-
-def shown_entries(record: Sequence[Event], fold: bool) -> Entries:
+def shown_entries(record: Record, fold: bool) -> list[Entry]:
     """Without the frames that `compile` lends to a module, where they only pass the call on."""
-    entries = compiled_entries(record)
-    own = [each for each in entries if each[0].graph or not is_ours(each[0].location)]
+    entries = record.entries()
+    own = [each for each in entries if each.frame.graph or not is_ours(each.frame.location)]
     return own if fold and own else entries
 
 
-def stubs_of(entries: Entries) -> dict[str, tuple[BreakStubRecord, list[FrameCompiled]]]:
+def stubs_of(entries: list[Entry]) -> dict[str, tuple[BreakStubRecord, list[Entry]]]:
     """A box for each stub, which the entries that stop at it share."""
-    stubs: dict[object, tuple[BreakStubRecord, list[FrameCompiled]]] = {}
-    for frame, _ in entries:
-        if stub := frame.stub:
-            stubs.setdefault((stub.location, stub.name, frame.resumes), (stub, []))[1].append(frame)
+    stubs: dict[object, tuple[BreakStubRecord, list[Entry]]] = {}
+    for entry in entries:
+        if stub := entry.frame.stub:
+            key = (stub.location, stub.name, entry.frame.resumes)
+            stubs.setdefault(key, (stub, []))[1].append(entry)
     return {f"break{number}": each for number, each in enumerate(stubs.values())}
 
 
-def draw_stub(
-    canvas: Digraph, name: str, stub: BreakStubRecord, frames: list[FrameCompiled]
-) -> None:
+def draw_stub(canvas: Diagram, name: str, stub: BreakStubRecord, entries: list[Entry]) -> None:
     rows: list[Row] = [bold(f"graph break at line {stub.location.line}")]
-    for reason in dict.fromkeys(map(why_it_breaks, frames)):
-        rows += map(literal, wrapped(reason, WIDTH + 8, 3))
-    add_box(canvas, name, label(rows, padding=1), drawing.STOPPED, [stub.location])
+    for reason in dict.fromkeys(why_it_breaks(each.frame) for each in entries):
+        rows += map(drawing.literal, wrapped(reason, WIDTH + 8, 3))
+    canvas.box(name, rows, drawing.STOPPED, [stub.location], padding=1)
 
 
 def rows_of(texts: Sequence[str], width: int = WIDTH) -> list[str]:
-    return [clipped(each, width) for each in abridged(texts, MOST_ROWS)]
+    return [clipped(each, width) for each in drawing.abridged(texts, MOST_ROWS)]
 
 
-def lines_of(frame: FrameCompiled, events: Sequence[Event]) -> list[Location]:
+def lines_of(entry: Entry) -> list[Location]:
     """The lines of its own function that an entry covers, as far as the record tells."""
-    lines = [x for node in traced_nodes(events) for x in parse_stack(node.stack_trace)[:1]]
-    for traced in of_kind(events, SegmentTraced):
+    frame, lines = entry.frame, [x for n in entry.nodes for x in parse_stack(n.stack_trace)[:1]]
+    for traced in entry.of_kind(SegmentTraced):
         lines += (step.location for step in traced.steps if step.depth == 0)
     lines += [frame.stub.location] if frame.stub else []
     lines += [frame.location] if frame.start else []
     return sorted({each for each in lines if each.source and not is_ours(each)})
 
 
-def card(frame: FrameCompiled, events: Sequence[Event], runs: str, fold: bool) -> Iterator[Row]:
+def card(entry: Entry, runs: str, fold: bool) -> Iterator[Row]:
     """The source across the top, and under it the guards beside the graph."""
+    frame = entry.frame
     where = "" if frame.start or is_ours(frame.location) else f"  {place(frame.location)}"
-    name = bold(title(frame, with_place=False)) + note(where)
-    yield name, runs
-    yield from map(source, rows_of([*map(drawing.numbered, lines_of(frame, events))]))
-    for recompile in of_kind(events, Recompiled):
+    yield bold(title(frame, with_place=False)) + note(where), runs
+    yield from map(source, rows_of([*map(drawing.numbered, lines_of(entry))]))
+    for recompile in entry.of_kind(Recompiled):
         for failure in recompile.failures[:1]:
             yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(failure))}", WIDTH))
     shown, _ = folding.fold(frame.guards)
     shown.sort(key=lambda each: (each.guards[0].kind is not GuardKind.TENSOR, len(each.path)))
     guards = [note(counted(len(frame.guards), "guard") + ", such as" * bool(shown))]
     guards += (code(clipped(each.brief, COLUMN), 10) for each in (shown[:3] if fold else shown))
-    graph = [note("no tensor ops")]
-    for event in of_kind(events, GraphCaptured):
-        ops = [node for node in event.graph_module.graph.nodes if node.op.startswith("call")]
-        texts = [statement(node, node.name) for node in ops]
-        if fold and len(ops) > MOST_ROWS:
-            common = Counter(map(operation, ops)).most_common(MOST_ROWS - 1)
-            texts = [*(f"{count} {TIMES} {name}" for name, count in common), "..."]
-        graph = [note(f"{event.name}, {counted(len(ops), 'op')}")]
-        graph += (code(each, 10) for each in rows_of(texts, COLUMN))
-    yield drawing.columns(guards, graph)
+    ops = [node for node in entry.nodes if node.op.startswith("call")]
+    texts = [statement(node, node.name) for node in ops]
+    if fold and len(ops) > MOST_ROWS:
+        common = Counter(map(operation, ops)).most_common(MOST_ROWS - 1)
+        texts = [*(f"{count} {TIMES} {name}" for name, count in common), "..."]
+    heading = f"{frame.graph}, {counted(len(ops), 'op')}" if frame.graph else "no tensor ops"
+    yield drawing.columns(guards, [note(heading), *(code(x, 10) for x in rows_of(texts, COLUMN))])
 
 
 class Frames:
-    def __init__(self, record: Sequence[Event], fold: bool) -> None:
+    def __init__(self, record: Record, fold: bool) -> None:
         self.entries, self.fold = shown_entries(record, fold), fold
         self.stubs = stubs_of(self.entries)
-        self.cards = {frame.serial: f"entry{n}" for n, (frame, _) in enumerate(self.entries)}
-        self.stub_boxes = {x.serial: box for box, (_, frames) in self.stubs.items() for x in frames}
+        self.cards = {entry.frame.serial: entry.name for entry in self.entries}
+        self.stub_boxes = {x.name: box for box, (_, users) in self.stubs.items() for x in users}
         self.uncompiled: dict[str, tuple[str, Segment]] = {}
-        self.functions: dict[str, dict[str, None]] = {}
-        """For each function, the boxes that belong to it."""
+        self.homes: dict[str, str] = {}
+        """The function that each box belongs to."""
         self.runs, self.raises = Counter[str](), Counter[str]()
         self.arrows: Counter[tuple[str, str, str]] = Counter()
-        for call in calls_of(record):
+        for call in calls_of(record.events):
             self.follow(call, None)
 
     def box_of(self, segment: Segment) -> str | None:
@@ -147,15 +109,14 @@ class Frames:
         last, way = caller, "calls"
         for segment, following in itertools.zip_longest(call.segments, call.segments[1:]):
             if box := self.box_of(segment):
-                boxes = self.functions.setdefault(call.name, {})
-                boxes[box] = None
+                self.homes[box] = call.name
                 self.runs[box] += 1
                 if last:
                     self.arrows[last, box, way] += 1
                 last = box
-                if segment.step and segment.entry:
-                    last = self.stub_boxes[segment.entry.serial]
-                    boxes[last] = None
+                if segment.step:
+                    last = self.stub_boxes[box]
+                    self.homes[last] = call.name
                     self.arrows[box, last, ""] += 1
                     ways = {resume.name: each for each, resume in segment.step.exits}
                     way = ways.get(following.name, "") if following else ""
@@ -166,43 +127,39 @@ class Frames:
 
     def tally(self, box: str) -> str:
         raised = f", raised {self.raises[box]}{TIMES}" * bool(self.raises[box])
-        return literal(f"  ran {self.runs[box]}{TIMES}{raised}")
+        return drawing.literal(f"  ran {self.runs[box]}{TIMES}{raised}")
 
-    def draw(self, diagram: Diagram) -> None:
-        homes = {box: name for name, boxes in self.functions.items() for box in boxes}
-        for number, name in enumerate(self.functions):
-            with diagram.subgraph(name=f"cluster_function{number}") as lane:
-                lane.attr(label="", margin="8", **drawing.PLAIN_PANEL)
-                self.draw_boxes(lane, {box for box, home in homes.items() if home == name})
-        for (tail, head, way), count in self.arrows.items():
-            looks = drawing.HAND_OFF | ({"penwidth": "1", "weight": "0"} if way == "calls" else {})
-            diagram.edge(tail, head, f" {way} {count}{TIMES}" if way else "", **looks)
-
-    def draw_boxes(self, lane: Digraph, boxes: set[str]) -> None:
-        for frame, events in self.entries:
-            if (box := self.cards[frame.serial]) in boxes:
-                table = label(card(frame, events, self.tally(box), self.fold), "left", padding=1)
-                add_box(lane, box, table, drawing.COMPUTED, lines_of(frame, events))
+    def draw_boxes(self, lane: Diagram, function: str) -> None:
+        boxes = {box for box, home in self.homes.items() if home == function}
+        for entry in self.entries:
+            if (box := entry.name) in boxes:
+                rows = [*card(entry, self.tally(box), self.fold)]
+                lane.box(box, rows, drawing.COMPUTED, lines_of(entry), align="left", padding=1)
         for box, segment in self.uncompiled.values():
             if box in boxes:
-                rows: list[Row] = [(bold(segment.name), self.tally(box))]
+                rows = [(bold(segment.name), self.tally(box))]
                 rows += map(note, wrapped(f"uncompiled: {segment.reason}", WIDTH, 3))
-                add_box(lane, box, label(rows, "left"), drawing.OMITTED, [segment.location])
-        for box, (stub, frames) in self.stubs.items():
+                lane.box(box, rows, drawing.OMITTED, [segment.location], align="left")
+        for box, (stub, entries) in self.stubs.items():
             if box in boxes:
-                draw_stub(lane, box, stub, frames)
+                draw_stub(lane, box, stub, entries)
                 taken = {way for tail, _, way in self.arrows if tail == box}
                 for way, resume in stub.exits:
                     if way not in taken:
                         at = resume.location
                         rows = [bold(resume.name), source(clipped(drawing.numbered(at), WIDTH))]
-                        table = label([*rows, note("never reached, so never compiled")], "left")
-                        add_box(lane, f"{box}_{way}", table, drawing.OMITTED, [at])
+                        rows.append(note("never reached, so never compiled"))
+                        lane.box(f"{box}_{way}", rows, drawing.OMITTED, [at], align="left")
                         lane.edge(box, f"{box}_{way}", f" {way} 0{TIMES}", **drawing.NOT_TAKEN)
 
 
-def draw_frames(record: Sequence[Event], fold: bool) -> Diagram:
-    diagram = Diagram.blank("frames", "TB")
-    diagram.graph_attr.update(ranksep="0.12", nodesep="0.3")
-    Frames(record, fold).draw(diagram)
+def draw_frames(record: Record, fold: bool) -> Diagram:
+    diagram, frames = Diagram.blank("frames", ranksep="0.12", nodesep="0.3"), Frames(record, fold)
+    for number, function in enumerate(dict.fromkeys(frames.homes.values())):
+        with diagram.subgraph(name=f"cluster_function{number}") as lane:
+            lane.attr(label="", margin="8", **drawing.PLAIN_PANEL)
+            frames.draw_boxes(lane, function)
+    for (tail, head, way), count in frames.arrows.items():
+        looks = drawing.HAND_OFF | ({"penwidth": "1", "weight": "0"} if way == "calls" else {})
+        diagram.edge(tail, head, f" {way} {count}{TIMES}" if way else "", **looks)
     return diagram.finish(MEANINGS)

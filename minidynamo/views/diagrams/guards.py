@@ -1,26 +1,15 @@
 """Draw each cache entry's guards as the tree of the objects that they look at."""
 
+import functools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GuardFailure, Recompiled
+from minidynamo.events.tracing import GuardFailure, Recompiled
 from minidynamo.views import drawing, folding
 from minidynamo.views.diagrams.frames import shown_entries
-from minidynamo.views.drawing import (
-    Diagram,
-    Row,
-    add_box,
-    bold,
-    clipped,
-    code,
-    label,
-    literal,
-    note,
-    wrapped,
-)
-from minidynamo.views.entries import counted, of_kind, place, title
+from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, literal, note, wrapped
+from minidynamo.views.entries import Entry, Record, counted, place, title
 from minidynamo.views.folding import Shown
 from minidynamo.views.guard_records import GuardKind
 
@@ -33,15 +22,15 @@ MEANINGS = {
 }
 
 
-def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
-    diagram = Diagram.blank("guards", "LR")
-    diagram.graph_attr.update(nodesep="0.1", ranksep="0.4", ordering="out", splines="false")
+def draw_guards(record: Record, fold: bool) -> Diagram:
+    diagram = Diagram.blank("guards", "LR", nodesep="0.1", ranksep="0.4")
+    diagram.graph_attr.update(ordering="out", splines="false")
     diagram.edge_attr.update(tailport="e", headport="w")
     # Entries of one place go side by side. Where one failed, even a lent frame is of interest.
-    frames, recompiles = of_kind(record, FrameCompiled), of_kind(record, Recompiled)
-    caches = [x.cache for x, _ in shown_entries(record, fold)] + [x.cache for x in recompiles]
-    frames = sorted((x for x in frames if x.cache in caches), key=lambda x: caches.index(x.cache))
-    trees = [Tree(frame, f"entry{number}", fold) for number, frame in enumerate(frames)]
+    recompiles = record.of_kind(Recompiled)
+    caches = [x.frame.cache for x in shown_entries(record, fold)] + [x.cache for x in recompiles]
+    trees = [Tree(entry, fold) for entry in record.entries() if entry.frame.cache in caches]
+    trees.sort(key=lambda tree: caches.index(tree.frame.cache))
     rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
     for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
         with diagram.subgraph(name=f"tree_{tree.root}") as canvas:
@@ -49,9 +38,8 @@ def draw_guards(record: Sequence[Event], fold: bool) -> Diagram:
             for event in recompiles:
                 if (event.cache, event.nearest_entry) == (tree.frame.cache, tree.frame.entry):
                     tree.mark(canvas, event.failures)
-    diagram.tile(rows)
     remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
-    return diagram.finish(MEANINGS, *remarks)
+    return diagram.finish(MEANINGS, *remarks, abreast=rows)
 
 
 def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
@@ -73,8 +61,8 @@ def is_class_of(line: Shown, path: tuple[str, ...]) -> bool:
 
 
 class Tree:
-    def __init__(self, frame: FrameCompiled, root: str, fold: bool) -> None:
-        self.frame, self.root = frame, root
+    def __init__(self, entry: Entry, fold: bool) -> None:
+        self.frame, self.root = frame, root = entry.frame, entry.name
         shown, folded = folding.fold(frame.guards)
         if not fold:
             shown, folded = [folding.in_short(guard, {}) for guard in frame.guards], Counter()
@@ -113,20 +101,19 @@ class Tree:
         return [*rows[:-1], f"{rows[-1]} (+{len(texts) - 2})"] if texts[2:] else rows
 
     def draw(self, diagram: Diagram) -> None:
-        widths = self.widths()
+        widths, box = self.widths(), functools.partial(diagram.box, align="left")
         rows: list[Row] = [*map(bold, title(self.frame).replace(" (", "\n(").splitlines())]
         rows.append(note(counted(len(self.frame.guards), "guard")))
-        add_box(diagram, self.root, label(rows), drawing.COMPUTED, [self.frame.location])
+        diagram.box(self.root, rows, drawing.COMPUTED, [self.frame.location])
         for path, guards in self.objects.items():
             heading = bold(self.heading(path))
             rows = [heading if self.is_crowded else (heading, note(self.places(path)))]
             rows += (code(row, size=10) for row in self.rows(path))
-            table = label(rows, "left", widths[len(path)], padding=1)
-            add_box(diagram, self.boxes[path], table, drawing.GIVEN, (x.location for x in guards))
+            lines, width = (each.location for each in guards), widths[len(path)]
+            box(self.boxes[path], rows, drawing.GIVEN, lines, width=width, padding=1)
             diagram.edge(self.boxes[path[:-1]], self.boxes[path])
         if self.folded:
-            table = label(map(note, self.folded), "left", width=widths[1])
-            add_box(diagram, f"{self.root}.folded", table, drawing.FOLDED)
+            box(f"{self.root}.folded", map(note, self.folded), drawing.FOLDED, width=widths[1])
             diagram.edge(self.root, f"{self.root}.folded")
 
     def mark(self, diagram: Diagram, failures: Sequence[GuardFailure]) -> None:
@@ -138,6 +125,6 @@ class Tree:
                 box = f"{self.root}.failure{len(self.marked)}"
                 rows = [code(folding.shorten(failure.subject)), literal(f"was {failure.old}")]
                 rows.append(bold(f"is now {failure.new}"))
-                add_box(diagram, box, label(rows), drawing.STOPPED, [failure.guard.location])
+                diagram.box(box, rows, drawing.STOPPED, [failure.guard.location])
                 home = self.boxes[homes[failure.guard]] if failure.guard in homes else None
                 diagram.edge(home or f"{self.root}.folded", box, penwidth="2")

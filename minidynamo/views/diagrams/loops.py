@@ -2,18 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from graphviz import Digraph
-
-from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, LoopStatement
 from minidynamo.events.tracing import parse_stack
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import kernel_heading
-from minidynamo.views.diagrams.fusion import generated
-from minidynamo.views.drawing import Diagram, Row, add_box, code, label, note, panel, wrapped
-from minidynamo.views.entries import counted
+from minidynamo.views.drawing import Diagram, Row, code, note, wrapped
+from minidynamo.views.entries import Graph, Record, counted
 
 MOST_KERNELS = 3
 MOST_ROWS = 9
@@ -26,14 +22,13 @@ MEANINGS = {
 }
 
 
-def draw_loops(record: Sequence[Event], fold: bool) -> Diagram:
-    diagram = Diagram.blank("loops", "TB")
+def draw_loops(record: Record, fold: bool) -> Diagram:
+    diagram = Diagram.blank("loops")
     alike: dict[Hashable, list[Nest]] = defaultdict(list)
-    for _, graph, kernels, _ in generated(record):
-        stacks = {node.name: node.stack_trace for node in graph.nodes}
-        for kernel in kernels:
+    for graph in record.graphs_at():
+        for kernel in graph.kernels:
             work = tuple((each.op, each.operands) for each in kernel.statements)
-            alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, stacks, fold))
+            alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, graph, fold))
     groups = [*alike.values()]
     busiest = sorted(groups, key=lambda nests: -len(nests) * nests[0].kernel.bytes_moved)
     is_many = sum(len(nests[0].body) for nests in groups) > 30
@@ -41,16 +36,14 @@ def draw_loops(record: Sequence[Event], fold: bool) -> Diagram:
     for number, nests in enumerate(groups):
         if nests not in left_out:
             nests[0].draw(diagram, f"kernel{number}", len(nests) - 1)
-    diagram.tile(4)
     others = counted(sum(map(len, left_out)), "more kernel")
     remarks = [f"These move the most bytes. fold=False draws {others}."] * bool(left_out)
-    return diagram.finish(MEANINGS, *remarks)
+    return diagram.finish(MEANINGS, *remarks, abreast=4)
 
 
 class Nest:
-    def __init__(self, kernel: KernelGenerated, stacks: dict[str, str | None], fold: bool) -> None:
-        self.kernel, self.stacks, self.fold = kernel, stacks, fold
-        self.body = kernel.statements
+    def __init__(self, kernel: KernelGenerated, graph: Graph, fold: bool) -> None:
+        self.kernel, self.body, self.nodes, self.fold = kernel, kernel.statements, graph.nodes, fold
 
     def is_reduction(self, statement: LoopStatement) -> bool:
         """Only a reduction is known a pass later than its operands."""
@@ -74,7 +67,7 @@ class Nest:
         headers = (f"for i{axis} in range({self.kernel.sizes[axis]}):" for axis in axes)
         return [code("  " * depth + header) for depth, header in enumerate(headers)]
 
-    def draw(self, canvas: Digraph, name: str, twins: int) -> None:
+    def draw(self, canvas: Diagram, name: str, twins: int) -> None:
         groups = self.groups()
         boxes = {number: f"{name}_{group[0]}" for group in groups for number in group}
         pairs = ((tail, head) for head in boxes for tail in self.body[head].operands)
@@ -83,13 +76,13 @@ class Nest:
         for group in groups:
             passes[self.pass_of(group[0])].append(group)
         heading = kernel_heading(self.kernel) + [note(f"and {twins} more like it")] * bool(twins)
-        with panel(canvas, name, heading + self.loops(reduced=False), drawing.KERNEL) as outer:
+        with canvas.panel(name, heading + self.loops(reduced=False), drawing.KERNEL) as outer:
             for group in passes.pop(None, []):
                 self.draw_group(outer, boxes[group[0]], group)
             frames = {}
             for turn, members in enumerate(passes[each] for each in sorted(passes, key=str)):
                 rows = self.loops(reduced=True) + [note(f"pass {turn + 1}")] * (len(passes) > 1)
-                with panel(outer, f"{name}_pass{turn}", rows) as inner:
+                with outer.panel(f"{name}_pass{turn}", rows) as inner:
                     for group in members:
                         self.draw_group(inner, boxes[group[0]], group)
                         frames[boxes[group[0]]] = inner.name
@@ -115,15 +108,16 @@ class Nest:
         other = drawing.FOLDED if self.is_reduction(statement) else drawing.COMPUTED
         return {"load": drawing.GIVEN, "store": drawing.RETURNED}.get(statement.op, other)
 
-    def draw_group(self, canvas: Digraph, name: str, group: list[int]) -> None:
+    def draw_group(self, canvas: Diagram, name: str, group: list[int]) -> None:
         style = self.style_of(group[0])
         texts = drawing.abridged([*map(self.spell, group)], MOST_ROWS)
         rows = [code(row, 10) for text in texts for row in wrapped(text, 58)]
         origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
         if style is drawing.COMPUTED:
             rows += map(note, wrapped(f"from {', '.join(origins)}", 34, 2))
-        lines = (line for each in origins for line in parse_stack(self.stacks.get(each)))
-        add_box(canvas, name, label(rows, "left", padding=1), style, lines)
+        stacks = (self.nodes[each].stack_trace for each in origins if each in self.nodes)
+        lines = (line for stack in stacks for line in parse_stack(stack))
+        canvas.box(name, rows, style, lines, align="left", padding=1)
 
     def spell(self, number: int) -> str:
         """With constants in place of their names, and a dtype only where it changes."""

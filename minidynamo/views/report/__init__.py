@@ -17,14 +17,14 @@ from pathlib import Path
 from typing import Any
 
 from minidynamo.views.diagrams import DIAGRAMS
-from minidynamo.views.entries import entries_of
+from minidynamo.views.entries import title
 from minidynamo.views.explanation import Views
 from minidynamo.views.redaction import HIDDEN, redacted
-from minidynamo.views.report.overview import overview_of
+from minidynamo.views.report.overview import notice, overview_of
 from minidynamo.views.report.sources import Sources
 from minidynamo.views.report.stages import Stages
 from minidynamo.views.report.stepper import stepper_of
-from minidynamo.views.steps import steps_by_entry
+from minidynamo.views.steps import traces_of
 
 WHAT_IS_HIDDEN = (
     f"{HIDDEN} and '<hidden>' stand for numbers and strings from outside the source. To see them, "
@@ -33,22 +33,19 @@ WHAT_IS_HIDDEN = (
 
 
 def data_of(record: Views, reveal: bool = False) -> dict[str, Any]:
-    events = list(record.events) if reveal else redacted(record.events)
-    record, sources = Views(events), Sources(shows_paths=reveal)
-    traces = list(zip(entries_of(events), steps_by_entry(events), strict=True))
-    stages = Stages(traces, sources)
+    record = Views(list(record.events) if reveal else redacted(record.events))
+    traces, sources = traces_of(record), Sources(shows_paths=reveal)
     data: dict[str, Any] = {
+        "name": title(traces[0][0].frame) if traces else "nothing compiled",
         "summary": record.summary,
-        "overview": overview_of(events, sources),
-        "stages": stages.as_data(),
+        "stages": Stages(traces, sources).as_data(record.break_reasons),
+        "overview": overview_of(record, sources),
         "stepper": stepper_of(traces, sources),
-        "diagrams": {
-            stage: record.diagram(stage).pipe("svg", encoding="utf-8") for stage in DIAGRAMS
-        },
+        "diagrams": {name: record.diagram(name).pipe("svg").decode() for name in DIAGRAMS},
         "sources": sources.as_data(),  # Last, when all the lines that are needed are known.
     }
     if not reveal and re.search(f"{HIDDEN}|<hidden", str([data["overview"], data["stages"]])):
-        data["overview"]["notices"].append(WHAT_IS_HIDDEN)
+        data["overview"]["notices"].append(notice(WHAT_IS_HIDDEN))
     return data
 
 

@@ -1,6 +1,7 @@
 // The fourth tab: the diagrams. A box has a class for each line that it comes from.
 
 const lineOfClass = new Map(lines.map((line) => [line.svgClass, line.id]));
+const stages = Object.keys(data.diagrams);
 const diagram = { stage: "frames", svg: null, width: 0, height: 0, scale: 1 };
 
 function showDiagram(stage) {
@@ -57,7 +58,6 @@ function download() {
 }
 
 function changeStage(direction) {
-  const stages = Object.keys(data.diagrams);
   showDiagram(stages.at((stages.indexOf(diagram.stage) + direction) % stages.length));
 }
 
@@ -70,11 +70,7 @@ const DIAGRAMS_KEYS = {
 };
 
 function drawDiagrams() {
-  const stages = Object.keys(data.diagrams);
   const button = (stage) => make("button", stage, { onclick: () => showDiagram(stage) });
   fill($("#stage-names"), stages.map(button));
-  $("#zoom-in").onclick = DIAGRAMS_KEYS["+"];
-  $("#zoom-out").onclick = DIAGRAMS_KEYS["-"];
-  $("#zoom-fit").onclick = fit;
   $("#download").onclick = download;
 }

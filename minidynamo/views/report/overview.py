@@ -1,65 +1,78 @@
 """The report's first tab: where graphs broke, what was recompiled, what ran and what took time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
-from minidynamo.events import Event
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
-from minidynamo.events.tracing import (
-    Fallback,
-    FrameCompiled,
-    FrameSkipped,
-    GraphBreak,
-    Location,
-    Recompiled,
-    SizeFixed,
-)
+from minidynamo.events.tracing import Fallback, FrameSkipped, Location, Recompiled, SizeFixed
 from minidynamo.views import folding, text
-from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, calls_of, in_runs
-from minidynamo.views.entries import of_kind, place, title
+from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, in_runs
+from minidynamo.views.entries import place
+from minidynamo.views.explanation import Views
 from minidynamo.views.report.sources import Sources
 
 NOTICES = (Fallback, FrameSkipped, GraphNotLowered, RanEagerly, SizeFixed)
+Element = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
-def overview_of(events: Sequence[Event], sources: Sources) -> dict[str, Any]:
-    frames = of_kind(events, FrameCompiled)
+def make(name: str, *children: str | int | Element, **properties: Any) -> Element:
+    """An element for overview.js to build. A number stands for a link to that line of source."""
+    return name, children, properties
+
+
+def overview_of(record: Views, sources: Sources) -> dict[str, list[Element]]:
+    """The cards of each section of page.html."""
+    breaks, calls = [], list[Element]()
+    for each in dict.fromkeys(record.break_reasons):
+        heading, remedy = make("h3", each.reason), make("p", make("b", "Remedy "), each.remedy)
+        breaks.append(make("article.break", heading, *sources.link(each.stack), remedy))
+    for which, call in in_runs(record.calls):
+        heading = make("summary", f"{which}: {call.title}")
+        story = make("ol", *story_of(call, sources), most=20)
+        calls.append(make("article", make("details", heading, story, open=len(calls) < 6)))
+    seconds = text.seconds_by_phase(record)
     return {
-        "name": next((title(frame) for frame in frames), "nothing compiled"),
-        "breaks": [
-            {"reason": each.reason, "remedy": each.remedy, "lines": sources.link(each.stack)}
-            for each in dict.fromkeys(of_kind(events, GraphBreak))
-        ],
-        "recompiles": [recompile_as_data(each, sources) for each in of_kind(events, Recompiled)],
-        "notices": list(dict.fromkeys(text.describe_all(events, *NOTICES))),
-        "calls": list(calls_as_data(calls_of(events), sources)),
-        "phases": text.seconds_by_phase(events),
+        "breaks": breaks,
+        "recompiles": [recompile_card(each, sources) for each in record.recompiles],
+        "notices": [*map(notice, dict.fromkeys(text.describe_all(record, *NOTICES)))],
+        "phases": [make("article", make("table", *phase_rows(seconds)))] if seconds else [],
+        "calls": calls,
     }
 
 
-def recompile_as_data(event: Recompiled, sources: Sources) -> dict[str, Any]:
-    failures = [
-        {
-            "subject": folding.shorten(each.subject),
-            "old": each.old,
-            "new": each.new,
-            "guard": each.guard.expression,
-            "lines": sources.link([each.guard.location]),
-        }
-        for each in event.failures
-    ]
-    return {"frame": event.frame, "entry": event.nearest_entry, "failures": failures}
+def notice(words: str) -> Element:
+    return make("article", make("pre", words))
 
 
-def calls_as_data(calls: list[Call], sources: Sources) -> Iterator[dict[str, Any]]:
-    for which, call in in_runs(calls):
-        yield {"title": f"{which}: {call.title}", "events": list(story_of(call, sources))}
+def recompile_card(event: Recompiled, sources: Sources) -> Element:
+    failures = []
+    for each in event.failures:
+        values = " was ", make("del", each.old), " and is now ", make("ins", each.new)
+        change = make("p", make("code", folding.shorten(each.subject)), *values)
+        guard = make("p.guard", "Guard ", make("code", each.guard.expression))
+        failures.append(make("div.failure", change, guard, *sources.link([each.guard.location])))
+    heading = make("h3", make("code", event.frame), f" did not fit entry {event.nearest_entry}")
+    return make("article.recompile", heading, make("div", *failures, most=4))
 
 
-def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[dict[str, Any]]:
-    def told(badge: str, name: str, detail: str, location: Location) -> dict[str, Any]:
-        words = {"badge": badge, "name": name, "detail": detail}
-        return words | {"depth": depth, "lines": sources.link([location])}
+def phase_rows(seconds: dict[str, float]) -> Iterator[Element]:
+    def cells(name: str, time: float) -> tuple[Element, Element]:
+        duration = f"{time:.2f} s" if time >= 1 else f"{1000 * time:.1f} ms"
+        return make("th", name), make("td", duration)
+
+    for name, time in sorted(seconds.items(), key=lambda pair: -pair[1]):
+        bar = make("div.bar", style=f"width: {time / (max(seconds.values()) or 1):%}")
+        yield make("tr", *cells(name, time), make("td", bar))
+    remark = make("td.note", "Recording each instruction makes tracing slower than usual.")
+    yield make("tr.total", *cells("in all", sum(seconds.values())), remark)
+
+
+def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[Element]:
+    def told(badge: str, name: str, detail: str, location: Location) -> Element:
+        lines = sources.link([location])
+        label = make("button.name", name, line=lines[0]) if lines else make("code", name)
+        parts = make(f"span.badge.{badge}", badge), label, make("span.note", detail)
+        return make("li", *parts, style=f"--depth: {depth}")
 
     for segment in call.segments:
         for attempt in segment.tried:

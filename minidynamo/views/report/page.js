@@ -59,10 +59,14 @@ document.onkeydown = (event) => {
 
 // A control that was clicked keeps the focus, and would take the arrows and Enter for itself.
 document.onchange = (event) => event.target.blur();
-document.onclick = (event) => event.detail && event.target.closest("button")?.blur();
+document.onclick = (event) => {
+  const button = event.target.closest("button");
+  if (event.detail) button?.blur();
+  if (button?.dataset.key) currentTab.keys[button.dataset.key](); // It does what that key does.
+};
 
-document.title = `${data.overview.name} · minidynamo`;
-$("#name").textContent = data.overview.name;
+document.title = `${data.name} · minidynamo`;
+$("#name").textContent = data.name;
 $("#summary").textContent = data.summary;
 for (const button of $$("[data-tab]")) button.onclick = () => showTab(button.dataset.tab);
 window.onhashchange = followAddress;

@@ -61,32 +61,18 @@ function makePane(name, views, draw) {
   pane.show(views[0]);
 }
 
-/** For each line, the most ops that it gave to one graph. */
-function countOps() {
-  const most = [];
-  for (const graph of data.stages.panes.Graph.torch) {
-    const counts = [];
-    for (const id of graph.rows.flatMap((row) => (row.isOp && row.lines) || [])) {
-      counts[id] = (counts[id] ?? 0) + 1;
-    }
-    counts.forEach((count, id) => (most[id] = Math.max(most[id] ?? 0, count)));
-  }
-  return most;
-}
-
 /** The files with the most ops come first. Lines that tracing never reached are faint. */
 function sourceSections() {
-  const ops = countOps();
-  const reasons = new Map(data.overview.breaks.map((each) => [each.lines.at(-1), each.reason]));
+  const { ops, reasons } = data.stages;
   const isReached = [];
   for (const row of data.stages.panes.Bytecode.traced.flatMap((each) => each.rows)) {
     isReached[row.lines[0]] ||= row.step !== undefined || row.isBreak === true;
   }
   const annotate = (row) => {
     const { id } = row.line;
-    row.classList.toggle("faint", isReached[id] === false && !reasons.has(id));
+    row.classList.toggle("faint", isReached[id] === false && !reasons[id]);
     if (ops[id]) row.append(make("span.badge", counted(ops[id], "op")));
-    if (reasons.has(id)) row.append(make("span.badge.stop", "break", { title: reasons.get(id) }));
+    if (reasons[id]) row.append(make("span.badge.stop", "break", { title: reasons[id] }));
     return Object.assign(row, { lines: [id] });
   };
   const weight = (file) => file.lines.reduce((sum, line) => sum + (ops[line.id] ?? 0), 0);
@@ -109,7 +95,6 @@ function drawStages() {
   }
   data.stages.entries.forEach((title, index) => entry.add(new Option(title, index)));
   entry.onchange = () => [...paneRows.keys()].slice(1).forEach((pane) => pane.show());
-  $("#step-there").onclick = stepThere;
   select(selected.line);
 }
 

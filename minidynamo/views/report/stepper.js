@@ -54,17 +54,18 @@ function untilGrown(kind) {
   seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
 }
 
-const MOVES = {
-  step: () => seek(1),
-  back: () => seek(-1),
-  over: () => seek(1, (each) => each.depth <= now.depth || each.segment !== now.segment),
-  "back-over": () => seek(-1, (each) => each.depth <= now.depth),
-  out: () => seek(1, (each) => each.depth < now.depth || each.isEnd),
-  line: () => seek(1, (each) => lineOf(each) !== lineOf(now) || each.isEnd),
-  node: () => untilGrown("nodes"),
-  guard: () => untilGrown("guards"),
-  first: () => goTo(0),
-  last: () => goTo(timeline.length - 1),
+const STEPPER_KEYS = timeline.length && {
+  ArrowRight: () => seek(1),
+  ArrowLeft: () => seek(-1),
+  ArrowDown: () => seek(1, (each) => each.depth <= now.depth || each.segment !== now.segment),
+  ArrowUp: () => seek(-1, (each) => each.depth <= now.depth),
+  o: () => seek(1, (each) => each.depth < now.depth || each.isEnd),
+  l: () => seek(1, (each) => lineOf(each) !== lineOf(now) || each.isEnd),
+  n: () => untilGrown("nodes"),
+  g: () => untilGrown("guards"),
+  Home: () => goTo(0),
+  End: () => goTo(timeline.length - 1),
+  s: () => $("#skip").click(),
 };
 
 /** Show the first moment from this position on that is not skipped. */
@@ -180,20 +181,5 @@ function drawStepper() {
   $("#slider").oninput = (event) => goTo(Number(event.target.value));
   $("#skip").checked = listings.some((listing) => !listing.isLibrary);
   $("#skip").onchange = () => goTo(now.position);
-  for (const button of $$("[data-move]")) button.onclick = MOVES[button.dataset.move];
   goTo(0);
 }
-
-const STEPPER_KEYS = timeline.length && {
-  ArrowRight: MOVES.step,
-  ArrowLeft: MOVES.back,
-  ArrowDown: MOVES.over,
-  ArrowUp: MOVES["back-over"],
-  o: MOVES.out,
-  l: MOVES.line,
-  n: MOVES.node,
-  g: MOVES.guard,
-  Home: MOVES.first,
-  End: MOVES.last,
-  s: () => $("#skip").click(),
-};
