@@ -1,76 +1,164 @@
-"""Check your answers to the exercises, which you write in tutorials/exercises/.
+"""Check your answers, which you write in tutorials/exercises/ and tutorials/labs/.
 
-python tutorials/check.py 3    # one chapter
-python tutorials/check.py      # all of them
+python tutorials/check.py 3           # the exercises of one chapter
+python tutorials/check.py             # those of all chapters
+python tutorials/check.py --step 4    # a step of nano
+python tutorials/check.py --lab 1     # a lab
+
+Or grade a class, as docs/teaching.md describes:
+
+python tutorials/check.py --submissions FOLDER --json grades.json
 """
 
 import argparse
-import importlib.util
+import itertools
+import json
+import random
 import sys
 import textwrap
-import traceback
 from pathlib import Path
 
-FOLDER = Path(__file__).resolve().parent
-CHAPTERS = {int(path.name[:2]): path.name for path in sorted(FOLDER.glob("exercises/[0-9]*.py"))}
+from grading import results
+from grading.exercises import TUTORIALS, everything, exercises_of
 
 
-def load(path):
-    specification = importlib.util.spec_from_file_location(f"{path.parent.name}_{path.stem}", path)
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    specification.loader.exec_module(module)
-    return module
+def between(low, high, kind):
+    def number(text):
+        if not low <= kind(text) <= high:
+            raise argparse.ArgumentTypeError(f"{text} is not between {low} and {high}")
+        return kind(text)
+
+    return number
 
 
-def verdict(check, path):
-    """How the answers in a file fare in one check: "passed", "not started" or "FAILED", and why."""
-    import minidynamo  # Not at the top, so that a mistyped command is refused at once.
-
-    minidynamo.reset()
-    try:
-        with minidynamo.config.patch(strict=True):
-            check(load(path))
-    except Exception as error:
-        cause = error
-        while isinstance(cause, minidynamo.MinidynamoError) and cause.__cause__:
-            cause = cause.__cause__  # The answer ran inside the compiler.
-        if isinstance(cause, NotImplementedError) and not cause.args:
-            return "not started", ""
-        frames = traceback.extract_tb(cause.__traceback__)
-        yours = [frame for frame in frames if frame.filename == str(path)]
-        lines = traceback.format_list(yours[-3:]) + traceback.format_exception_only(cause)
-        return "FAILED", "".join(lines).removeprefix("AssertionError: ").rstrip()
-    return "passed", ""
+def folder(text):
+    if not Path(text).is_dir():
+        raise argparse.ArgumentTypeError(f"{text} is not a folder")
+    return Path(text).resolve()
 
 
-def verdicts(chapter, folder):
-    """For each exercise of a chapter: its name, its verdict, and the reason for a failure."""
-    checks = load(FOLDER / "checks" / CHAPTERS[chapter])
-    for name, check in vars(checks).items():
-        if name.startswith("check_"):
-            yield name.removeprefix("check_"), *verdict(check, FOLDER / folder / CHAPTERS[chapter])
-
-
-def main():
+def make_parser():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("chapters", nargs="*", type=int, metavar="chapter", help="its number")
-    parser.add_argument("--solutions", action="store_true", help="check solutions/ instead")
-    options = parser.parse_args()
-    if unknown := sorted(set(options.chapters) - CHAPTERS.keys()):
-        parser.error(f"there is no chapter {unknown[0]}; they are 1 to {max(CHAPTERS)}")
+    add = parser.add_argument
+    add("chapters", nargs="*", type=int, metavar="chapter", help="its number")
+    for kind in ("step", "lab"):
+        explained = f"these {kind}s, or with no number all"
+        add(f"--{kind}", nargs="*", type=int, action="extend", metavar="N", help=explained)
+    add("--all", action="store_true", help="all chapters, steps and labs")
+    whose = parser.add_mutually_exclusive_group().add_argument
+    whose("--solutions", action="store_true", help="check the solutions instead")
+    whose("--answers", type=folder, metavar="FOLDER", help="check the answers in this folder")
+    whose("--submissions", type=folder, metavar="FOLDER", help="grade each folder or zip in it")
+    add("--seed", type=between(0, 2**32 - 1, int), help="of the inputs: 0, or for a class random")
+    limit = {"type": between(0.01, 86_400, float), "default": 60, "metavar": "SECONDS"}
+    add("--time-limit", **limit, help="for each check (default: 60)")
+    add("--debug", action="store_true", help="check in this process, so that breakpoint() works")
+    add("--json", metavar="FILE", help="write a class's results there too, or with - print them")
+    add("--jobs", type=between(1, 60, int), default=1, help="submissions to grade at a time")
+    return parser
 
-    folder, passed = "solutions" if options.solutions else "exercises", []
-    for chapter in options.chapters or CHAPTERS:
-        print(f"tutorials/{folder}/{CHAPTERS[chapter]}")
-        for number, (name, word, reason) in enumerate(verdicts(chapter, folder), 1):
-            print(f"  {chapter}.{number} {name}: {word}")
-            if reason:
-                print(textwrap.indent(reason, " " * 6))
-            passed.append(word == "passed")
-    print(f"{sum(passed)} of {len(passed)} passed")
-    return 0 if all(passed) else 1
+
+def chosen(options):
+    wanted = {"chapter": options.chapters or None, "step": options.step, "lab": options.lab}
+    wanted = {kind: numbers for kind, numbers in wanted.items() if numbers is not None}
+    if options.all or (options.submissions and not wanted):
+        return everything()
+    wanted = wanted or {"chapter": []}
+    return [each for kind, numbers in wanted.items() for each in exercises_of(kind, numbers)]
+
+
+def objection_to(options, exercises):
+    if options.solutions and not all(each.solution.exists() for each in exercises):
+        return "this copy of the course has no solutions"
+    if options.json and not options.submissions:
+        return "--json needs --submissions"
+    if options.debug and options.submissions:
+        return "--debug is for one student's answers: use it with --answers"
+    if options.json not in (None, "-") and not results.may_replace(Path(options.json)):
+        return f"{options.json} is not a new file in an existing folder, nor earlier results"
+    return None
+
+
+def check_one_student(exercises, options, conditions):
+    from grading.submissions import verdicts_in
+    from grading.verdicts import Verdict, verdicts
+
+    passed = 0
+    for path, group in itertools.groupby(
+        exercises, lambda each: each.solution if options.solutions else each.answers
+    ):
+        group = list(group)
+        print(path.name if options.answers else path.relative_to(TUTORIALS.parent).as_posix())
+        if options.answers:
+            found = verdicts_in(options.answers, group, conditions)
+        elif path.exists():
+            found = verdicts(group, path, conditions)
+        else:
+            found = [Verdict("missing", f"there is no {path}")] * len(group)
+        previous = None
+        for exercise, verdict in zip(group, found, strict=True):
+            show(exercise, verdict, is_repeated=verdict is previous)
+            passed, previous = passed + (verdict.status == "passed"), verdict
+    print(f"{passed} of {len(exercises)} passed")
+    return 0 if passed == len(exercises) else 1
+
+
+def show(exercise, verdict, is_repeated):
+    if verdict.printed and not is_repeated:
+        print(verdict.printed.rstrip("\n"))
+    word = verdict.status if verdict.status in ("passed", "not started") else verdict.status.upper()
+    print(f"  {exercise.label} {exercise.name}: {word}", flush=True)
+    if verdict.message and not is_repeated:
+        print(textwrap.indent(verdict.message, " " * 6), flush=True)
+
+
+def grade_a_class(exercises, options, conditions):
+    from grading.submissions import grade_all, submissions_in
+
+    paths, grades = submissions_in(options.submissions), {}
+    if not any(path.is_dir() or path.suffix.lower() == ".zip" for path in paths):
+        sys.exit(
+            f"{options.submissions} has no folder or zip file, and there should be one for each "
+            "student. For the answers of one student, use --answers."
+        )
+    graded = grade_all(paths, exercises, conditions, options.jobs)
+    for path, verdicts in zip(paths, graded, strict=True):
+        grades[path.name] = verdicts
+        print(f"{len(grades)} of {len(paths)}: {results.printable(path.name)}", file=sys.stderr)
+    found = results.results_of(grades, exercises, conditions)
+    if options.json == "-":
+        print(json.dumps(found, indent=2))
+        return 0
+    messages = filter(None, map(results.messages, found["submissions"]))
+    print(*messages, results.table(found), f"Graded with --seed {conditions.seed}", sep="\n\n")
+    if options.json:
+        Path(options.json).write_text(json.dumps(found, indent=2) + "\n", encoding="utf-8")
+    return 0
+
+
+def main():
+    sys.stdout.reconfigure(errors="backslashreplace")
+    parser = make_parser()
+    options = parser.parse_args()
+    try:
+        exercises = chosen(options)
+    except LookupError as error:
+        parser.error(str(error))
+    if objection := objection_to(options, exercises):
+        parser.error(objection)
+    if options.seed is None:
+        options.seed = random.randrange(1, 10**6) if options.submissions else 0
+
+    try:  # Not at the top, so that a mistyped command is refused before torch is imported.
+        from grading.verdicts import Conditions, prepare
+    except ModuleNotFoundError as error:
+        sys.exit(f"{sys.executable} has no {error.name}. The README says how to install it.")
+    prepare(exercises)
+    conditions = Conditions(options.seed, None if options.debug else options.time_limit)
+    command = grade_a_class if options.submissions else check_one_student
+    return command(exercises, options, conditions)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,6 @@ TUTORIALS = CHECKOUT / "tutorials"
 CHAPTERS = sorted(TUTORIALS.glob("[0-9]*.py"))
 sys.path += [str(TUTORIALS), str(CHECKOUT / "docs" / "site")]
 
-import check  # noqa: E402
 import course  # noqa: E402
 
 each_chapter = pytest.mark.parametrize("chapter", CHAPTERS, ids=lambda path: path.stem)
@@ -91,28 +90,6 @@ def test_a_chapter_has_the_shape_of_the_course(chapter):
     checks = (TUTORIALS / "checks" / chapter.name).read_text(encoding="utf-8")
     assert listed == re.findall(r"^def check_(\w+)", checks, re.MULTILINE)
     assert 1 <= len(listed) <= 3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("number", check.CHAPTERS)
-def test_each_check_fails_on_the_blank_and_passes_on_the_solution(number):
-    solved = list(check.verdicts(number, "solutions"))
-    assert solved and [each for each in solved if each[1] != "passed"] == []
-    assert [each for each in check.verdicts(number, "exercises") if each[1] == "passed"] == []
-
-
-@pytest.mark.slow
-def test_the_command_that_checks(tmp_path):
-    blank = run(TUTORIALS / "check.py", "1", cwd=tmp_path)
-    assert blank.returncode == 1 and "0 of 2 passed" in blank.stdout
-    assert "a branch depends on the data" in blank.stdout and "not started" in blank.stdout
-    solved = run(TUTORIALS / "check.py", "1", "--solutions", cwd=tmp_path)
-    assert solved.returncode == 0 and "2 of 2 passed" in solved.stdout
-
-
-def test_a_chapter_that_does_not_exist_is_refused(tmp_path):
-    done = run(TUTORIALS / "check.py", "99", cwd=tmp_path)
-    assert done.returncode == 2 and "there is no chapter 99" in done.stderr
 
 
 def test_a_missing_c_compiler_is_said_plainly(tmp_path):

@@ -27,13 +27,12 @@ def outcome(operation, *arguments):
 
 
 def check_PendingDict(answers):
-    choose = random.Random(0).choice
-    for length in list(range(1, 9)) * 40:
+    for length in list(range(1, 9)) * 200:
         real, eager = Private(a=1, b=2), {"a": 1, "b": 2}
         pending, story = answers.PendingDict(real), f"d = {eager}"
         for value in range(length):
-            key = choose("abc")
-            text, operation, *rest = choose(
+            key = random.choice("abc")
+            text, operation, *rest = random.choice(
                 [
                     (f"{key!r} in d", operator.contains),
                     (f"d[{key!r}]", operator.getitem),
@@ -50,7 +49,11 @@ def check_PendingDict(answers):
 
 
 def check_bisect_right(answers):
-    phases = [SimpleNamespace(start=10 * number, rate=number + 1) for number in range(64)]
+    starts = [0, *sorted(random.choices(range(1, 600), k=63))]
+    phases = [SimpleNamespace(start=start, rate=rate) for rate, start in enumerate(starts, 1)]
+    for wanted in (-1, *starts):
+        count = answers.bisect_right(phases, wanted, key=lambda each: each.start)
+        expect(count, bisect.bisect_right(starts, wanted), f"the count up to {wanted}")
 
     def scaled(x, phases, step):
         return x * phases[bisect.bisect_right(phases, step, key=lambda each: each.start) - 1].rate
@@ -58,10 +61,9 @@ def check_bisect_right(answers):
     x = torch.tensor(1.0)
     with minidynamo.extend.temporarily():
         registry.polyfill(bisect.bisect_right)(answers.bisect_right)
-        for step in (0, 25, 30, 999):
-            answers.bisect_right(phases, step, key=lambda each: each.start)
+        for step in (0, random.randrange(600), random.choice(starts), 999):
             explain = minidynamo.explain(scaled, backend="eager", fullgraph=True)
             explanation = explain(x, phases, step)
             expect(explanation.result, scaled(x, phases, step), f"the result at step {step}")
-            starts = sum(".start ==" in each.expression for each in explanation.guards)
-            assert starts <= 8, f"the starts of {starts} of the 64 phases are guarded"
+            guarded = sum(".start ==" in each.expression for each in explanation.guards)
+            assert guarded <= 8, f"the starts of {guarded} of the 64 phases are guarded"

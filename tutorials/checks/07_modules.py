@@ -1,5 +1,7 @@
 """The checks for the exercises of chapter 7."""
 
+import random
+
 import torch
 from course import expect
 from torch import nn
@@ -17,7 +19,8 @@ class Affine(nn.Module):
 
 
 def check_lift(answers):
-    traced, other = (nn.Sequential(Affine(), Affine()) for _ in range(2))
+    layers = random.randint(2, 6)
+    traced, other = (nn.Sequential(*(Affine() for _ in range(layers))) for _ in range(2))
     lifted, names = answers.lift(torch.fx.symbolic_trace(traced))
     assert all(node.op != "get_attr" for node in lifted.graph.nodes), "a get_attr node is left"
     x = torch.randn(2, 3)
@@ -26,7 +29,7 @@ def check_lift(answers):
 
 def check_Layer(answers):
     x = torch.randn(2, 4)
-    for number in range(4):
+    for number in (0, *random.sample(range(1, 50), 3)):
         layer = answers.Layer(number)
         result = minidynamo.compile(layer, backend="eager")(x)
         expect(result, x + layer.linear(x) / (number + 1), f"the result of layer {number}")

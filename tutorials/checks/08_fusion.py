@@ -1,5 +1,6 @@
 """The checks for the exercises of chapter 8."""
 
+import random
 import re
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 from course import expect
 
 import minidynamo
+from minidynamo.codegen.ops import FOLDS
 
 
 def load(name, shape):
@@ -15,14 +17,17 @@ def load(name, shape):
 
 
 def check_concatenate(answers):
-    arrays = {name: np.random.rand(rows, 2) for name, rows in [("a", 2), ("b", 3), ("c", 4)]}
+    *heights, width = random.sample(range(2, 8), 4)
+    arrays = {name: np.random.rand(rows, width) for name, rows in zip("abc", heights, strict=True)}
     a, b, c = (load(name, array.shape) for name, array in arrays.items())
     shape, at = answers.concatenate(b, c)
     shape, at = answers.concatenate(a, SimpleNamespace(shape=shape, at=at))
-    expect(tuple(shape), (9, 2), "the shape of a, b and c together")
+    expect(tuple(shape), (sum(heights), width), f"the shape for rows of {heights} together")
     code = f"2 * {at('i', 'j')}"
-    result = [[eval(code, {"i": i, "j": j, **arrays}) for j in range(2)] for i in range(9)]
-    expect(np.array(result), 2 * np.concatenate(list(arrays.values())), f"the result of `{code}`")
+    result = np.reshape(
+        [eval(code, {"i": i, "j": j, **arrays}) for i, j in np.ndindex(*shape)], shape
+    )
+    expect(result, 2 * np.concatenate(list(arrays.values())), f"the result of `{code}`")
 
 
 def loop(statement, size=4):
@@ -43,6 +48,12 @@ def memory_after(steps):
     return memory
 
 
+def random_statements():
+    second = random.choice(["z[{}] = y[{}]", "x[{}] = z[{}]", "x[{}] = y[{}]", "y[{}] = z[{}]"])
+    indices = random.sample(["i", "3 - i", "i + 1", "i + 4", "2 * i", "2 * i + 1"], 2)
+    return tuple(each.format(*random.choices(indices, k=2)) for each in ("y[{}] = x[{}]", second))
+
+
 def check_may_merge(answers):
     for statements in [
         ("y[i] = x[i]", "z[i] = y[i] + x[3 - i]"),
@@ -54,6 +65,7 @@ def check_may_merge(answers):
         ("y[i] = x[i]", "x[i] = z[i]"),
         ("y[i] = x[i + 1]", "x[i] = z[i]"),
         ("y[i] = x[i]", "y[3 - i] = z[i]"),
+        *(random_statements() for _ in range(40)),
     ]:
         first, second = map(loop, statements)
         apart = memory_after((each, i) for each in (first, second) for i in range(4))
@@ -67,14 +79,25 @@ def check_may_merge(answers):
 
 
 def check_one_reduction_each(answers):
-    def normalise(x):
-        centred = x * 2 - (x * 2).sum(1, keepdim=True)
-        return centred.abs().amax(1) + 1
+    def policy(first, second):
+        verdict = answers.one_reduction_each(first, second)
+        folds = [each.op for each in (*first.body, *second.body) if each.op in FOLDS]
+        asked.append((folds, verdict))
+        return verdict
 
-    x = torch.randn(8, 16)
-    with minidynamo.config.patch(fusion_policy=answers.one_reduction_each):
-        explanation = minidynamo.explain(normalise, backend="numpy")(x)
-    expect(explanation.result, normalise(x), "the result")
-    kernels = [" ".join(kernel.ops) for kernel in explanation.kernels]
-    assert not any("sum" in ops and "amax" in ops for ops in kernels), f"two reductions: {kernels}"
-    expect(len(kernels), 2, "the number of kernels")
+    def normalise(x, inner, outer):
+        centred = x * 2 - inner(x * 2, 1, keepdim=True)
+        return outer(centred.abs(), 1) + 1
+
+    reductions = [torch.sum, torch.amax, torch.amin, torch.prod]
+    pairs = [(torch.sum, torch.amax), (torch.sum, torch.sum), random.choices(reductions, k=2)]
+    for inner, outer in pairs:
+        x, asked = torch.rand(random.randint(4, 9), random.randint(4, 9), dtype=torch.float64), []
+        with minidynamo.config.patch(fusion_policy=policy):
+            explanation = minidynamo.explain(normalise, backend="numpy")(x, inner, outer)
+        for folds, verdict in asked:
+            what = f"for two kernels with the reductions {folds}, the verdict is {verdict!r}"
+            assert (verdict is True) == (len(folds) <= 1), what
+        expect(explanation.result, normalise(x, inner, outer), "the result")
+        what = f"the number of kernels for {inner.__name__} and then {outer.__name__}"
+        expect(len(explanation.kernels), 2, what)

@@ -1,5 +1,6 @@
 """The checks for the exercises of chapter 9."""
 
+import random
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,8 +9,9 @@ from course import expect
 
 
 def check_offset_of(answers):
-    base = torch.arange(24).view(2, 3, 4)
-    for view in (base, base.permute(2, 0, 1), base[:, ::2, :3], base[0, :, :1].expand(3, 5)):
+    shape = random.sample(range(3, 10), 3)
+    base = torch.arange(np.prod(shape)).view(shape)
+    for view in (base, base.permute(2, 0, 1), base[:, ::2, :3], base[0, :, :1].expand(-1, 5)):
         code = answers.offset_of(tuple(view.shape), view.stride())
         offsets = [eval(code.replace("/", "//"), {"i": i}) for i in range(view.numel())]
         expect(offsets, view.flatten().tolist(), f"the list of offsets from `{code}`")
@@ -42,14 +44,18 @@ def store(pointer, block, mask=True):
 
 
 def check_softmax_program(answers):
-    source = np.random.randn(3, 5) + np.array([[0], [-2000], [2000]])
+    block = random.choice([8, 16])
+    width = random.randrange(block // 2 + 1, block)
+    source = np.random.randn(3, width) + np.array([[0], [-2000], [2000]])
     target = np.zeros_like(source)
     functions = {name: getattr(np, name) for name in ("arange", "exp", "max", "sum", "where")}
     tl = SimpleNamespace(load=load, store=store, **functions)
     for row in (2, 0, 1):
         tl.program_id = lambda axis, row=row: row
         with np.errstate(all="ignore"):
-            answers.softmax_program(tl, Pointer(source.ravel()), Pointer(target.ravel()), 5, 8)
+            answers.softmax_program(
+                tl, Pointer(source.ravel()), Pointer(target.ravel()), width, block
+            )
     expect(
         target, torch.tensor(source).softmax(1).numpy(), "the softmax, with rows near 0 and ±2000,"
     )
@@ -62,8 +68,9 @@ def check_logsumexp(answers):
             block[:] = row[start : start + 4]
             yield block
 
+    length = 4 * random.randint(3, 8)
     for low, high in [(0, 3), (0, 2000), (2000, 0), (-2003, -2000)]:
-        row = np.linspace(low, high, 16)
+        row = np.linspace(low, high, length) + np.random.randn(length)
         with np.errstate(all="ignore"):
             result = torch.tensor(answers.logsumexp(blocks(row)), dtype=torch.float64)
         expect(result, torch.tensor(row).logsumexp(0), f"the result for a row from {low} to {high}")

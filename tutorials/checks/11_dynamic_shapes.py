@@ -1,5 +1,7 @@
 """The checks for the exercises of chapter 11."""
 
+import random
+
 import torch
 from course import expect
 
@@ -20,21 +22,23 @@ def check_broadcast(answers):
             guards.append(f"{self} == {other}")
             return self.hint == getattr(other, "hint", other)
 
-    n, m = Symbol("n", 5), Symbol("m", 5)
+    size, a, b = random.sample(range(2, 30), 3)
+    n, m = Symbol("n", size), Symbol("m", size)
     for left, right, expected, most in [
-        ((n, 1), (3,), [5, 3], 0),
-        ((1, n), (m, 1), [5, 5], 0),
-        ((n, 4), (2, n, 4), [2, 5, 4], 0),
-        ((n,), (m,), [5], 1),
-        ((n,), (4,), "a ValueError", 1),
-        ((3,), (4,), "a ValueError", 0),
+        ((n, 1), (a,), [size, a], 0),
+        ((1, n), (m, 1), [size, size], 0),
+        ((n, a), (b, n, a), [b, size, a], 0),
+        ((n,), (m,), [size], 1),
+        ((size,), (n,), [size], 1),
+        ((n,), (a,), "a ValueError", 1),
+        ((a,), (b,), "a ValueError", 0),
     ]:
         guards.clear()
         try:
-            hints = [getattr(size, "hint", size) for size in answers.broadcast(left, right)]
+            hints = [getattr(each, "hint", each) for each in answers.broadcast(left, right)]
         except ValueError:
             hints = "a ValueError"
-        expect(hints, expected, f"the outcome for {left} and {right}, where n and m are 5,")
+        expect(hints, expected, f"the outcome for {left} and {right}, where n and m are {size},")
         assert len(guards) == most, f"{left} and {right} need {most} guards, and have {guards}"
     assert answers.broadcast((n,), (1,))[0] is n, "the result for (n,) and (1,) must hold n itself"
 
@@ -43,8 +47,9 @@ def check_causal_mean(answers):
     compiled = minidynamo.compile(
         answers.causal_mean, backend="eager", dynamic=True, fullgraph=True
     )
-    for length in (3, 4, 9):
-        x = torch.randn(length, 2)
+    width = random.randint(2, 5)
+    for length in random.sample(range(6, 20), 3):
+        x = torch.randn(length, width)
         expected = torch.stack([x[: t + 1].mean(0) for t in range(length)])
         expect(compiled(x), expected, f"the result for length {length}")
     expect(minidynamo.stats().graphs, 1, "the number of graphs for three lengths")

@@ -1,0 +1,98 @@
+"""Lab 1: the setting that is ignored.
+
+A service keeps its settings in a database, which the tracer cannot look into. So a colleague has
+written a plug-in that tells the tracer what reading a setting gives. It removed the graph breaks,
+and passed every test. Now an operator reports that a new setting does nothing until a restart.
+
+    python tutorials/labs/lab1_ignored_setting.py    # shows the symptom
+    python tutorials/check.py --lab 1
+
+Find the cause, and mend the plug-in. A mistake of that kind is seldom made only once. Do not pay
+for it with graph breaks, nor with a recompile when a setting changes that the code never read.
+`minidynamo.watch()` shows which guards a call tried.
+"""
+
+import sqlite3
+
+import torch
+
+import minidynamo
+from minidynamo.guards.checks import Equal
+from minidynamo.guards.sources import Apply, Known
+from minidynamo.tracer import registry
+
+# The settings. Leave this part as it is.
+
+database = sqlite3.connect(":memory:")
+database.execute("create table settings (name text primary key, value real)")
+
+
+def put(name, value):
+    database.execute("replace into settings values (?, ?)", (name, value))
+
+
+def remove(name):
+    database.execute("delete from settings where name = ?", (name,))
+
+
+def lookup(name):
+    row = database.execute("select value from settings where name = ?", (name,)).fetchone()
+    return row[0] if row else None
+
+
+def names_in(group):
+    query = "select name from settings where name like ? order by name"
+    return tuple(name for (name,) in database.execute(query, (f"{group}.%",)))
+
+
+def get(name, default):
+    value = lookup(name)
+    return default if value is None else value
+
+
+def get_group(group):
+    return tuple(map(lookup, names_in(group)))
+
+
+# The plug-in. A model runs while tracing, in place of the function that it is registered for.
+
+
+def model_get(trace, name: str, default: float):
+    value = lookup(name)
+    if value is None:
+        return default
+    trace.guard(Equal(Apply(lookup, Known(name)), value))
+    return value
+
+
+def model_get_group(trace, group: str):
+    return tuple(model_get(trace, name, 0.0) for name in names_in(group))
+
+
+def install():
+    registry.model(get)(model_get)
+    registry.model(get_group)(model_get_group)
+
+
+# The service.
+
+
+def probabilities(scores):
+    for bonus in get_group("bonus"):
+        scores = scores + bonus * torch.arange(len(scores))
+    return torch.softmax(scores * get("gain", 1.0) / get("temperature", 1.0), 0)
+
+
+def main():
+    install()
+    compiled, scores = minidynamo.compile(probabilities), torch.tensor([1.0, 2.0])
+    put("bonus.recent", 0.5)
+    for name, value in [("gain", 2.0), ("gain", 1.0), ("temperature", 5.0)]:
+        put(name, value)
+        eager, served = probabilities(scores)[0], compiled(scores)[0]
+        remark = "" if torch.isclose(eager, served) else "  <- WRONG"
+        print(f"{name} = {value}: eager gives {eager:.3f}, and compiled {served:.3f}{remark}")
+
+
+if __name__ == "__main__":
+    main()
