@@ -39,7 +39,7 @@ finally:
 
 def __getattr__(name: str) -> Any:
     """The rest of `__all__` is loaded on first use: compiling needs none of it."""
-    if name not in __all__:
+    if name not in __all__ and name != "load_ipython_extension":  # For `%load_ext minidynamo`.
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "extend":
         return importlib.import_module("minidynamo.extend")

@@ -70,6 +70,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "dump": ("names: dump",),
         "explanation": ("names: Explanation", "names: explain", "names: watch"),
         "logs": ("names: set_logs",),
+        "magic": ("names: load_ipython_extension",),
         "records": ("describers",),
         "step_recording": ("recorders",),
     },

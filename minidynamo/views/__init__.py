@@ -15,4 +15,5 @@ files.py           writes reports and diagrams, and never over a file of the use
 diff.py            what differs between two records
 dump.py            generated code as files, for a debugger, with the help of dump_folder.py
 command_line.py    `minidynamo run`
+magic.py           `%%minidynamo`, for a notebook's cell
 """
