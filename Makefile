@@ -17,7 +17,7 @@ JUPYTER := $(VENV)/jupyter.done
 
 NOTEBOOKS := $(patsubst %.py,%.ipynb,$(sort $(wildcard tutorials/[0-9]*.py)))
 
-.PHONY: test-core test-operators test-sanitized notebooks site catalogue walk
+.PHONY: test-core test-operators test-sanitized notebooks handout site catalogue walk
 .PHONY: help setup demo test test-slow lint lint-python lint-types lint-c bench pictures clean
 .NOTPARALLEL:
 
@@ -25,6 +25,7 @@ help:
 	@echo "make setup      create .venv, install everything and build the C runtime"
 	@echo "make demo       compile a transformer block and a branch, and show every stage"
 	@echo "make notebooks  open the tutorials in JupyterLab"
+	@echo "make handout    write build/course.zip, the course without solutions, for students"
 	@echo "make site       run the tutorials, and build them and the manual into build/site"
 	@echo "make catalogue  write docs/graph_breaks.md from the code"
 	@echo "make walk       write docs/walk.md from a run"
@@ -65,6 +66,10 @@ notebooks: setup $(JUPYTER) $(NOTEBOOKS)
 # A notebook is the reader's own copy, so one that exists is never made again.
 tutorials/%.ipynb: | $(DOCS)
 	$(BIN)/jupytext --quiet --to ipynb --set-kernel python3 --output $@ tutorials/$*.py
+
+handout: $(DOCS)
+	rm -f build/course.zip
+	$(BIN)/python tutorials/handout.py build/course.zip $(ARGS)
 
 # A chapter is not run again if `make test-slow`, or this target, has run it on the same sources.
 site: setup $(DOCS)

@@ -8,8 +8,11 @@ import html
 import inspect
 import logging
 import math
+import os
 import pkgutil
 import re
+import shutil
+import subprocess
 import sys
 import textwrap
 import timeit
@@ -18,20 +21,25 @@ from pathlib import Path
 
 import numpy
 import torch
+from grading.exercises import everything, exercises_of
 
 import minidynamo
 
 CHECKOUT = Path(__file__).resolve().parents[1]
-IN_NOTEBOOK = "ipykernel" in sys.modules
+IS_INSTALLED = CHECKOUT.name == "minidynamo_course"  # By pip, as setup.py describes.
+IN_NOTEBOOK = "ipykernel" in sys.modules and sys.modules["IPython"].get_ipython() is not None
 
 warnings.filterwarnings("ignore", "IProgress not found")  # Of progress bars that nobody shows.
+if IN_NOTEBOOK:
+    from IPython import get_ipython
+    from IPython.display import display
+
+    minidynamo.load_ipython_extension(get_ipython())
 
 
 def show(code, language="python"):
     """Print code. A notebook highlights it."""
     if IN_NOTEBOOK:
-        from IPython.display import display
-
         fenced = f"````{language}\n{code.rstrip()}\n````"
         display({"text/markdown": fenced, "text/plain": code}, raw=True)
     else:
@@ -71,8 +79,6 @@ def quote(*names):
 def draw(diagram, name):
     """Show a diagram in a notebook. A script saves it in `out/`, and says where."""
     if IN_NOTEBOOK:
-        from IPython.display import display
-
         display(diagram)
     else:
         path = Path("out", f"{name}.svg")
@@ -88,8 +94,6 @@ def report(explanation, name):
     explanation.save(path)
     print(f"The report is in {path.resolve()}")
     if IN_NOTEBOOK:
-        from IPython.display import display
-
         page = path.read_text(encoding="utf-8")  # With a base, its links stay inside the frame.
         page = html.escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
         frame = f'<iframe title="Report" width="100%" height="900" srcdoc="{page}"></iframe>'
@@ -192,11 +196,59 @@ def inductor_available():
     return True
 
 
+def own_copy(exercise):
+    """The file for the answers. What pip has installed is copied into `exercises/` first."""
+    if not IS_INSTALLED:
+        return exercise.answers
+    path = Path("exercises", exercise.answers.name).resolve()
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        shutil.copyfile(exercise.answers, path)
+    return path
+
+
+def part_of_the_course(chapter, step, lab):
+    numbers = {"chapter": chapter, "step": step, "lab": lab}
+    given = [(kind, [number]) for kind, number in numbers.items() if number is not None]
+    if len(given) != 1:
+        raise TypeError("give one of a chapter's number, step= and lab=")
+    return exercises_of(*given[0])
+
+
+def edit(chapter=None, *, step=None, lab=None):
+    """Offer a file of answers as a new cell of the notebook, which saves it when it is run.
+
+    A chapter is given by its number, or by its name, such as "03_bytecode".
+    """
+    named = [each for each in everything() if chapter in (each.answers.name, each.answers.stem)]
+    path, *others = dict.fromkeys(map(own_copy, named or part_of_the_course(chapter, step, lab)))
+    print(f"Your answers go in {path}")
+    for other in others:
+        print(f'The chapter has more exercises: course.edit("{other.stem}")')
+    if IN_NOTEBOOK:
+        text = path.read_text(encoding="utf-8-sig")
+        get_ipython().set_next_input(f'%%writefile "{os.path.relpath(path)}"\n{text}')
+
+
+def check(chapter=None, *, step=None, lab=None):
+    """Do from a notebook what `python tutorials/check.py` does."""
+    exercises = part_of_the_course(chapter, step, lab)
+    kind, number = exercises[0].kind, str(exercises[0].number)
+    command = [sys.executable, "-X", "utf8", CHECKOUT / "tutorials" / "check.py"]
+    command += [number] if kind == "chapter" else [f"--{kind}", number]
+    (folder,) = {own_copy(exercise).parent for exercise in exercises}
+    command += ["--answers", folder] if IS_INSTALLED else []
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, encoding="utf-8", **pipes) as checker:
+        for line in checker.stdout:  # A notebook shows only what Python's own `print` writes.
+            print(line, end="")
+
+
 def expect(actual, expected, what):
     """For the checks of the exercises: fail, and say how, unless the two are equal."""
     if isinstance(expected, torch.Tensor | numpy.ndarray):
         is_short = math.prod(expected.shape) <= 20
         wrong = f"is\n{actual!r}\nand should be\n{expected!r}\n" if is_short else "is wrong. "
         torch.testing.assert_close(actual, expected, msg=lambda how: f"{what} {wrong}{how}")
-    else:
-        assert actual == expected, f"{what} is {actual!r}, and should be {expected!r}"
+    elif actual != expected:
+        raise AssertionError(f"{what} is {actual!r}, and should be {expected!r}")
