@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy
 
-from minidynamo.arrays import functions, reading, recording
+from minidynamo.arrays import functions, recording
+from minidynamo.arrays.reading import check_constant, read_array, read_number
 from minidynamo.arrays.repeated_warnings import already_shown
 from minidynamo.arrays.user_lines import forward_of
 from minidynamo.arrays.variable import Array
@@ -26,15 +27,12 @@ def refuse_function(real: Any) -> Unsupported:
     return Unsupported(Break.ARRAY_OP, f"{real.__module__}.{real.__qualname__}() is not recorded")
 
 
-KINDS[numpy.ndarray] = Kind(reading.read_array, unknown_call=refuse_method)
+KINDS[numpy.ndarray] = Kind(read_array, unknown_call=refuse_method)
 KINDS[numpy.generic] = Kind()
-KINDS[numpy.number] = Kind(reading.read_number, reading.check_text)
-KINDS[numpy.bool] = Kind(check=reading.check_text)
-KINDS[numpy.dtype] = Kind(check=reading.check_dtype)
-KINDS[numpy.iinfo] = Kind(check=reading.check_text, has_fixed_attributes=True)
-KINDS[numpy.finfo] = Kind(check=reading.check_identity, has_fixed_attributes=True)
-KINDS[numpy.ufunc] = Kind(check=reading.check_identity)
-KINDS[type(numpy.sum)] = Kind(check=reading.check_identity, unknown_call=refuse_function)
+KINDS[numpy.bool] = KINDS[numpy.dtype] = KINDS[numpy.ufunc] = Kind(check=check_constant)
+KINDS[numpy.number] = Kind(read_number, check_constant)
+KINDS[numpy.iinfo] = KINDS[numpy.finfo] = Kind(check=check_constant, has_fixed_attributes=True)
+KINDS[type(numpy.sum)] = Kind(check=check_constant, unknown_call=refuse_function)
 
 
 @model_of_each(*(listed.function for listed in functions.LISTED.values()))

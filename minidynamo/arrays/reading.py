@@ -33,9 +33,8 @@ def guard_layout(trace: Trace, real: numpy.ndarray, source: Source) -> None:
     for name in ("dtype", "shape", "strides"):
         trace.guard(Equal(Field(source, name), getattr(real, name)))
     trace.guard(is_exactly(Field(Field(source, "dtype"), "metadata"), real.dtype.metadata))
-    flags = Field(source, "flags")
     for name in ("aligned", "writeable"):
-        trace.guard(is_exactly(Field(flags, name), getattr(real.flags, name)))
+        trace.guard(is_exactly(Field(Field(source, "flags"), name), getattr(real.flags, name)))
 
 
 def read_number(trace: Trace, real: numpy.number, source: Source) -> Array | None:
@@ -49,16 +48,11 @@ def read_number(trace: Trace, real: numpy.number, source: Source) -> Array | Non
     return None
 
 
-def check_dtype(real: numpy.dtype, source: Source) -> Check:
-    return Equal(source, real) if real.kind in "biufc" else is_exactly(source, real)
-
-
-def check_text(real: Any, source: Source) -> Check:
-    return Equal(Apply(exact_text, source), exact_text(real))
-
-
-def check_identity(real: Any, source: Source) -> Check:
-    return is_exactly(source, real)
+def check_constant(real: Any, source: Source) -> Check:
+    if text := exact_text(real):
+        return Equal(Apply(exact_text, source), text)
+    is_numeric = isinstance(real, numpy.dtype) and real.kind in "biufc"
+    return Equal(source, real) if is_numeric else is_exactly(source, real)
 
 
 def exact_text(real: Any) -> str | None:

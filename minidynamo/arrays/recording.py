@@ -29,6 +29,7 @@ from minidynamo.tensors import (
     storage_of,
 )
 from minidynamo.tensors.fake_tensor import Metadata
+from minidynamo.tensors.operators import values_in
 from minidynamo.tracer import data, numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -235,9 +236,7 @@ def run_probe(listed: Listed, args: Any, kwargs: Any, operands: list[Operand]) -
 
 
 def operands_in(structure: Any) -> list[Operand]:
-    found: list[Any] = []
-    map_plain(found.append, structure)
-    return [each for each in found if isinstance(each, Operand)]
+    return [each for each in values_in(structure) if isinstance(each, Operand)]
 
 
 def can_fail(

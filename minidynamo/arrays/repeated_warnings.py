@@ -10,41 +10,33 @@ from collections.abc import Iterator
 from typing import Any
 
 
-class Repeats:
-    """Stands in for `warnings.showwarning`, until it has dropped as many as it was told of."""
-
-    def __init__(self, category: type) -> None:
-        self.category = category
-        self.show, self.thread = warnings.showwarning, threading.get_ident()
-        self.expected: list[tuple[str, str, int]] = []
-        self.is_learning = True
-
-    def __call__(self, message: Any, category: Any, filename: str, line: int, *rest: Any) -> None:
-        key = str(message), filename, line
-        is_ours = threading.get_ident() == self.thread and issubclass(category, self.category)
-        if is_ours and self.is_learning:
-            self.expected.append(key)
-        elif is_ours and key in self.expected:
-            self.expected.remove(key)
-            self.leave_if_done()
-        else:
-            self.show(message, category, filename, line, *rest)
-
-    def leave_if_done(self) -> None:
-        if not self.expected and warnings.showwarning is self:
-            warnings.showwarning = self.show
-
-
 @contextlib.contextmanager
 def already_shown(category: type = RuntimeWarning) -> Iterator[list[Any]]:
     """The block repeats what the failed graph warned of. Drop that now, and the next time too."""
-    repeats = Repeats(category)
+    show, thread, is_learning = warnings.showwarning, threading.get_ident(), True
+    expected: list[tuple[str, str, int]] = []
+
+    def stand_in(message: Any, kind: Any, filename: str, line: int, *rest: Any) -> None:
+        key = str(message), filename, line
+        is_ours = threading.get_ident() == thread and issubclass(kind, category)
+        if is_ours and is_learning:
+            expected.append(key)
+        elif is_ours and key in expected:
+            expected.remove(key)
+            leave_if_done()
+        else:
+            show(message, kind, filename, line, *rest)
+
+    def leave_if_done() -> None:
+        if not expected and warnings.showwarning is stand_in:
+            warnings.showwarning = show
+
     try:
-        warnings.showwarning = repeats  # type: ignore[assignment]
-        yield repeats.expected
+        warnings.showwarning = stand_in  # type: ignore[assignment]
+        yield expected
     except BaseException:
-        repeats.expected.clear()  # There is no next time.
+        expected.clear()  # There is no next time.
         raise
     finally:
-        repeats.is_learning = False
-        repeats.leave_if_done()
+        is_learning = False
+        leave_if_done()

@@ -10,7 +10,7 @@ No NumPy call is lowered to ATen: the graph runs as it is, and some stretches of
     cost.py           under "auto", leaves to NumPy what they would make slower
     wrapper.py        prints them, and the function that calls them
     run_time.py       calls that function, or NumPy where it would not be exact
+    replacements.py   puts that call in the place of the group
     tensor_runs.py    compiles the torch ops in between
-    replacements.py   joins the graph again
     reuse.py          saves memory in the calls that are left
 """

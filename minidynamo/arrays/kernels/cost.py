@@ -6,8 +6,6 @@ times are in nanoseconds, and as rough as those of the model for tensors.
 
 import math
 
-from torch import fx
-
 from minidynamo.arrays.kernels.groups import FusionGroup, count_of, parts_of
 from minidynamo.arrays.kernels.layouts import name_of
 from minidynamo.arrays.kernels.schedule import GroupScheduler
@@ -28,13 +26,11 @@ _ROW, _REDUCED_ROW, _PASS = 6, 18, 0.07
 _PASSES = {"where": 3, "setitem": 2, "var": 4, "std": 4, "norm": 3, "clip": 1.5}
 
 
-def schedule_if_it_pays(
-    group: FusionGroup, outputs: list[fx.Node], names: Names, language: str
-) -> GroupScheduler:
+def schedule_if_it_pays(group: FusionGroup, names: Names, language: str) -> GroupScheduler:
     theirs = math.fsum(map(_call_time, group.results.values()))
     if theirs < 3 * _GROUP:
         raise Unsupported("there is too little work for a kernel to pay")
-    schedule = GroupScheduler(group, outputs, names, language)
+    schedule = GroupScheduler(group, names, language)
     kernels = [*schedule.kernels, *schedule.copies.values()]
     ours = _GROUP + math.fsum(
         _KERNEL + COST_MODELS["cpu"].kernel_time(kernel, has_threads=False) for kernel in kernels

@@ -14,7 +14,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from torch import fx
 from minidynamo.arrays.fake_array import FakeArray, PrivateStorage
 from minidynamo.arrays.kernels import layouts, rules
 from minidynamo.arrays.kernels.layouts import basic_index, example_of, is_array, part_of, steps_of
+from minidynamo.arrays.kernels.replacements import used_outside
 from minidynamo.arrays.kernels.rules import Weak, call_rule, call_ufunc, convert, kernel_type
 from minidynamo.codegen import values
 from minidynamo.codegen.sizes import hint
@@ -48,18 +49,9 @@ class Write:
 
 
 def destination_of(node: fx.Node) -> fx.Node | None:
-    """The array that an in-place operator, or a ufunc with `out=`, both writes and returns."""
-    if not node.meta.get("written") or node.op != "call_function":
-        return None
-    out: Any = node.kwargs.get("out")
-    if isinstance(node.target, np.ufunc) and node.target.nout == 1:
-        out = node.args[node.target.nin] if len(node.args) > node.target.nin else out
-    elif node.target in rules.OPERATORS:
-        out = node.args[0]
-    elif node.target is not np.clip:
-        return None
-    out = out[0] if isinstance(out, tuple) else out
-    return out if isinstance(out, fx.Node) else None
+    """The array that an in-place operator, or a call with `out=`, both writes and returns."""
+    same = (each for each in node.all_input_nodes if example_of(each) is example_of(node))
+    return next(same, None) if node.meta.get("written") and is_array(node) else None
 
 
 def count_of(value: Value) -> int:
@@ -81,17 +73,18 @@ def parts_of(
 
 
 class FusionGroup:
-    def __init__(self, constants: dict[fx.Node, Any], veto: Veto | None) -> None:
-        self.constants, self._veto = constants, veto
+    def __init__(self, module: fx.GraphModule, veto: Veto | None) -> None:
+        self._module, self._veto = module, veto
         self.nodes: list[fx.Node] = []
         self.inputs: dict[tuple[fx.Node, torch.dtype], TensorBox] = {}
         """The arrays from outside, and the Python numbers in each dtype that they take."""
         self.results: dict[fx.Node, TensorBox] = {}
         """What each call computes, in order. Views compute nothing."""
-        self.makers: dict[Storage, fx.Node] = {}
-        self.contents: dict[Storage, TensorBox] = {}
-        """Of the arrays that the group makes."""
+        self.made: dict[Storage, Write] = {}
+        """Each array that the group makes, and what it holds by now."""
         self.writes: list[Write] = []
+        self.early_arrays = 0
+        """How many are allocated before the group, although the program makes them within it."""
 
     def add(self, node: fx.Node) -> None:
         """Take in the next call, or raise `Unsupported`."""
@@ -105,24 +98,25 @@ class FusionGroup:
 
     def affects(self, node: fx.Node) -> bool:
         """Whether a node stands for an array that the group makes."""
-        return is_array(node) and example_of(node).storage in self.contents
+        return is_array(node) and example_of(node).storage in self.made
 
     def is_written(self, array: fx.Node) -> bool:
         return any(write.layout.storage is example_of(array).storage for write in self.writes)
 
-    def _whole(self, layout: FakeArray) -> FakeArray:
-        return example_of(self.makers[layout.storage])
+    def outputs(self) -> dict[fx.Node, TensorBox]:
+        """The arrays that it makes, and of which at least a view is used later."""
+        storages = (example_of(each).storage for each in used_outside(self.nodes) if is_array(each))
+        return {self.made[each].array: self.made[each].value for each in storages}
 
     def _translate(self, node: fx.Node) -> None:
         if layouts.is_view(node):
             layout = example_of(node)
-            if not self.affects(node) or layout.dtype != self._whole(layout).dtype:
+            if not self.affects(node) or layout.dtype != self.made[layout.storage].layout.dtype:
                 raise Unsupported("it is not a plain view")
         elif node.target is operator.setitem:
             self._assign(node, *node.args)
         elif destination := destination_of(node):
-            value = self._compute(node, destination)
-            self._write(node, destination, (...,), value)
+            self._write(node, destination, (...,), self._compute(node, destination))
         elif is_array(node) and not node.meta.get("written"):
             layout = self._usable(node)
             if not layouts.as_tensor(layout).is_dense() or layout.offset:
@@ -133,8 +127,8 @@ class FusionGroup:
             result = TensorBox(layout.shape, value.dtype, (value,), steps_of(layout), node)
             if reason := self._veto and self._veto(result):
                 raise Unsupported(reason)
-            self.results[node] = self.contents[layout.storage] = result
-            self.makers[layout.storage] = node
+            self.results[node] = result
+            self.made[layout.storage] = Write(node, (...,), layout, result)
         else:
             raise Unsupported("it has no decomposition into loops")
 
@@ -148,8 +142,8 @@ class FusionGroup:
     # Reading
 
     def _operand(self, node: fx.Node) -> Any:
-        if node in self.constants and not isinstance(self.constants[node], np.ndarray):
-            constant = self.constants[node]
+        if node.op == "get_attr":
+            constant = getattr(self._module, str(node.target))
             if isinstance(constant, np.generic):
                 return Number((), kernel_type(constant.dtype), constant.item())
             return constant
@@ -162,12 +156,10 @@ class FusionGroup:
 
     def _read(self, node: fx.Node, layout: FakeArray) -> Value:
         dtype = kernel_type(layout.dtype)
-        if layout.storage in self.contents:
-            base = self.contents[layout.storage]
-            if layout == self._whole(layout):
-                return base
-            offset = layout.offset // layout.itemsize
-            return View(layout.shape, dtype, (base,), steps_of(layout), offset)
+        if made := self.made.get(layout.storage):
+            view = layout.shape, dtype, (made.value,), steps_of(layout)
+            is_whole = layout == made.layout
+            return made.value if is_whole else View(*view, layout.offset // layout.itemsize)
         for write in reversed(self.writes):
             if write.layout == layout:
                 return write.value
@@ -178,7 +170,8 @@ class FusionGroup:
     def _compute(self, node: fx.Node, destination: fx.Node | None) -> Value:
         target: Any = node.target
         ufunc = rules.ufunc_of(target)
-        if ufunc is None and target not in rules.RULES:
+        has_rule = target is np.clip if destination else target in rules.RULES
+        if ufunc is None and not has_rule:
             raise Unsupported("it has no decomposition into loops")
         given = node.args[: ufunc.nin] if ufunc else node.args
         options = {name: value for name, value in node.kwargs.items() if name != "out"}
@@ -245,15 +238,13 @@ class FusionGroup:
         forwards = layouts.as_tensor(layout).map(abs)
         if overlaps_itself(forwards):
             raise Unsupported("it may write one element twice")
-        if layout.storage in self.contents:
-            if layout != self._whole(layout):
+        steps = steps_of(layout) if layout.storage in self.made else forwards.compacted().stride
+        result = TensorBox(layout.shape, value.dtype, (value,), steps, node)
+        if made := self.made.get(layout.storage):
+            if layout != made.layout:
                 raise Unsupported("it writes a part of an array that is not in memory yet")
-            result = TensorBox(layout.shape, value.dtype, (value,), steps_of(layout), node)
-            self.contents[layout.storage] = result
+            self.made[layout.storage] = replace(made, value=result)
         else:
-            result = TensorBox(
-                layout.shape, value.dtype, (value,), forwards.compacted().stride, node
-            )
             self.writes = [write for write in self.writes if write.layout != layout]
             self.writes.append(Write(array, key, layout, result))
         self.results[node] = result

@@ -33,7 +33,7 @@ def reuse_temporaries(graph: fx.Graph) -> bool:
             continue
         for operand in node.all_input_nodes:
             old = example_of(operand)
-            if old.is_like(result) and makers[old.storage] is operand and len(operand.users) == 1:
+            if old.is_like(result) and len(operand.users) == 1 and makers[old.storage] is operand:
                 node.target, node.kwargs, has_changed = ufunc, {"out": operand}, True
                 break
     return has_changed

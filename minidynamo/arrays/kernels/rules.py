@@ -2,7 +2,8 @@
 
 A rule is called with the dtype that NumPy gave the result, and then the user's arguments. An array
 or a NumPy scalar arrives as a `Value`, and a Python number as itself or as a `Weak`. A call that
-does not fit the signature of its rule stays a NumPy call, and so does one that it refuses.
+does not fit the signature of its rule, with the annotations `Value` and `int`, stays a NumPy call.
+So does one that the rule refuses.
 """
 
 import functools
@@ -18,10 +19,10 @@ import torch
 
 from minidynamo.arrays.functions import IN_PLACE
 from minidynamo.codegen import values
-from minidynamo.codegen.decompositions import arithmetic, reductions
+from minidynamo.codegen.decompositions import arithmetic
 from minidynamo.codegen.decompositions.arithmetic import clamp, is_nan, to_whole
 from minidynamo.codegen.decompositions.movement import MAX_PIECES
-from minidynamo.codegen.decompositions.reductions import count
+from minidynamo.codegen.decompositions.reductions import count, extreme_and_place, mean, shaped
 from minidynamo.codegen.decompositions.rules import widen_float
 from minidynamo.codegen.ops import HALVES, TYPES, type_name
 from minidynamo.codegen.sizes import hint
@@ -83,14 +84,16 @@ def convert(operand: Any, dtype: torch.dtype) -> Value:
 
 
 def call_rule(rule: Callable[..., Value], *args: Any, **kwargs: Any) -> Value:
+    signature = inspect.signature(rule)
     try:
-        _signature(rule).bind(*args, **kwargs)
+        given = signature.bind(*args, **kwargs).arguments
     except TypeError:
         raise Unsupported("kernels do not cover these arguments") from None
+    for name, value in given.items():
+        wanted = signature.parameters[name].annotation
+        if wanted in (Value, int) and not isinstance(value, wanted):
+            raise Unsupported(f"its argument {name} is a {type(value).__name__}")
     return rule(*args, **kwargs)
-
-
-_signature = functools.cache(inspect.signature)
 
 
 # Ufuncs
@@ -138,7 +141,7 @@ def _on_truths(op: str, *operands: Value) -> Value:
 
 for _name in (
     *("add", "maximum", "minimum", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p"),
-    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "copysign", "signbit", "rint"),
+    *("sin", "cos", "tan", "sinh", "cosh", "tanh", "hypot", "copysign", "signbit", "rint", "fmod"),
 ):
     formula(getattr(np, _name))(functools.partial(apply, _name))
 for _name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"):
@@ -167,7 +170,6 @@ def absolute(x: Value) -> Value:
 
 formula(np.isinf)(lambda x: apply("eq", absolute(widen_float(x)), math.inf))
 formula(np.isfinite)(lambda x: ~(is_nan(x) | FORMULAS[np.isinf](x)))
-formula(np.fmod)(functools.partial(apply, "fmod"))
 formula(np.fmax)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("maximum", a, b))))
 formula(np.fmin)(lambda a, b: where(is_nan(a), b, where(is_nan(b), a, apply("minimum", a, b))))
 
@@ -219,12 +221,6 @@ def power(x: Value, exponent: Value) -> Value:
 # Other functions and methods
 
 
-def _array(x: Any) -> Value:
-    if not isinstance(x, Value):
-        raise Unsupported(f"it takes a {type(x).__name__}")
-    return x
-
-
 @rule("astype", "copy", np.copy)
 def astype(
     result: torch.dtype, x: Any, dtype: Any = None, *, order: Any = "", copy: Any = 1
@@ -238,20 +234,22 @@ def choose(result: torch.dtype, condition: Any, x: Any, y: Any) -> Value:
 
 
 @rule(np.clip, "clip")
-def clip(result: torch.dtype, x: Any, a_min: Any = None, a_max: Any = None, **named: Any) -> Value:
+def clip(
+    result: torch.dtype, x: Value, a_min: Any = None, a_max: Any = None, **named: Any
+) -> Value:
     a_min, a_max = named.pop("min", a_min), named.pop("max", a_max)
     if named:
         raise Unsupported("kernels do not cover these arguments")
     bounds = (each if each is None else convert(each, result) for each in (a_min, a_max))
-    return clamp(convert(_array(x), result), *bounds)
+    return clamp(convert(x, result), *bounds)
 
 
-rule(np.round, np.around, "round")(lambda result, x: to_whole("rint", _array(x).to(result)))
+rule(np.round, np.around, "round")(lambda result, x: to_whole("rint", convert(x, result)))
 
 
 @rule(np.outer)
-def outer(result: torch.dtype, a: Any, b: Any) -> Value:
-    if len(_array(a).shape) != 1 or len(_array(b).shape) != 1:
+def outer(result: torch.dtype, a: Value, b: Value) -> Value:
+    if len(a.shape) != 1 or len(b.shape) != 1:
         raise Unsupported("the rule is for vectors")
     return values.unsqueeze(a.to(result), 1) * b.to(result)
 
@@ -264,15 +262,15 @@ def _axes(x: Value, axis: Any) -> list[int]:
 
 
 @rule(np.diff)
-def difference(result: torch.dtype, x: Any, *, axis: Any = -1) -> Value:
-    (dim,) = _axes(_array(x), axis)
+def difference(result: torch.dtype, x: Value, *, axis: int = -1) -> Value:
+    (dim,) = _axes(x, axis)
     later, earlier = (narrow(x, dim, start, x.shape[dim] - 1) for start in (1, 0))
     return apply("ne" if result == torch.bool else "sub", later, earlier)
 
 
 @rule(np.roll)
-def roll(result: torch.dtype, x: Any, shift: Any, axis: Any = None) -> Value:
-    dims, shifts = _axes(_array(x), axis), shift if isinstance(shift, tuple) else (shift,)
+def roll(result: torch.dtype, x: Value, shift: Any, axis: Any = None) -> Value:
+    dims, shifts = _axes(x, axis), shift if isinstance(shift, tuple) else (shift,)
     is_flattened = axis is None and len(dims) > 1
     if len(dims) != len(shifts) or is_flattened or {*map(type, shifts)} != {int}:
         raise Unsupported("the rule is for one constant shift along each axis")
@@ -282,52 +280,41 @@ def roll(result: torch.dtype, x: Any, shift: Any, axis: Any = None) -> Value:
     return x
 
 
+def _pieces(pieces: Any, dtype: torch.dtype) -> list[Value]:
+    is_short = not isinstance(pieces, Value) and len(pieces) <= MAX_PIECES
+    if not (is_short and all(isinstance(each, Value) for each in pieces)):
+        raise Unsupported(f"the rule is for a list of up to {MAX_PIECES} arrays")
+    return [each.to(dtype) for each in pieces]
+
+
 @rule(np.concatenate)
-def concatenate(result: torch.dtype, pieces: Any, axis: Any = 0) -> Value:
-    if isinstance(pieces, Value) or len(pieces) > MAX_PIECES or axis is None:
-        raise Unsupported(f"the rule is for a list of up to {MAX_PIECES} arrays, and an axis")
-    joined = [_array(piece).to(result) for piece in pieces]
-    return values.concat(joined, *_axes(joined[0], axis))
+def concatenate(result: torch.dtype, pieces: Any, axis: int = 0) -> Value:
+    return values.concat(_pieces(pieces, result), *_axes(pieces[0], axis))
 
 
 @rule(np.stack)
-def stack(result: torch.dtype, pieces: Any, axis: Any = 0) -> Value:
-    if isinstance(pieces, Value) or type(axis) is not int:
-        raise Unsupported("the rule is for a list of arrays, and an axis")
-    dim = axis % (len(_array(pieces[0]).shape) + 1)
-    return concatenate(result, [values.unsqueeze(_array(piece), dim) for piece in pieces], dim)
+def stack(result: torch.dtype, pieces: Any, axis: int = 0) -> Value:
+    pieces = _pieces(pieces, result)
+    dim = axis % (len(pieces[0].shape) + 1)
+    return values.concat([values.unsqueeze(each, dim) for each in pieces], dim)
 
 
 # Reductions
 
-Reducer = Callable[..., Value]
 
-
-def reduction(*targets: Any) -> Callable[[Reducer], Reducer]:
+def reduction(names: str, reducer: Callable[..., Value]) -> None:
     """Register a function of the result's dtype, a value and its axes, which keeps those axes."""
 
-    def register(reducer: Reducer) -> Reducer:
-        def reduced(
-            result: torch.dtype,
-            x: Any,
-            axis: Any = None,
-            *,
-            dtype: Any = None,
-            keepdims: Any = False,
-            **options: Any,
-        ) -> Value:
-            dims = _axes(_array(x), axis)
-            if dtype is not None and x.dtype.is_floating_point > result.is_floating_point:
-                raise Unsupported("it rounds floats to integers on the way")
-            kept = call_rule(reducer, result, x, dims, **options)
-            if not isinstance(keepdims, int):
-                raise Unsupported("keepdims is not a constant")
-            return kept if keepdims else values.squeeze(kept, dims)
+    def reduced(
+        result: torch.dtype, x: Value, axis: Any = None, *, keepdims: int = 0, **options: Any
+    ) -> Value:
+        dims, dtype = _axes(x, axis), options.pop("dtype", None)
+        if dtype is not None and x.dtype.is_floating_point > result.is_floating_point:
+            raise Unsupported("it rounds floats to integers on the way")
+        return shaped(call_rule(reducer, result, x, dims, **options), dims, bool(keepdims))
 
-        rule(*targets)(reduced)
-        return reducer
-
-    return register
+    for name in names.split():
+        RULES[name] = RULES[getattr(np, name)] = reduced
 
 
 def _fold(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
@@ -336,40 +323,26 @@ def _fold(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
     return reduce(op, x.to(result), dims)
 
 
-reduction(np.sum, "sum")(functools.partial(_fold, "sum"))
-reduction(np.max, np.amax, "max", np.any, "any")(functools.partial(_fold, "max"))
-reduction(np.min, np.amin, "min", np.all, "all")(functools.partial(_fold, "min"))
-
-
-@reduction(np.mean, "mean")
-def mean(result: torch.dtype, x: Value, dims: list[int]) -> Value:
-    return reductions.mean(x.to(result), dims)
-
-
-@reduction(np.var, "var")
-def variance(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
-    if type(ddof) is not int or ddof >= hint(count(x, dims)):
+def variance(result: torch.dtype, x: Value, dims: list[int], ddof: int = 0) -> Value:
+    if ddof >= hint(count(x, dims)):
         raise Unsupported("NumPy may warn that there are too few elements")
     if x.dtype.is_floating_point and x.dtype != result:
         raise Unsupported("NumPy computes its steps in different dtypes")
-    deviation = x.to(result) - mean(result, x, dims)
+    deviation = x.to(result) - mean(x.to(result), dims)
     return reduce("sum", deviation * deviation, dims) / (count(x, dims) - ddof)
 
 
-@reduction(np.std, "std")
-def deviation(result: torch.dtype, x: Value, dims: list[int], ddof: Any = 0) -> Value:
-    return apply("sqrt", variance(result, x, dims, ddof))
+reduction("sum", functools.partial(_fold, "sum"))
+reduction("max amax any", functools.partial(_fold, "max"))
+reduction("min amin all", functools.partial(_fold, "min"))
+reduction("mean", lambda result, x, dims: mean(x.to(result), dims))
+reduction("var", variance)
+reduction("std", lambda *args, **options: apply("sqrt", call_rule(variance, *args, **options)))
+reduction("argmax", lambda _, x, dims: extreme_and_place("max", None, x, dims, keepdim=True)[1])
+reduction("argmin", lambda _, x, dims: extreme_and_place("min", None, x, dims, keepdim=True)[1])
 
 
 @rule(np.linalg.norm)
-def norm(result: torch.dtype, x: Any, *, axis: Any = None, keepdims: Any = False) -> Value:
-    x = _array(x).to(result)
+def norm(result: torch.dtype, x: Value, *, axis: Any = None, keepdims: int = 0) -> Value:
+    x = x.to(result)
     return apply("sqrt", RULES[np.sum](result, x * x, axis, keepdims=keepdims))
-
-
-def _first_extreme(op: str, result: torch.dtype, x: Value, dims: list[int]) -> Value:
-    return reductions.extreme_and_place(op, None, x, dims, keepdim=True)[1]
-
-
-reduction(np.argmax, "argmax")(functools.partial(_first_extreme, "max"))
-reduction(np.argmin, "argmin")(functools.partial(_first_extreme, "min"))

@@ -6,7 +6,6 @@ from collections import Counter
 from collections.abc import Iterable
 
 import torch
-from torch import fx
 
 from minidynamo.arrays.fake_array import PrivateStorage
 from minidynamo.arrays.kernels.groups import FusionGroup, Write, count_of, parts_of
@@ -63,12 +62,10 @@ def _elements_read(results: Iterable[TensorBox]) -> Counter[Value]:
 
 
 class GroupScheduler(Scheduler):
-    def __init__(
-        self, group: FusionGroup, outputs: list[fx.Node], names: Names, language: str
-    ) -> None:
+    def __init__(self, group: FusionGroup, names: Names, language: str) -> None:
         super().__init__(names)
         self.group = group
-        self.outputs = {node: group.contents[example_of(node).storage] for node in outputs}
+        self.outputs = group.outputs()
         self.may_warn = any(map(_may_warn, group.results.values()))
         self.direct: dict[Buffer, Write] = {}
         """The results that are computed right where the user wants them written."""
@@ -134,8 +131,6 @@ class GroupScheduler(Scheduler):
         for step in reversed(self._slots):
             if isinstance(step, Kernel):
                 kernel = step.keeping_stores(wanted.__contains__)
-                if not kernel.numbers_of(*FOLDS):
-                    kernel = kernel.copy_into(Kernel(kernel.sizes, frozenset(), kernel.device))
                 wanted.update(kernel.buffers("load"))
                 kernels += [_with_long_rows(kernel.coalesced())] if kernel.body else []
         return kernels[::-1]

@@ -1,52 +1,38 @@
 """Hand the torch ops between two NumPy calls to the backend for tensors."""
 
-from collections.abc import Sequence
+import itertools
 
 import torch
 from torch import fx
 
 from minidynamo.arrays.kernels.layouts import example_of, is_array, name_of
-from minidynamo.arrays.kernels.replacements import GraphItem, Replacement, used_outside
+from minidynamo.arrays.kernels.replacements import extract, inputs_of, replace, used_outside
 from minidynamo.arrays.recording import is_array_node
 from minidynamo.backends import Backend
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
 
-def compile_runs(root: fx.GraphModule, items: list[GraphItem], backend: Backend) -> list[GraphItem]:
-    ops = {item for item in items if isinstance(item, fx.Node) and _is_torch_op(item)}
-    if not all(map(_is_pure, ops)):
-        return items  # A run would be lowered for the grad mode, or the strides, of another time.
-    compiled: list[GraphItem] = []
-    run: list[fx.Node] = []
-    for item in items:
-        if isinstance(item, fx.Node) and item in ops:
-            run.append(item)
-            continue
-        if run and not (isinstance(item, fx.Node) and item.op == "get_attr"):
-            compiled += _compile(root, run, backend)
-            run = []
-        compiled.append(item)
-    return compiled
+def compile_runs(root: fx.GraphModule, graph: fx.Graph, backend: Backend) -> None:
+    nodes = [node for node in graph.nodes if node.op != "get_attr"]
+    if not all(map(_is_pure, filter(_is_torch_op, nodes))):
+        return  # A run would be lowered for the grad mode, or the strides, of another time.
+    for is_torchs, run in itertools.groupby(nodes, _is_torch_op):
+        if is_torchs:
+            _compile(root, list(run), backend)
 
 
-def _compile(root: fx.GraphModule, run: list[fx.Node], backend: Backend) -> Sequence[GraphItem]:
-    replacement = Replacement(run, used_outside(run), "tensors")
-    results = [*map(example_of, replacement.outputs)]
-    if (
-        not any(isinstance(each, torch.Tensor) for each in results)
-        or not all(isinstance(each, (torch.Tensor, *SYMBOLIC)) for each in results)
-        or not all(map(_can_be_passed, replacement.inputs))
-    ):
-        return run
-    function = backend(replacement.extract(root), [*map(example_of, replacement.inputs)])
-    replacement.function = lambda *inputs: function(*inputs)
-    return [replacement]
+def _compile(root: fx.GraphModule, run: list[fx.Node], backend: Backend) -> None:
+    inputs, outputs = inputs_of(run), used_outside(run)
+    results = [each for each in map(example_of, outputs) if not isinstance(each, SYMBOLIC)]
+    if results and all(map(torch.is_tensor, results)) and all(map(_can_be_passed, inputs)):
+        function = backend(extract(root, run, outputs), [*map(example_of, inputs)])
+        replace(run, outputs, "tensors", lambda *inputs: function(*inputs))
 
 
 def _is_torch_op(node: fx.Node) -> bool:
-    takes_array = any(map(is_array, node.all_input_nodes))
-    return node.op.startswith("call") and not is_array_node(node) and not takes_array
+    is_numpys = is_array_node(node) or any(map(is_array, node.all_input_nodes))
+    return node.op.startswith("call") and not is_numpys and "is_replacement" not in node.meta
 
 
 def _is_pure(node: fx.Node) -> bool:

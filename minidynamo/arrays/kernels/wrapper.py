@@ -1,13 +1,14 @@
 """Print the kernels of a graph's groups, and for each group the function that calls them."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import fx
 
 from minidynamo.arrays.kernels.groups import Write
 from minidynamo.arrays.kernels.layouts import example_of, is_array, name_of
+from minidynamo.arrays.kernels.replacements import inputs_of
 from minidynamo.arrays.kernels.schedule import GroupScheduler
 from minidynamo.codegen import report
 from minidynamo.codegen.compiler import RESERVED
@@ -16,7 +17,7 @@ from minidynamo.codegen.ops import TYPES
 from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import TARGETS, Signature
 from minidynamo.events import emit_lazily
-from minidynamo.events.kernels import KernelGenerated, Refusal
+from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 
 EditKernel = Callable[[Kernel], Kernel] | None
 
@@ -28,7 +29,7 @@ from minidynamo.arrays.kernels.run_time import as_array, check_flags, expect
 _PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "corrcoef"}
 
 
-def refusal(node: fx.Node, reason: str) -> Refusal:
+def _refusal(node: fx.Node, reason: str) -> Refusal:
     return Refusal(node.name, f"numpy.{name_of(node)}", reason)
 
 
@@ -54,18 +55,19 @@ class GroupPrinter:
         self.language, self.edit_kernel = language, edit_kernel
         reserved = {*RESERVED, *TARGETS[language].reserved, "flags"}
         self.names = Names(reserved.union(_HEADER.replace(",", " ").split()))
+        self.unfused: dict[fx.Node, str] = {}
         self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
         self._functions: list[str] = []
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
         self._boundaries: dict[fx.Node | None, str] = {}
 
-    def add(self, schedule: GroupScheduler, parameters: list[fx.Node]) -> str:
+    def add(self, schedule: GroupScheduler) -> str:
         """Print the function for a group, and return its name."""
         name, write = self.names.fresh("group_"), Writer()
         self._boundaries |= schedule.boundaries
         if self.edit_kernel:
             schedule.kernels = [*map(self.edit_kernel, schedule.kernels)]
-        write.listing(f"def {name}(", list(map(self.names.of, parameters)), "):")
+        write.listing(f"def {name}(", [*map(self.names.of, inputs_of(schedule.group.nodes))], "):")
         with write.indented():
             self._print_inputs(schedule, write)
             self._print_kernels(schedule, write)
@@ -137,27 +139,28 @@ class GroupPrinter:
             function += ".float_errors" if may_warn else ""
         write.listing(f"flags |= {function}(" if may_warn else f"{function}(", arguments, ")")
 
-    def finish(self, unfused: Mapping[fx.Node, str]) -> tuple[str, tuple[str, ...]]:
-        """Report the kernels. Returns the source, and their names."""
+    def finish(self) -> WrapperGenerated:
+        """Report the kernels. The source is for the caller to run, and then to report."""
         kernels = list(self._kernels.values())
         for kernel, signature, source in kernels:
             nodes = sorted(kernel.origins)
             ops = [f"numpy.{name_of(node)}" for node in nodes]
-            refusals = list(self._refusals(nodes, unfused))
+            refusals = list(self._refusals(nodes))
             described = kernel, signature.name, self.language, source, ops, refusals
             emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
         definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
         source = "\n\n".join([_HEADER, *definitions, *self._functions])
-        return source, tuple(signature.name for _, signature, _ in kernels)
+        unfused = tuple(_refusal(*each) for each in sorted(self.unfused.items()))
+        return WrapperGenerated(source, tuple(each.name for _, each, _ in kernels), unfused)
 
-    def _refusals(self, nodes: list[fx.Node], unfused: Mapping[fx.Node, str]) -> Iterable[Refusal]:
+    def _refusals(self, nodes: list[fx.Node]) -> Iterable[Refusal]:
         inside = set(nodes)
         for node in nodes:
             edges = [(each, each) for each in node.all_input_nodes]
             for neighbour, producer in edges + [(each, node) for each in node.users]:
-                reason = unfused.get(neighbour) or self._boundaries.get(producer)
+                reason = self.unfused.get(neighbour) or self._boundaries.get(producer)
                 if reason and neighbour not in inside:
-                    yield refusal(neighbour, reason)
+                    yield _refusal(neighbour, reason)
 
 
 def _structure(kernel: Kernel, buffers: list[Buffer]) -> object:
