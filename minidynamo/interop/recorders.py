@@ -24,10 +24,9 @@ class ForEachSize:
 
     def __init__(self, backend: WeakBackend, graph: GraphModule, inputs: list[Any]) -> None:
         self.backend, self.graph = backend, copy_of(graph)  # The backend may edit its own.
-        self.first_sizes = sizes_of(inputs)
-        with Lookout() as lookout:
+        self.first_sizes, self.lookout = sizes_of(inputs), Lookout()
+        with self.lookout:
             self.by_sizes = {self.first_sizes: call_backend(backend, graph, inputs)}
-        self.is_under_watch = not lookout.saw_recording
         self.for_all_sizes: Function | None = None
         self.has_warned = False
 
@@ -35,8 +34,11 @@ class ForEachSize:
         if self.for_all_sizes is not None:
             return self.for_all_sizes(*inputs)
         sizes = sizes_of(inputs)
-        if self.is_under_watch and sizes == self.first_sizes:
-            return self.first_call(self.by_sizes[sizes], inputs)
+        if sizes == self.first_sizes and not self.lookout.saw_recording:
+            with self.lookout:  # A backend may put off its work until now.
+                results = self.by_sizes[sizes](*inputs)
+            self.for_all_sizes = None if self.lookout.saw_recording else self.by_sizes[sizes]
+            return results
         if sizes not in self.by_sizes:
             if len(self.by_sizes) >= config.recompile_limit:
                 return self.past_the_limit(inputs)
@@ -44,17 +46,6 @@ class ForEachSize:
                 graph = copy_of(self.graph)
                 self.by_sizes[sizes] = call_backend(self.backend, graph, list(inputs))
         return self.by_sizes[sizes](*inputs)
-
-    def first_call(self, compiled: Function, inputs: Sequence[Any]) -> Any:
-        """A backend may put off its work until now."""
-        try:
-            with Lookout() as lookout:
-                results = compiled(*inputs)
-        finally:
-            self.is_under_watch &= not lookout.saw_recording
-        if self.is_under_watch:
-            self.for_all_sizes = compiled
-        return results
 
     def past_the_limit(self, inputs: Sequence[Any]) -> Any:
         if not self.has_warned:

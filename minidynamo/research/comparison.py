@@ -33,10 +33,9 @@ NOISY_PAIRS = 4
 class Reference:
     """What a graph does with copies of the inputs. Nothing that the caller can see changes."""
 
-    def __init__(
-        self, module: GraphModule, inputs: Sequence[Any], names: Sequence[str], grads: bool
-    ) -> None:
-        self.module, self.inputs, self.names, self.grads = module, inputs, names, grads
+    def __init__(self, module: GraphModule, inputs: Sequence[Any], grads: bool) -> None:
+        self.module, self.inputs, self.grads = module, inputs, grads
+        self.names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         self.expected = self._try(module.forward)
         """None if it raises, which leaves nothing to compare."""
 
@@ -175,19 +174,12 @@ def clone_together(values: Sequence[Any]) -> list[Any]:
     return [*map(copy_of, values)]
 
 
-def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> list[torch.Tensor]:
+def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     """For random tangents: with ones, a wrong gradient of softmax would still add up to zero."""
-
-    def tangent(end: torch.Tensor) -> torch.Tensor:
-        generator = torch.Generator().manual_seed(ends_seen.setdefault(id(end), len(ends_seen)))
-        return torch.randn(end.shape, generator=generator, device="cpu").to(end)
-
-    ends_seen: dict[int, int] = {}
+    generator = torch.Generator().manual_seed(0)
+    tangents = [torch.randn(x.shape, generator=generator, device="cpu").to(x) for x in ends]
     with torch_private.without_autocast():
-        found: Any = [None] * len(leaves)
-        if ends:
-            found = torch.autograd.grad(ends, leaves, [*map(tangent, ends)], allow_unused=True)
-    return [torch.zeros_like(x) if g is None else g for x, g in zip(leaves, found, strict=True)]
+        return torch.autograd.grad(ends, leaves, tangents, materialize_grads=True)
 
 
 @contextlib.contextmanager
@@ -223,15 +215,12 @@ class _Noise:
             with torch_private.without_dispatch_to_python():
                 array[...] = self.shake(torch.from_numpy(array.copy())).numpy()
 
-    def is_inexact(self, value: Any) -> bool:
-        is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
-        return is_dense and value.dtype.to_real() in NOISE
-
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         written = operators.written_tensors(op, args, kwargs or {})
 
         def shaken(value: Any) -> Any:
-            if not self.is_inexact(value):
+            is_dense = isinstance(value, torch.Tensor) and value.layout is torch.strided
+            if not is_dense or value.dtype.to_real() not in NOISE:
                 return value
             if any(value is each for each in written):
                 return self.shake(value)
@@ -277,11 +266,8 @@ class _Disturbed(Interpreter):
         if not isinstance(result, numpy.ndarray | numpy.inexact) or node.op == "get_attr":
             return result
         is_given = any(result is self.env[each] for each in node.all_input_nodes)
-        if (
-            node.op == "placeholder"
-            or node.meta.get("written")
-            or (result.base is None and not is_given)
-        ):
+        is_new = result.base is None and not is_given
+        if is_new or node.op == "placeholder" or node.meta.get("written"):
             self.mode.disturb(array := numpy.asarray(result), node)
             return result if array is result else array[()]
         return result

@@ -157,33 +157,30 @@ def _infer(node: Node, mode: FakeMode) -> None:
 
 def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
     """A pass may call `torch.square`, or leave out defaults. Put in the ATen ops behind it."""
-    inputs, alone = list(dict.fromkeys([*symbolic, *node.all_input_nodes])), Graph()
-    placeholders = {each: alone.placeholder(each.name) for each in inputs}
-    for each, placeholder in placeholders.items():
-        placeholder.meta["example_value"] = value_of(each)
-    alone.output(alone.node_copy(node, placeholders.__getitem__))
-    interpreter = Interpreter(Recorder(mode, write_in_place=False))
-    recording = Recording(graphs.as_module(mode, alone), interpreter)
+    alone = excerpts.extract(mode, [node], [node], symbolic, may_repeat=lambda _: False)
+    for each in alone.graph_module.graph.find_nodes(op="placeholder"):
+        each.meta["example_value"] = value_of(each)
+    recording = Recording(alone.graph_module, Interpreter(Recorder(mode, write_in_place=False)))
     if recording.written_inputs() or recording.recorder.constants:
         raise ValueError(f"{node.name} writes in place or makes a constant tensor")
     results = [*map(recording.recorder.read, values_in(recording.outputs))]
     results = [*map(recording.builder.number, results)]
 
-    graph, copies = node.graph, dict(zip(recording.placeholders, inputs, strict=True))
+    graph, copies = node.graph, dict(zip(recording.placeholders, alone.inputs, strict=True))
     wanted = [each for each in results if isinstance(each, Node)]
     with graph.inserting_before(node):
         for step in excerpts.missing_ancestors(wanted, copies.__contains__):
             copies[step] = graph.node_copy(step, copies.__getitem__)
             copies[step].meta = {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
             _infer(copies[step], mode)
-    is_tuple = isinstance(recording.outputs, tuple | list)
+    is_tuple = isinstance(recording.outputs[0], tuple | list)
     places: Any = {item: item.args[1] for item in node.users} if is_tuple else {node: 0}
     swaps = {old: map_arg(results[place], copies.__getitem__) for old, place in places.items()}
     for old, new in swaps.items():
         for user in [*old.users]:
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: swaps.get(x, x))
         graph.erase_node(old)
-        if isinstance(new, Node) and new not in inputs:
+        if isinstance(new, Node) and new not in alone.inputs:
             new.name = old.name
     if is_tuple:
         graph.erase_node(node)

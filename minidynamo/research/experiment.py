@@ -19,7 +19,7 @@ from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.lowering import graphs, lower
 from minidynamo.research import check, loop_passes
 from minidynamo.research.check import Generate
-from minidynamo.research.passes import Pass, PassResult, run_passes
+from minidynamo.research.passes import Pass, run_passes
 
 LEVELS = ("torch", "aten", "loops")
 
@@ -43,7 +43,7 @@ class Experiment(backends.Wrapped):
     def __call__(self, graph: GraphModule, example_inputs: list[Any]) -> Function:
         history = run_passes(graph, "torch", self.torch)
         if self.check:  # The backend may edit the graph too.
-            history[-1] = history[-1]._replace(graph=graphs.copy_of(graph))
+            history[-1] = graphs.copy_of(graph)
         if isinstance(self.backend, Pipeline):
             what = "the lowered graph"
             compiled = self.lower(graph, example_inputs, self.backend.target)
@@ -52,14 +52,14 @@ class Experiment(backends.Wrapped):
             compiled = self.backend(graph, example_inputs)
         if not (self.check and callable(compiled)):
             return compiled
-        blame = check.blame_backend(history[-1].graph, what)
-        return check.checked("torch", history, compiled, blame)
+        blame = functools.partial(check.blame_backend, what)
+        return check.checked("torch", self.torch, history, compiled, blame)
 
     def lower(self, graph: GraphModule, example_inputs: list[Any], target: str | None) -> Function:
         switches, other = settings.switches(), backends.compiler_for(graph)
 
         def compile_aten(aten: GraphModule) -> Function:
-            return self.finish("aten", run_passes(aten, "aten", self.aten), generate)
+            return self.finish("aten", self.aten, aten, generate)
 
         def generate(aten: GraphModule, passes: Sequence[Pass]) -> Function:
             if target is None:
@@ -80,15 +80,16 @@ class Experiment(backends.Wrapped):
             with settings.pinned(switches):
                 return other.compile(graph, target, compile_tensors, edit_kernel)
 
-        return self.finish("torch", [PassResult(None, graph)], generate_other)
+        return self.finish("torch", (), graph, generate_other)
 
-    def finish(self, level: str, history: list[PassResult], generate: Generate) -> Function:
-        """Generate the kernels of the last graph in the history."""
-        graph, loops = history[-1].graph, self.loops
-        compiled = generate(graph, loops)
-        if not self.check:
-            return compiled
-        return check.checked(level, history, compiled, check.blame_kernels(graph, generate, loops))
+    def finish(
+        self, level: str, passes: tuple[Pass, ...], graph: GraphModule, generate: Generate
+    ) -> Function:
+        """Run the last passes on a graph, and generate its kernels."""
+        history = run_passes(graph, level, passes)
+        compiled = generate(graph, self.loops)
+        blame = functools.partial(check.blame_kernels, generate, self.loops)
+        return check.checked(level, passes, history, compiled, blame) if self.check else compiled
 
 
 def with_options(backend: Backend, given: Any, is_checked: bool) -> Backend:

@@ -1,7 +1,7 @@
 """The user's own passes (Inductor: `pre_grad_custom_pass` and `post_grad_custom_post_pass`)."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.fx import Graph, GraphModule
 
@@ -14,20 +14,13 @@ from minidynamo.research import edits
 Pass = Callable[[Any], Any]
 
 
-class PassResult(NamedTuple):
-    """A pass and the graph that it left, or None and the graph before any."""
-
-    by: Pass | None
-    graph: GraphModule
-
-
-def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> list[PassResult]:
-    """Edit a graph in place, so that the views show what is compiled. Returns its history."""
-    history: list[PassResult] = []
-    latest = None
+def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> list[GraphModule]:
+    """Edit a graph in place, so that the views show what is compiled. Returns its history: the
+    graph before each pass, and after the last."""
+    history = []
     for each in passes:
         with timed("passes"):
-            history.append(PassResult(latest, before := graphs.copy_of(module)))
+            history.append(before := graphs.copy_of(module))
             with blaming(f"the {level} pass", each):
                 for part in [*module.modules()]:  # The body of a checkpoint is a graph of its own.
                     if isinstance(part, GraphModule):
@@ -36,8 +29,7 @@ def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> lis
                     _note_changes(before, module)
                 else:
                     edits.repair(before, module, is_aten=level == "aten")
-        latest = each
-    return [*history, PassResult(latest, module)]
+    return [*history, module]
 
 
 def _note_changes(before: GraphModule, after: GraphModule) -> None:

@@ -24,7 +24,7 @@ def decomposes(*ops: Any) -> Callable[[Function], Function]:
 
     `out` is a fake of the result, and each tensor among the arguments is a lazy `Value`.
     """
-    return _registering(decompositions.decomposes, _overloads(ops))
+    return _registering(decompositions.decomposes, ops)
 
 
 def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Function], Function]:
@@ -33,23 +33,18 @@ def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Function], Function]:
     So do the first `numbers` arguments if they are Python numbers, as in `x + 1`.
     """
     kind = functools.partial(decompositions.elementwise, numbers=numbers)
-    return _registering(kind, _overloads(ops))
+    return _registering(kind, ops)
 
 
-def _overloads(ops: tuple[Any, ...]) -> list[Any]:
-    found = []
+def _registering(kind: Callable[..., Any], given: Any) -> Callable[[Function], Function]:
+    ops = [op._opoverload if isinstance(op, torch.library.CustomOpDef) else op for op in given]
     for op in ops:
-        op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
         if not isinstance(op, OpOverload):
             raise TypeError(
                 "a rule is for one overload, such as torch.ops.aten.add.Tensor, or for a "
                 f"torch.library.custom_op, not for {op!r}"
             )
-        found.append(op)
-    return found
 
-
-def _registering(kind: Callable[..., Any], ops: list[Any]) -> Callable[[Function], Function]:
     def decorate(function: Function) -> Function:
         tables()  # A plug-in that loaded later would replace the rule with its own.
         kind(*ops)(function)

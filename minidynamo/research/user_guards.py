@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from minidynamo.cpython.generated import identifier
-from minidynamo.guards.checks import Check, Equal, is_exactly
+from minidynamo.guards.checks import Equal, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.markers import is_compiling
 from minidynamo.plugins import NAMES
@@ -79,7 +79,8 @@ def _trace_guard(trace: Trace, fn: Variable, /, *args: Variable) -> Variable:
     name = name_of(function)
     if repr(_evaluate(function, reals, {})) != repr(value):
         raise _refusal(f"{name}() gives another result each time")
-    trace.guard(_check_for(value, Apply(function, *(source for _, source in operands))))
+    call = Apply(function, *(source for _, source in operands))
+    trace.guard(Equal(call, value) if type(value) is tuple else reading.constant_check(value, call))
     return data.from_python(value)
 
 
@@ -111,10 +112,6 @@ def _evaluate(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
 
 def _is_constant(value: Any) -> bool:
     return all(map(_is_constant, value)) if type(value) is tuple else reading.is_constant(value)
-
-
-def _check_for(value: Any, source: Source) -> Check:
-    return Equal(source, value) if type(value) is tuple else reading.constant_check(value, source)
 
 
 def _from_outside(trace: Trace, value: Variable) -> tuple[Any, Source]:
