@@ -94,7 +94,8 @@ def trace_checkpoint(
         wrapped.stack = failure.stack
         raise wrapped from None
 
-    outputs = [each for each in tensors_in(result) if each.node and each.node.graph is body.graph]
+    parts = (each for each in reachable(result) if isinstance(each, Tensor))
+    outputs = [each for each in parts if each.node and each.node.graph is body.graph]
     name = f"checkpointed_{len(outer.submodules)}"
     outer.submodules[name] = body.finish([body.node_of(each) for each in outputs])
     inputs = (outer.graph.get_attr(name), *body.lifted)
@@ -134,11 +135,6 @@ def speculate(
     outside = {tensors.storage_of(each) for each in given if isinstance(each, tensors.FakeTensor)}
     if outside & body.written:
         raise Unsupported(Break.CHECKPOINT, "it writes to a tensor that is not its own")
+    if any(isinstance(each, Iterator) for each in reachable(result)):
+        raise Unsupported(Break.CHECKPOINT, "it returns an iterator")
     return result
-
-
-def tensors_in(result: Variable) -> list[Tensor]:
-    found = list(reachable(result))
-    if any(isinstance(each, Iterator) for each in found):
-        raise Unsupported(Break.CHECKPOINT, "the function of checkpoint() returns an iterator")
-    return [each for each in found if isinstance(each, Tensor)]

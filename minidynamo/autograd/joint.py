@@ -31,7 +31,10 @@ def split(backward: Backward) -> tuple[list[Node], list[Node], list[Excerpt]]:
     if events.watching():
         _report(recording, saved, stages, partition.forward_values_used(backward_nodes, gradients))
     outputs = [*recording.results.values(), *saved]
-    return _needed_for(outputs, forward_nodes), outputs, stages
+    # What only the backward pass needs, and recomputes, is not computed by the forward pass.
+    wanted = [*outputs, *filter(cleanup.must_run, forward_nodes)]
+    needed = set(excerpts.missing_ancestors(wanted, lambda _: False))
+    return [node for node in forward_nodes if node in needed], outputs, stages
 
 
 def _clean(recording: Recording, backward: Backward) -> None:
@@ -41,8 +44,9 @@ def _clean(recording: Recording, backward: Backward) -> None:
         (*gradients, *recording.results.values(), *builder.symbols.values())
     )
     cleanup.clean(builder.graph)
-    _update_exits(backward, output)
-    exits = {edge: node for stage in backward.stages for edge, node in stage.exits.items()}
+    # A gradient's node may be merged with an equal one, or copied. The output keeps track of it.
+    edges = [edge for stage in backward.stages for edge, node in stage.exits.items() if node]
+    exits = dict(zip(edges, output.args[0], strict=False))
     handed_on = {
         placeholder: gradient
         for stage in backward.stages
@@ -51,21 +55,9 @@ def _clean(recording: Recording, backward: Backward) -> None:
         if output not in placeholder.users
     }
     cleanup.choose_layouts(builder.graph, handed_on)
-    _update_exits(backward, output)
-
-
-def _update_exits(backward: Backward, output: Any) -> None:
-    """A gradient's node may have been merged with an equal one, or copied."""
-    gradients = iter(output.args[0])
+    final = iter(output.args[0])
     for stage in backward.stages:
-        stage.exits = {edge: node and next(gradients) for edge, node in stage.exits.items()}
-
-
-def _needed_for(outputs: list[Node], nodes: Nodes) -> list[Node]:
-    """What only the backward pass needs, and recomputes, is not computed by the forward pass."""
-    wanted = [*outputs, *filter(cleanup.must_run, nodes)]
-    needed = set(excerpts.missing_ancestors(wanted, lambda _: False))
-    return [node for node in nodes if node in needed]
+        stage.exits = {edge: node and next(final) for edge, node in stage.exits.items()}
 
 
 def _extract(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Excerpt:

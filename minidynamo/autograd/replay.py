@@ -112,7 +112,7 @@ class Replay:
     def _run_compiled(self) -> dict[Node, Any]:
         # Under any mode, ATen takes other paths and rounds differently. So use one only if needed.
         with (
-            self._state_of_the_first_run(intercepts=bool(self.plan.custom_results)),
+            self._state_of_the_first_run(intercepts=bool(self.plan.custom_calls)),
             torch_private.InferenceMode(False),  # This also turns grad mode on.
         ):
             inputs = self._fresh_inputs()
@@ -151,17 +151,24 @@ class Replay:
                 generator_of(device).set_state(state)
             stack.enter_context(engine.outside_batched_gradients())
             stack.enter_context(torch_private.InferenceMode(inference_mode))
-            stack.enter_context(under_switches(switches))
+            stack.callback(set_switches, global_state.snapshot())
+            set_switches(switches)
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             ignore_hooks = torch_private.ignore_saved_tensors_hooks
             stack.callback(ignore_hooks, ignore_hooks(True))
             if intercepts:
-                # torch 2.10 crashes when it pops the last reference to a mode, so this has a name.
-                mode = _WithoutCustomOps(map_values(self._custom_result, self.plan.custom_results))
-                torch_private.push_dispatch_mode(mode)
+                self._calls_to_come = list(self.plan.custom_calls)
+                torch_private.push_dispatch_mode(self)
                 stack.callback(torch_private.pop_dispatch_mode)
             yield
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """As a dispatch mode: a custom op that may have effects gives what it gave at first."""
+        if call := next((each for each in self._calls_to_come if each.target is op), None):
+            self._calls_to_come.remove(call)
+            return map_values(self._custom_result, call.meta["val"])
+        return op(*args, **(kwargs or {}))
 
     def _custom_result(self, fake: FakeTensor | None) -> torch.Tensor | None:
         if fake is None:
@@ -211,28 +218,7 @@ class _AsTraced(Interpreter):
         return substitute_for(target)(*args, **kwargs)
 
 
-class _WithoutCustomOps:
-    """A dispatch mode in which each custom op gives what it gave the first time."""
-
-    def __init__(self, results: list[Any]) -> None:
-        self._results = iter(results)
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return op(*args, **(kwargs or {})) if op.namespace == "aten" else next(self._results)
-
-
-@contextlib.contextmanager
-def under_switches(values: global_state.Snapshot) -> Iterator[None]:
-    """Run with all switches as they were when `global_state.snapshot()` was taken."""
-    before = global_state.snapshot()
-    try:
-        _restore(values)
-        yield
-    finally:
-        _restore(before)
-
-
-def _restore(values: global_state.Snapshot) -> None:
+def set_switches(values: global_state.Snapshot) -> None:
     for switch, value in zip(global_state.SWITCHES, values, strict=True):
         if switch.get() != value:  # Other threads share most switches, so touch no more.
             switch.set(value)

@@ -34,14 +34,13 @@ class ReplayPlan:
         nodes = [node for node in recording.builder.graph.nodes if not node.meta.get("backward")]
         drawn = tensors_in([node.meta["val"] for node in nodes if effects_at(node).random])
         self.random_devices = list(dict.fromkeys(each.device for each in drawn))
-        self.custom_results = [node.meta["val"] for node in nodes if effects_at(node).opaque]
+        self.custom_calls = [node for node in nodes if effects_at(node).opaque]
         self.kept = results_of_custom_ops(values)
 
 
 def results_of_custom_ops(forward: list[Node]) -> list[Node]:
     """Each call keeps these, since an op that may have effects runs only once."""
-    ops = ((node, graphs.op_behind(node)) for node in filter(graphs.is_tensor, forward))
-    return [node for node, op in ops if op and op.namespace != "aten"]
+    return [x for x in forward if graphs.is_tensor(x) and effects_at(graphs.maker_of(x)).opaque]
 
 
 def _is_worth_copying(each: Input) -> bool:

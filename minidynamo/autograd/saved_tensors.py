@@ -13,6 +13,7 @@ import torch
 
 from minidynamo import events
 from minidynamo.autograd import engine
+from minidynamo.codegen.support.buffers import with_strides
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import JUMPS
 from minidynamo.events.lowering import RanEagerly
@@ -53,10 +54,8 @@ def restore(tensor: torch.Tensor, footprint: Footprint) -> torch.Tensor:
     if reason:
         raise RuntimeError(f"a tensor has changed since a compiled graph kept it: {reason}")
     is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
-    steps = zip(tensor.shape, tensor.stride(), footprint[1], strict=True)
-    has_strides = all(size < 2 or actual == wanted for size, actual, wanted in steps)
-    if is_plain and has_strides and (tensor.dtype, tensor.device) == footprint[2:4]:
-        return tensor
+    if is_plain and (tensor.dtype, tensor.device) == footprint[2:4]:
+        return with_strides(tensor, footprint[1])
     return copy_into(footprint, tensor)
 
 
@@ -66,15 +65,6 @@ def copy_into(footprint: Footprint, tensor: torch.Tensor) -> torch.Tensor:
     distinct = tuple(slice(None if step else 1) for step in stride)
     copy[distinct] = tensor[distinct]
     return copy
-
-
-def arranged(gradient: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """With its dimensions in memory in this order, from outermost to innermost."""
-    methods: Any = torch._C.TensorBase  # These cannot be monkey-patched.
-    permuted = methods.permute(gradient, order)
-    if permuted.is_contiguous():
-        return gradient
-    return methods.permute(methods.contiguous(permuted), [*map(order.index, sorted(order))])
 
 
 def unless_hooks_change_values(compiled: Function, original: Function) -> Function:

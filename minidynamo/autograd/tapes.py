@@ -17,8 +17,9 @@ class Tape:
 
     def __init__(self, recorder: Recorder) -> None:
         self._recorder: Any = recorder
-        self._steps: list[tuple[Any, Any, Any, bool, Any]] = []
-        """The op, its arguments, the grad mode, and its result."""
+        self._steps: list[tuple[Any, Any, Any, bool | None, Any]] = []
+        """The op, its arguments, the grad mode, and its result. A custom op is applied by an
+        `autograd.Function`, which hides the grad mode. It shows later, in the results."""
 
     def record(self, function: Any, args: Any, kwargs: Any) -> Any:
         mode, caches = self._recorder.mode, torch.is_autocast_cache_enabled()
@@ -42,7 +43,8 @@ class Tape:
 
     def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
         result = self._recorder.run_op(op, args, kwargs)
-        self._steps.append((op, args, kwargs, torch.is_grad_enabled(), result))
+        grad_enabled = torch.is_grad_enabled() if op.namespace == "aten" else None
+        self._steps.append((op, args, kwargs, grad_enabled, result))
         return result
 
     def play(self, args: Any, kwargs: Any, evaluate: Callable[[Any], Any]) -> Any:
@@ -53,6 +55,8 @@ class Tape:
             return real[id(value)] if isinstance(value, FakeTensor) else evaluate(value)
 
         for op, args, kwargs, grad_enabled, fakes in self._steps:
+            if grad_enabled is None:
+                grad_enabled = any(each.requires_grad for each in tensors_in(fakes))
             with torch.set_grad_enabled(grad_enabled), torch_private.without_autocast():
                 result = op(*map_values(look_up, args), **map_values(look_up, kwargs))
             real.update(zip(map(id, tensors_in(fakes)), tensors_in(result), strict=True))

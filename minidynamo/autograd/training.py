@@ -20,7 +20,8 @@ from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.autograd.forward import Forward
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.replay_plan import ReplayPlan, results_of_custom_ops
-from minidynamo.autograd.saved_tensors import arranged, unless_hooks_change_values
+from minidynamo.autograd.saved_tensors import unless_hooks_change_values
+from minidynamo.codegen.support.buffers import with_strides
 from minidynamo.errors import FallbackWarning, MinidynamoError
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import cleanup, graphs, pipeline, run_time
@@ -60,8 +61,11 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     if recording.recorder.wrote_new_tensor_in_place:
         raise CannotLower("it needs gradients, and writes with an op that has no functional twin")
     work, outputs, excerpts = joint.split(backward)
-    custom_results = results_of_custom_ops(work)
-    forward, values = _compile_forward(recording, work, [*outputs, *custom_results], compiler)
+    outputs += results_of_custom_ops(work)
+    below_autograd = RuntimeWrapper(recording)
+    below_autograd.compute(work, outputs, compiler, "forward")
+    values = list(filter(set(work).__contains__, dict.fromkeys(outputs)))
+    forward = below_autograd.returning(tuple(map(below_autograd.value, values)))
     for stage, excerpt in zip(backward.stages, excerpts, strict=True):
         _compile_stage(recording, stage, excerpt, compiler)
     plan = ReplayPlan(backward, forward, values)
@@ -77,16 +81,6 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     return wrapper.finish()
 
 
-def _compile_forward(
-    recording: Recording, work: list[Node], outputs: list[Node], compiler: Compiler
-) -> tuple[Function, list[Node]]:
-    """The forward pass below autograd, and the nodes whose values it returns."""
-    wrapper = RuntimeWrapper(recording)
-    wrapper.compute(work, outputs, compiler, "forward")
-    values = list(filter(set(work).__contains__, dict.fromkeys(outputs)))
-    return wrapper.returning(tuple(map(wrapper.value, values))), values
-
-
 def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler: Compiler) -> None:
     events.emit(GraphLowered("backward", excerpt.graph_module))
     symbols, tangents = list(recording.builder.symbols.values()), list(stage.tangents.values())
@@ -95,11 +89,10 @@ def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler:
     stage.saved = [node for node in dict.fromkeys(used) if node not in others]
     function = _BoxedWrapper(recording, [*symbols, *stage.saved, *tangents])
     for node in tangents:  # No guard says how a gradient lies in memory.
-        x, given = metadata_of(node), function.values[node]
-        if x.is_contiguous():
-            function.values[node] = function.call_method("contiguous", given)
-        else:
-            function.values[node] = function.call("arranged", arranged, given, x.order()[::-1])
+        strides = tuple(map(function.value, metadata_of(node).stride))
+        function.values[node] = function.call(
+            "arrange", with_strides, function.values[node], strides
+        )
     if excerpt.outputs or any(map(cleanup.must_run, excerpt.graph_module.graph.nodes)):
         compiled = _compile_backward(compiler, excerpt.graph_module)
         arguments = function.graph.call_function(list, ([*map(function.value, excerpt.inputs)],))

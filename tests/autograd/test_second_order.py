@@ -33,7 +33,8 @@ def compare(step, function, **options):
         got = step(compiled(function, **options))
     torch.manual_seed(0)
     assert_same(got, step(function))
-    assert of_kind(record, RanEagerly) and not of_kind(record, GraphNotLowered)
+    assert not of_kind(record, GraphNotLowered)
+    assert of_kind(record, RanEagerly)
     return record
 
 
@@ -363,6 +364,31 @@ def test_gradient_passes_through_a_custom_op():
         return grad(penalty_of(function(x).sum(), x), x), list(CALLS)
 
     compare(step, lambda x: torch.mul(*counted(x.sin())).tanh() * x)
+
+
+@torch.library.custom_op("second_order_tests::only_computes", mutates_args=())
+def only_computes(x: torch.Tensor) -> torch.Tensor:
+    return x * 5
+
+
+only_computes.register_fake(torch.empty_like)
+only_computes.register_autograd(lambda ctx, gradient: gradient * 5)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, minidynamo.allow_in_graph])
+def test_custom_ops_with_and_without_effects_in_one_graph(wrap):
+    @wrap
+    def both(x):
+        with torch.no_grad():
+            scale = only_computes(x)
+        return only_computes(torch.mul(*counted(only_computes(x.sin()))).cos()) * scale
+
+    def step(function):
+        CALLS.clear()
+        x = leaf(3)
+        return grad(penalty_of(function(x), x), x), list(CALLS)
+
+    compare(step, lambda x: both(x).tanh().sum())
 
 
 @minidynamo.allow_in_graph

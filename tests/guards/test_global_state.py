@@ -50,18 +50,18 @@ CONTEXTS = {
 @pytest.mark.parametrize("name", CONTEXTS)
 @pytest.mark.needs("autograd")
 def test_a_snapshot_brings_a_switch_back_in_both_directions(name):
-    from minidynamo.autograd.replay import under_switches
+    from minidynamo.autograd.replay import set_switches
 
     outside = global_state.snapshot()
     with CONTEXTS[name]():
         inside = global_state.snapshot()
-        with under_switches(outside):
-            assert global_state.snapshot() == outside != inside
+        set_switches(outside)
+        assert global_state.snapshot() == outside != inside
+        set_switches(inside)
         assert global_state.snapshot() == inside
-    with pytest.raises(KeyError), under_switches(inside):
-        assert global_state.snapshot() == inside
-        raise KeyError
-    assert global_state.snapshot() == outside
+    for wanted in (inside, outside):
+        set_switches(wanted)
+        assert global_state.snapshot() == wanted
 
 
 def in_turn(function, contexts, *args):
