@@ -1,12 +1,15 @@
 """The kernel suite, part 5: sizes and numbers that are known only at run time, and gradients."""
 
+import keyword
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import minidynamo
 from minidynamo import events
-from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 
 
 def compare_calls(check, function, calls, graphs=1, kernels=None):
@@ -130,3 +133,23 @@ def test_a_name_of_the_users_shadows_no_function_of_c(name):
     function, x = eval(f"lambda {name}: ({name} + 1).sin()"), torch.randn(9)
     torch.testing.assert_close(minidynamo.compile(function, backend="c")(x), function(x))
     assert minidynamo.stats().kernels == 1
+
+
+@pytest.mark.parametrize("backend", ["numpy", "c"])
+@pytest.mark.parametrize("value", [3, torch.arange(9.0)], ids=["number", "tensor"])
+def test_every_name_in_generated_code_may_also_be_the_users(backend, value):
+    def run(names):
+        terms = " + ".join(f"(x * {name}).sin()" for name in names)
+        function = eval(f"lambda x, {', '.join(names)}: (({terms}).roll(1).t(), x.add_(1).sum())")
+        compiled = minidynamo.compile(function, backend=backend, dynamic=True, fullgraph=True)
+        x, values = torch.randn(9), [value * 1 for _ in names]
+        expected = function(x.clone(), *values)
+        with events.recording() as record:
+            torch.testing.assert_close(compiled(x, *values), expected, rtol=1e-4, atol=1e-4)
+        wrappers = [each for each in record if isinstance(each, WrapperGenerated)]
+        assert wrappers[0].kernels
+        return re.sub(r"(# |// ).*", "", wrappers[0].source)
+
+    words = set(re.findall(r"\b[A-Za-z]\w*", run(["y"])))
+    assert {"torch", "threads"} <= words
+    run(sorted(words - {"x", *keyword.kwlist}))
