@@ -127,34 +127,22 @@ def _print_module(
     module: fx.GraphModule, scheduler: GraphScheduler, languages: dict[str, str]
 ) -> tuple[str, dict[str, Any]]:
     """Plan memory and print. Returns the source, and the objects that it refers to by name."""
-    codegen = WrapperCodegen
-    if not scheduler.is_one_kernel and (quick := WRAPPERS.find("quick")):
-        codegen = quick
-        codegen.plan_memory(scheduler)
-    signatures, definitions = _print_kernels(scheduler, languages)
-    targets = {device: TARGETS[language] for device, language in languages.items()}
-    wrapper = codegen(module, scheduler, signatures, targets)
-    source = "\n\n".join([_HEADER, *definitions, wrapper.print_function()])
-    described = source, signatures.values(), scheduler.translation.unfused
-    emit_lazily(WrapperGenerated, functools.partial(report.wrapper_event, *described))
-    return source, wrapper.constants
-
-
-def _print_kernels(
-    scheduler: GraphScheduler, languages: dict[str, str]
-) -> tuple[dict[Kernel, Signature], list[str]]:
-    """The signature of each kernel, and for each language the Python that defines its kernels."""
-    signatures: dict[Kernel, Signature] = {}
+    quick = None if scheduler.is_one_kernel else WRAPPERS.find("quick")
+    wrapper, unfused = (quick or WrapperCodegen)(module, scheduler), scheduler.translation.unfused
     printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
-    reasons = scheduler.translation.unfused, scheduler.boundaries
     for number, kernel in enumerate(scheduler.kernels):
         language = languages[kernel.device.type]
-        signature = signatures[kernel] = Signature.of(kernel, _name(kernel, number))
+        signature = wrapper.signatures[kernel] = Signature.of(kernel, _name(kernel, number))
         source = TARGETS[language].print_kernel(kernel, signature)
         printed.setdefault(language, []).append((kernel, signature, source))
-        described = kernel, signature.name, language, source, *reasons
+        described = kernel, signature.name, language, source, unfused, scheduler.boundaries
         emit_lazily(KernelGenerated, functools.partial(report.kernel_event, *described))
-    return signatures, [TARGETS[each].print_definitions(printed[each]) for each in printed]
+    definitions = [TARGETS[language].print_definitions(printed[language]) for language in printed]
+    function = wrapper.print_function({device: TARGETS[languages[device]] for device in languages})
+    source = "\n\n".join([_HEADER, *definitions, function])
+    signatures = wrapper.signatures.values()
+    emit_lazily(WrapperGenerated, lambda: report.wrapper_event(source, signatures, unfused))
+    return source, wrapper.constants
 
 
 def _name(kernel: Kernel, number: int) -> str:

@@ -41,18 +41,12 @@ MAX_NESTS = 16
 """How many pieces the loops of one value may be cut into."""
 
 Place = tuple[Index, ...]
+Realized = Mapping[Value, Buffer]
 
 
 @dataclass
-class _Split(Exception):
-    axis: int
-    inner: Size
-
-
-@dataclass
-class _Cut(Exception):
-    axis: int
-    at: Size
+class _OtherLoops(Exception):
+    domains: list[LoopDomain]
 
 
 @dataclass
@@ -105,7 +99,7 @@ def build_nests(
     value: Value,
     buffer: Buffer,
     origin: fx.Node | None,
-    realized: Mapping[Value, Buffer],
+    realized: Realized,
     realize: Callable[[Value, fx.Node | None, str], object],
 ) -> list[Kernel]:
     """The kernels that together store `value` in `buffer`."""
@@ -114,17 +108,15 @@ def build_nests(
     pending, kernels = _first_domains(value), list[Kernel]()
     while pending:
         domain = pending.pop(0).without_single_turns()
-        builder = _Builder(Kernel(domain.sizes, domain.reduced, buffer.device), realized, value)
+        builder = _Builder(domain, buffer.device, realized, value)
         builder.may_cut = len(pending) + len(kernels) < MAX_NESTS
         place = value.result_at(domain.place) if isinstance(value, Reduction) else domain.place
         try:
             access = Access(buffer, dot(place, buffer.strides))
             builder.store(_Element(value, domain.place, origin), access)
             kernels.append(_in_memory_order(builder.kernel).coalesced())
-        except _Split as split:
-            pending.insert(0, domain.split(split.axis, split.inner))
-        except _Cut as cut:
-            pending[:0] = domain.cut(cut.axis, cut.at)
+        except _OtherLoops as other:
+            pending[:0] = other.domains
         except _Realize as needed:
             realize(needed.value, needed.origin, needed.reason)
             pending.insert(0, domain)
@@ -134,7 +126,7 @@ def build_nests(
 def _empty_nest(buffer: Buffer, origin: fx.Node | None) -> Kernel:
     """It reads nothing: an empty tensor's strides are arbitrary, and a load could be hoisted."""
     zero = number(0, buffer.dtype)
-    builder = _Builder(Kernel((0,), frozenset(), buffer.device), {}, zero)
+    builder = _Builder(LoopDomain.covering((0,)), buffer.device, {}, zero)
     builder.store(_Element(zero, (), origin), Access(buffer, Index.along(0)))
     return builder.kernel
 
@@ -187,7 +179,7 @@ class InlinedWork:
         return len(self.ops) <= {0: 6, 1: 1}.get(len(self.loads), 0)
 
 
-def inlined_work(value: Value, realized: Mapping[Value, Buffer]) -> InlinedWork:
+def inlined_work(value: Value, realized: Realized) -> InlinedWork:
     work, seen, pending = InlinedWork(), {value}, [value]
     while pending:
         current = pending.pop()
@@ -223,8 +215,11 @@ def _broadcast(value: Value, place: Sequence[Index], origin: fx.Node | None) -> 
 class _Builder:
     """Fills one nest with the statements that compute `root`."""
 
-    def __init__(self, kernel: Kernel, realized: Mapping[Value, Buffer], root: Value) -> None:
-        self.kernel, self.realized, self.root = kernel, realized, root
+    def __init__(
+        self, domain: LoopDomain, device: torch.device, realized: Realized, root: Value
+    ) -> None:
+        self.domain, self.realized, self.root = domain, realized, root
+        self.kernel = Kernel(domain.sizes, domain.reduced, device)
         self.may_cut = True
 
     def store(self, result: _Element, access: Access) -> None:
@@ -256,8 +251,14 @@ class _Builder:
         match value:
             case Reduction() if value is not self.root:
                 raise _Realize(value, origin)
-            case Reindexed() | View() | Concat():
-                return self._look_through(value, place, origin)
+            case Reindexed():
+                place = tuple(value.locate(place))
+            case View(inputs=(TensorBox() as base,)) if base not in self.realized:
+                place = self._unravel(value.address_of(place), base, origin)
+            case View():  # It can simply be loaded.
+                return []
+            case Concat():
+                return [self._piece(value, place, origin)]
             case Number(dtype=dtype) if dtype in HALVES:  # No target has literals of 16 bits.
                 return [_Element(replace(value, dtype=torch.float32), (), origin)]
             case TensorBox(node=fx.Node() as node):
@@ -294,18 +295,6 @@ class _Builder:
                 return operands[0]
         return self.kernel.add(Statement(op, value.dtype, operands, detail, element.origin))
 
-    def _look_through(self, value: Value, place: Place, origin: fx.Node | None) -> list[_Element]:
-        """The element that a value has moved to `place`, unless it can simply be loaded."""
-        match value:
-            case Reindexed(inputs=(base,)):
-                return [_broadcast(base, value.locate(place), origin)]
-            case View(inputs=(TensorBox() as base,)) if base not in self.realized:
-                place = self._unravel(value.address_of(place), base, origin)
-                return [_broadcast(base, place, origin)]
-            case Concat():
-                return [self._piece(value, place, origin)]
-        return []
-
     def _unravel(self, index: Index, base: TensorBox, origin: fx.Node | None) -> Place:
         """The index along each dim of the element that would lie at `index` in memory.
 
@@ -327,7 +316,7 @@ class _Builder:
                 inner = divide(base.shape[dim], along if hint(along) > 0 else -along)
                 if inner is None or hint(inner) < 2 or divide(size, inner) is None:
                     raise refusal
-                raise _Split(axis, inner)
+                raise _OtherLoops([self.domain.split(axis, inner)])
             place[dim] += Index.along(axis) * along
         rest = index.offset
         for dim in dims:
@@ -360,5 +349,5 @@ class _Builder:
                 for at in (start - index.offset for start in later):
                     is_inside = is_to_the_end or (is_at_least(at, 0) and is_at_least(size, at))
                     if 0 < hint(at) < hint(size) and is_inside:
-                        raise _Cut(axis, at)
+                        raise _OtherLoops(self.domain.cut(axis, at))
         raise _Realize(concat, origin, "the loops cannot be cut where its pieces meet")

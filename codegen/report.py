@@ -11,11 +11,13 @@ from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.translation import base_of, readers_of
 from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal, WrapperGenerated
 from minidynamo.lowering.graphs import is_number, maker_of
+from minidynamo.tensors.operators import aten
 
 Reasons = Mapping[Any, str]
 """By node."""
 
 _APART = "it needs loops of its own, or other steps have to run between the two"
+_BOOKKEEPING = (operator.getitem, aten.copy_.default)
 
 
 def kernel_event(
@@ -69,16 +71,11 @@ def _refusal(node: fx.Node, reason: str) -> Refusal:
 def _refusals(nodes: list[fx.Node], unfused: Reasons, boundaries: Reasons) -> Iterator[Refusal]:
     inside = set(nodes)
     for node in nodes:
-        producers = [
-            maker_of(base_of(each)) for each in node.all_input_nodes if not is_number(each)
-        ]
+        tensors = (each for each in node.all_input_nodes if not is_number(each))
+        producers = map(maker_of, map(base_of, tensors))
         edges = [(each, each) for each in producers] + [(each, node) for each in readers_of(node)]
         for neighbour, producer in edges:
-            if neighbour in inside or neighbour.op != "call_function":
-                continue
-            if (
-                neighbour.target is not operator.getitem
-                and str(neighbour.target) != "aten.copy_.default"
-            ):
+            is_op = neighbour.op == "call_function" and neighbour.target not in _BOOKKEEPING
+            if is_op and neighbour not in inside:
                 reason = unfused.get(neighbour) or boundaries.get(producer, _APART)
                 yield _refusal(neighbour, reason)

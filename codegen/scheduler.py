@@ -25,17 +25,11 @@ from minidynamo.codegen.nests import InlinedWork, build_nests, inlined_work, may
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Shape, contiguous_strides, elements_of
 from minidynamo.codegen.source import Names
-from minidynamo.codegen.translation import (
-    Translation,
-    base_of,
-    fakes_of,
-    is_allocation,
-    is_strided_view,
-    readers_of,
-)
+from minidynamo.codegen.translation import Translation, base_of, is_strided_view, readers_of
 from minidynamo.codegen.values import Reduction, TensorBox, Value
 from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.plugins import Table
+from minidynamo.tensors.operators import overloads, tensors_in
 
 MOST_HELD = 3
 """How many times its own size a value may keep alive while only other kernels run."""
@@ -49,6 +43,8 @@ MAX_INLINED = 48
 WINDOW = 24
 """How many steps back a kernel looks for others to merge with, so that compiling stays linear."""
 
+_ALLOCATIONS = frozenset(overloads("empty empty_like empty_strided new_empty new_empty_strided"))
+
 
 @dataclass(eq=False)
 class ExternCall:
@@ -60,6 +56,11 @@ class ExternCall:
 
 
 SchedulerNode = Kernel | ExternCall
+
+
+def _is_call(step: SchedulerNode) -> bool:
+    """One that does more than allocate."""
+    return isinstance(step, ExternCall) and step.node.target not in _ALLOCATIONS
 
 
 class Scheduler:
@@ -82,9 +83,6 @@ class Scheduler:
         assert isinstance(step, Kernel)
         return step.buffers("load")
 
-    def _device_of(self, origin: fx.Node) -> torch.device:
-        return torch.device("cpu")
-
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         if isinstance(value, TensorBox):
             node, strides = value.node, value.strides
@@ -100,7 +98,8 @@ class Scheduler:
         if isinstance(value, TensorBox) and value.node is not None:
             origin = maker_of(value.node)
         assert origin is not None
-        buffer = self._new_buffer(value, self._device_of(origin))
+        fakes = tensors_in(origin.meta.get("val"))  # A call on arrays has none.
+        buffer = self._new_buffer(value, fakes[0].device if fakes else torch.device("cpu"))
         self._origins[buffer] = origin
         if reason:
             self.boundaries[origin] = reason
@@ -169,8 +168,7 @@ class Scheduler:
                     self._slots[earlier] = None
                     continue
             read_between.update(self.reads(step))
-            is_call = isinstance(step, ExternCall) and not is_allocation(step.node)
-            most_held = min(most_held, 1 if is_call else MOST_HELD)
+            most_held = min(most_held, 1 if _is_call(step) else MOST_HELD)
         return kernel
 
     def _held_by(self, producer: Any, reader: Kernel) -> float:
@@ -198,16 +196,10 @@ def _elements_read(node: fx.Node) -> int:
         for user in read.users:
             if is_strided_view(user):
                 pending.append(user)
-            elif not is_number(user):
-                results = sum(
-                    maker_of(each) is user for each in user.users
-                )  # Each may get a kernel.
+            elif not is_number(user):  # Each of its results may get a kernel.
+                results = sum(maker_of(each) is user for each in user.users)
                 total += elements_of(read.meta["val"]) * max(results, 1)
     return total
-
-
-def _has_no_effect(step: SchedulerNode) -> bool:
-    return isinstance(step, Kernel) or is_allocation(step.node)
 
 
 class GraphScheduler(Scheduler):
@@ -246,9 +238,6 @@ class GraphScheduler(Scheduler):
             return step.buffers("store")
         buffer = None if step.check else self.buffer_of(step.node)
         return [buffer] if buffer else []
-
-    def _device_of(self, origin: fx.Node) -> torch.device:
-        return fakes_of([origin])[0].device
 
     def _visit(self, node: fx.Node) -> None:
         if is_strided_view(node) or is_number(node):
@@ -301,7 +290,7 @@ class GraphScheduler(Scheduler):
         for base in map(base_of, call.inputs):
             if base in self.translation.values:
                 self._realize(self.translation.values[base], maker_of(base))
-        if not is_allocation(call.node):
+        if _is_call(call):
             self._last_call = len(self._slots)
         self._slots.append(call)
 
@@ -310,7 +299,7 @@ class GraphScheduler(Scheduler):
         steps: list[SchedulerNode] = []
         read: set[Buffer] = set()
         for step in reversed(self._slots):
-            if step is None or (_has_no_effect(step) and read.isdisjoint(self.writes(step))):
+            if step is None or (not _is_call(step) and read.isdisjoint(self.writes(step))):
                 continue
             if isinstance(step, Kernel) and not read.issuperset(self.writes(step)):
                 step = step.keeping_stores(read.__contains__).coalesced()

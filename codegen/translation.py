@@ -14,20 +14,9 @@ from minidynamo.codegen.decompositions import RULES, Checked
 from minidynamo.codegen.ops import TYPES, type_name
 from minidynamo.codegen.sizes import hint, shape_of, size_of, strides_of
 from minidynamo.codegen.values import TensorBox, Unsupported, Value, View, cast
-from minidynamo.lowering.graphs import is_number, maker_of
+from minidynamo.lowering.graphs import STRIDED_VIEWS, is_number, maker_of
 from minidynamo.tensors.expressions import Expr
-from minidynamo.tensors.operators import overloads, tensors_in
-
-# The views that differ from their base in nothing but sizes, strides and offset.
-VIEWS = frozenset(
-    overloads(
-        "view.default _unsafe_view _reshape_alias alias detach expand permute t transpose.int "
-        "squeeze unsqueeze slice.Tensor select.int diagonal.default unfold split.Tensor "
-        "split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default unbind.int"
-    )
-)
-
-_ALLOCATIONS = frozenset(overloads("empty empty_like empty_strided new_empty new_empty_strided"))
+from minidynamo.tensors.operators import tensors_in
 
 # Cutting loops compares sizes many times, at a cost that grows with their length.
 _DEEPEST_SIZE = 12
@@ -37,11 +26,7 @@ Veto = Callable[[fx.Node, list[Value | None]], str | None]
 
 
 def is_strided_view(node: fx.Node) -> bool:
-    return node.op == "call_function" and maker_of(node).target in VIEWS
-
-
-def is_allocation(node: fx.Node) -> bool:
-    return node.target in _ALLOCATIONS
+    return node.op == "call_function" and maker_of(node).target in STRIDED_VIEWS
 
 
 def base_of(node: Any) -> fx.Node:

@@ -9,6 +9,7 @@ Inductor's counterparts are `Pointwise`, `Reduction` and the views of `ir.py`.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -171,10 +172,8 @@ def cast(value: Any, dtype: torch.dtype) -> Value:
         raise Unsupported(f"kernels have no {type_name(dtype)}")
     if not isinstance(value, Value):
         return number(value, dtype)
-    return value if value.dtype == dtype else _converted(value, dtype)
-
-
-def _converted(value: Value, dtype: torch.dtype) -> Value:
+    if value.dtype == dtype:
+        return value
     if isinstance(value, Number) and not isinstance(value.value, Expr):
         return number(value.value, dtype)
     if torch.float32 not in (value.dtype, dtype) and (value.dtype in HALVES or dtype in HALVES):
@@ -209,13 +208,8 @@ def apply(op: str, *operands: Any) -> Value:
 
 
 def broadcast_shapes(shapes: Iterable[Shape]) -> Shape:
-    result: list[Size] = []
-    for shape in shapes:
-        result[:0] = [1] * (len(shape) - len(result))
-        for dim in range(-len(shape), 0):
-            if result[dim] == 1:
-                result[dim] = shape[dim]
-    return tuple(result)
+    dims = itertools.zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in dims)[::-1]
 
 
 def where(condition: Value, if_true: Any, if_false: Any) -> Value:

@@ -7,7 +7,6 @@ import functools
 import keyword
 import math
 import operator
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -41,52 +40,40 @@ def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
 
 
 class WrapperCodegen:
-    def __init__(
-        self,
-        module: fx.GraphModule,
-        scheduler: GraphScheduler,
-        signatures: Mapping[Kernel, Signature],
-        targets: Mapping[str, Target],
-    ) -> None:
-        """`targets` has the one for each type of device that gets kernels."""
+    """A subclass may give buffers a `home`, which its `memory_for` then has to spell."""
+
+    def __init__(self, module: fx.GraphModule, scheduler: GraphScheduler) -> None:
         self.module, self.scheduler, self.names = module, scheduler, scheduler.names
-        self.signatures, self.targets = signatures, targets
+        self.inputs = module.graph.find_nodes(op="placeholder")
+        self.signatures: dict[Kernel, Signature] = {}
         self.constants: dict[str, Any] = {}
         """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
         self.allocated: set[Buffer] = set()
         self.is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
 
-    @staticmethod
-    def plan_memory(scheduler: GraphScheduler) -> None:
-        """A subclass may give buffers a `home`, which its `memory_for` then has to spell."""
-
-    def print_function(self) -> str:
-        inputs = [self.names.of(node) for node in self.module.graph.find_nodes(op="placeholder")]
-        if self.is_backward:
-            self._print_backward(inputs)
-        else:
+    def print_function(self, targets: dict[str, Target]) -> str:
+        """`targets` has the one for each type of device that gets kernels."""
+        inputs = [*map(self.names.of, self.inputs)]
+        if not self.is_backward:
             self.write.listing("def call(", inputs, "):")
             with self.write.indented():
                 self._bind_names()
-                self._print_steps(kept={*inputs, *self.constants})
-        return str(self.write)
-
-    def _print_backward(self, inputs: list[str]) -> None:
-        """It takes its inputs out of a list, so that it can free them."""
+                self._print_steps(targets, kept={*inputs, *self.constants})
+            return str(self.write)
+        # It takes its inputs out of a list, so that it can free them.
         with self.write.block("def consume(inputs):"):
             self.write.listing("[", inputs, "] = inputs")
             self.write("inputs.clear()")
             self._bind_names()
             # No guard covers these inputs, and a hook may have repacked them.
-            for node in self.module.graph.find_nodes(op="placeholder"):
-                buffer = self.scheduler.buffer_of(node)
+            for buffer in map(self.scheduler.buffer_of, self.inputs):
                 if buffer and buffer.shape and buffer in self.strict:
                     strides = self.spell(buffer.strides)
                     self.write(f"{buffer.name} = with_strides({buffer.name}, {strides})")
-            self._print_steps(kept={*self.constants})
-        self.write.lines += ["", "", "call = lambda *inputs: consume(list(inputs))"]
-        self.write("call.consume = consume")
+            self._print_steps(targets, kept={*self.constants})
+        self.write("\n\ncall = lambda *inputs: consume(list(inputs))\ncall.consume = consume")
+        return str(self.write)
 
     def _bind_names(self) -> None:
         for symbol, (node, reading) in symbol_sources(self.module.graph).items():
@@ -94,9 +81,9 @@ class WrapperCodegen:
         for node in self.module.graph.find_nodes(op="get_attr"):
             self.constants[self.names.of(node)] = operator.attrgetter(str(node.target))(self.module)
 
-    def _print_steps(self, kept: set[str]) -> None:
+    def _print_steps(self, targets: dict[str, Target], kept: set[str]) -> None:
         """Each variable is deleted after its last use, so that its memory can be used again."""
-        for device, target in self.targets.items():
+        for device, target in targets.items():
             if target.print_prologue:
                 target.print_prologue(self, device)
         *steps, output = self.scheduler.steps
@@ -220,7 +207,18 @@ class WrapperCodegen:
                 return f"[{', '.join(map(self.spell, value))}]"
             case tuple():
                 return tuple_of(map(self.spell, value))
-        return repr(value) if type(value) in (bool, int, str) else self._spell_object(value)
+            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
+                return self.spell(size_of(value))
+            case Expr():
+                return self.names.in_formula(str(value))
+            case float() if not math.isfinite(value):
+                return f'float("{value}")'
+            case torch.device():
+                return f'torch.device("{value}")'
+            case torch.dtype() | torch.layout() | torch.memory_format():
+                return str(value)
+        is_literal = value is None or type(value) in (bool, int, float, str)
+        return repr(value) if is_literal else self._constant(value)
 
     def _spell_view(self, node: fx.Node) -> str:
         if not self.is_restrided(node):
@@ -233,20 +231,6 @@ class WrapperCodegen:
         if view.offset != 0:
             arguments.append(f"{base}.storage_offset() + {self.spell(view.offset)}")
         return f"Tensor.as_strided({', '.join(arguments)})"
-
-    def _spell_object(self, value: Any) -> str:
-        match value:
-            case torch.SymInt() | torch.SymFloat() | torch.SymBool():
-                return self.spell(size_of(value))
-            case Expr():
-                return self.names.in_formula(str(value))
-            case float() if not math.isfinite(value):
-                return f'float("{value}")'
-            case torch.device():
-                return f'torch.device("{value}")'
-            case torch.dtype() | torch.layout() | torch.memory_format():
-                return str(value)
-        return repr(value) if value is None or type(value) is float else self._constant(value)
 
     def _constant(self, value: object, stem: str = "constant") -> str:
         name = self.names.fresh(stem)

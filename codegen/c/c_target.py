@@ -31,8 +31,6 @@ SPREAD, STRETCH = 32, 4096
 """Each step of a total has to wait for the last. So a long row is folded into `SPREAD` subtotals,
 which join the total after each `STRETCH`. That is short enough for a sum in float32."""
 
-_NUMBER_TYPES = {bool: "int64_t", int: "int64_t", float: "double"}
-
 _RESERVED = {
     *"""library Library threads chunk start stretch failed malloc free fabs fabsf llabs inline_expf
     inline_tanhf asm auto case char const default do double enum extern goto inline linux long
@@ -78,18 +76,18 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
 
 
 def _print_stages(kernel: Kernel, signature: Signature, write: Writer) -> None:
-    stages = split(kernel)
+    first, second, partials = split(kernel)
     count = " * ".join(["threads", *(signature.spell(kernel.sizes[a]) for a in kernel.parallel)])
-    names = [partial.name for partial in stages.partials]
-    for partial in stages.partials:
+    names = [partial.name for partial in partials]
+    for partial in partials:
         ctype = _memory_type(partial)
         write(f"{ctype} *{partial.name} = malloc(sizeof({ctype}) * {count} + 1);")
     with write.block(f"if ({' && '.join(names)}) {{", "}"):
         write("// Each thread reduces one chunk.")
-        _Loops(stages.first, signature, write, stages.partials).print()
+        _Loops(first, signature, write, partials).print()
         write("// The results of the chunks are put together.")
         with write.block("{", "}"):
-            _Loops(stages.second, signature, write, stages.partials).print()
+            _Loops(second, signature, write, partials).print()
     write(f"const bool failed = !({' && '.join(names)});")
     for name in names:
         write(f"free({name});")
@@ -97,7 +95,7 @@ def _print_stages(kernel: Kernel, signature: Signature, write: Writer) -> None:
 
 
 def _number_type(number: Expr) -> str:
-    return _NUMBER_TYPES[type(hint(number))]
+    return "double" if isinstance(hint(number), float) else "int64_t"
 
 
 def _memory_type(buffer: Buffer) -> str:
@@ -195,9 +193,7 @@ class _Loops:
     def _outer_loops(self, loops: list[str], simd: str = "") -> Iterator[None]:
         kernel = self.kernel
         axes = kernel.parallel if self.partials and not self.makes_partials else None
-        sizes = [
-            kernel.sizes[axis] for axis in (range(len(kernel.sizes)) if axes is None else axes)
-        ]
+        sizes = kernel.sizes if axes is None else [kernel.sizes[axis] for axis in axes]
         costs = [OPS[each.op].aten_cost for each in kernel.body if each.op in OPS]
         least = int(GRAIN / (1 + 4 * sum(costs)))
         is_static = not any(isinstance(size, Expr) for size in sizes)
@@ -348,17 +344,15 @@ class _Loops:
         for number in numbers:
             statement = self.kernel.body[number]
             if statement.op == "store":
-                self.write(
-                    f"{self._element(statement.detail)} = {self._name(*statement.operands)};"
-                )
+                value = self._name(*statement.operands)
+                self.write(f"{self._element(statement.detail)} = {value};")
             elif statement.op != "constant":
                 self.write.note(statement.origin if statement.operands else None)
                 self._define(number)
 
     def _define(self, number: int, value: str | None = None) -> None:
-        declaration = f"const {TYPES[self.kernel.body[number].dtype].c} " * (
-            number not in self._arrays
-        )
+        ctype = TYPES[self.kernel.body[number].dtype].c
+        declaration = "" if number in self._arrays else f"const {ctype} "
         self.write(f"{declaration}{self._name(number)} = {value or self._expression(number)};")
 
     def _name(self, number: int) -> str:

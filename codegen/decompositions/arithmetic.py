@@ -61,27 +61,17 @@ def scaled(x: Value, factor: Any) -> Value:
     return x if is_constant(factor, 1) else x * fitting(factor, x.dtype)
 
 
-def _addends(out: torch.Tensor, x: Value, y: Any, alpha: Any) -> tuple[Value, Value]:
+@decomposes(aten.add.Tensor, aten.add.Scalar)
+def add(out: torch.Tensor, x: Value, y: Any, alpha: Any = 1, op: str = "add") -> Value:
     if out.dtype in HALVES and out.device.type != "cpu":  # There, a number is not rounded first.
-        return _factor(x, out), scaled(_factor(y, out), alpha)
+        return apply(op, _factor(x, out), scaled(_factor(y, out), alpha))
     if not is_constant(alpha, 1):
         alpha = promote(fitting(alpha, out.dtype), out.dtype)
-    return promote(x, out.dtype), scaled(promote(y, out.dtype), alpha)
+    return apply(op, promote(x, out.dtype), scaled(promote(y, out.dtype), alpha))
 
 
-@decomposes(aten.add.Tensor, aten.add.Scalar)
-def add(out: torch.Tensor, x: Value, y: Any, alpha: Any = 1) -> Value:
-    return apply("add", *_addends(out, x, y, alpha))
-
-
-@decomposes(aten.sub.Tensor, aten.sub.Scalar)
-def sub(out: torch.Tensor, x: Value, y: Any, alpha: Any = 1) -> Value:
-    return apply("sub", *_addends(out, x, y, alpha))
-
-
-@decomposes(aten.rsub.Tensor, aten.rsub.Scalar)
-def rsub(out: torch.Tensor, x: Value, y: Any, alpha: Any = 1) -> Value:
-    return sub(out, y, x, alpha)
+sub = decomposes(aten.sub.Tensor, aten.sub.Scalar)(functools.partial(add, op="sub"))
+decomposes(aten.rsub.Tensor, aten.rsub.Scalar)(lambda out, x, y, alpha=1: sub(out, y, x, alpha))
 
 
 def _factor(operand: Any, out: torch.Tensor) -> Value:
@@ -108,15 +98,13 @@ def power(out: torch.Tensor, base: Value, exponent: Any) -> Value:
     """ATen has formulas of its own for some exponents, and they differ from `pow` at -inf."""
     x, exponent = promote(base, out.dtype), constant(exponent)
     is_float = x.dtype.is_floating_point
-    if is_constant(exponent, 0):
+    if exponent == 0:
         return number(1, x.dtype)
-    if is_float and out.dtype != torch.float16 and is_constant(exponent, 0.5):
-        return apply("sqrt", x)
-    if is_float and out.dtype != torch.float16 and is_constant(exponent, -0.5):
-        return rsqrt(x)
-    if is_float and (is_constant(exponent, -1) or is_constant(exponent, -2)):
+    if is_float and out.dtype != torch.float16 and exponent in (0.5, -0.5):
+        return apply("sqrt", x) if exponent > 0 else rsqrt(x)
+    if is_float and exponent in (-1, -2):
         return 1 / _repeated_product(x, int(-exponent))
-    if any(is_constant(exponent, count) for count in range(1, 9)):
+    if exponent in range(1, 9):
         return _repeated_product(x, int(exponent))
     return apply("pow", x, promote(fitting(exponent, out.dtype), out.dtype))
 

@@ -4,24 +4,17 @@ In the first, each worker folds its part and keeps the partial result. In the se
 folded together, and whatever comes after the reduction is computed.
 """
 
-from dataclasses import dataclass
-
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.sizes import Index, row_major
 
 
-@dataclass(frozen=True)
-class Stages:
-    """Both have the loops of the original. How far apart the partial results of two workers lie
-    is the target's choice: in the second stage, the first reduced axis counts the workers."""
+def split(kernel: Kernel) -> tuple[Kernel, Kernel, list[Buffer]]:
+    """The two stages, which have the loops of the original, and the partial results.
 
-    first: Kernel
-    second: Kernel
-    partials: list[Buffer]
-
-
-def split(kernel: Kernel) -> Stages:
+    How far apart those of two workers lie is the target's choice: in the second stage, the first
+    reduced axis counts the workers.
+    """
     folds, stores = kernel.numbers_of(*FOLDS), kernel.numbers_of("store")
     shape = tuple(kernel.sizes[axis] for axis in kernel.parallel)
     partials = {
@@ -47,4 +40,4 @@ def split(kernel: Kernel) -> Stages:
         return Statement(statement.op, statement.dtype, (load,), None, statement.origin)
 
     kernel.copy_into(second, late, rewrite=fold_partials)
-    return Stages(first, second, list(partials.values()))
+    return first, second, list(partials.values())

@@ -46,7 +46,6 @@ _FUNCTIONS = TAKE_OUT | frozenset(
         "gt.Tensor ge.Tensor gather.default index_select.default cumsum.default"
     )
 )
-_LAYER_FUNCTIONS = frozenset(overloads("gelu.default silu.default"))
 
 METHODS = frozenset(
     overloads(
@@ -68,15 +67,11 @@ FIRST_RESULT = {
 def binding_of(op: Any) -> str | None:
     """The function that was generated from this very schema, if it can mean no other."""
     name = name_of(op)
-    if op in _LAYER_FUNCTIONS:
-        return f"torch._C._nn.{name}"
-    if op in _FUNCTIONS:
-        return f"torch.{name}"
     is_alone = op.namespace == "aten" and set(op.overloadpacket.overloads()) <= {"default", "out"}
     # A binding makes one argument of a new tensor's dtype, layout and device. And it reads a
     # loss's default, `at::Reduction::Mean`, as the number 0, which means no reduction.
     differs = any(each.name in ("layout", "reduction") for each in schema_of(op).arguments)
-    if not is_alone or not str(op).endswith(".default") or differs:
+    if op not in _FUNCTIONS and (not is_alone or not str(op).endswith(".default") or differs):
         return None
     if getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False):
         return f"torch.{name}"

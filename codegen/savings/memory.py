@@ -20,9 +20,9 @@ from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Access, Buffer, Kernel, Statement
 from minidynamo.codegen.savings.aten_calls import ELEMENTWISE, IN_PLACE, PRODUCTS
 from minidynamo.codegen.scheduler import ExternCall, GraphScheduler, SchedulerNode
+from minidynamo.codegen.sizes import contiguous_strides, hint
 from minidynamo.codegen.values import TensorBox, View
-from minidynamo.lowering.graphs import is_view, maker_of
-from minidynamo.tensors.effects import effects_of
+from minidynamo.lowering.graphs import effects_at, is_view, maker_of
 from minidynamo.tensors.operators import aten, overloads
 
 _FRESH = PRODUCTS | frozenset(
@@ -39,11 +39,6 @@ _LONGEST_CHAIN = 100
 """Of updates in place, so that following one back cannot exhaust the stack."""
 
 
-def plan_memory(scheduler: GraphScheduler) -> None:
-    steps = _Planner(scheduler).choose_homes()
-    scheduler.steps = [_in_place(step) if isinstance(step, Kernel) else step for step in steps]
-
-
 def _in_place(kernel: Kernel) -> Kernel:
     """A kernel that reads what it overwrites under the new name, so that it takes no aliases."""
     renamed = {new.home: new for new in kernel.buffers("store") if new.home}
@@ -57,7 +52,7 @@ def _in_place(kernel: Kernel) -> Kernel:
     return kernel.copy_into(kernel.blank(), rewrite=rename) if renamed else kernel
 
 
-class _Planner:
+class MemoryPlanner:
     def __init__(self, scheduler: GraphScheduler) -> None:
         self.scheduler = scheduler
         self._nodes = {
@@ -72,13 +67,14 @@ class _Planner:
             self._record(place, step)
 
     def choose_homes(self) -> list[SchedulerNode]:
-        """Returns the steps that are still needed then."""
+        """Returns the steps as they are then."""
         steps = self.scheduler.steps
         removed = {place for place in range(len(steps)) if self._write_directly(place)}
         for place, step in enumerate(steps):
             for buffer in self.scheduler.writes(step):
                 self._move_into_temporary(buffer, place)
-        return [step for place, step in enumerate(steps) if place not in removed]
+        kept = [step for place, step in enumerate(steps) if place not in removed]
+        return [_in_place(step) if isinstance(step, Kernel) else step for step in kept]
 
     def _storage(self, buffer: Buffer) -> object:
         return _owner(self._nodes[buffer]) if buffer in self._nodes else buffer
@@ -90,7 +86,8 @@ class _Planner:
             storages = {self._storage(buffer) for buffer in step.buffers("load")}
         else:
             storages = set(map(_owner, step.inputs))
-            if step.check or _may_raise(step.node):
+            is_final_write = step.node.target is aten.copy_.default
+            if step.check or (effects_at(step.node).may_raise and not is_final_write):
                 self._last_that_may_raise = place
         for storage in storages:
             self._readers[storage].append(place)
@@ -158,24 +155,21 @@ class _Planner:
     def _is_own(self, buffer: Buffer) -> bool:
         """Whether a buffer is dense memory that this graph allocated."""
         node = self._nodes.get(buffer)
-        made_by_us = (
-            node is None or maker_of(node).target in RULES or maker_of(node).target in _FRESH
-        )
+        op = node and maker_of(node).target
+        made_by_us = op is None or op in RULES or op in _FRESH
         return made_by_us and bool(self._writers[buffer]) and _is_dense(buffer)
 
     def _can_overwrite(self, place: int, old: Buffer, new: Buffer) -> bool:
         """Whether a step reads each element of `old` only where it then writes that of `new`."""
         step, storage = self.scheduler.steps[place], self._storage(old)
         if isinstance(step, Kernel):
-            loads = [
-                each for each in step.accesses("load") if self._storage(each.buffer) is storage
-            ]
             stores = [each.index for each in step.accesses("store") if each.buffer is new]
             return all(
                 each.buffer is old
                 and [each.index] == stores
                 and len(each.index.axes) == len(step.sizes)
-                for each in loads
+                for each in step.accesses("load")
+                if self._storage(each.buffer) is storage
             )
         node, values = step.node, self.scheduler.translation.values
         if node.target not in ELEMENTWISE | {aten.copy.default} and not (
@@ -199,26 +193,12 @@ def _owner(node: fx.Node) -> fx.Node:
     return node
 
 
-def _may_raise(node: fx.Node) -> bool:
-    if node.op != "call_function" or node is not maker_of(node):
-        return False
-    if not hasattr(node.target, "namespace"):
-        return True
-    args, kwargs = fx.node.map_arg((node.args, node.kwargs), lambda arg: arg.meta.get("val"))
-    return node.target is not aten.copy_.default and effects_of(node.target, args, kwargs).may_raise
-
-
 def _is_dense(layout: Any) -> bool:
     """Whether the elements fill a stretch of memory, with no gap and no overlap."""
-    pending = [pair for pair in zip(layout.strides, layout.shape, strict=True) if pair[1] != 1]
-    extent: Any = 1
-    while pending:
-        found = next((pair for pair in pending if pair[0] == extent), None)
-        if found is None:
-            return False
-        pending.remove(found)
-        extent *= found[1]
-    return True
+    dims = [dim for dim, size in enumerate(layout.shape) if size != 1]
+    dims.sort(key=lambda dim: -hint(layout.strides[dim]))
+    strides = tuple(layout.strides[dim] for dim in dims)
+    return strides == contiguous_strides([layout.shape[dim] for dim in dims])
 
 
 def _covers(value: Any, buffer: Buffer) -> bool:

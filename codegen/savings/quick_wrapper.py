@@ -18,7 +18,7 @@ from minidynamo.codegen.savings.aten_calls import (
     TAKE_OUT,
     binding_of,
 )
-from minidynamo.codegen.savings.memory import plan_memory
+from minidynamo.codegen.savings.memory import MemoryPlanner
 from minidynamo.codegen.sizes import contiguous_strides, shape_of, strides_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.translation import is_strided_view
@@ -46,20 +46,19 @@ def _chooses_memory(node: fx.Node, result: Buffer) -> bool:
 
 
 class QuickWrapperCodegen(WrapperCodegen):
-    plan_memory = staticmethod(plan_memory)
-
     def __init__(self, *args: Any) -> None:
+        """It plans memory at once, since that changes the kernels."""
         super().__init__(*args)
+        self.scheduler.steps = MemoryPlanner(self.scheduler).choose_homes()
         self._numbers: dict[str, str] = {}
         """The name of each number that is made into a tensor once and for all."""
         self._certain: set[Buffer | None] = set()
         """The buffers that are sure to have the strides that were predicted, with no check."""
         if not self.is_backward:  # Guards cover them.
-            inputs = self.module.graph.find_nodes(op="placeholder")
-            self._certain.update(map(self.scheduler.buffer_of, inputs))
+            self._certain.update(map(self.scheduler.buffer_of, self.inputs))
 
-    def print_function(self) -> str:
-        function = super().print_function()
+    def print_function(self, targets: Any) -> str:
+        function = super().print_function(targets)
         definitions = "".join(f"{name} = {source}\n" for source, name in self._numbers.items())
         return f"{definitions}\n\n{function}" if definitions else function
 

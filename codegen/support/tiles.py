@@ -54,7 +54,7 @@ class Tiled:
         """Returns the errors met: 1 for a division by zero, 2 for an overflow, 8 for a NaN."""
         if self.program is None:
             return self.run_in_python(shape, layouts)
-        return self.program.run(threads, shape, layouts)  # type: ignore[no-any-return]
+        return self.program.run(threads, shape, layouts)
 
     @functools.cached_property
     def program(self) -> Any:

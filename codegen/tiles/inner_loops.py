@@ -39,12 +39,6 @@ def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
             return _own("add_f8_f4")
         case np.ufunc():
             return _ufunc_loop(function, dtypes)
-    return _primitive_loop(function, codes)
-
-
-def _primitive_loop(function: Any, codes: list[str]) -> Loop | None:
-    """For the primitives that NumPy lacks."""
-    match function:
         case tiles.select if codes == ["b1", *[codes[-1]] * 3]:
             return _own(f"select_u{codes[-1][1:]}")
         case tiles.convert_half:

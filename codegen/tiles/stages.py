@@ -16,11 +16,11 @@ Total = tuple[str, torch.dtype]
 
 
 def in_stages(kernel: Kernel, signature: Signature) -> list[Tile]:
-    stages = split(kernel)
+    first, second, partials = split(kernel)
     folds = [kernel.body[number] for number in kernel.numbers_of(*FOLDS)]
-    totals = dict(zip(stages.partials, map(total_of, folds), strict=True))
-    first = _FirstStage("tile", stages.first, signature, totals)
-    return [first, _SecondStage("finish", stages.second, signature, totals)]
+    totals = dict(zip(partials, map(total_of, folds), strict=True))
+    folding = _FirstStage("tile", first, signature, totals)
+    return [folding, _SecondStage("finish", second, signature, totals)]
 
 
 class _Stage(Tile):

@@ -10,8 +10,7 @@ from minidynamo.tensors.operators import aten
 
 
 def print_rehearsals(wrapper: WrapperCodegen, device: str) -> None:
-    inputs = wrapper.module.graph.find_nodes(op="placeholder")
-    present = {*map(wrapper.names.of, inputs), *wrapper.constants}
+    present = {*map(wrapper.names.of, wrapper.inputs), *wrapper.constants}
     has_written = False
     for step in wrapper.scheduler.steps:
         writes_input = any(each.updates_input for each in wrapper.scheduler.writes(step))

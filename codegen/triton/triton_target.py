@@ -25,10 +25,16 @@ from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.tensors.expressions import Expr
 
-_RESERVED = (
-    "triton tl libdevice extra launch index_type choose_block block adopt rehearse "
-    "row row_mask column column_mask span chunk start"
-).split()
+_IMPORTS = """\
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+from minidynamo.codegen.triton import triton_functions as extra
+from minidynamo.codegen.triton.triton_blocks import choose_block
+from minidynamo.codegen.triton.triton_launch import adopt, index_type, launch, rehearse
+"""
+_LOCALS = "block row row_mask column column_mask span chunk start"
+_RESERVED = f"{_IMPORTS} {_LOCALS}".replace(",", " ").split()
 
 
 def check_available() -> None:
@@ -42,15 +48,7 @@ def check_available() -> None:
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
-    sources = [source for _, _, source in kernels]
-    write = Writer()
-    write("import triton")
-    write("import triton.language as tl")
-    write("from triton.language.extra import libdevice")
-    write("from minidynamo.codegen.triton import triton_functions as extra")
-    write("from minidynamo.codegen.triton.triton_blocks import choose_block")
-    write("from minidynamo.codegen.triton.triton_launch import adopt, index_type, launch, rehearse")
-    return "\n\n".join([str(write), *sources])
+    return "\n\n".join([_IMPORTS, *(source for _, _, source in kernels)])
 
 
 def print_kernel(kernel: Kernel, signature: Signature) -> str:
@@ -58,13 +56,12 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
     partials: list[Buffer] = []
     chunks = 1
     if kernel.is_split:
-        stages = split(kernel)
-        partials = stages.partials
+        first, second, partials = split(kernel)
         # Enough programs to fill a GPU, each with enough to do.
         chunks = max(min(kernel.elements() // 2**15, kernel.elements(kernel.reduced) // 64, 512), 2)
         programs = [
-            _Program(stages.first, signature, "kernel", partials, chunks),
-            _Program(stages.second, signature, "finish", partials, chunks),
+            _Program(first, signature, "kernel", partials, chunks),
+            _Program(second, signature, "finish", partials, chunks),
         ]
     launcher.listing(f"def {signature.name}(", signature.parameters, "):")
     with launcher.indented():
@@ -96,10 +93,9 @@ class _Program:
         self.reduced = sorted(kernel.reduced)
         self.length = str(chunks) if self.reads_partials else self.count(self.reduced)
         self.columns_are_adjacent = self.reads_partials or len(kernel.sizes) - 1 in kernel.reduced
-        rows = self.count(kernel.parallel)
-        longest = longest_whole_row(
-            int(rows) if rows.isdigit() else None, self.columns_are_adjacent
-        )
+        count = self.count(kernel.parallel)
+        rows = int(count) if count.isdigit() else None
+        longest = longest_whole_row(rows, self.columns_are_adjacent)
         self.loops = self.makes_partials or not self.length.isdigit() or int(self.length) > longest
         self.buffers = [buffer.name for buffer in kernel.buffers("load", "store")]
         self.unit = "[1, 1]" if kernel.reduced else "[1]"
@@ -125,9 +121,8 @@ class _Program:
             shape += ["columns_are_adjacent=False"] * (not self.columns_are_adjacent)
             shape += ["loops=True"] * self.loops
         write(f"block = choose_block({', '.join(shape)})")
-        grid = (
-            f'(triton.cdiv({shape[0]}, block["ROWS"]), {self.chunks if self.makes_partials else 1})'
-        )
+        workers = self.chunks if self.makes_partials else 1
+        grid = f'(triton.cdiv({shape[0]}, block["ROWS"]), {workers})'
         arguments = [self.name, grid, *self.buffers, *self.signature.numbers.values()]
         write.listing("launch(", [*arguments, f"INDEX={index}", "**block"], ")")
 
@@ -192,7 +187,7 @@ class _Program:
             return
         folds = {number: kernel.body[number] for number in current.folds}
         for number, fold in folds.items():
-            identity, dtype = _number(FOLDS[fold.op].identity(fold.dtype)), TYPES[fold.dtype].triton
+            identity, dtype = _identity(fold), TYPES[fold.dtype].triton
             write(f"v{number}_total = tl.full([ROWS, COLUMNS], {identity}, {dtype})")
         is_counted = self.length.isdigit() and not self.makes_partials
         if is_counted:
@@ -218,9 +213,8 @@ class _Program:
         loaded, has_waited = self.kernel.buffers("load"), False
         for number in numbers:
             statement = self.kernel.body[number]
-            self.write.note(
-                statement.origin if statement.op in OPS or statement.op in FOLDS else None
-            )
+            if statement.op in OPS or statement.op in FOLDS:
+                self.write.note(statement.origin)
             if statement.op == "store":
                 if statement.detail.buffer in loaded and not has_waited:
                     # The thread that stores an element need not be the one that loads it.
@@ -285,9 +279,7 @@ class _Program:
             case "cast", _:
                 return f"{operands[0]}.to({dtype})"
             case op, _ if op in FOLDS:
-                identity = (
-                    f"tl.full([1, 1], {_number(FOLDS[op].identity(statement.dtype))}, {dtype})"
-                )
+                identity = f"tl.full([1, 1], {_identity(statement)}, {dtype})"
                 return f"extra.{op}_over(tl.where(column_mask, {operands[0]}, {identity}))"
         return OPS[statement.op].triton.format(*operands)
 
@@ -295,6 +287,10 @@ class _Program:
 def _pointer(buffer: Buffer) -> str:
     """Triton mixes a kernel's parameters with names of its own, such as `options` and `debug`."""
     return f"{buffer.name}_ptr"
+
+
+def _identity(fold: Statement) -> str:
+    return _number(FOLDS[fold.op].identity(fold.dtype))
 
 
 def _number(value: bool | int | float) -> str:

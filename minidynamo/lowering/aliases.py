@@ -11,17 +11,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, metadata_of
+from minidynamo.lowering.graphs import STRIDED_VIEWS, AtenGraphBuilder, CannotLower, metadata_of
 from minidynamo.tensors import FakeTensor, operators
 from minidynamo.tensors.fake_tensor import Metadata, same
 from minidynamo.tensors.operators import aten
 
 # A write undoes each view op and calls it again, so a long chain would take quadratic time.
 _MOST_VIEWS = 32
-_INVERTIBLE = operators.overloads("""alias detach t transpose.int permute slice.Tensor select.int
-    diagonal.default unbind.int split.Tensor split_with_sizes unsafe_split.Tensor
-    unsafe_split_with_sizes.default view.default _unsafe_view.default _reshape_alias expand
-    unsqueeze squeeze.default squeeze.dim squeeze.dims""")
+_INVERTIBLE = STRIDED_VIEWS - {aten.unfold.default}
 
 
 @dataclass(eq=False)
@@ -78,12 +75,10 @@ class Alias:
 def read(builder: AtenGraphBuilder, alias: Alias) -> Node:
     contents, unread = alias.memory.contents, []
     while alias.made_by is not None and alias.made_by.read_from is not contents:
-        unread.append(alias)
+        unread.append((alias, alias.made_by))
         alias = alias.made_by.parent
     node = contents if alias.made_by is None else alias.pick(alias.made_by.result)
-    for view in reversed(unread):
-        view_op = view.made_by
-        assert view_op is not None
+    for view, view_op in reversed(unread):
         current, builder.tags = builder.tags, view_op.tags
         view_op.read_from, view_op.result = contents, _apply(builder, view_op, node)
         builder.tags = current

@@ -41,7 +41,7 @@ def _merge_repeated(graph: Graph) -> None:
         if node.op == "call_function" and _may_merge(node):
             # A write may lie between two stretches, and a checkpoint must not lend out its insides.
             scope = None if is_free(node) else (node.meta["stretch"], node.meta["checkpoint"])
-            key = (scope, node.target, _key_of(node.args), _key_of(sorted(node.kwargs.items())))
+            key = scope, node.target, repr((node.args, node.kwargs))  # 1, 1.0 and True differ.
             first = seen.setdefault(key, node)
             if first is not node:
                 node.replace_all_uses_with(first)
@@ -58,9 +58,3 @@ def _may_merge(node: Node) -> bool:
         return False  # Two results must not become one tensor.
     # Sharing an uninitialised tensor would only keep it alive for longer.
     return is_number(node) or "empty" not in operators.name_of(op_behind(node))
-
-
-def _key_of(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple([_key_of(each) for each in value])
-    return value if isinstance(value, Node) else repr(value)  # 1, 1.0 and True differ.

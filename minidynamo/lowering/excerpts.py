@@ -8,9 +8,9 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch.fx import Graph, GraphModule, Node, map_arg
+from torch.fx import Graph, GraphModule, Node
 
-from minidynamo.lowering.graphs import append_node, as_module, effects_at, owner_of
+from minidynamo.lowering.graphs import as_module, effects_at, owner_of
 from minidynamo.plugins import Table
 from minidynamo.tensors import FakeMode
 
@@ -91,8 +91,6 @@ def extract(
         copies[node].target = copies[node].name
         copies[node].meta.update(val=node.meta["val"], stack_trace=node.stack_trace)
     for node in sorted(order, key=lambda node: bool(effects_at(node).written)):  # Writes go last.
-        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        copies[node] = append_node(graph, node.op, node.target, args, kwargs, node.name)
-        copies[node].meta.update(node.meta)
+        copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
     return Excerpt(as_module(mode, graph), list(inputs), outputs)

@@ -26,11 +26,18 @@ from minidynamo.tensors import Expr, FakeMode, FakeTensor, Storage, operators
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, calculate, expression_of, hint_of
-from minidynamo.tensors.operators import aten, map_values
+from minidynamo.tensors.operators import aten, map_values, overloads
 from minidynamo.tensors.torch_private import LazyGraphModule, OpOverload
 
 Function = Callable[..., Any]
 Compiler = Callable[[GraphModule], Function]
+
+STRIDED_VIEWS = frozenset(
+    overloads("""view.default _unsafe_view.default _reshape_alias alias detach expand permute t
+    transpose.int squeeze unsqueeze slice.Tensor select.int diagonal.default unfold split.Tensor
+    split_with_sizes unsafe_split.Tensor unsafe_split_with_sizes.default unbind.int""")
+)
+"""The views that differ from their base in nothing but sizes, strides and offset."""
 
 
 class CannotLower(Exception):
@@ -54,7 +61,7 @@ class AtenGraphBuilder:
         self._numbers: dict[Expr, Node] = {}
 
     def _append(self, function: Any, args: Any, kwargs: Any, value: Any, name: str) -> Node:
-        node = append_node(self.graph, "call_function", function, args, kwargs, name)
+        node = self.graph.create_node("call_function", function, args, kwargs, name)
         node.meta.update(self.tags, val=value)
         return node
 
@@ -119,15 +126,6 @@ class AtenGraphBuilder:
         return self.call(
             aten.empty_strided.default, [*metadata.size], [*metadata.stride], **options
         )
-
-
-def append_node(graph: Graph, kind: str, target: Any, args: Any, kwargs: Any, name: str) -> Node:
-    """`create_node`, without the search through the arguments that is half of its cost."""
-    node = graph.create_node(kind, target, name=name)
-    node.args = args
-    if kwargs:
-        node.kwargs = kwargs
-    return node
 
 
 def as_module(mode: FakeMode, graph: Graph) -> GraphModule:

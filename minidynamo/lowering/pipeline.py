@@ -49,15 +49,10 @@ def compile_forward(recording: Recording, compiler: Compiler) -> Function:
     graph.output(results if is_plain else (*results, *recording.builder.symbols.values()))
     cleanup.clean(graph)
     cleanup.choose_layouts(graph, {})
-    if not is_plain:
-        return _compile_with_wrapper(recording, compiler)
-    aten_graph = graphs.as_module(recording.mode, graph)
-    events.emit(GraphLowered("aten", aten_graph))
-    return compiler(aten_graph)
-
-
-def _compile_with_wrapper(recording: Recording, compiler: Compiler) -> Function:
+    if is_plain:
+        aten_graph = graphs.as_module(recording.mode, graph)
+        events.emit(GraphLowered("aten", aten_graph))
+        return compiler(aten_graph)
     wrapper = RuntimeWrapper(recording)
-    work = graphs.work_in(recording.builder.graph)
-    wrapper.compute(work, recording.results.values(), compiler, "aten")
+    wrapper.compute(graphs.work_in(graph), results, compiler, "aten")
     return run_time.unless_inputs_overlap(wrapper.finish(), recording)

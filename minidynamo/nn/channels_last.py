@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from minidynamo.codegen.sizes import elements_of
 from minidynamo.lowering import cleanup, graphs
 from minidynamo.tensors import FakeTensor
 from minidynamo.tensors.fake_tensor import Storage, same
@@ -46,9 +47,9 @@ def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
     chosen = _choose_nodes(graph, handed_on)
     copies = _copies_at_borders(graph, chosen, handed_on)
     saving = sum(
-        _SAVINGS.get(node.target, 0) * sum(map(_elements, _activations(node))) for node in chosen
+        _SAVINGS.get(node.target, 0) * sum(map(elements_of, _activations(node))) for node in chosen
     )
-    if saving - sum(_elements(node.meta["val"]) for node, *_ in copies) < LEAST_SAVING:
+    if saving - sum(elements_of(node.meta["val"]) for node, *_ in copies) < LEAST_SAVING:
         return
     for (node, *_), users in copies.items():
         is_weight = all(_weight_of(user) is node and user.args[0] is not node for user in users)
@@ -70,12 +71,8 @@ def _is_image(value: Any) -> bool:
     x = value.metadata
     _, channels, height, width = x.size
     strides = channels * height * width, height * width, width, 1
-    is_plain = all(map(same, x.stride, strides)) and _elements(value) > 0
+    is_plain = all(map(same, x.stride, strides)) and elements_of(value) > 0
     return is_plain and hint_of(channels) > 1 and hint_of(height * width) > 1
-
-
-def _elements(value: Any) -> int:
-    return value.metadata.map(hint_of).numel
 
 
 def _images(node: Node) -> list[Any]:
@@ -101,8 +98,8 @@ def _is_worth_starting(node: Node) -> bool:
         _is_image(x) and x.dtype == torch.float32 and x.device.type == "cpu" for x in images
     ):
         return False
-    saving = _SAVINGS[node.target] * sum(map(_elements, images))
-    return saving > _is_image(weight) * _elements(weight)
+    saving = _SAVINGS[node.target] * sum(map(elements_of, images))
+    return saving > _is_image(weight) * elements_of(weight)
 
 
 def _follows_its_inputs(node: Node) -> bool:
@@ -168,21 +165,16 @@ def _insert_copy(node: Node, users: list[Node], is_leaving: bool) -> None:
         copy = node.graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
     own = ("result", "exposed", "accumulates", "effects")
     copy.meta = {key: value for key, value in owner.meta.items() if key not in own}
-    value = node.meta["val"]
-    copy.meta["val"] = (
-        _with_strides(value, value.metadata.stride) if is_leaving else _rearranged(value)
-    )
+    copy.meta["val"] = _rearranged(node.meta["val"], layout)
     for user in users:
         user.replace_input_with(node, copy)
 
 
-def _rearranged(value: Any) -> Any:
+def _rearranged(value: Any, layout: torch.memory_format = torch.channels_last) -> Any:
     if not _is_image(value):
         return value
-    _, channels, height, width = value.metadata.size
-    return _with_strides(value, (height * width * channels, 1, width * channels, channels))
-
-
-def _with_strides(value: FakeTensor, strides: tuple[Any, ...]) -> FakeTensor:
     x = value.metadata
-    return FakeTensor(value.fake_mode, x.viewed(x.size, strides, -x.offset), Storage())
+    _, channels, _, width = x.size
+    strides = (x.stride[0], 1, width * channels, channels)
+    x = x.viewed(x.size, strides if layout is torch.channels_last else x.stride, -x.offset)
+    return FakeTensor(value.fake_mode, x, Storage())

@@ -1,5 +1,6 @@
 """What runs on fakes in the place of functions that would specialize a size, or go wrong."""
 
+import functools
 import math
 import operator
 from typing import Any
@@ -15,12 +16,8 @@ def _unroll_foreach(name: str) -> None:
     function, method = getattr(torch, f"_foreach_{name}"), getattr(torch.Tensor, name)
 
     def substitute(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        lists = [each for each in args if isinstance(each, list | tuple)]
-        if (
-            not tensors
-            or any(len(each) != len(tensors) for each in lists)
-            or kwargs.keys() - {"alpha", "value"}
-        ):
+        lengths = {len(each) for each in args if isinstance(each, list | tuple)}
+        if not tensors or lengths - {len(tensors)} or kwargs.keys() - {"alpha", "value"}:
             return function(tensors, *args, **kwargs)
         results = []
         for place, tensor in enumerate(tensors):
@@ -55,7 +52,8 @@ def _interpolate(
     # Torch checks the arguments, and autocast picks the dtype, on an example without symbols.
     with type(input.fake_mode)() as unobserved:
         example = unobserved.make_input(input.metadata.map(hint_of))
-        hints = operators.map_values(hint_of, tuple(map(_listed, options)))
+        listed = [list(each) if isinstance(each, tuple) else each for each in options]
+        hints = operators.map_values(hint_of, listed)
         dtype = torch.nn.functional.interpolate(example, *hints).dtype
     count = input.dim() - 2
     scales: list[Any] = [None] * count
@@ -65,19 +63,10 @@ def _interpolate(
             n * int(by) if by.is_integer() else math.trunc(n * by)
             for n, by in zip(input.shape[2:], scales, strict=True)
         ]
-    name = (
-        f"_upsample_nearest_exact{count}d"
-        if mode == "nearest-exact"
-        else f"upsample_{mode}{count}d"
-    )
+    name = "_upsample_nearest_exact" if mode == "nearest-exact" else f"upsample_{mode}"
+    op = getattr(operators.aten, f"{name}{count}d").default
     corners = () if mode.startswith("nearest") else (bool(align_corners),)
-    return getattr(operators.aten, name).default(
-        input.to(dtype), _repeated(size, count), *corners, *scales
-    )
-
-
-def _listed(value: Any) -> Any:
-    return list(value) if isinstance(value, tuple) else value
+    return op(input.to(dtype), _repeated(size, count), *corners, *scales)
 
 
 def _repeated(value: Any, count: int) -> list[Any]:
@@ -99,22 +88,17 @@ def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
 SUBSTITUTES[torch.nn.functional.one_hot] = _one_hot
 
 
-def _max_pool1d(function: Any) -> None:
+def _max_pool1d(function: Any, *args: Any, **kwargs: Any) -> Any:
     """Without gradients, a real CPU tensor gets a kernel whose result is always contiguous. A
     tensor subclass gets the two-dimensional one, which keeps the layout of its input."""
-
-    def substitute(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
-            return result
-        return result.contiguous()
-
-    SUBSTITUTES[function] = substitute
+    result = function(*args, **kwargs)
+    if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
+        return result
+    return result.contiguous()
 
 
-_function: Any
 for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
-    _max_pool1d(_function)
+    SUBSTITUTES[_function] = functools.partial(_max_pool1d, _function)
 
 
 def _select_symbolic(tensor: Any, index: Any) -> tuple[Any, Any]:

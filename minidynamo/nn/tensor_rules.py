@@ -153,14 +153,9 @@ def eye(*arguments: Any) -> Size:
     return arguments[0], arguments[-5]
 
 
-@size_rule("linspace.default", miniature=False)
-def linspace(start: Any, end: Any, steps: Any, *options: Any) -> Size:
-    return (steps,)
-
-
-@size_rule("randperm.default", miniature=False)
-def randperm(count: Any, *options: Any) -> Size:
-    return (count,)
+@size_rule("linspace.default randperm.default", miniature=False)
+def counted(*arguments: Any) -> Size:
+    return (arguments[-5],)  # The last before dtype, layout, device and pin_memory.
 
 
 @size_rule("multinomial", may_raise=True, miniature=False)

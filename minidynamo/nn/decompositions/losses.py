@@ -1,11 +1,10 @@
 """Loss functions and their derivatives."""
 
-import functools
 from typing import Any
 
 import torch
 
-from minidynamo.codegen.decompositions.reductions import count, mean
+from minidynamo.codegen.decompositions.reductions import count
 from minidynamo.codegen.decompositions.rules import (
     Checked,
     aten,
@@ -34,8 +33,8 @@ def _reduced(losses: Value, reduction: int) -> Value:
     if reduction == NONE:
         return losses
     dims = dims_of(losses, None)
-    fold = mean if reduction == MEAN else functools.partial(reduce, "sum")
-    return squeeze(fold(losses, dims), dims)
+    total = reduce("sum", losses, dims)
+    return squeeze(total / count(losses, dims) if reduction == MEAN else total, dims)
 
 
 @elementwise(aten.mse_loss.default, float16=False)
@@ -105,11 +104,8 @@ def nll_loss(
     chosen = _chosen_classes(x, target, weight, ignored)
     losses = squeeze(reduce("sum", where(chosen, -x, 0), [1]), [1])
     counted = _reduced(apply("ne", target, ignored).to(x.dtype), SUM)
-    results = {
-        NONE: (losses, 0),
-        SUM: (_reduced(losses, SUM), counted),
-        MEAN: (_reduced(losses, SUM) / counted, counted),
-    }
+    total = _reduced(losses, SUM)
+    results = {NONE: (losses, 0), SUM: (total, counted), MEAN: (total / counted, counted)}
     return Checked(results[reduction], check_classes, argument=1, limits=(x.shape[1], ignored))
 
 

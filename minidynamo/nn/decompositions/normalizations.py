@@ -148,26 +148,12 @@ def group_norm(
 
 
 @decomposes(aten._native_batch_norm_legit_no_training.default)
-def frozen_batch_norm(
-    out: Any,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    center: Value,
-    variance: Value,
-    momentum: Any,
-    epsilon: Any,
-) -> tuple[Value | None, ...]:
+@decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def batch_norm(out: Any, x: Value, *rest: Any) -> tuple[Value | None, ...]:
+    weight, bias, center, variance, *training, _, epsilon = rest
+    if any(training):
+        raise Unsupported("it updates the running statistics")
     x = widen_float(x)
     scale = _affine(rsqrt(variance.to(x.dtype) + epsilon), weight, None)
     centered = x - _per_channel(center, x)
     return _affine(centered, _per_channel(scale, x), _per_channel(bias, x)), None, None
-
-
-@decomposes(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
-def batch_norm(out: Any, x: Value, *rest: Any) -> tuple[Value | None, ...]:
-    *tensors, training, momentum, epsilon = rest
-    if training:
-        raise Unsupported("it updates the running statistics")
-    weight, bias, center, variance = tensors
-    return frozen_batch_norm(out, x, weight, bias, center, variance, momentum, epsilon)
