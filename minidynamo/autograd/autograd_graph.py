@@ -58,11 +58,11 @@ def in_backward_order(nodes: dict[Any, list[Edge]]) -> Iterator[Any]:
 
 
 def differentiate(
-    nodes: Iterable[Any], starts: Iterable[tuple[Edge, Any]], ends: list[Edge]
+    nodes: Iterable[Any], starts: list[Edge], given: Iterable[Any], ends: list[Edge]
 ) -> list[Any]:
     """Send gradients from some edges of a real graph through its nodes, as far as `ends`."""
     gradients: dict[Edge, Any] = {}
-    for edge, gradient in starts:
+    for edge, gradient in zip(starts, given, strict=True):
         if gradient is not None:
             gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
     outside_any_backward(lambda: propagate(nodes, gradients, ends=set(ends)))

@@ -9,14 +9,14 @@ and runs it by hand as far as their twins.
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import CheckpointError
 
 from minidynamo.autograd import autograd_graph, engine
-from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.autograd.autograd_graph import Edge, differentiate, edge_of
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.operators import aten
 
@@ -114,14 +114,15 @@ def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> No
 
 
 def run_grafted(
-    backward: Callable[[Sequence[Any]], list[Any]], gradients: Sequence[Any], ends: Ends
+    nodes: Iterable[Any], starts: list[Edge], gradients: Any, exits: list[Edge], ends: Ends
 ) -> list[Any]:
-    """Run a part of a replayed graph. If that is itself differentiated, it leads to `ends`."""
+    """Send gradients through some nodes of a replayed graph, from `starts` as far as `exits`. If
+    that is itself differentiated, it leads to `ends`."""
     if not torch.is_grad_enabled():
-        return backward(gradients)
+        return differentiate(nodes, starts, gradients, exits)
     # Autograd sees only the tensor inside a batched one.
     plain = [*map(engine.unbatched, gradients)]
-    found = backward([*map(engine.batched_like, plain, gradients)])
+    found = differentiate(nodes, starts, map(engine.batched_like, plain, gradients), exits)
     ends = ends | {edge_of(each): each for each in plain if _is_differentiable(each)}
     grafted = _graft([*map(engine.unbatched, found)], ends)
     return [*map(engine.batched_like, grafted, found)]
@@ -189,10 +190,5 @@ class Graft(torch.autograd.Function):
         outputs, ends = ctx.hidden
         if not engine.backward_keeps_graph():
             ctx.hidden = None
-
-        def backward(gradients: Sequence[Any]) -> list[Any]:
-            nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
-            starts = zip(map(edge_of, outputs), gradients, strict=True)
-            return autograd_graph.differentiate(nodes, starts, [*ends])
-
-        return None, *run_grafted(backward, gradients, ends)
+        nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
+        return None, *run_grafted(nodes, [*map(edge_of, outputs)], gradients, [*ends], ends)

@@ -77,16 +77,12 @@ class Replay:
         twin = self._twins or self._run_eagerly()
         starts = [(twin[node], place) for node, place in stage.tangents]
         own, exits = [twin[node] for node in stage.nodes], [twin[edge] for edge in stage.exits]
-
-        def backward(gradients: Sequence[Any]) -> list[Any]:
-            return autograd_graph.differentiate(own, zip(starts, gradients, strict=True), exits)
-
         ends = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
         noted = [(place, find()) for owner, place, find in self._results if owner is stage]
         for place, result in [*real_results.items(), *noted]:
             if result is not None:
                 ends[starts[place]] = grafting.history_of(result)
-        return grafting.run_grafted(backward, gradients, self._ends | ends)
+        return grafting.run_grafted(own, starts, gradients, exits, self._ends | ends)
 
     def _check(self, stage: Stage, reason: str, saved: Sequence[Any]) -> None:
         self._values = self._values or self._run_compiled()

@@ -54,7 +54,7 @@ class GraphCompiler(NamedTuple):
     owns: Callable[[Node], bool]
     """Whether a node is one of those calls."""
     compile: Callable[..., Function]
-    """`(graph, target, backend for the stretches of torch calls, edit_kernel=None)`"""
+    """`(graph, target, backend for the torch calls)`. Loop passes are in `meta["edit_kernel"]`."""
     as_traced: Callable[[GraphModule], Function]
     already_shown: Callable[[], AbstractContextManager[list[Any]]]
     """In it a failed graph runs again. It lists the warnings, which are not to be shown twice."""

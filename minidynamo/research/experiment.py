@@ -61,26 +61,21 @@ class Experiment(backends.Wrapped):
         def compile_aten(aten: GraphModule) -> Function:
             return self.finish("aten", self.aten, aten, generate)
 
-        def generate(aten: GraphModule, passes: Sequence[Pass]) -> Function:
-            if target is None:
-                return aten.forward
-            aten.meta["loop_passes"] = passes
+        def generate(graph: GraphModule, passes: Sequence[Pass]) -> Function:
+            if passes:
+                graph.meta["edit_kernel"] = functools.partial(loop_passes.run_passes, passes=passes)
             with settings.pinned(switches):
-                return compile_graph(aten, target)
+                if owner := backends.compiler_for(graph):
+                    return owner.compile(graph, target, compile_tensors)
+                return compile_graph(graph, target) if target else graph.forward
 
+        compile_tensors = functools.partial(lower, compiler=compile_aten)
         if other is None:
-            return lower(graph, example_inputs, compile_aten)
+            return compile_tensors(graph, example_inputs)
         if graph.meta.get("has_unknown_calls"):
             events.emit(GraphNotLowered("a pass has changed its NumPy calls"))
             return other.as_traced(graph)
-
-        def generate_other(graph: GraphModule, passes: Sequence[Pass]) -> Function:
-            compile_tensors = functools.partial(lower, compiler=compile_aten)
-            edit_kernel = functools.partial(loop_passes.run_passes, passes=passes)
-            with settings.pinned(switches):
-                return other.compile(graph, target, compile_tensors, edit_kernel)
-
-        return self.finish("torch", (), graph, generate_other)
+        return self.finish("torch", (), graph, generate)
 
     def finish(
         self, level: str, passes: tuple[Pass, ...], graph: GraphModule, generate: Generate

@@ -35,10 +35,8 @@ def rewrite(kernel: Kernel, rule: Callable[[Statement, Kernel], Statement | int 
 @contextlib.contextmanager
 def _edit_schedule(module: GraphModule, scheduler: GraphScheduler) -> Iterator[None]:
     """The passes come with the graph, which must not keep them alive afterwards."""
-    passes = module.meta.pop("loop_passes", ())
-    scheduler.steps = [
-        run_passes(step, passes) if isinstance(step, Kernel) else step for step in scheduler.steps
-    ]
+    if edit := module.meta.pop("edit_kernel", None):
+        scheduler.steps = [edit(x) if isinstance(x, Kernel) else x for x in scheduler.steps]
     yield
 
 

@@ -17,7 +17,7 @@ from minidynamo.arrays.kernels.reuse import reuse_temporaries
 from minidynamo.arrays.kernels.run_time import with_fallback
 from minidynamo.arrays.kernels.schedule import GroupScheduler
 from minidynamo.arrays.kernels.tensor_runs import compile_runs
-from minidynamo.arrays.kernels.wrapper import EditKernel, GroupPrinter
+from minidynamo.arrays.kernels.wrapper import GroupPrinter
 from minidynamo.arrays.user_lines import forward_of
 from minidynamo.backends import Backend, Function
 from minidynamo.codegen.source import run_module
@@ -39,10 +39,7 @@ _MAX_EARLY_ARRAYS = 4
 
 
 def compile_arrays(
-    module: fx.GraphModule,
-    target: str | None,
-    compile_tensors: Backend,
-    edit_kernel: EditKernel = None,
+    module: fx.GraphModule, target: str | None, compile_tensors: Backend
 ) -> Function:
     """A function that does what a graph with NumPy calls does. Other targets than "auto",
     "numpy" and "c" leave those calls as they are. `compile_tensors` gets each run of torch ops."""
@@ -53,7 +50,7 @@ def compile_arrays(
             node.replace_all_uses_with(destination)
     printed = None
     if target in _LANGUAGES and (target != "auto" or COST_MODELS.find("cpu")):
-        printed = _fuse(module, graph, target, edit_kernel)
+        printed = _fuse(module, graph, target)
     compile_runs(module, graph, compile_tensors)
     if reuse_temporaries(graph) or any("is_replacement" in node.meta for node in graph.nodes):
         module = generated.forgetful(fx.GraphModule(module, graph))
@@ -63,10 +60,9 @@ def compile_arrays(
 
 
 @timed("code generation")
-def _fuse(
-    module: fx.GraphModule, graph: fx.Graph, target: str, edit_kernel: EditKernel
-) -> WrapperGenerated:
-    printer, groups = GroupPrinter(graph, _LANGUAGES[target], edit_kernel), {}
+def _fuse(module: fx.GraphModule, graph: fx.Graph, target: str) -> WrapperGenerated:
+    printer, groups = GroupPrinter(graph, _LANGUAGES[target]), {}
+    edit = module.meta.pop("edit_kernel", lambda kernel: kernel)
     new_group = functools.partial(FusionGroup, module, cost.veto if target == "auto" else None)
     schedule_of = cost.schedule_if_it_pays if target == "auto" else GroupScheduler
     for group in _cut(graph, new_group, printer.unfused):
@@ -75,6 +71,7 @@ def _fuse(
         except Unsupported as unsupported:
             printer.unfused.update(dict.fromkeys(group.results, str(unsupported)))
         else:
+            schedule.kernels = [*map(edit, schedule.kernels)]
             groups[printer.add(schedule)] = group.nodes, list(schedule.outputs)
     printed = printer.finish()
     namespace = run_module(printed.source, {}) if groups else {}

@@ -1,7 +1,7 @@
 """Print the kernels of a graph's groups, and for each group the function that calls them."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
@@ -18,8 +18,6 @@ from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import TARGETS, Signature
 from minidynamo.events import emit_lazily
 from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
-
-EditKernel = Callable[[Kernel], Kernel] | None
 
 _HEADER = """\
 import numpy as np
@@ -51,8 +49,8 @@ def _source_of_index(item: Any) -> str:
 class GroupPrinter:
     """The source of all groups of one graph."""
 
-    def __init__(self, graph: fx.Graph, language: str, edit_kernel: EditKernel) -> None:
-        self.language, self.edit_kernel = language, edit_kernel
+    def __init__(self, graph: fx.Graph, language: str) -> None:
+        self.language = language
         reserved = {*RESERVED, *TARGETS[language].reserved, "flags"}
         self.names = Names(reserved.union(_HEADER.replace(",", " ").split()))
         self.unfused: dict[fx.Node, str] = {}
@@ -65,8 +63,6 @@ class GroupPrinter:
         """Print the function for a group, and return its name."""
         name, write = self.names.fresh("group_"), Writer()
         self._boundaries |= schedule.boundaries
-        if self.edit_kernel:
-            schedule.kernels = [*map(self.edit_kernel, schedule.kernels)]
         write.listing(f"def {name}(", [*map(self.names.of, inputs_of(schedule.group.nodes))], "):")
         with write.indented():
             self._print_inputs(schedule, write)
