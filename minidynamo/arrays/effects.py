@@ -91,14 +91,13 @@ class ArrayEffects:
             if not is_polyfill and is_in_a_loop(frame):
                 is_root = frame is trace.frames[0]
                 raise LeaveUncompiled(reason) if is_root else Unsupported(Break.LIMIT, reason)
-        if any(frame.turns for frame in trace.frames if isinstance(frame.globals_of, Constant)):
-            raise Unsupported(Break.LIMIT, reason)
+        raise Unsupported(Break.LIMIT, reason)  # The loop is a builtin's, such as that of `map`.
 
 
 def is_in_a_loop(frame: Frame) -> bool:
-    """Whether a jump still to come leads back to where the frame has been again and again."""
+    """Whether a jump still to come leads back to where the frame has looped before."""
     jumps = (x.argument for x in frame.program.instructions[frame.current :] if x.name in JUMPS)
-    return any(each.target <= frame.current and frame.turns[each.target] > 1 for each in jumps)
+    return any(each.target <= frame.current and frame.turns[each.target] for each in jumps)
 
 
 def may_overlap(first: Any, second: Any) -> bool:

@@ -3,16 +3,15 @@
 Without it, each of these is a graph break. The core has only what plain functions and classes need:
 no generators, sets, `raise` or `except`.
 
-    primitives, builtins, iterators, containers
+    primitives, builtins, containers
         Mostly polyfills: plain Python that the tracer inlines in place of the real function
-    container_models, objects, library, tensors, set_members
+    iterators, container_models, objects, library, tensors, set_members
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
     generators, raising, sets, statements
         Models too, and the handlers of the instructions that only these features use
 
-A polyfill is only traced, but for the few helpers that are registered as `pure`. So it uses nothing
-but what the tracer knows, calls imported names rather than attributes of modules, and leaves errors
-to CPython by calling `give_up`. Importing this package registers them all.
+A polyfill is only traced. So it uses nothing but what the tracer knows, and leaves errors to
+CPython by calling `give_up`. Importing this package registers them all.
 """
 
 import importlib

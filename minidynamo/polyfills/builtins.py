@@ -1,35 +1,18 @@
-"""Builtins that consume iterables, and those that make text."""
+"""Builtins that do arithmetic, and those that make text."""
 
 import math
 import sys
-from operator import gt, lt
 from typing import Any
 
 import torch
 
-from minidynamo.polyfills.primitives import Absent, fold, give_up
+from minidynamo.polyfills.primitives import fold, give_up
 from minidynamo.tracer import calls, data, iteration, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.registry import methods, model, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Variable, new_list
-
-
-@polyfill(all)
-def all_(iterable: Any, /) -> bool:
-    for item in iterable:  # noqa: SIM110
-        if not item:
-            return False
-    return True
-
-
-@polyfill(any)
-def any_(iterable: Any, /) -> bool:
-    for item in iterable:  # noqa: SIM110
-        if item:
-            return True
-    return False
 
 
 @polyfill(sum)
@@ -49,55 +32,6 @@ def product(iterable: Any, /, *, start: Any = 1) -> Any:
     for item in iterable:
         start = start * item
     return start
-
-
-def extreme(is_better: Any, args: Any, key: Any, default: Any) -> Any:
-    if not args or (len(args) > 1 and default is not Absent):
-        give_up("min() or max() with these arguments")
-    best = best_key = Absent
-    for item in args[0] if len(args) == 1 else args:
-        item_key = item if key is None else key(item)
-        if best is Absent or is_better(item_key, best_key):
-            best, best_key = item, item_key
-    if best is Absent and default is Absent:
-        give_up("min() or max() of nothing")
-    return default if best is Absent else best
-
-
-@polyfill(min)
-def min_(*args: Any, key: Any = None, default: Any = Absent) -> Any:
-    return extreme(lt, args, key, default)
-
-
-@polyfill(max)
-def max_(*args: Any, key: Any = None, default: Any = Absent) -> Any:
-    return extreme(gt, args, key, default)
-
-
-def sorted_positions(keys: list[Any], reverse: bool) -> list[int]:
-    return sorted(range(len(keys)), key=keys.__getitem__, reverse=reverse)
-
-
-pure(sorted_positions)
-
-
-@polyfill(sorted)
-def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    if type(reverse) not in (bool, int):
-        give_up("sorted() with this reverse")
-    items = list(iterable)
-    keys = items if key is None else [key(item) for item in items]
-    if all(type(each) in (int, float, str) for each in keys):
-        return [items[position] for position in sorted_positions(keys, reverse)]
-    order: list[int] = []  # A binary insertion sort, as CPython's is for a short list.
-    for position in reversed(range(len(keys))) if reverse else range(len(keys)):
-        low, high = 0, len(order)
-        while low < high:
-            middle = (low + high) // 2
-            goes_before = keys[position] < keys[order[middle]]
-            low, high = (low, middle) if goes_before else (middle + 1, high)
-        order.insert(low, position)
-    return [items[position] for position in (order[::-1] if reverse else order)]
 
 
 @polyfill(divmod)

@@ -8,19 +8,24 @@ from collections import OrderedDict, deque
 from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from minidynamo.guards.sources import Item
-from minidynamo.polyfills import primitives
 from minidynamo.settings import config
-from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
+from minidynamo.tracer import (
+    data,
+    exceptions,
+    iteration,
+    mappings,
+    operators,
+    reading,
+    sequences,
+    values,
+)
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
-from minidynamo.tracer.models import dicts, lists
+from minidynamo.tracer.models import lists
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.models.dicts import DICTS
-from minidynamo.tracer.models.lists import SEQUENCES, joined, like, walk
-from minidynamo.tracer.models.numeric import iterate_constant
+from minidynamo.tracer.models.lists import SEQUENCES, like
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Deque, Dict, List, Sequence, Variable, new_object
@@ -76,11 +81,6 @@ def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variabl
     return sequence
 
 
-@model(*methods(torch.Size, "__radd__"))
-def add_reflected(trace: Trace, size: Sequence, other: Variable, /) -> Variable:
-    return joined(trace, size, other, size)
-
-
 @model(*methods(SEQUENCES, "__mul__ __rmul__"))
 def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
     items = sequences.items_of(trace, sequence)
@@ -89,10 +89,19 @@ def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
     return like(sequence, items * times)
 
 
-@model(list.__reversed__)
-def iterate_backwards(trace: Trace, sequence: List, /) -> Variable:
-    items = sequences.items_of(trace, sequence)
-    return values.Iterator(type(reversed([])), walk(items, len(items) - 1, -1))
+@model_of_each(*methods(SEQUENCES, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
+def compare(method: Any, trace: Trace, sequence: Sequence, other: Variable, /) -> Any:
+    """The first items that differ decide, or else the lengths do."""
+    name, second = method.__name__.strip("_"), reading.read(trace, other)
+    if type(second) is not type(sequence):
+        return values.NOT_IMPLEMENTED
+    left, right = sequences.items_of(trace, sequence), sequences.items_of(trace, second)
+    is_equality = name in ("eq", "ne")
+    if not (is_equality and isinstance(sequence, List) and len(left) != len(right)):
+        for one, another in zip(left, right, strict=False):
+            if not operators.equal(trace, one, another):
+                return name == "ne" if is_equality else operators.binary(trace, name, one, another)
+    return operators.function_of(name)(len(left), len(right))
 
 
 def take_back(trace: Trace, sequence: List) -> Variable | None:
@@ -147,12 +156,7 @@ def places_of(
             yield (sequence, index), item, load
 
 
-# Ranges and named tuples
-
-
-@model(range.__reversed__)
-def reverse_range(trace: Trace, numbers: range, /) -> Variable:
-    return iterate_constant(trace, Constant(numbers[::-1]))
+# Named tuples
 
 
 @model(*methods(reading.TUPLE_FIELD, "__get__"))
@@ -204,12 +208,6 @@ def move_to_end(trace: Trace, mapping: Dict, key: Variable, last: bool = True) -
     mappings.move(mapping.entries, moved, last)
 
 
-# The views of dicts, and read-only proxies
-
-
-model(primitives.underlying)(dicts.underlying)
-
-
 @model(types.MappingProxyType)
 def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
     return new_object(types.MappingProxyType, **{".mapping": mapping})
@@ -249,4 +247,4 @@ def extend(method: Any, trace: Trace, queue: Deque, iterable: Variable, /) -> No
 
 @model(deque.__iter__)
 def iterate_deque(trace: Trace, queue: Deque, /) -> Variable:
-    return values.Iterator(type(iter(deque())), iteration.unchanging(iter(queue.items)))
+    return values.Iterator(type(iter(deque())), iter(queue.items))

@@ -3,17 +3,15 @@
 from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
 from copyreg import __newobj__  # type: ignore[attr-defined]
 from math import prod
-from operator import ge, gt, le, lt
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from torch import Size
 
-from minidynamo.polyfills.primitives import Absent, fold, give_up, underlying
+from minidynamo.polyfills.primitives import Absent, fold, give_up, same, underlying
 from minidynamo.tracer.registry import methods, polyfill
 
 SEQUENCES = (list, tuple)
-COMPARED = (*SEQUENCES, Size)  # In some versions of torch, Size has comparisons of its own.
 DICTS = (dict, OrderedDict)
 KEYS, VALUES, ITEMS = (type(getattr({}, part)()) for part in ("keys", "values", "items"))
 
@@ -23,21 +21,7 @@ def stored(sequence: Any) -> list[Any]:
     return list(list.__iter__(sequence) if isinstance(sequence, list) else tuple.__iter__(sequence))
 
 
-def same(left: Any, right: Any) -> bool:
-    if type(left) is int or type(left) is str:  # No need to guard on their identity.
-        return bool(left == right)
-    return left is right or bool(left == right)
-
-
 # Lists and tuples
-
-
-@polyfill(*methods(SEQUENCES, "__contains__"))
-def contains(self: Any, wanted: Any, /) -> bool:
-    for item in stored(self):  # noqa: SIM110
-        if same(item, wanted):
-            return True
-    return False
 
 
 @polyfill(*methods(SEQUENCES, "index"))
@@ -55,9 +39,10 @@ def count(self: Any, wanted: Any, /) -> int:
 
 @polyfill(list.remove)
 def remove(self: Any, wanted: Any, /) -> None:
-    if not contains(self, wanted):
-        give_up("removing what is not in the list")
-    list.__delitem__(self, index(self, wanted))
+    for position, item in enumerate(stored(self)):
+        if same(item, wanted):
+            return list.__delitem__(self, position)
+    give_up("removing what is not in the list")
 
 
 @polyfill(list.__imul__)
@@ -69,43 +54,6 @@ def repeat_in_place(self: Any, times: int, /) -> Any:
 @polyfill(list.sort)
 def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
     list.__setitem__(self, slice(None), sorted(stored(self), key=key, reverse=reverse))
-
-
-def is_comparable(self: Any, other: Any) -> bool:
-    return isinstance(other, list) if isinstance(self, list) else isinstance(other, tuple)
-
-
-@polyfill(*methods(COMPARED, "__eq__"))
-def equal(self: Any, other: Any, /) -> Any:
-    if not is_comparable(self, other):
-        return NotImplemented
-    left, right = stored(self), stored(other)
-    if len(left) != len(right):
-        return False
-    for position in range(len(left)):  # noqa: SIM110
-        if not same(left[position], right[position]):
-            return False
-    return True
-
-
-@polyfill(*methods(COMPARED, "__ne__"))
-def not_equal(self: Any, other: Any, /) -> Any:
-    return not equal(self, other) if is_comparable(self, other) else NotImplemented
-
-
-def order(compare: Any, self: Any, other: Any) -> Any:
-    if not is_comparable(self, other):
-        return NotImplemented
-    for left, right in zip(stored(self), stored(other), strict=False):
-        if not same(left, right):
-            return compare(left, right)
-    return compare(len(self), len(other))
-
-
-polyfill(*methods(COMPARED, "__lt__"))(lambda self, other: order(lt, self, other))
-polyfill(*methods(COMPARED, "__le__"))(lambda self, other: order(le, self, other))
-polyfill(*methods(COMPARED, "__gt__"))(lambda self, other: order(gt, self, other))
-polyfill(*methods(COMPARED, "__ge__"))(lambda self, other: order(ge, self, other))
 
 
 @polyfill(*methods(SEQUENCES, "__repr__"))

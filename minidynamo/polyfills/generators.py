@@ -1,6 +1,5 @@
 """Generators: a traced frame that stops at each `yield`, and is run on by whoever iterates it."""
 
-import itertools
 import types
 
 from minidynamo.cpython.instructions import Branch
@@ -12,15 +11,12 @@ from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Iterator, Object, Variable, new_tuple, serial_numbers
 
-# After their end, the real ones take another item from their first argument each time.
-RETRYING = (zip, map, itertools.compress)
-
 
 class Generator(Iterator):
     def __init__(self, suspended: Frame) -> None:
         super().__init__(types.GeneratorType, self)  # type: ignore[arg-type]
         self.frame = suspended
-        self.has_started = self.is_finished = self.has_failed = False
+        self.has_started = self.is_finished = False
         self.returned: Variable = NONE
         self.handled: Variable = NONE
         suspended.trace.generators[self] = None
@@ -44,10 +40,6 @@ class Generator(Iterator):
         trace = self.frame.trace
         if self.frame in trace.frames:
             raise unsupported("resuming a generator that is running")
-        if self.has_failed and self.cls is not types.GeneratorType:
-            raise unsupported(f"using a {self.cls.__name__} again after it has raised")
-        if self.is_finished and self.cls in RETRYING:
-            raise unsupported(f"using a {self.cls.__name__} again after its end")
         if self.is_finished:
             self.returned = NONE
             return None
@@ -62,7 +54,6 @@ class Generator(Iterator):
                 self.frame.unwind(exceptions.throw(trace, thrown))
             result = self.frame.run()
         except exceptions.Raised as raised:
-            self.has_failed = True
             if raised.matches(StopIteration):
                 raise unsupported("a StopIteration that leaves a generator") from None
             raise

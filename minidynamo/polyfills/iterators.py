@@ -1,282 +1,210 @@
-"""Lazy iterators: `zip`, `map`, `enumerate` and `itertools`.
+"""`zip`, `map`, `itertools`, `sorted` and the like: the real ones, run on the tracer's variables.
 
-The real ones check their arguments and call `iter()` on them at once, and do the rest on demand.
-So no stand-in here is a generator function: each returns a generator. A generator expression
-calls `iter()` at once too. For an argument that may be bad, the real function runs instead.
+They only pass items along, so they never notice. What they ask of an item or a callable is traced,
+by way of the adapters below. So each asks for the same things as in eager, at the same moments.
 """
 
+import functools
 import itertools
-from collections.abc import Iterator
-from operator import add, index
-from types import NoneType
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
-from minidynamo.polyfills.primitives import Absent, give_up
-from minidynamo.tracer.registry import methods, polyfill, pure
+from minidynamo.settings import config
+from minidynamo.tracer import calls, data, iteration, objects, operators, reading
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.iteration import natively
+from minidynamo.tracer.registry import methods, model, model_of_each
+from minidynamo.tracer.trace import Trace
+from minidynamo.tracer.values import NONE, Constant, Iterator, Variable, new_tuple
 
+ZERO, ONE = Constant(0), Constant(1)
 
-def opened(iterable: Any) -> Iterator[Any]:
-    """`iter(iterable)`, but a loop over the result calls no `__iter__` a second time."""
-    return (item for item in iterable)
 
+@dataclass
+class Items:
+    """A real iterable for a traced one. Unlike a generator, it goes on after an error."""
 
-@polyfill(zip)
-def zip_(*iterables: Any, strict: bool = False) -> Iterator[Any]:
-    return zipped([iter(each) for each in iterables], strict)
+    trace: Trace
+    walked: Variable
+    convert: Callable[[Trace, Variable], Any] = lambda _, item: item
+    turns: int = 0
 
+    def __iter__(self) -> "Items":
+        self.walked = iteration.get_iterator(self.trace, self.walked)
+        return self
 
-def zipped(iterators: list[Any], strict: bool) -> Iterator[Any]:
-    while iterators:
-        row: list[Any] = []
-        for iterator in iterators:
-            item = next(iterator, Absent)
-            if item is Absent:
-                if strict and (row or any(next(x, Absent) is not Absent for x in iterators[1:])):
-                    give_up("a strict zip() of different lengths")
-                return
-            row.append(item)
-        yield tuple(row)
+    def __next__(self) -> Any:
+        if self.turns > config.max_loop_turns:
+            raise Unsupported(Break.LIMIT, "a loop has more turns than config.max_loop_turns")
+        self.turns += 1
+        if (item := iteration.next_item(self.trace, self.walked)) is None:
+            raise StopIteration
+        return self.convert(self.trace, item)
 
 
-@polyfill(map)
-def map_(function: Any, first: Any, /, *others: Any) -> Iterator[Any]:
-    if others:
-        return (function(*row) for row in zip(first, *others))  # noqa: B905
-    return (function(item) for item in first)
+def caller(trace: Trace, function: Variable) -> Callable[..., Variable]:
+    """A real callable for a traced one."""
+    return lambda *args: calls.call(trace, function, list(args))
 
 
-@polyfill(filter)
-def filter_(test: Any, iterable: Any, /) -> Iterator[Any]:
-    return (item for item in iterable if (item if test is None else test(item)))
+def optional_caller(trace: Trace, function: Variable) -> Callable[..., Variable]:
+    """As a `key` or a filter's test, None stands for the item itself."""
+    return (lambda item: item) if reading.is_none(trace, function) else caller(trace, function)
 
 
-@polyfill(enumerate)
-def enumerate_(iterable: Any, start: int = 0) -> Iterator[Any]:
-    number = index(start) - 1
-    return ((number := number + 1, item) for item in iterable)
+class Key:
+    """What `key` gives for an item. Real comparisons of two of these are traced."""
 
+    def __init__(self, trace: Trace, key: Variable, item: Variable) -> None:
+        self.trace, self.value = trace, optional_caller(trace, key)(item)
 
-@polyfill(reversed)
-def reversed_(sequence: Any, /) -> Any:
-    if hasattr(type(sequence), "__reversed__"):
-        return type(sequence).__reversed__(sequence)
-    if not hasattr(type(sequence), "__getitem__"):
-        give_up("reversed() of what is not a sequence")
-    return (sequence[at] for at in range(len(sequence) - 1, -1, -1))
+    def holds(self, name: str, other: "Key") -> bool:
+        answer = operators.binary(self.trace, name, self.value, other.value)
+        return operators.truth(self.trace, answer)
 
+    __lt__, __gt__ = functools.partialmethod(holds, "lt"), functools.partialmethod(holds, "gt")
 
-@polyfill(itertools.chain)
-def chain(*iterables: Any) -> Iterator[Any]:
-    return (item for iterable in iterables for item in iterable)
+    def __eq__(self, other: Any) -> bool:
+        return operators.equal(self.trace, self.value, other.value)
 
 
-@polyfill(*methods(itertools.chain, "from_iterable"))
-def chain_from_iterable(cls: type, iterables: Any, /) -> Iterator[Any]:
-    if cls.__base__ is not object:
-        give_up("a subclass of chain")
-    return (item for iterable in iterables for item in iterable)
+def lazy(function: Any, *args: Any, **kwargs: Any) -> Variable:
+    """The variable for the real iterator that this call makes. It gives variables, or tuples."""
+    real = natively(function, *args, **kwargs)
+    return Iterator(type(real), map(data.from_python, real))
 
 
-@polyfill(itertools.count)
-def count(start: Any = 0, step: Any = 1) -> Iterator[Any]:
-    if type(start) not in (int, float) or type(step) not in (int, float):
-        give_up("count() of anything but ints and floats")
-    return counted(start, step)
+# These never look at an item.
 
 
-def counted(start: Any, step: Any) -> Iterator[Any]:
-    while True:
-        yield start
-        start = start + step
+CHOICES = (itertools.permutations, itertools.combinations, itertools.combinations_with_replacement)
 
 
-@polyfill(itertools.repeat)
-def repeat(object: Any, times: Any = Absent) -> Iterator[Any]:
-    return (object for _ in (count() if times is Absent else range(times)))
+@model_of_each(itertools.islice, itertools.cycle, itertools.pairwise, *CHOICES)
+def pick(function: Any, trace: Trace, iterable: Variable, /, *args: Any, **kwargs: Any) -> Variable:
+    return lazy(function, Items(trace, iterable), *args, **kwargs)
 
 
-@polyfill(itertools.cycle)
-def cycle(iterable: Any, /) -> Iterator[Any]:
-    return cycled(opened(iterable))
+@model_of_each(zip, itertools.product, itertools.chain)
+def combine(function: Any, trace: Trace, /, *iterables: Variable, **options: Any) -> Variable:
+    return lazy(function, *(Items(trace, each) for each in iterables), **options)
 
 
-def cycled(items: Iterator[Any]) -> Iterator[Any]:
-    seen = []
-    for item in items:
-        seen.append(item)
-        yield item
-    while seen:
-        for item in seen:
-            yield item
+@model(itertools.zip_longest)
+def zip_longest(trace: Trace, /, *iterables: Variable, fillvalue: Variable = NONE) -> Variable:
+    return lazy(itertools.zip_longest, *(Items(trace, x) for x in iterables), fillvalue=fillvalue)
 
 
-@polyfill(itertools.islice)
-def islice(iterable: Any, /, *bounds: Any) -> Iterator[Any]:
-    if not 1 <= len(bounds) <= 3 or any(type(x) not in (int, NoneType) for x in bounds):
-        give_up("islice() with these bounds")
-    part = slice(*bounds)
-    start, stop, step = part.start or 0, part.stop, 1 if part.step is None else part.step
-    if start < 0 or step < 1 or (stop is not None and stop < 0):
-        give_up("islice() with these bounds")
-    positions = count() if stop is None else range(max(start, stop))
-    pairs = zip(positions, iterable)  # noqa: B905
-    return (item for at, item in pairs if at >= start and (at - start) % step == 0)
+@model(*methods(itertools.chain, "from_iterable"))
+def chain_from_iterable(trace: Trace, cls: type, iterables: Variable, /) -> Variable:
+    if cls is not itertools.chain:
+        raise unsupported("a subclass of chain")
+    return lazy(itertools.chain.from_iterable, Items(trace, iterables, Items))
 
 
-@polyfill(itertools.accumulate)
-def accumulate(iterable: Any, func: Any = None, *, initial: Any = None) -> Iterator[Any]:
-    total = Absent if initial is None else initial
-    return accumulated(opened(iterable), add if func is None else func, total)
+@model(itertools.repeat)
+def repeat(trace: Trace, /, object: Variable, *times: Any, **named: Any) -> Variable:
+    return lazy(itertools.repeat, object, *times, **named)
 
 
-def accumulated(items: Iterator[Any], function: Any, total: Any) -> Iterator[Any]:
-    if total is not Absent:
-        yield total
-    for item in items:
-        total = item if total is Absent else function(total, item)
-        yield total
+@model(itertools.tee)
+def tee(trace: Trace, iterable: Variable, count: int = 2, /) -> Variable:
+    branches = natively(itertools.tee, Items(trace, iterable), count)
+    return new_tuple(lazy(iter, each) for each in branches)
 
 
-@polyfill(itertools.starmap)
-def starmap(function: Any, iterable: Any, /) -> Iterator[Any]:
-    return (function(*args) for args in iterable)
+@model(reversed)
+def reversed_(trace: Trace, sequence: Variable, /) -> Variable:
+    if found := calls.try_special(trace, sequence, "__reversed__"):
+        return found
+    if not objects.class_attribute(trace, reading.type_of(trace, sequence), "__getitem__"):
+        raise Unsupported(Break.RAISES, "reversed() needs a sequence")
+    indices = range(data.to_python(trace, caller(trace, Constant(len))(sequence)))
+    return Iterator(reversed, iteration.by_subscript(trace, sequence, reversed(indices)))
 
 
-@polyfill(itertools.filterfalse)
-def filterfalse(test: Any, iterable: Any, /) -> Iterator[Any]:
-    return (item for item in iterable if not (item if test is None else test(item)))
+# These call a function on each item.
 
 
-@polyfill(itertools.compress)
-def compress(data: Any, selectors: Any) -> Iterator[Any]:
-    return (item for item, chosen in zip(data, selectors) if chosen)  # noqa: B905
+@model(map)
+def map_(trace: Trace, function: Variable, /, *iterables: Variable) -> Variable:
+    return lazy(map, caller(trace, function), *(Items(trace, each) for each in iterables))
 
 
-@polyfill(itertools.takewhile)
-def takewhile(test: Any, iterable: Any, /) -> Iterator[Any]:
-    return taken(test, opened(iterable))
+@model(itertools.starmap)
+def starmap(trace: Trace, function: Variable, iterable: Variable, /) -> Variable:
+    rows = Items(trace, iterable, iteration.all_items)
+    return lazy(itertools.starmap, caller(trace, function), rows)
 
 
-def taken(test: Any, items: Iterator[Any]) -> Iterator[Any]:
-    for item in items:
-        if not test(item):
-            return
-        yield item
+@model_of_each(filter, itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
+def select(function: Any, trace: Trace, test: Variable, iterable: Variable, /) -> Variable:
+    is_filter = function in (filter, itertools.filterfalse)
+    ask = optional_caller(trace, test) if is_filter else caller(trace, test)
+    return lazy(function, lambda item: operators.truth(trace, ask(item)), Items(trace, iterable))
 
 
-@polyfill(itertools.dropwhile)
-def dropwhile(test: Any, iterable: Any, /) -> Iterator[Any]:
-    is_dropping = True
-    return (item for item in iterable if not (is_dropping := is_dropping and bool(test(item))))
+@model(itertools.compress)
+def compress(trace: Trace, /, data: Variable, selectors: Variable) -> Variable:
+    return lazy(itertools.compress, Items(trace, data), Items(trace, selectors, operators.truth))
 
 
-@polyfill(itertools.pairwise)
-def pairwise(iterable: Any, /) -> Iterator[Any]:
-    return paired(opened(iterable))
+@model(itertools.accumulate)
+def accumulate(
+    trace: Trace, /, iterable: Variable, func: Variable = NONE, *, initial: Variable = NONE
+) -> Variable:
+    function = caller(trace, Constant(operator.add) if reading.is_none(trace, func) else func)
+    first = None if reading.is_none(trace, initial) else initial
+    return lazy(itertools.accumulate, Items(trace, iterable), function, initial=first)
 
 
-def paired(items: Iterator[Any]) -> Iterator[Any]:
-    previous = Absent
-    for item in items:
-        if previous is not Absent:
-            yield previous, item
-        previous = item
+# These count, perhaps from a symbolic number.
 
 
-@polyfill(itertools.zip_longest)
-def zip_longest(*iterables: Any, fillvalue: Any = None) -> Iterator[Any]:
-    return padded([opened(each) for each in iterables], fillvalue)
+@model(itertools.count)
+def count(trace: Trace, /, start: Variable = ZERO, step: Variable = ONE) -> Iterator:
+    if not all(reading.type_of(trace, each) in (int, float) for each in (start, step)):
+        raise unsupported("count() of anything but ints and floats")
+    add = functools.partial(operators.binary, trace, "add")
+    sums = itertools.accumulate(itertools.repeat(step), add, initial=start)
+    return Iterator(itertools.count, sums)
 
 
-def padded(iterators: list[Any], fillvalue: Any) -> Iterator[Any]:
-    while True:
-        row = [next(iterator, Absent) for iterator in iterators]
-        if all(item is Absent for item in row):
-            return
-        yield tuple([fillvalue if item is Absent else item for item in row])
+@model(enumerate)
+def enumerate_(trace: Trace, /, iterable: Variable, start: Variable = ZERO) -> Variable:
+    numbers = count(trace, caller(trace, Constant(operator.index))(start)).items
+    pairs = Items(trace, iterable, lambda _, item: new_tuple([next(numbers), item]))
+    return Iterator(enumerate, iter(pairs))
 
 
-@polyfill(itertools.groupby)
-def groupby(iterable: Any, key: Any = None) -> Iterator[Any]:
-    return grouped((item if key is None else key(item), item) for item in iterable)
+# These compare items.
 
 
-def grouped(keyed: Iterator[Any]) -> Iterator[Any]:
-    ahead: list[Any] = []  # The one item that has been read and not yet given out.
-    groups = 0
+@model(itertools.groupby)
+def groupby(trace: Trace, /, iterable: Variable, key: Variable = NONE) -> Variable:
+    def pair(label: Key, group: Any) -> Variable:
+        return new_tuple([label.value, lazy(iter, group)])
 
-    def has_more() -> bool:
-        if not ahead:
-            ahead.extend(islice(keyed, 1))
-        return bool(ahead)
+    groups = itertools.groupby(Items(trace, iterable), functools.partial(Key, trace, key))
+    return Iterator(itertools.groupby, itertools.starmap(pair, groups))
 
-    def goes_on(label: Any) -> bool:
-        return has_more() and (label is ahead[0][0] or label == ahead[0][0])
 
-    def group(label: Any, number: int) -> Iterator[Any]:
-        while number == groups and goes_on(label):
-            yield ahead.pop()[1]
+@model(sorted)
+def sorted_(trace: Trace, items: Variable, /, *, key: Variable = NONE, reverse: int = False) -> Any:
+    key_of = functools.partial(Key, trace, key)
+    return natively(sorted, iteration.all_items(trace, items), key=key_of, reverse=reverse)
 
-    while has_more():
-        label = ahead[0][0]
-        yield label, group(label, groups)
-        groups += 1
-        while goes_on(label):
-            ahead.pop()
 
+@model_of_each(min, max)
+def extreme(
+    function: Any, trace: Trace, /, *args: Variable, key: Variable = NONE, **default: Variable
+) -> Variable:
+    given = [Items(trace, args[0])] if len(args) == 1 else args
+    return natively(function, *given, key=functools.partial(Key, trace, key), **default)
 
-@polyfill(itertools.tee)
-def tee(iterable: Any, n: int = 2, /) -> tuple[Iterator[Any], ...]:
-    if type(n) is not int or n < 1:
-        give_up("tee() into this many")
-    iterator = opened(iterable)
-    seen: list[Any] = []
 
-    def branch() -> Iterator[Any]:
-        for position in count():
-            if position == len(seen):
-                seen.extend(islice(iterator, 1))
-            if position == len(seen):
-                return
-            yield seen[position]
-
-    return tuple([branch() for _ in range(n)])
-
-
-@polyfill(itertools.product)
-def product(*iterables: Any, repeat: int = 1) -> Iterator[Any]:
-    if type(repeat) is not int or repeat < 1:
-        give_up("product() with this repeat")
-    rows: list[tuple[Any, ...]] = [()]
-    for pool in [tuple(each) for each in iterables] * repeat:
-        rows = [(*row, item) for row in rows for item in pool]
-    return (row for row in rows)
-
-
-def chosen_positions(name: str, size: int, length: int | None) -> list[tuple[int, ...]]:
-    rows = list(itertools.islice(getattr(itertools, name)(range(size), length), 10_001))
-    if len(rows) > 10_000:
-        raise MemoryError("too many to unroll")
-    return rows
-
-
-pure(chosen_positions)
-
-
-def choose(name: str, pool: tuple[Any, ...], length: int | None) -> Iterator[Any]:
-    return (tuple([pool[at] for at in row]) for row in chosen_positions(name, len(pool), length))
-
-
-@polyfill(itertools.combinations)
-def combinations(iterable: Any, r: int) -> Iterator[Any]:
-    return choose("combinations", tuple(iterable), r)
-
-
-@polyfill(itertools.combinations_with_replacement)
-def combinations_with_replacement(iterable: Any, r: int) -> Iterator[Any]:
-    return choose("combinations_with_replacement", tuple(iterable), r)
-
-
-@polyfill(itertools.permutations)
-def permutations(iterable: Any, r: int | None = None) -> Iterator[Any]:
-    return choose("permutations", tuple(iterable), r)
+@model_of_each(all, any)
+def quantify(function: Any, trace: Trace, iterable: Variable, /) -> bool:
+    return function(Items(trace, iterable, operators.truth))

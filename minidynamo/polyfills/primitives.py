@@ -1,9 +1,11 @@
-"""What polyfills can ask of the tracer. Each has a model, and so is never called."""
+"""What polyfills can ask of the tracer. Each is its own model: call it without the trace."""
 
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-from minidynamo.tracer import data
+from minidynamo.tracer import data, operators
 from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.models import dicts
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Variable
@@ -13,28 +15,21 @@ class Absent:
     """The default of an argument that was not given, where None would be a value."""
 
 
-def give_up(what: str) -> NoReturn:
+def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
+    return model(function)(function)
+
+
+@primitive
+def give_up(trace: Trace, what: str, /) -> None:
     """Break the graph, so that the real function runs instead."""
-    raise AssertionError("only traced")
-
-
-def fold(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Call the real builtin, on arguments that must be constants."""
-    raise AssertionError("only traced")
-
-
-def underlying(view: Any) -> Any:
-    """The mapping behind a dict's view, or a read-only proxy."""
-    raise AssertionError("only traced")
-
-
-@model(give_up)
-def trace_give_up(trace: Trace, what: str, /) -> None:
     raise unsupported(what)
 
 
-@model(fold)
-def trace_fold(
-    trace: Trace, function: Constant, /, *args: Variable, **kwargs: Variable
-) -> Variable:
+@primitive
+def fold(trace: Trace, function: Constant, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """Call the real builtin, on arguments that must be constants."""
     return data.fold(trace, function.real, list(args), kwargs)
+
+
+same = primitive(operators.equal)
+underlying = primitive(dicts.underlying)

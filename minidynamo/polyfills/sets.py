@@ -1,6 +1,7 @@
 """Sets. The real methods do the work, on a real set of keys."""
 
 from collections.abc import Hashable
+from operator import itemgetter
 from typing import Any
 
 from minidynamo.guards.checks import is_exactly
@@ -26,7 +27,7 @@ UPDATES = """intersection_update difference_update symmetric_difference_update c
 def iterate(trace: Trace, group: Set, /) -> Variable:
     items = set_members.items_of(trace, group)
     in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
-    return values.Iterator(type(iter(set())), iteration.unchanging(item for _, item in in_step))
+    return values.Iterator(type(iter(set())), map(itemgetter(1), in_step))
 
 
 @model(set.remove)

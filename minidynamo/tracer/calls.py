@@ -98,12 +98,9 @@ def call_builtin(
         return None
     if id(real) in registry.MODELS:
         return call_model(trace, real, args, kwargs)
-    if id(real) not in registry.POLYFILLS:
-        return data.fold(trace, real, args, kwargs)
-    result = inline(trace, Constant(registry.POLYFILLS[id(real)]), args, kwargs)
-    if isinstance(real, type) and result in trace.generators:
-        result.cls = real  # The polyfill for `zip` gives a generator that says it is a zip.
-    return result
+    if id(real) in registry.POLYFILLS:
+        return inline(trace, Constant(registry.POLYFILLS[id(real)]), args, kwargs)
+    return data.fold(trace, real, args, kwargs)
 
 
 def call_model(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) -> Variable:

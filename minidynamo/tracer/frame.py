@@ -1,6 +1,7 @@
 """The interpreter's loop, and its table of handlers (Dynamo: `InstructionTranslatorBase`)."""
 
 import builtins
+import inspect
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -8,12 +9,13 @@ from typing import Any
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.instructions import Instruction, Program
 from minidynamo.events.tracing import Location
+from minidynamo.guards.sources import Known
 from minidynamo.plugins import Table
 from minidynamo.settings import config
 from minidynamo.tracer import calls, data, exceptions, mappings, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, Object, Variable
+from minidynamo.tracer.values import Constant, Dict, Lazy, Object, Variable
 
 TOO_LONG = "the trace has reached config.max_instructions, or a tenth of it without an op"
 
@@ -143,7 +145,8 @@ class Frame:
     def load_global(self, name: str) -> Variable:
         if isinstance(self.globals_of, Constant):  # A polyfill: nobody changes what it uses.
             own = self.globals_of.real.__globals__
-            return data.from_python(own[name] if name in own else getattr(builtins, name))
+            real = own[name] if name in own else getattr(builtins, name)
+            return Lazy(real, Known(real)) if inspect.ismodule(real) else data.from_python(real)
         for namespace in ("__globals__", "__builtins__"):
             if found := mappings.lookup(self.trace, self.namespace(namespace), Constant(name)):
                 return found

@@ -1,7 +1,10 @@
 """The iterator protocol. A loop is unrolled: the tracer simply runs it."""
 
 import itertools
+import operator
+from collections.abc import Callable, Iterable
 from collections.abc import Iterator as HostIterator
+from typing import Any
 
 from minidynamo.guards.sources import StackSlot
 from minidynamo.settings import config
@@ -22,17 +25,17 @@ def get_iterator(trace: Trace, iterable: Variable) -> Variable:
         raise exceptions.error(
             trace, TypeError, f"'{attributes.name_in_errors(iterable.cls)}' object is not iterable"
         )
-    return Iterator(type(iter(_BySubscript())), by_subscript(trace, iterable))
+    return Iterator(type(iter(_BySubscript())), by_subscript(trace, iterable, itertools.count()))
 
 
 class _BySubscript:
     def __getitem__(self, index: int) -> None: ...
 
 
-def by_subscript(trace: Trace, iterable: Variable) -> HostIterator[Variable]:
-    for index in itertools.count():
+def by_subscript(trace: Trace, owner: Variable, indices: Iterable[int]) -> HostIterator[Variable]:
+    for index in indices:
         try:
-            yield calls.call_special(trace, iterable, "__getitem__", Constant(index))
+            yield calls.call(trace, Constant(operator.getitem), [owner, Constant(index)])
         except exceptions.Raised as raised:
             if raised.matches(IndexError) or raised.matches(StopIteration):
                 return
@@ -56,7 +59,8 @@ def next_item(trace: Trace, iterator: Variable) -> Variable | None:
     """`next(iterator)`, or None at the end."""
     iterator = reading.read(trace, iterator)
     if isinstance(iterator, Iterator):
-        return next(iterator.items, None)
+        trace.journal.allow_write(iterator)
+        return natively(next, iterator.items, None)
     refuse_outside_iterator(iterator)
     try:
         return calls.call_special(trace, iterator, "__next__")
@@ -75,11 +79,14 @@ def iterate(trace: Trace, iterable: Variable) -> HostIterator[Variable]:
     raise Unsupported(Break.LIMIT, "an iterable has more than config.max_container_items items")
 
 
-def unchanging(items: HostIterator[Variable]) -> HostIterator[Variable]:
-    """The tracer's own dicts and deques notice a change during iteration as the real ones do."""
+def natively(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function of CPython's on variables. If it objects, as to a dict that has changed
+    during iteration, it will do so in eager too."""
     try:
-        yield from items
-    except RuntimeError as error:
+        return function(*args, **kwargs)
+    except Exception as error:
+        if error.__traceback__ and error.__traceback__.tb_next:  # From a call back to the tracer.
+            raise
         raise Unsupported(Break.RAISES, str(error)) from None
 
 

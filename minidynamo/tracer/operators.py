@@ -186,12 +186,12 @@ def attempt(trace: Trace, owner: Variable, name: str, other: Variable) -> Variab
 def equal(trace: Trace, left: Variable, right: Variable) -> bool:
     """How containers compare their items: the same object is equal to itself."""
     left, right = reading.read(trace, left), reading.read(trace, right)
-    if isinstance(left, Object) and reading.is_same(trace, left, right):
-        return True
-    if isinstance(left, Constant) and isinstance(right, Constant):
-        if left.real is right.real or left.cls is right.cls is str:
-            return left.real is right.real or left.real == right.real
-    return truth(trace, binary(trace, "eq", left, right))
+    if isinstance(left, Constant) and left.cls in reading.GUARDED_BY_VALUE:
+        has_identity = left.real != left.real  # Of these, only a NaN needs a guard on that.
+    else:
+        has_identity = isinstance(left, Constant | Object)
+    is_same = has_identity and reading.is_same(trace, left, right)
+    return is_same or truth(trace, binary(trace, "eq", left, right))
 
 
 def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
@@ -220,7 +220,6 @@ def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) 
 
 
 def contains(trace: Trace, container: Variable, item: Variable) -> bool:
-    is_sequence = reading.type_of(trace, container) in (list, tuple)  # Spare these the polyfill.
-    if not is_sequence and (answer := calls.try_special(trace, container, "__contains__", item)):
+    if answer := calls.try_special(trace, container, "__contains__", item):
         return truth(trace, answer)
     return any(equal(trace, each, item) for each in iteration.iterate(trace, container))

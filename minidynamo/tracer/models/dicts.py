@@ -3,10 +3,11 @@
 import collections
 import gc
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from minidynamo.guards.sources import Proxied
-from minidynamo.tracer import calls, exceptions, iteration, mappings, reading
+from minidynamo.tracer import calls, exceptions, mappings, reading
 from minidynamo.tracer.registry import methods, model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
@@ -21,6 +22,7 @@ from minidynamo.tracer.values import (
 )
 
 DICTS = (dict, collections.OrderedDict)
+PARTS: dict[str, Any] = {"keys": itemgetter(0), "values": itemgetter(1), "items": new_tuple}
 
 model(*methods(DICTS, "__setitem__"))(mappings.store)
 model(dict.__len__)(mappings.length_of)
@@ -59,9 +61,7 @@ def register_iteration(example: Any, part: str, direction: Callable[[Any], Any])
     def iterate(trace: Trace, owner: Object, /) -> Variable:
         mapping = owner if isinstance(owner, Dict) else underlying(trace, owner)
         entries = mappings.entries_of(trace, reading.read(trace, mapping))
-        pairs = direction(entries.values())
-        items = (new_tuple(pair) if part == "items" else pair[part == "values"] for pair in pairs)
-        return Iterator(type(direction(example)), iteration.unchanging(items))
+        return Iterator(type(direction(example)), map(PARTS[part], direction(entries.values())))
 
 
 def register_view(cls: type, part: str) -> None:
@@ -77,5 +77,5 @@ def register_view(cls: type, part: str) -> None:
 for _cls in DICTS:
     register_iteration(_cls(), "keys", iter)
     register_iteration(_cls(), "keys", reversed)
-    for _part in ("keys", "values", "items"):
+    for _part in PARTS:
         register_view(_cls, _part)

@@ -1,13 +1,12 @@
 """Lists and tuples. Most methods are the real ones, applied to a real list of symbolic values."""
 
 import operator
-from collections.abc import Iterator as HostIterator
 from typing import Any
 
 import torch
 
-from minidynamo.tracer import calls, data, iteration, reading, sequences
-from minidynamo.tracer.registry import methods, model
+from minidynamo.tracer import calls, data, iteration, operators, reading, sequences
+from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NOT_IMPLEMENTED,
@@ -45,6 +44,11 @@ def get_item(trace: Trace, sequence: Sequence, index: Any, /) -> Variable:
     return like(sequence, list(found)) if isinstance(index, slice) else found
 
 
+@model(*methods(SEQUENCES, "__contains__"))
+def contains(trace: Trace, sequence: Sequence, item: Variable, /) -> bool:
+    return any(operators.equal(trace, each, item) for each in sequences.items_of(trace, sequence))
+
+
 @model(list.extend)
 def extend(trace: Trace, sequence: List, iterable: Variable, /) -> None:
     is_stored = reading.type_of(trace, iterable) in (list, tuple) or iterable is sequence
@@ -60,25 +64,17 @@ def initialise(trace: Trace, sequence: List, iterable: Variable | None = None, /
         extend(trace, sequence, iterable)
 
 
-def joined(trace: Trace, pattern: Sequence, left: Variable, right: Variable) -> Variable:
-    first, second = reading.read(trace, left), reading.read(trace, right)
-    if type(first) is not type(second):
+@model_of_each(*methods(SEQUENCES, "__add__ __radd__"))
+def add(method: Any, trace: Trace, sequence: Sequence, other: Variable, /) -> Variable:
+    second = reading.read(trace, other)
+    if type(second) is not type(sequence):
         return NOT_IMPLEMENTED
-    return like(pattern, sequences.items_of(trace, first) + sequences.items_of(trace, second))
+    own, more = sequences.items_of(trace, sequence), sequences.items_of(trace, second)
+    return like(sequence, own + more if method.__name__ == "__add__" else more + own)
 
 
-@model(*methods(SEQUENCES, "__add__"))
-def add(trace: Trace, sequence: Sequence, other: Variable, /) -> Variable:
-    return joined(trace, sequence, sequence, other)
-
-
-def walk(items: list[Variable], index: int, step: int) -> HostIterator[Variable]:
-    while 0 <= index < len(items):  # The list may change while it is walked.
-        yield items[index]
-        index += step
-
-
-@model(*methods(SEQUENCES, "__iter__"))
-def iterate(trace: Trace, sequence: Sequence, /) -> Variable:
-    cls: type = type(iter([] if isinstance(sequence, List) else ()))
-    return Iterator(cls, walk(sequences.items_of(trace, sequence), 0, 1))
+@model_of_each(list.__iter__, list.__reversed__, tuple.__iter__)
+def iterate(method: Any, trace: Trace, sequence: Sequence, /) -> Variable:
+    items = sequences.items_of(trace, sequence)  # No copy: a list may change while it is walked.
+    real = method(items if isinstance(sequence, List) else tuple(items))
+    return Iterator(type(real), real)

@@ -1,12 +1,13 @@
 """Numbers, strings and other immutable builtins: their methods are pure, and simply run."""
 
 import types
+from typing import Any
 
 import torch
 
 from minidynamo.tracer import registry
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.registry import methods, model, pure
+from minidynamo.tracer.registry import methods, model, model_of_each, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Iterator, Variable, new_object
 
@@ -34,9 +35,9 @@ register_immutable(*IMMUTABLE)
 pure(range, complex, slice.indices, torch.device, torch.finfo, torch.iinfo)
 
 
-@model(*methods((str, bytes, range), "__iter__"))
-def iterate_constant(trace: Trace, constant: Constant, /) -> Variable:
-    items = iter(constant.real)
+@model_of_each(*methods((str, bytes, range), "__iter__ __reversed__"))
+def iterate(method: Any, trace: Trace, constant: Constant, /) -> Variable:
+    items = method(constant.real)
     return Iterator(type(items), map(Constant, items))
 
 
