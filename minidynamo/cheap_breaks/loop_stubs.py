@@ -6,8 +6,8 @@ from types import CodeType
 from bytecode import Label
 
 from minidynamo.cheap_breaks.liveness import live_locals
-from minidynamo.cpython.encode import Assembler, native, point_after, point_in_handler
-from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program, ResumePoint
+from minidynamo.cpython.encode import Assembler, native, ways_out
+from minidynamo.cpython.instructions import JUMPS, Program, ResumePoint
 
 
 def loop_code(
@@ -34,7 +34,6 @@ def loop_code(
         assembler.emit("LOAD_CONST", None)
         assembler.emit("STORE_FAST", name)
     assembler.emit("JUMP_FORWARD", labels[point.index])
-    exits: list[ResumePoint] = []
     for index, after in sorted(points.items()):  # In their order, so that each falls through.
         assembler.items.append(labels[index])
         if instruction := instructions.get(index):
@@ -42,11 +41,8 @@ def loop_code(
             handler = instruction.handler and instruction.handler._replace(pushes_offset=False)
             assembler.protected(native(instruction, target), handler, labels)
         else:
-            if index in handlers:
-                assembler.push_offset(handlers[index])
-            assembler.hand_off(after, len(exits))
-            exits.append(after)
-    return assembler.finish(), exits
+            assembler.hand_off(after, handlers.get(index))
+    return assembler.finish(), assembler.exits
 
 
 def points_within(
@@ -57,16 +53,8 @@ def points_within(
     pending = [start]
     while pending:
         point = pending.pop()
-        if point.index in points:
-            if points[point.index] != point:
-                return None
-            continue
-        points[point.index], instruction = point, program.instructions[point.index]
-        if point.index in body:
-            if instruction.name not in NEVER_FALL_THROUGH:
-                pending.append(point_after(instruction, point, jump=False))
-            if instruction.name in JUMPS:
-                pending.append(point_after(instruction, point, jump=True))
-            if instruction.handler:
-                pending.append(point_in_handler(instruction.handler, point))
+        if point.index not in points and point.index in body:
+            pending += ways_out(program.instructions[point.index], point).values()
+        if points.setdefault(point.index, point) != point:
+            return None
     return points

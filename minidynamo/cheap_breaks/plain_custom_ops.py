@@ -4,9 +4,8 @@ One that can must run exactly once, and after the Python writes before it, which
 breaks. Most are a few calls of torch, and can neither see nor change anything else.
 """
 
-import dis
 import functools
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy
@@ -14,6 +13,7 @@ import torch
 
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.custom_ops import CUSTOM_OPS
+from minidynamo.tracer.patches import instructions_within, uses_in
 
 COMPUTING_MODULES = {"math", "torch.functional", "torch.nn.functional", "torch._C._nn"}
 COMPUTING_BUILTINS = """abs all any bool enumerate float int isinstance len list max min range
@@ -27,32 +27,18 @@ def only_computes(op: Any) -> bool:
     function = torch_private.python_kernel(op)
     if not hasattr(function, "__code__") or function.__closure__:
         return False
-    return names_only_operations(function.__code__, function.__globals__)
+    if any(each.name in REACH_OUTSIDE for each in instructions_within(function.__code__)):
+        return False
+    paths, _ = uses_in(function.__code__)
+    return all(is_operation(function.__globals__, *path) for path in paths)
 
 
-def names_only_operations(code: CodeType, namespace: dict[str, Any]) -> bool:
-    instructions = dis.get_instructions(code)
-    for instruction in instructions:
-        name = instruction.argval
-        if instruction.opname in REACH_OUTSIDE:
-            return False
-        if isinstance(name, CodeType) and not names_only_operations(name, namespace):
-            return False
-        if instruction.opname != "LOAD_GLOBAL":
-            continue
-        if name not in namespace and name in COMPUTING_BUILTINS:
-            continue
-        found = namespace.get(name)
-        while isinstance(found, ModuleType):
-            step = next(instructions)
-            is_attribute = step.opname in ("LOAD_ATTR", "LOAD_METHOD")
-            found = vars(found).get(step.argval) if is_attribute else None
-        if not is_operation(found):
-            return False
-    return True
-
-
-def is_operation(real: Any) -> bool:
+def is_operation(namespace: dict[str, Any], name: str, *attributes: str) -> bool:
+    if name not in namespace:
+        return name in COMPUTING_BUILTINS
+    real = namespace[name]
+    for attribute in attributes:
+        real = vars(real).get(attribute) if isinstance(real, ModuleType) else real
     if isinstance(real, torch.dtype | numpy.ufunc) or torch_private.is_aten_function(real):
         return True
     return callable(real) and getattr(real, "__module__", None) in COMPUTING_MODULES

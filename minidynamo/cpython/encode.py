@@ -60,33 +60,28 @@ def stub_code(program: Program, point: ResumePoint) -> tuple[CodeType, list[Resu
     The code returns a list of the live values, followed by the number of the way that it took.
     """
     instruction = program.instructions[point.index]
-    handler = instruction.handler
-    jumped, raised = Label(), Label()
-    exits: list[ResumePoint] = []
+    handler, ways = instruction.handler, ways_out(instruction, point)
+    labels = {way: Label() for way in ("next", "jump", "raise")}
     assembler = Assembler(program, point)
-
-    def leave(after: ResumePoint) -> None:
-        assembler.hand_off(after, len(exits))
-        exits.append(after)
-
     assembler.emit("DELETE_FAST", ".extra")
-    body = native(instruction, jumped, forward=True)
-    assembler.protected(body, handler and Handler(0, handler.depth, False), [raised])
+    body = native(instruction, labels["jump"], forward=True)
+    assembler.protected(body, handler and Handler(0, handler.depth, False), [labels["raise"]])
+    for way, after in ways.items():
+        assembler.items.append(labels[way])
+        assembler.hand_off(after, handler if way == "raise" else None)
+    return assembler.finish(), assembler.exits
+
+
+def ways_out(instruction: Instruction, point: ResumePoint) -> dict[str, ResumePoint]:
+    ways = {}
     if instruction.name not in NEVER_FALL_THROUGH:
-        leave(point_after(instruction, point, jump=False))
+        ways["next"] = point_after(instruction, point, jump=False)
     if instruction.name in JUMPS:
-        assembler.items.append(jumped)
-        leave(point_after(instruction, point, jump=True))
-    if handler:
-        assembler.items.append(raised)
-        assembler.push_offset(handler)
-        leave(point_in_handler(handler, point))
-    return assembler.finish(), exits
-
-
-def point_in_handler(handler: Handler, point: ResumePoint) -> ResumePoint:
-    nulls = point.nulls[: handler.depth] + (False,) * (1 + handler.pushes_offset)
-    return ResumePoint(handler.target, point.locals, nulls)
+        ways["jump"] = point_after(instruction, point, jump=True)
+    if handler := instruction.handler:
+        nulls = point.nulls[: handler.depth] + (False,) * (1 + handler.pushes_offset)
+        ways["raise"] = ResumePoint(handler.target, point.locals, nulls)
+    return ways
 
 
 def point_after(instruction: Instruction, point: ResumePoint, jump: bool) -> ResumePoint:
@@ -148,6 +143,7 @@ class Assembler:
     def __init__(self, program: Program, point: ResumePoint) -> None:
         self.code = program.code
         self.items: list[Any] = []
+        self.exits: list[ResumePoint] = []
         self.slack = len(point.locals) + len(point.nulls) + 4
         # `super()` looks for `self` in the first argument, so the list arrives under that name.
         self.is_named = bool(self.code.co_argcount or self.code.co_kwonlyargcount)
@@ -189,12 +185,11 @@ class Assembler:
                 self.load_and_forget(f".stack{slot}")
         self.items.append(Instr("NOP", lineno=line))
 
-    def push_offset(self, handler: Handler) -> None:
-        if handler.pushes_offset:  # Nothing reads it, and on 3.14 the real one is not an object.
+    def hand_off(self, point: ResumePoint, handler: Handler | None) -> None:
+        """Add a way out. `handler` is given if an exception leads here."""
+        if handler and handler.pushes_offset:  # Nothing reads it, and on 3.14 it is not an object.
             self.emit("LOAD_CONST", 0)
             self.emit("SWAP", 2)
-
-    def hand_off(self, point: ResumePoint, way_out: int) -> None:
         for slot in reversed(range(len(point.nulls))):
             self.emit("STORE_FAST", f".stack{slot}")  # Unlike POP_TOP, it accepts a NULL.
         for name in point.locals:
@@ -202,9 +197,10 @@ class Assembler:
         for slot, is_null in enumerate(point.nulls):
             if not is_null:
                 self.load_and_forget(f".stack{slot}")
-        self.emit("LOAD_CONST", way_out)
+        self.emit("LOAD_CONST", len(self.exits))
         self.emit("BUILD_LIST", len(point.locals) + point.nulls.count(False) + 1)
         self.emit("RETURN_VALUE")
+        self.exits.append(point)
 
     def protected(self, body: list[Any], handler: Handler | None, labels: list[Label]) -> None:
         """Add `body`. If there is a handler, exceptions go to the label of its target."""

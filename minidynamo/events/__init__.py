@@ -10,10 +10,10 @@ Dynamo has no single counterpart: it spreads this over `TORCH_LOGS`, `counters` 
 """
 
 import contextlib
-import contextvars
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -35,12 +35,7 @@ class Postponed(Event):
 Listener = Callable[[Event], None]
 
 counts: Counter[type[Event]] = Counter()
-_listeners: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
-    "minidynamo listeners", default=()
-)
-_bystanders: contextvars.ContextVar[tuple[Listener, ...]] = contextvars.ContextVar(
-    "minidynamo bystanders", default=()
-)
+_listeners: ContextVar[tuple[tuple[Listener, bool], ...]] = ContextVar("listeners", default=())
 subscribers: set[Listener] = set()
 """These are passed the events of all threads."""
 
@@ -50,7 +45,7 @@ DESCRIBERS: Table[str, Callable[..., Any]] = Table("describers")
 
 def emit(event: Event) -> None:
     counts[type(event)] += 1
-    for listener in (*subscribers, *_listeners.get(), *_bystanders.get()):
+    for listener in (*subscribers, *(listener for listener, _ in _listeners.get())):
         listener(event)
 
 
@@ -65,7 +60,7 @@ def emit_lazily(kind: type[Event], make: Callable[[], Event]) -> None:
 
 def watching() -> bool:
     """Whether anyone listens. Ask before building an event that is costly and not counted."""
-    return bool(subscribers or _listeners.get())
+    return bool(subscribers) or any(is_watching for _, is_watching in _listeners.get())
 
 
 def described(kind: str, *parts: Any) -> Any:
@@ -77,12 +72,11 @@ def described(kind: str, *parts: Any) -> Any:
 @contextlib.contextmanager
 def listening(listener: Listener, is_watching: bool = True) -> Iterator[None]:
     """Pass this thread's events to `listener`. If it is not watching, none is made for its sake."""
-    group = _listeners if is_watching else _bystanders
-    token = group.set((*group.get(), listener))
+    token = _listeners.set((*_listeners.get(), (listener, is_watching)))
     try:
         yield
     finally:
-        group.reset(token)
+        _listeners.reset(token)
 
 
 @contextlib.contextmanager
@@ -102,7 +96,7 @@ class PhaseTimed(Event):
     """Without the phases that ran inside this one, so that all of them add up to the whole."""
 
 
-_inner: contextvars.ContextVar[list[float]] = contextvars.ContextVar("minidynamo inner phases")
+_inner: ContextVar[list[float]] = ContextVar("minidynamo inner phases")
 
 
 @contextlib.contextmanager

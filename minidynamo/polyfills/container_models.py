@@ -23,7 +23,7 @@ from minidynamo.tracer import (
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
 from minidynamo.tracer.models import lists
-from minidynamo.tracer.models.classes import new_instance
+from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.dicts import DICTS
 from minidynamo.tracer.models.lists import SEQUENCES, like
 from minidynamo.tracer.registry import methods, model, model_of_each
@@ -216,9 +216,7 @@ def new_proxy(trace: Trace, mapping: Dict, /) -> Variable:
 # Deques that the traced code made. The real methods do the work, on a deque of values.
 
 
-@model(deque.__new__)
-def new_deque(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(deque, Deque(cls))
+register_new(deque, Deque)
 
 
 @model(deque.__init__)

@@ -1,6 +1,7 @@
 """Generators: a traced frame that stops at each `yield`, and is run on by whoever iterates it."""
 
 import types
+from typing import NoReturn
 
 from minidynamo.cpython.instructions import Branch
 from minidynamo.polyfills.raising import instantiate
@@ -71,12 +72,9 @@ class Generator(Iterator):
                 inner.close()
             if self.has_cleanup:
                 leaving = exceptions.new_exception(GeneratorExit, GeneratorExit, new_tuple(()))
-                try:
+                with exceptions.suppress(GeneratorExit):
                     if self.resume(NONE, leaving) or self.returned is not NONE:
                         raise unsupported("a generator that yields or returns a value when closed")
-                except exceptions.Raised as raised:
-                    if not raised.matches(GeneratorExit):
-                        raise
         self.is_finished = True
 
     def abandon(self) -> None:
@@ -136,9 +134,8 @@ def send(frame: Frame, branch: Branch) -> None:
 
 @model(*methods(types.GeneratorType, "send __next__"))
 def resume(trace: Trace, generator: Generator, sent: Variable = NONE, /) -> Variable:
-    if item := generator.resume(NONE if reading.is_none(trace, sent) else sent):
-        return item
-    raise stop_iteration(trace, generator)
+    item = generator.resume(NONE if reading.is_none(trace, sent) else sent)
+    return item or stop_iteration(trace, generator)
 
 
 @model(types.GeneratorType.throw)
@@ -148,9 +145,7 @@ def throw(trace: Trace, generator: Generator, thrown: Variable, *legacy: Variabl
     if generator.is_finished or (generator.has_started and generator.is_delegating):
         raise unsupported("throw() into a generator that has finished, or is in `yield from`,")
     exception = instantiate(trace, legacy[0] if legacy else thrown)
-    if item := generator.resume(NONE, exception):
-        return item
-    raise stop_iteration(trace, generator)
+    return generator.resume(NONE, exception) or stop_iteration(trace, generator)
 
 
 @model(types.GeneratorType.close)
@@ -164,12 +159,10 @@ def next_(trace: Trace, iterator: Variable, default: Variable | None = None, /) 
     if default is None and not isinstance(iterator, Iterator):
         iteration.refuse_outside_iterator(iterator)
         return calls.call_special(trace, iterator, "__next__")
-    if item := iteration.next_item(trace, iterator) or default:
-        return item
-    raise stop_iteration(trace, iterator)
+    return iteration.next_item(trace, iterator) or default or stop_iteration(trace, iterator)
 
 
-def stop_iteration(trace: Trace, iterator: Variable) -> BaseException:
+def stop_iteration(trace: Trace, iterator: Variable) -> NoReturn:
     returned = getattr(iterator, "returned", NONE)
     args = () if reading.is_none(trace, returned) else (returned,)
-    return exceptions.error(trace, StopIteration, *args)
+    raise exceptions.error(trace, StopIteration, *args)

@@ -121,8 +121,7 @@ def reversed_(trace: Trace, sequence: Variable, /) -> Variable:
         return found
     if not objects.class_attribute(trace, reading.type_of(trace, sequence), "__getitem__"):
         raise Unsupported(Break.RAISES, "reversed() needs a sequence")
-    indices = range(data.to_python(trace, caller(trace, Constant(len))(sequence)))
-    return Iterator(reversed, iteration.by_subscript(trace, sequence, reversed(indices)))
+    return lazy(reversed, iteration.Subscripts(trace, sequence))
 
 
 # These call a function on each item.

@@ -18,7 +18,7 @@ import torch
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.polyfills.objects import bind_like_a_function, is_callable
+from minidynamo.polyfills.objects import get_function, is_callable
 from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tracer import (
     attributes,
@@ -33,7 +33,7 @@ from minidynamo.tracer import (
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import DeferredCall
-from minidynamo.tracer.models.classes import new_instance
+from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import MODELS, methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
@@ -192,14 +192,9 @@ def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
 LRU_CACHE = type(functools.cache(os.getcwd))
 
 
-@model(sys.getrecursionlimit)
-def recursion_limit(trace: Trace, /) -> Variable:
-    return Lazy(sys.getrecursionlimit(), Apply(sys.getrecursionlimit))
-
-
-@model(threading.get_ident)
-def thread_number(trace: Trace, /) -> Variable:
-    return Lazy(threading.get_ident(), Apply(threading.get_ident))
+@model_of_each(sys.getrecursionlimit, threading.get_ident)
+def get_number(getter: Any, trace: Trace, /) -> Variable:
+    return Lazy(getter(), Apply(getter))
 
 
 def source_of(trace: Trace, value: Variable) -> tuple[Any, Source]:
@@ -264,9 +259,5 @@ def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
     return Lazy(real, source)
 
 
-model(*methods(LRU_CACHE, "__get__"))(bind_like_a_function)
-
-
-@model(types.SimpleNamespace.__new__)
-def new_namespace(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(types.SimpleNamespace, Object(cls))
+model(*methods(LRU_CACHE, "__get__"))(get_function)
+register_new(types.SimpleNamespace, Object)

@@ -138,8 +138,10 @@ def get_from_method(trace: Trace, method: Object, name: str, /) -> Variable:
 def get_function(
     trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
 ) -> Variable:
-    owner = None if reading.is_none(trace, instance) else instance
-    return attributes.bind(trace, function, owner, object)
+    if reading.is_none(trace, instance):
+        return function
+    bound = attributes.BOUND_TYPE.get(reading.type_of(trace, function), types.MethodType)
+    return new_object(bound, __func__=function, __self__=instance)
 
 
 @model(*methods(classmethod, "__get__"))
@@ -157,17 +159,9 @@ def set_property(trace: Trace, descriptor: Object, instance: Variable, /, *value
     calls.call(trace, accessor(trace, descriptor, "fset" if value else "fdel"), [instance, *value])
 
 
-def bind_like_a_function(
-    trace: Trace, function: Variable, instance: Variable, cls: Variable = NONE, /
-) -> Variable:
-    if reading.is_none(trace, instance):
-        return function
-    return new_object(types.MethodType, __func__=function, __self__=instance)
-
-
 @model(*methods(PYBIND_METHOD, "__get__"))
 def get_pybind(trace: Trace, wrapper: Object, instance: Variable, cls: Variable = NONE, /) -> Any:
-    return bind_like_a_function(trace, objects.field(trace, wrapper, "__func__") or NONE, instance)
+    return get_function(trace, objects.field(trace, wrapper, "__func__") or NONE, instance)
 
 
 @model(*methods(types.ClassMethodDescriptorType, "__get__"))

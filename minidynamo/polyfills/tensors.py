@@ -35,7 +35,8 @@ def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})
 
 
-def overrides_torch_functions(trace: Trace, given: Any) -> bool:
+@model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
+def overrides_torch_functions(trace: Trace, /, *given: Variable) -> bool:
     trace.torch_state.guard_entry()
     if torch._C._len_torch_function_stack() or any(
         not isinstance(value := reading.read(trace, each), values.Tensor)
@@ -48,12 +49,7 @@ def overrides_torch_functions(trace: Trace, given: Any) -> bool:
 
 @model(torch._C._has_torch_function)
 def any_in_sequence(trace: Trace, given: Variable, /) -> bool:
-    return overrides_torch_functions(trace, iteration.all_items(trace, given))
-
-
-@model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def any_argument(trace: Trace, /, *given: Variable) -> bool:
-    return overrides_torch_functions(trace, given)
+    return overrides_torch_functions(trace, *iteration.all_items(trace, given))
 
 
 pure(torch.promote_types, torch.can_cast, torch._C._is_autocast_available, torch._C._nn._parse_to)

@@ -8,7 +8,7 @@ never rearranged, because that would change their rounding. PyTorch uses sympy f
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 Function = Callable[..., Any]
@@ -28,32 +28,20 @@ MIRRORED: dict[Function, Function] = {
     operator.gt: operator.lt,
     operator.ge: operator.le,
 }
-INFIX: dict[Function, str] = {
-    operator.add: "+",
-    operator.sub: "-",
-    operator.mul: "*",
-    operator.truediv: "/",
-    operator.floordiv: "//",
-    operator.mod: "%",
-    operator.pow: "**",
-    operator.and_: "&",
-    operator.or_: "|",
-    operator.xor: "^",
-    operator.lshift: "<<",
-    operator.rshift: ">>",
-    operator.eq: "==",
-    operator.ne: "!=",
-    operator.lt: "<",
-    operator.le: "<=",
-    operator.gt: ">",
-    operator.ge: ">=",
-}
+_LEVELS: tuple[dict[Function, str], ...] = (  # Those that bind least come first.
+    dict(zip(MIRRORED, ("==", "!=", "<", "<=", ">", ">="), strict=True)),
+    {operator.or_: "|"},
+    {operator.xor: "^"},
+    {operator.and_: "&"},
+    {operator.lshift: "<<", operator.rshift: ">>"},
+    {operator.add: "+", operator.sub: "-"},
+    {operator.mul: "*", operator.truediv: "/", operator.floordiv: "//", operator.mod: "%"},
+    {},  # A unary minus.
+    {operator.pow: "**"},
+)
+INFIX = {function: sign for level in _LEVELS for function, sign in level.items()}
+PRECEDENCE = {sign: rank for rank, level in enumerate(_LEVELS, 1) for sign in level.values()}
 COMPARISON, UNARY, POWER, ATOM = 1, 8, 9, 10
-PRECEDENCE = {
-    **dict.fromkeys(("==", "!=", "<", "<=", ">", ">="), COMPARISON),
-    **{"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": 6, "-": 6},
-    **{"*": 7, "/": 7, "//": 7, "%": 7, "**": POWER},
-}
 
 
 def _arithmetic(function: Function, reflected: bool = False) -> Callable[[Any, Any], "int | Expr"]:
@@ -103,8 +91,10 @@ class Expr:
                 return known[self]
         return self.hint
 
-    def symbols(self) -> Iterator["Symbol"]:
-        return iter(())
+    def symbols(self) -> list["Symbol"]:
+        if isinstance(self, Operation):
+            return [symbol for operand in self.operands for symbol in operand.symbols()]
+        return [self] if isinstance(self, Symbol) else []
 
     def plain(self) -> Any:
         return self.hint if isinstance(self, Literal) else self
@@ -135,9 +125,6 @@ class Symbol(Expr):
         self.name = name
         self.is_size = is_size
 
-    def symbols(self) -> Iterator["Symbol"]:
-        yield self
-
 
 class Operation(Expr):
     """A Python function applied to operands, exactly as written."""
@@ -148,10 +135,6 @@ class Operation(Expr):
         source, precedence = _source_of(function, operands)
         hint = function(*(operand.hint for operand in operands))
         super().__init__(source, hint, precedence, 1 + max(each.depth for each in operands))
-
-    def symbols(self) -> Iterator[Symbol]:
-        for operand in self.operands:
-            yield from operand.symbols()
 
 
 class Polynomial(Operation):

@@ -54,12 +54,9 @@ def get_from_constant(trace: Trace, owner: Constant, name: str, method: Any) -> 
 
 def find_attribute(trace: Trace, owner: Variable, name: str) -> Variable | None:
     """`getattr(owner, name, None)`"""
-    try:
+    with exceptions.suppress(AttributeError):
         return get_attribute(trace, owner, name)
-    except exceptions.Raised as raised:
-        if not raised.matches(AttributeError):
-            raise
-        return None
+    return None
 
 
 def generic_get(trace: Trace, owner: Variable, name: str) -> Variable:

@@ -5,7 +5,9 @@ outlives the trace would need a traceback, which only a real `raise` can give it
 gives it a traceback that cannot be rebuilt, and the graph then breaks where it was raised.
 """
 
+import contextlib
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from minidynamo.tracer import data, objects, reading
@@ -20,8 +22,18 @@ class Raised(BaseException):
     def __init__(self, exception: Object) -> None:
         self.exception = exception
 
-    def matches(self, cls: type) -> bool:
-        return issubclass(self.exception.cls, cls)
+    def matches(self, *classes: type) -> bool:
+        return issubclass(self.exception.cls, classes)
+
+
+@contextlib.contextmanager
+def suppress(*classes: type) -> Iterator[None]:
+    """`contextlib.suppress`, for exceptions of the traced program."""
+    try:
+        yield
+    except Raised as raised:
+        if not raised.matches(*classes):
+            raise
 
 
 def new_exception(cls: type, base: type, args: Variable) -> Object:

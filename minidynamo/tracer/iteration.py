@@ -1,14 +1,14 @@
 """The iterator protocol. A loop is unrolled: the tracer simply runs it."""
 
-import itertools
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from collections.abc import Iterator as HostIterator
+from dataclasses import dataclass
 from typing import Any
 
 from minidynamo.guards.sources import StackSlot
 from minidynamo.settings import config
-from minidynamo.tracer import attributes, calls, exceptions, objects, reading, sequences
+from minidynamo.tracer import attributes, calls, data, exceptions, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Iterator, Sequence, Variable
@@ -25,21 +25,24 @@ def get_iterator(trace: Trace, iterable: Variable) -> Variable:
         raise exceptions.error(
             trace, TypeError, f"'{attributes.name_in_errors(iterable.cls)}' object is not iterable"
         )
-    return Iterator(type(iter(_BySubscript())), by_subscript(trace, iterable, itertools.count()))
+    real = iter(Subscripts(trace, iterable))  # type: ignore[call-overload]
+    return Iterator(type(real), real)
 
 
-class _BySubscript:
-    def __getitem__(self, index: int) -> None: ...
+@dataclass
+class Subscripts:
+    """A real sequence for a traced one, which the real `iter` or `reversed` can walk."""
 
+    trace: Trace
+    owner: Variable
 
-def by_subscript(trace: Trace, owner: Variable, indices: Iterable[int]) -> HostIterator[Variable]:
-    for index in indices:
-        try:
-            yield calls.call(trace, Constant(operator.getitem), [owner, Constant(index)])
-        except exceptions.Raised as raised:
-            if raised.matches(IndexError) or raised.matches(StopIteration):
-                return
-            raise
+    def __len__(self) -> int:
+        return data.to_python(self.trace, calls.call(self.trace, Constant(len), [self.owner]))
+
+    def __getitem__(self, index: int) -> Variable:
+        with exceptions.suppress(IndexError, StopIteration):
+            return calls.call(self.trace, Constant(operator.getitem), [self.owner, Constant(index)])
+        raise IndexError
 
 
 def is_outside_iterator(value: Variable) -> bool:
@@ -62,12 +65,9 @@ def next_item(trace: Trace, iterator: Variable) -> Variable | None:
         trace.journal.allow_write(iterator)
         return natively(next, iterator.items, None)
     refuse_outside_iterator(iterator)
-    try:
+    with exceptions.suppress(StopIteration):
         return calls.call_special(trace, iterator, "__next__")
-    except exceptions.Raised as raised:
-        if not raised.matches(StopIteration):
-            raise
-        return None
+    return None
 
 
 def iterate(trace: Trace, iterable: Variable) -> HostIterator[Variable]:

@@ -7,7 +7,7 @@ those is guarded. An op that might reach a patch breaks the graph, and the patch
 
 import functools
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -17,6 +17,7 @@ from minidynamo import markers
 from minidynamo._runtime import MISSING
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.decode import decode
+from minidynamo.cpython.instructions import Instruction
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import (
     ClassAttribute,
@@ -181,13 +182,21 @@ def special_methods(function: Any) -> set[str]:
     return {f"__{each}__" for each in (name, plain, reflected)}
 
 
+def instructions_within(code: CodeType) -> Iterator[Instruction]:
+    """Its own, and those of the functions that it defines."""
+    yield from decode(code).instructions
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from instructions_within(constant)
+
+
 @functools.lru_cache(maxsize=1024)
 def uses_in(code: CodeType) -> tuple[list[list[str]], set[str]]:
     """The dotted names that start at a global, and the names that may be methods of a tensor."""
     paths: list[list[str]] = []
     methods: set[str] = set()
     path = None
-    for name, argument, *_ in decode(code).instructions:
+    for name, argument, *_ in instructions_within(code):
         if name == "LOAD_GLOBAL":
             paths.append(path := [argument])
         elif name == "LOAD_ATTR" and path:
@@ -200,7 +209,4 @@ def uses_in(code: CodeType) -> tuple[list[list[str]], set[str]]:
             methods |= special_methods(argument[0])
         elif name == "STORE_SUBSCR":
             methods.add("__setitem__")
-        elif name == "LOAD_CONST" and type(argument) is CodeType:
-            paths += uses_in(argument)[0]
-            methods |= uses_in(argument)[1]
     return paths, methods

@@ -30,11 +30,7 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     trace.torch_state.guard_entry()
     if why_untraceable(real):
         return read_untraceable(trace, real, source)
-    if dimensions := dynamic_dimensions(trace, real, source):
-        tensor = read_with_symbols(trace, real, source, dimensions)
-    else:
-        tensor = Tensor(type(real), trace.fake_mode.from_real(real, {}), source, real)
-        trace.guard(TensorMatch(source, real, tuple(real.shape), tensor.fake.stride()))
+    tensor = read_metadata(trace, real, source)
     if not torch.is_inference_mode_enabled():
         if real.is_inference():
             mark_as_inference(trace, tensor, source)
@@ -49,13 +45,11 @@ def read_untraceable(trace: Trace, real: torch.Tensor, source: Source) -> Object
     return Object(type(real), source, real)
 
 
-def read_with_symbols(
-    trace: Trace, real: torch.Tensor, source: Source, dimensions: list[int]
-) -> Tensor:
-    """These sizes become symbols, and the strides that follow from them expressions."""
+def read_metadata(trace: Trace, real: torch.Tensor, source: Source) -> Tensor:
+    """Dynamic sizes become symbols, and the strides that follow from them expressions."""
     symbols = {
         dim: numbers.new_symbol(trace, real.size(dim), size_of(source, dim), is_size=True)
-        for dim in dimensions
+        for dim in dynamic_dimensions(trace, real, source)
     }
     sizes = {dim: symbol.symbolic for dim, symbol in symbols.items()}
     tensor = Tensor(type(real), trace.fake_mode.from_real(real, sizes), source, real)

@@ -56,9 +56,7 @@ def print_(trace: Trace, *args: Variable, **kwargs: Variable) -> None:
 # Types
 
 
-@model(type)
-def type_(trace: Trace, value: Variable, /) -> type:
-    return reading.type_of(trace, value)
+model(type)(reading.type_of)
 
 
 def any_class(trace: Trace, classes: Variable, check: str, subject: Variable) -> bool:

@@ -1,5 +1,6 @@
 """Making an instance: `type.__call__`, and the `__new__` of each builtin base class."""
 
+from collections.abc import Callable
 from typing import Any
 
 from minidynamo.tracer import attributes, calls, iteration, objects, reading
@@ -23,20 +24,24 @@ def construct(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -
     return instance
 
 
-def check_base(base: Any, cls: type) -> None:
-    """Let CPython say whether `base.__new__(cls)` is allowed. An abstract class is not."""
-    try:
-        if hasattr(cls, "__del__"):
-            raise unsupported(f"making a {cls.__name__}, which has a __del__,")
-        base.__new__(cls)
-    except TypeError as error:
-        raise Unsupported(Break.RAISES, str(error)) from None
-
-
-def new_instance(base: type, made: Object) -> Object:
-    check_base(base, made.cls)
+def new_instance(base: Any, made: Object) -> Object:
+    if hasattr(made.cls, "__del__"):
+        raise unsupported(f"making a {made.cls.__name__}, which has a __del__,")
+    iteration.natively(base.__new__, made.cls)  # CPython objects to an abstract class, say.
     made.base = base
     return made
+
+
+def register_new(base: type, make: Callable[[type], Object]) -> None:
+    """For a `__new__` that makes an empty instance, and leaves the arguments to `__init__`."""
+
+    @model(base.__new__)
+    def new(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
+        return new_instance(base, make(cls))
+
+
+register_new(list, lambda cls: new_list(cls=cls))
+register_new(dict, lambda cls: new_dict(cls=cls))
 
 
 @model(object.__new__)
@@ -52,16 +57,6 @@ def new_plain(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -
 @model(object.__init__)
 def initialise_plain(trace: Trace, instance: Variable, /) -> None:
     pass
-
-
-@model(list.__new__)
-def new_list_(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(list, new_list(cls=cls))
-
-
-@model(dict.__new__)
-def new_dict_(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
-    return new_instance(dict, new_dict(cls=cls))
 
 
 @model(tuple.__new__)

@@ -77,11 +77,8 @@ def get_from_class(trace: Trace, owner: Constant, name: str, /) -> Variable:
 def get_from_module(trace: Trace, module: Object, name: str, /) -> Variable:
     if module.real is sys.modules["minidynamo"]:
         getattr(module.real, name, None)  # Loads a name such as `guard`, which cannot be traced.
-    try:
+    with exceptions.suppress(AttributeError):
         return attributes.generic_get(trace, module, name)
-    except exceptions.Raised as raised:
-        if not raised.matches(AttributeError):
-            raise
     own = objects.instance_dict(trace, module)
     assert own
     if fallback := mappings.lookup(trace, own, Constant("__getattr__")):
