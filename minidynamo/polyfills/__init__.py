@@ -5,7 +5,7 @@ no generators, sets, `raise` or `except`.
 
     primitives, builtins, containers
         Mostly polyfills: plain Python that the tracer inlines in place of the real function
-    iterators, container_models, objects, library, tensors, set_members
+    iterators, container_models, objects, library, tensors
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
     generators, raising, sets, statements
         Models too, and the handlers of the instructions that only these features use

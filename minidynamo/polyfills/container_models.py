@@ -68,11 +68,6 @@ def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
     edit(trace, sequence, list.insert, index, item)
 
 
-@model(list.copy)
-def copy(trace: Trace, sequence: List, /) -> Variable:
-    return values.new_list(sequences.items_of(trace, sequence))
-
-
 @model(list.__iadd__)
 def add_in_place(trace: Trace, sequence: List, iterable: Variable, /) -> Variable:
     if hasattr(reading.type_of(trace, iterable), "__radd__") and not isinstance(iterable, Sequence):

@@ -16,7 +16,8 @@ DICTS = (dict, OrderedDict)
 KEYS, VALUES, ITEMS = (type(getattr({}, part)()) for part in ("keys", "values", "items"))
 
 
-def stored(sequence: Any) -> list[Any]:
+@polyfill(list.copy)
+def stored(sequence: Any, /) -> list[Any]:
     """The items as C sees them, whatever a subclass overrides."""
     return list(list.__iter__(sequence) if isinstance(sequence, list) else tuple.__iter__(sequence))
 

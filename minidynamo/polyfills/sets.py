@@ -1,31 +1,99 @@
-"""Sets. The real methods do the work, on a real set of keys."""
+"""Sets. The real methods do the work, on a real set of keys.
+
+The order of a set depends on all that was ever done to it. So the tracer does the same to its set
+of keys, and a new set that outlives the graph is built by the same calls again.
+"""
 
 from collections.abc import Hashable
 from operator import itemgetter
 from typing import Any
 
 from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Apply, Known
-from minidynamo.polyfills import set_members
-from minidynamo.tracer import exceptions, iteration, mappings, reading, values
+from minidynamo.guards.sources import Apply, Item, Known
+from minidynamo.rewrite.rebuild import Builder
+from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.journal import LENGTH, DeferredCall
+from minidynamo.tracer.kinds import SETS
 from minidynamo.tracer.models.classes import new_instance
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, Constant, Dict, Set, Variable, new_list
+from minidynamo.tracer.values import NONE, Constant, Dict, Lazy, List, Set, Variable, new_list
 
-SETS = (set, frozenset)
+BASES = (set, frozenset)
 QUESTIONS = """union intersection difference symmetric_difference issubset issuperset isdisjoint
     copy __len__ __or__ __and__ __sub__ __xor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
 UPDATES = """intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
 
 
-@model(*methods(SETS, "__iter__"))
+def base_of(cls: type) -> Any:
+    return frozenset if issubclass(cls, frozenset) else set
+
+
+def new_set(
+    cls: type, keys: Any, members: dict[Hashable, Variable], maker: DeferredCall | None
+) -> Set:
+    made = Set(cls)
+    made.keys, made.members, made.base = keys, members, base_of(cls)
+    made.history = maker and [maker]
+    return made
+
+
+def from_python(real: Any) -> Set:
+    maker = DeferredCall(frozenset, (Constant(real),)) if type(real) is frozenset else None
+    return new_set(type(real), real, {key: data.from_python(key) for key in real}, maker)
+
+
+def keys_of(trace: Trace, group: Set) -> Any:
+    if group.keys is None:
+        assert group.source
+        base = base_of(group.cls)
+        sequences.guard_length(trace, group, base.__len__(group.real))
+        source = Apply(tuple, Apply(base.__iter__, group.source))
+        for index, real in enumerate(base.__iter__(group.real)):
+            member = Lazy(real, Item(source, Known(index)))
+            group.members[mappings.key_of(trace, member)] = member
+        is_plain = group.cls is base and all(map(mappings.is_plain_key, group.members))
+        group.keys = group.real if is_plain else base(group.members)
+        if not is_plain or group.added:
+            group.history = None
+        for key, pending in group.added.items():
+            insert(group, key, pending)
+    return group.keys
+
+
+def items_of(trace: Trace, group: Set) -> list[Variable]:
+    """The members, in the order in which eager would give them."""
+    keys = keys_of(trace, group)
+    if group.source and group not in trace.journal.writes:
+        return list(group.members.values())
+    if len(keys) > 1 and (group.history is None or not all(map(mappings.is_plain_key, keys))):
+        raise unsupported("the order of this set, which depends on addresses or on its past,")
+    return [group.members[key] for key in keys]
+
+
+def own_keys(group: Set) -> set[Hashable]:
+    """The keys, for the caller to change."""
+    if group.keys is group.real:
+        group.keys = set(group.keys)
+    return group.keys
+
+
+def insert(group: Set, key: Hashable, value: Variable) -> None:
+    if key not in group.keys:
+        mappings.check_addresses(key, group.keys)
+        own_keys(group).add(key)
+        group.members[key] = value
+
+
+# Methods
+
+
+@model(*methods(BASES, "__iter__"))
 def iterate(trace: Trace, group: Set, /) -> Variable:
-    items = set_members.items_of(trace, group)
+    items = items_of(trace, group)
     in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
     return values.Iterator(type(iter(set())), map(itemgetter(1), in_step))
 
@@ -38,9 +106,9 @@ def remove(trace: Trace, group: Set, item: Variable, /) -> None:
 
 
 @model(set.__new__)
-def new_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
+def new_empty_set(trace: Trace, cls: type, /, *args: Variable, **kwargs: Variable) -> Variable:
     maker = DeferredCall(set.__new__, (Constant(cls),))
-    return new_instance(set, set_members.new_set(cls, set(), {}, maker))
+    return new_instance(set, new_set(cls, set(), {}, maker))
 
 
 @model(frozenset.__new__)
@@ -50,7 +118,7 @@ def new_frozenset(trace: Trace, cls: type, items: Variable | None = None, /) -> 
     members: dict[Hashable, Variable] = {}
     keys, argument = operand(trace, items or new_list(), members)
     maker = DeferredCall(frozenset.__new__, (Constant(cls), argument)) if argument else None
-    return new_instance(frozenset, set_members.new_set(cls, frozenset(keys), members, maker))
+    return new_instance(frozenset, new_set(cls, frozenset(keys), members, maker))
 
 
 @model(set.__init__)
@@ -79,7 +147,7 @@ def operand(
     the same as an argument for the journal. Its items are added to `members`."""
     iterable = reading.read(trace, iterable)
     if isinstance(iterable, Set):
-        keys = set_members.keys_of(trace, iterable)
+        keys = keys_of(trace, iterable)
         members.update({key: iterable.members[key] for key in keys if key not in members})
         return keys, as_it_is_now(iterable)
     pairs = [(mappings.key_of(trace, x), x) for x in iteration.all_items(trace, iterable)]
@@ -104,16 +172,14 @@ def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[
 
 
 def ask(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
-    result, members, arguments = run(
-        trace, method, group, set_members.keys_of(trace, group), others
-    )
-    if not isinstance(result, SETS):
+    result, members, arguments = run(trace, method, group, keys_of(trace, group), others)
+    if not isinstance(result, BASES):
         return result
     if method is frozenset.copy and group.cls is frozenset:
         return group
     arguments.insert(0, as_it_is_now(group))
     maker = DeferredCall(method, tuple(arguments)) if all(arguments) else None
-    return set_members.new_set(type(result), result, members, as_a_constant(result) or maker)
+    return new_set(type(result), result, members, as_a_constant(result) or maker)
 
 
 def as_a_constant(made: Any) -> DeferredCall | None:
@@ -142,18 +208,18 @@ def as_it_is_now(group: Set) -> Set | None:
     return made
 
 
-@model(*methods(SETS, "__contains__"))
+@model(*methods(BASES, "__contains__"))
 def contains(trace: Trace, group: Set, value: Variable, /) -> bool:
     key = mappings.key_of(trace, value)
     if group.source:
         trace.journal.note_read((group, key))
     if group.keys is not None or not mappings.is_plain_key(key):
-        mappings.check_addresses(key, set_members.keys_of(trace, group))
+        mappings.check_addresses(key, keys_of(trace, group))
         return key in group.keys
     if key in group.added:
         return True
     assert group.source
-    test = set_members.base_of(group.cls).__contains__
+    test = base_of(group.cls).__contains__
     answer: bool = test(group.real, key)
     trace.guard(is_exactly(Apply(test, group.source, Known(key)), answer))
     return answer
@@ -178,8 +244,8 @@ def add(trace: Trace, group: Set, value: Variable, /) -> None:
     if group.keys is None and mappings.is_plain_key(key):
         group.added.setdefault(key, value)
     else:
-        set_members.keys_of(trace, group)
-        set_members.insert(group, key, value)
+        keys_of(trace, group)
+        insert(group, key, value)
     record(trace, group, set.add, value)
 
 
@@ -204,15 +270,15 @@ def note_change(trace: Trace, group: Set, key: Hashable, value: Variable) -> Non
 
 def edit(trace: Trace, group: Set) -> set[Hashable]:
     """The keys, for a caller that may take some away."""
-    set_members.keys_of(trace, group)
+    keys_of(trace, group)
     if group.source and (group, LENGTH) not in trace.journal.premises:
-        trace.journal.refuse_finalizer(values.Lazy(group.real, group.source))
+        trace.journal.refuse_finalizer(Lazy(group.real, group.source))
         length = Constant(set.__len__(group.real))
         trace.journal.remove((group, LENGTH), length, DeferredCall(set.__len__, (group,)))
-    return set_members.own_keys(group)
+    return own_keys(group)
 
 
-@model_of_each(*methods(SETS, QUESTIONS), *methods(set, UPDATES))
+@model_of_each(*methods(BASES, QUESTIONS), *methods(set, UPDATES))
 def apply(method: Any, trace: Trace, group: Set, /, *others: Variable) -> Any:
     is_operator = method.__name__.startswith("__")
     if is_operator and not all(isinstance(reading.read(trace, x), Set) for x in others):
@@ -236,3 +302,36 @@ def set_add(frame: Frame, depth: int) -> None:
 def set_update(frame: Frame, depth: int) -> None:
     """set, ..., iterable -- set, ..."""
     frame.apply(set.update, frame.peek(depth + 1), frame.pop())
+
+
+# After the graph
+
+
+def rebuild(builder: Builder, value: Set) -> str:
+    """By the calls that the traced code made, since its order depends on them."""
+    if value.history is None:
+        raise builder.trace.outlives(value)
+    maker, *changes = value.history
+    try:
+        operands = ", ".join(source_of(builder, each) for each in maker.arguments)
+    except RecursionError:  # It comes of a long line of other sets.
+        raise builder.trace.outlives(value) from None
+    made = f"{builder.function(maker.function)}({operands})"
+    name = builder.names[id(value)] = builder.assign(f"new_{value.cls.__name__}", made)
+    for change in changes:
+        operands = ", ".join([name, *(source_of(builder, each) for each in change.arguments)])
+        builder.lines.append(f"{builder.function(change.function)}({operands})")
+    return name
+
+
+def source_of(builder: Builder, value: Variable) -> str:
+    """A list or dict among the arguments of a set's method is its own, and is needed full."""
+    if isinstance(value, List) and value.cls is list:
+        return f"[{builder.join(value.items)}]"
+    if isinstance(value, Dict) and value.cls is dict:
+        keys = builder.join(key for key, _ in value.entries.values())
+        return f"{builder.helper(dict)}.fromkeys([{keys}])"
+    return builder.build(value)
+
+
+SETS.update(items=items_of, keys=keys_of, makes=from_python, rebuilds=rebuild)

@@ -20,16 +20,19 @@ Printed = tuple[str, int]
 # Products are multiplied out only up to this many terms: their number can grow exponentially.
 _MOST_TERMS = 64
 
-MIRRORED: dict[Function, Function] = {
-    operator.eq: operator.eq,
-    operator.ne: operator.ne,
-    operator.lt: operator.gt,
-    operator.le: operator.ge,
-    operator.gt: operator.lt,
-    operator.ge: operator.le,
+# For each comparison: its sign, the same with its operands swapped, and its opposite.
+COMPARISONS: dict[Function, tuple[str, Function, Function]] = {
+    operator.eq: ("==", operator.eq, operator.ne),
+    operator.ne: ("!=", operator.ne, operator.eq),
+    operator.lt: ("<", operator.gt, operator.ge),
+    operator.le: ("<=", operator.ge, operator.gt),
+    operator.gt: (">", operator.lt, operator.le),
+    operator.ge: (">=", operator.le, operator.lt),
 }
+MIRRORED = {function: mirrored for function, (_, mirrored, _) in COMPARISONS.items()}
+NEGATED = {function: opposite for function, (_, _, opposite) in COMPARISONS.items()}
 _LEVELS: tuple[dict[Function, str], ...] = (  # Those that bind least come first.
-    dict(zip(MIRRORED, ("==", "!=", "<", "<=", ">", ">="), strict=True)),
+    {function: sign for function, (sign, _, _) in COMPARISONS.items()},
     {operator.or_: "|"},
     {operator.xor: "^"},
     {operator.and_: "&"},

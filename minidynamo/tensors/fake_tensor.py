@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from minidynamo.tensors import torch_private
+from minidynamo.tensors import operators, torch_private
 from minidynamo.tensors.numbers import expression_of, hint_of, simplified, specialize
 
 if TYPE_CHECKING:
@@ -201,10 +201,9 @@ class FakeTensor(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached only outside the mode, which otherwise sees the op first."""
-        for argument in (*args, *(kwargs or {}).values()):
-            for each in argument if isinstance(argument, list | tuple) else (argument,):
-                if isinstance(each, FakeTensor):
-                    return each.fake_mode.__torch_dispatch__(op, types, args, kwargs)
+        for each in operators.values_in((args, kwargs)):
+            if isinstance(each, FakeTensor):
+                return each.fake_mode.__torch_dispatch__(op, types, args, kwargs)
         return NotImplemented
 
     @property

@@ -13,15 +13,6 @@ from minidynamo import plugins
 from minidynamo.tensors import expressions, numbers
 from minidynamo.tensors.expressions import Expr, Function, Literal, Operation, Symbol, build
 
-_NEGATED: dict[Function, Function] = {
-    operator.eq: operator.ne,
-    operator.ne: operator.eq,
-    operator.lt: operator.ge,
-    operator.le: operator.gt,
-    operator.gt: operator.le,
-    operator.ge: operator.lt,
-}
-
 # A long loop over a symbolic number would otherwise grow an expression without end.
 _MAX_DEPTH, _MAX_LENGTH = 64, 20_000
 
@@ -186,7 +177,7 @@ def _is_relation(expr: Expr) -> bool:
 def _compares_integers(expr: Expr) -> bool:
     return (
         isinstance(expr, Operation)
-        and expr.function in _NEGATED
+        and expr.function in expressions.NEGATED
         and all(type(operand.hint) is int for operand in expr.operands)
     )
 
@@ -200,5 +191,5 @@ def _negate(condition: Expr) -> Expr:
         # With a NaN, `not a < b` does not mean `a >= b`.
         case Operation(function=function, operands=operands):
             if _compares_integers(condition) or function in (operator.eq, operator.ne):
-                return Operation(_NEGATED[function], *operands)
+                return Operation(expressions.NEGATED[function], *operands)
     return Operation(operator.not_, condition)

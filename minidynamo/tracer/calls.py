@@ -52,10 +52,6 @@ def call(
         function, owner = (objects.field(trace, callee, name) for name in ("__func__", "__self__"))
         assert function and owner
         return call(trace, function, [owner, *args], kwargs)
-    return call_object(trace, callee, args, kwargs)
-
-
-def call_object(trace: Trace, callee: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     if isinstance(callee, Constant) and objects.is_immutable(callee.cls):
         if not issubclass(callee.cls, type):
             raise unknown_call(callee.real)

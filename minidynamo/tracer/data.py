@@ -60,7 +60,8 @@ def to_python(trace: Trace, value: Variable) -> Any:
 
 def from_python(real: Any) -> Variable:
     """The value for real data that nothing else can see or change."""
-    if type(real) in (str, int, bool, float):
+    cls = type(real)
+    if cls in (str, int, bool, float):
         return Constant(real)
     if isinstance(real, Variable):
         return real
@@ -68,11 +69,6 @@ def from_python(real: Any) -> Variable:
         return NONE
     if hint_of(real) is not real:
         return numbers.number_value(real)
-    return from_compound(real)
-
-
-def from_compound(real: Any) -> Variable:
-    cls = type(real)
     if cls is tuple or cls is torch.Size:
         return new_tuple(map(from_python, real), cls)
     if cls is list:

@@ -25,7 +25,7 @@ def get_iterator(trace: Trace, iterable: Variable) -> Variable:
         raise exceptions.error(
             trace, TypeError, f"'{attributes.name_in_errors(iterable.cls)}' object is not iterable"
         )
-    real = iter(Subscripts(trace, iterable))  # type: ignore[call-overload]
+    real = iter(Subscripts(trace, iterable))
     return Iterator(type(real), real)
 
 

@@ -49,16 +49,10 @@ class Arguments:
         self.tensors: dict[int, Tensor] = {}
 
     def fake(self, value: Variable) -> Any:
-        value = reading.read(self.trace, value)
-        if isinstance(value, Tensor):
-            self.tensors[id(value.fake)] = value
-            return value.fake
-        if isinstance(value, Constant) and is_printable(value.real):
-            return value.real
-        return self.convert(value)
-
-    def convert(self, value: Variable) -> Any:
-        match value:
+        match reading.read(self.trace, value):
+            case Tensor() as tensor:
+                self.tensors[id(tensor.fake)] = tensor
+                return tensor.fake
             case Number(symbolic=symbolic) as number if number.cls is not bool:
                 return symbolic
             case Number() as number:
