@@ -99,7 +99,7 @@ def in_short(guard: GuardRecord, classes: dict[str, str]) -> Shown:
     elif guard.kind is GuardKind.ALIASING:
         text = f"{subject} is {guard.expected}"
     else:
-        text = re.sub(rf"^type\({re.escape(subject)}\) is \w+ and ", "", guard.expression)
+        text = re.sub(r"^type\((.+?)\) is (int|float) and (?=(repr\()?\1)", "", guard.expression)
     steps = [step for step in guard.path if not HOLDER.search(step)] or guard.path[-1:]
     return Shown((guard,), shorten(text), tuple(map(shorten, steps)))
 

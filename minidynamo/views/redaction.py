@@ -5,6 +5,8 @@ each string, number and word that the `Vocabulary` does not know. So a new event
 without a line of its own. Dynamo has no counterpart.
 """
 
+import functools
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -21,11 +23,12 @@ from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import Words, argument, subgraphs, type_of
 from minidynamo.views.records import BytecodeLine, ResumeRecord
-from minidynamo.views.step_recording import ListedInstruction, TracedInstruction
+from minidynamo.views.step_recording import ListedInstruction, SegmentTraced, TracedInstruction
 from minidynamo.views.vocabulary import NUMBER, QUOTED, WORD, Vocabulary, our_words
 
 HIDDEN = "HIDDEN"
 """It stands for a number. Like all that replaces a token, it leaves Python source valid."""
+CONTAINERS = (tuple, list, fx.GraphModule)
 
 TOKEN = re.compile(
     rf"""
@@ -35,6 +38,7 @@ TOKEN = re.compile(
       | '(?P<single>(?:[^'\\\n]|\\.)*)(?:'|$)
       | "(?P<double>(?:[^"\\\n]|\\.)*)(?:"|$)
     )
+    | \.(?P<path>{WORD}\['\w+'\](?:\.{WORD}\['\w+'\])*)
     | (?P<word>{WORD})
     | (?:(?<![\w)\]])-)?(?P<number>{NUMBER})(?P<suffix>\w*)
     """,
@@ -76,7 +80,8 @@ class Redactor:
         """The numbers that were guarded on after a tensor's data was read."""
         self.has_read_data = False
         self.aliases: dict[str, int] = {}
-        self.copies: dict[object, Any] = {}
+        self.copies: dict[int, tuple[Any, Any]] = {}
+        self.text = functools.cache(self.hide)
 
     def learn(self, record: Sequence[Event]) -> None:
         for event in record:
@@ -91,6 +96,7 @@ class Redactor:
                 cause = event.graph_break
                 self.has_read_data |= bool(cause and cause.kind == Break.TENSOR_DATA.name)
         self.copies.clear()
+        self.text.cache_clear()
 
     def learn_secrets(self, guard: GuardRecord, *values: str) -> None:
         is_of_a_layer = guard.in_library and "._modules[" in guard.expression
@@ -100,38 +106,46 @@ class Redactor:
         if is_data and not vocabulary.is_about_sizes(guard):
             self.data.update(*map(vocabulary.numbers_in, (guard.expected, *values)))
         self.hides_numbers |= guard.expected in HOLDERS_OF_TEXT
-        for token in TOKEN.finditer(guard.expression):
-            if self.replace(token, is_strict=True) != token[0]:
+        self.learn_hidden_tokens(guard.expression)
+
+    def learn_hidden_tokens(self, text: str) -> None:
+        for token in TOKEN.finditer(text):
+            is_hidden = self.replace(token, is_strict=True) != token[0]
+            if is_hidden and token["path"]:
+                self.learn_hidden_tokens(token["path"])
+            elif is_hidden:
                 self.hides_numbers |= token["single"] not in our_words()  # Such as 'mean'.
                 self.hides_words = True
                 self.secrets.update(re.findall(r"[^\W_]{2,}", token[0].lower()))
 
-    def copy(self, part: Any, is_strict: bool = False) -> Any:
+    def copy(self, part: Any) -> Any:
         """Of an event, or of anything in one. What is shared stays shared."""
         if isinstance(part, str):
-            return self.text(part, is_strict)
+            return self.text(part, False)
+        # Views take only the file's name and its source from a location.
+        if isinstance(part, Location) or not (isinstance(part, CONTAINERS) or is_dataclass(part)):
+            return part
         if id(part) not in self.copies:
-            has_parts = isinstance(part, tuple | list | fx.GraphModule) or is_dataclass(part)
-            if isinstance(part, Location) or not has_parts:
-                return part  # Views take only the file's name and its source from a location.
-            self.copies[id(part)] = part, self.copy_parts(part, is_strict)
+            self.copies[id(part)] = part, self.copy_parts(part)
         return self.copies[id(part)][1]
 
-    def copy_parts(self, part: Any, is_strict: bool) -> Any:
+    def copy_parts(self, part: Any) -> Any:
         if isinstance(part, fx.GraphModule):
             return self.graph(part)
-        if type(part) is TracedInstruction:  # A model has tens of thousands.
-            listing, at, depth, *texts = part
-            copies = (self.copy(each, self.has_read_data) for each in texts)
-            return TracedInstruction(self.copy(listing), at, depth, *copies)
         if type(part) in (tuple, list):
-            return type(part)(self.copy(each, is_strict) for each in part)
+            return type(part)(map(self.copy, part))
         names = getattr(part, "_fields", None) or [each.name for each in fields(part)]
         return type(part)(**{name: self.field(part, name) for name in names})
 
     def field(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         match owner, name:
+            case SegmentTraced(), "steps":  # A model has tens of thousands, with few texts.
+                strict = itertools.repeat(self.has_read_data)
+                return tuple(
+                    TracedInstruction(self.copy(listing), at, depth, *map(self.text, state, strict))
+                    for listing, at, depth, *state in value
+                )
             case (ResumeRecord(), "source") | (_, "remedy" | "stack_trace"):
                 return value
             case GuardRecord(kind=GuardKind.ALIASING), "expected" if value.endswith(" others"):
@@ -173,17 +187,18 @@ class Redactor:
             copy.add_module(self.text(name), self.copy(child))
         return copy
 
-    def text(self, text: str, is_strict: bool = False) -> str:
+    def hide(self, text: str | tuple[Any, ...], is_strict: bool = False) -> Any:
         """`is_strict` is for a text that tells a value itself, rather than what came of it."""
-        if (text, is_strict) not in self.copies:
-            copy = TOKEN.sub(lambda token: self.replace(token, is_strict), text)
-            self.copies[text, is_strict] = copy
-        return self.copies[text, is_strict]
+        if isinstance(text, tuple):
+            return tuple(self.text(each, is_strict) for each in text)
+        return TOKEN.sub(lambda token: self.replace(token, is_strict), text)
 
     def replace(self, token: re.Match[str], is_strict: bool) -> str:
         if token["quotation"]:
             is_source = token["source"][:QUOTED] in self.known.beginnings
             return token[0] if is_source else token[0][0] + self.text(token[0][1:], is_strict)
+        if token["path"]:  # A model's guards share most of these, so the cache has them.
+            return "." + self.text(token["path"], is_strict)
         if token["word"]:
             return self.word(token[0]) if is_strict or self.hides_words else token[0]
         if token["number"]:
