@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
-from minidynamo.views.entries import is_ours, name_of, place
+from minidynamo.views.entries import few, is_ours, name_of, place
 from minidynamo.views.folding import shorten
 from minidynamo.views.listings import quote
 from minidynamo.views.records import BreakStubRecord
@@ -28,6 +28,10 @@ class Attempt:
     entry: int
     failures: tuple[GuardFailure, ...]
     """All its guards that failed, in the order of checking. Empty if the entry fitted."""
+
+    @property
+    def reasons(self) -> list[str]:
+        return few([shorten(str(each)) for each in self.failures], MOST_FAILURES_TOLD)
 
 
 @dataclass(eq=False)
@@ -69,16 +73,13 @@ class Segment:
             return f"ran uncompiled: {self.reason}".removesuffix(": ")
         found = "hit" if self.is_hit else "compiled"
         ran = f"ran {self.entry.graph}" if self.entry.graph else "no tensor ops"
-        after = ", which raised, so it ran again uncompiled" * self.is_abandoned
+        after = ", which raised, so it ran again uncompiled" if self.is_abandoned else ""
         return f"{found} entry {self.entry.entry}, {ran}{after}"
 
     def lines(self) -> Iterator[str]:
         yield f"{self.title}: {self.outcome}"
         for attempt in self.tried:
-            for failure in attempt.failures[:MOST_FAILURES_TOLD]:
-                yield f"    entry {attempt.entry} missed: {shorten(str(failure))}"
-            if rest := attempt.failures[MOST_FAILURES_TOLD:]:
-                yield f"    entry {attempt.entry} missed on {len(rest)} more"
+            yield from (f"    entry {attempt.entry} missed: {each}" for each in attempt.reasons)
         if self.step:
             yield f"graph break at {quote(self.step.location)}"
         yield from (textwrap.indent(str(callee), "    ") for callee in self.callees)
@@ -116,12 +117,12 @@ class Call:
                 yield from callee.walk()
 
     def __str__(self) -> str:
-        heading = self.title + f" ({place(self.location)})" * (not is_ours(self.location))
+        heading = self.title if is_ours(self.location) else f"{self.title} ({place(self.location)})"
         lines = []
         for text, times in Counter("\n".join(each.lines()) for each in self.segments).items():
             first, *others = text.split("\n")  # A loop with a break goes the same way many times.
-            lines += [first + f" ({times} times)" * (times > 1), *others]
-        return section(heading, lines + [f"raised {self.raised}"] * bool(self.raised))
+            lines += [f"{first} ({times} times)" if times > 1 else first, *others]
+        return section(heading, [*lines, f"raised {self.raised}"] if self.raised else lines)
 
 
 @dataclass(frozen=True)

@@ -18,8 +18,9 @@ from minidynamo.lowering import graphs
 from minidynamo.settings import name_of
 from minidynamo.tensors import hint_of
 from minidynamo.tensors.operators import tensors_in, values_in
-from minidynamo.views.entries import FOR_KERNELS, Record, counted, place
+from minidynamo.views.entries import FOR_KERNELS, Record, counted, few, place
 from minidynamo.views.listings import example_of, statement
+from minidynamo.views.text import section
 
 LEVELS = ("torch", *FOR_KERNELS)
 SHOWN = 40
@@ -63,9 +64,11 @@ class Diff:
         parts = []
         for level in LEVELS:
             signed = (("-", self.removed_nodes), ("+", self.added_nodes))
-            lines = [[f"{s} {n}" for n in nodes if n.level == level] for s, nodes in signed]
-            parts += _section(f"Nodes of the {level} graphs", *lines)
-        parts += _section("Kernels", [*self._kernel_lines()])
+            groups = ([f"{s} {n}" for n in nodes if n.level == level] for s, nodes in signed)
+            if lines := [line for group in groups for line in few(group, SHOWN)]:
+                parts.append(section(f"Nodes of the {level} graphs", lines))
+        if lines := few([*self._kernel_lines()], SHOWN):
+            parts.append(section("Kernels", lines))
         parts.append(_change("Bytes moved", self.bytes_before, self.bytes_after))
         if self.saved_before or self.saved_after:
             parts.append(_change("Bytes saved for backward", self.saved_before, self.saved_after))
@@ -98,13 +101,6 @@ def _changed_statements(old: list[str], new: list[str]) -> Iterator[str]:
             names.update(zip(DEFINED.findall(now), DEFINED.findall(was), strict=False))
             if was != VARIABLE.sub(lambda found: names.get(found[0], "new"), now):
                 yield from (f"{sign}     {x}" for sign, x in (("-", was), ("+", now)) if x)
-
-
-def _section(title: str, *groups: list[str]) -> list[str]:
-    lines = []
-    for group in groups:
-        lines += group[:SHOWN] + [f"  and {len(group) - SHOWN:,} more"] * (len(group) > SHOWN)
-    return [title, *(f"  {line}" for line in lines)] if lines else []
 
 
 def _change(title: str, old: int, new: int) -> str:
@@ -172,7 +168,8 @@ def _kernels_only_in(record: Record, other: Record) -> tuple[KernelGenerated, ..
     spare, found = Counter(map(key, other.of_kind(KernelGenerated))), []
     for kernel in record.of_kind(KernelGenerated):
         spare[key(kernel)] -= 1
-        found += [kernel] * (spare[key(kernel)] < 0)
+        if spare[key(kernel)] < 0:
+            found.append(kernel)
     return tuple(found)
 
 

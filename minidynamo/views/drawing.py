@@ -132,17 +132,16 @@ Row = str | tuple[str, str]
 Lines = Iterable[Location]
 
 
-def label(rows: Iterable[Row], align: str = "center", width: int = 0, padding: int = 2) -> str:
+def label(rows: Iterable[Row], align: str = "center", padding: int = 2) -> str:
     """A table of marked-up rows. A pair goes to the left and right."""
     lines = []
     for row in rows:
-        ground = f' bgcolor="{SOURCE.fill}"' * isinstance(row, Band)
         if isinstance(row, tuple):
-            left = f'<td align="left" width="{max(width - 130, 0)}">{row[0]}</td>'
-            cells = f'{left}<td align="right" width="{min(width, 130)}">{row[1]}</td>'
+            cells = f'<td align="left">{row[0]}</td><td align="right">{row[1]}</td>'
+        elif isinstance(row, Band):
+            cells = f'<td colspan="2" align="left" bgcolor="{SOURCE.fill}">{row}</td>'
         else:
-            side = "left" if ground else align
-            cells = f'<td colspan="2" width="{width}" align="{side}"{ground}>{row}</td>'
+            cells = f'<td colspan="2" align="{align}">{row}</td>'
         lines.append(f"<tr>{cells}</tr>")
     frame = f'border="0" cellspacing="0" cellpadding="{padding}" color="{LINE}"'
     return f"<<table {frame}>{''.join(lines)}</table>>"
@@ -157,11 +156,6 @@ def columns(*cells: Iterable[str]) -> str:
     texts = (f'<td valign="top"><table {plain}>{rows}</table></td>' for rows in lists)
     frame = f'border="0" cellspacing="0" cellpadding="3" color="{LINE}"'
     return f"<table {frame}><tr>{'<vr/>'.join(texts)}</tr></table>"
-
-
-def width_of(texts: Iterable[str]) -> int:
-    """The points that the longest text takes as small code. Boxes of one width look tidier."""
-    return 8 + round(6.05 * max(map(len, texts), default=0))
 
 
 @functools.cache

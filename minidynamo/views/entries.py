@@ -118,8 +118,8 @@ def name_of(frame: FrameCompiled) -> str:
 
 
 def title(frame: FrameCompiled, with_place: bool = True) -> str:
-    where = f" ({place(frame.location)})" * (with_place and not is_ours(frame.location))
-    return name_of(frame) + where + f", entry {frame.entry}" * bool(frame.entry)
+    where = f" ({place(frame.location)})" if with_place and not is_ours(frame.location) else ""
+    return name_of(frame) + where + (f", entry {frame.entry}" if frame.entry else "")
 
 
 def why_it_breaks(frame: FrameCompiled) -> str:
@@ -133,6 +133,10 @@ def why_it_breaks(frame: FrameCompiled) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def few(texts: list[str], most: int) -> list[str]:
+    return [*texts[:most], f"and {len(texts) - most:,} more"] if len(texts) > most else texts
 
 
 def in_bytes(count: float) -> str:

@@ -6,7 +6,6 @@ are still the same and that nobody has added a hook. These are folded into a cou
 
 import enum
 import functools
-import itertools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -26,6 +25,7 @@ class Fold(enum.Enum):
 
 MOST_CONSTANTS = 12
 ATTRIBUTE = re.compile(r"(.*)\.(dtype|dtype\.metadata|shape|strides|flags\.\w+)")
+ABOUT_A_CALLEE = re.compile(r" in vars\(| is MISSING$|^reads_callers_locals\(")
 LAYER = re.compile(r"\._modules\['(\d+)'\]$")
 HOLDER = re.compile(
     r"^(this_function|G)$|^cell_of_|\)$| [-+*/%<>=!]+ "
@@ -42,7 +42,7 @@ SHORTHANDS = {
 STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shown:
     """A line that stands for one guard, for those of one array, or for one on many layers."""
 
@@ -81,7 +81,7 @@ def fold_of(guard: GuardRecord) -> Fold | None:
         return Fold.STATE
     is_value = kind in (GuardKind.VALUE, GuardKind.CONDITION)
     is_value = is_value and not (guard.in_library and guard.expected == "None")
-    is_method = " in vars(" in guard.expression or guard.expression.endswith(" is MISSING")
+    is_method = ABOUT_A_CALLEE.search(guard.expression)
     is_itself = guard.path[-1].endswith((".__name__", f".{guard.expected.removeprefix('torch.')}"))
     if is_method or is_itself or origin is GuardOrigin.FUNCTION or guard.expected == "function":
         return Fold.NAMES
@@ -158,11 +158,11 @@ def fold(guards: Sequence[GuardRecord]) -> tuple[list[Shown], Counter[Fold]]:
             folded[kind] += 1
         else:
             shown.append(in_short(guard, classes))
-    constants = [each for each in shown if each.guards[0].origin is GuardOrigin.NAMESPACE]
-    constants = [each for each in constants if each.guards[0].kind is not GuardKind.TENSOR]
+    named = (each for each in shown if each.guards[0].origin is GuardOrigin.NAMESPACE)
+    constants = {each for each in named if each.guards[0].kind is not GuardKind.TENSOR}
     if len(constants) > MOST_CONSTANTS:  # Then they are a framework's, and the inputs matter more.
         folded[Fold.CONSTANTS] = len(constants)
-        shown = [*itertools.filterfalse({*constants}.__contains__, shown)]
+        shown = [each for each in shown if each not in constants]
     return across_layers(by_array(shown)), folded
 
 

@@ -33,17 +33,8 @@ CHANNELS: dict[str, tuple[tuple[type[events.Event], ...], Callable[[Any], str]]]
 }
 
 _enabled: list[str] = []
-
-
-class UnlessConfigured(logging.StreamHandler):
-    """Prints to standard error, unless the program has handlers of its own to do that."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if not logging.root.handlers:
-            super().emit(record)
-
-
-_handler = UnlessConfigured()
+_handler = logging.StreamHandler()
+_handler.addFilter(lambda _: not logging.root.handlers)  # Or the program's own would print it too.
 _handler.setFormatter(logging.Formatter("[%(name)s] %(message)s"))
 
 

@@ -178,6 +178,11 @@ def list_instruction(instruction: Instruction, start: Location) -> ListedInstruc
     return ListedInstruction(name, text, location, name not in NEVER_FALL_THROUGH, target, handler)
 
 
+def first_few(items: list[Variable]) -> str:
+    words = ", ".join(describe(item, 0) for item in items[:MOST_ITEMS])
+    return f"{words}, ..." if len(items) > MOST_ITEMS else words
+
+
 def describe(value: Variable, depth: int = 1) -> str:
     """What the tracer knows about a value, in a few words."""
     if isinstance(value, Lazy):
@@ -197,12 +202,10 @@ def describe(value: Variable, depth: int = 1) -> str:
                 return f"{name}: {fake}"
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"
         case values.Sequence(items=list() as items) if depth:
-            shown = [describe(item, depth - 1) for item in items[:MOST_ITEMS]]
-            return f"{value.cls.__name__}({', '.join(shown + ['...'] * (len(items) > MOST_ITEMS))})"
+            return f"{value.cls.__name__}({first_few(items)})"
         case values.Dict(source=None) if depth:
-            keys = [describe(key, 0) for key, _ in list(value.entries.values())[:MOST_ITEMS]]
-            more = ["..."] * (len(value.entries) > MOST_ITEMS)
-            return f"{value.cls.__name__} with keys ({', '.join(keys + more)})"
+            keys = [key for key, _ in value.entries.values()]
+            return f"{value.cls.__name__} with keys ({first_few(keys)})"
         case Object(fields={"cell_contents": Variable() as contents}) if depth:
             return f"cell of {describe(contents, depth - 1)}"
         case Object(source=None, fields={"__func__": Variable() as function}):

@@ -24,7 +24,7 @@ def node_in_words(node: Node) -> str:
     return statement(node, declaration(node))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)  # Frozen, it takes five times as long to make.
 class TracedStep:
     """The tracer just before one instruction, and what that instruction added."""
 
@@ -122,7 +122,6 @@ class Function:
     """The ops that an instruction added to a graph, the first time that it added any."""
     times: Counter[int] = field(default_factory=Counter)
     """How often it added any in one trace. A recompile is no turn of a loop."""
-    inlined: dict[int, str] = field(default_factory=dict)
 
 
 def functions_of(traces: Traces) -> list[Function]:
@@ -144,10 +143,8 @@ def functions_of(traces: Traces) -> list[Function]:
         for step in steps:
             running[step.depth :] = [(enter(step.listing, entry), step.at, [])]
             functions[step.listing].traced.setdefault(step.at, step)
-            if step.caller and not step.in_library:
-                functions[step.caller.listing].inlined[step.caller.at] = step.location.function
-            for node in step.nodes:
-                for caller, index, made in running * (node.op != "placeholder"):
+            for node in (each for each in step.nodes if each.op != "placeholder"):
+                for caller, index, made in running:
                     times[caller, index] += not made
                     caller.times[index] = max(caller.times[index], times[caller, index])
                     made.append(node.name)

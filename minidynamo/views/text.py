@@ -12,7 +12,7 @@ from minidynamo.events.tracing import FrameCompiled, Location, format_stack
 from minidynamo.views import folding
 from minidynamo.views.entries import OUTCOMES, Record, counted, title
 from minidynamo.views.listings import listing, quote, quote_innermost
-from minidynamo.views.step_recording import SegmentTraced
+from minidynamo.views.step_recording import SegmentTraced, TracedInstruction
 
 MOST_GUARDS_SHOWN = 40
 WIDTH = 96
@@ -69,23 +69,24 @@ def primitives(record: Record) -> Iterator[str]:
 
 def trace(event: SegmentTraced) -> Iterator[str]:
     """Each instruction of the user's code, with what it added. Those of libraries are counted."""
+
+    def is_counted(step: TracedInstruction) -> bool:
+        return step.listing.is_library and step.depth > 0
+
     line = None
-    for is_library, group in itertools.groupby(
-        event.steps, lambda step: step.listing.is_library and step.depth > 0
-    ):
+    for _, group in itertools.groupby(event.steps, lambda step: is_counted(step) or id(step)):
         steps = [*group]
-        for each in [steps] if is_library else ([step] for step in steps):
-            step, indent = each[0], "  " * each[0].depth
-            if is_library:
-                work = f"{counted(len(each), 'instruction')} in {step.listing.qualified_name}"
-            else:
-                if line != step.location:
-                    yield f"{indent}# {quote(line := step.location)}"
-                work = f"{step.at:>3} {step.instruction!s:<28} [{', '.join(step.stack)}]"
-            added = [name for step in each for name in step.nodes]
-            guards = sum(len(step.guards) for step in each)
-            added += [counted(guards, "guard")] * bool(guards)
-            yield indent + work + f"  + {', '.join(added)}" * bool(added)
+        step, indent = steps[0], "  " * steps[0].depth
+        if is_counted(step):
+            work = f"{counted(len(steps), 'instruction')} in {step.listing.qualified_name}"
+        else:
+            if line != step.location:
+                yield f"{indent}# {quote(line := step.location)}"
+            work = f"{step.at:>3} {step.instruction!s:<28} [{', '.join(step.stack)}]"
+        added = [name for each in steps for name in each.nodes]
+        if guards := sum(len(each.guards) for each in steps):
+            added.append(counted(guards, "guard"))
+        yield f"{indent}{work}  + {', '.join(added)}" if added else indent + work
     if event.stop is not None:
         yield f"{event.stop:>3} {event.listing.instructions[event.stop]!s:<28} graph break"
 

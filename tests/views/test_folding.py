@@ -51,6 +51,21 @@ def test_every_guard_is_shown_or_counted_and_all_can_be_had_in_full():
     assert all(guard.expression in explanation.text("guards") for guard in explanation.guards)
 
 
+@pytest.mark.needs("cheap_breaks")
+def test_what_a_break_assumes_of_its_callee_is_folded():
+    def log(x):
+        print(x)
+
+    def function(x):
+        y = x + 1
+        log(y)
+        return y
+
+    explanation = minidynamo.explain(function, backend="eager")(torch.ones(2))
+    assert "reads_callers_locals" in explanation.text("guards")
+    assert "reads_callers_locals" not in str(explanation)
+
+
 def test_an_array_takes_one_line():
     frozen = np.ones((2, 3), np.float32)
     frozen.flags.writeable = False

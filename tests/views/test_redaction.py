@@ -46,6 +46,13 @@ def keys(x, table, owner):
     return x, {name: 1 for name in table}
 
 
+def nested_keys(x, owner):
+    for tables in owner.rows["first"].values():
+        for table in tables.columns.values():
+            x = x + table.columns["last"]
+    return x
+
+
 def data(x, integers, floats):
     first, second = integers.tolist()
     scale = floats[0].item()
@@ -84,11 +91,17 @@ def keyed(name):
     return X, {name: X + 1}, types.SimpleNamespace(**{name: 2})
 
 
+def nested(name):
+    inner = types.SimpleNamespace(columns={"last": X + 1})
+    return X, types.SimpleNamespace(rows={"first": {0: type(inner)(columns={name: inner})}})
+
+
 PROGRAMS = {
     environment: [(X,)],
     user_guard: [(X,)],
     derived_strings: [(X, TOKEN), (X, OTHER), (X, LONG)],
     keys: [keyed(KEY), keyed(PHRASE)],
+    nested_keys: [nested(KEY), nested(TOKEN)],
     data: [(X, torch.tensor(INTEGERS[::way]), torch.tensor(FLOATS)) for way in (1, -1)],
     numbers: [(X, INTEGERS, FLOATS, dict.fromkeys(INTEGERS, X + 1))],
     arrays: [(np.ones(4), np.int64(INTEGERS[0]), np.array(FLOATS))],

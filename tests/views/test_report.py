@@ -153,6 +153,7 @@ def test_the_overview(visit, report, explanation):
     assert (tab_of(page), marked(page, "source")) == ("stages", ["if b.sum() < 0:"])
 
 
+@pytest.mark.slow
 def test_a_line_marks_what_it_became(visit, report):
     page = visit(report, "stages")
     page.select_option("#entry", "0")
@@ -190,6 +191,7 @@ def test_a_row_marks_the_line_that_it_came_from(visit, report, pane, text, line)
     assert all(marked(page, other) for other in ("bytecode", "graph", "kernels"))
 
 
+@pytest.mark.slow
 def test_selecting_by_keyboard(visit, report):
     page = visit(report)
     press(page, "2 ArrowDown ArrowDown")
@@ -203,6 +205,7 @@ def test_selecting_by_keyboard(visit, report):
     assert texts(page, "#panes .linked") == []
 
 
+@pytest.mark.slow
 def test_the_stepper_shows_the_steps_that_python_gives(visit, report, explanation):
     page = visit(report, "stepper")
     steps = [step for step in explanation.steps if step.frame == "toy"]
@@ -226,6 +229,7 @@ def test_the_stepper_shows_the_steps_that_python_gives(visit, report, explanatio
         assert page.evaluate(read) == before
 
 
+@pytest.mark.slow
 def test_stepping_into_over_and_out(visit, report, explanation):
     call = next(step.caller for step in explanation.steps if step.depth)
     page = visit(report, f"stepper/{call.number}")

@@ -3,22 +3,16 @@
 graphs.py and fusion.py draw through dataflow.py, which folds large graphs with outline.py.
 """
 
-from minidynamo.views.diagrams.bytecode import draw_bytecode
-from minidynamo.views.diagrams.frames import draw_frames
-from minidynamo.views.diagrams.fusion import draw_fusion
-from minidynamo.views.diagrams.graphs import draw_aten, draw_graphs, draw_joint
-from minidynamo.views.diagrams.guards import draw_guards
-from minidynamo.views.diagrams.loops import draw_loops
-from minidynamo.views.diagrams.rewritten import draw_rewritten
+from minidynamo.views.diagrams import bytecode, frames, fusion, graphs, guards, loops, rewritten
 
 DIAGRAMS = {
-    "bytecode": draw_bytecode,
-    "frames": draw_frames,
-    "rewritten": draw_rewritten,
-    "graph": draw_graphs,
-    "guards": draw_guards,
-    "aten": draw_aten,
-    "joint": draw_joint,
-    "fusion": draw_fusion,
-    "loops": draw_loops,
+    "bytecode": bytecode.draw_bytecode,
+    "frames": frames.draw_frames,
+    "rewritten": rewritten.draw_rewritten,
+    "graph": graphs.draw_graphs,
+    "guards": guards.draw_guards,
+    "aten": graphs.draw_aten,
+    "joint": graphs.draw_joint,
+    "fusion": fusion.draw_fusion,
+    "loops": loops.draw_loops,
 }

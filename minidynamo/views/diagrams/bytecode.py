@@ -14,6 +14,8 @@ MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""
 MOST_LINES = 14
 MOST_INLINED = 4
+MOST_ABREAST = 6
+"""So many blocks suit a slide from left to right. More would make a ribbon."""
 MEANINGS = {
     drawing.COMPUTED: "traced",
     drawing.STOPPED: "graph break: runs natively",
@@ -43,7 +45,7 @@ def remark(function: Function, indices: Sequence[int]) -> str:
     nodes = [name for index in indices for name in function.nodes.get(index, [])]
     made = ", ".join(nodes) if len(nodes) == 1 else counted(len(nodes), "op")
     times = max((function.times[index] for index in indices), default=0)
-    return f"  → {made}" + f" {drawing.TIMES}{times}" * (times > 1) if nodes else ""
+    return f"  → {made} {drawing.TIMES}{times}" if times > 1 else f"  → {made}" if nodes else ""
 
 
 def instruction_rows(function: Function, block: range) -> Iterator[Row]:
@@ -52,8 +54,7 @@ def instruction_rows(function: Function, block: range) -> Iterator[Row]:
         yield drawing.source(clipped(drawing.numbered(line), 40))
         for index in indices:
             text = clipped(f"{index:>2} {instructions[index]}", 32)
-            inlined = f"  inlines {function.inlined[index]}" if index in function.inlined else ""
-            yield code(text, 10), note(remark(function, [index]) or clipped(inlined, 24))
+            yield code(text, 10), note(remark(function, [index]))
 
 
 def line_rows(function: Function, block: range) -> Iterator[Row]:
@@ -67,7 +68,7 @@ def line_rows(function: Function, block: range) -> Iterator[Row]:
     for line in shown:
         yield code(clipped(drawing.numbered(line), 48), 10), note(remark(function, lines[line]))
     traced = sum(map(len, lines.values()))
-    others = f"; {counted(len(lines) - len(shown), 'more line')}" * (len(shown) < len(lines))
+    others = f"; {counted(len(lines) - len(shown), 'more line')}" if len(shown) < len(lines) else ""
     yield note(f"{traced} of {counted(len(block), 'instruction')} traced{others}")
 
 
@@ -101,13 +102,6 @@ def op_count(function: Function) -> int:
     return sum(len(names) * function.times[index] for index, names in function.nodes.items())
 
 
-def fits_sideways(functions: list[Function]) -> bool:
-    """A few long blocks suit a slide from left to right. Many short ones would make a ribbon."""
-    blocks = [blocks_of(each, by_line=False) for each in functions]
-    width = 14 * max(map(len, blocks), default=0)  # Both in rows of text.
-    return width <= 2.4 * sum(max(map(len, each)) + 8 for each in blocks)
-
-
 def draw_bytecode(record: Record, fold: bool) -> Diagram:
     functions = [x for x in functions_of(traces_of(record)) if not is_ours(x.listing.location)]
     roots = [each for each in functions if each.starts]
@@ -120,7 +114,7 @@ def draw_bytecode(record: Record, fold: bool) -> Diagram:
     functions = [each for each in functions if each in roots or each in inlined]
     by_line = fold and any(len(each.listing.instructions) > MOST_INSTRUCTIONS for each in functions)
 
-    is_sideways = not by_line and fits_sideways(functions)
+    is_sideways = not by_line and all(len(blocks_of(x, False)) <= MOST_ABREAST for x in functions)
     diagram = Diagram.blank("bytecode", "LR" if is_sideways else "TB", ranksep="0.22")
     for number, each in enumerate(functions[::-1] if is_sideways else functions):
         where = place(each.listing.location) + ("" if each.starts else ", inlined")

@@ -114,7 +114,7 @@ class Panel:
         for number, part in enumerate(parts):
             for place_in_part, op in enumerate(part.ops):
                 is_open = part.kernel and picture.opens_kernels
-                self.boxes[op] = f"{name}_{number}" + f"_{place_in_part}" * bool(is_open)
+                self.boxes[op] = f"{name}_{number}_{place_in_part if is_open else 0}"
         self.own = dict.fromkeys(self.boxes)
         self.is_joint = bool(picture.backward) and len({op.is_backward for op in self.own}) == 2
         self.inputs = self.choose_inputs()
@@ -206,7 +206,7 @@ class Panel:
                 self.draw_part(canvas, part)
 
         is_backward = sides == {True}
-        output = self.output + "_gradients" * is_backward
+        output = f"{self.output}_gradients" if is_backward else self.output
         names = [op.node.name for op in self.results if op.is_backward in sides]
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
         rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH, 2))]
@@ -254,14 +254,15 @@ class Panel:
         hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
         weights = sum(op.node.name in picture.weights for op in hidden)
         inside = {*ops}
-        passed_on = (op for op in ops[::-1] if any(x.users for x in {*op.users} - inside))
+        readers = ((op, each) for op in ops[::-1] for each in op.users if each not in inside)
+        passed_on = (op for op, each in readers if each.users and not self.crosses(op, each))
         result = next(passed_on, ops[-1]).node
         facts = [clipped(result_type(result), WIDTH)]
         if part.kind != "op" and not part.kernel:
-            facts += [counted(len(ops), "op")] * (len(ops) > 6)
-            facts += [counted(weights, "weight")] * bool(weights)
+            facts += [counted(len(ops), "op")] if len(ops) > 6 else []
+            facts += [counted(weights, "weight")] if weights else []
         if part.kind in ("op", "line", "kernel") and not self.is_joint:
-            facts += ["also returned"] * any(op not in self.ends for op in {*ops} & {*self.results})
+            facts += ["also returned"] if inside & ({*self.results} - {*self.ends}) else []
         yield from wrapped(", ".join(filter(None, facts)), WIDTH + 12)
         nodes = [each for op in ops for each in (op.node, *filter(is_pick, op.node.users))]
         if saved := sum(picture.saved.get(node.name, 0) for node in nodes):
@@ -310,7 +311,7 @@ def name_of(op: Op) -> str:
 
 def summary_of(ops: list[Op]) -> str:
     counts = Counter(short_op(operation(op.node)) for op in ops)
-    return ", ".join(name + f"{drawing.TIMES}{n}" * (n > 1) for name, n in counts.items())
+    return ", ".join(f"{name}{drawing.TIMES}{n}" if n > 1 else name for name, n in counts.items())
 
 
 def listed(names: Sequence[str]) -> str:

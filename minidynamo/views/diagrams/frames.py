@@ -74,7 +74,7 @@ def card(entry: Entry, runs: str, fold: bool) -> Iterator[Row]:
             yield from map(bold, wrapped(f"recompiled: {folding.shorten(str(failure))}", WIDTH))
     shown, _ = folding.fold(frame.guards)
     shown.sort(key=lambda each: (each.guards[0].kind is not GuardKind.TENSOR, len(each.path)))
-    guards = [note(counted(len(frame.guards), "guard") + ", such as" * bool(shown))]
+    guards = [note(counted(len(frame.guards), "guard") + (", such as" if shown else ""))]
     guards += (code(clipped(each.brief, COLUMN), 10) for each in (shown[:3] if fold else shown))
     ops = [node for node in entry.nodes if node.op.startswith("call")]
     texts = [statement(node, node.name) for node in ops]
@@ -126,7 +126,7 @@ class Frames:
             self.raises[box] += 1
 
     def tally(self, box: str) -> str:
-        raised = f", raised {self.raises[box]}{TIMES}" * bool(self.raises[box])
+        raised = f", raised {self.raises[box]}{TIMES}" if self.raises[box] else ""
         return drawing.literal(f"  ran {self.runs[box]}{TIMES}{raised}")
 
     def draw_boxes(self, lane: Diagram, function: str) -> None:

@@ -14,7 +14,7 @@ from minidynamo.views.entries import FOR_KERNELS, Entry, Graph, Record, counted,
 def heading_of(entry: Entry, graph: Graph, graphs: list[Graph]) -> list[Row]:
     """One captured graph may be lowered into several of a level."""
     alike = [each for each in graphs if each.level == graph.level]
-    piece = f", {alike.index(graph) + 1} of {len(alike)}" * (len(alike) > 1)
+    piece = f", {alike.index(graph) + 1} of {len(alike)}" if len(alike) > 1 else ""
     level = "calls" if graph.level == "torch" else graph.level
     return [bold(f"{entry.frame.graph}: {level}{piece}"), note(title(entry.frame))]
 

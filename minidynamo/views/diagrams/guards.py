@@ -1,8 +1,7 @@
 """Draw each cache entry's guards as the tree of the objects that they look at."""
 
-import functools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 
 from minidynamo.events.tracing import GuardFailure, Recompiled
@@ -24,7 +23,7 @@ MEANINGS = {
 
 def draw_guards(record: Record, fold: bool) -> Diagram:
     diagram = Diagram.blank("guards", "LR", nodesep="0.1", ranksep="0.4")
-    diagram.graph_attr.update(ordering="out", splines="false")
+    diagram.graph_attr.update(ordering="out")
     diagram.edge_attr.update(tailport="e", headport="w")
     # Entries of one place go side by side. Where one failed, even a lent frame is of interest.
     recompiles = record.of_kind(Recompiled)
@@ -38,7 +37,7 @@ def draw_guards(record: Record, fold: bool) -> Diagram:
             for event in recompiles:
                 if (event.cache, event.nearest_entry) == (tree.frame.cache, tree.frame.entry):
                     tree.mark(canvas, event.failures)
-    remarks = ["(+3): three more guards"] * any(tree.is_crowded for tree in trees)
+    remarks = ["(+3): three more guards"] if any(tree.is_crowded for tree in trees) else []
     return diagram.finish(MEANINGS, *remarks, abreast=rows)
 
 
@@ -73,22 +72,11 @@ class Tree:
             self.folded = [row for each in self.folded for row in wrapped(each, 40)]
         self.marked: set[GuardFailure] = set()
 
-    def widths(self) -> dict[int, int]:
-        """With all boxes of a column as wide as each other, no arrow runs through one."""
-        columns = defaultdict(list, {1: [*self.folded]})
-        for path in self.objects:
-            columns[len(path)] += [f"{self.heading(path)}   {self.places(path)}", *self.rows(path)]
-        return {depth: drawing.width_of(texts) for depth, texts in columns.items()}
-
     def heading(self, path: tuple[str, ...]) -> str:
         """An object's name as seen from its owner, and its class."""
         name = path[-1].removeprefix(path[-2]) if len(path) > 1 else path[-1]
         classes = (x.guards[0].expected for x in self.objects[path] if is_class_of(x, path))
         return ": ".join([name, *classes])
-
-    def places(self, path: tuple[str, ...]) -> str:
-        places = dict.fromkeys(place(each.location) for each in self.objects[path])
-        return "" if self.is_crowded else ", ".join([*places][:2])
 
     def rows(self, path: tuple[str, ...]) -> list[str]:
         lines = [each for each in self.objects[path] if not is_class_of(each, path)]
@@ -101,19 +89,18 @@ class Tree:
         return [*rows[:-1], f"{rows[-1]} (+{len(texts) - 2})"] if texts[2:] else rows
 
     def draw(self, diagram: Diagram) -> None:
-        widths, box = self.widths(), functools.partial(diagram.box, align="left")
         rows: list[Row] = [*map(bold, title(self.frame).replace(" (", "\n(").splitlines())]
         rows.append(note(counted(len(self.frame.guards), "guard")))
         diagram.box(self.root, rows, drawing.COMPUTED, [self.frame.location])
         for path, guards in self.objects.items():
-            heading = bold(self.heading(path))
-            rows = [heading if self.is_crowded else (heading, note(self.places(path)))]
+            heading, lines = bold(self.heading(path)), [each.location for each in guards]
+            places = ", ".join([*dict.fromkeys(map(place, lines))][:2])
+            rows = [heading if self.is_crowded else (heading, note(f"  {places}"))]
             rows += (code(row, size=10) for row in self.rows(path))
-            lines, width = (each.location for each in guards), widths[len(path)]
-            box(self.boxes[path], rows, drawing.GIVEN, lines, width=width, padding=1)
+            diagram.box(self.boxes[path], rows, drawing.GIVEN, lines, align="left", padding=1)
             diagram.edge(self.boxes[path[:-1]], self.boxes[path])
         if self.folded:
-            box(f"{self.root}.folded", map(note, self.folded), drawing.FOLDED, width=widths[1])
+            diagram.box(f"{self.root}.folded", map(note, self.folded), drawing.FOLDED, align="left")
             diagram.edge(self.root, f"{self.root}.folded")
 
     def mark(self, diagram: Diagram, failures: Sequence[GuardFailure]) -> None:

@@ -37,7 +37,7 @@ def draw_loops(record: Record, fold: bool) -> Diagram:
         if nests not in left_out:
             nests[0].draw(diagram, f"kernel{number}", len(nests) - 1)
     others = counted(sum(map(len, left_out)), "more kernel")
-    remarks = [f"These move the most bytes. fold=False draws {others}."] * bool(left_out)
+    remarks = [f"These move the most bytes. fold=False draws {others}."] if left_out else []
     return diagram.finish(MEANINGS, *remarks, abreast=4)
 
 
@@ -75,13 +75,15 @@ class Nest:
         passes: dict[int | None, list[list[int]]] = defaultdict(list)
         for group in groups:
             passes[self.pass_of(group[0])].append(group)
-        heading = kernel_heading(self.kernel) + [note(f"and {twins} more like it")] * bool(twins)
+        heading = kernel_heading(self.kernel)
+        heading += [note(f"and {twins} more like it")] if twins else []
         with canvas.panel(name, heading + self.loops(reduced=False), drawing.KERNEL) as outer:
             for group in passes.pop(None, []):
                 self.draw_group(outer, boxes[group[0]], group)
             frames = {}
             for turn, members in enumerate(passes[each] for each in sorted(passes, key=str)):
-                rows = self.loops(reduced=True) + [note(f"pass {turn + 1}")] * (len(passes) > 1)
+                rows = self.loops(reduced=True)
+                rows += [note(f"pass {turn + 1}")] if len(passes) > 1 else []
                 with outer.panel(f"{name}_pass{turn}", rows) as inner:
                     for group in members:
                         self.draw_group(inner, boxes[group[0]], group)

@@ -22,29 +22,19 @@ LONGEST_PERIOD = 100
 stack_of = functools.lru_cache(maxsize=1024)(parse_stack)
 
 
-@dataclass(eq=False)
 class Op:
     """A node as it is drawn. One that several kernels compute is drawn in each of them."""
 
-    node: Node
-    inputs: list["Op"] = field(default_factory=list)
-    users: list["Op"] = field(default_factory=list)
+    def __init__(self, node: Node) -> None:
+        self.node, self.stack = node, stack_of(node.stack_trace)
+        self.modules: tuple[tuple[str, str], ...] = node.meta.get("modules", ())
+        self.is_backward = bool(node.meta.get("backward"))
+        self.inputs: list[Op] = []
+        self.users: list[Op] = []
 
     def reads(self, other: "Op") -> None:
         self.inputs.append(other)
         other.users.append(self)
-
-    @property
-    def stack(self) -> tuple[Location, ...]:
-        return stack_of(self.node.stack_trace)
-
-    @property
-    def modules(self) -> tuple[tuple[str, str], ...]:
-        return self.node.meta.get("modules", ())
-
-    @property
-    def is_backward(self) -> bool:
-        return bool(self.node.meta.get("backward"))
 
 
 @dataclass(eq=False)

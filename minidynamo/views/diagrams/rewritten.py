@@ -33,7 +33,7 @@ def after_prologue(bytecode: Sequence[BytecodeLine], fold: bool) -> tuple[list[R
         n for n, x in enumerate(bytecode, 1) if (x.name, x.argument) == ("DELETE_FAST", ".extra")
     )
     length = next(ends, 0) if fold else 0
-    return [note(f"{length} instructions restore locals and stack")] * bool(length), length
+    return [note(f"{length} instructions restore locals and stack")] if length else [], length
 
 
 def frame_rows(frame: FrameCompiled, fold: bool) -> Iterator[Row]:
@@ -77,7 +77,7 @@ def draw_rewritten(record: Record, fold: bool) -> Diagram:
         for way, resume in stub.exits:
             heads = [entry for entry in entries if entry.frame.cache == resume.name]
             for head in heads:
-                diagram.edge(name, head.name, way * (len(stub.exits) > 1), **drawing.HAND_OFF)
+                diagram.edge(name, head.name, way if stub.exits[1:] else "", **drawing.HAND_OFF)
             if not heads:
                 box(f"{name}_{way}", resume_rows(resume, fold), drawing.OMITTED, [resume.location])
                 diagram.edge(name, f"{name}_{way}", way, **drawing.NOT_TAKEN)

@@ -6,7 +6,7 @@ from typing import Any
 from minidynamo.events.lowering import GraphNotLowered, RanEagerly
 from minidynamo.events.tracing import Fallback, FrameSkipped, Location, Recompiled, SizeFixed
 from minidynamo.views import folding, text
-from minidynamo.views.calls import MOST_FAILURES_TOLD, Call, in_runs
+from minidynamo.views.calls import Call, in_runs
 from minidynamo.views.entries import place
 from minidynamo.views.explanation import Views
 from minidynamo.views.report.sources import Sources
@@ -77,8 +77,7 @@ def story_of(call: Call, sources: Sources, depth: int = 0) -> Iterator[Element]:
     for segment in call.segments:
         for attempt in segment.tried:
             if failures := attempt.failures:
-                why = [folding.shorten(str(each)) for each in failures[:MOST_FAILURES_TOLD]]
-                detail = "; ".join(why + ["..."] * (len(failures) > len(why)))
+                detail = "; ".join(attempt.reasons)
                 yield told("missed", f"entry {attempt.entry}", detail, failures[0].guard.location)
         badge = "uncompiled" if not segment.is_compiled else "hit" if segment.is_hit else "compiled"
         detail = segment.outcome.removeprefix(f"{badge} ").removeprefix("ran uncompiled: ")

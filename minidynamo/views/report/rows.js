@@ -75,15 +75,12 @@ function sourceRows(some) {
   });
 }
 
-/** Scroll the pane of some rows, and only if they are not all in sight. */
-function reveal(first, last = first) {
-  const pane = first?.closest(".pane > div");
+/** Scroll the pane of a row, unless the row is in sight with a few below it. */
+function reveal(row) {
+  const pane = row?.closest(".pane > div");
   if (!pane) return;
-  const edge = pane.getBoundingClientRect().top;
-  const top = first.getBoundingClientRect().top - edge;
-  if (top < 28 || last.getBoundingClientRect().bottom - edge > pane.clientHeight - 8) {
-    pane.scrollTop += top - Math.max(pane.clientHeight / 3, 28);
-  }
+  const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
+  if (top < 28 || top > pane.clientHeight - 80) pane.scrollTop += top - pane.clientHeight / 4;
 }
 
 /** A line of source that leads to the Stages tab. */

@@ -128,11 +128,8 @@ function mark(pane) {
   const isCounted = selected.line !== null && pane.id !== "pane-source";
   $(".count", pane).textContent = isCounted ? counted(linked.length + related.length, "row") : "";
   const ops = [...linked, ...related].filter((row) => row.isOp);
-  const choices = [pane.contains(selected.row) ? [selected.row] : [], ops, linked, related];
-  const rows = choices.find((each) => each.length) ?? [];
-  const all = paneRows.get(pane);
-  const near = new Set(all.slice(all.indexOf(rows[0])).slice(0, 8));
-  reveal(rows[0], rows.findLast((row) => near.has(row)));
+  const choices = [pane.contains(selected.row) ? selected.row : [], ops, linked, related];
+  reveal(choices.flat()[0]);
 }
 
 function showLine(id) {
@@ -140,9 +137,12 @@ function showLine(id) {
   select(id, paneRows.get($("#pane-source")).find((row) => row.line.id === id));
 }
 
+/** The first moment that shows what the row's step made. An instruction wants the one before. */
 function stepOfSelection() {
-  const step = selected.row?.step;
-  return step === undefined ? positionOfLine(selected.line) : positionAfterStep(step);
+  const { line, row } = selected;
+  const moment = timeline.find((each) => each.step === row?.step);
+  if (!moment) return timeline.find((each) => lineOf(each) === line)?.position;
+  return moment.position + (row.closest("#pane-bytecode") ? 0 : 1);
 }
 
 function stepThere() {

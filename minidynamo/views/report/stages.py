@@ -41,7 +41,7 @@ def row(text: str, lines: Sequence[int] = (), step: TracedStep | None = None, **
 
 def user_stack(step: TracedStep | None) -> list[TracedStep]:
     """The step and its callers, outermost first, without those in libraries."""
-    return user_stack(step.caller) + [step] * (not step.in_library) if step else []
+    return [x for x in (*user_stack(step.caller), step) if not x.in_library] if step else []
 
 
 class Stages:
@@ -121,7 +121,9 @@ class Stages:
 
     def graph_rows(self, module: GraphModule, indent: str = "") -> Iterator[Row]:
         for node in module.graph.nodes:
-            text = indent + node_in_words(node) + "  # backward" * bool(node.meta.get("backward"))
+            text = (
+                indent + node_in_words(node) + ("  # backward" if node.meta.get("backward") else "")
+            )
             is_op = node.op.startswith("call")
             yield row(text, self.origin(node), self.made_by.get(node), isOp=is_op)
         for name, child in subgraphs(module).items():

@@ -31,14 +31,6 @@ const lineOf = (moment) => moment.listing.instructions[moment.at][2];
 const isShown = (moment) => moment.isEnd || !($("#skip").checked && moment.listing.isLibrary);
 const addressOf = (moment) =>
   moment.isEnd ? `end-${segments.indexOf(moment.segment)}` : String(moment.step);
-const positionOfLine = (id) => timeline.find((each) => lineOf(each) === id)?.position;
-
-/** The first moment that shows what a step made. An instruction's own row wants the one before. */
-function positionAfterStep(step) {
-  const moment = timeline.find((each) => each.step === step);
-  const isInstruction = selected.row?.closest("#pane-bytecode");
-  return moment && moment.position + (isInstruction ? 0 : 1);
-}
 
 /** Go to the nearest moment in that direction that fits, or else as far as there are any. */
 function seek(direction, fits = () => true) {
