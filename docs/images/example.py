@@ -1,8 +1,14 @@
-"""Draw the pictures of the README and of docs/views.md. `make pictures` runs this."""
+"""Draw the pictures of the README, docs/views.md and docs/report.md. `make pictures` runs this."""
 
+import contextlib
+import re
+import runpy
+import shutil
+import tempfile
 from pathlib import Path
 
 import torch
+from playwright.sync_api import sync_playwright
 from transformers import GPT2Config, GPT2LMHeadModel
 
 import minidynamo
@@ -29,6 +35,32 @@ def save(diagram, name):
     diagram.attr(dpi="96")
     print("Saved", diagram.save(Path(__file__).with_name(f"{name}.png")))
 
+
+def photograph_the_report(chromium):
+    """That of the first example in docs/report.md."""
+    here = Path(__file__).absolute().parent
+    program = re.search(r"(?s)```python\n(.*?)```", (here.parent / "report.md").read_text("utf-8"))
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        Path("example.py").write_text(program[1])
+        steps = runpy.run_path("example.py")["explanation"].steps
+        division = next(step for step in steps if step.instruction.argument == "truediv")
+        with sync_playwright() as driver:
+            browser = driver.chromium.launch(executable_path=chromium)
+            page = browser.new_page(viewport={"width": 1360, "height": 680})
+            address = Path(folder, "report.html").as_uri()
+            page.goto(f"{address}#stages")
+            page.locator("#pane-source .row", has_text="** power").click()
+            page.screenshot(path=here / "report_stages.png")
+            page.goto(f"{address}#stepper/{division.number}")
+            page.screenshot(path=here / "report_stepper.png")
+
+
+torch.manual_seed(0)
+if chromium := shutil.which("chromium"):
+    photograph_the_report(chromium)
+else:
+    print("The pictures of the report stay as they are: there is no chromium on PATH.")
+minidynamo.reset()
 
 a, b = torch.randn(10), torch.ones(10)
 compiled = minidynamo.compile(scale)
