@@ -127,6 +127,11 @@ def matrices(x, y):
     return F.softmax(x @ y.T / math.sqrt(x.size(-1)), dim=-1) @ torch.einsum("ab,ab->ab", x, y)
 
 
+@program(whole=True)
+def vectors_and_matrices(x, y):
+    return (x[0] @ y.T).relu_() * 2 + 1, F.linear(y[0], x) + x @ y[1]
+
+
 @program()
 def matrix_product_is_not_in_place(x, y):
     a = x + 1
@@ -253,6 +258,8 @@ def out_argument(x, y):
 def changes_a_shape_in_place(x, y):
     z = x + 1
     z.unsqueeze_(0)
+    z = z * 2
+    z.squeeze_(0)
     return z * z.dim(), z.shape
 
 

@@ -195,7 +195,7 @@ def functions_in(home, names=None):
 
 # The functions that we know. Any other that is not written in Python breaks the graph.
 ATEN = {name.removeprefix("aten::").split(".")[0] for name in torch._C._dispatch_get_all_op_names()}
-ATEN -= {"backward", "detach_", "requires_grad_", "retain_grad", "rename_"}
+ATEN -= {"backward", "detach_", "requires_grad_", "retain_grad", "rename_", "squeeze_"}
 ATEN |= {"tensor", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu"}
 METADATA = functions_in(torch.Tensor, "size dim numel is_floating_point is_contiguous".split())
 TORCH = METADATA | functions_in(torch._C._VariableFunctions, ATEN) | functions_in(nn.functional)
@@ -207,7 +207,7 @@ ITERATING = {iter, list, tuple, zip, enumerate, itertools.islice}
 READING = {len, operator.truth, operator.not_, getitem, operator.add, operator.mul}
 READING |= {next, reversed, dict.get, dict.keys, dict.values, dict.items}
 WRITING = {list.append, list.extend, operator.iadd, operator.setitem}
-KNOWN = TORCH | PURE | ITERATING | READING | WRITING | {isinstance, getattr}
+KNOWN = TORCH | PURE | ITERATING | READING | WRITING | {isinstance}
 
 # FX would print `0 += x` and `-2 ** x`. After a number, we record an operator that does the same.
 AFTER_A_NUMBER = {getattr(operator, f"i{x.__name__.strip('_')}", None): x for x in OPERATORS}
@@ -272,11 +272,13 @@ class Probe(TorchDispatchMode):
         kwargs, tags, parameters = kwargs or {}, set(op.tags), op._schema.arguments
         if op is aten.index.Tensor and all(x.dtype.itemsize > 1 for x in tensors_in(args[1])):
             tags.clear()  # Only a mask gives a size that depends on data.
+        if op is aten.squeeze_.dim:
+            tags.clear()  # Only `matmul` does this, to a product of its own.
         if tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}:
             raise Unsupported(f"{op} depends on the data of a tensor")
         given = dict(zip((each.name for each in parameters), args, strict=False))
-        has_statistics = given.get("training") and given.get("running_mean") is not None
-        if op.namespace != "aten" or torch.Tag.inplace_view in tags or has_statistics:
+        is_batch_norm = given.get("training") and given.get("running_mean") is not None
+        if op.namespace != "aten" or torch.Tag.inplace_view in tags or is_batch_norm:
             raise Unsupported(f"{op} has side effects")
         written = [each for each in parameters if each.alias_info and each.alias_info.is_write]
         if written and (written != parameters[:1] or args[0].untyped_storage() in self.outside):
@@ -398,8 +400,6 @@ class Trace:
         if function in ITERATING:
             _, options = self.operands((), kwargs)
             return self.lift(attempt(function, *map(self.iterable, args), **options))
-        if function is getattr and len(args) == 2:
-            return self.get_attribute(first, self.unwrap(args[1]))
         if function is isinstance and len(args) == 2 and type(first) not in (Method, Temporary):
             return Constant(attempt(isinstance, first.value, self.unwrap(args[1])))
         if isinstance(first, Object) and function in (len, getitem):
@@ -814,8 +814,7 @@ def convert(backend, cache, call):
         except Unsupported as failure:
             rewritten = break_graph(cache, call, failure)
         if rewritten.graph:
-            example_inputs = [source.load(call) for source in rewritten.inputs]
-            rewritten.compiled = backend(rewritten.graph, example_inputs)
+            rewritten.compiled = backend(rewritten.graph, [x.load(call) for x in rewritten.inputs])
     stats.update(graphs=int(bool(rewritten.graph)), breaks=int(bool(rewritten.stub)))
     guards, rewritten.reads = guards_for(rewritten.reads), None  # Keep none of the user's objects.
     return CacheEntry(guards, rewritten)
@@ -1117,7 +1116,9 @@ class Recorder(Probe):
     def run(self, op, args, kwargs):
         if op is aten.lift_fresh.default:  # A tensor that was made of Python numbers.
             self.remember(args[0], self.emit(torch.tensor, args[0].tolist(), dtype=args[0].dtype))
-        if op in (aten.lift_fresh.default, aten.detach.default):
+        if op is aten.squeeze_.dim:  # It changes no data, only the layout that we know it by.
+            self.record(aten.squeeze.dim, args, kwargs)
+        if op in (aten.lift_fresh.default, aten.detach.default, aten.squeeze_.dim):
             return op(*args)
         return (self.functionalize if op._schema.is_mutable else self.record)(op, args, kwargs)
 
@@ -1492,7 +1493,7 @@ def compile(function=None, backend="numpy"):
         return functools.update_wrapper(compiled, function, updated=())
     # A module of the same kind and with the same state, whose calls go to the original.
     parts = {"__call__": staticmethod(compiled)}
-    parts["__reduce_ex__"] = lambda self, protocol: (compile, (function, backend))
+    parts["__reduce_ex__"] = lambda self, protocol: (compile, (function, backend))  # For copies.
     module = object.__new__(type(type(function).__name__, (type(function),), parts))
     object.__setattr__(module, "__dict__", vars(function))
     return module
