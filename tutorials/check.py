@@ -2,8 +2,10 @@
 
 python tutorials/check.py 3           # the exercises of one chapter
 python tutorials/check.py             # those of all chapters
-python tutorials/check.py --step 4    # a step of nano
 python tutorials/check.py --lab 1     # a lab
+python tutorials/check.py --step 4    # a step of nano
+
+python tutorials/check.py --snapshot 4    # if you are stuck: nano after that step, in a new file
 
 Or grade a class, as docs/teaching.md describes:
 
@@ -18,7 +20,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from grading import results
+from grading import results, snapshots
 from grading.exercises import TUTORIALS, everything, exercises_of
 
 
@@ -37,6 +39,12 @@ def folder(text):
     return Path(text).resolve()
 
 
+def existing(text):
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return Path(text).resolve()
+
+
 def make_parser():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -47,9 +55,10 @@ def make_parser():
         explained = f"these {kind}s, or with no number all"
         add(f"--{kind}", nargs="*", type=int, action="extend", metavar="N", help=explained)
     add("--all", action="store_true", help="all chapters, steps and labs")
+    add("--snapshot", type=int, metavar="N", help="write nano as it is after a step beside yours")
     whose = parser.add_mutually_exclusive_group().add_argument
     whose("--solutions", action="store_true", help="check the solutions instead")
-    whose("--answers", type=folder, metavar="FOLDER", help="check the answers in this folder")
+    whose("--answers", type=existing, metavar="PATH", help="check this folder, or this one file")
     whose("--submissions", type=folder, metavar="FOLDER", help="grade each folder or zip in it")
     add("--seed", type=between(0, 2**32 - 1, int), help="of the inputs: 0, or for a class random")
     limit = {"type": between(0.01, 86_400, float), "default": 60, "metavar": "SECONDS"}
@@ -72,6 +81,9 @@ def chosen(options):
 def objection_to(options, exercises):
     if options.solutions and not all(each.solution.exists() for each in exercises):
         return "this copy of the course has no solutions"
+    if options.answers and options.answers.is_file():
+        if len({each.answers for each in exercises}) > 1:
+            return "--answers is one file, so choose the steps, the chapter or the lab that it has"
     if options.json and not options.submissions:
         return "--json needs --submissions"
     if options.debug and options.submissions:
@@ -81,22 +93,31 @@ def objection_to(options, exercises):
     return None
 
 
+def file_of(exercise, options):
+    from grading.submissions import find
+
+    if options.answers:
+        is_folder = options.answers.is_dir()
+        return find(exercise.answers.name, options.answers) if is_folder else options.answers
+    path = exercise.solution if options.solutions else exercise.answers
+    if not path.exists():
+        raise LookupError(f"there is no {path}")
+    return path
+
+
 def check_one_student(exercises, options, conditions):
-    from grading.submissions import verdicts_in
     from grading.verdicts import Verdict, verdicts
 
     passed = 0
-    for path, group in itertools.groupby(
-        exercises, lambda each: each.solution if options.solutions else each.answers
-    ):
+    for _, group in itertools.groupby(exercises, lambda each: each.answers):
         group = list(group)
-        print(path.name if options.answers else path.relative_to(TUTORIALS.parent).as_posix())
-        if options.answers:
-            found = verdicts_in(options.answers, group, conditions)
-        elif path.exists():
-            found = verdicts(group, path, conditions)
+        try:
+            path = file_of(group[0], options)
+        except (LookupError, OSError) as error:
+            found = [Verdict("missing", str(error))] * len(group)
         else:
-            found = [Verdict("missing", f"there is no {path}")] * len(group)
+            print(path if options.answers else path.relative_to(TUTORIALS.parent).as_posix())
+            found = verdicts(group, path, conditions)
         previous = None
         for exercise, verdict in zip(group, found, strict=True):
             show(exercise, verdict, is_repeated=verdict is previous)
@@ -143,8 +164,10 @@ def main():
     parser = make_parser()
     options = parser.parse_args()
     try:
+        if options.snapshot is not None:
+            return snapshots.write_snapshot(options.snapshot, TUTORIALS / "exercises")
         exercises = chosen(options)
-    except LookupError as error:
+    except (LookupError, OSError) as error:
         parser.error(str(error))
     if objection := objection_to(options, exercises):
         parser.error(objection)

@@ -22,6 +22,8 @@ from pathlib import Path
 import numpy
 import torch
 from grading.exercises import everything, exercises_of
+from grading.snapshots import write_snapshot
+from grading.verdicts import load
 
 import minidynamo
 
@@ -242,6 +244,22 @@ def check(chapter=None, *, step=None, lab=None):
     with subprocess.Popen(command, encoding="utf-8", **pipes) as checker:
         for line in checker.stdout:  # A notebook shows only what Python's own `print` writes.
             print(line, end="")
+
+
+def own_nano():
+    return own_copy(exercises_of("step")[0])
+
+
+def demo(step):
+    """Show what your nano can do after a step."""
+    from nano import demos
+
+    draw(demos.demo(step, load(own_nano(), "demo")), f"nano_{step}")
+
+
+def snapshot(step):
+    """Write nano as it is after a step beside your own."""
+    write_snapshot(step, own_nano().parent)
 
 
 def expect(actual, expected, what):

@@ -12,7 +12,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from grading.exercises import TUTORIALS, everything
+from grading import snapshots
+from grading.exercises import TUTORIALS, everything, exercises_of
 
 CHECKOUT = TUTORIALS.parent
 
@@ -22,6 +23,7 @@ LICENSE MANIFEST.in Makefile pyproject.toml setup.py requirements/*.txt examples
 minidynamo/**/* codegen/**/* runtime/**/* docs/**/*
 tutorials/README.md tutorials/[0-9][0-9]_*.py tutorials/check.py tutorials/course.py
 tutorials/pyproject.toml tutorials/setup.py tutorials/grading/*.py tutorials/**/checks/*.py
+tutorials/nano/README.md tutorials/nano/demos.py tutorials/nano/steps.py
 """.split()
 
 README = """\
@@ -39,14 +41,16 @@ python tutorials/check.py --step 1  # check the first step of your own compiler
 ```
 
 [The course](tutorials/README.md) says how to go on, also in a notebook on a hosted service, where
-you install nothing yourself. Hand in the folders `tutorials/exercises/` and `tutorials/labs/`.
+you install nothing yourself. You write your compiler in `tutorials/exercises/nano.py`, in
+[ten steps](tutorials/nano/README.md). Hand in `tutorials/exercises/` and `tutorials/labs/`.
 [The manual](docs/index.md) describes minidynamo, whose source is here for you to read.
 """
 
 IN_A_NOTEBOOK = """\
 Without a terminal, run `import course`. Then `course.edit("{name}")` gives you the exercises in a \
 cell that saves them, and `course.check({number})` checks them. Both also take `step=` or `lab=`. \
-On a hosted service, download the folder `exercises/` before you leave.\
+`course.demo(N)` shows what your nano can do after step N. On a hosted service, download the \
+folder `exercises/` before you leave.\
 """
 
 
@@ -85,6 +89,9 @@ def fill(folder, options):
     contents[CHECKOUT / "README.md"] = README.encode()
     for path in dict.fromkeys(exercise.answers for exercise in everything()):
         contents[path] = blank(path)
+    for step in range(options.snapshots + 1):
+        source = snapshots.source_after(step)
+        contents[snapshots.HANDED_OUT / snapshots.name_of(step)] = source.encode()
     for chapter in TUTORIALS.glob("[0-9][0-9]_*.py"):
         contents[chapter.with_suffix(".ipynb")] = notebook_of(chapter, options.url).encode()
     for path, content in contents.items():
@@ -99,6 +106,8 @@ def main():
     )
     parser.add_argument("destination", type=Path, help="a new folder, or a new .zip file")
     parser.add_argument("--url", default="", help="where notebooks will find the .zip file")
+    steps = {"type": int, "choices": range(exercises_of("step")[-1].number + 1), "default": 0}
+    parser.add_argument("--snapshots", **steps, metavar="N", help="add nano after steps 1 to N")
     options = parser.parse_args()
     destination = options.destination
     if destination.exists():

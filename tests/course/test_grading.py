@@ -14,6 +14,7 @@ from grading.exercises import TUTORIALS, exercises_of
 from grading.isolation import isolated
 from grading.submissions import find
 from grading.verdicts import Conditions, attempt
+from nano import steps
 
 NAME = "09_triton_and_c.py"
 RIGHT = (TUTORIALS / "solutions" / NAME).read_text(encoding="utf-8")
@@ -85,6 +86,27 @@ def test_a_class(run, tmp_path):
     assert f"--seed {grades['seed']}" in done.stdout
 
 
+@pytest.mark.slow
+def test_steps_earn_points(run, tmp_path):
+    write(tmp_path, {f"after {number}/nano.py": steps.snapshot(number) for number in (0, 1, 2)})
+    done = run("check.py", "--step", 1, 2, "--submissions", tmp_path, "--json", "-")
+    grades = json.loads(done.stdout)
+    full, submissions = grades["parts"], grades["submissions"]
+    assert min(full.values()) >= 3
+    assert [each["parts"] for each in submissions] == [
+        {"step 1": 0, "step 2": 0},
+        full | {"step 2": 0},
+        full,
+    ]
+    assert submissions[0]["checks"][0]["message"].startswith("write `hook`, at line ")
+
+
+@pytest.mark.slow
+def test_a_step_in_a_file_of_any_name(run, tmp_path):
+    write(tmp_path, {"mine.py": steps.snapshot(1)})
+    assert run("check.py", "--step", 1, "--answers", "mine.py").returncode == 0
+
+
 def first_verdict(folder, answers, seed=0):
     return attempt(
         exercises_of("chapter", [9])[0], write(folder, {NAME: answers}) / NAME, Conditions(seed)
@@ -118,6 +140,8 @@ def test_where_there_is_no_fork(tmp_path, monkeypatch):
     [
         (["99"], "there is no chapter 99; they are 1 to 13"),
         (["--lab", "4"], "there is no lab 4"),
+        (["--step", "11"], "there is no step 11; they are 1 to 10"),
+        (["--answers", "notes.txt"], "--answers is one file"),
         (["--submissions", "nowhere"], "nowhere is not a folder"),
         (["--time-limit", "0"], "0 is not between"),
         (["--seed", "-1"], "-1 is not between"),
@@ -139,7 +163,7 @@ def test_earlier_results_may_be_replaced(tmp_path):
 
 
 def test_answers_are_found_in_a_copy_of_the_whole_course():
-    for name in (NAME, "lab1_ignored_setting.py"):
+    for name in (NAME, "nano.py", "lab1_ignored_setting.py"):
         folder = "labs" if name.startswith("lab") else "exercises"
         assert find(name, TUTORIALS) == TUTORIALS / folder / name
 

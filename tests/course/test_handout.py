@@ -10,6 +10,7 @@ import zipfile
 import handout
 import pytest
 from grading.exercises import TUTORIALS, everything
+from nano import steps
 
 pytestmark = pytest.mark.slow  # Only `make test-slow` installs jupytext.
 
@@ -21,7 +22,8 @@ def run(*command, cwd):
 @pytest.fixture(scope="module")
 def archive(tmp_path_factory):
     path = tmp_path_factory.mktemp("lecturer") / "course.zip"
-    done = run(sys.executable, handout.__file__, path, "--url", path.as_uri(), cwd=path.parent)
+    options = ["--url", path.as_uri(), "--snapshots", 1]
+    done = run(sys.executable, handout.__file__, path, *options, cwd=path.parent)
     assert done.returncode == 0, done.stderr
     return path
 
@@ -42,6 +44,20 @@ def test_it_has_all_that_is_checked_and_no_solution(archive, unpacked):
             assert (unpacked / path.relative_to(TUTORIALS.parent)).exists()
     done = run(sys.executable, "tutorials/check.py", "--solutions", cwd=unpacked)
     assert done.returncode == 2 and "has no solutions" in done.stderr
+
+
+def test_a_student_gets_only_the_snapshots_that_were_handed_out(unpacked):
+    check, exercises = unpacked / "tutorials" / "check.py", unpacked / "tutorials" / "exercises"
+    own, new = exercises / "nano.py", exercises / "nano_after_step_1.py"
+    assert own.read_text("utf-8") == steps.snapshot(0)
+    own.write_text("my work")
+    assert run(sys.executable, check, "--snapshot", 1, cwd=unpacked).returncode == 0
+    assert new.read_text("utf-8") == steps.snapshot(1)
+    new.write_text("more of it")
+    for step, message in {1: "exists already", 2: "ask your lecturer", 11: "0 to 10"}.items():
+        done = run(sys.executable, check, "--snapshot", step, cwd=unpacked)
+        assert done.returncode == 2 and message in done.stderr
+    assert (own.read_text(), new.read_text()) == ("my work", "more of it")
 
 
 def test_it_is_not_written_over_anything(tmp_path):
@@ -80,6 +96,8 @@ def test_a_notebook_installs_the_course_and_runs(unpacked, tmp_path):
         "import course; course.edit(2); course.check(2)",
         f"%%writefile exercises/02_frame_hook.py\n{solution}",
         "course.check(2); print(minidynamo.__file__)",
+        "course.snapshot(1)",
+        "%cp exercises/nano_after_step_1.py exercises/nano.py\ncourse.check(step=1); course.demo(1)",
         "%%minidynamo\nminidynamo.compile(lambda x: x + 1)(torch.ones(1))",
     ]
     notebook.cells += map(nbformat.v4.new_code_cell, cells)
@@ -96,9 +114,12 @@ def test_a_notebook_installs_the_course_and_runs(unpacked, tmp_path):
     printed = "".join(each.get("text", "") for each in outputs)
     for part in ("0 of 2 passed", "2 of 2 passed", str(environment), "1 graph, 0 graph breaks"):
         assert part in printed
+    assert "step 1.1 replaces_a_frame: passed" in printed and "FAILED" not in printed
     assert " has no " not in printed and "# minidynamo/" in str(outputs)
-    assert any("image/svg+xml" in each.get("data", {}) for each in outputs)
+    assert any("image/svg+xml" in each.get("data", {}) for each in notebook.cells[-2].outputs)
 
     # The unpacked folder works too, with nothing but the minidynamo that came out of it.
     chapter = run(python, "tutorials/02_frame_hook.py", cwd=unpacked)
     assert chapter.returncode == 0 and " has no " not in chapter.stdout, chapter.stderr
+    demo = run(python, "tutorials/nano/demos.py", 1, home / "exercises" / "nano.py", cwd=unpacked)
+    assert "hooked(x) = tensor([0., 3.])" in demo.stdout, demo.stderr

@@ -109,12 +109,13 @@ def run(exercise, path, seed):
 def diagnose(error, path):
     while isinstance(error, minidynamo.MinidynamoError) and error.__cause__:
         error = error.__cause__  # The answer ran inside the compiler.
-    if isinstance(error, NotImplementedError) and not error.args:
-        return "not started", ""
-    if isinstance(error, bdb.BdbQuit):
-        return "failed", "it stopped at a breakpoint, and a debugger needs --debug"
     frames = traceback.extract_tb(error.__traceback__)
     yours = [frame for frame in frames if frame.filename == str(path)]
+    if isinstance(error, NotImplementedError) and not error.args:
+        blanks = [f"write `{frame.name}`, at line {frame.lineno}" for frame in yours]
+        return "not started", blanks[-1] if blanks else ""
+    if isinstance(error, bdb.BdbQuit):
+        return "failed", "it stopped at a breakpoint, and a debugger needs --debug"
     lines = traceback.format_list(yours[-3:]) + traceback.format_exception_only(error)
     message = "".join(lines).removeprefix("AssertionError: ").rstrip()
     return "failed", message[:LONGEST_MESSAGE] + (" ..." if message[LONGEST_MESSAGE:] else "")
