@@ -1,6 +1,5 @@
 """What runs on fakes in the place of functions that would specialize a size, or go wrong."""
 
-import functools
 import math
 import operator
 from typing import Any
@@ -88,17 +87,21 @@ def _one_hot(tensor: Any, num_classes: Any = -1) -> Any:
 SUBSTITUTES[torch.nn.functional.one_hot] = _one_hot
 
 
-def _max_pool1d(function: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_contiguous(pool: Any) -> None:
     """Without gradients, a real CPU tensor gets a kernel whose result is always contiguous. A
     tensor subclass gets the two-dimensional one, which keeps the layout of its input."""
-    result = function(*args, **kwargs)
-    if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
-        return result
-    return result.contiguous()
+
+    def substitute(*args: Any, **kwargs: Any) -> Any:
+        result = pool(*args, **kwargs)
+        if isinstance(result, tuple) or result.requires_grad or result.device.type != "cpu":
+            return result
+        return result.contiguous()
+
+    SUBSTITUTES[pool] = substitute
 
 
-for _function in (torch.max_pool1d, torch.nn.functional.max_pool1d):
-    SUBSTITUTES[_function] = functools.partial(_max_pool1d, _function)
+_make_contiguous(torch.max_pool1d)
+_make_contiguous(torch.nn.functional.max_pool1d)
 
 
 def _select_symbolic(tensor: Any, index: Any) -> tuple[Any, Any]:

@@ -27,7 +27,7 @@ Outcome = dict[str, Any]
 # The relative size of the noise: many roundings of a wide float, or one of a narrow one.
 NOISE = {torch.float64: 2**-44, torch.float32: 2**-18, torch.float16: 2**-10, torch.bfloat16: 2**-7}
 MARGIN = 4
-NOISY_PAIRS = 4
+NOISY_PAIRS = 12  # An element that rounding flips like a coin must not survive them all by chance.
 
 
 class Reference:
@@ -78,7 +78,7 @@ class Reference:
                 leaf = leaves[self.names[place]] = inputs[place].requires_grad_()
                 if not given.is_leaf:  # Unlike a leaf, it may be written to.
                     with torch_private.InferenceMode(False):
-                        inputs[place] = operators.aten._unsafe_view.default(leaf, leaf.shape)
+                        inputs[place] = torch.ops.aten._unsafe_view.default(leaf, leaf.shape)
         devices = {torch.device("cpu"), *(each.device for each in operators.tensors_in(inputs))}
         generators = {device: generator_of(device) for device in devices}
         with _isolated([*generators.values()], mode):

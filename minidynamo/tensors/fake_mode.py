@@ -24,7 +24,7 @@ from minidynamo.tensors.shape_env import ShapeEnv
 aten = torch.ops.aten
 
 SUBSTITUTES: plugins.Table[Any, Any] = plugins.Table("substitutes")
-"""What runs in the place of a torch-level function. See `substitutes.py`."""
+"""The Python function that runs in the place of a torch-level one. See `substitutes.py`."""
 
 
 def substitute_for(function: Any) -> Any:

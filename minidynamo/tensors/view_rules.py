@@ -62,7 +62,9 @@ def view(x: Metadata, size: Sizes) -> Metadata:
     return x.viewed(size, stride)
 
 
-view_rule("_reshape_alias")(Metadata.viewed)
+@view_rule("_reshape_alias")
+def reshape_alias(x: Metadata, size: Sizes, stride: Sizes) -> Metadata:
+    return x.viewed(size, stride)
 
 
 @view_rule("as_strided as_strided_")

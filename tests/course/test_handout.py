@@ -97,7 +97,8 @@ def test_a_notebook_installs_the_course_and_runs(unpacked, tmp_path):
         f"%%writefile exercises/02_frame_hook.py\n{solution}",
         "course.check(2); print(minidynamo.__file__)",
         "course.snapshot(1)",
-        "%cp exercises/nano_after_step_1.py exercises/nano.py\ncourse.check(step=1); course.demo(1)",
+        "%cp exercises/nano_after_step_1.py exercises/nano.py",
+        "course.check(step=1); course.demo(1)",
         "%%minidynamo\nminidynamo.compile(lambda x: x + 1)(torch.ones(1))",
     ]
     notebook.cells += map(nbformat.v4.new_code_cell, cells)

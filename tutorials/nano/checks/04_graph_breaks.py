@@ -71,7 +71,7 @@ def check_loops(nano):
     watched, rows = Watched(nano, over_rows), list(torch.randn(12, *x.shape))
     what = "(result, printed) of a `for` loop, whose iterator is live at the break,"
     same(printed_by(watched.compiled, x, rows), printed_by(over_rows, x, rows), what)
-    watched.has_graphs(2, "for the body of a loop and for what follows it")
+    watched.has_graphs(3, "(the first turn, in which `row` is not yet bound; the others; the end)")
     assert watched.runs == 13, f"twelve turns and the end should run 13 graphs, not {watched.runs}"
 
 
