@@ -19,7 +19,7 @@ import ctypes
 import sys
 
 import torch
-from course import draw, quote, show, under_both
+from course import demo, draw, quote, show, under_both
 
 import minidynamo
 
@@ -209,6 +209,27 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # `model` and `activate` are untouched, and yet inside the hooked call the body of `activate` never
 # ran. The second time our callback was not asked about it either: the hook found the entry.
 #
+# ## Build your part: the hook
+#
+# From here to chapter 10 you build *nano*, a whole compiler in one file,
+# `tutorials/exercises/nano.py`. Its plumbing is there. The functions that are yours have only a
+# docstring to write them from. If you are here just to read, run the cell and go on.
+#
+# Step 1 makes `replace_activate` general. nano keeps the entries and tries their guards in Python,
+# where you can see it, and leaves the making of a new entry to a function `convert`, which the next
+# steps will supply.
+#
+# Write the functions that are marked `# Step 1`, until `python tutorials/check.py --step 1` passes.
+# In a notebook, `import course`, and use `course.edit(step=1)` and `course.check(step=1)`. The cell
+# below runs your nano.
+#
+# **Predict:** `outer` calls `F.relu` and `double`, and is called three times. How often is
+# `convert` asked about each?
+
+# %%
+demo(1)
+
+# %% [markdown]
 # ## Ours
 #
 # minidynamo's callback differs from yours in that it derives the entry from the bytecode, with the

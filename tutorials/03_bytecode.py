@@ -19,7 +19,7 @@ import dis
 import operator
 
 import torch
-from course import draw, quote, report, show, torch_logs, under_both
+from course import demo, draw, quote, report, show, torch_logs, under_both
 
 import minidynamo
 from minidynamo.cpython.decode import decode
@@ -189,6 +189,21 @@ try:
     trace(clip, x)
 except NotImplementedError as error:
     print("cannot trace:", error)
+
+# %% [markdown]
+# ## Build your part: the interpreter
+#
+# In step 2 your `interpret` becomes nano's `Frame`, and the two halves of your `apply` become
+# `Trace.fold`, which computes now, and `Trace.record`, which adds a node. Each value is now a
+# `Variable`, so that the trace knows which came from outside. And the instructions are not
+# CPython's own, which change with each version, but those that minidynamo's `decode` makes of them.
+#
+# Check your work with `python tutorials/check.py --step 2`.
+#
+# **Predict:** in `x.sin() * (n + 1)`, which instructions add a node to the graph?
+
+# %%
+demo(2)
 
 # %% [markdown]
 # ## Ours

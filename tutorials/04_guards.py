@@ -19,7 +19,7 @@ import warnings
 from types import SimpleNamespace
 
 import torch
-from course import draw, quote, race, show, torch_logs, under_both
+from course import demo, draw, quote, race, show, torch_logs, under_both
 
 import minidynamo
 
@@ -95,6 +95,21 @@ for change in ({}, {"slope": 0.2}, {"leaky": True}, {"name": "second run"}, {"le
 # `Watched` sees only the attributes of one argument. An interpreter sees every read: of globals,
 # closures, dicts, classes, and the shapes of tensors.
 #
+# ## Build your part: guards
+#
+# nano's trace already does what `Watched` does: `Trace.read` notes each value from outside, with
+# its `Source`. In step 3 you decide which facts about those values must stay the same, and turn the
+# notes into guards. Then `nano.compile(f, backend="eager")` works.
+#
+# Check your work with `python tutorials/check.py --step 3`.
+#
+# **Predict:** `scale(x, n)` is called with an `n` of 2, and then of 2.0. Since `2 == 2.0`, may one
+# graph serve both?
+
+# %%
+demo(3)
+
+# %% [markdown]
 # ## Ours
 #
 # A value from outside enters the tracer as `Lazy`: the real object and its source, with no guard.

@@ -20,7 +20,7 @@ import types
 
 import torch
 from bytecode import Bytecode, Instr, Label
-from course import draw, quote, show, torch_logs, under_both
+from course import demo, draw, quote, show, torch_logs, under_both
 
 import minidynamo
 
@@ -98,6 +98,22 @@ print(resume(first_graph(a, -b)[0], -b))
 # needs one thing more: the values on the stack are passed as arguments too, and pushed again before
 # the jump.
 #
+# ## Build your part: graph breaks
+#
+# A cut needs three things: the live values, the one instruction for Python to run, and a place to
+# go on from. In step 4 you write them. The instruction runs in a *stub*, code that
+# `encode.stub_code` assembles much as you did above. Each way out of the stub is a `ResumePoint`
+# with a code cache of its own, so the rest of the function is compiled as any frame is. To stay
+# short, nano hands over every bound local, even a dead one.
+#
+# Check your work with `python tutorials/check.py --step 4`.
+#
+# **Predict:** a `while` loop tests a tensor on each of seven turns. How many graphs does it need?
+
+# %%
+demo(4)
+
+# %% [markdown]
 # ## Ours
 #
 # When the tracer meets something that it cannot do, it raises `Unsupported`. It does not try to

@@ -19,7 +19,7 @@ import dataclasses
 from types import SimpleNamespace
 
 import torch
-from course import draw, quote, show, torch_logs, under_both
+from course import demo, draw, quote, show, torch_logs, under_both
 
 import minidynamo
 
@@ -125,6 +125,21 @@ print("eager:  ", on_one_object(transfer))
 # symbolic object, by whatever path it is reached. And objects that were two during tracing need a
 # guard that they are still two.
 #
+# ## Build your part: side effects
+#
+# In step 5 `Pending` becomes a `Journal`, for lists, dicts, cells and attributes. It keeps every
+# write, in order, since two appends are not one. The hole is closed already: `Trace.read` has one
+# Variable for each object, and you guarded their aliasing in step 3.
+#
+# Check your work with `python tutorials/check.py --step 5`.
+#
+# **Predict:** `update` appends `state.mean` to a log, and then overwrites `state.mean`. The append
+# happens after the graph has run. Which value does the log get?
+
+# %%
+demo(5)
+
+# %% [markdown]
 # ## Ours
 #
 # `look_at`, in chapter 4, does the first: it keeps each object that it has seen, by `id`. This does

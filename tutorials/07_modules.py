@@ -21,7 +21,7 @@ import sys
 import time
 
 import torch
-from course import draw, ops_of, quote, under_both
+from course import demo, draw, ops_of, quote, under_both
 from torch import nn
 
 import minidynamo
@@ -96,6 +96,22 @@ print("taking the weights: ", torch.equal(run_lifted(other, x), other(x)))
 # identical layers is compiled anew. A lifted graph needs guards on the module's *structure*. There
 # are more of those, but one graph serves every module of that structure.
 #
+# ## Build your part: calls and modules
+#
+# In step 6 nano learns to *inline*, as chapter 6 described: a call of a Python function gets a new
+# `Frame`, which writes into the same graph. A module then needs only two things more: its
+# parameters are found in `_parameters`, and calling it means calling `forward`, under a guard that
+# it has no hooks. That completes the front end.
+#
+# Check your work with `python tutorials/check.py --step 6`.
+#
+# **Predict:** three models of one structure, each made of five modules, have different weights. How
+# many graphs?
+
+# %%
+demo(6)
+
+# %% [markdown]
 # ## Ours
 #
 # The tracer has no kind of value for a module. It inlines `Module.__call__` and

@@ -19,7 +19,7 @@ if not (find_spec("course") and find_spec("minidynamo")):
 import numpy as np
 import torch
 import torch.nn.functional as F
-from course import draw, inductor_available, quote, race, show
+from course import demo, draw, inductor_available, quote, race, show
 
 import minidynamo
 
@@ -106,6 +106,21 @@ for realizes_sums in (False, True):
 # many times. After that, two loops over the same rows can still be *merged*, so that each row is
 # used while it is in the cache. Those are the two halves of fusion.
 #
+# ## Build your part: fusion
+#
+# In step 8 nano gets fast. It fuses only pointwise operators of one shape, and so has no need of
+# lazy values: `schedule` puts the nodes into groups, and each group is printed as the tiled loop of
+# chapter 1. Reductions and matrix products stay calls of ATen, between the kernels. Then
+# `nano.compile(f)` works.
+#
+# Check your work with `python tutorials/check.py --step 8`.
+#
+# **Predict:** `F.silu((x * 2 + 1) @ weight)` lowers to eight operators. How many kernels?
+
+# %%
+demo(8)
+
+# %% [markdown]
 # ## Ours
 #
 # The rules that decompose ATen operators, such as that for softmax in chapter 8a, run on lazy

@@ -17,7 +17,7 @@ if not (find_spec("course") and find_spec("minidynamo")):
 # %%
 import torch
 import torch.nn.functional as F
-from course import draw, ops_of, quote, show
+from course import demo, draw, ops_of, quote, show
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -262,6 +262,22 @@ class Decompose(TorchDispatchMode):
 with PrintOperators(), Decompose():
     result = F.silu(F.linear(*inputs))
 print("right:", torch.allclose(result, F.silu(F.linear(*inputs)), atol=1e-6))
+
+# %% [markdown]
+# ## Build your part: lowering
+#
+# In step 7 the mode that listens, the functionalisation and the decompositions become one class,
+# `Recorder`. nano takes two short cuts. It runs on real tensors in place of fakes, which costs time
+# and no code. And it knows a view by its storage and its strides, so one operator, `as_strided`,
+# stands for every kind of view. Then `backend="aten"` works.
+#
+# Check your work with `python tutorials/check.py --step 7`.
+#
+# **Predict:** `y = x.sigmoid(); y[0].mul_(2); return y + 1`. In the lowered graph, which node does
+# the `+` read?
+
+# %%
+demo(7)
 
 # %% [markdown]
 # ## Ours

@@ -24,7 +24,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from course import available, draw, inductor_available, quote, race, show
+from course import available, demo, draw, inductor_available, quote, race, show
 
 import minidynamo
 
@@ -110,6 +110,22 @@ print("right:", np.array_equal(target, polynomial(source)))
 # So a Triton kernel is close to a tiled NumPy kernel. The difference is that Triton compiles the
 # block's operations together, and keeps the values in between in registers.
 #
+# ## Build your part: Triton
+#
+# Step 10 is the last, but it needs only steps 1 to 8, so you may take it now. The groups stay as
+# they are, and you write a second printer: the `program` above, in Triton's words. A block's
+# offsets are computed from the strides, which is all that a broadcast or a transpose needs.
+# Triton's interpreter runs the kernels, so you need no GPU.
+#
+# Check your work with `python tutorials/check.py --step 10`.
+#
+# **Predict:** a row of 100 is added to a matrix of 25 by 100. At which offset does element `index`
+# of the result find its part of the row?
+
+# %%
+demo(10)
+
+# %% [markdown]
 # ## Ours
 #
 # Fusion is done once, and the three targets only print its result. What each primitive is called in

@@ -18,7 +18,7 @@ if not (find_spec("course") and find_spec("minidynamo")):
 # %%
 import networkx
 import torch
-from course import draw, ops_of, quote, show
+from course import demo, draw, ops_of, quote, show
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -228,6 +228,21 @@ minimum_cut(
     ],
     capacities=[("h in", "h out", 4), ("a in", "a out", 3), ("b in", "b out", 3)],
 )
+
+# %% [markdown]
+# ## Build your part: the backward pass
+#
+# In step 9 the `Recorder` listens while `torch.autograd.grad` runs, which gives one *joint graph*
+# for both passes. You cut it in two, in the simplest way: save all that the backward pass reads.
+# Each half goes through your fusion, and an `autograd.Function` joins them. Then nano trains a GPT.
+# A minimum cut for it is one of the projects.
+#
+# Check your work with `python tutorials/check.py --step 9`.
+#
+# **Predict:** for `(x * w).sin()`, where only `w` requires grad, which tensors are saved?
+
+# %%
+demo(9)
 
 # %% [markdown]
 # ## Ours

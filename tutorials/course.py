@@ -16,6 +16,7 @@ import subprocess
 import sys
 import textwrap
 import timeit
+import traceback
 import warnings
 from pathlib import Path
 
@@ -251,10 +252,21 @@ def own_nano():
 
 
 def demo(step):
-    """Show what your nano can do after a step."""
-    from nano import demos
+    """Show what your nano can do after a step. Until it can, a clone shows the finished one."""
+    from nano import demos, steps
 
-    draw(demos.demo(step, load(own_nano(), "demo")), f"nano_{step}")
+    if step not in demos.DEMOS:
+        raise ValueError(f"there is no step {step!r}; they are 1 to {len(demos.DEMOS)}")
+    try:
+        diagram = demos.demo(step, load(own_nano(), "demo"))
+    except Exception:  # A chapter that runs as a script must get past a nano that is half done.
+        traceback.print_exc()
+        return
+    if diagram is None and steps.REFERENCE.exists():
+        print("This is what the finished nano shows.\n")
+        diagram = demos.demo(step, load(steps.REFERENCE, "finished"))
+    if diagram is not None:
+        draw(diagram, f"nano_{step}")
 
 
 def snapshot(step):

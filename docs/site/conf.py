@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).parent))
 project = html_title = "minidynamo"
 extensions = ["myst_nb", "sphinx_copybutton"]
 root_doc = "docs/index"
-include_patterns = ["README.md", "docs/*.md", "tutorials/README.md", "tutorials/[0-9]*.py"]
+include_patterns = ["README.md", "docs/*.md", "tutorials/**README.md", "tutorials/[0-9]*.py"]
 exclude_patterns = [".*", "build", "out", "tests"]
 
 myst_heading_anchors = 4

@@ -177,7 +177,7 @@ def test_a_gpt_learns_with_the_losses_of_eager(backend):
 def test_a_demo_runs_on_its_snapshot_and_says_what_is_missing_before(step, tmp_path, capsys):
     if step.name == "triton":
         pytest.importorskip("triton")
-    demos.demo(step.number, after(step.number - 1))
+    assert demos.demo(step.number, after(step.number - 1)) is None
     printed = capsys.readouterr().out
     assert any(f"`{name}` is not written" in printed for name in step.functions)
     diagram = demos.demo(step.number, after(step.number))

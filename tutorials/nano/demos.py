@@ -153,7 +153,7 @@ def interpreter(nano):
     diagram, drawn = Diagram.blank("interpreter", ranksep="0.12", nodesep="0.5"), []
     for index, (text, stack, nodes) in enumerate(steps):
         row = (code(text), note(f"[{', '.join(stack)}]"))
-        diagram.box(f"step{index}", [row], OMITTED, width=270)
+        diagram.box(f"step{index}", [row], OMITTED)
         if index:
             diagram.edge(f"step{index - 1}", f"step{index}", weight="99")
         for node in nodes[len(drawn) :]:
@@ -372,10 +372,8 @@ DEMOS = dict(enumerate([*FRONT_END, lowering, fusion, backward, triton], 1))
 def demo(step, nano):
     """Run the module `nano` on an example for this step. Return a diagram, which has `save`.
 
-    If a function that it needs is still to be written, say which, in print and in the diagram.
+    If a function that it needs is still to be written, say which, and return None.
     """
-    if step not in DEMOS:
-        raise ValueError(f"there is no step {step!r}; they are 1 to {len(DEMOS)}")
     try:
         with torch.random.fork_rng([]), torch.enable_grad():
             torch.manual_seed(0)
@@ -384,11 +382,8 @@ def demo(step, nano):
         if error.args:
             raise
         *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        message = f"`{frame.f_code.co_qualname}` is not written yet"
-        print(f"{message}, and the demo of step {step} needs it.")
-        diagram = Diagram.blank("missing")
-        diagram.box("missing", [code(message)], OMITTED)
-        return diagram
+        print(f"`{frame.f_code.co_qualname}` is not written yet, and step {step}'s demo needs it.")
+        return None
 
 
 if __name__ == "__main__":
@@ -401,5 +396,7 @@ if __name__ == "__main__":
     if not options.file.is_file():
         parser.error(f"there is no file {options.file}")
     picture = demo(options.step, load(options.file.read_text(encoding="utf-8")))
+    if picture is None:
+        raise SystemExit(1)
     Path("out").mkdir(exist_ok=True)
     print(f"The diagram is in {picture.save(f'out/nano_{options.step}.svg')}")
