@@ -13,7 +13,7 @@ def run_cell(shell: Any, cell: str) -> Any:
     source = shell.transform_cell(cell)
     filename = shell.compile.cache(source)  # So that views and tracebacks can quote its lines.
     body = ast.parse(source, filename).body
-    value = body.pop().value if body and isinstance(body[-1], ast.Expr) else None  # type: ignore
+    value = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
     exec(compile(ast.Module(body, []), filename, "exec"), shell.user_ns)
     return value and eval(compile(ast.Expression(value), filename, "eval"), shell.user_ns)
 

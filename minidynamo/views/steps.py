@@ -70,7 +70,8 @@ class Steps(UserList[TracedStep]):
 
     def makers(self) -> dict[Node | str, TracedStep]:
         """The step that added each node, and each guard's expression."""
-        return {each: step for step in self for each in (*step.nodes, *step.guards)}
+        nodes = {node: step for step in self for node in step.nodes}
+        return nodes | {guard: step for step in self for guard in step.guards}
 
     def __str__(self) -> str:
         lines, frame, location = [], None, None

@@ -99,6 +99,7 @@ def test_twenty_different_modules_all_run_compiled():
     assert (minidynamo.stats().graphs, minidynamo.stats().fallbacks) == (20, 0)
 
 
+@pytest.mark.needs("nn")
 def test_a_compiled_module_is_still_the_module():
     block, x = Block(), torch.ones(4)
     compiled = minidynamo.compile(block)
@@ -113,6 +114,7 @@ def test_a_compiled_module_is_still_the_module():
     assert len(sequence) == 2 and type(sequence[:1]) is nn.Sequential
 
 
+@pytest.mark.needs("nn")
 def test_a_compiled_module_can_be_patched_and_parametrized():
     compiled, x = minidynamo.compile(nn.Linear(2, 2)), torch.ones(2)
     want = compiled(x)
@@ -138,6 +140,7 @@ def through_torch_save(value):
     return torch.load(io.BytesIO(buffer.getvalue()), weights_only=False)
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize(
     "duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), through_torch_save]
 )

@@ -1,7 +1,6 @@
 import pytest
 
-from minidynamo import set_logs, settings
-from minidynamo.views import logs
+from minidynamo import settings
 
 
 @pytest.mark.parametrize(
@@ -28,11 +27,14 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
         (["guards", "graph_breaks"], ['"Guards, graph-breaks"', "+guards;graph_breaks "]),
     ],
 )
+@pytest.mark.needs("views")
 def test_log_channels_as_people_type_them(monkeypatch, meant, spellings):
+    from minidynamo.views import logs
+
     try:
         for typed in spellings:
             monkeypatch.setenv("MINIDYNAMO_LOGS", typed)
-            set_logs(settings.variable("MINIDYNAMO_LOGS"))
+            logs.set_logs(settings.variable("MINIDYNAMO_LOGS"))
             assert logs._enabled == meant, typed
     finally:
-        set_logs("")
+        logs.set_logs("")

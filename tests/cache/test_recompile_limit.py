@@ -48,6 +48,7 @@ def closure_with_a_break(n):
     return function
 
 
+@pytest.mark.needs("polyfills")
 @pytest.mark.parametrize("make", MAKERS, ids=name_of)
 def test_short_lived_callables_all_run_compiled(make, monkeypatch):
     monkeypatch.setattr(recompiles, "KEYS_PER_CACHE", 3)

@@ -13,6 +13,7 @@ from minidynamo.codegen import compile_graph
 from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.lowering import lower
+from minidynamo.tensors import FakeMode
 from minidynamo.tensors.operators import tensors_in
 
 TOLERANCES = {torch.float16: 2e-3, torch.bfloat16: 2e-2, torch.float32: 2e-5, torch.float64: 1e-11}
@@ -56,6 +57,9 @@ class Checker:
         graph.output(graph.call_function(lambda *inputs: function(*inputs), inputs))
         next(node for node in graph.nodes if node.op == "call_function").target.__name__ = "body"
         module = fx.GraphModule(torch.nn.Module(), graph)
+        mode = module.meta["fake_mode"] = FakeMode()
+        for node, arg in zip(inputs, args, strict=True):
+            node.meta["example_value"] = mode.from_real(arg) if torch.is_tensor(arg) else arg
         with events.recording() as record:
             compiled = lower(module, args, lambda aten: compile_graph(aten, self.target))
         return Compiled(

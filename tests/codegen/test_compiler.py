@@ -19,6 +19,7 @@ def network(x, weight):
     return (hidden @ weight).exp().sum(0)
 
 
+@pytest.mark.needs("views")
 def test_a_kernel_tells_what_it_fused_and_why_it_stopped(check):
     tensors = check.copies([torch.randn(4, 8), torch.randn(8, 3)])
     first, second = minidynamo.explain(network, backend=check.target)(*tensors).kernels
@@ -32,6 +33,7 @@ def test_a_kernel_tells_what_it_fused_and_why_it_stopped(check):
     assert "# reduced" in second.loops and "sum(" in second.loops
 
 
+@pytest.mark.needs("nn")
 def test_the_reason_for_a_boundary_between_kernels_is_recorded(checker):
     def reasons(function, *tensors):
         kernels = checker("numpy")(function, *tensors, kernels=2).kernels
@@ -52,6 +54,7 @@ def test_the_source_is_what_runs_and_is_the_same_every_time(checker):
     assert sources[0].strip() in ["".join(lines).strip() for lines in registered]
 
 
+@pytest.mark.needs("views")
 def test_the_users_text_stays_a_comment(check, tmp_path, monkeypatch):
     (tmp_path / "odd_é.py").write_text(
         "def function(double, tile, np, v0):\n"

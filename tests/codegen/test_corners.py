@@ -19,6 +19,7 @@ def constant_rows(length, dtype, *values):
     return torch.tensor(values, dtype=dtype)[:, None].repeat(1, length)
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize("length", [7, 771])
 def test_a_constant_row_normalizes_to_zero(check, dtype, length):
@@ -29,12 +30,14 @@ def test_a_constant_row_normalizes_to_zero(check, dtype, length):
     check(function, constant_rows(length, dtype, 0.1, -1000.1, 7654.321, 3e9 + 256, 1e17))
 
 
+@pytest.mark.needs("nn")
 def test_a_row_whose_variance_overflows_normalizes_to_zero(check):
     x = constant_rows(23, torch.float32, 0, 1, -5)
     x[:, 12] = torch.tensor([1e20, -1e30, 3e38])
     check(lambda x: (F.layer_norm(x, [23]),), x)
 
 
+@pytest.mark.needs("nn")
 def test_a_row_far_from_zero_keeps_its_digits(check):
     x = 1e5 + torch.randint(-4, 5, (6, 2048)) / 4
     (got,) = check.compile(lambda x: (F.layer_norm(x, [2048]),), *check.copies([x]))(
@@ -67,6 +70,7 @@ def test_aten_keeps_what_it_rounds_at_each_step(check):
     check(function, x, unfused=["prod", "mse_loss", "huber_loss"])
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("beta, limit", [(0, 20), (-3, 1e30), (1e-40, 1), (1e25, 1e30), (2, -1)])
 def test_softplus_with_odd_options(check, beta, limit):
     def function(x):
@@ -75,6 +79,7 @@ def test_softplus_with_odd_options(check, beta, limit):
     check(function, EDGES)
 
 
+@pytest.mark.needs("nn")
 def test_long_rows_get_what_atens_vector_loops_give(check):
     def function(grad, x):
         slopes = aten.elu_backward(grad, 2, 1, 1, False, x), aten.hardtanh_backward(grad, x, -1, 1)

@@ -29,6 +29,7 @@ def whole(*shape):
     return torch.randint(-8, 9, shape).float()
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize(
     "function",
     [
@@ -78,6 +79,7 @@ class Layer(torch.nn.Module):
         return F.cross_entropy((F.gelu(gate) * value.softmax(-1) + x).flatten(0, 1), classes)
 
 
+@pytest.mark.needs("nn", "autograd")
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_backward_graphs_are_fused(check, dynamic):
     minidynamo.reset()

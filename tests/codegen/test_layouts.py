@@ -12,6 +12,7 @@ def test_awkward_sizes(check, shape):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(shape), torch.randn(shape), kernels=1)
 
 
+@pytest.mark.needs("nn")
 def test_a_lone_number_in_a_tensor_is_compared_and_combined(check):
     def function(x, limit):
         inside = limit.isfinite() & (limit.clamp(0, 6) < x)
@@ -103,6 +104,7 @@ def rotate_pairs(x, cos, sin):
     return torch.stack((even * cos - odd * sin, even * sin + odd * cos), -1).flatten(-2) * 2
 
 
+@pytest.mark.needs("codegen.formulas")
 @pytest.mark.parametrize("rotate", [rotate_half, rotate_pairs])
 def test_rotary_embedding_is_one_kernel(check, rotate):
     check(rotate, torch.randn(2, 3, 5, 8), torch.randn(5, 8), torch.randn(5, 8), kernels=1)

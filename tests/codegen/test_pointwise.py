@@ -173,6 +173,7 @@ ACTIVATIONS = [
 ]
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("dtype", FLOATS[:3], ids=str)
 def test_activations(check, dtype):
     x = torch.cat([torch.randn(99) * 4, torch.tensor([0, 100, -100, 1e4, -1e4, math.nan])])
@@ -180,6 +181,7 @@ def test_activations(check, dtype):
     check(each(*ACTIVATIONS), x.to(dtype), slack=1e4 if is_inexact else 1)
 
 
+@pytest.mark.needs("nn")
 def test_derivatives_of_activations(check):
     def ops(grad, x):
         return (

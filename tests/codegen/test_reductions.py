@@ -47,6 +47,7 @@ def test_axes_that_threads_share(check, shape, dims):
     test_axes(check, shape, dims)
 
 
+@pytest.mark.needs("codegen.formulas")
 @pytest.mark.parametrize(
     "dtype",
     [torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64]
@@ -129,6 +130,7 @@ ROW_KERNELS = [
 ]
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("length", [33, 5000])
 @pytest.mark.parametrize("function", ROW_KERNELS)
 def test_several_passes_are_one_kernel(check, function, length):
@@ -148,6 +150,7 @@ def test_normalization_layers(check):
     check(function, *tensors, unfused=None)
 
 
+@pytest.mark.needs("nn")
 def test_derivatives_of_row_ops(check):
     def function(grad, x, weight):
         _, mean, scale = aten.native_layer_norm(x, [19], weight, weight, 1e-5)
@@ -160,6 +163,7 @@ def test_derivatives_of_row_ops(check):
     check(function, torch.randn(3, 5, 19), torch.randn(3, 5, 19), torch.randn(19))
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_losses(check, reduction):
     def function(x, y, classes):
@@ -177,6 +181,7 @@ def test_losses(check, reduction):
     check(function, torch.randn(5, 11) * 2, torch.rand(5, 11), torch.tensor([3, 0, -100, 10, 3]))
 
 
+@pytest.mark.needs("nn")
 def test_a_class_out_of_range_raises(check):
     if check.device != "cpu":
         pytest.skip("a GPU asserts instead")

@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo import events
-from minidynamo.autograd import partition
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphPartitioned
 from minidynamo.lowering import lower
@@ -18,6 +17,7 @@ def spaced(*shape):
     return (torch.rand(shape).argsort(-1) + 0.5 + torch.rand(*shape[:-1], 1) / 4) / shape[-1]
 
 
+@pytest.mark.needs("codegen.formulas")
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
 def test_equal_numbers_get_equal_results_all_along_a_row(check, dtype):
     def function(x):
@@ -31,6 +31,7 @@ def test_equal_numbers_get_equal_results_all_along_a_row(check, dtype):
     assert torch.stack(all_equal).all() and not torch.stack(places).any()
 
 
+@pytest.mark.needs("codegen.formulas")
 def test_each_pass_over_a_row_sees_the_same_bits(check):
     def function(p, banned):
         y = p.log1p().masked_fill(banned, 2.0)
@@ -105,6 +106,7 @@ def test_pooling_after_an_activation_has_eagers_gradient(backend):
     torch.testing.assert_close(gradient, gradient_of(function, x))
 
 
+@pytest.mark.needs("autograd")
 def test_a_value_that_never_meets_its_original_is_still_recomputed():
     def function(x, w):
         return ((F.silu(x @ w) * x) @ w).sin() + (x * 2 + 1).amax(1, keepdim=True)
@@ -116,7 +118,10 @@ def test_a_value_that_never_meets_its_original_is_still_recomputed():
     assert {"silu", "add"} <= set(chosen.recomputed)
 
 
+@pytest.mark.needs("autograd")
 def test_a_deep_model_needs_no_cut_for_each_layer(monkeypatch):
+    from minidynamo.autograd import partition
+
     def function(x):
         for _ in range(12):
             x = F.gelu(x)

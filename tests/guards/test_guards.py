@@ -78,6 +78,7 @@ def test_aliasing_among_inputs():
     ]
 
 
+@pytest.mark.needs("polyfills")
 @pytest.mark.parametrize(
     "first, second", [(1, True), (1, 1.0), (0.0, -0.0), (range(0), range(2, 2))]
 )
@@ -187,6 +188,7 @@ class Settings:
     __slots__ = ("gain",)
 
 
+@pytest.mark.needs("polyfills")
 def test_the_expressions_say_what_the_machine_checks():
     def function(x, y, n, table, layer, settings):
         if x.size(0) % 2 == 0 and n > -3 and "absent" not in table and x is not y:

@@ -60,6 +60,7 @@ def test_an_inference_tensor_is_made_inside(name):
     check_scenario(run)
 
 
+@pytest.mark.needs("polyfills")
 def test_views_inside_inference_mode():
     def function(weight):
         with torch.inference_mode():
@@ -81,6 +82,7 @@ class Scaled(torch.autograd.Function):
         inputs[1].append((inputs[2], context.needs_input_grad))
 
 
+@pytest.mark.needs("polyfills")
 def test_setup_context_runs_in_the_graph_with_the_defaults():
     check(lambda x, log: Scaled.apply(x, log), torch.rand(3), [], backend="auto")
 

@@ -162,6 +162,7 @@ def fill_rows(out, x):
     return ()
 
 
+@pytest.mark.needs("cheap_breaks")
 @pytest.mark.parametrize("symbolic", [False, True])
 @pytest.mark.parametrize("gradients", [False, pytest.param(True, marks=NEEDS_AUTOGRAD)])
 def test_loop_of_writes_is_computed_by_one_graph(gradients, symbolic):
@@ -172,6 +173,7 @@ def test_loop_of_writes_is_computed_by_one_graph(gradients, symbolic):
     assert len(compiled.graphs("forward" if gradients else "aten")) == 1
 
 
+@pytest.mark.needs("cheap_breaks")
 def test_rows_that_wait_for_their_write_take_little_memory():
     compiled = check(fill_rows, lambda: (torch.zeros(24, 1 << 16), torch.randn(24, 1 << 16)))
     rows = [len(graph.output_node().args[0]) for graph in compiled.graphs("aten")]

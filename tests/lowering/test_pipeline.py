@@ -130,6 +130,7 @@ def test_state_is_restored_when_lowering_gives_up():
     assert function(torch.tensor([0.0, 2.0, 0.0]))[0].tolist() == [[1]]
 
 
+@pytest.mark.needs("nn")
 def test_symbolic_sizes_and_numbers():
     def program(x, step, rate):
         rows = x.size(0)

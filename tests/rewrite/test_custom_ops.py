@@ -90,6 +90,7 @@ def noisy(x: torch.Tensor) -> torch.Tensor:
 noisy.register_fake(torch.empty_like)
 
 
+@pytest.mark.needs("cheap_breaks")
 @pytest.mark.parametrize("index", [0, 9])
 def test_an_op_that_only_computes_needs_no_break(index):
     def function(x, index, log):

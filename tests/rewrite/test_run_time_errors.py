@@ -22,12 +22,14 @@ def lookup(table, index, log):
         return noise, torch.rand(1), torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
 
 
+@pytest.mark.needs("polyfills")
 @BACKENDS
 @pytest.mark.parametrize("index", [1, 7])
 def test_the_segment_runs_again_with_everything_undone(backend, index):
     check(lookup, torch.ones(3), torch.tensor([index]), [], backend=backend)
 
 
+@pytest.mark.needs("polyfills")
 @BACKENDS
 def test_a_large_input_is_not_copied_but_breaks_the_graph(backend):
     arguments = torch.ones(100_000), torch.tensor([10**6]), []
@@ -47,6 +49,7 @@ def test_an_uncaught_error_has_eagers_traceback(backend):
     check(function, *arguments, backend=backend, breaks=1, graphs=None, raises=True)
 
 
+@pytest.mark.needs("polyfills")
 @BACKENDS
 def test_inference_mode_ends_when_its_body_fails(backend):
     def function(x, index):
@@ -61,6 +64,7 @@ def test_wrong_shapes_raise_eagers_error():
     check(lambda x: (x + 1) @ x, torch.ones(2, 3), breaks=1, raises=True)
 
 
+@pytest.mark.needs("polyfills")
 def test_fullgraph_lets_the_users_own_exception_through():
     def function(x, strict):
         if strict:
@@ -80,6 +84,7 @@ def test_fullgraph_lets_an_ops_own_error_through():
         minidynamo.compile(lambda x: x @ torch.ones(3), fullgraph=True)(torch.ones(2, 2))
 
 
+@pytest.mark.needs("polyfills")
 def test_writing_to_a_new_inference_tensor_reaches_the_handler():
     def function(x):
         with torch.inference_mode():

@@ -84,6 +84,7 @@ def new_objects_shared_between_old_ones(x, state):
     return shared
 
 
+@pytest.mark.needs("polyfills")
 @pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
 def test_replayed_as_eager_does(function):
     check(function, torch.ones(2), make_state(), calls=4)
@@ -95,6 +96,7 @@ def test_identity_survives():
     assert result is state.shared is state.table["shared"]
 
 
+@pytest.mark.needs("polyfills")
 def test_globals_cells_and_classes():
     class Counter:
         count = 0
@@ -149,6 +151,7 @@ def test_a_growing_log_does_not_recompile():
     assert len(log) == 20 and minidynamo.stats().frames == 1
 
 
+@pytest.mark.needs("polyfills")
 def test_growing_containers_that_are_read_in_part_do_not_recompile():
     def function(x, history, seen):
         history.append(x + history[-1] if history else x)

@@ -81,6 +81,7 @@ class Slot:
     __slots__ = ("count",)
 
 
+@pytest.mark.needs("polyfills")
 @pytest.mark.parametrize("fullgraph", [False, True])
 @pytest.mark.parametrize("write", ["never", "first", "last"])
 def test_no_count_is_lost(write, fullgraph):
@@ -192,6 +193,7 @@ def test_a_count_is_taken_back_before_a_failed_graph_runs_again():
     check(function, torch.ones(2), torch.tensor([5]), state, raises=True, calls=3)
 
 
+@pytest.mark.needs("polyfills")
 def test_assigning_a_buffer_beside_a_write_is_one_graph():
     def function(x, module):
         module.total = module.total + x.mul_(2)
@@ -202,6 +204,7 @@ def test_assigning_a_buffer_beside_a_write_is_one_graph():
     check(function, torch.ones(2), module)
 
 
+@pytest.mark.needs("polyfills")
 def test_fullgraph_raises_on_a_conflict_that_it_cannot_settle():
     def work(x):
         x += jobs.pop()
@@ -308,6 +311,7 @@ def one_from_outside(ids, outside):
     return outside
 
 
+@pytest.mark.needs("polyfills")
 @pytest.mark.parametrize("function", SETS, ids=name_of)
 def test_sets_have_eagers_order_now_and_later(function):
     def orders(function):
@@ -320,6 +324,7 @@ def test_sets_have_eagers_order_now_and_later(function):
     assert orders(minidynamo.compile(function, fullgraph=True)) == orders(function)
 
 
+@pytest.mark.needs("polyfills")
 def test_a_loop_in_the_caller_goes_on_over_a_list_that_was_changed():
     def function(x, items):
         items.reverse()
@@ -345,6 +350,7 @@ def test_only_the_last_value_of_a_place_leaves_the_graph():
     assert len(graph.graph.output_node().args[0]) == 1
 
 
+@pytest.mark.needs("polyfills")
 def test_a_generator_sees_the_container_that_it_extends():
     def function(x):
         queue, members = collections.deque([0]), {0}

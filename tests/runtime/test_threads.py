@@ -46,6 +46,7 @@ def test_threads_compile_a_function_once(in_eight_threads):
     assert minidynamo.stats().graphs == 4 and minidynamo.stats().recompiles == 0
 
 
+@pytest.mark.needs("nn")
 def test_threads_with_their_own_sizes_and_grad_modes_share_a_model(in_eight_threads):
     model = nn.Sequential(nn.Linear(4, 4), nn.GELU(), nn.LayerNorm(4))
     compiled = minidynamo.compile(model, backend="numpy")

@@ -61,6 +61,7 @@ def test_writes_name_the_storage_behind_a_view(mode):
     assert not mode.run(F.batch_norm, (x, y, y))[1].written
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize(
     "function, random, may_raise",
     [
@@ -130,6 +131,7 @@ def test_warnings_are_reported_each_time_and_not_shown(mode):
         assert not mode.run(torch.std, (x,))[1].warned
 
 
+@pytest.mark.needs("nn")
 def test_changing_numbers_are_not_fixed(mode):
     x = mode.from_real(torch.ones(5, 6, 7))
     step, rate = (
@@ -152,6 +154,7 @@ def test_changing_numbers_are_not_fixed(mode):
     assert not mode.shape_env.fixed
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize(
     "options",
     [

@@ -113,6 +113,7 @@ def test_private_attributes_of_torchs_objects_exist():
     assert not unknown
 
 
+@pytest.mark.needs("nn")
 def test_the_ops_that_tables_name_exist():
     """A table skips a name that this torch lacks, so a renamed op would lose its rule unnoticed."""
     names = [*operators._UNDECLARED_VIEWS, *operators._UNDECLARED_WRITERS, *inference._UNTAGGED]

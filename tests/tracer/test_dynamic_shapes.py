@@ -88,6 +88,7 @@ def test_a_number_that_must_be_constant_breaks_before_the_limit(kind):
     assert minidynamo.stats().graph_breaks and not minidynamo.stats().fallbacks
 
 
+@pytest.mark.needs("views")
 def test_a_branch_on_a_size_is_a_readable_guard():
     def function(x):
         return x + 1 if x.size(0) % 2 == 0 else x - 1
@@ -100,6 +101,7 @@ def test_a_branch_on_a_size_is_a_readable_guard():
     assert minidynamo.stats().graphs == 3  # One is explain's.
 
 
+@pytest.mark.needs("nn")
 def test_a_size_that_is_fixed_is_blamed_on_its_op_and_line():
     def function(x):
         y = x + 1
@@ -151,6 +153,7 @@ def test_random_shapes_agree_with_eager(function, dynamic):
     assert minidynamo.stats().kernels and not minidynamo.stats().fallbacks
 
 
+@pytest.mark.needs("nn")
 @pytest.mark.parametrize("backend", ["numpy", "c"])
 def test_gradients_at_many_sizes(backend):
     def loss(x, weight):

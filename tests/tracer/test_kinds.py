@@ -18,6 +18,7 @@ def scaled(x, amount):
     return x * float(amount.adjusted())
 
 
+@pytest.mark.needs("polyfills")
 def test_a_kind_makes_constants_of_a_class(monkeypatch):
     check(scaled, torch.ones(3), Decimal(100), breaks=None, graphs=None)
     kind = Kind(check=lambda real, source: Equal(Apply(repr, source), repr(real)))

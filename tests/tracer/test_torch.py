@@ -368,6 +368,7 @@ def test_an_optimizer_step_inside_a_compiled_function():
     assert minidynamo.stats().graphs == 2  # The loss, and its detach() after the breaks.
 
 
+@pytest.mark.needs("views")
 def test_torchs_own_markers_are_respected():
     @torch.compiler.disable
     def excluded(x):
