@@ -9,6 +9,7 @@ import functools
 import importlib.util
 import io
 import math
+import pickle
 import random
 import sys
 import warnings
@@ -555,6 +556,19 @@ def error_only_on_a_later_call(compile):
         yield f(torch.randn(3), torch.tensor([index])), log
 
 
+@story()
+def error_only_for_some_random_numbers(compile):
+    for _ in range(12):
+        yield outcome(compile(lambda x: x[torch.randint(3, (1,))] * 2 + 1), torch.ones(2))
+
+
+@program()
+def names_that_the_compiler_uses(x, y):
+    tangent, Self = x * 2, y + 1
+    print("between")
+    return tangent * Self + 1
+
+
 @story(at_least=0)
 def wrong_arguments(compile):
     def inner(a):
@@ -942,6 +956,25 @@ def a_module_is_changed(compile):
 
 
 @story()
+def new_modules_from_a_compiled_one(compile):
+    model, x = compile(nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 2))), torch.randn(2)
+    yield model(x), model[:1](x), type(model)(nn.ReLU())(x)
+    normed = compile(nn.utils.parametrizations.weight_norm(nn.Linear(2, 2)))
+    copied = copy.deepcopy(normed)
+    copied.bias.data += 1
+    yield normed(x), copied(x)
+
+
+@story()
+def copies_of_what_holds_a_compiled_function(compile):
+    model, x = nn.Linear(2, 2), torch.randn(2)
+    model.forward, model.activation = compile(model.forward), compile(F.softsign)
+    copied = copy.deepcopy(model)
+    copied.bias.data += 1
+    yield model(x), copied(x), pickle.loads(pickle.dumps(model.activation))(x)
+
+
+@story()
 def a_whole_training_step(compile):
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 5))
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
@@ -1060,3 +1093,9 @@ def test_bad_arguments_are_named():
         nano.compile(power, backend="inductor")
     with pytest.raises(TypeError, match="'numpy' is neither"):
         nano.compile("numpy")
+
+
+@pytest.mark.parametrize("backend", ["eager", "aten", "numpy"])
+def test_a_compiled_module_can_be_pickled(backend):
+    model, x = nano.compile(nn.Linear(2, 2), backend=backend), torch.randn(2)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(model))(x), model(x))

@@ -284,7 +284,8 @@ class Probe(TorchDispatchMode):
         if written and (written != parameters[:1] or args[0].untyped_storage() in self.outside):
             raise Unsupported(f"{op} writes to a tensor from outside the graph")
         self.heard.update(map(id, tensors_in(args, kwargs)))
-        result = self.run(op, args, kwargs)
+        with torch.random.fork_rng([]):  # So that examples which work once will work every time.
+            result = self.run(op, args, kwargs)
         if not all(map(is_plain_tensor, tensors_in(result))):
             raise Unsupported(f"{op} makes a special kind of tensor")
         return result
@@ -331,7 +332,7 @@ class Trace:
         if is_constant(value):
             return Constant(value, source)
         if id(value) not in self.seen and is_plain_tensor(value):
-            node = self.graph.placeholder(name.replace("self", "this").replace(".", "_"))
+            node = self.graph.placeholder(name.replace(".", "_"))
             example = value.detach().requires_grad_(value.requires_grad)
             self.seen[id(value)] = Tensor(example, source, node)
             self.inputs.append(self.seen[id(value)])
@@ -613,13 +614,12 @@ class Frame:
     @opcodes("LOAD_GLOBAL LOAD_DEREF")
     def load_name(self, name, key):
         """Push a global, a builtin, or the contents of a cell."""
-        trace = self.trace
         if name == "LOAD_DEREF":
-            found = trace.item(self.look_at(self.slots[key]), None, key.split()[0])
+            found = self.trace.item(self.look_at(self.slots[key]), None, key.split()[0])
         else:
-            found = trace.item(trace.part(self.function, "__globals__"), key, key)
+            found = self.trace.item(self.trace.part(self.function, "__globals__"), key, key)
             if found.value is MISSING:
-                found = trace.item(trace.part(self.function, "__builtins__"), key, key)
+                found = self.trace.item(self.trace.part(self.function, "__builtins__"), key, key)
         if found.value is MISSING:
             raise Unsupported(f"{key} has no value")
         self.stack.append(found)
@@ -739,7 +739,7 @@ def extract(inputs, nodes, outputs):
     """A GraphModule of its own for some nodes of a graph. It returns a tuple."""
     graph, copies = fx.Graph(), {}
     for node in inputs:
-        copies[node] = graph.placeholder(node.name)
+        copies[node] = graph.placeholder(node.name.replace("self", "this"))
         copies[node].meta, copies[node].target = node.meta, copies[node].name
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -888,7 +888,6 @@ class Journal(list):
         for target, written_key, value in reversed(self):
             if target is container and written_key == key:
                 return value
-        return None
 
 
 def commit(writes, call):
@@ -1080,7 +1079,8 @@ class Recorder(Probe):
         twin = example.clone()  # Not a leaf, or autograd would refuse a write before we could.
         twin.data = torch.empty(0, dtype=dtype).set_(storage, offset, *layout)
         self.outside.add(storage)
-        self.remember(twin, self.graph.placeholder(name))
+        self.remember(twin, node := self.graph.placeholder(name))
+        node.target = node.name  # Which is unique, even if the user has a `tangent` too.
         return twin
 
     def remember(self, result, node):
@@ -1194,9 +1194,8 @@ def is_fusible(node, dtypes=FLOATS):
     """Whether a kernel can compute a node. Type promotion, ints and halves are left to ATen."""
     if not op_of(node) or node.kwargs or len(node.args) != op_of(node).arity:
         return False
-    operands = node.args[-2:]  # All but the mask of `where`.
+    operands = [x for x in node.args[-2:] if type(x) not in (int, float)]  # No number, no mask.
     found = {x.meta["val"].dtype if isinstance(x, fx.Node) else type(x) for x in operands}
-    found -= {int, float}
     return len(found) == 1 and found <= dtypes and node.meta["val"].numel() > 0
 
 
@@ -1400,10 +1399,9 @@ def print_offset(shape, example):
     """The code for where a tensor, broadcast to `shape`, keeps the element numbered `index`."""
     if example.shape == shape and example.is_contiguous():
         return "index"
-    terms = []
-    for dim, stride in enumerate(example.expand(shape).stride()):
-        if shape[dim] > 1 and stride:
-            terms.append(f"index // {math.prod(shape[dim + 1 :])} % {shape[dim]} * {stride}")
+    strides = example.expand(shape).stride()
+    dims = [dim for dim, size in enumerate(shape) if size > 1 and strides[dim]]
+    terms = [f"index // {math.prod(shape[x + 1 :])} % {shape[x]} * {strides[x]}" for x in dims]
     return " + ".join(terms) or "index * 0"
 
 
@@ -1446,7 +1444,8 @@ def compile_graph(finish, graph_module, example_inputs):
     between them. Hence a graph is compiled in stages, each up to an output that requires grad.
     """
     examples = fx.Interpreter(graph_module, garbage_collect_values=False)
-    examples.run(*example_inputs)
+    with Probe(set()):  # It draws the random numbers that the trace drew.
+        examples.run(*example_inputs)
     stages, is_over = [], True
     for node in graph_module.graph.nodes:
         if is_over or node.op == "output":
@@ -1481,19 +1480,21 @@ BACKENDS = {
 
 def compile(function=None, backend="numpy"):
     """Compile a function or module. `backend(graph_module, example_inputs)` returns a function."""
-    backend = BACKENDS.get(backend, backend) if isinstance(backend, str) else backend
-    if not callable(backend):
+    chosen = BACKENDS.get(backend) if isinstance(backend, str) else backend
+    if not callable(chosen):
         raise ValueError(f"the backend {backend!r} is not a function, nor one of {[*BACKENDS]}")
     if function is None:
         return functools.partial(compile, backend=backend)
     if not callable(function):
         raise TypeError(f"nano compiles a function or a module, and {function!r} is neither")
-    compiled = hook(function, Compiler(functools.partial(convert, backend)))
+    compiled = hook(function, Compiler(functools.partial(convert, chosen)))
+    compiled.__reduce_ex__ = reduce = lambda protocol: (compile, (function, backend))  # For copies.
     if not isinstance(function, nn.Module):
         return functools.update_wrapper(compiled, function, updated=())
     # A module of the same kind and with the same state, whose calls go to the original.
-    parts = {"__call__": staticmethod(compiled)}
-    parts["__reduce_ex__"] = lambda self, protocol: (compile, (function, backend))  # For copies.
+    parts = {"__call__": staticmethod(compiled), "__reduce_ex__": staticmethod(reduce)}
+    parts["__deepcopy__"] = None  # One that the class has would not copy the original.
+    parts["__new__"] = lambda cls, *args, **kwargs: type(function)(*args, **kwargs)  # For slices.
     module = object.__new__(type(type(function).__name__, (type(function),), parts))
     object.__setattr__(module, "__dict__", vars(function))
     return module
