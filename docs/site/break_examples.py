@@ -79,7 +79,7 @@ def custom_op_mended(x, log=[]):  # noqa: B006
     return y
 
 
-def finaliser(x, streams=[(n for n in range(3)) for _ in range(9)]):  # noqa: B006
+def finalizer(x, streams=[(n for n in range(3)) for _ in range(9)]):  # noqa: B006
     streams.pop()
     return x + 1
 

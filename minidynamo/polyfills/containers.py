@@ -54,7 +54,15 @@ def repeat_in_place(self: Any, times: int, /) -> Any:
 
 @polyfill(list.sort)
 def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
-    list.__setitem__(self, slice(None), sorted(stored(self), key=key, reverse=reverse))
+    items = stored(self)
+    list.clear(self)  # So it looks to a key or a comparison in eager too.
+    try:
+        items = sorted(items, key=key, reverse=reverse)
+    except BaseException:
+        give_up("a sort that fails, which leaves the list half sorted,")
+    if list.__len__(self):
+        give_up("changing a list while it is sorted")
+    list.extend(self, items)
 
 
 @polyfill(*methods(SEQUENCES, "__repr__"))
@@ -109,7 +117,7 @@ def setdefault_ordered(self: Any, key: Any, default: Any = None) -> Any:
     return default
 
 
-@polyfill(*methods(DICTS, "popitem"))
+@polyfill(OrderedDict.popitem)
 def popitem(self: Any, last: bool = True) -> Any:
     keys = OrderedDict.keys(self) if isinstance(self, OrderedDict) else dict.keys(self)
     key = next(reversed(keys) if last else iter(keys), Absent)
@@ -118,6 +126,7 @@ def popitem(self: Any, last: bool = True) -> Any:
     return key, dict.pop(self, key)
 
 
+polyfill(dict.popitem)(lambda self, /: popitem(self))
 polyfill(dict.copy)(lambda self: dict(self))
 polyfill(OrderedDict.copy)(lambda self: type(self)(self))
 polyfill(defaultdict.copy, defaultdict.__copy__)(lambda d: type(d)(d.default_factory, d))
@@ -200,11 +209,37 @@ def initialise_namespace(self: Any, /, **named: Any) -> None:
 
 polyfill(*methods((KEYS, VALUES, ITEMS), "__len__"))(lambda self: dict.__len__(underlying(self)))
 polyfill(*methods(KEYS, "__contains__"))(lambda self, key: dict.__contains__(underlying(self), key))
-polyfill(*methods(KEYS, "isdisjoint"))(lambda self, other: set(self).isdisjoint(other))
-polyfill(*methods(KEYS, "__and__ __rand__"))(lambda self, other: set(self).intersection(other))
-polyfill(*methods(KEYS, "__or__"))(lambda self, other: set(self).union(other))
-polyfill(*methods(KEYS, "__sub__"))(lambda self, other: set(self).difference(other))
-polyfill(*methods(KEYS, "__rsub__"))(lambda self, other: set(other).difference(self))
+polyfill(*methods(KEYS, "isdisjoint"))(lambda self, other: not any(key in self for key in other))
+
+
+def as_set(items: Any) -> set[Any]:
+    """The operators on keys fill their sets in CPython's own way, on which the order depends."""
+    is_of_a_dict = type(items) is KEYS and type(underlying(items)) is dict
+    return set(underlying(items) if is_of_a_dict else items)
+
+
+@polyfill(*methods(KEYS, "__or__"))
+def union(left: Any, right: Any, /) -> set[Any]:
+    (made := as_set(left)).update(right)
+    return made
+
+
+@polyfill(*methods(KEYS, "__sub__"))
+def difference(left: Any, right: Any, /) -> set[Any]:
+    (made := as_set(left)).difference_update(right)
+    return made
+
+
+polyfill(*methods(KEYS, "__rsub__"))(lambda self, other: difference(other, self))
+
+
+@polyfill(*methods(KEYS, "__and__ __rand__"))
+def intersection(self: Any, other: Any, /) -> set[Any]:
+    if type(other) is set and len(self) <= len(other):
+        return other.intersection(self)
+    if isinstance(other, (KEYS, ITEMS)) and len(other) > len(self):
+        self, other = other, self
+    return {key for key in other if key in self}
 
 
 @polyfill(*methods(ITEMS, "__contains__"))

@@ -111,7 +111,10 @@ def repeat(trace: Trace, /, object: Variable, *times: Any, **named: Any) -> Vari
 
 @model(itertools.tee)
 def tee(trace: Trace, iterable: Variable, count: int = 2, /) -> Variable:
-    branches = natively(itertools.tee, Items(trace, iterable), count)
+    items = Items(trace, iterable)
+    branches = natively(itertools.tee, items, count)
+    if hasattr(items.walked.cls, "__copy__"):
+        raise unsupported("tee() of an iterator that can copy itself")
     return new_tuple(lazy(iter, each) for each in branches)
 
 

@@ -47,6 +47,7 @@ pure(re.compile, re.escape, re.findall, re.fullmatch, re.match, re.search, re.sp
 
 def register_conversion(function: Any, special_methods: str, symbolic: Any = None) -> None:
     """A function of numbers, which asks other objects for one of its special methods."""
+    promised = {int: int, float: float, operator.index: int}.get(function)
 
     @model(function)
     def convert(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
@@ -57,9 +58,11 @@ def register_conversion(function: Any, special_methods: str, symbolic: Any = Non
                 raise Unsupported(Break.TENSOR_DATA, reason)
             for name in special_methods.split():
                 if result := calls.try_special(trace, first, name, *operands[1:], **kwargs):
+                    if promised and reading.type_of(trace, result) is not promised:
+                        raise Unsupported(Break.RAISES, f"{name} gives no {promised.__name__}")
                     return result
         if len(operands) == 1 and isinstance(operands[0], Number) and not kwargs:
-            if operands[0].cls is (int if function is operator.index else function):
+            if operands[0].cls is promised:
                 return operands[0]
         result = None if kwargs else numbers.operate(trace, symbolic or function, *operands)
         return result or data.fold(trace, function, operands, kwargs)

@@ -4,14 +4,23 @@ The order of a set depends on all that was ever done to it. So the tracer does t
 of keys, and a new set that outlives the graph is built by the same calls again.
 """
 
-from collections.abc import Hashable
-from operator import itemgetter
+from collections.abc import Hashable, Iterator
+from itertools import chain
 from typing import Any
 
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Item, Known
 from minidynamo.rewrite.rebuild import Builder
-from minidynamo.tracer import data, exceptions, iteration, mappings, reading, sequences, values
+from minidynamo.tracer import (
+    data,
+    exceptions,
+    iteration,
+    mappings,
+    objects,
+    reading,
+    sequences,
+    values,
+)
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.journal import LENGTH, DeferredCall
@@ -26,6 +35,8 @@ QUESTIONS = """union intersection difference symmetric_difference issubset issup
     copy __len__ __or__ __and__ __sub__ __xor__ __eq__ __ne__ __lt__ __le__ __gt__ __ge__"""
 UPDATES = """intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
+DRAINING = ("union", "difference", "symmetric_difference", "symmetric_difference_update")
+INTERSECTING = ("intersection", "intersection_update", "__and__", "__iand__")
 
 
 def base_of(cls: type) -> Any:
@@ -93,9 +104,16 @@ def insert(group: Set, key: Hashable, value: Variable) -> None:
 
 @model(*methods(BASES, "__iter__"))
 def iterate(trace: Trace, group: Set, /) -> Variable:
-    items = items_of(trace, group)
-    in_step = zip(group.keys, items, strict=False)  # Walking the keys too notices a change.
-    return values.Iterator(type(iter(set())), map(itemgetter(1), in_step))
+    items, changes = items_of(trace, group), group.changes
+
+    def walk() -> Iterator[Variable]:
+        for item in [*items, None]:
+            if group.changes != changes:
+                raise unsupported("changing a set during iteration")
+            if item:
+                yield item
+
+    return values.Iterator(type(iter(set())), walk())
 
 
 @model(set.remove)
@@ -160,10 +178,22 @@ def operand(
     return dict(pairs), copy
 
 
+def is_lazy(trace: Trace, iterable: Variable) -> bool:
+    """Whether the program could tell how many items were taken from it, and when."""
+    iterable = reading.read(trace, iterable)
+    is_builtin = objects.is_immutable(iterable.cls) and not hasattr(iterable.cls, "__next__")
+    return not (is_builtin or isinstance(iterable, Set))
+
+
 def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[Any, Any, Any]:
     """What the real method gives, a value for each key that it may hold, and its arguments."""
+    if method.__name__ not in DRAINING and any(is_lazy(trace, each) for each in others):
+        raise unsupported(f"{method.__name__}() of an iterator, of which it may take only a part,")
     members = {key: group.members[key] for key in keys}
     operands = [operand(trace, other, members) for other in others]
+    plain = [*filter(mappings.is_plain_key, chain(keys, *(each for each, _ in operands)))]
+    if method.__name__ in INTERSECTING and len({*map(repr, plain)}) != len({*plain}):
+        raise unsupported("choosing between equal members, such as 1 and 1.0,")
     try:
         result = method(keys, *(each for each, _ in operands))
     except TypeError as error:
@@ -192,8 +222,6 @@ def as_a_constant(made: Any) -> DeferredCall | None:
 
 
 def change(trace: Trace, method: Any, group: Set, others: tuple[Variable, ...]) -> Any:
-    if method is set.difference_update and any(isinstance(x, values.Iterator) for x in others):
-        raise unsupported("difference_update() by an iterator, which may look at the set,")
     result, group.members, arguments = run(trace, method, group, edit(trace, group), others)
     record(trace, group, method, *arguments)
     return None if result is None else group
@@ -231,6 +259,7 @@ def record(trace: Trace, group: Set, method: Any, *arguments: Variable | None) -
     if group.source and len(known) < len(arguments):
         raise unsupported("changing a set by another, whose order depends on its past,")
     trace.journal.record(group, method, group, *known)
+    group.changes += 1
     if group.source or group.history is None or len(known) < len(arguments):
         group.history = None
     else:

@@ -61,11 +61,11 @@ def refuse_outside_iterator(value: Variable) -> None:
 def next_item(trace: Trace, iterator: Variable) -> Variable | None:
     """`next(iterator)`, or None at the end."""
     iterator = reading.read(trace, iterator)
-    if isinstance(iterator, Iterator):
-        trace.journal.allow_write(iterator)
-        return natively(next, iterator.items, None)
-    refuse_outside_iterator(iterator)
-    with exceptions.suppress(StopIteration):
+    with exceptions.suppress(StopIteration):  # A function that `map` calls may raise it too.
+        if isinstance(iterator, Iterator):
+            trace.journal.allow_write(iterator)
+            return natively(next, iterator.items, None)
+        refuse_outside_iterator(iterator)
         return calls.call_special(trace, iterator, "__next__")
     return None
 

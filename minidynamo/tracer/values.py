@@ -144,6 +144,7 @@ class Set(Object):
         """Adding to a real set needs none of its members."""
         self.history: list[Any] | None = []
         """The calls that made a new set, on which its order depends. None if that is unknown."""
+        self.changes = 0
 
 
 class Deque(Object):
