@@ -20,7 +20,7 @@ from minidynamo.codegen.values import Value, apply, cast, number, where
 
 # Ops that are one primitive of the same name.
 for name in (
-    *("neg", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc"),
+    *("neg", "sqrt", "exp", "exp2", "expm1", "log", "log2", "log1p", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "hypot", "maximum", "minimum"),
     *("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 ):
@@ -37,6 +37,12 @@ elementwise(aten.reciprocal.default)(lambda x: 1 / x)
 @elementwise(aten.rsqrt.default)
 def rsqrt(x: Value) -> Value:
     return 1 / apply("sqrt", x)
+
+
+@elementwise(aten.log10.default)
+def log10(x: Value) -> Value:
+    """Some libraries miss powers of ten in float32, and `floor(log10(x))` counts digits."""
+    return cast(apply("log10", cast(x, torch.float64)), x.dtype)
 
 
 @elementwise(aten.abs.default)

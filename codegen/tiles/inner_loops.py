@@ -20,11 +20,10 @@ Loop = tuple[int, int]
 
 _C_NAMES = {"power": "pow"}
 _VECTOR_MATH = frozenset(
-    "exp exp2 expm1 log log2 log10 log1p erf erfc pow hypot "
+    "exp exp2 expm1 log log2 log1p erf erfc pow hypot "
     "sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh".split()
 )
-_TOO_ROUGH = ("log10",)
-"""In float64 it misses powers of ten, so that `floor(log10(x))` would miscount digits."""
+"""Not `log10`, which misses powers of ten, so that `floor(log10(x))` would miscount digits."""
 
 
 def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
@@ -83,7 +82,7 @@ def address_of(library: str | None, name: str) -> int | None:
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
     """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
     lanes, suffix = (8, "f") if code == "f4" else (4, "")
-    if name not in _VECTOR_MATH or code not in ("f4", "f8") or name + suffix in _TOO_ROUGH:
+    if name not in _VECTOR_MATH or code not in ("f4", "f8"):
         return None
     address = address_of("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
     caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"
