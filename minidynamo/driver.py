@@ -40,7 +40,7 @@ class Compiler:
         self.graph_numbers = itertools.count()
         self.reported_breaks: set[object] = set()
 
-    @timed("guards")  # All that is not one of the phases inside it.
+    @timed("guards")  # The time that tracing and the backend leave over goes to the guards.
     def compile(self, request: CompileRequest) -> CacheEntry:
         # 1. Interpret the bytecode. That gives a graph, guards, and the side effects to replay.
         rewritten = self.trace(request)
@@ -70,12 +70,12 @@ class Compiler:
             )
             try:
                 return RewrittenFrame(cache, frame, frame.trace_segment())
-            except Restart:
+            except Restart:  # The trace changed what its own guards had read.
                 continue
             except Unsupported as failure:
                 request.note_break(failure, frame)
                 stop = frame.where_to_stop(failure)
-            finally:
+            finally:  # The entry must also guard what caused a break, which the next try skips.
                 request.break_guards += frame.trace.break_guards
                 if frame.trace.torch_state.at_entry:
                     frame.trace.torch_state.restore()

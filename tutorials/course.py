@@ -60,7 +60,9 @@ def source_of(name):
             raise LookupError(f"{file} defines no function {function}")
         return file, found[0]
     found = inspect.unwrap(pkgutil.resolve_name(name))
-    file = inspect.getmodule(found).__name__.removeprefix("minidynamo.")
+    module = inspect.getmodule(found)
+    file = f"{module.__name__}.__init__" if hasattr(module, "__path__") else module.__name__
+    file = file.removeprefix("minidynamo.")
     file = file if file.startswith(("codegen.", "torch.")) else f"minidynamo.{file}"
     return file.replace(".", "/") + ".py", textwrap.dedent(inspect.getsource(found))
 
