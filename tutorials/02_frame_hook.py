@@ -223,8 +223,8 @@ for name, function in [("hooked", hooked_model), ("hooked", hooked_model), ("pla
 # In a notebook, `import course`, and use `course.edit(step=1)` and `course.check(step=1)`. The cell
 # below runs your nano.
 #
-# **Predict:** `outer` calls `F.relu` and `double`, and is called three times. How often is
-# `convert` asked about each?
+# **Predict:** the demo hooks `outer(x)`, which returns `double(F.relu(x))`, and calls it three
+# times. How often is `convert` asked about each of the three functions?
 
 # %%
 demo(1)

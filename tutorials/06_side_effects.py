@@ -133,8 +133,8 @@ print("eager:  ", on_one_object(transfer))
 #
 # Check your work with `python tutorials/check.py --step 5`.
 #
-# **Predict:** `update` appends `state.mean` to a log, and then overwrites `state.mean`. The append
-# happens after the graph has run. Which value does the log get?
+# **Predict:** the demo traces `log.append(state.mean); state.mean = 0.9 * state.mean + 0.1 * x`.
+# The append happens after the graph has run. Which mean does the log get, the old or the new?
 
 # %%
 demo(5)

@@ -33,6 +33,10 @@ def between(low, high, kind):
     return number
 
 
+def chapter(text):
+    return int(text.rstrip("ab"))  # 8a and 8b are checked together.
+
+
 def folder(text):
     if not Path(text).is_dir():
         raise argparse.ArgumentTypeError(f"{text} is not a folder")
@@ -50,7 +54,7 @@ def make_parser():
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     add = parser.add_argument
-    add("chapters", nargs="*", type=int, metavar="chapter", help="its number")
+    add("chapters", nargs="*", type=chapter, help="their numbers")
     for kind in ("step", "lab"):
         explained = f"these {kind}s, or with no number all"
         add(f"--{kind}", nargs="*", type=int, action="extend", metavar="N", help=explained)

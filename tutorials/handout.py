@@ -34,7 +34,7 @@ You need CPython 3.11 to 3.14 and a C compiler. In this folder:
 ```sh
 python3 -m venv .venv
 source .venv/bin/activate
-pip install .                       # minidynamo, and PyTorch
+pip install -e .                    # minidynamo, and PyTorch
 python tutorials/01_tour.py         # the first chapter: read it, and run it
 python tutorials/check.py 1         # check your answers to its exercises
 python tutorials/check.py --step 1  # check the first step of your own compiler

@@ -23,7 +23,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
     "meant, spellings",
     [
         ([], ["0", "OFF", " none", "''"]),
-        ([*logs.CHANNELS], ["ALL", "1", "true"]),
+        ("every channel", ["ALL", "1", "true"]),
         (["guards", "graph_breaks"], ['"Guards, graph-breaks"', "+guards;graph_breaks "]),
     ],
 )
@@ -31,6 +31,7 @@ def test_a_switch_that_is_neither_on_nor_off_is_named(monkeypatch):
 def test_log_channels_as_people_type_them(monkeypatch, meant, spellings):
     from minidynamo.views import logs
 
+    meant = [*logs.CHANNELS] if meant == "every channel" else meant
     try:
         for typed in spellings:
             monkeypatch.setenv("MINIDYNAMO_LOGS", typed)

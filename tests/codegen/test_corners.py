@@ -107,7 +107,7 @@ def test_options_that_change_between_calls(backend):
 def test_rounding_does_not_lead_out_of_a_range(check, dtype, width):
     def function(x, powers):
         beyond = (x.sin().abs() > 1) | (x.cos().abs() > 1)
-        return beyond.any(), x[:50].sin(), x[:50].cos(), powers.log10().floor()
+        return beyond.sum(), x[:50].sin(), x[:50].cos(), powers.log10().floor()
 
     peaks = torch.randint(-3, 4, (30_000,)).double() * math.pi / 2
     x = (peaks + torch.randn_like(peaks) * width).to(dtype)

@@ -77,6 +77,7 @@ def lowered_with_other_bits(graph_module, inputs):
     return lower(graph_module, inputs, rounding_otherwise)
 
 
+@pytest.mark.needs("autograd", "polyfills")
 @pytest.mark.parametrize("pool", POOLINGS.values(), ids=POOLINGS)
 @pytest.mark.parametrize("in_checkpoint", [False, True])
 def test_the_backward_pass_compares_the_bits_of_the_forward_pass(pool, in_checkpoint):

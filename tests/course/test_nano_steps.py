@@ -111,6 +111,8 @@ MISTAKES = [
     (3, "Guard(aliasing, list(objects), aliasing(*objects.values()))", ""),
     (3, "return is_torch_ordinary(), torch.is_grad_enabled(),", "return is_torch_ordinary(),"),
     (3, "in self.sources]) == self.expected", "in self.sources]) is None"),
+    (3, "return self.stack.pop()\n", "return self.pop()\n"),
+    (4, "sorted(frame.slots.keys() - free)", "sorted(frame.slots)"),
     (4, "if after not in cache.siblings:", "if True:"),
     (4, "[frame.slots[name] for name in names] + stack", "stack + [frame.slots[n] for n in names]"),
     (4, "[frame.slots[name] for name", "[frame.look_at(frame.slots[name]) for name"),
@@ -182,5 +184,6 @@ def test_a_demo_runs_on_its_snapshot_and_says_what_is_missing_before(step, tmp_p
     assert any(f"`{name}` is not written" in printed for name in step.functions)
     diagram = demos.demo(step.number, after(step.number))
     assert "not written" not in capsys.readouterr().out
-    diagram.save(tmp_path / "demo.svg")
+    for _ in range(2):  # A demo that is run again replaces its picture.
+        diagram.save(tmp_path / "demo.svg")
     assert (tmp_path / "demo.svg").read_text("utf-8").count('class="edge"') >= 2

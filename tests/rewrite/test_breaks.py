@@ -136,6 +136,7 @@ def counted_while(x, depths):
     return x + total
 
 
+@pytest.mark.needs("polyfills", "cheap_breaks")
 @pytest.mark.parametrize("function", [counted_for, counted_while], ids=name_of)
 def test_a_long_loop_with_a_break_runs_compiled_at_constant_depth(function):
     runs, depths = [0], []

@@ -7,6 +7,7 @@ import argparse
 import copy
 import importlib.util
 import runpy
+import sys
 import traceback
 from collections import Counter
 from operator import getitem
@@ -203,7 +204,7 @@ def graph_breaks(nano):
     print(f"A loop that tests a tensor gives {compiled(x)}, and in eager {halve(x)}.")
     root, diagram = root_cache(compiled), Diagram.blank("graph_breaks", ranksep="0.35")
     caches = [cache for cache in (root, *root.siblings.values()) if cache.all_entries]
-    print(f"Its seven turns need only {len(caches)} segments.")
+    print(f"Its seven turns need only {len(caches)} graphs: before, in and after the loop.")
     for place, cache in enumerate(caches):
         rewritten = cache.all_entries[0].rewritten
         heading = f"from instruction {cache.point.index}"
@@ -387,7 +388,8 @@ def demo(step, nano):
 
 
 if __name__ == "__main__":
-    from steps import load
+    sys.path.append(str(HERE.parent))
+    from grading.verdicts import load
 
     parser = argparse.ArgumentParser(description="Show what your nano can do after a step.")
     parser.add_argument("step", type=int, choices=DEMOS)
@@ -395,7 +397,7 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if not options.file.is_file():
         parser.error(f"there is no file {options.file}")
-    picture = demo(options.step, load(options.file.read_text(encoding="utf-8")))
+    picture = demo(options.step, load(options.file, "demo"))
     if picture is None:
         raise SystemExit(1)
     Path("out").mkdir(exist_ok=True)

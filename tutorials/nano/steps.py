@@ -54,12 +54,12 @@ HOOK = {
         """,
     "Compiler.__call__": """
         `function` is about to run with the tuple `values` as its arguments. `hooked` is not needed.
-        Make the Call, and find its cache and its entry.
+        Make the Call. Find the cache for `place` and `function.__code__`, and then the entry.
 
         - If there is no entry, or its `rewritten` is None, return None. Python then runs the frame.
-        - Otherwise return `_runtime.Entry(self, (), (), run)`. The hook calls `run()` in place of
-          the frame, and that must return `entry.rewritten(call)`. (The empty tuples are for guards
-          in C, which minidynamo has and nano has not.)
+        - Otherwise return `_runtime.Entry(self, (), (), run)`. The hook calls the function `run` in
+          place of the frame, with no arguments, and that must return `entry.rewritten(call)`.
+          (The empty tuples are for guards in C, which minidynamo has and nano has not.)
         """,
 }
 
@@ -104,7 +104,7 @@ INTERPRETER = {
         GET_ITER      replace the top by `self.trace.apply(iter, top)`
         FOR_ITER      pop the iterator. `self.trace.apply(next, iterator, NULL)` is its next item.
                       If that is NULL, jump. Otherwise push the iterator again, and then the item.
-        RETURN_VALUE  return `self.stack.pop()`
+        RETURN_VALUE  return `self.stack.pop()`, which does not look at the value
         """,
     "Frame.load_name": """
         `self.trace.item(container, key, label)` gives the Variable under a key. The label is only
@@ -141,9 +141,9 @@ GUARDS = {
         - A tensor that `is_plain_tensor`: its type, dtype, shape, strides and `requires_grad`.
         - A value that `is_constant` is baked into the graph: its type and its value. Take care:
           1 == 1.0 == True, also inside tuples, and 0.0 == -0.0, while NaN is not equal to itself.
-          The `repr` of a float, a range or a slice has none of these troubles.
-        - Anything else: only its type, since each thing that is read from it gets its own guard.
-          `()` is a constant and `(tensor,)` is not, and their facts must differ.
+          The `repr` of a float, a range or a slice has none of these troubles. For a tuple, take
+          its type and the facts about each item.
+        - Anything else: just its type, since each thing that is read from it gets its own guard.
         """,
     "aliasing": """
         Return a list. A trace has one Variable for each object, so a graph for `f(a, a)` has one
@@ -185,7 +185,8 @@ GRAPH_BREAKS = {
         `encode.stub_code(cache.program, point)` gives the code, and a list with a ResumePoint for
         each way out: falling through, jumping, and raising into a handler.
 
-        Return `_runtime.BreakStub(code, caches)`, with a tuple of one CodeCache for each way out.
+        Return `_runtime.BreakStub(code, caches)`, with a tuple of one CodeCache for each way out,
+        `CodeCache(cache.program, way_out, cache.siblings)`.
         Keep these in `cache.siblings`, a dict by ResumePoint that all caches of one function share,
         and make only those that are not there yet. Otherwise each turn of a loop would compile.
         """,

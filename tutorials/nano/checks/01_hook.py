@@ -42,7 +42,8 @@ def check_replaces_a_frame(nano):
     assert call.function is add, f"the Call's function is {call.function!r}"
     assert cache.program is decode(add.__code__), "the cache's program is not the decoded code"
     assert cache.point == ResumePoint(0, ("x", "y")), f"the cache's point is {cache.point}"
-    assert compiler.cache_for(cache, add.__code__) is cache, "a CodeCache stands for itself"
+    again = compiler.cache_for(cache, add.__code__)
+    assert again is cache, "`cache_for` must return a CodeCache as it is"
 
 
 def check_sees_each_frame(nano):

@@ -20,7 +20,8 @@ SCALE = 1
 
 def check_tensors(nano):
     def describe(x):
-        return x * x.shape[0], x.dtype, x.is_contiguous(), x.requires_grad
+        facts = {"dtype": x.dtype, "contiguous": x.is_contiguous(), "grad": x.requires_grad}
+        return x * x.shape[0], facts
 
     watched, x = Watched(nano, describe), matrix()
     watched.agrees(x, when="at first", graphs=1)
@@ -57,6 +58,9 @@ def check_globals_and_objects(nano):
     watched.agrees(
         x, SimpleNamespace(shifts=[1, 2], more=x), 1, when="for what is not read", graphs=1
     )
+    passes_on = Watched(nano, lambda x, tag: tag if (x + 1).ndim else None)
+    for tag in (1, 2):
+        passes_on.agrees(x, tag, when="for an argument that is only returned", graphs=1)
     SCALE += 1
     watched.agrees(x, settings, 1, when="after a global has changed", graphs=2)
     settings.shifts[1] = number()
@@ -85,7 +89,8 @@ def check_aliasing(nano):
 
 def check_global_state(nano):
     def reads_state(x):
-        return (x * 2).requires_grad, torch.ones(2).dtype, (x @ x.T).dtype, x + 1
+        dtypes = {"default dtype": torch.ones(2).dtype, "dtype of a product": (x @ x.T).dtype}
+        return {"requires_grad": (x * 2).requires_grad}, dtypes, x + 1
 
     watched, x = Watched(nano, reads_state), matrix(requires_grad=True)
     watched.agrees(x, when="at first", graphs=1)

@@ -8,7 +8,7 @@ import torch
 
 sys.path.append(str(Path(__file__).parent))
 
-from nano_checking import Watched, matrix, number, ops_of, printed_by, same
+from nano_checking import Watched, matrix, number, ops_of, printed_by, reasons_for_breaks, same
 
 
 def check_print(nano):
@@ -26,6 +26,9 @@ def check_print(nano):
     found, expected = list(map(ops_of, watched.graphs)), [["sin", "add", "cos"], ["mul", "sub"]]
     assert found == expected, f"the graphs are {found}, and should be {expected}"
     assert watched.runs == 6, f"three calls should run six graphs, but ran {watched.runs}"
+    (start,) = watched.compiled._compiler.caches.values()
+    names = start.all_entries[0].rewritten.point.locals
+    assert names == ("a", "word", "x", "z"), f"the locals that are handed over are {names}"
 
 
 def check_branch_on_data(nano):
@@ -87,9 +90,5 @@ def check_exceptions(nano):
     watched, x = Watched(nano, careful), matrix()
     watched.agrees(x, "no number", when="when the handler runs", graphs=2)
     watched.agrees(x, str(random.randint(2, 9)), when="when nothing is raised", graphs=3)
-    reasons = [
-        entry.rewritten.reason
-        for cache in watched.compiled._compiler.caches.values()
-        for entry in cache.all_entries
-    ]
-    assert "no number" in str(reasons[0]), f"the reason for the break is {reasons[0]!r}"
+    reasons = reasons_for_breaks(watched.compiled)
+    assert "no number" in str(reasons[:1]), f"the reason for the break is {reasons[:1]}"

@@ -23,6 +23,7 @@ def compare(nano, function, make_state, graphs=1):
         x = torch.randn_like(x)
         with counted(nano, f"call {turn} of `{name}`", breaks=0):
             result = watched.call(x, ours, when=f"in call {turn} of `{name}`")
+            watched.has_no_break(f"in `{name}`")
         same(result, function(x, eagers), f"the result of call {turn} of `{name}`")
         states = (vars(s) if isinstance(s, SimpleNamespace) else s for s in (ours, eagers))
         same(*states, f"the state after call {turn} of `{name}`")
@@ -64,6 +65,11 @@ def check_attributes_and_dicts(nano):
         second["sum"] = x.tanh()
         return [*second.values()]
 
+    def shadows(x, state):
+        state.scale = 5
+        return x * state.inner.scale  # The same name, in another object.
+
+    compare(nano, shadows, lambda x: SimpleNamespace(inner=SimpleNamespace(scale=2)))
     compare(nano, swaps, lambda x: SimpleNamespace(a=x + 1, b=x + 2))
     compare(nano, fills, lambda x: [{"sum": x + 1}, {"sum": x + 2, "other": 1}])
 

@@ -13,7 +13,9 @@ from nano_checking import Watched, counted, matrix, number, printed_by, same
 
 def in_one_graph(nano, watched, *args, when, graphs):
     with counted(nano, f"the call {when}", breaks=0):
-        watched.agrees(*args, when=when, graphs=graphs)
+        watched.agrees(*args, when=when)
+        watched.has_no_break(when)
+        watched.has_graphs(graphs, when)
 
 
 def check_calls(nano):
@@ -84,6 +86,14 @@ def check_objects(nano):
     Scaler.__len__ = lambda self: 4
     in_one_graph(nano, watched, x, Scaler(), when="after `__len__` was replaced", graphs=3)
     Watched(nano, lambda x, s: s.negated(x + 1)).agrees(x, Scaler(), when="of a static method")
+
+    class Nothing:
+        def __get__(self, instance, owner):
+            return None
+
+    Scaler.nothing = Nothing()
+    watched = Watched(nano, lambda x, s: x + 1 if s.nothing is None else x - 1)
+    watched.agrees(x, Scaler(), when="of an attribute that a `__get__` computes")
 
 
 def check_modules(nano):

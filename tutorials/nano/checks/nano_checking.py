@@ -6,7 +6,7 @@ import random
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_flatten
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 
 def matrix(**options):
@@ -20,17 +20,18 @@ def number():
 
 def same(actual, expected, what):
     """Fail, and say how, unless two trees of tensors and plain values agree."""
-    (leaves, tree), (right_leaves, right_tree) = tree_flatten(actual), tree_flatten(expected)
+    (leaves, tree), (right_leaves, right_tree) = map(tree_flatten_with_path, (actual, expected))
     assert tree == right_tree, f"{what} is\n{actual!r}\nand should be\n{expected!r}"
-    for leaf, right in zip(leaves, right_leaves, strict=True):
-        assert type(leaf) is type(right), f"{what} has {leaf!r} where it should have {right!r}"
+    for (path, leaf), (_, right) in zip(leaves, right_leaves, strict=True):
+        place = f", at {keystr(path)}," if path else ""
+        assert type(leaf) is type(right), f"{what}{place} is {leaf!r}, and should be {right!r}"
         if isinstance(right, torch.Tensor):
             options = {"rtol": 1e-4, "atol": 1e-5, "equal_nan": True}
             torch.testing.assert_close(
                 leaf, right, **options, msg=lambda how: f"{what} differs from eager's. {how}"
             )
         else:
-            assert leaf == right, f"{what} has {leaf!r} where it should have {right!r}"
+            assert leaf == right, f"{what}{place} is {leaf!r}, and should be {right!r}"
 
 
 def printed_by(function, *args):
@@ -48,6 +49,12 @@ def ops_of(graph_module):
 def captured(function):
     """A graph such as the front end makes, of a function that returns a tuple of tensors."""
     return fx.symbolic_trace(function)
+
+
+def reasons_for_breaks(compiled):
+    """Those in the first segment of each function."""
+    entries = [each for cache in compiled._compiler.caches.values() for each in cache.all_entries]
+    return [each.rewritten.reason for each in entries if each.rewritten and each.rewritten.reason]
 
 
 class Watched:
@@ -71,6 +78,10 @@ class Watched:
         result = self.compiled(*args)
         assert self.runs > before, f"no graph ran {when}: the call was left to Python"
         return result
+
+    def has_no_break(self, when):
+        reasons = reasons_for_breaks(self.compiled)
+        assert not reasons, f"the graph breaks {when}: {reasons[0]}"
 
     def agrees(self, *args, when, graphs=None):
         """Compare a call with eager's. `graphs` is how many there should be by then, in all."""
