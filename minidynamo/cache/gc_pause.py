@@ -44,7 +44,7 @@ def paused() -> Iterator[None]:
 
 @contextlib.contextmanager
 def passing_on_interrupts() -> Iterator[None]:
-    """Compiling lets many objects die, and Python ignores a Ctrl-C that lands in a finaliser."""
+    """Compiling lets many objects die, and Python ignores a Ctrl-C that lands in a finalizer."""
     previous, thread, interrupts = sys.unraisablehook, threading.get_ident(), []
 
     def hook(ignored: Any) -> None:

@@ -24,7 +24,7 @@ HAND_OFFS["locals"] = needed_locals
 def keeps_something_alive(value: Variable, stack: list[Variable]) -> bool:
     """Whether a local that nobody reads again must be kept all the same.
 
-    An object from outside may have a finaliser, as a temporary directory does, and eager would
+    An object from outside may have a finalizer, as a temporary directory does, and eager would
     not run that before the function returns. Numbers and strings can go. So can a tensor, unless
     it has a weak reference, or the instruction at the break might give it one.
     """

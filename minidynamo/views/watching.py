@@ -89,7 +89,7 @@ class Witness:
             with all_caches.lock:  # Or another thread might drop the new entry at once.
                 native = compiler(hooked, cache, function, values)
                 entry = next((each for each in cache.all_entries if each.native is native), None)
-        if entry is None:  # A finaliser has called `reset`.
+        if entry is None:  # A finalizer has called `reset`.
             return _runtime.RUN_UNCOMPILED
         for record, call in self.calls.items():
             record.introduce(cache, entry)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 CHECKOUT = Path(__file__).parents[2]
-PAGES = [CHECKOUT / "README.md", CHECKOUT / "tutorials" / "README.md"]
+PAGES = [CHECKOUT / "README.md", *CHECKOUT.glob("tutorials/**/README.md")]
 PAGES += sorted(CHECKOUT.glob("docs/*.md"))
 sys.path.append(str(CHECKOUT / "docs" / "site"))
 

@@ -140,7 +140,7 @@ def test_an_error_of_eager_passes_through():
     check(lambda x, i: x[i] * 2, *inputs, backend="numpy", check=True, raises=True)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_training_is_undisturbed(dynamic):
     nn = torch.nn
     model = nn.Sequential(

@@ -250,7 +250,7 @@ def test_an_interrupt_waits_for_the_commit():
     assert weights.tolist() == [2, 2] and log == [2]
 
 
-def test_an_interrupt_in_a_finaliser_while_compiling_is_not_lost():
+def test_an_interrupt_in_a_finalizer_while_compiling_is_not_lost():
     class Litter:
         def __del__(self):
             raise KeyboardInterrupt
@@ -371,7 +371,7 @@ DROPS = {
 
 @pytest.mark.parametrize("drop", DROPS.values(), ids=DROPS)
 @pytest.mark.parametrize("by_callback", [False, True])
-def test_a_finaliser_runs_where_eager_runs_it(drop, by_callback):
+def test_a_finalizer_runs_where_eager_runs_it(drop, by_callback):
     class Plain:
         pass
 

@@ -122,7 +122,7 @@ def test_by_real_signals():
     try:
         for _ in range(60):
             with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_VIRTUAL, 0.004, 0.5)  # A finaliser may swallow one.
+                signal.setitimer(signal.ITIMER_VIRTUAL, 0.004, 0.5)  # A finalizer may swallow one.
                 try:
                     compiled(torch.ones(3), state)
                 finally:
