@@ -20,6 +20,7 @@ from minidynamo.events import timed
 from minidynamo.events.tracing import GraphCaptured
 from minidynamo.guards.program import GuardProgram
 from minidynamo.rewrite.frame import RewrittenFrame
+from minidynamo.tensors import torch_private
 from minidynamo.tracer import numbers
 from minidynamo.tracer.breaks import LeaveUncompiled, Restart, Unsupported
 from minidynamo.tracer.root import RootFrame
@@ -91,6 +92,7 @@ class Compiler:
             return foreign.compile_graph(self.backend, graph, example_inputs)
 
     @gc_pause.paused()
+    @torch_private.modes_restored()
     def __call__(
         self, hooked: Any, cache: CodeCache, function: FunctionType, values: tuple[Any, ...]
     ) -> _runtime.Entry:

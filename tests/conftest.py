@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 os.environ["MINIDYNAMO_STRICT"] = "1"
 
@@ -33,7 +34,9 @@ def kernel_caches(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def fresh_compiler():
+def fresh_compiler(monkeypatch):
+    for name in ("__init__", "__setstate__"):  # The real torch.compile replaces them for good.
+        monkeypatch.setattr(torch.nn.Module, name, getattr(torch.nn.Module, name))
     minidynamo.reset()
 
 

@@ -3,8 +3,9 @@
 When a new release of torch moves something, this is the file to mend.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,19 @@ LazyGraphModule = torch.fx._lazy_graph_module._LazyGraphModule
 # A mode is any object with `__torch_dispatch__`. Subclassing `TorchDispatchMode` imports Dynamo.
 push_dispatch_mode = _C._push_on_torch_dispatch_stack
 pop_dispatch_mode = functools.partial(_C._pop_torch_dispatch_stack, None)
+
+
+@contextlib.contextmanager
+def modes_restored() -> Iterator[None]:
+    """A Ctrl-C at the start of a mode's `__exit__` would leave the user's tensors fake for good."""
+    depth, were_ignored = _C._len_torch_dispatch_stack(), ignore_saved_tensors_hooks(False)
+    try:
+        ignore_saved_tensors_hooks(were_ignored)
+        yield
+    finally:
+        ignore_saved_tensors_hooks(were_ignored)
+        while _C._len_torch_dispatch_stack() > depth:
+            pop_dispatch_mode()
 
 
 def dispatch_modes() -> list[Any]:

@@ -39,4 +39,4 @@ RULES[aten.tan.default] = RULES[aten.tanh.default]
 def test_a_crash_and_a_wrong_kernel_are_reported_and_the_sweep_goes_on(tmp_path):
     status, verdicts = sweep(tmp_path, "cos", "tan", "neg", "--targets", "numpy", first=SABOTAGE)
     crashed, wrong, right = (each["failures"] for each in verdicts)
-    assert status == 1 and "crashed" in crashed[0] and "not close" in wrong[0] and not right
+    assert status == 1 and "crashed" in crashed[0] and "differ" in wrong[0] and not right

@@ -59,7 +59,7 @@ def test_a_chapter_as_a_script_in_another_directory(tmp_path):
     done = run(chapter, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert unmet_claims(chapter, done.stdout + done.stderr) == []
-    assert [path.name for path in (tmp_path / "out").iterdir()] == ["02_frames.svg"]
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"02_frames.svg", "nano_1.svg"}
 
 
 @each_chapter

@@ -39,13 +39,14 @@ def end(state):
     state["open"] = False
 
 
-def interrupt(number, function, *args):
+def interrupt(number, function, *args, only=""):
     """Raise at the start of the Python call with that number, where CPython looks for signals."""
     calls, before = itertools.count(), sys.getprofile()
 
     def profile(frame, event, argument):
         is_users = frame.f_code.co_filename == __file__
-        if event == "call" and not is_users and next(calls) == number:
+        counts = event == "call" and not is_users and frame.f_code.co_qualname.endswith(only)
+        if counts and next(calls) == number:
             raise KeyboardInterrupt
 
     sys.setprofile(profile)
@@ -76,6 +77,29 @@ def test_at_many_moments_of_compiling():
     for number in range(0, total, total // 60):
         minidynamo.reset()
         interrupt(number, compiled, x, state)
+        assert_usable(compiled, x, state)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_as_a_fake_mode_ends():
+    compiled, x, state = minidynamo.compile(guarded, backend="numpy"), torch.ones(3), {}
+    total = interrupt(-1, compiled, x, state, only="FakeMode.__exit__")
+    assert total > 2
+    for number in range(total):
+        minidynamo.reset()
+        interrupt(number, compiled, x, state, only="FakeMode.__exit__")
+        assert not torch._C._autograd._saved_tensors_hooks_set_tracing(False)
+        assert_usable(compiled, x, state)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_as_any_block_of_the_compiler_ends():
+    compiled, x, state = minidynamo.compile(guarded, backend="numpy"), torch.ones(3), {}
+    compiled(x, state), minidynamo.reset()
+    for number in range(interrupt(-1, compiled, x, state, only="__exit__")):
+        minidynamo.reset()
+        interrupt(number, compiled, x, state, only="__exit__")
         assert_usable(compiled, x, state)
 
 

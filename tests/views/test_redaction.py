@@ -4,6 +4,7 @@ import ast
 import enum
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import types
@@ -115,7 +116,12 @@ def token(monkeypatch):
 
 
 def leaks(text):
-    return [each for each in PRIVATE if each in text]
+    """Digits in the middle of a longer number, such as a timing, are there by chance."""
+    return [each for each in PRIVATE if re.search(start_of(each) + re.escape(each), text)]
+
+
+def start_of(secret):
+    return r"(?<!\d)" if secret.isdigit() else ""
 
 
 def in_words(views):
