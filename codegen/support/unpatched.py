@@ -12,6 +12,7 @@ import torch as patchable
 Tensor: Any = patchable._C.TensorBase
 torch: Any = types.ModuleType("torch")
 vars(torch).update(vars(patchable))
+vars(torch).pop("__getattr__", None)  # With one, CPython takes the slow way to every attribute.
 for _name in dir(patchable._C._VariableFunctions):
     if not _name.startswith("__"):
         setattr(torch, _name, getattr(patchable._C._VariableFunctions, _name))

@@ -90,10 +90,15 @@ class TorchState:
                 for switch in global_state.affecting(name):
                     if switch.device in (None, device):
                         self.guard_switch(switch)
-            if device in global_state.AUTOCAST_DEVICES:
+            if device in global_state.AUTOCAST_DEVICES and self.may_autocast(device):
                 if self.guard_switch(global_state.autocast_enabled(device)):
                     self.guard_switch(global_state.autocast_dtype(device))
                     self.guard_switch(global_state.AUTOCAST_CACHE)
+
+    def may_autocast(self, device: str) -> bool:
+        """Asking about all devices is quicker than about one, whose name torch has to parse."""
+        can_ask = device in ("cpu", "cuda") and not self.at_entry
+        return not can_ask or self.guarded(torch_private.is_any_autocast_enabled)
 
     def guard_autograd(self) -> None:
         """Guard what only matters to an op that autograd records."""
