@@ -207,6 +207,13 @@ def test_the_active_dispatch_modes_are_listed():
     assert found is listener and private.dispatch_modes() == []
 
 
+def test_modes_that_were_left_on_are_turned_off():
+    with private.modes_restored():
+        private.push_dispatch_mode(Listener())
+        private.ignore_saved_tensors_hooks(True)
+    assert private.dispatch_modes() == [] and not private.ignore_saved_tensors_hooks(False)
+
+
 def test_a_custom_ops_kernel_is_found():
     def double(x: torch.Tensor) -> torch.Tensor:
         return x * 2
