@@ -43,7 +43,8 @@ def modes_restored() -> Iterator[None]:
         yield
     finally:
         ignore_saved_tensors_hooks(were_ignored)
-        while _C._len_torch_dispatch_stack() > depth:
+        # The list keeps them alive: torch 2.10 crashes if it pops the last reference to a mode.
+        for _ in [*map(_C._get_dispatch_stack_at, range(depth, _C._len_torch_dispatch_stack()))]:
             pop_dispatch_mode()
 
 
