@@ -191,9 +191,10 @@ def run(trace: Trace, method: Any, group: Set, keys: Any, others: Any) -> tuple[
         raise unsupported(f"{method.__name__}() of an iterator, of which it may take only a part,")
     members = {key: group.members[key] for key in keys}
     operands = [operand(trace, other, members) for other in others]
-    plain = [*filter(mappings.is_plain_key, chain(keys, *(each for each, _ in operands)))]
-    if method.__name__ in INTERSECTING and len({*map(repr, plain)}) != len({*plain}):
-        raise unsupported("choosing between equal members, such as 1 and 1.0,")
+    if method.__name__ in INTERSECTING:
+        plain = [*filter(mappings.is_plain_key, chain(keys, *(each for each, _ in operands)))]
+        if len({*map(repr, plain)}) != len({*plain}):
+            raise unsupported("choosing between equal members, such as 1 and 1.0,")
     try:
         result = method(keys, *(each for each, _ in operands))
     except TypeError as error:
