@@ -14,6 +14,7 @@ import torch
 TUTORIALS = Path(__file__).parents[2] / "tutorials"
 sys.path += [str(TUTORIALS), str(TUTORIALS / "nano" / "checks")]
 
+from grading.verdicts import load  # noqa: E402
 from nano import demos, steps  # noqa: E402
 from nano_gpt import GPT, VOCABULARY, train  # noqa: E402
 
@@ -35,9 +36,21 @@ def run(check, nano, seed=0):
     check(nano)
 
 
-@functools.cache
-def after(number):
-    return steps.load(steps.snapshot(number), f"nano_after_{number}")
+@pytest.fixture(scope="module")
+def module_of(tmp_path_factory):
+    """A nano, loaded as the grader loads a student's. Its file stays, since FX reads it."""
+
+    def load_source(source):
+        path = tmp_path_factory.mktemp("nano") / "nano.py"
+        path.write_text(source, encoding="utf-8")
+        return load(path, path.parent.name)
+
+    return load_source
+
+
+@pytest.fixture(scope="module")
+def after(module_of):
+    return functools.cache(lambda number: module_of(steps.snapshot(number)))
 
 
 def test_the_starting_file_has_not_drifted():
@@ -74,13 +87,13 @@ def test_a_step_has_its_chapter_and_its_row_in_the_readme(step):
 
 
 @each_step
-def test_a_snapshot_passes_its_own_checks(step):
+def test_a_snapshot_passes_its_own_checks(step, after):
     for check in checks_of(step):
         run(check, after(step.number))
 
 
 @each_step
-def test_the_snapshot_before_fails_every_check(step):
+def test_the_snapshot_before_fails_every_check(step, after):
     for check in checks_of(step):
         with pytest.raises(NotImplementedError):
             run(check, after(step.number - 1))
@@ -88,7 +101,7 @@ def test_the_snapshot_before_fails_every_check(step):
 
 @pytest.mark.slow
 @each_step
-def test_the_reference_passes_with_other_seeds(step):
+def test_the_reference_passes_with_other_seeds(step, after):
     for check in checks_of(step):
         for seed in (1, 2, 3):
             run(check, after(10), seed)
@@ -147,10 +160,10 @@ MISTAKES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("number", "right", "wrong"), MISTAKES)
-def test_a_wrong_answer_is_caught(number, right, wrong):
+def test_a_wrong_answer_is_caught(number, right, wrong, module_of):
     source = steps.snapshot(number)
     assert source.count(right) == 1
-    nano = steps.load(source.replace(right, wrong), "wrong_nano")
+    nano = module_of(source.replace(right, wrong))
     checks = checks_of(steps.STEPS[number - 1])
     with pytest.raises(Exception) as caught:
         for check in checks:
@@ -160,7 +173,7 @@ def test_a_wrong_answer_is_caught(number, right, wrong):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["numpy", "triton"])
-def test_a_gpt_learns_with_the_losses_of_eager(backend):
+def test_a_gpt_learns_with_the_losses_of_eager(backend, after):
     if backend == "triton":
         pytest.importorskip("triton")
     nano, model = after(10), GPT(depth=1 if backend == "triton" else 2)
@@ -176,7 +189,7 @@ def test_a_gpt_learns_with_the_losses_of_eager(backend):
 
 @pytest.mark.slow
 @each_step
-def test_a_demo_runs_on_its_snapshot_and_says_what_is_missing_before(step, tmp_path, capsys):
+def test_a_demo_runs_on_its_snapshot_and_says_what_is_missing_before(step, after, tmp_path, capsys):
     if step.name == "triton":
         pytest.importorskip("triton")
     assert demos.demo(step.number, after(step.number - 1)) is None

@@ -8,12 +8,10 @@ A snapshot is the reference, in which the functions of later steps have only the
 import argparse
 import ast
 import inspect
-import linecache
 import sys
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 
 REFERENCE = Path(__file__).with_name("nano.py")
 
@@ -501,15 +499,6 @@ def snapshot(number: int) -> str:
             lines[start:end] = [""] * (end - start)
             lines[start] = blank_body(definition, step, specification)
     return "".join(lines)
-
-
-def load(source: str, name: str = "my_nano") -> ModuleType:
-    """A fresh module from the source of a nano, such as a snapshot or the student's file."""
-    module = sys.modules[name] = ModuleType(name)
-    filename = f"<{name}>.py"
-    linecache.cache[filename] = len(source), None, source.splitlines(keepends=True), filename
-    exec(compile(source, filename, "exec"), vars(module))
-    return module
 
 
 if __name__ == "__main__":
