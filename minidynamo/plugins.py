@@ -16,6 +16,8 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "arrays": {"models": ("kinds: numpy", "kinds: from_numpy()", "kinds: numpy()")},
     "autograd": {
         "checkpoint": ("models: torch.utils.checkpoint",),
+        "functions": ("models: torch.autograd.function",),
+        "hooks": ("models: torch._tensor",),
         "training": ("lowerings: gradients",),
     },
     "cheap_breaks": {

@@ -21,14 +21,14 @@ class Compiled(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *exits: torch.Tensor) -> tuple[torch.Tensor, ...]:
         # Tensors inside `call` are hidden from autograd, so the results count as new.
-        ctx.stage, ctx.replay, ctx.exits, saved, results = call
+        ctx.stage, ctx.replay, ctx.exits, saved, results, ports = call
         if any(map(torch_private.is_view, results)):
             plain = {id(each): torch._C.TensorBase.detach(each) for each in results}
             saved, results = ([plain.get(id(x), x) for x in each] for each in (saved, results))
-        ctx.save_for_backward(*saved)
+        ctx.save_for_backward(*saved, *ports)
         ctx.footprints, ctx.result_footprints = footprints_of(saved), footprints_of(results)
         ctx.set_materialize_grads(False)
-        return tuple(results)
+        return *results, *ports
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
@@ -38,13 +38,15 @@ class Compiled(torch.autograd.Function):
         if unpacked and not engine.backward_keeps_graph():  # It can never run again.
             ctx.replay = None
         missing = [each is None for each in gradients]
-        if all(missing):
+        if all(missing) and not stage.states:
             return (None,) * len(ctx.needs_input_grad)
-        saved = restored(unpacked, ctx.footprints)
-        if reason := _reason_for_eager(stage, gradients, ctx.result_footprints):
+        saved = restored(unpacked[: len(stage.saved)], ctx.footprints)
+        reason = _reason_for_eager(stage, gradients, ctx.result_footprints)
+        if reason := reason or (stage.states and _reason_for_python(stage, replay, missing)):
             # A second-order term leads to a result of this very stage only if it was saved.
             own = {x.output_nr: x for x in unpacked if x is not None and x.grad_fn is ctx}
             return None, *replay.run_stage(stage, reason, saved, gradients, own, ctx.exits)
+        gradients = gradients[: len(stage.tangents)]
         if any(missing):
             pairs = zip(gradients, ctx.result_footprints, strict=True)
             gradients = tuple(
@@ -69,13 +71,24 @@ def _reason_for_eager(
         return "the backward pass is itself being differentiated"
     if torch.is_anomaly_enabled():
         return "anomaly mode must see each derivative"
-    for each, (node, _), result in zip(gradients, stage.tangents, results, strict=True):
+    for each, (node, _), result in zip(gradients, stage.tangents, results, strict=False):
         size, _, dtype, device, _ = result
         if each is None:
-            if len(engine.forward_results_of(node)) > 1:  # Its derivative may not take None for 0.
+            takes_zeros = getattr(node, "materializes", False)  # Others may not take 0 for None.
+            if len(engine.forward_results_of(node)) > 1 and not takes_zeros:
                 return "only some results of one op have a gradient"
         elif type(each) is not torch.Tensor or engine.is_batched_by_autograd(each) or refusal(each):
             return "a gradient is not a plain tensor"
         elif (each.shape, each.dtype, each.device) != (size, dtype, device):
             return "a hook has assigned to the data of a gradient"
+    return None
+
+
+def _reason_for_python(stage: Stage, replay: Replay, missing: list[bool]) -> str | None:
+    if not all(missing[len(stage.tangents) :]):
+        return "a second-order term leads to a hook or an autograd.Function"
+    if all(missing):
+        return "a hook or an autograd.Function is given None for a gradient"
+    if not replay.is_as_traced(stage):
+        return "what a hook or an autograd.Function reads has changed since the forward pass"
     return None

@@ -13,14 +13,21 @@ from typing import Any
 import torch
 
 from minidynamo.autograd import engine
+from minidynamo.autograd.callbacks import is_traced_function
 
 Edge = tuple[Any, int]
 """Where the gradient of one tensor goes: a node, and which of its results the tensor was.
 For a leaf, the tensor's `id` stands in the place of the node."""
+Hooks = dict[Edge, list[Callable[[Any], Any]]]
 
 
 def edge_of(tensor: torch.Tensor) -> Edge:
     return (id(tensor), 0) if tensor.grad_fn is None else (tensor.grad_fn, tensor.output_nr)
+
+
+def edge_behind(alias: Any) -> Edge:
+    """That of the one tensor from which this one was made."""
+    return _as_edge(*alias.grad_fn.next_functions[0])
 
 
 def _as_edge(node: Any, place: int) -> Edge:
@@ -58,14 +65,15 @@ def in_backward_order(nodes: dict[Any, list[Edge]]) -> Iterator[Any]:
 
 
 def differentiate(
-    nodes: Iterable[Any], starts: list[Edge], given: Iterable[Any], ends: list[Edge]
+    nodes: Iterable[Any], starts: list[Edge], given: Iterable[Any], ends: list[Edge], hooks: Hooks
 ) -> list[Any]:
     """Send gradients from some edges of a real graph through its nodes, as far as `ends`."""
     gradients: dict[Edge, Any] = {}
     for edge, gradient in zip(starts, given, strict=True):
         if gradient is not None:
             gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
-    outside_any_backward(lambda: propagate(nodes, gradients, ends=set(ends)))
+    gradients = gradients or dict.fromkeys(starts)
+    outside_any_backward(lambda: propagate(nodes, gradients, hooks, ends=set(ends)))
     return [gradients.get(edge) for edge in ends]
 
 
@@ -86,26 +94,37 @@ def outside_any_backward(function: Callable[[], None]) -> None:
 def propagate(
     nodes: Iterable[Any],
     gradients: dict[Edge, Any],
+    hooks: Hooks,
     before_node: Callable[[Any], None] = lambda node: None,
     accumulate: Callable[[Any, Any], Any] = torch.add,
     ends: Collection[Edge] = (),
 ) -> None:
-    """Run nodes in order. Each takes its gradients out of `gradients` and adds its results."""
+    """Run nodes in order. Each takes its gradients out of `gradients` and adds its results.
+
+    None is a gradient too: torch's own nodes only pass it on, but the user's code gets to see it.
+    """
     for node in nodes:
         edges = [(node, place) for place in range(len(engine.forward_results_of(node)))]
-        incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
-        if all(each is None for each in incoming):
+        if not any(edge in gradients and edge not in ends for edge in edges):
             continue
         before_node(node)
+        incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
+        for place, edge in enumerate(edges):
+            for hook in hooks.get(edge, ()):
+                incoming[place] = hook(incoming[place])
         for edge, gradient in _call(node, incoming):
+            total = gradients.setdefault(key := _as_edge(*edge), None)
             if gradient is not None:
-                key, fitted = _as_edge(*edge), _fit(gradient, edge)
-                gradients[key] = accumulate(gradients[key], fitted) if key in gradients else fitted
+                fitted = _fit(gradient, edge)
+                gradients[key] = fitted if total is None else accumulate(total, fitted)
 
 
 def _call(node: Any, incoming: list[Any]) -> list[tuple[Edge, Any]]:
     is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    if is_custom and any(each is None for each in incoming):
+    missing = [each is None for each in incoming if not is_traced_function(node)]
+    if missing and all(missing):
+        return [(edge, None) for edge in node.next_functions if edge[0] is not None]
+    if is_custom and any(missing):
         raise NotImplementedError(f"{node.name()} has a result that gets no gradient")
     outgoing = node.apply(*incoming) if is_custom else node(*incoming)
     outgoing = outgoing if isinstance(outgoing, tuple) else (outgoing,)

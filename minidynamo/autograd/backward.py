@@ -39,6 +39,11 @@ class Stage:
     """The gradients that come in, as placeholders."""
     exits: dict[Edge, Node | None] = field(default_factory=dict)
     """The gradients that go out. None where the derivative is undefined."""
+    states: list[int] = field(default_factory=list)
+    """The positions of the inputs that hold the Python state of its callbacks."""
+    ports: dict[Edge, Metadata] = field(default_factory=dict)
+    """The gradients that callbacks are given. A callback need not be linear, so a second-order
+    term must come in here, and be added to the others before the callback sees the sum."""
     stretch: int = 0
     saved: list[Node] = field(init=False)
     compiled: Callable[[list[Any]], Any] = field(init=False)
@@ -60,6 +65,9 @@ class Backward:
         for edges in self.nodes.values():
             if any(isinstance(edge[0], int) and edge not in inputs for edge in edges):
                 raise CannotLower("it makes a new leaf that requires grad")
+        self.callbacks = recording.interpreter.callbacks
+        if not self.visible.keys().isdisjoint(self.callbacks.hooks):
+            raise CannotLower("it registers a hook on a tensor that it returns")
         self.stages: list[Stage] = []
         """In the order of the backward pass."""
         roots = [memory.root for memory in recording.differentiable]
@@ -69,7 +77,13 @@ class Backward:
             entries = {edge: like for edge, like in arriving.items() if edge[0] in members}
             if entries:
                 self._record(stage, entries, arriving)
+                self._note_callbacks(stage, members)
                 self.stages.append(stage)
+
+    def _note_callbacks(self, stage: Stage, members: set[Any]) -> None:
+        states = {id(each) for node in members for each in self.callbacks.states.get(node, ())}
+        stage.states = [each.position for each in self.recording.inputs if id(each.fake) in states]
+        stage.ports = {edge: x for edge, x in self.callbacks.edges.items() if edge[0] in members}
 
     def _plan(self, roots: list[Any]) -> list[Stage]:
         order = list(autograd_graph.in_backward_order(self.nodes))
@@ -110,6 +124,7 @@ class Backward:
         tags = recorder.builder.tags
         stage.stretch = tags["stretch"] = tags["stretch"] + 1
         tags["backward"] = True
+        recorder.write_in_place = False
 
         def before_node(node: Any) -> None:
             forward = self.recording.tags_of(node)
@@ -129,7 +144,8 @@ class Backward:
 
         def run() -> None:
             with mode, torch.no_grad(), torch_private.without_autocast():
-                autograd_graph.propagate(stage.nodes, gradients, before_node, accumulate)
+                hooks = self.callbacks.hooks
+                autograd_graph.propagate(stage.nodes, gradients, hooks, before_node, accumulate)
 
         mode.observer = recorder
         try:

@@ -8,12 +8,14 @@ from torch.fx import GraphModule, Node
 
 from minidynamo import markers
 from minidynamo.autograd import engine
+from minidynamo.autograd.callbacks import is_traced_function
+from minidynamo.autograd.recorded_callbacks import Callbacks
 from minidynamo.autograd.tapes import Tape
 from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
-from minidynamo.tensors import global_state, operators
+from minidynamo.tensors import FakeTensor, Storage, global_state, operators
 from minidynamo.tensors.inference import key_of
 from minidynamo.tensors.size_rules import rule_for
 
@@ -22,6 +24,8 @@ _CHECK_PHASE = {"linalg_eig", "_linalg_eigh", "_linalg_svd"}
 
 
 class _Recorder(Recorder):
+    _shared: frozenset[Storage] = frozenset()
+
     def accept_gradient(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         is_complex = any(each.dtype.is_complex for each in operators.tensors_in(result))
         if is_complex and operators.name_of(op) in _CHECK_PHASE:
@@ -33,11 +37,23 @@ class _Recorder(Recorder):
                 if key_of(self.mode.infer(op, args, kwargs)) != key_of(with_grad):
                     raise CannotLower(f"the results of {op} depend on grad mode")
 
+    def as_new(self, fake: FakeTensor) -> FakeTensor:
+        """The same memory, in a tensor that neither autograd nor the wrapper takes for a view."""
+        with self.mode:
+            twin = FakeTensor(self.mode, fake.metadata, fake.fake_storage)
+        whole = operators.aten._unsafe_view.default
+        self._new_memory(twin, self.builder.call(whole, self.read(fake), [*fake.shape]))
+        if fake.fake_storage not in self._shared:  # Both have seen every write so far.
+            self._last_written.pop(fake.fake_storage, None)
+        self._shared |= {fake.fake_storage}
+        return twin
+
 
 class _Interpreter(Interpreter):
     def __init__(self, recorder: Recorder) -> None:
         super().__init__(recorder)
         self.tapes: dict[Node, Tape] = {}
+        self.callbacks = Callbacks()
         self.starts: list[tuple[int, dict[str, Any]]] = []
         """For each call, the number of the first autograd node that it may make, and its tags."""
 
@@ -50,6 +66,7 @@ class _Interpreter(Interpreter):
 
     def blame(self, node: Node) -> None:
         super().blame(node)
+        self.node = node
         self.starts.append((engine.next_autograd_sequence_number(), dict(self.tags)))
 
 
@@ -78,6 +95,8 @@ class Forward(Recording):
             self.results[each.memory] = each.memory.contents
         for alias in (each for each in self.returned if each.fake.requires_grad):
             root = alias.memory.root
+            if any(is_traced_function(each.fake.grad_fn) for each in alias.lineage()[1:]):
+                raise CannotLower("it returns a view that an autograd.Function has made")
             if engine.base_of(alias.fake) is not root:
                 raise CannotLower("a result shares memory with a tensor that has another history")
             if root.is_leaf and (alias.memory in self.results or not root.requires_grad):

@@ -114,15 +114,20 @@ def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> No
 
 
 def run_grafted(
-    nodes: Iterable[Any], starts: list[Edge], gradients: Any, exits: list[Edge], ends: Ends
+    nodes: Iterable[Any],
+    starts: list[Edge],
+    gradients: Any,
+    exits: list[Edge],
+    ends: Ends,
+    hooks: autograd_graph.Hooks,
 ) -> list[Any]:
     """Send gradients through some nodes of a replayed graph, from `starts` as far as `exits`. If
     that is itself differentiated, it leads to `ends`."""
     if not torch.is_grad_enabled():
-        return differentiate(nodes, starts, gradients, exits)
+        return differentiate(nodes, starts, gradients, exits, hooks)
     # Autograd sees only the tensor inside a batched one.
     plain = [*map(engine.unbatched, gradients)]
-    found = differentiate(nodes, starts, map(engine.batched_like, plain, gradients), exits)
+    found = differentiate(nodes, starts, map(engine.batched_like, plain, gradients), exits, hooks)
     ends = ends | {edge_of(each): each for each in plain if _is_differentiable(each)}
     grafted = _graft([*map(engine.unbatched, found)], ends)
     return [*map(engine.batched_like, grafted, found)]
@@ -191,4 +196,4 @@ class Graft(torch.autograd.Function):
         if not engine.backward_keeps_graph():
             ctx.hidden = None
         nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
-        return None, *run_grafted(nodes, [*map(edge_of, outputs)], gradients, [*ends], ends)
+        return None, *run_grafted(nodes, [*map(edge_of, outputs)], gradients, [*ends], ends, {})

@@ -11,6 +11,7 @@ stage's gradients depend on is as it was.
 
 import contextlib
 import operator
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,10 +19,11 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo import events
-from minidynamo.autograd import autograd_graph, engine, grafting
+from minidynamo.autograd import autograd_graph, callbacks, engine, grafting
 from minidynamo.autograd.autograd_graph import edge_of
 from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.checkpoint import checkpoint
+from minidynamo.autograd.recorded_callbacks import set_switches
 from minidynamo.autograd.replay_plan import ReplayPlan, is_scratch
 from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
@@ -53,6 +55,7 @@ class Replay:
         self._twins: dict[Any, Any] = {}
         """For each autograd node that was traced, and for each edge, that of the replay."""
         self._ends: grafting.Ends = {}
+        self.hooks: autograd_graph.Hooks = defaultdict(list)
         hooks = engine.saved_tensors_hooks()
         self._recompute = hooks and grafting.recomputation_under(hooks)
 
@@ -62,6 +65,10 @@ class Replay:
     def note_result(self, stage: Stage, place: int, result: torch.Tensor) -> None:
         """For a result that its stage cannot save. To hold it would be a cycle."""
         self._results.append((stage, place, grafting.weak_history_of(result)))
+
+    def is_as_traced(self, stage: Stage) -> bool:
+        """Whether the Python state that the stage's callbacks read is still the same."""
+        return all(callbacks.is_as_traced(self._inputs[position]) for position in stage.states)
 
     def run_stage(
         self,
@@ -75,14 +82,15 @@ class Replay:
         events.emit(RanEagerly(reason))
         self._check(stage, reason, saved)
         twin = self._twins or self._run_eagerly()
-        starts = [(twin[node], place) for node, place in stage.tangents]
+        starts = [(twin[node], place) for node, place in (*stage.tangents, *stage.ports)]
+        starts = starts[: len(gradients)]  # A stage that saves nothing is given no ports.
         own, exits = [twin[node] for node in stage.nodes], [twin[edge] for edge in stage.exits]
         ends = {edge: x for edge, x in zip(exits, real_exits, strict=True) if x is not None}
         noted = [(place, find()) for owner, place, find in self._results if owner is stage]
-        for place, result in [*real_results.items(), *noted]:
+        for place, result in [*reversed(real_results.items()), *noted]:
             if result is not None:
                 ends[starts[place]] = grafting.history_of(result)
-        return grafting.run_grafted(own, starts, gradients, exits, self._ends | ends)
+        return grafting.run_grafted(own, starts, gradients, exits, self._ends | ends, self.hooks)
 
     def _check(self, stage: Stage, reason: str, saved: Sequence[Any]) -> None:
         self._values = self._values or self._run_compiled()
@@ -125,6 +133,8 @@ class Replay:
         self._ends = {edge_of(each): each for each in tensors_in(inputs) if each.requires_grad}
         for position in self.histories.keys() & with_history:
             self._ends[edge_of(inputs[position])] = self.histories[position]
+        for history in self.histories.values():  # A callback may hold the real input.
+            self._ends[autograd_graph.edge_behind(history)] = history
         # Composite ops and views take other paths for fake tensors. A mode and this select them.
         with self._state_of_the_first_run(intercepts=True), engine.replaying_views(True):
             outputs = tensors_in(_AsTraced(recording.graph_module, self).run(*inputs))
@@ -211,10 +221,9 @@ class _AsTraced(Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is checkpoint:
             return _AsTraced(args[0], self._replay).run(*args[1:])
+        if target is callbacks.register_hook:  # No engine will run these nodes, or their hooks.
+            body, state, tensor = args
+            hook = callbacks.hook_of(body, state, kwargs.get("kept", ()))
+            self._replay.hooks[edge_of(tensor)].append(hook)
+            return tensor
         return substitute_for(target)(*args, **kwargs)
-
-
-def set_switches(values: global_state.Snapshot) -> None:
-    for switch, value in zip(global_state.SWITCHES, values, strict=True):
-        if switch.get() != value:  # Other threads share most switches, so touch no more.
-            switch.set(value)

@@ -26,8 +26,12 @@ class ReplayPlan:
 
         # The inputs that are tensors, by position.
         self.copied = [each.position for each in inputs if _is_worth_copying(each)]
+        states = {position for stage in backward.stages for position in stage.states}
         self.others = [
-            x.position for x in inputs if x.memory.is_written or x.grad_fn or not x.required_grad
+            x.position
+            for x in inputs
+            if (x.memory.is_written or x.grad_fn or not x.required_grad)
+            and x.position not in states
         ]
         """All but the unwritten leaves that require grad. A write may change their history."""
 

@@ -32,6 +32,7 @@ from minidynamo.lowering.recording import Input, Recording
 from minidynamo.lowering.wrapper import RuntimeWrapper
 from minidynamo.settings import config
 from minidynamo.tensors import global_state, torch_private
+from minidynamo.tensors.fake_tensor import Metadata
 
 
 def lower_for_training(graph_module: GraphModule, examples: Any, compiler: Compiler) -> Function:
@@ -77,6 +78,12 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
     if plan.kept:
         wrapper.graph.call_method("keep", (replay, *map(wrapper.value, plan.kept)))
+    traced_inputs = recording.graph_module.graph.find_nodes(op="placeholder")
+    for traced, node in zip(traced_inputs, recording.placeholders, strict=True):
+        if traced.meta.get("read_late"):  # A callback reads it as it is then: no write is an error.
+            wrapper.values[node] = wrapper.graph.call_function(
+                getattr, (wrapper.value(node), "data")
+            )
     _attach(wrapper, backward, replay)
     return wrapper.finish()
 
@@ -167,7 +174,9 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
             result = wrapper.value(recording.results[alias.memory])
             is_input = alias.memory.contents is alias.memory.placeholder
             return wrapper.graph.call_method("detach", (result,)) if is_input else result
-        x = metadata_of(tangent)
+        return token(metadata_of(tangent))
+
+    def token(x: Metadata) -> Node:
         size = [*map(wrapper.value, x.size)]
         options: dict[str, Any] = {"dtype": x.dtype, "device": x.device}
         return wrapper.graph.call_function(torch.empty_strided, (size, [0] * x.rank), options)
@@ -177,7 +186,8 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
         exits = [*map(tensor_at, stage.exits)]
         kept = tuple(map(kept_for_replay, stage.exits, exits))
         saved = tuple(map(wrapper.value, stage.saved))
-        call = wrapper.constant("stage", stage), replay, kept, saved, results
+        ports = tuple(map(token, stage.ports.values())) if saved else ()
+        call = wrapper.constant("stage", stage), replay, kept, saved, results, ports
         attached = wrapper.call("attach", attach, call, *exits)
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)

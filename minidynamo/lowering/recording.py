@@ -63,13 +63,13 @@ class Interpreter:
         function: Any = node.target
         if function in _STATE_CHANGES:
             return function(*args, **kwargs)
-        if args and isinstance(args[0], GraphModule) and function in HIGHER_ORDER_OPS:
-            return HIGHER_ORDER_OPS[function](self, *args)
         if node.op == "call_method":
             function = getattr(type(args[0]), function)
         elif computes_number(node, args):
             return tensors.calculate(function, *args)
         self.blame(node)
+        if args and isinstance(args[0], GraphModule) and function in HIGHER_ORDER_OPS:
+            return HIGHER_ORDER_OPS[function](self, *args, **kwargs)
         return self.mode.call(function, args, kwargs)
 
     def blame(self, node: Node) -> None:

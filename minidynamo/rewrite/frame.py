@@ -55,6 +55,8 @@ class RewrittenFrame:
         if trace.torch_state.at_entry or trace.handled[0] is not trace.handled_at_entry:
             self.replay_switches()
         builder.finish()
+        for check in trace.at_end:
+            check(builder)
         if trace.graph.op_count:  # Only now is it known which of its nodes are outputs.
             if switches := trace.torch_state.at_entry:
                 trace.torch_state.bring_graph_up_to_date(switches)

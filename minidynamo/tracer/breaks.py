@@ -44,6 +44,7 @@ class Break(enum.Enum):
     OUTLIVES = "Use it up within the compiled function, or return a list in place of an iterator."
     AUTOGRAD = "Call backward() or autograd.grad() after the compiled function has returned."
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
+    BACKWARD = "Give the hook or the backward no graph break and no side effect."
     INLINING = "Set config.inlining back to True."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
 

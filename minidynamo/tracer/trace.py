@@ -70,6 +70,10 @@ class Options:
 class Trace:
     graph: GraphBuilder
     torch_state: TorchState
+    read_only_before = 0
+    """Objects with a lower serial number may not be written, during a speculation."""
+    at_end: tuple[Callable[[Any], None], ...] = ()
+    """What plug-ins want called with the rewritten frame's `Builder`, once it has built all."""
 
     def __init__(self, options: Options) -> None:
         self.options = options
@@ -113,8 +117,6 @@ class Trace:
         self.written_class_attributes: set[str] = set()
         self.has_dropped = False
         """Whether the root frame has let go of an object that it was handed."""
-        self.read_only_before = 0
-        """Objects with a lower serial number may not be written, during a speculation."""
         self.generators: dict[Any, None] = {}
         """All that were made. Each has a `frame`, and is told to `abandon` it at the end."""
 
