@@ -103,6 +103,8 @@ class Compiler:
                 return entry.native
             with request.recording():
                 return self.compile(request).native
+        except Restart:  # The backend has refused an op, which is a graph break from now on.
+            return self(hooked, cache, function, values)
         except LeaveUncompiled as refusal:
             return request.refuse(refusal).native
         except Exception as error:

@@ -107,11 +107,12 @@ def propagate(
         edges = [(node, place) for place in range(len(engine.forward_results_of(node)))]
         if not any(edge in gradients and edge not in ends for edge in edges):
             continue
-        before_node(node)
         incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
         for place, edge in enumerate(edges):
             for hook in hooks.get(edge, ()):
+                before_node(node)
                 incoming[place] = hook(incoming[place])
+        before_node(node)
         for edge, gradient in _call(node, incoming):
             total = gradients.setdefault(key := _as_edge(*edge), None)
             if gradient is not None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from minidynamo import _runtime
-from minidynamo.tensors import global_state, refusal
+from minidynamo.tensors import global_state, refusal, torch_private
 
 Function = Callable[..., Any]
 
@@ -77,6 +77,19 @@ def _is_plain_pass(gradients: list[Any]) -> bool:
     return all(type(each) is torch.Tensor and not refusal(each) for each in gradients)
 
 
+def refuse_recorders(body: Any) -> None:
+    """A backend that records the graph by running it would lose the guards, or the callback.
+
+    Under `fullgraph=True` no break can help, and it gets what torch.compile would give it.
+    """
+    if "if refused" in getattr(body, "meta", ()):
+        modes = (type(each).__name__ for each in torch_private.dispatch_modes())
+        if torch.jit.is_tracing() or "ProxyTorchDispatchMode" in modes:
+            raise RuntimeError(
+                "a hook, or the backward of an autograd.Function, cannot be recorded"
+            )
+
+
 # Hooks
 
 
@@ -91,6 +104,7 @@ def hook_of(body: Function, state: Any, kept: Sequence[Any]) -> Function:
 @torch.fx.node.has_side_effect
 def register_hook(body: Function, state: Any, tensor: Any, kept: Sequence[Any] = ()) -> Any:
     """The op: `body(gradient, *kept)` becomes a hook on the tensor, which is returned."""
+    refuse_recorders(body)
     tensor.register_hook(hook_of(body, state, kept))
     return tensor
 
@@ -124,6 +138,7 @@ def custom_backward(
         ctx.set_materialize_grads(False)  # Nodes are also run by hand, without the engine's help.
         return tuple(outputs)
 
+    refuse_recorders(body)
     return Traced.apply(*inputs, set_up)
 
 

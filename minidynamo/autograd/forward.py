@@ -42,7 +42,9 @@ class _Recorder(Recorder):
         with self.mode:
             twin = FakeTensor(self.mode, fake.metadata, fake.fake_storage)
         whole = operators.aten._unsafe_view.default
-        self._new_memory(twin, self.builder.call(whole, self.read(fake), [*fake.shape]))
+        node = self.builder.call(whole, self.read(fake), [*fake.shape])
+        node.meta["read_only"] = True  # Autograd forbids a write to a view that a Function gave.
+        self._new_memory(twin, node)
         if fake.fake_storage not in self._shared:  # Both have seen every write so far.
             self._last_written.pop(fake.fake_storage, None)
         self._shared |= {fake.fake_storage}

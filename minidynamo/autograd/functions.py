@@ -14,7 +14,7 @@ from torch.fx import Node
 from minidynamo.autograd import late_tracing, recorded_callbacks  # noqa: F401
 from minidynamo.autograd.callbacks import custom_backward
 from minidynamo.autograd.closures import Closure
-from minidynamo.autograd.subgraphs import blamed_on, refuse, take_results
+from minidynamo.autograd.subgraphs import blamed_on, notes, refuse, take_results
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, data, numbers, reading, sequences, tensor_ops, values
@@ -37,7 +37,7 @@ class Context(FunctionCtx):
     def __getattr__(self, name: str) -> Any:
         if hasattr(BackwardCFunction, name) or name == "_forward_cls":
             give_up(f"reading ctx.{name} of an autograd.Function")
-        raise AttributeError(f"'{self.class_name}Backward' object has no attribute '{name}'")
+        raise AttributeError(f"'{self._class_name}Backward' object has no attribute '{name}'")
 
 
 @polyfill(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # In C from 2.14.
@@ -48,7 +48,7 @@ def apply(cls: Any, *args: Any) -> Any:
     needs_grad = tuple([isinstance(each, Tensor) and each.requires_grad for each in args])
     has_backward = is_grad_enabled() and any(needs_grad)
     context: Any = Context()
-    context.class_name, context.needs_input_grad = cls.__name__, needs_grad
+    context._class_name, context.needs_input_grad = cls.__name__, needs_grad
     with no_grad():
         result = cls.forward(*args) if sets_up else cls.forward(context, *args)
         if sets_up:
@@ -223,7 +223,7 @@ class Call:
 
     def without_gradient(self, number: int, results: Tensors) -> tuple[int, ...]:
         """The outputs for which `backward` will be given None."""
-        unused = late_tracing.notes(self.trace, "unused outputs")
+        unused = notes(self.trace, "unused outputs")
         gets_zeros = self.options.get("materialize", True)
         return tuple(
             place
@@ -275,6 +275,6 @@ class Ending:
         if not self.node.kwargs.get("materialize", True):
             idle = (x for x in self.node.users if not x.users and x not in builder.outputs)
             unused = {(self.number, each.args[1]) for each in idle}
-            if not unused <= (known := late_tracing.notes(builder.trace, "unused outputs")):
+            if not unused <= (known := notes(builder.trace, "unused outputs")):
                 known |= unused
                 raise Restart

@@ -14,7 +14,7 @@ from torch.utils.hooks import RemovableHandle
 from minidynamo.autograd import late_tracing, recorded_callbacks  # noqa: F401
 from minidynamo.autograd.callbacks import register_hook
 from minidynamo.autograd.closures import Closure
-from minidynamo.autograd.subgraphs import blamed_on, refuse
+from minidynamo.autograd.subgraphs import blamed_on, notes, refuse
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tracer.breaks import Break, Restart, Unsupported
 from minidynamo.tracer.journal import DeferredCall
@@ -42,7 +42,7 @@ def trace_register_hook(trace: Trace, owner: Object, /, hook: Variable) -> Varia
     registered = Hook(number, step, trace.user_stack(), tensor, tensor.fake.grad_fn)
     with blamed_on(Break.BACKWARD, "a hook on a tensor"):
         trace.journal.allow_write(tensor)
-        if tensor.source or number in late_tracing.notes(trace, REAL_HOOKS):
+        if tensor.source or number in notes(trace, REAL_HOOKS):
             _register_after_the_graph(trace, tensor, hook)
         else:
             registered.closure = _record(trace, tensor, hook)
@@ -104,7 +104,7 @@ class Hook:
             # The hooks of one tensor run in their order, so they are all real or none is.
             tensors = {each.tensor for each in hooks if each.must_be_real(builder)}
             real = {each.number for each in hooks if each.tensor in tensors}
-            late_tracing.notes(builder.trace, REAL_HOOKS).update(real)
+            notes(builder.trace, REAL_HOOKS).update(real)
             raise Restart
 
     def is_overwritten(self) -> bool:

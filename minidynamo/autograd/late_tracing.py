@@ -63,7 +63,9 @@ def trace_callback(
         results = [_tensor_or_none(trace, each) for each in sequences.items_of(trace, returned)]
         _refuse_what_differs_later(body)
         _set_autocast_in_full(body)
-        subgraph = body.install(name, [each and body.node_of(each) for each in results])
+        subgraph = body.install_unless_refused(
+            name.lower(), [each and body.node_of(each) for each in results]
+        )
         values, python = closure.in_python(function, held)
         inputs = _inputs_read(trace, first_symbol)
     guards = [each for each in trace.guards[first_guard:] if _is_late(trace, each, closure.roots)]
@@ -199,8 +201,3 @@ def _state_input(trace: Trace, name: str, callback: Callback, values: list[Sourc
 def returned_memory(builder: Builder) -> set[Storage]:
     fakes = tensors_in([node.meta["example_value"] for node in builder.outputs])
     return {each.fake_storage for each in fakes}
-
-
-def notes(trace: Trace, subject: str) -> set[Any]:
-    """What earlier traces of this place have found out, before they restarted."""
-    return trace.options.history.setdefault(subject, set())

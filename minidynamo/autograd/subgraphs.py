@@ -16,7 +16,7 @@ from torch.fx import Node
 from minidynamo import tensors
 from minidynamo.cpython.generated import fresh_name
 from minidynamo.tracer import calls, exceptions, values
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.breaks import Break, Restart, Unsupported
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Computed, Tensor, Variable, reachable, serial_numbers
@@ -60,11 +60,31 @@ class SubgraphBuilder(GraphBuilder):
         self.parent.submodules[name] = self.finish(list(outputs))  # type: ignore[arg-type]
         return self.parent.graph.get_attr(name)
 
+    def install_unless_refused(self, name: str, outputs: Sequence[Node | None]) -> Node:
+        """For an op that a backend of the user's may fail on. The graph then breaks at it."""
+        refusals = notes(self.trace, "refusals")
+        if refusals:
+            raise refuse("the backend cannot take it as a subgraph")
+
+        def trace_again() -> None:
+            refusals.add(name)
+            raise Restart
+
+        node = self.install(name, outputs)
+        if not self.trace.options.fullgraph:
+            self.parent.submodules[str(node.target)].meta["if refused"] = trace_again
+        return node
+
     def pass_on_effects(self) -> None:
         """For a subgraph that runs while its parent does."""
         self.parent.written |= self.written
         self.parent.is_random |= self.is_random
         self.parent.may_raise |= self.may_raise
+
+
+def notes(trace: Trace, subject: str) -> set[Any]:
+    """What earlier traces of this place have found out, before they restarted."""
+    return trace.options.history.setdefault(subject, set())
 
 
 def refuse(reason: str) -> Unsupported:

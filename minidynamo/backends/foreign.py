@@ -21,9 +21,15 @@ WeakBackend = Callable[[], Any]
 
 def compile_graph(backend: WeakBackend, graph: GraphModule, inputs: list[Any]) -> Function:
     has_numbers = not all(isinstance(each, torch.Tensor | numpy.ndarray) for each in inputs)
-    if has_numbers or graph.meta["fake_mode"].shape_env.symbols:
-        return (WRAPPERS.find("sizes") or for_one_size)(backend, graph, inputs)
-    return call_backend(backend, graph, inputs)
+    try:
+        if has_numbers or graph.meta["fake_mode"].shape_env.symbols:
+            return (WRAPPERS.find("sizes") or for_one_size)(backend, graph, inputs)
+        return call_backend(backend, graph, inputs)
+    except Exception:  # The cause may be an op of a plug-in's, which then has the trace restarted.
+        for part in graph.modules():
+            if trace_without_it := getattr(part, "meta", {}).get("if refused"):
+                trace_without_it()
+        raise
 
 
 def call_backend(backend: WeakBackend, graph: GraphModule, inputs: list[Any]) -> Function:

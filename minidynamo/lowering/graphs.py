@@ -11,6 +11,7 @@ The stages of lowering tell each other things through a node's `meta`:
     in_place     it is left as the write that it is, and runs by itself
     backward     it belongs to the backward pass
     result       the caller gets this very tensor
+    read_only    it is a view through which nobody may write
     exposed      its memory may be written to later
 """
 
@@ -215,5 +216,5 @@ def owner_of(node: Node) -> Node:
 def mark(node: Node, flag: str) -> None:
     """Mark a "result", or a node that is "exposed". Then nothing may rely on its contents."""
     node.meta[flag] = True
-    if is_view(node) or node.target is operator.getitem:
+    if (is_view(node) and not node.meta.get("read_only")) or node.target is operator.getitem:
         mark(node.all_input_nodes[0], "exposed")

@@ -167,6 +167,8 @@ def clone_together(values: Sequence[Any]) -> list[Any]:
     users = Counter(each.untyped_storage() for each in operators.tensors_in(values))
 
     def copy_of(value: Any) -> Any:
+        if isinstance(value, torch.Tensor) and hasattr(value, "held"):
+            return value  # It has no elements, and only carries the Python state of a hook.
         is_shared = isinstance(value, torch.Tensor) and users[value.untyped_storage()] > 1
         return copy.deepcopy(value.detach(), storages) if is_shared else clone(value)
 

@@ -6,14 +6,15 @@ import weakref
 import pytest
 import torch
 from autograd.subgraph_checks import check_breaks, check_compiled, compare, differentiated, leaf
-from harness import collect, name_of, of_kind
+from harness import Graphs, collect, name_of, of_kind
 from torch.autograd import Function
 from torch.autograd.function import once_differentiable
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.tracing import GraphCaptured
+from minidynamo.events.tracing import GraphBreak, GraphCaptured
 
 FUNCTIONS = []
 function = collect(FUNCTIONS)
@@ -414,3 +415,35 @@ def test_what_the_context_holds_is_changed_later():
         return result
 
     check_breaks(differentiated(model), "BACKWARD", "Custom", "changed later")
+
+
+# Backends of the user's
+
+
+def test_a_backend_that_runs_the_graph_gets_all_of_it():
+    graphs = Graphs()
+    compare(reading_state(CHANGES["number"]), backend=graphs)
+    assert len(graphs) == 1 and hasattr(graphs[0], "custom_backward")
+
+
+def with_make_fx(graph, inputs):
+    return make_fx(graph)(*inputs)
+
+
+def with_aot_autograd(graph, inputs):
+    from functorch.compile import nop
+    from torch._dynamo.backends.common import aot_autograd
+
+    return aot_autograd(fw_compiler=nop)(graph, inputs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", [with_make_fx, with_aot_autograd], ids=name_of)
+def test_a_backend_that_records_the_graph_gets_a_break(backend):
+    (event,) = of_kind(compare(reading_state(CHANGES["number"]), backend=backend), GraphBreak)
+    assert "Custom" in event.reason and "the backend cannot take it" in event.reason
+
+
+@pytest.mark.slow
+def test_aot_autograd_takes_a_whole_graph():
+    compare(differentiated(straight_through), backend=with_aot_autograd, fullgraph=True)

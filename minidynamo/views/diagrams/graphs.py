@@ -2,6 +2,8 @@
 
 from collections.abc import Hashable
 
+from torch.fx import GraphModule
+
 from minidynamo.events.lowering import GraphPartitioned
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS, Panel, Picture, folded
@@ -9,6 +11,7 @@ from minidynamo.views.diagrams.frames import draw_stub, shown_entries, stubs_of
 from minidynamo.views.diagrams.outline import ops_of
 from minidynamo.views.drawing import Diagram, Row, bold, literal, note
 from minidynamo.views.entries import FOR_KERNELS, Entry, Graph, Record, counted, in_bytes, title
+from minidynamo.views.listings import operation, subgraphs, type_of
 
 
 def heading_of(entry: Entry, graph: Graph, graphs: list[Graph]) -> list[Row]:
@@ -28,6 +31,8 @@ def draw_graphs(record: Record, fold: bool) -> Diagram:
         heading: list[Row] = [bold(entry.frame.graph or "no graph"), note(title(entry.frame))]
         panels[entry] = Panel(picture, entry.name, picture.parts)
         panels[entry].draw(diagram, heading)
+        for graph in entry.graphs_at("torch")[-1:]:
+            draw_subgraphs(diagram, picture, graph.module, fold)
     looks = {"minlen": "2", **drawing.HAND_OFF}
     for name, (stub, tails) in stubs_of(entries).items():
         draw_stub(diagram, name, stub, tails)
@@ -47,6 +52,22 @@ def draw_graphs(record: Record, fold: bool) -> Diagram:
     for each in panels.values():
         each.picture.draw_insides(diagram)
     return diagram.finish(MEANINGS, abreast=4)
+
+
+def draw_subgraphs(diagram: Diagram, outer: Picture, module: GraphModule, fold: bool) -> None:
+    """A panel for each. Those that do the same ops, as in a stack of layers, share one."""
+    alike: dict[Hashable, list[str]] = {}
+    for name, child in subgraphs(module).items():
+        calls = (node for node in child.graph.nodes if node.op.startswith("call"))
+        signature = tuple((operation(node), type_of(node)) for node in calls)
+        alike.setdefault(signature if fold else name, []).append(name)
+    for name, *others in alike.values():
+        child = subgraphs(module)[name]
+        parts = folded(ops_of(child.graph.nodes), fold)
+        picture = Picture(f"{outer.name}_{name}", outer.entry, parts, outer.letters, most_panels=1)
+        more = f", and {len(others)} more like it" if others else ""
+        picture.draw(diagram, [bold(name), note(f"a subgraph of {outer.entry.frame.graph}{more}")])
+        draw_subgraphs(diagram, picture, child, fold)
 
 
 def draw_aten(record: Record, fold: bool) -> Diagram:
