@@ -295,6 +295,21 @@ print(f"{compiled(x).grad_fn.name()} saves {saved_bytes(compiled, x)} bytes")
 # %% [markdown]
 # As `Recomputes`, with one kernel for each half.
 #
+# ### Your own backward
+#
+# A `Function` inside compiled code is traced too, and its `backward` joins the joint graph.
+#
+# **Predict:** `SavesAll` asks for three tensors to be saved. Does the partitioner obey?
+
+# %%
+compiled = minidynamo.compile(lambda x: SavesAll.apply(x), backend="numpy", fullgraph=True)
+torch.testing.assert_close(gradient_of(compiled), gradient_of(waves))
+print(f"SavesAll, compiled, saves {saved_bytes(compiled, x)} bytes")
+
+# %% [markdown]
+# No: `save_for_backward` only says what the backward needs, and the cut decides how it gets there.
+# The four bytes are a placeholder, by which a double backward would find the `Function`.
+#
 # ### Checkpointing
 #
 # The partitioner never repeats a matrix product of its own accord. `checkpoint` is how you tell it

@@ -129,6 +129,18 @@ def checkpoint(x):
     return torch.utils.checkpoint.checkpoint(lambda y: y / y.sum().item(), x, use_reentrant=False)
 
 
+def backward(x):
+    hidden = x.sin()
+    hidden.register_hook(lambda gradient: print(gradient))
+    return hidden * 2
+
+
+def backward_mended(x):
+    hidden = x.sin()
+    hidden.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    return hidden * 2
+
+
 def inlining(x):  # Under config.patch(inlining=False).
     return data_branch_mended(x)
 

@@ -71,6 +71,8 @@ def reasons_in(function: ast.AST) -> Iterator[tuple[str, str]]:
             case ast.Call(ast.Name("Unsupported"), [kinds, reason, *_]):
                 for kind in re.findall(r"Break\.(\w+)", ast.unparse(kinds)):
                     yield from ((kind, text) for text in wordings(reason, function))
+            case ast.Call(ast.Name("blamed_on"), [ast.Attribute(attr=kind), feature]):
+                yield from ((kind, f"{x} runs in eager: …") for x in wordings(feature, function))
             case ast.Call(ast.Name("unsupported" | "give_up"), [what]):
                 yield from (
                     ("PYTHON", f"{text} is not traced") for text in wordings(what, function)

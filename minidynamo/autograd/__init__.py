@@ -6,6 +6,15 @@
     joint.py              splits that at what is best saved (partition.py, same_bits.py)
     autograd_function.py  runs a stage, on what saved_tensors.py has checked
 
-A double backward takes replay.py, with replay_plan.py, tapes.py and grafting.py. checkpoint.py
-traces `torch.utils.checkpoint`. engine.py has the private names of torch's autograd.
+A double backward takes replay.py, with replay_plan.py, tapes.py and grafting.py. engine.py has
+the private names of torch's autograd.
+
+subgraphs.py traces a function of the user's into a graph of its own, for these:
+
+    checkpoint.py         `torch.utils.checkpoint`
+    functions.py          `autograd.Function`
+    hooks.py              `Tensor.register_hook`
+
+The last two run in the backward pass. late_tracing.py and closures.py trace them for that moment,
+callbacks.py has their ops, and recorded_callbacks.py lowers those.
 """

@@ -42,7 +42,9 @@ class Compiled(torch.autograd.Function):
             return (None,) * len(ctx.needs_input_grad)
         saved = restored(unpacked[: len(stage.saved)], ctx.footprints)
         reason = _reason_for_eager(stage, gradients, ctx.result_footprints)
-        if reason := reason or (stage.states and _reason_for_python(stage, replay, missing)):
+        if stage.states and not reason:
+            reason = _reason_for_python(stage, replay, missing)
+        if reason:
             # A second-order term leads to a result of this very stage only if it was saved.
             own = {x.output_nr: x for x in unpacked if x is not None and x.grad_fn is ctx}
             return None, *replay.run_stage(stage, reason, saved, gradients, own, ctx.exits)

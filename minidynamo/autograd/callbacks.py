@@ -113,7 +113,7 @@ def register_hook(body: Function, state: Any, tensor: Any, kept: Sequence[Any] =
 
 
 def custom_backward(
-    body: Function | None,
+    body: Any,
     state: Any,
     inputs: Sequence[Any],
     outputs: Sequence[Any],
@@ -126,7 +126,8 @@ def custom_backward(
     materialize: bool = True,
 ) -> tuple[Any, ...]:
     """The op: autograd takes `outputs`, which `forward` has computed, to be made from `inputs` in
-    one step. Its derivative is `body(*gradients, *saved, *kept)`. The numbers count outputs."""
+    one step. Its derivative is `body(*gradients, *saved, *kept)`. The numbers count outputs.
+    Where no gradient is wanted, `body` and `state` are None."""
 
     def set_up(ctx: Any) -> tuple[Any, ...]:
         ctx.run = functools.partial(run_callback, body, state, absent)

@@ -64,7 +64,7 @@ def trace_callback(
         _refuse_what_differs_later(body)
         _set_autocast_in_full(body)
         subgraph = body.install_unless_refused(
-            name.lower(), [each and body.node_of(each) for each in results]
+            name.lower(), [body.node_of(x) if x else None for x in results]
         )
         values, python = closure.in_python(function, held)
         inputs = _inputs_read(trace, first_symbol)

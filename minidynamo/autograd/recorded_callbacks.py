@@ -64,7 +64,7 @@ def _callbacks_of(interpreter: Interpreter) -> Callbacks:
     return interpreter.callbacks
 
 
-def _as_new(interpreter: Interpreter, output: Any, inputs: Any) -> Any:
+def _as_new(interpreter: Any, output: Any, inputs: Any) -> Any:
     """The wrapper makes a returned view with real view ops, whose derivatives are not the user's.
     So a view that a Function gives must pass for a new tensor, which only shares the memory."""
     if output is None or not (torch_private.is_view(output) or any(output is x for x in inputs)):

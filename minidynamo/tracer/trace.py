@@ -70,6 +70,8 @@ class Options:
 class Trace:
     graph: GraphBuilder
     torch_state: TorchState
+    has_dropped = False
+    """Whether the root frame has let go of an object that it was handed."""
     read_only_before = 0
     """Objects with a lower serial number may not be written, during a speculation."""
     at_end: tuple[Callable[[Any], None], ...] = ()
@@ -115,8 +117,6 @@ class Trace:
         self.needs_recovery = False
         """Whether an op can fail where more must happen than that its error leaves the function."""
         self.written_class_attributes: set[str] = set()
-        self.has_dropped = False
-        """Whether the root frame has let go of an object that it was handed."""
         self.generators: dict[Any, None] = {}
         """All that were made. Each has a `frame`, and is told to `abandon` it at the end."""
 

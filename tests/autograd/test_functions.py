@@ -447,3 +447,10 @@ def test_a_backend_that_records_the_graph_gets_a_break(backend):
 @pytest.mark.slow
 def test_aot_autograd_takes_a_whole_graph():
     compare(differentiated(straight_through), backend=with_aot_autograd, fullgraph=True)
+
+
+def test_the_views_show_each_subgraph():
+    explanation = minidynamo.explain(straight_through, backend="aten")(leaf(3, 4))
+    assert "def round_backward_1(gradient" in explanation.text("graph")
+    diagram = explanation.diagram("graph").source
+    assert "▸ round_backward" in diagram and "and 1 more like it" in diagram

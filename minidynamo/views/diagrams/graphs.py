@@ -28,11 +28,13 @@ def draw_graphs(record: Record, fold: bool) -> Diagram:
     panels: dict[Entry, Panel] = {}
     for entry in entries:
         picture = Picture(entry.name, entry, folded(ops_of(entry.nodes), fold), letters)
+        modules = [graph.module for graph in entry.graphs_at("torch")[-1:]]
+        picture.remarks = subgraphs_named(*modules) if modules else {}
         heading: list[Row] = [bold(entry.frame.graph or "no graph"), note(title(entry.frame))]
         panels[entry] = Panel(picture, entry.name, picture.parts)
         panels[entry].draw(diagram, heading)
-        for graph in entry.graphs_at("torch")[-1:]:
-            draw_subgraphs(diagram, picture, graph.module, fold)
+        for module in modules:
+            draw_subgraphs(diagram, picture, module, fold)
     looks = {"minlen": "2", **drawing.HAND_OFF}
     for name, (stub, tails) in stubs_of(entries).items():
         draw_stub(diagram, name, stub, tails)
@@ -54,6 +56,15 @@ def draw_graphs(record: Record, fold: bool) -> Diagram:
     return diagram.finish(MEANINGS, abreast=4)
 
 
+def subgraphs_named(module: GraphModule) -> dict[str, str]:
+    """For each op that takes subgraphs, the words that point to their panels."""
+    names, found = subgraphs(module), dict[str, str]()
+    for node in module.graph.find_nodes(op="get_attr"):
+        for user in node.users if node.target in names else ():
+            found[user.name] = f"{found.get(user.name, '')} ▸ {node.target}".strip()
+    return found
+
+
 def draw_subgraphs(diagram: Diagram, outer: Picture, module: GraphModule, fold: bool) -> None:
     """A panel for each. Those that do the same ops, as in a stack of layers, share one."""
     alike: dict[Hashable, list[str]] = {}
@@ -65,6 +76,7 @@ def draw_subgraphs(diagram: Diagram, outer: Picture, module: GraphModule, fold: 
         child = subgraphs(module)[name]
         parts = folded(ops_of(child.graph.nodes), fold)
         picture = Picture(f"{outer.name}_{name}", outer.entry, parts, outer.letters, most_panels=1)
+        picture.remarks = subgraphs_named(child)
         more = f", and {len(others)} more like it" if others else ""
         picture.draw(diagram, [bold(name), note(f"a subgraph of {outer.entry.frame.graph}{more}")])
         draw_subgraphs(diagram, picture, child, fold)
