@@ -18,7 +18,7 @@ from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel, Signature
 from minidynamo.codegen.translation import Translation, fakes_of
-from minidynamo.codegen.wrapper import WrapperCodegen, symbol_sources
+from minidynamo.codegen.wrapper import WrapperCodegen, is_read, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
 from minidynamo.events import emit_lazily, timed
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
@@ -100,9 +100,10 @@ def _schedule(
     losers = costs.too_small(graph) if costs else {}
     losers |= {node: node.meta["unfused"] for node in graph.nodes if "unfused" in node.meta}
     reserved = RESERVED.union(*(TARGETS[each].reserved for each in languages.values()))
+    symbols = [*symbol_sources(graph), *(str(x.meta["val"]) for x in graph.nodes if is_read(x))]
     while True:
         translation = Translation(graph, languages, losers, costs.veto if costs else None)
-        scheduler = GraphScheduler(graph, translation, Names(reserved, symbol_sources(graph)))
+        scheduler = GraphScheduler(graph, translation, Names(reserved, symbols))
         found = _unspelled(scheduler.kernels, languages)
         if costs and not found:
             on_cpu = [kernel for kernel in scheduler.kernels if kernel.device.type == "cpu"]

@@ -77,7 +77,7 @@ class Scheduler:
         """The slot of the last step that writes each buffer. An input has -1."""
         self._last_call = -1
         self._hosts: set[int] = set()
-        """The slots into which a kernel has moved from beyond a call."""
+        """The slots into which a kernel has moved from beyond a call, and no other may."""
 
     def reads(self, step: SchedulerNode) -> list[Buffer]:
         assert isinstance(step, Kernel)
@@ -205,6 +205,8 @@ def _elements_read(node: fx.Node) -> int:
 class GraphScheduler(Scheduler):
     """The steps of an ATen graph."""
 
+    _last_number = 0
+
     def __init__(self, graph: fx.Graph, translation: Translation, names: Names) -> None:
         super().__init__(names)
         self.graph, self.translation = graph, translation
@@ -241,7 +243,9 @@ class GraphScheduler(Scheduler):
 
     def _visit(self, node: fx.Node) -> None:
         if is_strided_view(node) or is_number(node):
-            return  # Neither takes a step: each is spelled out where it is used.
+            if "on_data" in node.meta:
+                self._read_number(node)
+            return  # The others take no step: each is spelled out where it is used.
         if maker_of(node) not in self.translation.decomposed:
             self._call(node)
             return
@@ -276,6 +280,12 @@ class GraphScheduler(Scheduler):
     def _lifetimes(self) -> Any:
         cls = LIFETIMES.find("bounded")
         return cls and cls(self.graph, self.translation)
+
+    def _read_number(self, node: fx.Node) -> None:
+        """A later kernel may need the number, and so must not join one that runs before it."""
+        self._call(node)
+        self._hosts.update(range(self._last_number, len(self._slots)))
+        self._last_number = len(self._slots)
 
     def _call(self, node: fx.Node) -> None:
         if node.target is torch.ops.aten.copy.default:  # It needs only the layout of `self`.

@@ -43,7 +43,7 @@ def readers_of(node: fx.Node) -> Iterator[fx.Node]:
         user = pending.pop()
         if is_strided_view(user) or user.target is operator.getitem:
             pending += reversed(user.users)
-        elif not is_number(user):
+        elif not is_number(user) or "on_data" in user.meta:
             yield user
 
 
@@ -84,7 +84,7 @@ class Translation:
         return TensorBox(shape, fake.dtype, (result,), strides, node)
 
     def _decompose(self, node: fx.Node) -> None:
-        if is_strided_view(node) or is_number(node):
+        if is_strided_view(node) or is_number(node) or "on_data" in node.meta:
             return
         try:
             self._check_op(node)

@@ -19,8 +19,9 @@ from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.targets import Signature, Target
 from minidynamo.codegen.translation import base_of, is_strided_view
-from minidynamo.lowering.graphs import is_number, maker_of
-from minidynamo.tensors.expressions import Expr, Symbol
+from minidynamo.lowering.graphs import is_number, maker_of, value_of
+from minidynamo.tensors.expressions import Expr, Symbol, printed_call
+from minidynamo.tensors.numbers import expression_of
 
 
 def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
@@ -37,6 +38,11 @@ def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
             if isinstance(size, Symbol):
                 sources.setdefault(size.name, (node, reading))
     return sources
+
+
+def is_read(node: fx.Node) -> bool:
+    """Whether it is a number that comes from a tensor's data. Its variable is its symbol."""
+    return "on_data" in node.meta and is_number(node)
 
 
 class WrapperCodegen:
@@ -108,7 +114,7 @@ class WrapperCodegen:
         else:
             nodes = [node for node in map(base_of, step.inputs) if not is_number(node)]
             names = [self.names.of(node) for node in nodes if self._has_variable(node)]
-            if step.node.users and not step.check:
+            if step.node.users and not step.check and not is_number(step.node):
                 names.append(self.names.of(step.node))
         names += [buffer.home.name for buffer in self.scheduler.writes(step) if buffer.home]
         return list(dict.fromkeys(names))
@@ -152,11 +158,22 @@ class WrapperCodegen:
             name = self._constant(check.check, f"{check.check.__name__}_")
             self.write(f"{name}({', '.join(arguments)})")
             return
+        if is_read(node):
+            self.write(f"{self.spell(node)} = {self._spell_reading(node)}")
+            return
         result = self.scheduler.buffer_of(node)
         source = self.spell_op(node, result)
         if result and not self.is_as_predicted(node, result) and result in self.strict:
             source = f"with_strides({source}, {self.spell(result.strides)})"
         self.write(f"{self.names.of(node)} = {source}" if node.users else source)
+
+    def _spell_reading(self, node: Any) -> str:
+        if node.target is torch.ops.aten.item.default:
+            return f"Tensor.item({self.spell(node.args[0])})"
+        if node.target is sum:
+            return f"sum({', '.join(map(self.spell, node.args))})"
+        operands = tuple(expression_of(value_of(each)) for each in node.args)
+        return self.names.in_formula(printed_call(node.target, operands)[0])
 
     @functools.cached_property
     def strict(self) -> set[Buffer | None]:
@@ -184,7 +201,8 @@ class WrapperCodegen:
         if op is operator.getitem:
             return f"{arguments[0]}[{arguments[1]}]"
         if not hasattr(op, "namespace") or any(map(keyword.iskeyword, str(op).split("."))):
-            return f"{self._constant(op)}({', '.join(arguments)})"
+            stem = f"{op.__name__}_" if "on_data" in node.meta else "constant"
+            return f"{self._constant(op, stem)}({', '.join(arguments)})"
         if op is torch.ops.aten.copy.default and result is not None:
             return f"Tensor.copy_({', '.join([self.memory_for(result), *arguments[1:]])})"
         return self.spell_overload(node, arguments, result)

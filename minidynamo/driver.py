@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidynamo import _runtime, events
-from minidynamo.backends import Backend, foreign, is_ours
+from minidynamo.backends import foreign, is_ours
 from minidynamo.cache import gc_pause
 from minidynamo.cache.code_cache import CacheEntry, CodeCache
 from minidynamo.cache.requests import CompileRequest
@@ -33,6 +33,7 @@ class Compiler:
         self.backend = backend
         """A function that gives the backend, which lives only as long as its user keeps it."""
         self.fullgraph, self.dynamic = fullgraph, dynamic
+        self.is_foreign = not is_ours(backend())
         self.key = object()
         """By this the hook knows which entries of a cache are this compiler's."""
         self.reset()
@@ -85,9 +86,8 @@ class Compiler:
     def call_backend(
         self, request: CompileRequest, graph: GraphModule, example_inputs: list[Any]
     ) -> Callable[..., Any]:
-        backend: Backend = self.backend()
-        if is_ours(backend):
-            return backend(graph, example_inputs)
+        if not self.is_foreign:
+            return self.backend()(graph, example_inputs)
         with request.calling_users_backend():
             return foreign.compile_graph(self.backend, graph, example_inputs)
 
@@ -98,6 +98,8 @@ class Compiler:
     ) -> _runtime.Entry:
         """The frame hook calls this. It returns the entry to run, which is now in the cache."""
         request = CompileRequest(self, hooked, cache, function, values)
+        if self.fullgraph and not request.is_requested:  # Its caller is on the way to an error.
+            return GuardProgram([]).entry(self.key, None)
         try:
             if entry := request.reuse_or_skip():
                 return entry.native

@@ -44,7 +44,6 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "layer_rules": ("size rules",),
         "substitutes": (
             "substitutes: for symbols",
-            "substitutes: foreach",
             "substitutes: interpolate",
             "substitutes: max_pool1d",
             "substitutes: one_hot",
@@ -56,7 +55,14 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
             "functional twins: aten.native_batch_norm.default",
         ),
     },
-    "polyfills": {"builtins": ("polyfills", "opcodes", "sets")},
+    "optimizers": {
+        "foreach": ("substitutes: foreach", "models: torch.utils._foreach_utils"),
+        "steps": ("models: torch.optim.optimizer", "changing numbers: lr"),
+    },
+    "polyfills": {
+        "builtins": ("polyfills", "opcodes", "sets"),
+        "profiler": ("models: torch.autograd.profiler",),
+    },
     "research": {
         "other_tracers": ("lowerings: other tracers",),
         "experiment": ("backend wrappers: options",),
@@ -67,6 +73,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "tables": ("names: tables", "names: temporarily"),
         "user_guards": ("names: guard", "names: depends_on"),
     },
+    "scalars": {"branches": ("scalars", "kinds: item()")},
     "views": {
         "command_line": ("names: main",),
         "dump": ("names: dump",),

@@ -15,7 +15,8 @@ from minidynamo.codegen.decompositions.rules import (
     fitting,
     promote,
 )
-from minidynamo.codegen.values import Unsupported, Value, apply, cast, number, where
+from minidynamo.codegen.values import Unsupported, Value, apply, cast, number, unsqueeze, where
+from minidynamo.tensors.effects import is_masked_fill
 
 
 @elementwise(aten.addcmul.default)
@@ -69,6 +70,18 @@ def masked_fill(out: torch.Tensor, x: Value, mask: Value, value: Any) -> Value:
     if isinstance(value, Value) and value.dtype != out.dtype:
         raise Unsupported("the value may overflow")
     return choose(out, mask, fitting(value, out.dtype), x)
+
+
+@decomposes(aten.index_put.default)
+def index_put(
+    out: torch.Tensor, x: Value, indices: list[Any], values: Value, accumulate: bool = False
+) -> Value:
+    if accumulate or not is_masked_fill(indices, values):
+        raise Unsupported("the rule is for `x[mask] = number`")
+    (mask,) = indices
+    while len(mask.shape) < len(x.shape):
+        mask = unsqueeze(mask, len(mask.shape))
+    return masked_fill(out, x, mask, values)
 
 
 @decomposes(aten.clamp_max.default, aten.clamp_max.Tensor)

@@ -30,7 +30,7 @@ def split(backward: Backward) -> tuple[list[Node], list[Node], list[Excerpt]]:
     stages = [_extract(recording, each, bodies[each.stretch], saved) for each in backward.stages]
     if events.watching():
         _report(recording, saved, stages, partition.forward_values_used(backward_nodes, gradients))
-    outputs = [*recording.results.values(), *saved]
+    outputs = [*recording.wanted(), *saved]
     # What only the backward pass needs, and recomputes, is not computed by the forward pass.
     wanted = [*outputs, *filter(cleanup.must_run, forward_nodes)]
     needed = set(excerpts.missing_ancestors(wanted, lambda _: False))
@@ -40,9 +40,7 @@ def split(backward: Backward) -> tuple[list[Node], list[Node], list[Excerpt]]:
 def _clean(recording: Recording, backward: Backward) -> None:
     builder = recording.builder
     gradients = [node for stage in backward.stages for node in stage.gradients()]
-    output: Any = builder.graph.output(
-        (*gradients, *recording.results.values(), *builder.symbols.values())
-    )
+    output: Any = builder.graph.output((*gradients, *recording.wanted(), *builder.symbols.values()))
     cleanup.clean(builder.graph)
     # A gradient's node may be merged with an equal one, or copied. The output keeps track of it.
     edges = [edge for stage in backward.stages for edge, node in stage.exits.items() if node]

@@ -16,6 +16,7 @@ from torch.fx import Node
 from minidynamo.autograd.same_bits import met_by_their_originals
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
+from minidynamo.lowering.excerpts import missing_ancestors
 from minidynamo.lowering.graphs import CannotLower, effects_at, is_number, op_behind, owner_of
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
@@ -90,13 +91,17 @@ def choose_saved(
 
 def forward_values_used(backward: Iterable[Node], gradients: Iterable[Node]) -> list[Node]:
     """What eager autograd would save."""
-    used = [argument for node in backward for argument in node.all_input_nodes]
+    used = [argument for node in backward for argument in _tensor_arguments(node)]
     owners = (owner_of(node) for node in (*used, *gradients) if not is_number(node))
     return [node for node in dict.fromkeys(owners) if not node.meta.get("backward")]
 
 
 def _tensor_arguments(node: Node) -> list[Node]:
-    return [each for each in node.all_input_nodes if not is_number(each)]
+    """A number that was read from a tensor is read again, and so counts as that tensor."""
+    arguments = node.all_input_nodes
+    numbers = missing_ancestors(arguments, lambda each: not is_number(each))
+    read_from = [x for each in numbers if "on_data" in each.meta for x in each.all_input_nodes]
+    return [each for each in (*arguments, *read_from) if not is_number(each)]
 
 
 def _is_cheap(node: Node) -> bool:

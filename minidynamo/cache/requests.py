@@ -86,8 +86,8 @@ class CompileRequest:
 
     def options(self) -> Options:
         compiler, cache = self.compiler, self.cache
-        is_resumed, long_loops = cache.is_resume_point, cache.shared.long_loops
-        return Options(compiler.fullgraph, compiler.dynamic, is_resumed, self.history(), long_loops)
+        of_the_place = cache.is_resume_point, self.history(), cache.shared.long_loops
+        return Options(compiler.fullgraph, compiler.dynamic, *of_the_place, compiler.is_foreign)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 # `torch.compiler.disable` and the real `torch.compile` call the user's function from in here.
 DYNAMO = os.path.join(TORCH, "_dynamo", "")
+OPTIM = os.path.join(TORCH, "optim", "")
 OFF_LIMITS = (
     DYNAMO,
     os.path.join(TORCH, "autograd", "graph.py"),  # runs the backward pass, and so our kernels

@@ -11,7 +11,7 @@ from minidynamo.settings import switches
 from minidynamo.tensors import operators
 
 LAYOUTS: Table[str, Callable[[Graph, dict[Node, Node]], None]] = Table("layouts")
-"""Passes that rearrange tensors which the caller never sees, by the op that gains from it."""
+"""Passes that rearrange nodes, or tensors which the caller never sees, by the op that gains."""
 
 
 def clean(graph: Graph) -> None:
@@ -54,7 +54,7 @@ def _may_merge(node: Node) -> bool:
     effects = effects_at(node)
     if effects.written or effects.random or effects.opaque:
         return False
-    if node.meta.get("result") or node.meta.get("exposed"):
-        return False  # Two results must not become one tensor.
+    if node.meta.get("result") or node.meta.get("exposed") or "on_data" in node.meta:
+        return False  # Two results must not become one tensor, nor two symbols one.
     # Sharing an uninitialised tensor would only keep it alive for longer.
     return is_number(node) or "empty" not in operators.name_of(op_behind(node))

@@ -12,6 +12,7 @@ The stages of lowering tell each other things through a node's `meta`:
     backward     it belongs to the backward pass
     result       the caller gets this very tensor
     read_only    it is a view through which nobody may write
+    on_data      it reads a number from a tensor, or is Python's arithmetic on such a number
     exposed      its memory may be written to later
 """
 
@@ -59,9 +60,10 @@ class AtenGraphBuilder:
         self.graph = Graph()
         self.tags: dict[str, Any] = {"stretch": 0, "stack_trace": None, "checkpoint": None}
         self.symbols: dict[Expr, Node] = {}
-        self._numbers: dict[Expr, Node] = {}
+        self.numbers: dict[Expr, Node] = {}
+        """The nodes of expressions, and of the symbols that are read from tensors."""
 
-    def _append(self, function: Any, args: Any, kwargs: Any, value: Any, name: str) -> Node:
+    def append(self, function: Any, args: Any, kwargs: Any, value: Any, name: str) -> Node:
         node = self.graph.create_node("call_function", function, args, kwargs, name)
         node.meta.update(self.tags, val=value)
         return node
@@ -82,21 +84,22 @@ class AtenGraphBuilder:
         for node in filter(is_tensor, placeholders):
             for dim, size in enumerate(node.meta["val"].shape):
                 if isinstance(size, SYMBOLIC) and expression_of(size) not in self.symbols:
-                    read = self._append(aten.sym_size.int, (node, dim), {}, size, "size")
+                    read = self.append(aten.sym_size.int, (node, dim), {}, size, "size")
                     self.symbols[expression_of(size)] = read
 
     def number(self, value: Any) -> Any:
         """The node that computes a symbolic number from the symbols. Other values pass through."""
         if not isinstance(value, SYMBOLIC):
             return value
-        names = self.mode.shape_env.symbols
-        return expression_of(value).evaluate(
-            lambda name: self.symbols[names[name]], self._arithmetic, self._numbers
-        )
+        return expression_of(value).evaluate(self.symbol, self._arithmetic, self.numbers)
+
+    def symbol(self, name: str) -> Node:
+        symbol = self.mode.shape_env.symbols[name]
+        return self.symbols.get(symbol) or self.numbers[symbol]
 
     def _arithmetic(self, function: Any, *operands: Any) -> Node:
         value = calculate(function, *map(value_of, operands))
-        return self._append(function, operands, {}, value, function.__name__)
+        return self.append(function, operands, {}, value, function.__name__)
 
     def call(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         """Append an op. Returns its node, or a list of nodes if it has several results."""
@@ -107,7 +110,7 @@ class AtenGraphBuilder:
         """`call`, when the value is known."""
         effects = effects_of(op, *map_values(value_of, (args, kwargs)))
         args, kwargs = map_values(self.number, (args, kwargs))
-        node = self._append(op, args, kwargs, value, op.overloadpacket.__name__)
+        node = self.append(op, args, kwargs, value, op.overloadpacket.__name__)
         node.meta["effects"] = effects
         return self._unpack(node)
 
@@ -116,7 +119,7 @@ class AtenGraphBuilder:
         if not isinstance(value, tuple | list):
             return node
         return [
-            self._unpack(self._append(operator.getitem, (node, place), {}, each, "getitem"))
+            self._unpack(self.append(operator.getitem, (node, place), {}, each, "getitem"))
             if isinstance(each, FakeTensor | tuple | list)
             else each
             for place, each in enumerate(value)
@@ -198,7 +201,7 @@ def is_number(node: Node) -> bool:
 
 def is_free(node: Node) -> bool:
     """Views and arithmetic on sizes cost nothing, so each graph that needs one makes its own."""
-    is_own = node.op == "placeholder" or node.meta.get("result")
+    is_own = node.op == "placeholder" or node.meta.get("result") or "on_data" in node.meta
     return not is_own and (is_number(node) or is_view(node))
 
 

@@ -43,7 +43,7 @@ def lower(graph_module: GraphModule, example_inputs: Sequence[Any], compiler: Co
 
 def compile_forward(recording: Recording, compiler: Compiler) -> Function:
     """Compile the recorded graph, and wrap it if the caller can observe more than new tensors."""
-    graph, results = recording.builder.graph, tuple(recording.results.values())
+    graph, results = recording.builder.graph, recording.wanted()
     is_plain = recording.only_computes()
     # A wrapper may need any symbol, so those count as used.
     graph.output(results if is_plain else (*results, *recording.builder.symbols.values()))
@@ -55,4 +55,5 @@ def compile_forward(recording: Recording, compiler: Compiler) -> Function:
         return compiler(aten_graph)
     wrapper = RuntimeWrapper(recording)
     wrapper.compute(graphs.work_in(graph), results, compiler, "aten")
+    recording.graph_module.meta["writes_last"] = not any("in_place" in x.meta for x in graph.nodes)
     return run_time.unless_inputs_overlap(wrapper.finish(), recording)

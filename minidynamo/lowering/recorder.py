@@ -26,10 +26,6 @@ then for what it writes, and returns them, or None if it cannot. Most ops need n
 
 # Below this many bytes, copying a new tensor costs less than cutting the graph to write into it.
 _BIG = 1 << 16
-# They store only some of the elements of the tensor that they write to.
-_SELECTIVE = {"index_put_", "_index_put_impl_", "index_copy_", "index_add_", "index_fill_", "put_"}
-_SELECTIVE |= {"index_reduce_", "scatter_", "scatter_add_", "scatter_reduce_", "tril_", "triu_"}
-_SELECTIVE |= {"masked_fill_", "masked_scatter_", "embedding_renorm_"}
 # They overwrite their first argument without reading it.
 _OVERWRITES = {"copy_", "fill_", "zero_"}
 
@@ -220,7 +216,7 @@ class Recorder:
         whole = memory.root.metadata
         if memory.placeholder is not None and not self.builder.tags.get("backward"):
             is_whole = same(part.numel, whole.numel) and part.dtype == whole.dtype
-            return not is_whole or operators.name_of(op) in _SELECTIVE
+            return not is_whole or operators.name_of(op) in effects.SELECTIVE
         # A few large parts of a new tensor are better fused with what computes them.
         is_small = 16 * hint_of(part.numel) <= hint_of(whole.numel)
         return self.write_in_place and is_small and graphs.bytes_of(memory.contents) >= _BIG

@@ -14,8 +14,8 @@ from minidynamo.lowering.graphs import CannotLower, NeedsPlugin
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.plugins import Table
 from minidynamo.tensors import FakeTensor, NeedsData, global_state, torch_private
-from minidynamo.tensors.numbers import SYMBOLIC
-from minidynamo.tensors.operators import tensors_in
+from minidynamo.tensors.numbers import SYMBOLIC, is_unbacked
+from minidynamo.tensors.operators import tensors_in, values_in
 
 HIGHER_ORDER_OPS: Table[Any, Callable[..., Any]] = Table("higher-order ops")
 """For an op that takes a subgraph, the `function(interpreter, *args)` that records it."""
@@ -63,6 +63,8 @@ class Interpreter:
         function: Any = node.target
         if function in _STATE_CHANGES:
             return function(*args, **kwargs)
+        if "on_data" in node.meta:
+            return self.mode.shape_env.unbacked.record(self, node, args)
         if node.op == "call_method":
             function = getattr(type(args[0]), function)
         elif computes_number(node, args):
@@ -180,6 +182,11 @@ class Recording:
             or self.is_followed_by_autograd()
         )
         return returns_new_tensors and not (writes or self.recorder.constants or switches_state)
+
+    def wanted(self) -> tuple[Node, ...]:
+        """The results, and the numbers from tensors that the caller gets."""
+        numbers = filter(is_unbacked, values_in(self.outputs)) if self.builder.numbers else ()
+        return (*self.results.values(), *map(self.builder.number, numbers))
 
     def written_inputs(self) -> list[Input]:
         return [each for each in self.inputs if each.memory.is_written]

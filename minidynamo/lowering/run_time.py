@@ -54,6 +54,8 @@ def unless_inputs_overlap(compiled: Function, recording: Recording) -> Function:
         for start, span, writes in sorted(zip(map(address_of, chosen), spans, is_written)):  # noqa: B905
             if start < (end if writes else written_end):
                 events.emit(RanEagerly("an input that is written shares memory with another"))
+                if recording.graph_module.meta.get("inputs_at_risk"):  # They were not saved.
+                    raise ValueError("the segment has to run uncompiled")
                 return original(*inputs)
             if start + span > end:
                 end = start + span

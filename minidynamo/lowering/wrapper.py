@@ -75,9 +75,8 @@ class RuntimeWrapper:
     def value(self, node: Any) -> Any:
         """A recorded value. Views and numbers are computed here, from what the graphs returned."""
         if isinstance(node, SYMBOLIC):
-            symbols, names = self.recording.builder.symbols, self.recording.mode.shape_env.symbols
             return expression_of(node).evaluate(
-                lambda name: self.value(symbols[names[name]]),
+                lambda name: self.value(self.recording.builder.symbol(name)),
                 lambda function, *operands: self.graph.call_function(function, operands),
             )
         if not isinstance(node, Node):

@@ -10,30 +10,6 @@ from minidynamo.tensors import FakeTensor, NeedsData, hint_of, operators
 from minidynamo.tensors.fake_mode import SUBSTITUTES
 
 
-def _unroll_foreach(name: str) -> None:
-    """A loop over the tensors fuses with its neighbours, and keeps a learning rate symbolic."""
-    function, method = getattr(torch, f"_foreach_{name}"), getattr(torch.Tensor, name)
-
-    def substitute(tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        lengths = {len(each) for each in args if isinstance(each, list | tuple)}
-        if not tensors or lengths - {len(tensors)} or kwargs.keys() - {"alpha", "value"}:
-            return function(tensors, *args, **kwargs)
-        results = []
-        for place, tensor in enumerate(tensors):
-            operands = [each[place] if isinstance(each, list | tuple) else each for each in args]
-            scale = {"value": operands.pop()} if name.startswith("addc") and len(args) == 3 else {}
-            results.append(method(tensor, *operands, **scale, **kwargs))
-        return tensors if name.endswith("_") else tuple(results)
-
-    SUBSTITUTES[function] = substitute
-
-
-_UNROLLED = "add sub mul div addcmul addcdiv lerp neg abs sign sqrt rsqrt reciprocal"
-for _name in _UNROLLED.split():
-    _unroll_foreach(_name)
-    _unroll_foreach(f"{_name}_")
-
-
 def _interpolate(
     input: Any,
     size: Any = None,

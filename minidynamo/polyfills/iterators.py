@@ -15,6 +15,7 @@ from minidynamo.settings import config
 from minidynamo.tracer import calls, data, iteration, objects, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.iteration import natively
+from minidynamo.tracer.kinds import is_from_a_tensor
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Iterator, Variable, new_tuple
@@ -203,6 +204,8 @@ def sorted_(trace: Trace, items: Variable, /, *, key: Variable = NONE, reverse: 
 def extreme(
     function: Any, trace: Trace, /, *args: Variable, key: Variable = NONE, **default: Variable
 ) -> Variable:
+    if key is NONE and any(map(is_from_a_tensor, args)):  # To compare them here would be a branch.
+        return data.fold(trace, function, list(args), default)
     given = [Items(trace, args[0])] if len(args) == 1 else args
     return natively(function, *given, key=functools.partial(Key, trace, key), **default)
 

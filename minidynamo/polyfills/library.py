@@ -33,11 +33,21 @@ from minidynamo.tracer import (
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.journal import DeferredCall
+from minidynamo.tracer.kinds import SCALARS
 from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import MODELS, methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Lazy, Number, Object, Variable, new_dict, new_object, new_tuple
+from minidynamo.tracer.values import (
+    Lazy,
+    Number,
+    Object,
+    Tensor,
+    Variable,
+    new_dict,
+    new_object,
+    new_tuple,
+)
 
 # `int`, `float`, `math` and `re` are mostly pure. Some functions also take symbolic numbers.
 
@@ -53,6 +63,9 @@ def register_conversion(function: Any, special_methods: str, symbolic: Any = Non
     def convert(trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
         operands = [reading.read(trace, each) for each in args]
         if operands and isinstance(first := operands[0], Object):
+            is_plain = isinstance(first, Tensor) and not first.fake.requires_grad  # Or it warns.
+            if is_plain and function in (int, float) and (item := SCALARS.find("item")):
+                return data.fold(trace, function, [item(trace, first), *operands[1:]], kwargs)
             if issubclass(first.cls, torch.Tensor):
                 reason = f"{function.__name__}() reads the data of a tensor"
                 raise Unsupported(Break.TENSOR_DATA, reason)

@@ -4,8 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from minidynamo.tracer import data, operators
-from minidynamo.tracer.breaks import unsupported
-from minidynamo.tracer.models import dicts
+from minidynamo.tracer.models import dicts, markers
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Variable
@@ -20,16 +19,11 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @primitive
-def give_up(trace: Trace, what: str, /) -> None:
-    """Break the graph, so that the real function runs instead."""
-    raise unsupported(what)
-
-
-@primitive
 def fold(trace: Trace, function: Constant, /, *args: Variable, **kwargs: Variable) -> Variable:
     """Call the real builtin, on arguments that must be constants."""
     return data.fold(trace, function.real, list(args), kwargs)
 
 
+give_up = markers.give_up
 same = primitive(operators.equal)
 underlying = primitive(dicts.underlying)

@@ -121,7 +121,7 @@ def _infer_aten(module: GraphModule, mode: FakeMode, matches: dict[Node, Node]) 
             node.meta["val"] = mode.from_real(operator.attrgetter(node.target)(module))
         elif node.op == "call_module":
             raise ValueError(f"an ATen graph cannot call the module {node.target}")
-        elif node.op.startswith("call"):
+        elif node.op.startswith("call") and "on_data" not in node.meta:
             if is_new(node) and not _is_bookkeeping(node):
                 _record_again(node, symbolic, mode)
             else:

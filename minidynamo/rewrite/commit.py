@@ -16,7 +16,7 @@ from minidynamo.tensors.custom_ops import state_named_by
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import LENGTH, DeferredCall, Journal, Moment, Premise
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Lazy, Variable
+from minidynamo.tracer.values import Computed, Lazy, Variable
 
 
 class Counter(NamedTuple):
@@ -55,6 +55,7 @@ class Commit:
         # A count that is in use may say where to write, so it is taken before the graph runs.
         done = len(trace.irreversible)
         early = [x for x in counters if x.is_used and x.premise.moment.irreversible_ops < done]
+        early = [x for x in early if not isinstance(x.store.arguments[-1], Computed)]
         last = [x for x in counters if x.is_used and x not in early]
         atomic = [each for each in premises if each.is_atomic] + [each.premise for each in last]
         if atomic and not trace.options.fullgraph:

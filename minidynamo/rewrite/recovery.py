@@ -50,8 +50,10 @@ class Recovery:
         """For a graph that writes to an input, or draws random numbers and may fail."""
         positions = {source: index for index, (source, _) in enumerate(graph.inputs.values())}
         written = {key: positions[x.source] for key, x in graph.written_inputs.items() if x.source}
-        self.saved = tuple(at for key, at in written.items() if key in graph.saved_inputs)
-        self.written = tuple(at for key, at in written.items() if key not in graph.saved_inputs)
+        at_risk = 0 if self.graph.meta.get("writes_last") else graph.inputs_at_risk
+        saved = {*graph.saved_inputs, *list(graph.written_inputs)[:at_risk]}
+        self.saved = tuple(at for key, at in written.items() if key in saved)
+        self.written = tuple(at for key, at in written.items() if key not in saved)
         if graph.is_random and graph.may_raise:
             examples = (node.meta.get("example_value") for node in self.graph.graph.nodes)
             devices = (each.device for each in examples if isinstance(each, FakeTensor))
@@ -80,12 +82,18 @@ class Recovery:
         if not self.on_fault or not is_from_an_op(error):
             raise error
         snapshot = snapshot or Snapshot({}, {}, {})
+        # A number from a tensor that fails may do so only by our rounding, and is never our fault.
+        reads_numbers = self.graph.meta["fake_mode"].shape_env.unbacked is not None
+        is_foreseen = reads_numbers and isinstance(error, ArithmeticError | ValueError)
+        if is_foreseen and not snapshot.copies and not compiler_for(self.graph):
+            snapshot.rewind_generators()
+            return RUN_UNCOMPILED
         scratch = with_own_memory(inputs, (*self.saved, *self.written))
         for position, copy in snapshot.copies.items():
             memory_of(scratch[position])[...] = copy
         other = compiler_for(self.graph)
         with other.already_shown() if other else contextlib.nullcontext([]) as shown:
-            is_our_fault = self.rehearse(scratch, snapshot)
+            is_our_fault = self.rehearse(scratch, snapshot) and not is_foreseen
             if is_our_fault:  # Nobody knows how far the compiled graph got.
                 shown.clear()
             if is_our_fault or not self.graph.meta["may_raise"]:

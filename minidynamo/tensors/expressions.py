@@ -129,13 +129,17 @@ class Symbol(Expr):
         self.is_size = is_size
 
 
+class Unbacked(Symbol):
+    """A number that a graph reads from a tensor. Its hint is made up, so nothing may be guarded."""
+
+
 class Operation(Expr):
     """A Python function applied to operands, exactly as written."""
 
     def __init__(self, function: Function, *operands: Expr) -> None:
         self.function = function
         self.operands = operands
-        source, precedence = _source_of(function, operands)
+        source, precedence = printed_call(function, operands)
         hint = function(*(operand.hint for operand in operands))
         super().__init__(source, hint, precedence, 1 + max(each.depth for each in operands))
 
@@ -146,7 +150,7 @@ class Polynomial(Operation):
     terms: Terms
 
 
-def _source_of(function: Function, operands: tuple[Expr, ...]) -> Printed:
+def printed_call(function: Function, operands: tuple[Expr, ...]) -> Printed:
     first, last = operands[0], operands[-1]
     left, right = (first.source, first.precedence), (last.source, last.precedence)
     if function in INFIX:

@@ -131,6 +131,8 @@ class FakeMode:
         self.op_names.add(operators.name_of(op))
         if self.shape_env.symbols:
             guard_ranges(op, args, kwargs)
+            if self.shape_env.unbacked:
+                self.shape_env.unbacked.refuse_sizes(op, args, kwargs)
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._add_effects(op, effects)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from minidynamo.tensors.expressions import MIRRORED, Expr, Function, Literal
+from minidynamo.tensors.expressions import MIRRORED, Expr, Function, Literal, Unbacked
 
 if TYPE_CHECKING:
     from minidynamo.tensors.shape_env import ShapeEnv
@@ -30,6 +30,12 @@ def expression_of(number: Any) -> Expr:
 def hint_of(number: Any) -> Any:
     """The value of a number in the call being traced. Asking adds no guard."""
     return number.node.expr.hint if isinstance(number, SYMBOLIC) else number
+
+
+def is_unbacked(value: Any) -> bool:
+    """Whether a number or an expression depends on the data of a tensor."""
+    expr = value.node.expr if isinstance(value, SYMBOLIC) else value
+    return isinstance(expr, Expr) and Unbacked in map(type, expr.symbols())
 
 
 def specialize(number: Any) -> Any:

@@ -2,7 +2,8 @@
 
 Eager raises on an int beyond 64 bits, and on a scalar that overflows the dtype it is converted to.
 A fused kernel does not look. So a symbolic argument is guarded to be in range, and one that is not
-becomes a constant, with which the real kernel is tried.
+becomes a constant, with which the real kernel is tried. One that the graph reads from a tensor is
+checked when it is read.
 """
 
 import functools
@@ -37,7 +38,9 @@ def guard_ranges(op: Any, args: Any, kwargs: Any) -> None:
         low, high = max(each.min for each in limits), min(each.max for each in limits)
         if name == "exponent" and is_int and not any(map(_is_inexact, dtypes)):
             low = 0
-        if not low <= number <= high:
+        if numbers.is_unbacked(number):
+            number.node.env.unbacked.ranges.append((number, low, high))
+        elif not low <= number <= high:
             numbers.specialize(number)
 
 

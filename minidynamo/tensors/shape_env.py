@@ -12,12 +12,16 @@ from typing import Any
 from minidynamo import plugins
 from minidynamo.tensors import expressions, numbers
 from minidynamo.tensors.expressions import Expr, Function, Literal, Operation, Symbol, build
+from minidynamo.tensors.fake_tensor import NeedsData
 
 # A long loop over a symbolic number would otherwise grow an expression without end.
 _MAX_DEPTH, _MAX_LENGTH = 64, 20_000
 
 
 class ShapeEnv:
+    unbacked: Any = None
+    """Once a number has been read from a tensor, the plug-in's record of such numbers."""
+
     def __init__(self) -> None:
         self.symbols: dict[str, Symbol] = {}
         self.guards: list[Expr] = []
@@ -120,6 +124,8 @@ class ShapeEnv:
     def _assume(self, fact: Expr) -> None:
         if fact in self._assumed:
             return
+        if self.unbacked and numbers.is_unbacked(fact):
+            raise NeedsData("what it does depends on a number that was read from a tensor")
         self._assumed.add(fact)
         match fact:
             case Operation(function=operator.and_, operands=parts):

@@ -22,6 +22,7 @@ without_dispatch_to_python = _C._DisableTorchDispatch
 without_torch_function = _C.DisableTorchFunction
 without_autocast = _C._DisableAutocast
 is_any_autocast_enabled = _C._is_any_autocast_enabled
+is_profiler_enabled = _C._autograd._profiler_enabled
 set_grad_enabled = _C._set_grad_enabled
 InferenceMode = _C._InferenceMode
 is_functorch_wrapped = _C._functorch.is_functorch_wrapped_tensor

@@ -42,7 +42,10 @@ class Break(enum.Enum):
     OUTSIDE_ITERATOR = "Pass a list or a tuple instead of an iterator."
     CHANGING_VALUE = "Use the value only in arithmetic, or make it a tensor."
     OUTLIVES = "Use it up within the compiled function, or return a list in place of an iterator."
-    AUTOGRAD = "Call backward() or autograd.grad() after the compiled function has returned."
+    AUTOGRAD = (
+        "None is needed: the backward pass is compiled all the same, with the forward graph. For "
+        "fullgraph=True, make the call outside the compiled function."
+    )
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
     BACKWARD = "Give the hook or the backward no graph break and no side effect."
     INLINING = "Set config.inlining back to True."

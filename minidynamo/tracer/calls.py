@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from minidynamo import markers
-from minidynamo.cache.skip_rules import is_library, is_off_limits
+from minidynamo.cache.skip_rules import OPTIM, is_library, is_off_limits
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
 from minidynamo.guards.sources import ClosureCell, Known
@@ -142,7 +142,7 @@ def try_special(
 def inline(trace: Trace, function: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     """Trace a Python function's own bytecode, into the same graph."""
     code = data.to_python(trace, part_of(trace, function, "__code__"))
-    refuse_if_off_limits(code)
+    refuse_if_off_limits(code, trace.frames[-1].program.code)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise unsupported("async code")
     if not code.co_flags & inspect.CO_OPTIMIZED:
@@ -164,19 +164,19 @@ def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:
     return not is_library(code.co_filename) and not all(each.is_library for each in trace.frames)
 
 
-def refuse_if_off_limits(code: types.CodeType) -> None:
+def refuse_if_off_limits(code: types.CodeType, caller: types.CodeType) -> None:
     """Dynamo's markers are known by their file and name, because we never import it."""
     if not is_off_limits(code.co_filename):
         return
     match code.co_name:
         case "is_compiling":
             return
+        case "graph_break" if caller.co_filename.startswith(OPTIM):
+            return  # Each `step` has two, with which Dynamo gives the update a graph of its own.
         case "graph_break":
             raise Unsupported(Break.REQUESTED, "graph_break() was called")
         case "_fn" | "nonrecursive_disable_wrapper" | "disable":
             raise Unsupported(Break.REQUESTED, "a function is excluded by torch.compiler.disable")
-        case "_engine_run_backward":
-            raise Unsupported(Break.AUTOGRAD, "a backward pass needs the real tensors")
     raise Unsupported(Break.UNKNOWN_CALL, f"{code.co_qualname}() is never traced")
 
 

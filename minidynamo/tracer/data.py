@@ -10,7 +10,7 @@ import torch
 from minidynamo.tensors import hint_of
 from minidynamo.tracer import exceptions, mappings, numbers, objects, reading, sequences
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.kinds import SETS, PluginVariable
+from minidynamo.tracer.kinds import SCALARS, SETS, PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -90,6 +90,9 @@ def fold(
     trace: Trace, function: Callable[..., Any], args: list[Variable], kwargs: dict[str, Variable]
 ) -> Variable:
     """Call a pure function now. The guards on its arguments make the result a constant."""
+    if trace.fake_mode.shape_env.unbacked and not kwargs:
+        if recorded := SCALARS["folds"](trace, function, args):
+            return recorded
     real_args = [to_python(trace, value) for value in args]
     real_kwargs = {name: to_python(trace, value) for name, value in kwargs.items()}
     return from_python(run(trace, function, *real_args, **real_kwargs))

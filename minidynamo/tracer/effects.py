@@ -52,6 +52,7 @@ def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
     if any(storage.is_input for storage in memories):
         trace.irreversible.append(next(serial_numbers))
         trace.has_deferred_writes |= not effects.opaque
+        graph.writes_in_part |= effects.in_part
     new = memories - graph.written_inputs.keys()
     if not any(storage.is_input for storage in new):
         return []

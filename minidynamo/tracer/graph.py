@@ -23,6 +23,10 @@ stack_trace_of = functools.lru_cache(maxsize=1024)(format_stack)
 class GraphBuilder:
     parent: "GraphBuilder | None" = None
     """The builder of the graph that calls this one, if it is a plug-in's subgraph."""
+    inputs_at_risk = 0
+    """How many of the `written_inputs` are written before Python computes a number that may fail.
+    They are not saved if the backend puts off all writes until after that."""
+    writes_in_part = False
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -34,7 +38,7 @@ class GraphBuilder:
         self.names: dict[Source, str] = {}
         self.op_count = 0
         self._last_placeholder: Node | None = None
-        self._number_nodes: dict[Expr, Any] = {}
+        self.number_nodes: dict[Expr, Any] = {}
 
         # What it would take to undo a run of the graph that failed half way.
         self.written_inputs: dict[Storage, Computed] = {}
@@ -98,12 +102,12 @@ class GraphBuilder:
     def node_of_number(self, symbolic: Any) -> Any:
         """The node that computes a symbolic number, or the number if it has become a constant."""
         expression = expression_of(symbolic)
-        return expression.evaluate(self._symbol_node, self._apply, self._number_nodes)
+        return expression.evaluate(self._symbol_node, self._apply, self.number_nodes)
 
     def _symbol_node(self, name: str) -> Node:
-        symbol = self.trace.symbols[name]
-        key = symbol.symbolic.node.expr
-        if key not in self._number_nodes:
+        key = self.trace.fake_mode.shape_env.symbols[name]
+        if key not in self.number_nodes:
+            symbol = self.trace.symbols[name]
             if symbol.size_of:
                 tensor, dim = symbol.size_of
                 self.node_of(tensor)
@@ -111,8 +115,8 @@ class GraphBuilder:
                 node = self.add("call_method", "size", (entry, dim), {}, symbol.symbolic)
             else:
                 node = self.add_input(symbol.source, hint_of(symbol.symbolic), symbol.symbolic)
-            self._number_nodes[key] = node
-        return self._number_nodes[key]
+            self.number_nodes[key] = node
+        return self.number_nodes[key]
 
     def _apply(self, function: Callable[..., Any], *operands: Any) -> Node:
         examples = torch.fx.map_arg(operands, lambda node: node.meta["example_value"])
@@ -124,5 +128,5 @@ class GraphBuilder:
         self.graph.output(tuple(outputs))
         module = GraphModule(self.submodules, self.graph)
         module.meta["fake_mode"] = self.trace.fake_mode
-        module.meta["may_raise"] = self.may_raise
+        module.meta.update(may_raise=self.may_raise, inputs_at_risk=self.inputs_at_risk)
         return module

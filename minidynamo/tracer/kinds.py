@@ -11,6 +11,7 @@ from typing import Any
 from minidynamo import plugins
 from minidynamo.guards.checks import Check
 from minidynamo.guards.sources import Source
+from minidynamo.tensors.numbers import is_unbacked
 from minidynamo.tracer.breaks import Unsupported
 from minidynamo.tracer.torch_callables import C_METHODS
 from minidynamo.tracer.trace import Trace
@@ -39,6 +40,11 @@ NO_KIND = Kind()
 SETS: plugins.Table[str, Callable[..., Any]] = plugins.Table("sets")
 """What gives the "items" and the "keys" of a `Set`, "makes" one of constants and "rebuilds" one.
 Without them a set can only be passed along."""
+
+
+SCALARS: plugins.Table[str, Callable[..., Any]] = plugins.Table("scalars")
+"""For numbers that a graph reads from tensors: "item" reads one. What "folds" a pure function of
+them, and what decides "branches" on them or on tensors, returns None if it cannot."""
 
 
 def kind_of(real: Any) -> Kind:
@@ -89,3 +95,7 @@ class PluginVariable(Computed):
     ) -> Variable | None:
         """It is one of the two operands. None leaves them to their special methods."""
         raise NotImplementedError
+
+
+def is_from_a_tensor(value: Variable) -> bool:
+    return isinstance(value, PluginVariable) and is_unbacked(value.fake)

@@ -14,12 +14,16 @@ from typing import Any
 from minidynamo import events, tensors
 from minidynamo.events.tracing import SizeFixed, parse_stack
 from minidynamo.guards.checks import has_type, is_exactly
-from minidynamo.guards.sources import Apply, Argument, Known, Source, short_name
+from minidynamo.guards.sources import Apply, Argument, Item, Known, Source, short_name
+from minidynamo.plugins import Table
 from minidynamo.settings import config
 from minidynamo.tensors import Expr, calculate, expression_of, hint_of, simplified
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.trace import MOST_VALUES, Trace
 from minidynamo.tracer.values import Constant, Identity, Number, Tensor, Variable
+
+CHANGING_NUMBERS: Table[str, Callable[[Source], bool]] = Table("changing numbers")
+"""By its key in a dict, the test for a float that is a symbol from the first call on."""
 
 
 @dataclass
@@ -54,7 +58,7 @@ def read_number(trace: Trace, real: int | float, source: Source) -> Number | Non
     has_changed = trace.options.observe(source.name, real) > 1
     wanted = has_changed or (dynamic and isinstance(source, Argument))
     fits = abs(real) < 2**62 if type(real) is int else math.isfinite(real)
-    if dynamic is False or not wanted or not fits:
+    if not ((wanted and dynamic is not False) or is_known_to_change(real, source)) or not fits:
         refuse_if_it_keeps_changing(trace, source.name, real)
         return None
     if not source.has_fixed_type:
@@ -64,9 +68,15 @@ def read_number(trace: Trace, real: int | float, source: Source) -> Number | Non
     return number
 
 
+def is_known_to_change(real: int | float, source: Source) -> bool:
+    key = source.operands[1].constant if type(source) is Item else None
+    applies = type(real) is float and type(key) is str and CHANGING_NUMBERS.find(key)
+    return bool(applies and applies(source))
+
+
 def new_symbol(trace: Trace, hint: int | float, source: Source, is_size: bool) -> SymbolOrigin:
     name = f"s{len(trace.symbols)}" if is_size else short_name(source)
-    while name in trace.symbols:
+    while name in trace.fake_mode.shape_env.symbols:
         name += "_"
     symbolic = trace.fake_mode.shape_env.new_symbol(name, hint, is_size)
     trace.symbols[name] = SymbolOrigin(source, symbolic)

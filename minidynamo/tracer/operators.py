@@ -54,7 +54,7 @@ def truth(trace: Trace, value: Variable) -> bool:
     if isinstance(value, Number):
         return numbers.truth(trace, value)
     if issubclass(value.cls, torch.Tensor):
-        raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of a tensor")
+        return truth_of_data(trace, value)
     if isinstance(value, PluginVariable):
         return value.truth(trace)
     if answer := calls.try_special(trace, value, "__bool__"):
@@ -63,6 +63,13 @@ def truth(trace: Trace, value: Variable) -> bool:
         return truth(trace, answer)
     length = calls.try_special(trace, value, "__len__")
     return length is None or truth(trace, length)
+
+
+def truth_of_data(trace: Trace, value: Variable) -> bool:
+    decide = kinds.SCALARS.find("branches")
+    if not decide or (answer := decide(trace, value)) is None:
+        raise Unsupported(Break.DATA_BRANCH, "a branch depends on the data of a tensor")
+    return answer
 
 
 def is_builtin_constant(value: Variable) -> TypeGuard[Constant]:

@@ -17,11 +17,13 @@ from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import Check, Distinct, Equal, Same, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
 from minidynamo.tracer import kinds, numbers, registry, tensor_inputs, torch_callables
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Constant,
     Dict,
     Identity,
+    IntOrFloat,
     Lazy,
     List,
     Number,
@@ -156,6 +158,8 @@ def outside(real: Any, source: Source) -> Variable | None:
 def type_of(trace: Trace, value: Variable) -> type:
     """The class of a value. For a lazy one, nothing else about it is guarded."""
     if not isinstance(value, Lazy):
+        if value.cls is IntOrFloat:
+            raise Unsupported(Break.TENSOR_DATA, "the type of a number depends on a tensor's data")
         return value.cls
     if value.known is None:
         trace.guard(has_type(value.source, type(value.real)))

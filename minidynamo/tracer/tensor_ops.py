@@ -18,7 +18,7 @@ from minidynamo.tracer import data, numbers, objects, patches, reading, sequence
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.effects import note_tensor_op
-from minidynamo.tracer.kinds import PluginVariable
+from minidynamo.tracer.kinds import SCALARS, PluginVariable
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -59,6 +59,8 @@ class Arguments:
                 return data.to_python(self.trace, number)
             case Constant(real=real):
                 return self.constant(real)
+            case PluginVariable() as scalar if scalar.cls in (int, float):
+                return scalar.fake
             case PluginVariable() as scalar if issubclass(scalar.cls, Real):
                 return self.constant(data.to_python(self.trace, scalar))
             case Sequence() as sequence if sequences.is_plain(self.trace, sequence):
@@ -71,6 +73,15 @@ class Arguments:
                 raise tensor_inputs.untraceable(real)
             case other:
                 raise self.refuse(other.cls)
+
+    def keyword(self, name: str, value: Variable) -> Any:
+        """A factor may be given as a tensor, as a learning rate may. torch then calls `item()`."""
+        fake = self.fake(value)
+        is_factor = name == "alpha" or (name == "value" and "addc" in name_of(self.function))
+        if is_factor and isinstance(fake, FakeTensor) and not (fake.dim() or fake.requires_grad):
+            if item := SCALARS.find("item"):
+                return self.fake(item(self.trace, value))
+        return fake
 
     def constant(self, real: Any) -> Any:
         if is_printable(real):
@@ -112,7 +123,7 @@ def record(
     trace.graph.refuse_if_full()
     arguments = Arguments(trace, function)
     fake_args = tuple(map(arguments.fake, args))
-    fake_kwargs = {name: arguments.fake(value) for name, value in kwargs.items()}
+    fake_kwargs = {name: arguments.keyword(name, value) for name, value in kwargs.items()}
     patches.guard_unpatched(trace, function, arguments.tensors.values())
     result, effects = run_on_fakes(trace, function, fake_args, fake_kwargs)
     if callables.is_question(function):

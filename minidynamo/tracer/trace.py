@@ -58,6 +58,7 @@ class Options:
     """The values that each number and size had in earlier traces of this place."""
     long_loops: set[int] = field(default_factory=set)
     """The headers of this code's loops that proved too long to unroll."""
+    has_foreign_backend: bool = False
 
     def observe(self, name: str, real: Any) -> int:
         """How many different values have been seen under this name, this one included."""

@@ -56,6 +56,10 @@ class Number(Variable):
         self.symbolic, self.cls = symbolic, cls
 
 
+class IntOrFloat:
+    """The `cls` of a number such as `max(1, x.item())`, whose class only the graph finds out."""
+
+
 @dataclass(frozen=True)
 class Identity(Variable):
     """`id(of)`. It can be compared and be a key, without anyone knowing the number."""

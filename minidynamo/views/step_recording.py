@@ -19,7 +19,7 @@ from minidynamo.guards.checks import show
 from minidynamo.tracer import values
 from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.graph import GraphBuilder
-from minidynamo.tracer.kinds import PluginFake
+from minidynamo.tracer.kinds import PluginFake, is_from_a_tensor
 from minidynamo.tracer.trace import RECORDERS
 from minidynamo.tracer.values import Lazy, Object, Variable
 
@@ -198,6 +198,8 @@ def describe(value: Variable, depth: int = 1) -> str:
             return "an id()"
         case values.Computed(fake=fake):
             name = value.node.name if value.node else value.source and value.source.name
+            if is_from_a_tensor(value):
+                return f"{name}: {value.cls.__name__} {fake}"
             if isinstance(fake, PluginFake):
                 return f"{name}: {fake}"
             return f"{name}: {str(fake.dtype).removeprefix('torch.')}{list(fake.shape)}"

@@ -225,3 +225,9 @@ def test_a_custom_ops_kernel_is_found():
 
 def test_functions_of_aten_are_told_from_others():
     assert private.is_aten_function(torch.mm) and not private.is_aten_function(torch.save)
+
+
+def test_the_profiler_is_noticed():
+    with torch.profiler.profile():
+        assert private.is_profiler_enabled()
+    assert not private.is_profiler_enabled()

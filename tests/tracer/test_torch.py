@@ -351,6 +351,7 @@ def test_a_warning_of_an_op_comes_with_every_call():
         assert ["Implicit dimension" in str(each.message) for each in caught] == [True]
 
 
+@pytest.mark.needs("optimizers", "scalars", "polyfills")
 def test_an_optimizer_step_inside_a_compiled_function():
     def train(model, optimizer, x):
         optimizer.zero_grad()
@@ -365,7 +366,7 @@ def test_an_optimizer_step_inside_a_compiled_function():
         optimizer = torch.optim.Adam(own.parameters(), lr=0.1)
         losses.append([step(own, optimizer, x) for _ in range(12)])
     assert_same(*losses)
-    assert minidynamo.stats().graphs == 2  # The loss, and its detach() after the breaks.
+    assert minidynamo.stats().graphs == 4  # The loss and the update, with and without old state.
 
 
 @pytest.mark.needs("views")

@@ -5,7 +5,7 @@ import torch
 from minidynamo import _runtime, markers
 from minidynamo.cache.skip_rules import TORCH
 from minidynamo.tracer import calls, objects, reading
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Object, Variable
@@ -30,3 +30,12 @@ def call_hooked(trace: Trace, hooked: Object, /, *args: Variable, **kwargs: Vari
     if reading.is_none(trace, objects.field(trace, hooked, "_compiler") or NONE):
         raise Unsupported(Break.REQUESTED, "a function is excluded by minidynamo.disable")
     return calls.call(trace, objects.field(trace, hooked, "_function") or NONE, list(args), kwargs)
+
+
+def give_up(what: str, /) -> None:
+    """In a polyfill: break the graph, so that the real function runs instead."""
+
+
+@model(give_up)
+def break_in_a_polyfill(trace: Trace, what: str, /) -> None:
+    raise unsupported(what)

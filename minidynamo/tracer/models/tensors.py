@@ -39,7 +39,8 @@ def get_property(trace: Trace, owner: Object, name: str) -> Any:
     if name in VIEWS:
         return tensor_ops.record(trace, getattr, [tensor, Constant(name)], {})
     is_unwritten = storage_of(tensor.fake) not in trace.graph.written_inputs
-    if tensor.source and is_unwritten and name in ("is_leaf", "grad", "grad_fn"):
+    has_old_history = is_unwritten or tensor.fake.grad_fn is None
+    if tensor.source and has_old_history and name in ("is_leaf", "grad", "grad_fn"):
         trace.guard(is_exactly(Field(tensor.source, "is_leaf"), tensor.real.is_leaf))
         if tensor.real.is_leaf or name != "grad":  # Reading `grad` of any other tensor warns.
             return objects.field(trace, tensor, name)
@@ -66,6 +67,12 @@ def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
 def get_switch(getter: Any, trace: Trace, /, *args: Any) -> Any:
     trace.torch_state.guard_entry()
     return data.run(trace, trace.torch_state.guarded, getter, *args)
+
+
+@model_of_each(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+def run_backward(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> None:
+    name = "autograd.grad" if function is torch.autograd.grad else "backward"
+    raise Unsupported(Break.AUTOGRAD, f"{name}() runs between graphs, as it does in torch.compile")
 
 
 @model(torch._C._set_grad_enabled)
