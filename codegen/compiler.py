@@ -64,7 +64,7 @@ def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[An
     """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)
     languages = _languages(module.graph, target)
-    costs = COST_MODELS.find("cpu") if target == "auto" else None
+    costs = [*filter(None, map(COST_MODELS.find, languages))] if target == "auto" else []
     scheduler = _schedule(module.graph, languages, costs)
     with ExitStack() as stack:
         for around in AROUND_GENERATION.values():
@@ -93,21 +93,18 @@ def _works(target: str, device: str) -> bool:
     return True
 
 
-def _schedule(
-    graph: fx.Graph, languages: dict[str, str], costs: CostModel | None
-) -> GraphScheduler:
+def _schedule(graph: fx.Graph, languages: dict[str, str], costs: list[CostModel]) -> GraphScheduler:
     """Translate and schedule, and again without the ops whose kernels turn out not to pay."""
-    losers = costs.too_small(graph) if costs else {}
+    losers = {node: reason for model in costs for node, reason in model.too_small(graph).items()}
     losers |= {node: node.meta["unfused"] for node in graph.nodes if "unfused" in node.meta}
     reserved = RESERVED.union(*(TARGETS[each].reserved for each in languages.values()))
     symbols = [*symbol_sources(graph), *(str(x.meta["val"]) for x in graph.nodes if is_read(x))]
     while True:
-        translation = Translation(graph, languages, losers, costs.veto if costs else None)
+        translation = Translation(graph, languages, losers, [model.veto for model in costs])
         scheduler = GraphScheduler(graph, translation, Names(reserved, symbols))
         found = _unspelled(scheduler.kernels, languages)
-        if costs and not found:
-            on_cpu = [kernel for kernel in scheduler.kernels if kernel.device.type == "cpu"]
-            found = costs.unprofitable(on_cpu, translation.decomposed)
+        for model in costs:
+            found = found or model.unprofitable(scheduler.kernels, translation.decomposed)
         if not found:
             return scheduler
         losers = translation.unfused | found

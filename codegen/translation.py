@@ -57,7 +57,7 @@ class Translation:
         graph: fx.Graph,
         devices: Container[str],
         left: Mapping[fx.Node, str],
-        veto: Veto | None,
+        vetoes: list[Veto],
     ) -> None:
         """Kernels are made for `devices`, and not for the ops that are `left` to ATen."""
         self.values: dict[fx.Node, Value] = {}
@@ -65,7 +65,7 @@ class Translation:
         """The results of each op that kernels will compute."""
         self.checks: dict[fx.Node, Checked] = {}
         self.unfused: dict[fx.Node, str] = {}
-        self._devices, self._left, self._veto = devices, left, veto
+        self._devices, self._left, self._vetoes = devices, left, vetoes
         for node in graph.nodes:
             if node.op == "call_function" and node is maker_of(node):
                 self._decompose(node)
@@ -91,8 +91,9 @@ class Translation:
             args, kwargs = fx.node.map_arg((node.args, node.kwargs), self._argument)
             result = RULES[node.target](node.meta["val"], *args, **kwargs)
             results = _conform(node, result.result if isinstance(result, Checked) else result)
-            if reason := self._veto and self._veto(node, results):
-                raise Unsupported(reason)
+            for veto in self._vetoes:
+                if reason := veto(node, results):
+                    raise Unsupported(reason)
         except Unsupported as unsupported:
             self.unfused[node] = str(unsupported)
             return

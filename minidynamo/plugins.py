@@ -35,7 +35,10 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "stages": ("staged tiles: numpy",),
         "tile_programs": ("tile runners: native",),
     },
-    "codegen.triton": {"triton_target": ("targets: triton", "auto targets: cuda")},
+    "codegen.triton": {
+        "triton_cost": ("cost models: cuda",),
+        "triton_target": ("targets: triton", "auto targets: cuda"),
+    },
     "interop": {"recorders": ("backend wrappers: sizes", "names: get_backend")},
     "nn": {
         "channels_last": ("layouts: convolution.default",),

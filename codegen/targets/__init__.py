@@ -82,4 +82,4 @@ AUTO_TARGETS: Table[str, str] = Table("auto targets")
 """The target of "auto" for a type of device. The ops of other devices are left to ATen."""
 
 COST_MODELS: Table[str, CostModel] = Table("cost models")
-"""By type of device."""
+"""By type of device. Each is shown whole graphs, and judges the ops of its own device."""

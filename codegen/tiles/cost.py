@@ -7,13 +7,19 @@ are in nanoseconds, and rough: they were fitted on one machine, and only their r
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import torch
 from torch import fx
 
-from minidynamo.codegen import values
 from minidynamo.codegen.loops import Access, Kernel
+from minidynamo.codegen.native.verdicts import (
+    Results,
+    bytes_of,
+    groups_of,
+    primitives_of,
+    with_twins,
+)
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, CostModel
@@ -22,8 +28,6 @@ from minidynamo.codegen.tiles.inner_loops import vector_math
 from minidynamo.codegen.tiles.tile_programs import LEAST_TILE
 from minidynamo.codegen.translation import fakes_of
 from minidynamo.tensors.operators import name_of
-
-Results = Sequence[values.Value | None]
 
 SMALL = 2**10
 """Below this many elements, a kernel saves too little to be worth the time of compiling it."""
@@ -67,29 +71,8 @@ def traffic_time(size: int, is_fresh: bool = False) -> float:
     return _CACHED_BYTE * size + _memory_time(size, is_fresh)
 
 
-def _bytes(fake: torch.Tensor) -> int:
-    sizes = [n for n, stride in zip(shape_of(fake), strides_of(fake), strict=True) if stride != 0]
-    return math.prod(map(hint, sizes)) * fake.dtype.itemsize
-
-
 def _elements(node: fx.Node) -> int:
     return max(map(elements_of, fakes_of([node, *node.all_input_nodes])))
-
-
-def _primitives(results: Results) -> list[tuple[str, int, torch.dtype]]:
-    """The op, number of elements and dtype of each primitive in one decomposition."""
-    found, pending = [], [result for result in results if result is not None]
-    seen = set(pending)
-    while pending:
-        value = pending.pop()
-        if isinstance(value, values.TensorBox) and value.node is not None:
-            continue
-        if isinstance(value, values.Pointwise | values.Reduction):
-            widest = value if isinstance(value, values.Pointwise) else value.inputs[0]
-            found.append((value.op, math.prod(map(hint, widest.shape)), value.inputs[-1].dtype))
-        pending += [operand for operand in dict.fromkeys(value.inputs) if operand not in seen]
-        seen.update(value.inputs)
-    return found
 
 
 def _numpy_rate(op: str, dtype: torch.dtype) -> float:
@@ -109,11 +92,11 @@ def aten_time(node: fx.Node, results: Results) -> float:
     work = _SLOWER_IN_ATEN.get(name_of(node.target), 0) * _elements(node) + _aten_row_time(node)
     if node.kwargs.get("approximate") == "tanh":  # ATen computes a tanh where we use an exp.
         work += (OPS["tanh"].aten_cost - OPS["exp"].aten_cost + 1.2) * _elements(node)
-    for op, elements, dtype in _primitives(results):
+    for op, elements, dtype in primitives_of(results):
         rate = OPS[op].aten_cost if op in OPS else 0.03
         work += rate * elements * (2 if dtype.itemsize == 8 else 1)
-    read = [_bytes(fake) for fake in fakes_of(node.all_input_nodes)]
-    written = [_bytes(fake) for fake in fakes_of([node])]
+    read = [bytes_of(fake) for fake in fakes_of(node.all_input_nodes)]
+    written = [bytes_of(fake) for fake in fakes_of([node])]
     work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
     return _ATEN_CALL + work / _speedup(_elements(node)) + memory
@@ -222,23 +205,16 @@ def veto(node: fx.Node, results: Results) -> str | None:
 
 def _slowdown(node: fx.Node, results: Results) -> float:
     """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
-    work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in _primitives(results))
+    work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in primitives_of(results))
     return work / _speedup(_elements(node)) / aten_time(node, results)
 
 
 def unprofitable(
     kernels: list[Kernel], decomposed: Mapping[fx.Node, Results]
 ) -> dict[fx.Node, str]:
-    """The ops that ATen should run after all. Kernels that share an op stand or fall together."""
-    groups: dict[fx.Node, tuple[set[fx.Node], list[Kernel]]] = {}
-    for kernel in kernels:
-        nodes, members = set(kernel.origins), [kernel]
-        for shared in {id(groups[n]): groups[n] for n in kernel.origins if n in groups}.values():
-            nodes |= shared[0]
-            members += shared[1]
-        groups.update(dict.fromkeys(nodes, (nodes, members)))
+    """The ops that ATen should run after all."""
     losers: dict[fx.Node, str] = {}
-    for nodes, members in {id(group): group for group in groups.values()}.values():
+    for nodes, members in groups_of(kernels, "cpu"):
         ours = math.fsum(map(numpy_time, members))
         theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
         if ours > theirs * MARGINS.get(len(nodes), 1):
@@ -246,26 +222,7 @@ def unprofitable(
             # If some ops are to blame, the others get another chance without them.
             slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]
             losers.update(dict.fromkeys(slow or nodes, reason))
-    return _with_twins(losers, decomposed) if losers else losers
-
-
-def _with_twins(
-    losers: dict[fx.Node, str], decomposed: Mapping[fx.Node, Results]
-) -> dict[fx.Node, str]:
-    """Equal ops stay apart if one is a result. On two targets, they could round differently."""
-    firsts: dict[tuple[object, str], fx.Node] = {}
-    first_of: dict[fx.Node, fx.Node] = {}
-    for node in next(iter(losers)).graph.nodes:
-        arguments = fx.node.map_arg((node.args, node.kwargs), first_of.get)
-        first_of[node] = firsts.setdefault((node.target, repr(arguments)), node)
-    lost = {first_of[node] for node in losers}
-    twins = [
-        node
-        for node, results in decomposed.items()
-        if first_of[node] in lost and node not in losers
-        if any(op in OPS and OPS[op].is_costly for op, _, _ in _primitives(results))
-    ]
-    return losers | dict.fromkeys(twins, "ATen runs an equal op, and the two must round alike")
+    return with_twins(losers, decomposed)
 
 
 # Only with the tile runner: in plain Python, a kernel is seldom faster than ATen.

@@ -32,5 +32,10 @@ def choose_block(
     return block | {"num_warps": min(max(block["ROWS"] * block.get("COLUMNS", 1) // 256, 1), 8)}
 
 
+def grid(rows: int, block: dict[str, int], chunks: int = 1) -> tuple[int, int]:
+    """How many programs there are along the rows, and along the columns."""
+    return -(-rows // block["ROWS"]), chunks
+
+
 def _power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()

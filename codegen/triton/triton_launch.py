@@ -16,11 +16,18 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from triton.runtime import interpreter, jit
+from torch.torch_version import TorchVersion
+from triton.runtime import driver, interpreter, jit
+
+from minidynamo.codegen.support.unpatched import Tensor
 
 # Eager neither fuses a multiplication into an addition nor flushes tiny numbers to zero.
 GPU_OPTIONS = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
+_KNOWS_LAUNCHER = TorchVersion(triton.__version__) < "3.10"
+"""`_launch_on_gpu` relies on what Triton specializes on, and on how it calls what it compiled."""
+
+_NO_HOOKS = None, None, None
 
 _is_rehearsal = contextvars.ContextVar("minidynamo rehearsal", default=False)
 _MOST_REHEARSALS = 256
@@ -29,6 +36,8 @@ _MOST_REHEARSALS = 256
 def adopt(kernel: Any) -> Any:
     """Make a generated kernel mortal, and give it a file name that `ptxas` accepts."""
     _unregister(kernel.fn)
+    kernel.versions = {}
+    kernel.pointers = sum(name.endswith("_ptr") for name in kernel.arg_names)
     kernel.readable_code = code = kernel.fn.__code__
     kernel.file_name = code.co_filename.encode("ascii", "replace").decode()
     kernel.fn.__code__ = code.replace(co_filename=kernel.file_name)  # Older versions look here.
@@ -48,16 +57,46 @@ def index_type(elements: int, *tensors: torch.Tensor) -> Any:
 
 
 def launch(kernel: Any, grid: tuple[int, int], *arguments: Any, **constants: Any) -> None:
-    device = arguments[0].device
+    """The arguments are the tensors, and then the numbers."""
     if grid[0] == 0:
         return
     if _is_rehearsal.get():
         grid = 0, 1
-    if device.type == "cpu":
-        _interpret(kernel, grid, arguments, constants)
-    else:
-        with torch.cuda.device(device):  # Triton takes the current stream of the current device.
-            kernel[grid](*arguments, **constants, **GPU_OPTIONS)
+    start = _interpret if arguments[0].is_cpu else _launch_on_gpu
+    start(kernel, grid, arguments, constants)
+
+
+def _launch_on_gpu(kernel: Any, grid: tuple[int, int], arguments: Any, constants: Any) -> None:
+    """`kernel[grid](...)` takes longer to find the compiled version than a small kernel runs.
+
+    So it is asked once for each version, which is then called directly, as Inductor does too.
+    That skips Triton's launch hooks. The dtypes need no look, since they never change.
+    """
+    gpu, device = driver.active, arguments[0].get_device()
+    if device != gpu.get_current_device():
+        with torch.cuda.device(device):
+            _launch_on_gpu(kernel, grid, arguments, constants)
+        return
+    addresses = [*map(Tensor.data_ptr, arguments[: kernel.pointers])]
+    numbers = arguments[kernel.pointers :]
+    aligned = [address % 16 == 0 for address in addresses]
+    key = (device, *aligned, *map(_kind_of_number, numbers), *constants.values())
+    if key in kernel.versions:
+        run, handles, built_in = kernel.versions[key]
+        run(*grid, 1, gpu.get_current_stream(device), *handles, *addresses, *numbers, *built_in)
+        return
+    built = kernel[grid](*arguments, **constants, **GPU_OPTIONS)
+    if _KNOWS_LAUNCHER:
+        handles = built.function, built.packed_metadata, *_NO_HOOKS
+        built_in = [constants[name] for name in kernel.arg_names[len(arguments) :]]
+        kernel.versions[key] = built.run, handles, built_in
+
+
+def _kind_of_number(number: float) -> object:
+    """Triton compiles anew for a 1, for a multiple of 16, and for each width of integer."""
+    if type(number) is not int:
+        return type(number)
+    return number == 1, number % 16 == 0, -(2**31) <= number < 2**31, -(2**63) <= number < 2**63
 
 
 def rehearse(launcher: Callable[..., None], device: str, *arguments: Any) -> None:

@@ -30,7 +30,7 @@ import triton
 import triton.language as tl
 from triton.language.extra import libdevice
 from minidynamo.codegen.triton import triton_functions as extra
-from minidynamo.codegen.triton.triton_blocks import choose_block
+from minidynamo.codegen.triton.triton_blocks import choose_block, grid
 from minidynamo.codegen.triton.triton_launch import adopt, index_type, launch, rehearse
 """
 _LOCALS = "block row row_mask column column_mask span chunk start"
@@ -108,7 +108,7 @@ class _Program:
 
     def print_launch(self, write: Writer) -> None:
         kernel = self.kernel
-        if self.signature.numbers:
+        if _has_symbolic_addresses(kernel):
             everything = self.count(range(len(kernel.sizes)))
             index = f"index_type({', '.join([everything, *self.buffers])})"
         else:
@@ -121,8 +121,8 @@ class _Program:
             shape += ["columns_are_adjacent=False"] * (not self.columns_are_adjacent)
             shape += ["loops=True"] * self.loops
         write(f"block = choose_block({', '.join(shape)})")
-        workers = self.chunks if self.makes_partials else 1
-        grid = f'(triton.cdiv({shape[0]}, block["ROWS"]), {workers})'
+        chunks = f", {self.chunks}" if self.makes_partials else ""
+        grid = f"grid({shape[0]}, block{chunks})"
         arguments = [self.name, grid, *self.buffers, *self.signature.numbers.values()]
         write.listing("launch(", [*arguments, f"INDEX={index}", "**block"], ")")
 
@@ -282,6 +282,13 @@ class _Program:
                 identity = f"tl.full([1, 1], {_identity(statement)}, {dtype})"
                 return f"extra.{op}_over(tl.where(column_mask, {operands[0]}, {identity}))"
         return OPS[statement.op].triton.format(*operands)
+
+
+def _has_symbolic_addresses(kernel: Kernel) -> bool:
+    sizes = [*kernel.sizes]
+    for index in kernel.indices():
+        sizes += [index.offset, *(step for _, step in index.terms)]
+    return any(isinstance(size, Expr) for size in sizes)
 
 
 def _pointer(buffer: Buffer) -> str:

@@ -1,6 +1,8 @@
 """Whole programs on a GPU. The kernel suite runs there too: `pytest tests -k cuda`."""
 
 import copy
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,6 +87,23 @@ def test_a_view_that_is_not_aligned_shares_the_kernel():
         x = memory[start : start + 4096].view(64, 64)
         assert_same(compiled(x), gated(x))
     assert (minidynamo.stats().graphs, minidynamo.stats().kernels) == (1, 1)
+
+
+CLASSIFY = """
+import torch, minidynamo
+loss = minidynamo.compile(torch.nn.functional.cross_entropy, backend="triton", fullgraph=True)
+x = torch.randn(3, 5, device="cuda")
+for last in (-100, {}):
+    loss(x, torch.tensor([0, 4, last], device="cuda")).item()
+    print(minidynamo.stats().kernels > 0)
+"""
+
+
+@pytest.mark.parametrize("wrong", [-1, 5])
+def test_a_class_that_is_out_of_range_trips_an_assertion_on_the_device(wrong):
+    command = [sys.executable, "-c", CLASSIFY.format(wrong)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout.count("True") == 1 and "device-side assert" in done.stderr
 
 
 def test_more_elements_than_32_bits_can_count():

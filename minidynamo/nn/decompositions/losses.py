@@ -79,15 +79,16 @@ def binary_cross_entropy_with_logits(
 
 def _chosen_classes(x: Value, target: Value, weight: Value | None, ignored: Any) -> Value:
     """A one-hot mask. Comparing along the row, unlike indexing, fuses with the log_softmax."""
-    if len(x.shape) != 2 or weight is not None or target.dtype != torch.int64:
+    if len(x.shape) != 2 or weight is not None or target.dtype != torch.int64 or x.shape[1] == 0:
         raise Unsupported("the rule is for a batch of unweighted classes")
     wanted = where(apply("eq", target, constant(ignored)), -1, target)
     return apply("eq", position(x.shape, [1]), unsqueeze(wanted, 1))
 
 
 def check_classes(target: torch.Tensor, classes: int, ignored: int) -> None:
-    if target.device.type != "cpu":  # As in ATen, the GPU asserts instead of making us wait.
-        torch._assert_async((((target >= 0) & (target < classes)) | (target == ignored)).all())
+    if target.device.type != "cpu":
+        # As in ATen, the GPU asserts instead of making us wait. `gather` does so in one launch.
+        target.new_empty(classes).gather(0, target * (target != ignored))
         return
     least, greatest = map(int, torch.aminmax(target))
     if least < 0 or greatest >= classes:

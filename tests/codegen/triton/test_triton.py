@@ -92,6 +92,37 @@ def test_each_version_of_a_kernel_is_rehearsed_once(stub_gpu):
         assert (y == 4).all()
 
 
+@pytest.mark.slow
+def test_triton_is_asked_once_for_each_version_of_a_kernel(stub_gpu, monkeypatch):
+    def shift(x, number, scale):
+        return (x + number) * scale
+
+    def counting(kernel, *args, **kwargs):
+        asked.append(kernel)
+        return ask(kernel, *args, **kwargs)
+
+    asked, ask = [], triton_launch.triton.JITFunction.run
+    monkeypatch.setattr(triton_launch.triton.JITFunction, "run", counting)
+    compiled, memory = minidynamo.compile(shift, backend="triton", dynamic=True), torch.arange(99)
+    versions = [(0, 20, 3), (1, 20, 3), (0, 32, 3), (0, 40, 3), (0, 20, 32), (0, 20, 2**31 + 1)]
+    for turn, (start, size, number) in enumerate([*versions, *versions, (2, 21, -7)]):
+        asked.clear()
+        args = memory[start : start + size], number, turn + 0.5
+        assert_same(compiled(*args), shift(*args))
+        assert len(asked) == 1 + (turn < len(versions))  # The stub asks too, to compare.
+    assert minidynamo.stats().graphs == 1
+
+
+@pytest.mark.parametrize("edge", [-(2**63), -(2**31), 0, 16, 2**31, 2**63 - 20])
+def test_numbers_of_one_kind_are_alike_to_triton(edge):
+    from triton.backends.nvidia.compiler import CUDABackend
+
+    seen = {}
+    for number in [*range(max(edge - 18, -(2**63)), edge + 18), 2, 32, True, False, 1.0, 16.0]:
+        theirs = triton_launch.jit.native_specialize_impl(CUDABackend, number, False, True, True)
+        assert seen.setdefault(triton_launch._kind_of_number(number), theirs) == theirs
+
+
 def test_a_function_may_have_any_name(stub_gpu):
     def größe(x):
         return x * 17 + 19

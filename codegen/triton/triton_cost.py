@@ -1,0 +1,60 @@
+"""The cost model of "auto" on a GPU: does a kernel save more than it takes to launch it?
+
+A launch from Python takes longer than a call to ATen, so a kernel has to replace several ops, or
+spare the GPU some trips to memory. The host and the GPU work side by side, and only the whole
+program decides which one waits, so their times are added. All are in nanoseconds, and rough: they
+were fitted on an H100, and only their ratios matter.
+"""
+
+import math
+from collections.abc import Mapping
+
+from torch import fx
+
+from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.native.verdicts import Results, bytes_of, groups_of, with_twins
+from minidynamo.codegen.ops import FOLDS
+from minidynamo.codegen.targets import COST_MODELS, CostModel
+from minidynamo.codegen.translation import fakes_of
+from minidynamo.tensors.operators import name_of
+
+_ATEN_CALL, _LAUNCH, _ALLOCATION = 6_000, 7_000, 3_000
+_BYTE = 0.0004
+
+# The calls that an op is worth, where that is not one.
+_CALLS = {
+    "nll_loss_forward": -2,  # Beside a kernel, it takes three calls to check the classes.
+}
+
+
+def traffic_time(size: int) -> float:
+    return _BYTE * size
+
+
+def aten_time(node: fx.Node) -> float:
+    moved = sum(map(bytes_of, fakes_of([node, *node.all_input_nodes])))
+    return _ATEN_CALL * _CALLS.get(name_of(node.target), 1) + traffic_time(moved)
+
+
+def triton_time(kernel: Kernel) -> float:
+    launches, buffers = 1, len(kernel.buffers("store"))
+    if kernel.is_split:  # A second stage folds the partial results.
+        launches, buffers = 2, buffers + len(kernel.numbers_of(*FOLDS))
+    moved = kernel.bytes_moved("load") + kernel.bytes_moved("store")
+    return _LAUNCH * launches + _ALLOCATION * buffers + traffic_time(moved)
+
+
+def unprofitable(
+    kernels: list[Kernel], decomposed: Mapping[fx.Node, Results]
+) -> dict[fx.Node, str]:
+    losers: dict[fx.Node, str] = {}
+    for nodes, members in groups_of(kernels, "cuda"):
+        if math.fsum(map(triton_time, members)) > math.fsum(map(aten_time, nodes)):
+            losers |= dict.fromkeys(nodes, "a Triton kernel would not pay for its launch")
+    return with_twins(losers, decomposed)
+
+
+# No op is too small or too slow in itself: fusing small ones saves launches.
+COST_MODELS["cuda"] = CostModel(
+    lambda graph: {}, lambda node, results: None, unprofitable, triton_time, traffic_time
+)
