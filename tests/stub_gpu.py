@@ -53,7 +53,7 @@ class StubGpu:
     def launch(self, kernel, grid, arguments, constants):
         """Our short cut must hand the driver just what Triton's own launch does."""
         triton_launch._launch_on_gpu(kernel, grid, arguments, constants)
-        built = kernel[grid](*arguments, **constants, **triton_launch.GPU_OPTIONS)
+        built = kernel.original[grid](*arguments, **constants, **triton_launch.GPU_OPTIONS)
         assert built.asm["cubin"]
         assert self._driver.started.pop() == self._driver.started.pop()
         self.launches.append((grid, constants, built))

@@ -34,14 +34,22 @@ _MOST_REHEARSALS = 256
 
 
 def adopt(kernel: Any) -> Any:
-    """Make a generated kernel mortal, and give it a file name that `ptxas` accepts."""
+    """Ready a generated kernel for `launch`: mortal, and with a file name that `ptxas` accepts."""
     _unregister(kernel.fn)
-    kernel.versions = {}
+    kernel.versions, kernel.original = {}, _first_alike(kernel)
     kernel.pointers = sum(name.endswith("_ptr") for name in kernel.arg_names)
     kernel.readable_code = code = kernel.fn.__code__
     kernel.file_name = code.co_filename.encode("ascii", "replace").decode()
     kernel.fn.__code__ = code.replace(co_filename=kernel.file_name)  # Older versions look here.
     return kernel
+
+
+def _first_alike(kernel: Any) -> Any:
+    """The layers of a model have kernels that differ only in their names. One is compiled."""
+    function, code = kernel.fn, kernel.fn.__code__
+    annotations = [function.__annotations__.get(name) for name in kernel.arg_names]
+    key = code.co_code, code.co_names, repr(code.co_consts), repr(annotations)
+    return function.__globals__.setdefault("__kernels__", {}).setdefault(key, kernel)
 
 
 def _unregister(function: Any) -> None:
@@ -85,7 +93,7 @@ def _launch_on_gpu(kernel: Any, grid: tuple[int, int], arguments: Any, constants
         run, handles, built_in = kernel.versions[key]
         run(*grid, 1, gpu.get_current_stream(device), *handles, *addresses, *numbers, *built_in)
         return
-    built = kernel[grid](*arguments, **constants, **GPU_OPTIONS)
+    built = kernel.original[grid](*arguments, **constants, **GPU_OPTIONS)
     if _KNOWS_LAUNCHER:
         handles = built.function, built.packed_metadata, *_NO_HOOKS
         built_in = [constants[name] for name in kernel.arg_names[len(arguments) :]]

@@ -58,7 +58,7 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
     if kernel.is_split:
         first, second, partials = split(kernel)
         # Enough programs to fill a GPU, each with enough to do.
-        chunks = max(min(kernel.elements() // 2**15, kernel.elements(kernel.reduced) // 64, 512), 2)
+        chunks = max(min(kernel.elements() // 2**13, kernel.elements(kernel.reduced) // 64, 512), 2)
         programs = [
             _Program(first, signature, "kernel", partials, chunks),
             _Program(second, signature, "finish", partials, chunks),

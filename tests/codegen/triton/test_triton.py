@@ -123,6 +123,19 @@ def test_numbers_of_one_kind_are_alike_to_triton(edge):
         assert seen.setdefault(triton_launch._kind_of_number(number), theirs) == theirs
 
 
+@pytest.mark.slow
+def test_kernels_that_differ_only_in_their_names_are_compiled_once(stub_gpu):
+    def layers(x, narrow):
+        for scale in (2, 2, 2, 3):
+            x = (x * scale + 1).cumsum(0)
+        return x, (narrow * 2 + 1).cumsum(0)
+
+    stub_gpu.emulates = True
+    run(stub_gpu, layers, torch.arange(8), torch.arange(8, dtype=torch.int32), calls=1)
+    assert len(stub_gpu.launches) == minidynamo.stats().kernels == 5
+    assert len({built for _, _, built in stub_gpu.launches}) < 5
+
+
 def test_a_function_may_have_any_name(stub_gpu):
     def größe(x):
         return x * 17 + 19
