@@ -12,7 +12,10 @@ from harness import assert_same, check, name_of, of_kind
 from torch import nn
 
 import minidynamo
+from minidynamo import events
 from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphNotLowered, RanEagerly
+from minidynamo.events.tracing import GraphBreak
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -159,3 +162,95 @@ def test_transformers_train_as_one_graph(name, dtype):
     tolerance = 2e-3 if dtype == torch.float32 else 5e-2
     torch.testing.assert_close(*sides, rtol=tolerance, atol=tolerance)
     assert minidynamo.stats().kernels
+
+
+def train(compile, make_optimizer):
+    """Six steps, of which the first makes the optimizer's state. The learning rate falls."""
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Linear(16, 300), nn.LayerNorm(300), nn.GELU(), nn.Linear(300, 4)
+    ).cuda()
+    optimizer = make_optimizer(model.parameters())
+    scheduler, step = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8), compile(step)
+    losses = []
+    for x in torch.randn(6, 32, 16).cuda():
+        losses.append(step(x))
+        scheduler.step()
+    assert all(type(loss) is float for loss in losses)
+    assert all(each.grad is None for each in model.parameters())
+    return losses, model.state_dict(), optimizer.state_dict()["state"]
+
+
+OPTIMIZERS = {
+    "AdamW": lambda weights: torch.optim.AdamW(weights, 0.01),
+    "fused": lambda weights: torch.optim.AdamW(weights, 0.01, fused=True),
+    "capturable": lambda weights: torch.optim.Adam(weights, 0.01, capturable=True),
+    "SGD": lambda weights: torch.optim.SGD(weights, 0.1, momentum=0.9, weight_decay=0.01),
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_a_whole_training_step(name):
+    with events.recording() as record:
+        ours = train(minidynamo.compile, OPTIMIZERS[name])
+    theirs = train(lambda step: step, OPTIMIZERS[name])
+    torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
+    assert ran_triton(record) and not of_kind(record, GraphNotLowered | RanEagerly)
+    assert all("backward" in str(each) for each in of_kind(record, GraphBreak))
+    assert minidynamo.stats().graphs == 3  # The loss, the first update, and every later one.
+
+
+def test_an_assertion_on_data_raises_on_the_host():
+    def root(x):
+        y = gated(x) * x + 1
+        if not (y >= 0).all():  # What `assert` is, where pytest does not rewrite it.
+            raise AssertionError(f"{int((y < 0).sum())} are negative")
+        return y.sqrt()
+
+    x = torch.rand(64, 64).cuda()
+    assert ran_triton(check(root, x, backend="auto"))
+    compiled, wrong = minidynamo.compile(root), x - 1000
+    with pytest.raises(AssertionError, match="4096 are negative"):
+        compiled(wrong)
+    assert_same(compiled(x), root(x))
+
+
+class RoundThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, scale):
+        ctx.save_for_backward(x)
+        return (x * scale).round() / scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * (x.abs() < 1) * 0.5, None
+
+
+def test_a_custom_function_and_a_hook():
+    def loss(x):
+        y = RoundThrough.apply(x * 2, 4)
+        y.register_hook(lambda grad: grad.clamp(-0.5, 0.5) * 3)
+        return (y.tanh() * x).sum()
+
+    x, sides = torch.randn(64, 64).cuda().requires_grad_(), []
+    with events.recording() as record:
+        for function in (minidynamo.compile(loss, fullgraph=True), loss):
+            value = function(x)
+            sides.append((value, torch.autograd.grad(value, x)))
+    torch.testing.assert_close(*sides, rtol=1e-4, atol=1e-4)
+    assert ran_triton(record) and not of_kind(record, GraphNotLowered | RanEagerly)
+
+
+def test_a_lone_op_is_left_to_aten():
+    check(lambda x: (x @ x).exp(), torch.rand(8, 8).cuda(), backend="auto")
+    assert not minidynamo.stats().kernels
