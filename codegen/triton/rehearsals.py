@@ -5,7 +5,9 @@ cannot be made again. `rehearse` is in `triton_launch.py`.
 """
 
 from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.wrapper import WrapperCodegen
+from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.operators import aten
 
 
@@ -28,4 +30,15 @@ def _print_rehearsal(wrapper: WrapperCodegen, kernel: Kernel, present: set[str])
     for buffer in signature.buffers:
         name = (buffer.home or buffer).name
         arguments.append(name if name in present else str(buffer.dtype))
-    wrapper.write.listing("rehearse(", [*arguments, *map(wrapper.spell, signature.numbers)], ")")
+    sizes = run_time_sizes(kernel)
+    for number in signature.numbers:  # One that is no size may be still to come from a tensor.
+        arguments.append(wrapper.spell(number if number in sizes else type(hint(number))()))
+    wrapper.write.listing("rehearse(", arguments, ")")
+
+
+def run_time_sizes(kernel: Kernel) -> set[Expr]:
+    """The numbers that shape a kernel's loops and addresses. Only these choose its version."""
+    sizes = [*kernel.sizes]
+    for index in kernel.indices():
+        sizes += [index.offset, *(step for _, step in index.terms)]
+    return {size for size in sizes if isinstance(size, Expr)}

@@ -20,7 +20,7 @@ from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Signature, Target
-from minidynamo.codegen.triton.rehearsals import print_rehearsals
+from minidynamo.codegen.triton.rehearsals import print_rehearsals, run_time_sizes
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.tensors.expressions import Expr
@@ -108,7 +108,7 @@ class _Program:
 
     def print_launch(self, write: Writer) -> None:
         kernel = self.kernel
-        if _has_symbolic_addresses(kernel):
+        if run_time_sizes(kernel):
             everything = self.count(range(len(kernel.sizes)))
             index = f"index_type({', '.join([everything, *self.buffers])})"
         else:
@@ -128,13 +128,13 @@ class _Program:
 
     def print(self) -> str:
         kernel, write = self.kernel, self.write
-        numbers = [
-            name + ": tl.float64" * isinstance(hint(number), float)
-            for number, name in self.signature.numbers.items()
-        ]
+        # Sizes are worth a version of the kernel for multiples of 16. No other number is.
+        sizes, names = run_time_sizes(kernel), self.signature.numbers
+        others = {names[number]: _type_of(number) for number in names if number not in sizes}
+        numbers = [f"{name}: {others[name]}" if name in others else name for name in names.values()]
         constants = ["ROWS", *["COLUMNS"] * bool(kernel.reduced), "INDEX"]
         write("@adopt")
-        write("@triton.jit")
+        write(f"@triton.jit(do_not_specialize={[*others]})" if others else "@triton.jit")
         pointers = map(_pointer, kernel.buffers("load", "store"))
         parameters = [*pointers, *numbers, *(f"{name}: tl.constexpr" for name in constants)]
         write.listing(f"def {self.name}(", parameters, "):")
@@ -284,11 +284,8 @@ class _Program:
         return OPS[statement.op].triton.format(*operands)
 
 
-def _has_symbolic_addresses(kernel: Kernel) -> bool:
-    sizes = [*kernel.sizes]
-    for index in kernel.indices():
-        sizes += [index.offset, *(step for _, step in index.terms)]
-    return any(isinstance(size, Expr) for size in sizes)
+def _type_of(number: Expr) -> str:
+    return "tl.float64" if isinstance(hint(number), float) else "tl.int64"
 
 
 def _pointer(buffer: Buffer) -> str:

@@ -124,6 +124,24 @@ def test_numbers_of_one_kind_are_alike_to_triton(edge):
 
 
 @pytest.mark.slow
+@pytest.mark.needs("scalars")
+def test_a_kernel_is_rehearsed_before_its_numbers_have_been_read(stub_gpu):
+    def update(x, y, rate, count):
+        scale, shift = 1 - rate.item() ** 2, count.item()
+        x.mul_(scale).add_(shift)
+        y.mul_(scale).add_(shift)
+
+    compiled = minidynamo.compile(update, backend="triton", fullgraph=True)
+    for count in (3, 1, 32, -(2**40)):
+        ours, theirs = ([torch.ones(8), torch.ones(5)] for _ in range(2))
+        compiled(*ours, torch.tensor(0.5), torch.tensor(count))
+        update(*theirs, torch.tensor(0.5), torch.tensor(count))
+        assert_same(ours, theirs)
+    assert stub_gpu.launches[0][0] == (0, 1)
+    assert len({built for _, _, built in stub_gpu.launches}) == 2
+
+
+@pytest.mark.slow
 def test_kernels_that_differ_only_in_their_names_are_compiled_once(stub_gpu):
     def layers(x, narrow):
         for scale in (2, 2, 2, 3):
