@@ -44,6 +44,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "channels_last": ("layouts: convolution.default",),
         "compiled_module": ("proxies: modules",),
         "decompositions": ("decompositions",),
+        "dynamo_patches": ("models: torch._dynamo.mutation_guard",),
         "layer_rules": ("size rules",),
         "substitutes": (
             "substitutes: for symbols",
@@ -63,9 +64,10 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "steps": ("models: torch.optim.optimizer", "changing numbers: lr"),
     },
     "polyfills": {
-        "builtins": ("polyfills", "opcodes", "sets"),
+        "builtins": ("polyfills", "opcodes", "sets", "kinds: torch"),
         "profiler": ("models: torch.autograd.profiler",),
     },
+    "reasons": {"library_calls": ("rewordings",)},
     "research": {
         "other_tracers": ("lowerings: other tracers",),
         "experiment": ("backend wrappers: options",),

@@ -3,6 +3,9 @@
 They are named after the kind. catalogue.py runs each on `torch.arange(4.0, requires_grad=True)`.
 """
 
+import functools
+import logging
+
 import numpy as np
 import torch
 import torch.utils.checkpoint
@@ -93,6 +96,37 @@ def unknown_call_mended(x):
     if not minidynamo.is_compiling():
         print("doubling")
     return x * 2
+
+
+def library_call(x):
+    return torch.vmap(lambda row: row @ row)(x.view(2, 2))
+
+
+def library_call_mended(x):
+    return (x.view(2, 2) ** 2).sum(1)
+
+
+LOGGER = logging.getLogger("manual")
+LOGGER.addHandler(logging.NullHandler())
+
+
+def logger_on(x):
+    LOGGER.warning("doubling")
+    return x * 2
+
+
+def logger_on_mended(x):
+    LOGGER.debug("doubling")
+    return x * 2
+
+
+def cache_miss(x):  # causal_mask is under functools.cache.
+    return x @ causal_mask(len(x))
+
+
+@functools.cache
+def causal_mask(length):
+    return torch.ones(length, length).tril()
 
 
 def python(x):

@@ -1,13 +1,16 @@
 """What NumPy does about a division by zero, an overflow and their kin: `numpy.errstate`."""
 
 import warnings
+from contextvars import ContextVar, Token
 from typing import Any
 
 import numpy
+from numpy._core.umath import _extobj_contextvar, _make_extobj
 
 from minidynamo.tensors.global_state import Switch
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.registry import model
+from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.calls import unknown_call
+from minidynamo.tracer.registry import model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_object
 
@@ -33,36 +36,26 @@ def arithmetic_may_raise() -> bool:
     )
 
 
-# A real `errstate` holds a token that cannot be rebuilt, so a `with` block must end in its graph.
-# If it does not, the object outlives the trace, and the break moves up to where it is made.
+# `errstate` is inlined, as a `with` block or a decorator, down to the context variable that it
+# sets. The token cannot be rebuilt: if the block does not end in its graph, the break moves up.
 
 
-@model(numpy.errstate)
-def new_errstate(trace: Trace, /, **modes: str) -> Variable:
-    wanted = dict.fromkeys(ERRORS if "all" in modes else (), modes.pop("all", ""))
-    wanted |= modes
+@model(_make_extobj)
+def new_settings(trace: Trace, /, **modes: str | None) -> Variable:
+    given = {kind: mode for kind, mode in modes.items() if mode is not None}
+    wanted = dict.fromkeys(ERRORS if "all" in given else (), given.pop("all", "")) | given
     if not wanted.keys() <= {*ERRORS} or not {*wanted.values()} <= {*MODES}:
-        raise Unsupported(Break.RAISES, "errstate() does not know these modes")
-    return new_object(numpy.errstate, **{".modes": Constant(wanted), ".before": None})
+        raise unsupported("an errstate with these modes")
+    return new_object(type(_extobj_contextvar.get()), **{".modes": Constant(wanted)})
 
 
-def set_modes(trace: Trace, modes: Any) -> Constant:
-    """Returns the modes as they were."""
+@model_of_each(ContextVar.set, ContextVar.reset)
+def set_modes(method: Any, trace: Trace, variable: Object, value: Object, /) -> Variable | None:
+    """A token holds the modes as they were."""
+    modes: Any = value.fields.get(".modes")
+    if variable.real is not _extobj_contextvar or not modes:
+        raise unknown_call(method)
     before = {kind: error_mode(kind) for kind in modes.real}
     for kind, mode in modes.real.items():
         trace.torch_state.set(Switch(error_mode, set_error_mode, (kind,)), mode)
-    return Constant(before)
-
-
-@model(numpy.errstate.__enter__)
-def enter(trace: Trace, state: Object, /) -> None:
-    if state.source or state.fields[".before"]:
-        raise unsupported("an errstate that was made outside this graph, or used before,")
-    state.fields[".before"] = set_modes(trace, state.fields[".modes"])
-
-
-@model(numpy.errstate.__exit__)
-def leave(trace: Trace, state: Object, /, *exception: Variable) -> None:
-    if state.source or not state.fields[".before"]:
-        raise unsupported("leaving an errstate that began before this graph")
-    set_modes(trace, state.fields[".before"])
+    return new_object(Token, **{".modes": Constant(before)}) if method is ContextVar.set else None

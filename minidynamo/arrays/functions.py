@@ -20,6 +20,8 @@ class Listed:
     function: Any
     data_count: int
     """How many of its first positional arguments are data."""
+    skips_first: bool = False
+    """Whether the very first is a constant all the same, as the shape of `full` is."""
     may_raise: bool = False
     """Whether some data make it fail, as an index out of range or a singular matrix does."""
     writes_first: bool = False
@@ -66,7 +68,8 @@ add(numpy, 2, "append convolve correlate cross dot inner isclose isin kron linsp
 add(numpy, 2, "outer polyval searchsorted tensordot trapezoid vdot full_like")
 add(numpy, 3, "clip interp select where")
 add(numpy, ALL, "atleast_1d atleast_2d atleast_3d einsum meshgrid")
-add(numpy, 0, "full indices tril_indices triu_indices bartlett blackman hamming hanning kaiser")
+add(numpy, 2, "full", skips_first=True)
+add(numpy, 0, "indices tril_indices triu_indices bartlett blackman hamming hanning kaiser")
 add(numpy, 2, "corrcoef cov")
 add(numpy, 1, "gradient delete")
 add(numpy, 1, "average nanargmax nanargmin", may_raise=True)

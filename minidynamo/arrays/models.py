@@ -8,7 +8,7 @@ from minidynamo.arrays import functions, recording
 from minidynamo.arrays.reading import check_constant, read_array, read_number
 from minidynamo.arrays.repeated_warnings import already_shown
 from minidynamo.arrays.user_lines import forward_of
-from minidynamo.arrays.variable import Array
+from minidynamo.arrays.variable import FLAGS, Array
 from minidynamo.backends import GRAPH_COMPILERS, Function, GraphCompiler
 from minidynamo.tracer import operators
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -16,7 +16,7 @@ from minidynamo.tracer.kinds import KINDS, Kind
 from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import methods, model, model_of_each, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Iterator, Variable
+from minidynamo.tracer.values import Constant, Iterator, Object, Variable
 
 
 def refuse_method(real: Any) -> Unsupported:
@@ -56,6 +56,13 @@ def length(trace: Trace, array: Array, /) -> int:
 def iterate(trace: Trace, array: Array, /) -> Variable:
     rows = (operators.get_item(trace, array, Constant(at)) for at in range(length(trace, array)))
     return Iterator(type(iter(numpy.empty(0))), rows)
+
+
+@model(type(numpy.empty(0).flags).__getitem__)
+def get_flag(trace: Trace, flags: Object, key: str, /) -> Variable | None:
+    if flags.source or key not in FLAGS:
+        raise Unsupported(Break.ARRAY_OP, f"flags[{key!r}] is not known while tracing")
+    return flags.fields[FLAGS[key]]
 
 
 def compile_graph(*args: Any, **kwargs: Any) -> Function:

@@ -56,8 +56,11 @@ class ProbeArguments:
         self.outside_items = 0
 
     def convert(self, args: list[Variable], kwargs: dict[str, Variable]) -> tuple[Any, Any]:
-        count = self.listed.data_count
-        positional = [*map(self.data, args[:count]), *map(self.constant, args[count:])]
+        places = range(self.listed.skips_first, self.listed.data_count)
+        positional = [
+            self.data(value) if at in places else self.constant(value)
+            for at, value in enumerate(args)
+        ]
         if self.listed.function in (operator.getitem, operator.setitem):
             positional[1] = map_plain(self.fixed, positional[1])  # It says where a view begins.
         return tuple(positional), {

@@ -2,19 +2,32 @@
 
 from typing import Any
 
+import torch
+
 from minidynamo.arrays import functions, recording
 from minidynamo.arrays.fake_array import FakeArray
+from minidynamo.arrays.probes import Operand, example_of
 from minidynamo.guards.sources import Source
 from minidynamo.tensors import Storage
 from minidynamo.tracer import attributes, data, numbers, operators, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.kinds import PluginVariable
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Number, Tensor, Variable
+from minidynamo.tracer.values import Constant, Number, Tensor, Variable, new_object
 
 METADATA = frozenset({"shape", "ndim", "size", "dtype", "itemsize", "nbytes", "strides"})
 VIEWS = frozenset({"T", "mT", "real", "imag"})
 OPERANDS = (int, float, bool, complex, list, tuple, *functions.SCALAR_TYPES)
+CPU = Constant("cpu")
+# The flags that follow from what is guarded, by their keys.
+FLAGS = {"C": "c_contiguous", "F": "f_contiguous", "W": "writeable", "A": "aligned"}
+FLAGS |= {name.upper(): name for name in (*FLAGS.values(), "contiguous", "fortran", "forc", "fnc")}
+
+
+def flags_of(fake: FakeArray) -> Variable:
+    """It cannot be rebuilt, so for any other use the graph breaks where it was read."""
+    real = example_of(Operand(0, fake), is_zero=True).flags
+    return new_object(type(real), **{name: Constant(real[key]) for key, name in FLAGS.items()})
 
 
 class Array(PluginVariable):
@@ -54,7 +67,16 @@ class Array(PluginVariable):
             return data.from_python(getattr(self.fake, name))
         if name in VIEWS:
             return self.record(trace, getattr, [self, Constant(name)], {})
+        if name == "flags" and not self.fake.is_scalar:
+            return flags_of(self.fake)
         return attributes.generic_get(trace, self, name)
+
+    def as_index(self, trace: Trace) -> Variable:
+        """One without dimensions is taken for a number, and `uint8` for a mask, with a warning."""
+        if not self.fake.ndim or self.fake.dtype.kind not in "ib":
+            return self
+        dtype = Constant(torch.bool if self.fake.dtype.kind == "b" else torch.int64)
+        return self.record(trace, torch.as_tensor, [self], {"dtype": dtype, "device": CPU})
 
     def record(
         self, trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]

@@ -53,7 +53,9 @@ def restore(tensor: torch.Tensor, footprint: Footprint) -> torch.Tensor:
             reason = "its storage has been freed or has shrunk"
     if reason:
         raise RuntimeError(f"a tensor has changed since a compiled graph kept it: {reason}")
-    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and (
+        type(tensor) is torch.Tensor or issubclass(type(tensor), torch.nn.Parameter)
+    )
     if is_plain and (tensor.dtype, tensor.device) == footprint[2:4]:
         return with_strides(tensor, footprint[1])
     return copy_into(footprint, tensor)

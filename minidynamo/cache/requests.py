@@ -22,7 +22,7 @@ from minidynamo.events.tracing import FrameCompiled, FrameSkipped, GraphBreak, G
 from minidynamo.guards.checks import Check, Guard, has_type, is_exactly
 from minidynamo.guards.program import GuardProgram
 from minidynamo.settings import switches
-from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.breaks import REWORDINGS, Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.root import RootFrame, argument_sources
 from minidynamo.tracer.trace import Options
 
@@ -103,7 +103,9 @@ class CompileRequest:
         if self.graph_break:  # A later failure only moves the same break further up.
             return
         stack = failure.stack or (frame.location,)
-        event = GraphBreak(failure.kind.name, failure.reason, failure.kind.value, stack)
+        reword = REWORDINGS.find("libraries") if failure.frames else None
+        kind, reason = reword(failure) if reword else (failure.kind, failure.reason)
+        event = GraphBreak(kind.name, reason, kind.value, stack)
         if self.compiler.fullgraph:
             raise GraphBreakError(f"fullgraph=True, but the graph breaks: {event}") from None
         self.graph_break = event

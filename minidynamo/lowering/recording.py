@@ -30,6 +30,7 @@ _STATE_CHANGES = (
     torch.clear_autocast_cache,
     tensors.enter_inference_mode,
     tensors.exit_inference_mode,
+    *(each.setter for each in (global_state.DEFAULT_DEVICES, *global_state.ATTENTION_BACKENDS)),
 )
 
 

@@ -7,6 +7,10 @@ no generators, sets, `raise` or `except`.
         Mostly polyfills: plain Python that the tracer inlines in place of the real function
     iterators, container_models, objects, library, tensors
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
+    loggers, switches, scans, tensor_subclasses
+        `logging`; default devices and attention backends; `associative_scan`; plain subclasses
+    lru_caches, real_caches
+        A call under `lru_cache` as it is traced, and as guards and rewritten frames see it
     generators, raising, sets, statements
         Models too, and the handlers of the instructions that only these features use
 

@@ -46,7 +46,12 @@ def pow_(base: Any, exp: Any, mod: Any = None) -> Any:
     return base**exp if mod is None else fold(pow, base, exp, mod)
 
 
-# `repr`, `str`, `format` and f-strings
+# `print`, `repr`, `str`, `format` and f-strings
+
+
+@model(print)
+def print_(trace: Trace, *args: Variable, **kwargs: Variable) -> None:
+    raise Unsupported(Break.UNKNOWN_CALL, "print() has a side effect that a graph cannot hold")
 
 
 def text(trace: Trace, value: Variable, method: str, *args: Variable) -> Variable:

@@ -2,10 +2,8 @@
 
 import contextvars
 import functools
-import gc
 import math
 import operator
-import os
 import re
 import sys
 import threading
@@ -17,8 +15,8 @@ import torch
 
 from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
-from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.polyfills.objects import get_function, is_callable
+from minidynamo.guards.sources import Apply, Known
+from minidynamo.polyfills.objects import is_callable
 from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tracer import (
     attributes,
@@ -32,11 +30,10 @@ from minidynamo.tracer import (
     sequences,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.journal import DeferredCall
 from minidynamo.tracer.kinds import SCALARS
 from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.numeric import register_immutable
-from minidynamo.tracer.registry import MODELS, methods, model, model_of_each, polyfill, pure
+from minidynamo.tracer.registry import MODELS, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     Lazy,
@@ -205,20 +202,10 @@ def get_cached(self: Any, instance: Any, owner: Any = None) -> Any:
 
 # What keeps state in C
 
-LRU_CACHE = type(functools.cache(os.getcwd))
-
 
 @model_of_each(sys.getrecursionlimit, threading.get_ident)
 def get_number(getter: Any, trace: Trace, /) -> Variable:
     return Lazy(getter(), Apply(getter))
-
-
-def source_of(trace: Trace, value: Variable) -> tuple[Any, Source]:
-    value = reading.read(trace, value)
-    if isinstance(value, Object) and value.source:
-        return value.real, value.source
-    real = data.to_python(trace, value)
-    return real, Known(real)
 
 
 @model(contextvars.ContextVar.get)
@@ -247,33 +234,4 @@ def dereference(trace: Trace, reference: Object, /) -> Variable:
     return Lazy(weakref.ref.__call__(reference.real), Apply(weakref.ref.__call__, reference.source))
 
 
-def cached_result(wrapper: Any, *args: Any) -> Any:
-    """What an `lru_cache` would return without calling its function, or MISSING.
-
-    Calling it would count as a use. So this looks at what the garbage collector is shown: the
-    class, then key, result and class of each link if the cache is bounded, and then the table.
-    """
-    key = args[0] if len(args) == 1 and type(args[0]) in (str, int) else args
-    parts = gc.get_referents(wrapper)
-    size = wrapper.cache_info().currsize
-    if wrapper.cache_info().maxsize is None:
-        return parts[1].get(key, MISSING)
-    links = dict(zip(parts[1 : 3 * size : 3], parts[2 : 3 * size : 3], strict=True))
-    return links.get(key, MISSING)
-
-
-@model(*methods(LRU_CACHE, "__call__"))
-def call_cached(trace: Trace, wrapper: Object, /, *args: Variable) -> Variable:
-    """A hit is a guarded read. A miss is a break, after which the next call will find a hit."""
-    reals, sources = zip(*(source_of(trace, each) for each in (wrapper, *args)), strict=True)
-    source, real = Apply(cached_result, *sources), data.run(trace, cached_result, *reals)
-    guard = trace.guard(is_present(source, real is not MISSING))
-    if real is MISSING:
-        trace.break_guards.append(guard)
-        raise Unsupported(Break.UNKNOWN_CALL, "a function under lru_cache has no cached result yet")
-    trace.journal.cache_hits.append(DeferredCall(LRU_CACHE.__call__, (wrapper, *args)))
-    return Lazy(real, source)
-
-
-model(*methods(LRU_CACHE, "__get__"))(get_function)
 register_new(types.SimpleNamespace, Object)

@@ -11,14 +11,34 @@ import torch
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.polyfills.raising import set_cause
-from minidynamo.tracer import attributes, calls, data, mappings, objects, operators, reading, values
+from minidynamo.tracer import (
+    attributes,
+    calls,
+    data,
+    mappings,
+    objects,
+    operators,
+    reading,
+    sequences,
+    values,
+)
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.models.builtins import any_class, claimed_type
+from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.descriptors import FIELDS, accessor, is_own
 from minidynamo.tracer.models.tensors import traceable
 from minidynamo.tracer.registry import methods, model, pure
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import NONE, NOT_IMPLEMENTED, Constant, Object, Variable, new_object
+from minidynamo.tracer.values import (
+    NONE,
+    NOT_IMPLEMENTED,
+    Constant,
+    Lazy,
+    Object,
+    Variable,
+    new_list,
+    new_object,
+)
 
 
 @model(id)
@@ -47,6 +67,12 @@ def globals_(trace: Trace, /) -> Variable:
 def mro(trace: Trace, cls: type, /) -> Any:
     objects.mro_of(trace, cls)
     return data.run(trace, type.mro, cls)
+
+
+@model(*methods(type, "__subclasses__"))
+def subclasses(trace: Trace, cls: type, /) -> Variable:
+    found = Lazy(type.__subclasses__(cls), Apply(type.__subclasses__, Known(cls)))
+    return new_list(sequences.items_of(trace, reading.read(trace, found)))
 
 
 @model(issubclass)
@@ -152,6 +178,21 @@ def get_class_method(
     if reading.type_of(trace, function) not in (types.FunctionType, type):
         raise unsupported("a classmethod around another descriptor")
     return new_object(types.MethodType, __func__=function, __self__=cls)
+
+
+register_new(property, Object)
+
+
+@model(property.__init__)
+def initialise_property(trace: Trace, made: Object, getter: Variable, /) -> None:
+    """Enough to ask what it is, as torch's `lazy_property` does. Using it breaks the graph."""
+    if made.source:
+        raise unsupported("initialising a property again")
+    arguments = values.new_tuple([getter])
+    made.fields |= {".initialiser": Constant(property.__init__), ".initial args": arguments}
+    if made.cls is not property:
+        documentation = attributes.get_attribute(trace, getter, "__doc__")
+        attributes.generic_set(trace, made, "__doc__", documentation)
 
 
 @model(*methods(property, "__set__ __delete__"))

@@ -10,7 +10,7 @@ from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import InstanceDict, Item, Known
 from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tracer import attributes, calls, data, iteration, mappings, objects, reading
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
 from minidynamo.tracer.frame import Frame, opcode
 from minidynamo.tracer.opcodes.expressions import must_iterate
 from minidynamo.tracer.opcodes.variables import cell, unbound
@@ -28,6 +28,8 @@ def find_module(trace: Trace, name: str) -> Variable:
     if name not in sys.modules and trace.options.fullgraph:
         with contextlib.suppress(Exception):
             importlib.import_module(name)
+        if name in sys.modules:
+            raise Restart
     modules = reading.read(trace, Lazy(sys.modules, MODULES))
     module = mappings.lookup(trace, modules, Constant(name))
     if module is None or reading.is_none(trace, module):

@@ -3,15 +3,18 @@
 from typing import Any
 
 import torch
+from torch import linalg
 from torch.autograd.function import Function
+from torch.distributions import constraints
 
 from minidynamo import plugins
+from minidynamo.polyfills.primitives import give_up
 from minidynamo.tensors import enter_inference_mode, exit_inference_mode, global_state
 from minidynamo.tensors.global_state import GRAD_MODE, Switch
-from minidynamo.tracer import data, iteration, objects, reading, tensor_ops, values
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer import data, iteration, reading, tensor_ops
+from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models.tensors import traceable
-from minidynamo.tracer.registry import methods, model, model_of_each, pure
+from minidynamo.tracer.registry import methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_object, new_tuple
 
@@ -34,21 +37,30 @@ def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})
 
 
-@model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
-def overrides_torch_functions(trace: Trace, /, *given: Variable) -> bool:
-    trace.torch_state.guard_entry()
-    if torch._C._len_torch_function_stack() or any(
-        not isinstance(value := reading.read(trace, each), values.Tensor)
-        and objects.class_attribute(trace, value.cls, "__torch_function__")
-        for each in given
-    ):
-        raise Unsupported(Break.TENSOR_KIND, "__torch_function__ must see this call")
-    return False
+@polyfill(*methods(torch._C.TensorBase, "new"))
+def new(self: Any, *sizes: Any) -> Any:
+    """Only the forms that take sizes. A plain tuple would be data."""
+    if len(sizes) == 1 and type(sizes[0]) is torch.Size:
+        return self.new_empty(sizes[0])
+    if not all(type(each) is int for each in sizes):
+        give_up("Tensor.new() of data")
+    return self.new_empty(sizes or (0,))
 
 
-@model(torch._C._has_torch_function)
-def any_in_sequence(trace: Trace, given: Variable, /) -> bool:
-    return overrides_torch_functions(trace, *iteration.all_items(trace, given))
+@polyfill(torch._C._infer_size)
+def infer_size(first: Any, second: Any, /) -> Any:
+    if type(first) is not torch.Size or type(second) is not torch.Size:
+        give_up("broadcasting what is not a torch.Size")
+    return torch.broadcast_shapes(first, second)
+
+
+@polyfill(type(constraints.positive_definite).check)
+def is_positive_definite(self: Any, value: Any) -> Any:
+    """The real one branches on tensors: whether all the matrices are square, and symmetric."""
+    if value.size(-1) != value.size(-2):
+        give_up("asking if a matrix that is not square is positive definite")
+    is_symmetric = value.isclose(value.mT, atol=1e-6).all(-2).all(-1)
+    return is_symmetric.where(~is_symmetric.all(), linalg.cholesky_ex(value).info == 0)
 
 
 pure(torch.promote_types, torch.can_cast, torch._C._is_autocast_available, torch._C._nn._parse_to)

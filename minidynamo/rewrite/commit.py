@@ -40,11 +40,13 @@ class Commit:
 
     def replay_journal(self) -> None:
         writes, premises, counters = sort_out(self.trace.journal)
+        for use in self.trace.journal.cache_hits:  # These run Python, which a commit must not.
+            self.after_graph.append(self.builder.call(use.function, *use.arguments))
         if self.trace.irreversible:
             self.commit_for_good(writes, premises, counters)
         else:
             writes += [each.store for each in counters]
-            self.after_graph = self.commit(writes, premises + [each.premise for each in counters])
+            self.after_graph += self.commit(writes, premises + [each.premise for each in counters])
 
     def commit_for_good(
         self, writes: list[DeferredCall], premises: list[Premise], counters: list[Counter]
@@ -117,7 +119,7 @@ def sort_out(journal: Journal) -> tuple[list[DeferredCall], list[Premise], list[
         else:
             premises.append(premise)
     remaining = [call for calls in writes.values() for call in calls.values()]
-    return [*journal.cache_hits, *remaining], premises, counters
+    return remaining, premises, counters
 
 
 def counts_on(new: Variable, old: Variable) -> bool:

@@ -137,6 +137,7 @@ class Builder:
         return self.outputs[value.node]
 
     def create(self, value: Object) -> str:
+        value.need_original()
         cls, fields = value.cls, value.fields
         match value:
             case Dict(owner=Object() as owner):

@@ -44,19 +44,21 @@ class Switch:
         self.setter(*self.args, value)
 
 
-def default_device() -> torch.device | None:
-    """The device of the mode that `torch.set_default_device` installs, if no other is active."""
-    match torch.overrides._get_current_function_mode_stack():
-        case [DeviceContext() as mode] if mode.device.type != "meta":
-            return mode.device
-    return None
+def default_devices() -> tuple[torch.device, ...] | None:
+    """Those of the modes that `torch.device` and `set_default_device` push. The last one counts.
+    None if another function mode is active, or if tensors are made without data."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    devices = tuple([each.device for each in modes if type(each) is DeviceContext])
+    is_plain = len(devices) == len(modes) and all(each.type != "meta" for each in devices)
+    return devices if is_plain else None
 
 
-def _set_default_device(device: torch.device | None) -> None:
-    if default_device() is not None:
-        _C._pop_torch_function_stack()
-    if device is not None:
-        _C._push_on_torch_function_stack(DeviceContext(device))
+@torch.fx.node.has_side_effect
+def set_default_devices(devices: tuple[torch.device, ...] | None) -> None:
+    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    others = [each for each in modes if type(each) is not DeviceContext]
+    for mode in (*map(DeviceContext, devices or ()), *reversed(others)):
+        _C._push_on_torch_function_stack(mode)
 
 
 def attention_priority() -> tuple[int, ...]:
@@ -95,16 +97,23 @@ def autocast_dtype(device: str) -> Switch:
 
 GRAD_MODE = Switch(torch.is_grad_enabled, _C._set_grad_enabled)
 DEFAULT_DTYPE = Switch(torch.get_default_dtype, torch.set_default_dtype)
-DEFAULT_DEVICE = Switch(default_device, _set_default_device)
+DEFAULT_DEVICES = Switch(default_devices, set_default_devices)
 AUTOCAST_CACHE = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
 AUTOCAST_DEVICES = tuple(_C._autocast_supported_devices())
 ANOMALY_MODE, _ANOMALY_CHECKS_NAN = _paired(
     torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled, torch.set_anomaly_enabled
 )
+ATTENTION_BACKENDS = (
+    *_flags("flash_sdp_enabled:sdp_use_flash math_sdp_enabled:sdp_use_math", ATTENTION),
+    *_flags("mem_efficient_sdp_enabled:sdp_use_mem_efficient", ATTENTION),
+    *_flags("overrideable_sdp_enabled:sdp_use_overrideable", ATTENTION),
+    *_flags("cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3", ATTENTION, "cuda"),
+    Switch(attention_priority, _C._set_sdp_priority_order, affects=ATTENTION),
+)
 
 # These act on a call before it reaches a kernel.
 ABOVE_KERNELS = (
-    DEFAULT_DEVICE,
+    DEFAULT_DEVICES,
     ANOMALY_MODE,
     _ANOMALY_CHECKS_NAN,
     AUTOCAST_CACHE,
@@ -121,12 +130,8 @@ IN_KERNELS = (
         lambda mode, warn_only: _C._set_deterministic_algorithms(mode, warn_only=warn_only),
     ),
     *_flags("deterministic_fill_uninitialized_memory", "empty"),
-    *_flags("flash_sdp_enabled:sdp_use_flash math_sdp_enabled:sdp_use_math", ATTENTION),
-    *_flags("mem_efficient_sdp_enabled:sdp_use_mem_efficient", ATTENTION),
-    *_flags("overrideable_sdp_enabled:sdp_use_overrideable", ATTENTION),
+    *ATTENTION_BACKENDS,
     *_flags("math_sdp_allow_fp16_bf16_reduction", ATTENTION),
-    *_flags("cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3", ATTENTION, "cuda"),
-    Switch(attention_priority, _C._set_sdp_priority_order, affects=ATTENTION),
     *_flags("mkldnn_enabled mkldnn_deterministic", LIBRARY_OPS),
     *_flags("nnpack_enabled", CONVOLUTIONS, "cpu"),
     *_flags("cudnn_enabled cudnn_deterministic cudnn_benchmark", LIBRARY_OPS, "cuda"),

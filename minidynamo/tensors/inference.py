@@ -94,12 +94,12 @@ def by_probe(op: Any, args: Any, kwargs: Any) -> Outcome:
 
 def _refuse_if_data_decides(op: Any, args: Any, kwargs: Any) -> None:
     if torch.Tag.data_dependent_output in op.tags:
-        raise NeedsData(f"the result of {op} is a value read from a tensor")
+        raise NeedsData("it reads a value from a tensor")
     is_dynamic = torch.Tag.dynamic_output_shape in op.tags and kwargs.get("output_size") is None
     if op is operators.aten.index.Tensor:
         is_dynamic = bool(masks_in(args[1]))
     if is_dynamic or operators.name_of(op) in _UNTAGGED:
-        raise NeedsData(f"the shape of the result of {op} depends on data")
+        raise NeedsData("the shape of its result depends on data")
 
 
 def _is_symbolic(arguments: Any) -> bool:
@@ -248,7 +248,7 @@ def _describe(op: Any, inputs: list[Any], written: dict[int, Any], result: Any) 
     if not isinstance(result, torch.Tensor):
         return _plain_result(op, result)
     if reason := refusal(result):
-        raise NeedsData(f"the result of {op} cannot be faked: {reason}")
+        raise NeedsData(f"its result is not traced, because {reason}")
     if operators.is_view(op) or id(result) in written:
         return Metadata.of(result)
     if any(torch_private.share_storage(result, each) for each in inputs):

@@ -2,8 +2,11 @@
 
 import enum
 import re
+from collections.abc import Callable
+from typing import Any
 
 from minidynamo.events.tracing import Location
+from minidynamo.plugins import Table
 
 
 class Break(enum.Enum):
@@ -15,10 +18,10 @@ class Break(enum.Enum):
         "of the compiled function."
     )
     TENSOR_DATA = (
-        "Keep the value in a tensor or array, with a shape that does not depend on data, or "
-        "read it after the compiled function has returned."
+        "Keep the value in a tensor or array, with a shape that does not depend on data. If "
+        "the real tensor is needed, use it before or after the compiled function."
     )
-    TENSOR_KIND = "Convert it to an ordinary dense tensor or numeric array before the call."
+    TENSOR_KIND = "Pass an ordinary dense tensor or numeric array, or use this one outside."
     TENSOR_OP = (
         "If the op fails without minidynamo too, mend its arguments. Otherwise move it out of "
         "the compiled function."
@@ -38,6 +41,9 @@ class Break(enum.Enum):
         "Move the call out of the compiled function, skip it when minidynamo.is_compiling(), or "
         "use minidynamo.allow_in_graph if it only computes on tensors."
     )
+    LIBRARY_CALL = "Make the call outside the compiled function, and pass in what it gives."
+    LOGGER_ON = "Raise the logger's level, or log after the compiled function has returned."
+    CACHE_MISS = "Call it with these arguments beforehand. Later calls will find the result."
     PYTHON = "Move this line out of the compiled function, or say it in plainer Python."
     OUTSIDE_ITERATOR = "Pass a list or a tuple instead of an iterator."
     CHANGING_VALUE = "Use the value only in arithmetic, or make it a tensor."
@@ -72,6 +78,17 @@ class Unsupported(BaseException):
         self.step = step
         """How many instructions of the root frame come before the break. None means: up to now."""
         self.stack: tuple[Location, ...] = ()
+        self.frames: list[Any] = []
+        self.calls: dict[Any, list[Any]] = {}
+        """For each of those frames that was making a call, the callee and its arguments."""
+
+    def locate(self, trace: Any) -> None:
+        if not self.stack:
+            self.stack, self.frames = trace.user_stack(), list(trace.frames)
+
+
+REWORDINGS: Table[str, Callable[[Unsupported], tuple[Break, str]]] = Table("rewordings")
+"""Under "libraries", what gives the kind and the reason for a break inside a library."""
 
 
 class LeaveUncompiled(BaseException):

@@ -44,14 +44,22 @@ def call(
     trace: Trace, callee: Variable, args: list[Variable], kwargs: Keywords | None = None
 ) -> Variable:
     callee, kwargs = reading.read(trace, callee), kwargs or {}
-    if isinstance(callee, Constant) and (result := call_known(trace, callee.real, args, kwargs)):
-        return result
-    if callee.cls is types.FunctionType:
-        return inline(trace, callee, args, kwargs)
-    if callee.cls in BOUND and isinstance(callee, Object):
-        function, owner = (objects.field(trace, callee, name) for name in ("__func__", "__self__"))
-        assert function and owner
-        return call(trace, function, [owner, *args], kwargs)
+    try:
+        if isinstance(callee, Constant) and (found := call_known(trace, callee.real, args, kwargs)):
+            return found
+        if callee.cls is types.FunctionType:
+            return inline(trace, callee, args, kwargs)
+        if callee.cls in BOUND and isinstance(callee, Object):
+            function, owner = (objects.field(trace, callee, x) for x in ("__func__", "__self__"))
+            assert function and owner
+            return call(trace, function, [owner, *args], kwargs)
+        return call_object(trace, callee, args, kwargs)
+    except Unsupported as failure:
+        failure.calls[trace.frames[-1]] = [callee, *args]
+        raise
+
+
+def call_object(trace: Trace, callee: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     if isinstance(callee, Constant) and objects.is_immutable(callee.cls):
         if not issubclass(callee.cls, type):
             raise unknown_call(callee.real)
@@ -169,7 +177,7 @@ def refuse_if_off_limits(code: types.CodeType, caller: types.CodeType) -> None:
     if not is_off_limits(code.co_filename):
         return
     match code.co_name:
-        case "is_compiling":
+        case "is_compiling" | "patched_init" | "patched_setstate":
             return
         case "graph_break" if caller.co_filename.startswith(OPTIM):
             return  # Each `step` has two, with which Dynamo gives the update a graph of its own.

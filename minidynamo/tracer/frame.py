@@ -80,7 +80,7 @@ class Frame:
                     pending = raised
                 self.unwind(pending)  # Outside the `except`, or it would be `sys.exception()`.
         except Unsupported as failure:
-            failure.stack = failure.stack or self.trace.user_stack()
+            failure.locate(self.trace)
             raise
         finally:
             self.trace.frames.pop()

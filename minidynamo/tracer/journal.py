@@ -67,6 +67,7 @@ class Journal:
         """Calls that only tell an `lru_cache` what was used."""
 
     def allow_write(self, target: Object) -> None:
+        target.need_original()
         limit = self.trace.read_only_before
         if limit and (target.source or target.serial < limit):
             reason = f"it changes a {target.cls.__name__} that is not its own"

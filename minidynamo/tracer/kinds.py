@@ -84,6 +84,9 @@ class PluginVariable(Computed):
     def get_attribute(self, trace: Trace, name: str) -> Variable:
         raise NotImplementedError
 
+    def as_index(self, trace: Trace) -> Variable:
+        return self
+
     def record(
         self, trace: Trace, function: Any, args: list[Variable], kwargs: dict[str, Variable]
     ) -> Variable:

@@ -57,6 +57,7 @@ def key_of(trace: Trace, value: Variable) -> Hashable:
 
 def by_identity(trace: Trace, value: Object) -> Object:
     if value.source is None:
+        value.need_original()
         return value
     known = trace.objects.setdefault(id(value.real), value)  # Tuples are only entered here.
     if known is not value and known.source:

@@ -17,6 +17,7 @@ from minidynamo.tracer import (
     patches,
     reading,
     registry,
+    sequences,
     tensor_ops,
     torch_callables,
 )
@@ -30,7 +31,9 @@ from minidynamo.tracer.values import (
     Number,
     Object,
     Tensor,
+    Tuple,
     Variable,
+    new_tuple,
 )
 
 ARITHMETIC = "add sub mul matmul truediv floordiv mod pow lshift rshift and or xor".split()
@@ -204,7 +207,7 @@ def equal(trace: Trace, left: Variable, right: Variable) -> bool:
 def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
-        return tensor_ops.record(trace, operator.getitem, [container, key], {})
+        return tensor_ops.record(trace, operator.getitem, [container, as_index(trace, key)], {})
     if isinstance(container, PluginVariable):
         return container.record(trace, operator.getitem, [container, key], {})
     if container.cls.__module__ == "typing" and isinstance(container, Constant):
@@ -219,11 +222,19 @@ def get_item(trace: Trace, container: Variable, key: Variable) -> Variable:
 def set_item(trace: Trace, container: Variable, key: Variable, value: Variable) -> None:
     container = reading.read(trace, container)
     if isinstance(container, Tensor):
-        tensor_ops.record(trace, operator.setitem, [container, key, value], {})
+        tensor_ops.record(trace, operator.setitem, [container, as_index(trace, key), value], {})
     elif isinstance(container, PluginVariable):
         container.record(trace, operator.setitem, [container, key, value], {})
     else:
         calls.call_special(trace, container, "__setitem__", key, value)
+
+
+def as_index(trace: Trace, key: Variable) -> Variable:
+    """In the subscript of a tensor, torch converts another library's arrays."""
+    key = reading.read(trace, key)
+    if isinstance(key, Tuple) and key.cls is tuple:
+        return new_tuple(as_index(trace, each) for each in sequences.items_of(trace, key))
+    return key.as_index(trace) if isinstance(key, PluginVariable) else key
 
 
 def contains(trace: Trace, container: Variable, item: Variable) -> bool:

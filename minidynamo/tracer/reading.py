@@ -185,6 +185,7 @@ def is_same(trace: Trace, left: Variable, right: Variable) -> bool:
             sources[index] = Known(each.real)
     first, second = sources
     if first is None or second is None:
+        (left if first is None else right).need_original()
         return False  # What the traced code made is nothing else.
     same: bool = left.real is right.real  # type: ignore[attr-defined]
     if not (isinstance(first, Known) and isinstance(second, Known)):

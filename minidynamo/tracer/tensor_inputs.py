@@ -22,6 +22,8 @@ def why_untraceable(tensor: torch.Tensor) -> str | None:
 
 def untraceable(tensor: torch.Tensor) -> Unsupported:
     reason = f"a tensor is not traced, because {why_untraceable(tensor)}"
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        reason += " with a __torch_dispatch__"
     return Unsupported(Break.TENSOR_KIND, reason)
 
 
@@ -30,13 +32,7 @@ def read_tensor(trace: Trace, real: torch.Tensor, source: Source) -> Object:
     trace.torch_state.guard_entry()
     if why_untraceable(real):
         return read_untraceable(trace, real, source)
-    tensor = read_metadata(trace, real, source)
-    if not torch.is_inference_mode_enabled():
-        if real.is_inference():
-            mark_as_inference(trace, tensor, source)
-        else:
-            trace.torch_state.unguarded_inputs.append(source)
-    return tensor
+    return read_metadata(trace, real, source)
 
 
 def read_untraceable(trace: Trace, real: torch.Tensor, source: Source) -> Object:
@@ -67,6 +63,11 @@ def read_metadata(trace: Trace, real: torch.Tensor, source: Source) -> Tensor:
             actual = Apply(torch._C.TensorBase.stride, source, Known(dim))
             expected = numbers.source_of(trace, expression_of(stride))
             trace.guard(is_exactly(Apply(operator.eq, actual, expected), True))
+    if not torch.is_inference_mode_enabled():
+        if real.is_inference():
+            mark_as_inference(trace, tensor, source)
+        else:
+            trace.torch_state.unguarded_inputs.append(source)
     return tensor
 
 
@@ -85,7 +86,7 @@ def dynamic_dimensions(trace: Trace, real: torch.Tensor, source: Source) -> list
     """Sizes 0 and 1 stay constants, because they broadcast and stride unlike all others."""
     dynamic = trace.options.dynamic
     marked = getattr(real, markers.DYNAMIC_DIMENSIONS, ())
-    is_weight = type(real) is torch.nn.Parameter
+    is_weight = issubclass(type(real), torch.nn.Parameter)
     chosen = []
     for dim, size in enumerate(real.shape):
         has_changed = trace.options.observe(f"{source.name} {dim} of {real.dim()}", size) > 1

@@ -165,6 +165,7 @@ def run_on_fakes(trace: Trace, function: Any, args: Any, kwargs: Any) -> tuple[A
 
 def failure_on_fakes(name: str, error: Exception) -> Unsupported:
     """Never the user's exception: run for real, the op raises its own, or proves us wrong."""
+    name = "indexing" if name in ("getitem", "setitem") else name
     if isinstance(error, NeedsData):
         return Unsupported(Break.TENSOR_DATA, f"{name} needs real tensors: {error}")
     reason = f"{name} raised {type(error).__name__} on fake tensors: {error}"

@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from minidynamo.guards.checks import Equal, Guard, is_exactly
 from minidynamo.guards.sources import Apply, InstanceDict, Item, Known, Source
 from minidynamo.tensors import global_state, torch_private
-from minidynamo.tensors.global_state import GRAD_MODE, Switch, default_device
+from minidynamo.tensors.global_state import GRAD_MODE, Switch, default_devices
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.reading import constant_check
 from minidynamo.tracer.trace import Trace
@@ -68,7 +68,7 @@ class TorchState:
             return
         self.is_guarded = True
         active = [name for name, getter in INTERCEPTORS.items() if self.guarded(getter)]
-        if self.guarded(torch._C._len_torch_function_stack) and not self.guarded(default_device):
+        if self.guarded(torch._C._len_torch_function_stack) and not self.guarded(default_devices):
             active.append("a torch function mode")
         level = self.trace.guard(Equal(FORWARD_AD_LEVEL, forward_ad._current_level))
         if forward_ad._current_level >= 0:

@@ -27,6 +27,9 @@ class Variable:
     counted_from: "Variable | None" = None
     """For a sum of numbers, its first term."""
 
+    def need_original(self) -> None:
+        """It is written, rebuilt or asked for its identity. A mere copy raises here."""
+
 
 class Null(Variable):
     """CPython's NULL: the empty slot beside a callable, or a saved local that was unbound."""

@@ -27,6 +27,7 @@ OTHERS = {
         **{"vocab_size": 100, "d_model": 32, "encoder_layers": 1, "decoder_layers": 1},
         **{"encoder_ffn_dim": 32, "decoder_ffn_dim": 32},
     },
+    "MambaForCausalLM": {"vocab_size": 100, "hidden_size": 16, "num_hidden_layers": 2},
     "ConvNextModel": {"num_stages": 2, "hidden_sizes": [8, 16], "depths": [1, 1]},
     "SwinModel": {
         "image_size": 32,

@@ -15,7 +15,7 @@ from minidynamo.tracer import (
     reading,
     sequences,
 )
-from minidynamo.tracer.breaks import Break, Unsupported, unsupported
+from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Tuple, Variable, new_object
@@ -46,11 +46,6 @@ def length(trace: Trace, value: Variable, /) -> Variable:
     if result.cls is not int or (isinstance(result, Constant) and result.real < 0):
         raise unsupported("a __len__ that does not return a length")
     return result
-
-
-@model(print)
-def print_(trace: Trace, *args: Variable, **kwargs: Variable) -> None:
-    raise Unsupported(Break.UNKNOWN_CALL, "print() has a side effect that a graph cannot hold")
 
 
 # Types

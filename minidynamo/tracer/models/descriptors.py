@@ -147,7 +147,7 @@ def get_through_field(
         return owner.items.maxlen
     if descriptor.__objclass__ is torch._C.TensorBase:
         return tensors.get_property(trace, owner, name)
-    is_stored = isinstance(descriptor, types.MemberDescriptorType)
+    is_stored = isinstance(descriptor, types.MemberDescriptorType) or name in owner.fields
     if not (is_stored or descriptor.__objclass__ in READABLE) or not is_own(owner, descriptor):
         raise unsupported(f"reading {owner.cls.__name__}.{name}, which is computed in C,")
     if found := objects.field(trace, owner, name):

@@ -20,7 +20,7 @@ METADATA = frozenset(
 )
 VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
 GETTERS = """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
-    get_default_dtype _get_tracing_state _is_tracing _is_torch_function_mode_enabled
+    get_default_dtype _get_tracing_state _is_tracing
     _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
     _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
     _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device"""
