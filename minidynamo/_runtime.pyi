@@ -7,7 +7,9 @@ from typing import Any, Self
 
 MISSING: Any
 RUN_UNCOMPILED: Any
+RUN_UNHOOKED: Any
 observer: ContextVar[Any]
+under_stance: Callable[[Hooked, Any], Hooked | None]
 
 class Hooked:
     _function: Callable[..., Any]

@@ -15,6 +15,8 @@ from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Fallback, FrameCompiled, GraphBreak, GraphCaptured, Recompiled
+from minidynamo.plugins import TORCH_CONTROLS
+from minidynamo.tracer.frame import long_loops
 
 _compilers: dict[Any, Compiler] = {}
 
@@ -27,7 +29,7 @@ def compile(
     dynamic: bool | None = None,
     passes: Mapping[str, Any] | None = None,
     check: bool = False,
-    **unknown: Any,
+    **of_torch: Any,
 ) -> Any:
     """Compile a function, method or `nn.Module`. Without one, return a decorator.
 
@@ -36,9 +38,12 @@ def compile(
     `dynamic` says which sizes are symbolic: those that change (None), all (True) or none (False).
     `passes` maps the levels "torch", "aten" and "loops" to functions that edit what is compiled.
     With `check`, each call is compared with eager, and a difference raises `CheckError`.
+    The other arguments of `torch.compile`, such as `mode`, `options` and `disable`, work too.
     """
-    extras: dict[str, Any] = {"passes": passes, "check": check}
-    function = check_options(backend, fullgraph, dynamic, unknown | extras)
+    extras: dict[str, Any] = {"passes": passes, "check": check} | of_torch
+    if of_torch and (like_torch := TORCH_CONTROLS.find("compile")):
+        return like_torch(fn_or_module, backend, fullgraph, dynamic, **extras)
+    function = check_options(backend, fullgraph, dynamic, extras)
     extras["passes"] = function.passes if isinstance(function, Wrapped) else None  # a copy
     again = functools.partial(
         compile, backend=backend, fullgraph=fullgraph, dynamic=dynamic, **extras
@@ -51,10 +56,12 @@ def compile(
 
 def check_options(backend: Any, fullgraph: Any, dynamic: Any, others: dict[str, Any]) -> Backend:
     """The backend to call, with the `passes` and `check` among the `others` built in."""
+    if others.keys() - {"passes", "check"} and (translate := TORCH_CONTROLS.find("options")):
+        backend, others = translate(backend, **others)
     if unknown := [name for name in others if name not in ("passes", "check")]:
         raise TypeError(
             f"unknown option {', '.join(map(repr, unknown))}; "
-            "the options are backend, fullgraph, dynamic, passes and check"
+            "the options are backend, fullgraph, dynamic, passes and check, and torch.compile's"
         )
     check = others.get("check", False)
     for name, value in (("fullgraph", fullgraph), ("check", check)):
@@ -117,6 +124,7 @@ def reset() -> None:
         site.clear()
     for compiler in list(_compilers.values()):
         compiler.reset()
+    long_loops.clear()
     events.counts.clear()
 
 

@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 
-from minidynamo import _runtime
+from minidynamo import _runtime, plugins
 from minidynamo.driver import Compiler
 from minidynamo.plugins import Table
 from minidynamo.tracer import reading
 
 PROXIES: Table[str, Callable[..., Any]] = Table("proxies")
 """Under "modules", what wraps an `nn.Module` so that it is still one, and not just callable."""
+_runtime.under_stance = functools.partial(plugins.ask_torch, "stances")
 
 
 def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> Any:

@@ -6,6 +6,7 @@ misses something that it provides, and then fills the same tables as `minidynamo
 
 import functools
 import importlib.util
+import sys
 from typing import Any, TypeVar
 
 Key = TypeVar("Key")
@@ -23,6 +24,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "cheap_breaks": {
         "plain_custom_ops": ("custom ops",),
         "waiting_writes": ("stretches",),
+        "repeated_turns": ("loops",),
         "dead_locals": ("hand-offs: locals",),
         "scalar_loops": ("hand-offs: segments", "hand-offs: stubs"),
     },
@@ -39,7 +41,12 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "triton_cost": ("cost models: cuda",),
         "triton_target": ("targets: triton", "auto targets: cuda"),
     },
-    "interop": {"recorders": ("backend wrappers: sizes", "names: get_backend")},
+    "interop": {
+        "arguments": ("controls: compile", "controls: options", "controls: backends"),
+        "marks": ("controls: dimensions", "controls: functions"),
+        "recorders": ("backend wrappers: sizes", "names: get_backend"),
+        "stances": ("controls: stances", "controls: misses"),
+    },
     "nn": {
         "channels_last": ("layouts: convolution.default",),
         "compiled_module": ("proxies: modules",),
@@ -122,6 +129,15 @@ TABLES: dict[str, Table] = {}
 
 NAMES: Table[str, Any] = Table("names")
 """What plug-ins add to `minidynamo` itself, such as `explain`."""
+
+TORCH_CONTROLS: Table[str, Any] = Table("controls")
+"""What gives a meaning here to the options, marks and stances that are meant for torch.compile."""
+
+
+def ask_torch(control: str, *args: Any) -> Any:
+    """Heed a mark or a stance. There can be none before the user has imported Dynamo."""
+    heed = TORCH_CONTROLS.find(control) if "torch._dynamo" in sys.modules else None
+    return heed(*args) if heed else None
 
 
 @functools.cache

@@ -69,6 +69,9 @@ class Config:
     max_loop_turns: int = 5_000
     """How many turns of one loop are unrolled."""
 
+    max_unrolled_ops: int = 1_000
+    """How many operations a loop is unrolled into, if its turns are large and all alike."""
+
     max_inline_depth: int = 100
     """How deeply calls are inlined."""
 

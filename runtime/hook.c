@@ -33,6 +33,7 @@ static Py_ssize_t all_claims; /* The hook is installed while there are any. */
 static _PyFrameEvalFunction previous_evaluator = _PyEval_EvalFrameDefault;
 static Py_ssize_t cache_slot;
 static PyObject *cache_factory;
+static PyObject *stance_module, *stance_name, *harmless_stance;
 
 static PyObject *evaluate_frame(PyThreadState *, _PyInterpreterFrame *, int);
 
@@ -215,9 +216,8 @@ static PyObject *evaluate_hooked(Hooked *hooked, PyThreadState *thread, _PyInter
     }
     Call call = {hooked, frame_function(frame), NULL};
     PyObject *result = cache && start_witness(&call, cache) ? replace_frame(&call, cache, frame) : NULL;
-    if (result == RUN_UNCOMPILED) {
-        Py_DECREF(result);
-        result = pass_on(thread, frame, 0);
+    if (result == RUN_UNCOMPILED || result == RUN_UNHOOKED) {
+        Py_SETREF(result, result == RUN_UNHOOKED ? evaluate_unhooked(thread, frame) : pass_on(thread, frame, 0));
     } else {
         frame_discard(thread, frame);
     }
@@ -282,9 +282,7 @@ static PyObject *evaluate_frame(PyThreadState *thread, _PyInterpreterFrame *fram
 
 /* The type Hooked. It is written in C so that it adds no frame to the user's stack. */
 
-static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
-    Hooked *self = (Hooked *)callable;
-    if (!stack_has_room()) return NULL;
+static PyObject *call_with_hook(Hooked *self, PyObject *const *args, size_t count, PyObject *keywords) {
     PyThreadState *thread = PyThreadState_Get();
     Scope *outer = running_scope(thread), *scope = outer;
     if (!outer && self->compiler != Py_None && !(scope = open_scope(thread))) return NULL;
@@ -297,6 +295,28 @@ static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t c
     switch_scope(scope, before);
     if (is_shielding) claim(-1);
     if (scope != outer) close_scope(scope);
+    return result;
+}
+
+/* torch.compiler.set_stance tells nobody: it rebinds a global of Dynamo's. Borrowed, or NULL. */
+static PyObject *torch_stance(void) {
+    PyObject *dynamo = PyDict_GetItem(PyImport_GetModuleDict(), stance_module);
+    return dynamo && PyModule_Check(dynamo) ? PyDict_GetItem(PyModule_GetDict(dynamo), stance_name) : NULL;
+}
+
+/* Python says what to call under a new stance, or None if that stance changes no cached call. */
+static PyObject *hooked_call(PyObject *callable, PyObject *const *args, size_t count, PyObject *keywords) {
+    if (!stack_has_room()) return NULL;
+    PyObject *stance = torch_stance();
+    if (!stance || stance == harmless_stance) return call_with_hook((Hooked *)callable, args, count, keywords);
+    Py_INCREF(stance);
+    PyObject *other = call_unhooked(this_module, "under_stance", "(OO)", callable, stance);
+    if (other == Py_None) Py_XSETREF(harmless_stance, Py_NewRef(stance));
+    Py_DECREF(stance);
+    if (!other) return NULL;
+    Hooked *chosen = (Hooked *)(PyObject_TypeCheck(other, &HookedType) ? other : callable);
+    PyObject *result = call_with_hook(chosen, args, count, keywords);
+    Py_DECREF(other);
     return result;
 }
 
@@ -347,6 +367,8 @@ static void release_cache(void *cache) { Py_XDECREF((PyObject *)cache); }
 
 int hook_init(void) {
     cache_factory = Py_NewRef(Py_None);
+    stance_module = PyUnicode_InternFromString("torch._dynamo.eval_frame");
+    if (!stance_module || !(stance_name = PyUnicode_InternFromString("_stance"))) return -1;
     cache_slot = PyUnstable_Eval_RequestCodeExtraIndex(release_cache);
     if (cache_slot >= 0) return 0;
     PyErr_SetString(PyExc_ImportError, "code objects have no free slot for minidynamo's cache");

@@ -1,7 +1,7 @@
 /* The module minidynamo._runtime. minidynamo/_runtime.pyi describes it for Python. */
 #include "runtime.h"
 
-PyObject *MISSING, *RUN_UNCOMPILED, *observer;
+PyObject *MISSING, *RUN_UNCOMPILED, *RUN_UNHOOKED, *observer, *this_module;
 
 /* Hooked, Cache and BreakStub list all that they hold as members. Python's subclasses see to their own. */
 static PyMemberDef *members_of(PyObject *self) {
@@ -76,14 +76,15 @@ static int add_sentinel(PyObject *module, const char *name, PyObject **sentinel)
 }
 
 PyMODINIT_FUNC PyInit__runtime(void) {
-    PyObject *module = PyModule_Create(&definition);
+    PyObject *module = this_module = PyModule_Create(&definition);
     if (!module || hook_init() < 0 ||
         PyModule_AddType(module, &HookedType) < 0 || PyModule_AddType(module, &CacheType) < 0 ||
         PyModule_AddType(module, &EntryType) < 0 || PyModule_AddType(module, &BreakStubType) < 0 ||
         !(observer = PyContextVar_New("minidynamo observer", NULL)) ||
         PyModule_AddObjectRef(module, "observer", observer) < 0 ||
         add_sentinel(module, "MISSING", &MISSING) < 0 ||
-        add_sentinel(module, "RUN_UNCOMPILED", &RUN_UNCOMPILED) < 0) {
+        add_sentinel(module, "RUN_UNCOMPILED", &RUN_UNCOMPILED) < 0 ||
+        add_sentinel(module, "RUN_UNHOOKED", &RUN_UNHOOKED) < 0) {
         Py_XDECREF(module);
         return NULL;
     }

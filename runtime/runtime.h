@@ -85,7 +85,8 @@ typedef struct {
 typedef struct TensorSpec TensorSpec;
 
 extern PyTypeObject HookedType, CacheType, EntryType, BreakStubType;
-extern PyObject *MISSING, *RUN_UNCOMPILED;
+extern PyObject *MISSING, *RUN_UNCOMPILED, *this_module;
+extern PyObject *RUN_UNHOOKED; /* like RUN_UNCOMPILED, and what the frame calls is not compiled either */
 extern PyObject *observer; /* a context variable */
 
 /* hook.c */

@@ -118,6 +118,10 @@ PyObject *follow_handoffs(Call *call, PyObject *result) {
             result = run_segment(call, cache, inputs);
             if (!result || result == RUN_UNCOMPILED) {
                 Py_XSETREF(result, finish_uncompiled(cache, function, values));
+            } else if (result == RUN_UNHOOKED) {
+                Hooked *hooked = switch_hook(NULL);
+                Py_SETREF(result, finish_uncompiled(cache, function, values));
+                switch_hook(hooked);
             }
             Py_DECREF(values);
         }

@@ -16,7 +16,7 @@ from minidynamo import settings
 from minidynamo.codegen import check_available, compile_graph, target_names
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.lowering import lower
-from minidynamo.plugins import Table
+from minidynamo.plugins import TORCH_CONTROLS, Table
 
 Function = Callable[..., Any]
 Backend = Callable[[GraphModule, list[Any]], Function]
@@ -134,6 +134,8 @@ def find_backend(backend: str | Backend) -> Backend:
         return _pipeline_for(backend)
     if isinstance(backend, str) and backend in BUILTIN | REGISTERED:
         return (BUILTIN | REGISTERED)[backend]
+    if (name_in_torch := TORCH_CONTROLS.find("backends")) and (other := name_in_torch(backend)):
+        return find_backend(other)
     names = ", ".join(map(repr, list_backends()))
     valid = f"use one of {names}, or a callable (graph_module, example_inputs) -> callable"
     if isinstance(backend, str):

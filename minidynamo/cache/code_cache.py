@@ -149,7 +149,6 @@ class Shared:
     work: Any = None
     """What a plug-in has seen the segments do. It may find them not worth their breaks: idle."""
     is_idle: bool = False
-    long_loops: set[int] = field(default_factory=set)
 
 
 class CodeCache(_runtime.Cache):
@@ -215,8 +214,8 @@ class CodeCache(_runtime.Cache):
             self.histories.clear()
             _named.pop(vars(self).pop("unique_name", ""), None)
             if "shared" in vars(self):
-                for found in (self.shared.long_loops, self.shared.stubs, self.shared.resume_caches):
-                    found.clear()
+                self.shared.stubs.clear()
+                self.shared.resume_caches.clear()
                 self.shared.work, self.shared.is_idle = None, False
 
     def resume_cache(self, point: ResumePoint) -> "CodeCache":

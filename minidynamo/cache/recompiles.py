@@ -5,11 +5,11 @@ Dynamo: `cache_size.py`, and the reasons for recompiling in `guards.py`.
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from minidynamo import events
+from minidynamo import _runtime, events
 from minidynamo.cache import fallbacks
 from minidynamo.cache.code_cache import CacheEntry, Callers, has_died
 from minidynamo.cache.skip_rules import MINIDYNAMO
@@ -20,8 +20,9 @@ from minidynamo.settings import Switches, config, name_of
 if TYPE_CHECKING:
     from minidynamo.cache.requests import CompileRequest
 
-# For all its recompile keys together, one cache may have this many times the recompile limit.
-KEYS_PER_CACHE = 32
+# The limit is for one thing that keeps changing. Flags such as `training` combine, so there may be
+# this many times as many entries for one recompile key, and for all the keys of a cache.
+COMBINATIONS, KEYS_PER_CACHE = 8, 32
 
 
 def find_fit(request: CompileRequest) -> CacheEntry | None:
@@ -52,7 +53,7 @@ def switched_since(request: CompileRequest, entry: CacheEntry) -> Iterator[Guard
 
 
 def check_limit(request: CompileRequest) -> CacheEntry | None:
-    """Past the limit, an entry that leaves the frame uncompiled. What that calls is compiled."""
+    """Past the limit, an entry that leaves the frame uncompiled."""
     if len(request.earlier) >= config.recompile_limit * KEYS_PER_CACHE:
         drop_an_orphan(request)
     if len(request.earlier) >= config.recompile_limit * KEYS_PER_CACHE:
@@ -60,7 +61,18 @@ def check_limit(request: CompileRequest) -> CacheEntry | None:
         return reach_limit(request, request.earlier)
     key = request.callers.recompile_key, request.switches
     own = [entry for entry in request.earlier if (entry.recompile_key, entry.switches) == key]
-    return reach_limit(request, own) if len(own) >= config.recompile_limit else None
+    is_full = len(own) >= config.recompile_limit * COMBINATIONS
+    return reach_limit(request, own) if is_full or keeps_changing(request, own) else None
+
+
+def keeps_changing(request: CompileRequest, entries: list[CacheEntry]) -> bool:
+    """Whether one thing has had as many values as the limit allows, and now has yet another."""
+    values = defaultdict(set)
+    for entry in entries if len(entries) >= config.recompile_limit else ():
+        for failure in entry.failures(entry.diagnose(request.function, request.values)):
+            look_alike = failure.old == failure.new.removeprefix("another ")
+            values[failure.subject].add(entry.serial if look_alike else failure.old)
+    return any(len(each) >= config.recompile_limit for each in values.values())
 
 
 def drop_an_orphan(request: CompileRequest) -> None:
@@ -75,21 +87,26 @@ def drop_an_orphan(request: CompileRequest) -> None:
 
 
 def reach_limit(request: CompileRequest, entries: list[CacheEntry]) -> CacheEntry:
-    cache, members = request.cache, request.callers.members
     counts = Counter(request.causes + sum((entry.causes for entry in entries), ()))
     ranking = "".join(f"\n  {count} x {cause}" for cause, count in counts.most_common(10))
-    subject = f"{cache.name} ({cache.location})"
-    if cache.location.filename.startswith(MINIDYNAMO) and members:
-        subject = f"The compiled {type(members[0][0]).__name__}"
     message = (
-        f"{subject} has reached config.recompile_limit "
+        f"{subject_of(request)} has reached config.recompile_limit "
         f"({config.recompile_limit}); calls that fit none of its compiled versions now run "
-        f"uncompiled. What kept changing:{ranking}"
+        f"uncompiled, with all that they call. What kept changing:{ranking}"
     )
     if request.compiler.fullgraph:
         raise GraphBreakError(f"fullgraph=True, but {message}")
-    last_resort = request.give_up("it has reached config.recompile_limit")
-    if request.is_requested or any(each.compiled and each.compiled.graph for each in entries):
-        events.emit(Fallback(cache.name, message))
-        fallbacks.warn(message, RecompileLimitWarning)
+    reason = "it has reached config.recompile_limit"
+    if not request.is_requested and not any(x.compiled and x.compiled.graph for x in entries):
+        return request.give_up(reason)  # Nothing is lost: its callees have the graphs.
+    last_resort = request.give_up(reason, instead=lambda: _runtime.RUN_UNHOOKED)
+    events.emit(Fallback(request.cache.name, message))
+    fallbacks.warn(message, RecompileLimitWarning)
     return last_resort
+
+
+def subject_of(request: CompileRequest) -> str:
+    cache, members = request.cache, request.callers.members
+    if cache.location.filename.startswith(MINIDYNAMO) and members:
+        return f"The compiled {type(members[0][0]).__name__}"
+    return f"{cache.name} ({cache.location})"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from minidynamo import events
+from minidynamo import events, plugins
 from minidynamo.cache import fallbacks, recompiles, skip_rules
 from minidynamo.cache.code_cache import CacheEntry, Callers, CodeCache, callers_of, has_died
 from minidynamo.cpython import generated
@@ -69,6 +69,8 @@ class CompileRequest:
     def reuse_or_skip(self) -> CacheEntry | None:
         """The entry to run, if there is a reason not to compile."""
         self.callers = callers_of(self.function, self.inputs, self.is_root)
+        if held_back := plugins.ask_torch("misses", self):
+            return held_back
         if self.earlier and (entry := recompiles.find_fit(self) or recompiles.check_limit(self)):
             return entry
         if not self.is_requested and not skip_rules.may_touch_tensors(self.function, self.values):
@@ -86,7 +88,7 @@ class CompileRequest:
 
     def options(self) -> Options:
         compiler, cache = self.compiler, self.cache
-        of_the_place = cache.is_resume_point, self.history(), cache.shared.long_loops
+        of_the_place = cache.is_resume_point, self.history()
         return Options(compiler.fullgraph, compiler.dynamic, *of_the_place, compiler.is_foreign)
 
     @contextlib.contextmanager
@@ -159,10 +161,10 @@ class CompileRequest:
         guards = self.break_guards or self.guards_of(checks)
         return self.add_entry(GuardProgram(guards), reason=reason)
 
-    def give_up(self, reason: str) -> CacheEntry:
+    def give_up(self, reason: str, instead: Any = None) -> CacheEntry:
         """Leave uncompiled every call for these callers that no other entry fits."""
         guards = self.guards_of([is_exactly(source, real) for real, source in self.callers.members])
-        return self.add_entry(GuardProgram(guards), reason=reason, is_last_resort=True)
+        return self.add_entry(GuardProgram(guards), instead, reason=reason, is_last_resort=True)
 
     def guards_of(self, checks: list[Check]) -> list[Guard]:
         return [Guard(check, self.cache.location, False) for check in checks]

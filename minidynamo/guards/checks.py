@@ -146,7 +146,7 @@ class TensorMatch(Check):
     def expression(self) -> str:
         name = self.sources[0].name
         dtype, device, requires_grad, sizes, strides = self.constant
-        if None in sizes:
+        if None in sizes + strides:
             parts = [f"{name}.dim() == {len(sizes)}"] + [
                 f"{name}.{method}({dim}) == {number}"
                 for method, numbers in (("size", sizes), ("stride", strides))

@@ -1,7 +1,13 @@
 """Plug-in: working with other compilers.
 
-`recorders.py` lets their backends compile our graphs. This file is the other direction: our
-backends as callables, for a backend of the user's to delegate to, or for `torch.compile`.
+arguments.py   `mode`, `options` and the other arguments of `torch.compile`, and its backends' names
+marks.py       `mark_dynamic`, `allow_in_graph` and the other marks of torch's own
+stances.py     `torch.compiler.set_stance`
+private.py     where those find what the user has told Dynamo
+recorders.py   lets others' backends compile our graphs
+
+This file is the other direction: our backends as callables, for a backend of the user's to
+delegate to, or for `torch.compile`.
 
 A graph from the real Dynamo has its fake tensors, symbols and guards in objects that we cannot
 read without importing it. But its `forward` is plain Python, so we compile that like any function.
@@ -38,10 +44,10 @@ class _Named:
         self.name, self.options, self.__name__ = name, options, f"minidynamo_{name}"
 
     def __call__(
-        self, graph: GraphModule, example_inputs: list[Any], options: dict[str, Any] | None = None
+        self, graph: GraphModule, example_inputs: list[Any], **of_torch: Any
     ) -> Callable[..., Any]:
-        """`options` are those of `torch.compile`, and may hold `passes` and `check`."""
-        options = self.options | (options or {})
+        """`torch.compile` passes on its `mode` or `options`."""
+        options = self.options | of_torch
         backend = check_options(self.name, False, None, options)
         if isinstance(graph.meta.get("fake_mode"), FakeMode):
             return backend(graph, example_inputs)

@@ -7,6 +7,7 @@ module is a proxy: it passes everything on, and turns the frame hook on for the 
 import copy
 import types
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Generator
 from typing import Any
 
@@ -19,9 +20,11 @@ from minidynamo.driver import Compiler
 
 # As a slot, `__call__` is the compiled call itself, with no Python frame in between.
 SLOTS = ("__call__", "_original_module", "_remake")
-NOT_PASSED_ON = frozenset({*SLOTS, "__reduce_ex__", "__copy__", "__deepcopy__"})
+NOT_PASSED_ON = frozenset({*SLOTS, "_orig_mod", "__reduce_ex__", "__copy__", "__deepcopy__"})
 # Special methods that are about making, finding or ending an object, and not about using it.
 LIFE_CYCLE = frozenset({"__new__", "__init__", "__init_subclass__", "__getattr__", "__del__"})
+# Through these the keys of a checkpoint reach a module, directly or from its parent.
+LOADERS = frozenset({"load_state_dict", "_load_from_state_dict"})
 
 
 def wrap(fn: Any, compiler: Compiler | None, remake: Callable[[Any], Any]) -> Any:
@@ -62,13 +65,19 @@ class CompiledModule(torch.nn.Module):
         module = object.__getattribute__(self, "_original_module")
         value = getattr(module, name)
         if type(value) is types.MethodType and value.__self__ is module:
-            return types.MethodType(Method(value.__func__, name == "forward"), self)
+            kind = Loader if name in LOADERS else Method
+            return types.MethodType(kind(value.__func__, name == "forward"), self)
         return self if value is module else value
 
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """`isinstance` believes this."""
         return self._original_module.__class__
+
+    @property
+    def _orig_mod(self) -> Any:
+        """The name that torch.compile has for the original."""
+        return self._original_module
 
     def __setattr__(self, name: str, value: Any) -> None:
         setattr(self._original_module, name, value)
@@ -124,6 +133,36 @@ class Method:
 
     def __hash__(self) -> int:
         return hash(self.__wrapped__)
+
+
+class Loader(Method):
+    """Also takes the keys that torch.compile's wrapper would have, with `_orig_mod.` in them."""
+
+    def __call__(self, proxy: Any, /, *args: Any, **kwargs: Any) -> Any:
+        match args, kwargs:
+            case (dict() as state, str() as prefix, *_), _:  # The parent reads on in its own copy.
+                drop_prefix(state, prefix)
+            case (dict() as state, *rest), _:
+                args = (without_prefix(state), *rest)
+            case (), {"state_dict": dict() as state}:
+                kwargs["state_dict"] = without_prefix(state)
+        return super().__call__(proxy, *args, **kwargs)
+
+
+def drop_prefix(state: dict[Any, Any], outer: str) -> None:
+    start = f"{outer}_orig_mod."
+    for key in [key for key in state if f"{key}".startswith(start)]:
+        state[outer + key.removeprefix(start)] = state.pop(key)
+
+
+def without_prefix(state: dict[Any, Any]) -> dict[Any, Any]:
+    """The caller's dict stays as it is. `_metadata` has the versions of the modules' formats."""
+    if not any(f"{key}".startswith("_orig_mod.") for key in state):
+        return state
+    bare: Any = OrderedDict(state)
+    bare._metadata = OrderedDict(getattr(state, "_metadata", ()))
+    torch.nn.modules.utils.consume_prefix_in_state_dict_if_present(bare, "_orig_mod.")
+    return bare
 
 
 def is_torchs_own(function: Any) -> bool:

@@ -54,13 +54,13 @@ class FakeMode:
         """Each copy that stands for a lazily conjugated view, and the memory behind that view."""
         self._hooks_were_ignored: list[bool] = []
 
-    def from_real(self, tensor: torch.Tensor, sizes: dict[int, Any] | None = None) -> FakeTensor:
-        """A fake like `tensor`, with the symbolic `sizes` in the given dimensions."""
+    def from_real(self, tensor: torch.Tensor, sizes: Any = None, layout: Any = None) -> FakeTensor:
+        """A fake like `tensor`, but for a dict of symbolic `sizes`, or a whole other `layout`."""
         metadata = tensor.metadata if isinstance(tensor, FakeTensor) else Metadata.of(tensor)
         if sizes:
             size = tuple(sizes.get(dim, each) for dim, each in enumerate(metadata.size))
             metadata = metadata.resized(size) or replace(metadata, size=size)
-        return self.make_input(metadata, tensor.requires_grad, tensor.is_leaf)
+        return self.make_input(layout or metadata, tensor.requires_grad, tensor.is_leaf)
 
     def inference_twin(self, fake: FakeTensor) -> FakeTensor:
         with self, torch_private.InferenceMode(True):

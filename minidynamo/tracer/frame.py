@@ -2,6 +2,7 @@
 
 import builtins
 import inspect
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,11 @@ class Handlers(Table[str, Handler]):
 
 HANDLERS = Handlers("opcodes")
 """By the name of an instruction. opcodes/ has the common ones, and a plug-in adds the rest."""
+
+LOOPS: Table[str, Callable[["Frame", int], None]] = Table("loops")
+"""Under "turns", what sees each jump back to a loop's header, and may break the graph there."""
+long_loops: weakref.WeakKeyDictionary[Program, dict[int, str]] = weakref.WeakKeyDictionary()
+"""By its header, why a loop is compiled one turn at a time."""
 
 
 def opcode(handler: Handler) -> Handler:
@@ -103,6 +109,8 @@ class Frame:
             self.turns[target] += 1
             if self.turns[target] > config.max_loop_turns:
                 raise self.loop_is_too_long(target)
+            if not self.trace.options.fullgraph and (after_turn := LOOPS.find("turns")):
+                after_turn(self, target)
         self.next = target
 
     def loop_is_too_long(self, header: int) -> BaseException:

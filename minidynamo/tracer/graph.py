@@ -91,7 +91,9 @@ class GraphBuilder:
         assert tensor.source
         at_entry = tensor.fake
         if isinstance(tensor, Tensor):  # A second fake, because in-place ops may change the first.
-            at_entry = self.trace.fake_mode.from_real(tensor.real, tensor.symbolic_sizes)
+            at_entry = self.trace.fake_mode.from_real(tensor.real, layout=tensor.symbolic_layout)
+            for stride in tensor.stride_symbols:  # No size tells them, so they are inputs too.
+                self.node_of_number(stride)
         tensor.node = self.add_input(tensor.source, tensor.real, at_entry)
         return tensor.node
 

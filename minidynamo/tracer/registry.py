@@ -33,6 +33,7 @@ def knows(real: Any) -> bool:
         plugins.load(POLYFILLS.name)
     if type(real) is types.FunctionType:
         plugins.load(f"{MODELS.name}: {real.__module__}")
+        plugins.ask_torch("functions", real)
     return id(real) in TARGETS
 
 

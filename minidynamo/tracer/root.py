@@ -16,7 +16,7 @@ from minidynamo.cpython.stack import call_with_room
 from minidynamo.guards.sources import Argument, Function, StackSlot
 from minidynamo.tracer import calls, exceptions, lifetimes, models, opcodes  # noqa: F401
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
-from minidynamo.tracer.frame import Frame
+from minidynamo.tracer.frame import Frame, long_loops
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import TorchState
 from minidynamo.tracer.trace import Options, Trace
@@ -123,8 +123,9 @@ class RootFrame(Frame):
             self.trace.has_dropped |= is_watched
 
     def begin_turn(self) -> None:
-        if self.current in self.trace.options.long_loops:
-            raise super().loop_is_too_long(self.current)
+        reason = long_loops.get(self.program, {}).get(self.current)
+        if reason and not self.trace.options.fullgraph:
+            raise Unsupported(Break.LIMIT, reason)
         start = len(self.trace.step_starts) - 1, self.trace.instruction_count
         self.first_turns.setdefault(self.current, start)
 
@@ -137,8 +138,8 @@ class RootFrame(Frame):
             return LeaveUncompiled(
                 "a loop over single numbers has more turns than config.max_loop_turns"
             )
-        self.trace.options.long_loops.add(header)
         failure: Any = super().loop_is_too_long(header)
+        long_loops.setdefault(self.program, {})[header] = failure.reason
         failure.step = step
         failure.stack = (self.location._replace(line=self.program.instructions[header].line),)
         return failure

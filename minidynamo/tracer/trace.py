@@ -56,8 +56,6 @@ class Options:
     is_resumed: bool = False
     history: dict[str, set[Any]] = field(default_factory=dict)
     """The values that each number and size had in earlier traces of this place."""
-    long_loops: set[int] = field(default_factory=set)
-    """The headers of this code's loops that proved too long to unroll."""
     has_foreign_backend: bool = False
 
     def observe(self, name: str, real: Any) -> int:

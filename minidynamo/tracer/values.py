@@ -107,9 +107,9 @@ class Computed(Object):
 
 
 class Tensor(Computed):
-    def __init__(self, cls: type, fake: Any, source: Source | None = None, real: Any = None):
-        super().__init__(cls, fake, source, real)
-        self.symbolic_sizes: dict[int, Any] = {}
+    symbolic_layout: Any = None
+    """For an input that has symbols, its metadata at entry."""
+    stride_symbols: Iterable[Any] = ()
 
 
 class Sequence(Object):

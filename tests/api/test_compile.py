@@ -254,10 +254,10 @@ def test_a_fault_of_ours_costs_no_result(where, monkeypatch):
 @pytest.mark.parametrize(
     "call, error, message",
     [
-        (lambda: minidynamo.compile(abs, backend="inductor"), ValueError, "'eager', 'numpy'"),
+        (lambda: minidynamo.compile(abs, backend="tvm"), ValueError, "'eager', 'numpy'"),
         (lambda: minidynamo.compile(abs, backend=3), TypeError, "'numpy'.*or a callable"),
         (
-            lambda: minidynamo.compile(mode="fast"),
+            lambda: minidynamo.compile(speed="fast"),
             TypeError,
             "backend, fullgraph, dynamic, passes and check",
         ),

@@ -164,3 +164,36 @@ def test_gradients_at_many_sizes(backend):
         inputs = torch.randn(rows, 4, requires_grad=True), torch.randn(4, requires_grad=True)
         assert_same(*(torch.autograd.grad(f(*inputs), inputs) for f in (compiled, loss)))
     assert minidynamo.stats().graphs == 2
+
+
+WITH_GAPS = {
+    "the end of growing rows": lambda n: torch.rand(3, n + 4)[:, -4:],
+    "one row": lambda n: torch.rand(1, n + 4)[:, -4:],
+    "a step": lambda n: torch.rand(4, 3 * n)[:, ::n],
+    "heads of a joined projection": lambda n: (
+        torch.rand(2, n, 12)[..., :4].view(2, n, 2, 2).transpose(1, 2)
+    ),
+}
+
+
+@pytest.mark.parametrize("backend", ["eager", "numpy"])
+@pytest.mark.parametrize("make", WITH_GAPS.values(), ids=WITH_GAPS)
+def test_strides_with_gaps_become_symbols(make, backend):
+    def function(x):
+        return (x * 2).relu(), x.sum(-1), x[-1], x.stride()
+
+    compiled = minidynamo.compile(function, backend=backend)
+    for n in range(3, 9):
+        x = make(n)
+        assert_same(compiled(x), function(x))
+    assert minidynamo.stats().graphs == 2
+
+
+def test_symbolic_strides_keep_their_order():
+    def function(x):
+        return x + 1, x.clone()
+
+    compiled, memory = minidynamo.compile(function, backend="aten"), torch.rand(200)
+    for strides in ((20, 3, 9), (21, 4, 10), (4, 21, 10), (21, 4, 50), (21, 4, 2), (4, 4, 4)):
+        x = memory.as_strided((2, 2, 1), strides)
+        assert_same(compiled(x), function(x))
