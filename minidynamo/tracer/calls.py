@@ -150,6 +150,8 @@ def try_special(
 def inline(trace: Trace, function: Variable, args: list[Variable], kwargs: Keywords) -> Variable:
     """Trace a Python function's own bytecode, into the same graph."""
     code = data.to_python(trace, part_of(trace, function, "__code__"))
+    if is_off_limits(code.co_filename) and is_disabled_by_dynamo(trace, function):
+        return call(trace, attributes.get_attribute(trace, function, "__wrapped__"), args, kwargs)
     refuse_if_off_limits(code, trace.frames[-1].program.code)
     if code.co_flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR):
         raise unsupported("async code")
@@ -170,6 +172,12 @@ def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:
     if code.co_flags & inspect.CO_GENERATOR or code.co_name.endswith("comp>"):
         return False
     return not is_library(code.co_filename) and not all(each.is_library for each in trace.frames)
+
+
+def is_disabled_by_dynamo(trace: Trace, function: Any) -> bool:
+    """Once torch.compile has run, parts of torch's optimizers are under a `disable` of its own."""
+    home = getattr(function.real, "__module__", "")
+    return home.startswith("torch.optim.") and trace.frames[-1].location.filename.startswith(OPTIM)
 
 
 def refuse_if_off_limits(code: types.CodeType, caller: types.CodeType) -> None:

@@ -248,7 +248,7 @@ def test_new_subclasses_are_noticed():
 
 
 AFTER_TORCH_COMPILE = """
-import copy, torch, minidynamo
+import torch, minidynamo
 torch.compile(torch.sin, backend="eager")(torch.ones(2))
 assert "_dynamo" in torch.nn.Module.__init__.__code__.co_filename
 layers, x = torch.nn.Sequential(*(torch.nn.Linear(4, 4) for _ in range(3))), torch.ones(4)
@@ -260,9 +260,18 @@ def function(x):
 
 torch.testing.assert_close(minidynamo.compile(function, fullgraph=True)(x), function(x))
 assert minidynamo.stats().graphs == 1
+
+for options in ({}, {"fused": True}):
+    ours, theirs = (torch.nn.Parameter(torch.ones(3)) for _ in range(2))
+    steps = [torch.optim.AdamW([each], **options).step for each in (ours, theirs)]
+    ours.grad = theirs.grad = torch.arange(3.0)
+    for step in steps * 2 + [minidynamo.compile(lambda: steps[0](), fullgraph=True), steps[1]]:
+        step()
+    torch.testing.assert_close(ours, theirs)
 """
 
 
 @pytest.mark.slow
-def test_modules_can_be_made_after_the_real_torch_compile_has_run():
+@pytest.mark.needs("nn", "optimizers")
+def test_modules_and_optimizers_after_the_real_torch_compile_has_run():
     subprocess.run([sys.executable, "-c", AFTER_TORCH_COMPILE], check=True)
