@@ -6,14 +6,15 @@ import types
 from typing import Any
 
 import torch
+from torch.fx.node import map_aggregate
 
 from minidynamo import markers, plugins
 from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.generated import identifier
 from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Source
+from minidynamo.guards.sources import Known, Source
 from minidynamo.interop import private
-from minidynamo.tracer import data, numbers, reading, registry
+from minidynamo.tracer import calls, data, numbers, reading, registry, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Lazy, Object, Tensor, Variable
@@ -40,7 +41,7 @@ def adopt_marks(function: types.FunctionType) -> None:
     elif getattr(function, private.CONSTANT_MARK, False):
         registry.model(function)(functools.partial(constant_result, function))
     elif id(function) in private.ids_allowed_in_graph():
-        markers.allow_in_graph(function)
+        registry.model(markers.allow_in_graph(function))(functools.partial(as_one_node, function))
 
 
 plugins.TORCH_CONTROLS.update(dimensions=marked_dimensions, functions=adopt_marks)
@@ -52,6 +53,35 @@ def mark_static(trace: Trace, /, t: Tensor, index: Variable = NONE) -> None:
     for dim in range(len(shape)) if dims is None else [dims] if type(dims) is int else dims:
         with contextlib.suppress(IndexError):  # Uncompiled, it takes any number.
             numbers.specialize(trace, numbers.number_value(shape[dim]))
+
+
+def as_one_node(
+    function: types.FunctionType, trace: Trace, /, *args: Variable, **kwargs: Variable
+) -> Variable:
+    """`allow_in_graph`. Dynamo's nodes also take and give dicts and the like. Ours do not, so such
+    a call is traced into, as it would be without the mark."""
+    if fits_a_node(function, trace, args, kwargs):
+        return tensor_ops.record(trace, function, list(args), kwargs)
+    guarded = reading.look_at_object(trace, function, Known(function))
+    return calls.inline(trace, guarded, list(args), kwargs)
+
+
+def fits_a_node(function: types.FunctionType, trace: Trace, args: Any, kwargs: Any) -> bool:
+    """A trial on copies of the fakes, since an in-place op may change a layout."""
+
+    def copy_of(value: Any) -> Any:
+        return trace.fake_mode.from_real(value) if isinstance(value, torch.Tensor) else value
+
+    def fake(value: Variable) -> Any:
+        return map_aggregate(tensor_ops.Arguments(trace, function).fake(value), copy_of)
+
+    try:
+        fakes = tuple(map(fake, args)), {name: fake(each) for name, each in kwargs.items()}
+        result, _ = tensor_ops.run_on_fakes(trace, function, *fakes)
+    except Unsupported:
+        return False
+    results = result if type(result) in (tuple, list) else [result]
+    return all(isinstance(each, torch.Tensor) for each in results)
 
 
 def constant_result(

@@ -58,6 +58,29 @@ def test_allow_in_graph(backend):
     assert inner in [node.target for node in graphs[0].graph.nodes]
 
 
+@pytest.mark.parametrize("given", [2, {"scale": 2}], ids=["gives a dict", "takes one too"])
+def test_an_allowed_call_that_fits_no_node_is_traced_into(given):
+    offset = 1
+
+    @torch.compiler.allow_in_graph
+    def inner(x, given):
+        return {"y": x * (given["scale"] if isinstance(given, dict) else given) + offset}
+
+    def outer(x):
+        return inner(x, given)["y"]
+
+    check(outer, torch.ones(3), fullgraph=True)
+    offset = 2
+    check(outer, torch.ones(3), fullgraph=True)
+
+
+def test_an_allowed_function_writes_once():
+    bump = torch.compiler.allow_in_graph(lambda x: x.add_(1))
+    check(lambda x: bump(x) * 2, torch.ones(3), backend="numpy")
+    turn = torch.compiler.allow_in_graph(lambda x: x.t_())
+    check(lambda x: turn(x + 1).shape, torch.ones(2, 3), graphs=None)
+
+
 def test_assume_constant_result_runs_once_for_each_argument():
     calls = []
 
