@@ -135,9 +135,9 @@ class WrapperCodegen:
         arguments = [buffer.name for buffer in signature.buffers]
         arguments += map(self.spell, signature.numbers)
         self.write.listing(f"{signature.name}(", arguments, ")")
-        for buffer in written:
-            if buffer.updates_input:  # Or autograd would not notice that a saved tensor changed.
-                self.write(f"torch.autograd.graph.increment_version({buffer.name})")
+        if inputs := [buffer.name for buffer in written if buffer.updates_input]:
+            # Or autograd would not notice that a saved tensor has changed.
+            self.write(f"torch.autograd.graph.increment_version({tuple_of(inputs)})")
 
     def memory_for(self, buffer: Buffer) -> str:
         layout = f"{self.spell(buffer.shape)}, {self.spell(buffer.strides)}"

@@ -118,6 +118,8 @@ def _tile_of(
 
 
 def scalar(number: float, dtype: type) -> np.ndarray:
+    if dtype is np.float32 and type(number) is float and 1e-37 < abs(number) < 1e38:
+        return np.array(number, dtype)  # It cannot warn, and `errstate` takes microseconds.
     with np.errstate(all="ignore"):
         return np.array(number).astype(dtype)
 

@@ -32,8 +32,9 @@ from minidynamo.tensors.operators import name_of
 SMALL = 2**10
 """Below this many elements, a kernel saves too little to be worth the time of compiling it."""
 
-MARGINS = {1: 0.7, 2: 0.85}
-"""One op or two leave little room for error: a kernel must promise this share of their time."""
+MARGINS = (0.7, 0.85, 1, 1, 1, 1.2)
+"""By the number of ops, the share of their time that a kernel must promise. One or two leave little
+room for error. Many do worse than estimated: their temporaries miss the cache, or are new pages."""
 
 _ATEN_CALL, _KERNEL_CALL, _ALLOCATION, _SECOND_STAGE = 1_800, 1_500, 1_500, 5_000
 _LOOP_CALL = 14
@@ -217,7 +218,7 @@ def unprofitable(
     for nodes, members in groups_of(kernels, "cpu"):
         ours = math.fsum(map(numpy_time, members))
         theirs = math.fsum(aten_time(node, decomposed[node]) for node in nodes)
-        if ours > theirs * MARGINS.get(len(nodes), 1):
+        if ours > theirs * MARGINS[min(len(nodes), len(MARGINS)) - 1]:
             reason = f"a NumPy kernel would take about {ours / theirs:.1f} times as long as ATen"
             # If some ops are to blame, the others get another chance without them.
             slow = [node for node in nodes if _slowdown(node, decomposed[node]) > 1.25]
