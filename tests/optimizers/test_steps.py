@@ -233,6 +233,13 @@ def test_markers_outside_torch_optim_still_break():
         compiler("eager")(marked)(torch.ones(1))
 
 
+@pytest.mark.slow
+def test_after_torch_compile_has_patched_the_optimizers():
+    torch.compile(torch.sin, backend="eager")(torch.ones(2))
+    assert hasattr(optim.Adam._init_group, "__wrapped__")
+    assert compare(optim.Adam, steps=3, fused=True) == 2
+
+
 def test_a_closure_runs_between_graphs():
     def fit(compile):
         weight = torch.ones(3, requires_grad=True)
