@@ -68,6 +68,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "optimizers": {
         "foreach": ("substitutes: foreach", "models: torch.utils._foreach_utils"),
+        "order": ("layouts: copy_.default",),
         "steps": ("models: torch.optim.optimizer", "changing numbers: lr"),
     },
     "polyfills": {

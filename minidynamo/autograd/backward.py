@@ -104,7 +104,8 @@ class Backward:
 
     def _cuts(self, order: list[Any]) -> list[int]:
         """Number the nodes so that the number goes up wherever the backward pass is to be cut."""
-        sizes = [sum(map(_bytes_of, engine.forward_results_of(node))) for node in order]
+        results = (() if _is_free(node) else engine.forward_results_of(node) for node in order)
+        sizes = [sum(map(_bytes_of, each)) for each in results]
         budget = max(sum(sizes) // _MOST_STAGES, _LEAST_BYTES)
         numbers, number, used, last_region = [], 0, 0, None
         for node, size in zip(order, sizes, strict=True):
@@ -195,6 +196,11 @@ def _contiguous_gradient(edge: Edge) -> Metadata:
     result = engine.forward_results_of(edge[0])[edge[1]]
     size = tuple(map(simplified, result.shape))
     return Metadata(size, tuple(contiguous_strides(size)), 0, result.dtype, torch.device("cpu"))
+
+
+def _is_free(node: Any) -> bool:
+    """A view holds no memory. But that of a weight stands for the weight's gradient."""
+    return node.name().startswith(("View", "UnsafeView", "Transpose", "Slice", "Expand"))
 
 
 def _bytes_of(result: Any) -> int:

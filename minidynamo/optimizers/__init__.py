@@ -4,6 +4,7 @@ An optimizer is ordinary Python, and is inlined like any other. Little stands in
 
     steps.py    what surrounds the update, and the learning rate, which is a symbol at once
     foreach.py  the ops on lists of tensors
+    order.py    the order of the ATen ops, in which each parameter gets one kernel, in place
 
-`scalars/` has the rest: `step.item()`, and that parameters are updated in place and never copied.
+`scalars/` has the rest: `step.item()`, and that no parameter is copied in case the graph fails.
 """

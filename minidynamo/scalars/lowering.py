@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from minidynamo.lowering import cleanup, excerpts
-from minidynamo.lowering.graphs import effects_at
 from minidynamo.lowering.recording import Interpreter
-from minidynamo.tensors import Effects, expression_of
+from minidynamo.tensors import expression_of
 from minidynamo.tensors.operators import aten, map_values
 
 
@@ -24,27 +22,3 @@ def record(interpreter: Interpreter, node: Node, args: Any) -> Any:
     if symbolic is not None:
         builder.numbers[expression_of(symbolic)] = copy
     return symbolic
-
-
-def fail_before_writing(graph: Graph, handed_on: Any) -> None:
-    """Move what can fail to the front. All kernels after it can then write to inputs directly.
-
-    An optimizer divides by a number for each parameter, after it has updated those before.
-    """
-    nodes = [x for x in graph.nodes if x.op == "call_function" and x.meta["stretch"] == 0]
-    effects: dict[Node, Effects] = {node: effects_at(node) for node in nodes}
-    if not any(each.written for each in effects.values()):
-        return
-    urgent = [node for node in nodes if cleanup.must_run(node) and not effects[node].written]
-    early = set(excerpts.missing_ancestors(urgent, lambda node: node not in effects))
-    for node in nodes:  # A number in between would keep two kernels apart.
-        is_ready = all(x in early or x not in effects for x in node.all_input_nodes)
-        if is_ready and cleanup.is_number(node):
-            early.add(node)
-    last = nodes[-1].next
-    for node in nodes:
-        if node not in early:
-            last.prepend(node)
-
-
-cleanup.LAYOUTS[aten.item.default.__name__] = fail_before_writing

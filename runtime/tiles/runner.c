@@ -14,6 +14,7 @@
 #define CACHE_LINE 64
 #define STAGGER (9 * CACHE_LINE) /* A processor confuses addresses that are about 4096 bytes apart. */
 #define SHORT_ROW 8 /* Below this, calling an inner loop takes longer than running it. */
+#define FAR 65536 /* With fewer elements, the arrays are likely to be in the cache. */
 #define WIDE_ROW 256 /* From here on, the call hardly matters. */
 
 Parallel *parallel;
@@ -33,6 +34,7 @@ typedef struct {
     char *memory;                      /* for each part: its walks, its pointers, its scratch */
     intptr_t part_bytes;
     int parts, next_part, errors;
+    bool fetches_ahead;
 } Run;
 
 static int float_errors(void) {
@@ -73,6 +75,16 @@ static void choose_tiles(Run *run) {
         run->tiles *= DIVIDE_UP(size, run->extents[axis]);
         room /= run->extents[axis];
     }
+}
+
+/* The size of an array's tile if that is one stretch of memory, and otherwise 0. */
+static intptr_t stretch_of(const Run *run, const Array *array, Kind kind) {
+    intptr_t bytes = kind.itemsize;
+    for (int axis = run->axes - 1; axis >= 0; axis--) {
+        if (run->extents[axis] > 1 && array->steps[axis] != bytes) return 0;
+        bytes *= run->extents[axis];
+    }
+    return bytes;
 }
 
 /* Until a part adds its own memory, the start of a scratch array is an offset. */
@@ -139,6 +151,16 @@ static void run_walk(const Instruction *instruction, const Walk *walk, int dim, 
     }
 }
 
+/* A pass that waits for memory computes nothing meanwhile, and the later passes read none. So each
+ * pass asks for its share of the next tile, in the arrays where that follows this one. */
+static void fetch_ahead(const Run *run, char *const *starts, int place) {
+    for (int number = 0; number < run->program->given; number++) {
+        const Array *array = &run->arrays[number];
+        const char *first = starts[number] + array->next_tile + place * array->share;
+        for (intptr_t at = 0; at < array->share; at += CACHE_LINE) __builtin_prefetch(first + at, 0, 2);
+    }
+}
+
 /* Neighbouring tiles go to one thread, so that two do not wait for the same fresh page. */
 static int run_part(const Run *run, int part) {
     const Program *program = run->program;
@@ -172,6 +194,7 @@ static int run_part(const Run *run, int part) {
             const Instruction *instruction = &program->instructions[place];
             Walk *walk = &walks[place];
             char *operands[MAX_OPERANDS];
+            if (run->fetches_ahead) fetch_ahead(run, starts, place);
             if (is_new_shape) plan_walk(run, instruction, extents, walk);
             for (int i = 0; i < instruction->count; i++) operands[i] = starts[instruction->operands[i]];
             if (walk->dims > 1) run_walk(instruction, walk, walk->dims - 1, operands);
@@ -200,6 +223,11 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     if (elements <= 0) return 0;
     choose_tiles(&run);
     run.parts = MAX(1, MIN(MIN(threads, run.tiles), elements / program->grain));
+    run.fetches_ahead = elements >= FAR && program->length > 2;
+    for (int number = 0; number < program->given; number++) {
+        arrays[number].next_tile = stretch_of(&run, &arrays[number], program->kinds[number]);
+        arrays[number].share = arrays[number].next_tile / program->length;
+    }
     run.part_bytes = lay_out_scratch(&run, arrays, program->length * sizeof(Walk) + program->arrays * sizeof(char *));
     char *memory = malloc(run.parts * run.part_bytes + CACHE_LINE);
     if (!memory) return -1;

@@ -50,6 +50,7 @@ typedef struct {
     char *start;
     intptr_t steps[MAX_AXES];
     intptr_t part_step; /* If not 0, each thread has a copy of its own, this far from the last. */
+    intptr_t next_tile, share; /* How far ahead to fetch, and how much in each pass. Both may be 0. */
 } Array;
 
 /* GOMP_parallel, which is what a compiler turns `#pragma omp parallel` into. */
