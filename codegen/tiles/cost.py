@@ -25,7 +25,7 @@ from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, CostModel
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.tiles.inner_loops import vector_math
-from minidynamo.codegen.tiles.tile_programs import LEAST_TILE
+from minidynamo.codegen.tiles.tile_programs import GRAIN, LEAST_TILE
 from minidynamo.codegen.translation import fakes_of
 from minidynamo.tensors.operators import name_of
 
@@ -42,6 +42,7 @@ _LOOP_CALL = 14
 
 _PASS, _FOLD, _GAPS = 0.07, 0.08, 0.5
 _NEAR = 6
+_ATEN_GRAIN = 2**15
 _CACHED_BYTE = 0.016
 """Moving a byte to or from the last level of the cache, which all threads do at once."""
 
@@ -85,8 +86,8 @@ def _numpy_rate(op: str, dtype: torch.dtype) -> float:
     return 2 * _PASS * (3 if dtype in HALVES else 1) if op == "cast" else 0.0
 
 
-def _speedup(elements: int) -> float:
-    return max(0.9 * min(torch.get_num_threads(), elements // 2**15), 1)
+def _speedup(elements: int, grain: int = _ATEN_GRAIN) -> float:
+    return max(0.9 * min(torch.get_num_threads(), elements // grain), 1)
 
 
 def aten_time(node: fx.Node, results: Results) -> float:
@@ -143,7 +144,10 @@ def numpy_time(kernel: Kernel, has_threads: bool = True) -> float:
             memory += _memory_time(size, is_fresh=op == "store")
             work += _CACHED_BYTE * size
     start = _KERNEL_CALL + _ALLOCATION * len(kernel.buffers("store")) + _SECOND_STAGE * is_staged
-    return start + work / (_speedup(kernel.elements()) if has_threads else 1) + memory
+    # The runner shares a kernel among threads sooner than ATen does an op, if it has many passes.
+    passes = sum(bool(each.operands) and each.op != "store" for each in kernel.body)
+    speedup = _speedup(kernel.elements(), grain=min(GRAIN // max(passes, 1), _ATEN_GRAIN))
+    return start + work / (speedup if has_threads else 1) + memory
 
 
 def _rate_of(kernel: Kernel, number: int) -> float:
