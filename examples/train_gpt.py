@@ -10,6 +10,7 @@ import argparse
 import copy
 import inspect
 import time
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -51,22 +52,32 @@ class GPT(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
 
 
-def train(model: nn.Module, steps: int) -> tuple[list[float], float]:
+def step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: torch.Tensor) -> float:
+    """Compiled, this is three graphs: forward, backward and update."""
+    loss = model(batch[:, :-1], batch[:, 1:])
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def train(
+    take_step: Callable[..., float], model: nn.Module, steps: int
+) -> tuple[list[float], float]:
     """The loss at each step, and the seconds that a typical step took."""
     text = torch.tensor(list(inspect.getsource(argparse).encode()))
     windows = text.unfold(0, CONTEXT + 1, 1)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps, eta_min=1e-3)
     losses, times = [], []
     torch.manual_seed(1)
     for _ in range(steps):
         batch = windows[torch.randint(len(windows), (BATCH,))]
         start = time.perf_counter()
-        loss = model(batch[:, :-1], batch[:, 1:])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        losses.append(take_step(model, optimizer, batch))
         times.append(time.perf_counter() - start)
-        losses.append(loss.item())
+        scheduler.step()
     return losses, sorted(times)[steps // 2]
 
 
@@ -80,15 +91,13 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = GPT()
-    compiled_model = minidynamo.compile(
-        copy.deepcopy(model), backend=options.backend, fullgraph=True
-    )
-    eager, eager_time = train(model, options.steps)
-    compiled, compiled_time = train(compiled_model, options.steps)
+    compiled_step = minidynamo.compile(step, backend=options.backend)
+    eager, eager_time = train(step, copy.deepcopy(model), options.steps)
+    compiled, compiled_time = train(compiled_step, model, options.steps)
 
     print("step   eager  compiled")
-    for step in sorted({*range(0, options.steps, 20), options.steps - 1}):
-        print(f"{step:4}  {eager[step]:.4f}    {compiled[step]:.4f}")
+    for at in sorted({*range(0, options.steps, 20), options.steps - 1}):
+        print(f"{at:4}  {eager[at]:.4f}    {compiled[at]:.4f}")
     gap = max(abs(a - b) for a, b in zip(eager, compiled, strict=True))
     print(f"largest difference: {gap:.1e}")
     print(f"one step: {eager_time * 1e3:.1f} ms in eager, {compiled_time * 1e3:.1f} ms compiled")

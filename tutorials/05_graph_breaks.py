@@ -160,13 +160,13 @@ quote("minidynamo.cpython.encode.resume_code")
 #
 # The tracer follows calls into their bytecode, but only the outermost frame can be cut.
 #
-# **Predict:** there is one `.item()` here. How many graphs are there?
+# **Predict:** there is one `.tolist()` here, which needs the data. How many graphs are there?
 
 
 # %%
 def normalise(x):
     squares = x * x
-    return x / squares.sum().item()
+    return x / max(squares.tolist())
 
 
 def model(x):

@@ -137,7 +137,8 @@ for name, attempt in {
 
 # %% [markdown]
 # The last is the user's mistake, and is found without data. `item` gives a *value* of the data, and
-# `nonzero` has a *shape* that depends on it. These two kinds of operator are where graphs break.
+# `nonzero` has a *shape* that depends on it. These two kinds of operator are where graphs break,
+# unless the value is only computed with: then the graph can do that, on a symbol with no guards.
 #
 # ## By hand: functionalisation
 #

@@ -348,6 +348,48 @@ for function in (mlp, checkpointed):
     print(explanation.text("saved"), end="\n\n")
 
 # %% [markdown]
+# ### The whole step
+#
+# A step of training has three parts: the forward pass, the backward pass, and the update.
+#
+# **Predict:** how many graphs does the tracer capture of `step`? How many become kernels?
+
+# %%
+weight = torch.randn(16, 64, requires_grad=True)
+optimizer = torch.optim.AdamW([weight], lr=0.01)
+
+
+def step(x):
+    loss = (x @ weight).tanh().square().mean()
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_([weight], 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+batch = torch.randn(32, 16)
+step(batch)  # The first step makes the optimizer's state, and so has a graph of its own.
+explanation = minidynamo.explain(step, backend="numpy")(batch)
+print(explanation.summary)
+print(explanation.break_reasons[0].reason)
+print(*(kernel.name for kernel in explanation.kernels), sep="\n")
+
+# %% [markdown]
+# Two are captured, and three become kernels. `backward()` is a graph break, but what it runs is the
+# backward graph that was made from the forward one. The optimizer is ordinary Python, and is
+# inlined like any other. Clipping's last op and all of AdamW are one kernel, which reads the
+# weight, its gradient and its two averages once, and writes them where they are.
+#
+# AdamW keeps its count of steps in a tensor, and reads it with `.item()`. That number stays in the
+# graph as the symbol `u0`. Python computes with it, so no step needs another compile, and does so
+# before the first write, so a division by zero would leave the weights as they were.
+
+# %%
+wrapper = explanation.text("kernels").rpartition("def call")[2]
+print(*(line.strip() for line in wrapper.splitlines() if line.startswith("    u")), sep="\n")
+
+# %% [markdown]
 # ## The real thing
 #
 # This stage is AOTAutograd, "ahead of time autograd", in `torch/_functorch/`. Its partitioner is

@@ -26,8 +26,11 @@ def test_gpt_follows_the_loss_curve_of_eager():
         row[0]: float(row[2]) for row in map(str.split, output.splitlines()) if row[0].isdigit()
     }
     assert losses["199"] < losses["0"] / 2
-    assert "graphs=1," in output and "fallbacks=0" in output and "kernels=0" not in output
+    # The forward graph, the update that makes AdamW's state, and that of all later steps.
+    assert "graphs=3, graph_breaks=1," in output
+    assert "fallbacks=0" in output and "kernels=0" not in output
 
 
 def test_distributed_data_parallel():
-    assert run("train_distributed.py").count("CompiledBackward") == 10
+    output = run("train_distributed.py")
+    assert output.count("CompiledBackward") == 10 and "graphs=3, graph_breaks=0," in output

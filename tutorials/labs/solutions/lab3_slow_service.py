@@ -1,8 +1,8 @@
 """A solution to lab 3. Try the lab first.
 
 There were four causes. The loop fixes the length, so each length compiles again. So does each
-request's name, since a string is guarded by value. `max` needs the number from `.item()`, and the
-`if` needs the tensor's data: each is a graph break.
+request's name, since a string is guarded by value. `largest_norm` is a constant until it changes,
+which is one more recompile. And the `if` needs the tensor's data, which is a graph break.
 """
 
 import torch
