@@ -25,7 +25,10 @@ import minidynamo
 from minidynamo.codegen.support.buffers import allocate
 from minidynamo.tensors.operators import tensors_in
 
-ROWS = {"cpu": {"cache-sized": 512, "large": 16384}, "cuda": {"cache-sized": 2048, "large": 65536}}
+ROWS = {
+    "cpu": {"cache-sized": 512, "large": 16384},
+    "cuda": {"small": 64, "cache-sized": 2048, "large": 65536},
+}
 SMALL_ROWS = (2, 8)
 
 Times = dict[str, float]
@@ -37,7 +40,8 @@ def race(
     """The seconds per call of eager and of each rival."""
     minidynamo.reset()
     torch.manual_seed(0)
-    inputs = [tensor.to(device) for tensor in program.inputs(rows)]
+    with torch.device(device):
+        inputs = program.inputs(rows)
     functions = {"eager": program.function}
     functions |= {name: compile(program.function) for name, compile in rivals.items()}
     expected = None
@@ -72,10 +76,10 @@ def speed_rows(
         for name, program in programs.items():
             times = results[f"{name}, {size}"] = race(program, rows, rivals, seconds, device)
             ratios = (f"{times['eager'] / times[rival]:.2f}" for rival in rivals)
-            print_row([name, f"{times['eager'] * 1e3:.2f}", *ratios])
+            print_row([name, f"{times['eager'] * 1e3:.3f}", *ratios])
         print_means("geometric mean", list(results.values())[-len(programs) :], list(rivals))
     everything = list(results.values())
-    print_means("geometric mean of both sizes", everything, list(rivals))
+    print_means("geometric mean of all sizes", everything, list(rivals))
 
     mean = {rival: geometric_mean(speeds(everything, rival)) for rival in rivals}
     yield Row(

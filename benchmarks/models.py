@@ -119,7 +119,7 @@ def measure(names: list[str], rivals: dict[str, Compiler], options: Any) -> tupl
                 assert_close(f"{title}, {rival}", steps[rival](), expected, 1e-3)
         took = times[title] = interleave(steps, options.seconds, options.device)
         speeds = (f"{took['eager'] / took[rival]:.2f}" for rival in rivals)
-        print_row([title, f"{took['eager'] * 1e3:.0f}", *speeds])
+        print_row([title, f"{took['eager'] * 1e3:.1f}", *speeds])
         peaks[title] = {who: peak_bytes(step, options.device) for who, step in steps.items()}
     print_header(["peak memory, MiB", "eager", *rivals])
     for title, row in peaks.items():
