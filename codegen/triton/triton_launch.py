@@ -89,8 +89,8 @@ def _launch_on_gpu(kernel: Any, grid: tuple[int, int], arguments: Any, constants
     numbers = arguments[kernel.pointers :]
     aligned = [address % 16 == 0 for address in addresses]
     key = (device, *aligned, *map(_kind_of_number, numbers), *constants.values())
-    if key in kernel.versions:
-        run, handles, built_in = kernel.versions[key]
+    if version := kernel.versions.get(key):
+        run, handles, built_in = version
         run(*grid, 1, gpu.get_current_stream(device), *handles, *addresses, *numbers, *built_in)
         return
     built = kernel.original[grid](*arguments, **constants, **GPU_OPTIONS)
