@@ -21,8 +21,16 @@ from minidynamo.tensors.operators import name_of
 _ATEN_CALL, _LAUNCH, _ALLOCATION = 6_000, 7_000, 3_000
 _BYTE = 0.0004
 
-# The calls that an op is worth, where that is not one.
+_ATEN_SLOWDOWN = 1.25
+"""ATen's kernels serve any size and layout, so on large tensors ours get the benefit of doubt."""
+
+# The calls that an op is worth, where ATen launches several kernels for it.
 _CALLS = {
+    **dict.fromkeys(["logsumexp", "_safe_softmax", "binary_cross_entropy_with_logits"], 4),
+    **dict.fromkeys(["native_group_norm", "native_batch_norm", "_native_batch_norm_legit"], 3),
+    **dict.fromkeys(["masked_fill", "mse_loss", "smooth_l1_loss", "huber_loss"], 2),
+    **dict.fromkeys(["native_layer_norm_backward", "nll_loss_backward", "constant_pad_nd"], 2),
+    **dict.fromkeys(["slice_backward", "select_backward", "slice_scatter", "select_scatter"], 2),
     "nll_loss_forward": -2,  # Beside a kernel, it takes three calls to check the classes.
 }
 
@@ -33,7 +41,7 @@ def traffic_time(size: int) -> float:
 
 def aten_time(node: fx.Node) -> float:
     moved = sum(map(bytes_of, fakes_of([node, *node.all_input_nodes])))
-    return _ATEN_CALL * _CALLS.get(name_of(node.target), 1) + traffic_time(moved)
+    return _ATEN_CALL * _CALLS.get(name_of(node.target), 1) + _ATEN_SLOWDOWN * traffic_time(moved)
 
 
 def triton_time(kernel: Kernel) -> float:

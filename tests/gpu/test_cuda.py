@@ -37,10 +37,11 @@ CASES = [
 ]
 
 
+@pytest.mark.parametrize("backend", ["auto", "triton"])
 @pytest.mark.parametrize("case", CASES, ids=name_of)
-def test_cases_with_cuda_as_the_default_device(case):
+def test_cases_with_cuda_as_the_default_device(case, backend):
     with torch.device("cuda"):
-        compare(case)
+        compare(case, backend=backend)
     assert minidynamo.stats().graphs
 
 
@@ -133,7 +134,8 @@ def test_training(build, dtype, dynamic):
     model, shape = build()
     twin, x = copy.deepcopy(model.cuda()), torch.randn(shape).cuda()
     sides = []
-    for module in (minidynamo.compile(twin, fullgraph=True, dynamic=dynamic), model):
+    compiled = minidynamo.compile(twin, backend="triton", fullgraph=True, dynamic=dynamic)
+    for module in (compiled, model):
         with torch.autocast("cuda", dtype, enabled=dtype is not None):
             loss = module(x).float().square().mean()
         loss.backward()
