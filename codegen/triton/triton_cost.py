@@ -2,8 +2,8 @@
 
 A launch from Python takes longer than a call to ATen, so a kernel has to replace several ops, or
 spare the GPU some trips to memory. The host and the GPU work side by side, and only the whole
-program decides which one waits, so their times are added. All are in nanoseconds, and rough: they
-were fitted on an H100, and only their ratios matter.
+program decides which one waits, so their times are added. All are in nanoseconds, and only their
+ratios matter. They are estimates for an H100, and have not been fitted to measurements.
 """
 
 import math
