@@ -17,6 +17,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "arrays": {"models": ("kinds: numpy", "kinds: from_numpy()", "kinds: numpy()")},
     "autograd": {
         "checkpoint": ("models: torch.utils.checkpoint",),
+        "control_flow": ("models: torch", "models: torch._higher_order_ops.while_loop"),
         "functions": ("models: torch.autograd.function",),
         "hooks": ("models: torch._tensor",),
         "training": ("lowerings: gradients",),

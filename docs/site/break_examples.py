@@ -175,6 +175,14 @@ def backward_mended(x):
     return hidden * 2
 
 
+def control_flow(x):
+    return torch.cond(x.sum() > 0, lambda: x[1:] * 2, lambda: x * 3)
+
+
+def control_flow_mended(x):
+    return torch.cond(x.sum() > 0, lambda: x * 2, lambda: x * 3)
+
+
 def inlining(x):  # Under config.patch(inlining=False).
     return data_branch_mended(x)
 

@@ -12,6 +12,7 @@ the private names of torch's autograd.
 subgraphs.py traces a function of the user's into a graph of its own, for these:
 
     checkpoint.py         `torch.utils.checkpoint`
+    control_flow.py       `torch.cond` and `torch.while_loop`, with control_flow_ops.py
     functions.py          `autograd.Function`
     hooks.py              `Tensor.register_hook`
 

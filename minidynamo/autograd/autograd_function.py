@@ -5,10 +5,12 @@ gradient passes from one stage to the next, the forward value may never have bee
 *token* stands in for it: a tensor of the right shape with a single element behind it.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointFunction
 
 from minidynamo.autograd import engine
 from minidynamo.autograd.backward import Stage
@@ -51,10 +53,7 @@ class Compiled(torch.autograd.Function):
         gradients = gradients[: len(stage.tangents)]
         if any(missing):
             pairs = zip(gradients, ctx.result_footprints, strict=True)
-            gradients = tuple(
-                torch.zeros(size, dtype=dtype, device=device) if each is None else each
-                for each, (size, _, dtype, device, _) in pairs
-            )
+            gradients = tuple(_zeros(like) if each is None else each for each, like in pairs)
         inputs = [*replay.numbers, *saved, *gradients]
         del saved, unpacked
         ctx.maybe_clear_saved_tensors()  # Unless the graph is kept for another backward pass.
@@ -64,6 +63,37 @@ class Compiled(torch.autograd.Function):
 
 attach = super(torch.autograd.Function, Compiled).apply
 """`Compiled.apply` without its tests for torch.func, under which no compiled graph runs."""
+
+
+class Reentrant(torch.autograd.Function):
+    """The stage of a checkpoint with `use_reentrant=True`. It acts as torch's own node does."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], leaves: Any, *seen: torch.Tensor) -> Any:
+        ctx.leaves = leaves
+        return Compiled.forward(ctx, call)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+        if not engine.backward_fills_every_grad():
+            CheckpointFunction.backward(ctx)  # It raises, in torch's words.
+        pairs = zip(gradients[: len(ctx.result_footprints)], ctx.result_footprints, strict=True)
+        given = [_zeros(like) if each is None else each for each, like in pairs]
+        with torch.no_grad():
+            _, *found = Compiled.backward(ctx, *given, *gradients[len(given) :])
+            of_leaves = itertools.compress(found, ctx.stage.unseen)
+            filled = [x for x in zip(ctx.leaves, of_leaves, strict=True) if x[1] is not None]
+            torch.autograd.backward([leaf for leaf, _ in filled], [each for _, each in filled])
+        return (
+            None,
+            None,
+            *(x for x, unseen in zip(found, ctx.stage.unseen, strict=True) if not unseen),
+        )
+
+
+def _zeros(footprint: Footprint) -> torch.Tensor:
+    size, _, dtype, device, _ = footprint
+    return torch.zeros(size, dtype=dtype, device=device)
 
 
 def _reason_for_eager(

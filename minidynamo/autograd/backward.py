@@ -44,6 +44,9 @@ class Stage:
     ports: dict[Edge, Metadata] = field(default_factory=dict)
     """The gradients that callbacks are given. A callback need not be linear, so a second-order
     term must come in here, and be added to the others before the callback sees the sum."""
+    unseen: list[bool] | None = None
+    """If it is a reentrant checkpoint: for each exit, whether that is a leaf whose `.grad` it
+    fills by itself."""
     stretch: int = 0
     saved: list[Node] = field(init=False)
     compiled: Callable[[list[Any]], Any] = field(init=False)
@@ -78,7 +81,15 @@ class Backward:
             if entries:
                 self._record(stage, entries, arriving)
                 self._note_callbacks(stage, members)
+                self._note_reentrance(stage)
                 self.stages.append(stage)
+
+    def _note_reentrance(self, stage: Stage) -> None:
+        region = self.recording.tags_of(stage.nodes[0])["checkpoint"]
+        if (unseen := self.recording.interpreter.reentrant.get(region)) is not None:
+            stage.unseen = [edge[0] in unseen for edge in stage.exits]
+            if all(stage.unseen):
+                raise CannotLower("no gradient leads to an argument of a reentrant checkpoint")
 
     def _note_callbacks(self, stage: Stage, members: set[Any]) -> None:
         states = {id(each) for node in members for each in self.callbacks.states.get(node, ())}
@@ -107,12 +118,16 @@ class Backward:
         results = (() if _is_free(node) else engine.forward_results_of(node) for node in order)
         sizes = [sum(map(_bytes_of, each)) for each in results]
         budget = max(sum(sizes) // _MOST_STAGES, _LEAST_BYTES)
+        reentrant = self.recording.interpreter.reentrant  # Each of those is a stage of its own.
         numbers, number, used, last_region = [], 0, 0, None
         for node, size in zip(order, sizes, strict=True):
             # A cut inside a checkpoint would make both sides recompute it.
             region = self.recording.tags_of(node)["checkpoint"]
             may_cut = region != last_region or (region is None and node.name().startswith(_HEAVY))
-            if used >= budget and may_cut:
+            must_cut = region != last_region and not reentrant.keys().isdisjoint(
+                {region, last_region}
+            )
+            if must_cut or (used >= budget and may_cut):
                 number, used = number + 1, 0
             numbers.append(number)
             used, last_region = used + size, region

@@ -82,12 +82,13 @@ def refuse_recorders(body: Any) -> None:
 
     Under `fullgraph=True` no break can help, and it gets what torch.compile would give it.
     """
-    if "if refused" in getattr(body, "meta", ()):
-        modes = (type(each).__name__ for each in torch_private.dispatch_modes())
-        if torch.jit.is_tracing() or "ProxyTorchDispatchMode" in modes:
-            raise RuntimeError(
-                "a hook, or the backward of an autograd.Function, cannot be recorded"
-            )
+    if "if refused" in getattr(body, "meta", ()) and is_being_recorded():
+        raise RuntimeError("a hook, or the backward of an autograd.Function, cannot be recorded")
+
+
+def is_being_recorded() -> bool:
+    modes = (type(each).__name__ for each in torch_private.dispatch_modes())
+    return torch.jit.is_tracing() or "ProxyTorchDispatchMode" in modes
 
 
 # Hooks

@@ -16,6 +16,7 @@ next_autograd_sequence_number = _C._autograd._get_sequence_nr
 preserving_version = torch.autograd._unsafe_preserve_version_counter
 saved_tensors_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
 backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
+backward_fills_every_grad = torch.autograd._is_checkpoint_valid
 is_batched_by_autograd = _C._functorch.is_legacy_batchedtensor
 replaying_views = torch.autograd._force_original_view_tracking
 

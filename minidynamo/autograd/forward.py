@@ -12,7 +12,7 @@ from minidynamo.autograd.callbacks import is_traced_function
 from minidynamo.autograd.recorded_callbacks import Callbacks
 from minidynamo.autograd.tapes import Tape
 from minidynamo.lowering.aliases import Memory
-from minidynamo.lowering.graphs import CannotLower
+from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
 from minidynamo.tensors import FakeTensor, Storage, global_state, operators
@@ -52,10 +52,16 @@ class _Recorder(Recorder):
 
 
 class _Interpreter(Interpreter):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, compiler: Compiler) -> None:
         super().__init__(recorder)
+        self.compiler = compiler
+        """For the subgraphs that are compiled by themselves."""
+        self.kept_alive: list[Any] = []
+        """What the compiled graph knows only by a number."""
         self.tapes: dict[Node, Tape] = {}
         self.callbacks = Callbacks()
+        self.reentrant: dict[int, set[int]] = {}
+        """For each reentrant checkpoint, the ids of the inputs that autograd must not see."""
         self.starts: list[tuple[int, dict[str, Any]]] = []
         """For each call, the number of the first autograd node that it may make, and its tags."""
 
@@ -73,9 +79,10 @@ class _Interpreter(Interpreter):
 
 
 class Forward(Recording):
-    def __init__(self, graph_module: GraphModule, in_place: bool) -> None:
+    def __init__(self, graph_module: GraphModule, compiler: Compiler, in_place: bool) -> None:
         self.state_at_entry = global_state.snapshot(), torch.is_inference_mode_enabled()
-        self.interpreter = _Interpreter(_Recorder(graph_module.meta["fake_mode"], in_place))
+        recorder = _Recorder(graph_module.meta["fake_mode"], in_place)
+        self.interpreter = _Interpreter(recorder, compiler)
         super().__init__(graph_module, self.interpreter)
         wanted = {alias.memory for alias in self.returned if alias.fake.requires_grad}
         self.differentiable: list[Memory] = [

@@ -34,9 +34,10 @@ class Callbacks:
 
 
 def record_hook(
-    interpreter: Interpreter, body: GraphModule, state: Any, tensor: Any, kept: Any = ()
+    interpreter: Any, body: GraphModule, state: Any, tensor: Any, kept: Any = ()
 ) -> Any:
-    found = _callbacks_of(interpreter)
+    require_plugin(interpreter)
+    found = interpreter.callbacks
     found.hooks[edge_of(tensor)].append(callbacks.hook_of(_run(interpreter, body), state, kept))
     found.note(state, [tensor])
     return tensor
@@ -45,7 +46,8 @@ def record_hook(
 def record_custom_backward(
     interpreter: Any, body: GraphModule, state: Any, inputs: Any, outputs: Any, **options: Any
 ) -> Any:
-    found = _callbacks_of(interpreter)
+    require_plugin(interpreter)
+    found = interpreter.callbacks
     if interpreter.node.meta.get("is_returned") and "dirty" not in options:
         outputs = [_as_new(interpreter, each, inputs) for each in outputs]
     arguments = (_run(interpreter, body), state, inputs, outputs)
@@ -58,10 +60,10 @@ HIGHER_ORDER_OPS[callbacks.register_hook] = record_hook
 HIGHER_ORDER_OPS[callbacks.custom_backward] = record_custom_backward
 
 
-def _callbacks_of(interpreter: Interpreter) -> Callbacks:
+def require_plugin(interpreter: Interpreter) -> None:
+    """Lowering begins with the core's interpreter. These ops need the one in forward.py."""
     if not hasattr(interpreter, "callbacks"):
         raise NeedsPlugin("gradients")
-    return interpreter.callbacks
 
 
 def _as_new(interpreter: Any, output: Any, inputs: Any) -> Any:

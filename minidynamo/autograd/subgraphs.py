@@ -54,6 +54,10 @@ class SubgraphBuilder(GraphBuilder):
         tensor.node = self.placeholder(name, fake)
         return tensor
 
+    def given(self) -> list[tensors.FakeTensor]:
+        inputs = self.graph.find_nodes(op="placeholder")
+        return tensors.operators.tensors_in([node.meta["example_value"] for node in inputs])
+
     def install(self, name: str, outputs: Sequence[Node | None]) -> Node:
         """Finish the graph. Returns the node by which its parent refers to it."""
         name = fresh_name(name, set(self.parent.submodules))
@@ -124,8 +128,7 @@ def speculate(
     finally:
         trace.graph, trace.read_only_before = body.parent, limit
 
-    given = [node.meta["example_value"] for node in body.graph.find_nodes(op="placeholder")]
-    outside = {each.fake_storage for each in tensors.operators.tensors_in(given)}
+    outside = {each.fake_storage for each in body.given()}
     if any(each.is_input or each in outside for each in body.written):
         raise refuse("it writes to a tensor that is not its own")
     if any(isinstance(each, values.Iterator) for each in reachable(result)):

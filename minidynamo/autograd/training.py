@@ -5,6 +5,7 @@ gets a graph of its own, and the wrapper ties the stages into the real autograd 
 """
 
 import functools
+import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from minidynamo import events
 from minidynamo.autograd import grafting, joint
-from minidynamo.autograd.autograd_function import attach
+from minidynamo.autograd.autograd_function import Reentrant, attach
 from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.autograd.forward import Forward
@@ -36,13 +37,17 @@ from minidynamo.tensors.fake_tensor import Metadata
 
 
 def lower_for_training(graph_module: GraphModule, examples: Any, compiler: Compiler) -> Function:
-    recording = Forward(graph_module, in_place=True)
+    recording = Forward(graph_module, compiler, in_place=True)
     if not recording.differentiable:
-        return pipeline.compile_forward(recording, compiler)
+        compiled, kept = (
+            pipeline.compile_forward(recording, compiler),
+            recording.interpreter.kept_alive,
+        )
+        return functools.partial(_keeping, kept, compiled) if kept else compiled
     if global_state.ANOMALY_MODE.get():
         raise CannotLower("anomaly mode is active, and must see every op")
     if recording.recorder.wrote_new_tensor_in_place:
-        recording = Forward(graph_module, in_place=False)
+        recording = Forward(graph_module, compiler, in_place=False)
     if torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         compiled = _compile(recording, compiler)
     else:
@@ -55,6 +60,10 @@ def lower_for_training(graph_module: GraphModule, examples: Any, compiler: Compi
 
 
 pipeline.LOWERINGS["gradients"] = lower_for_training
+
+
+def _keeping(kept_alive: list[Any], function: Function, *inputs: Any) -> Any:
+    return function(*inputs)
 
 
 def _compile(recording: Forward, compiler: Compiler) -> Function:
@@ -188,7 +197,12 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
         saved = tuple(map(wrapper.value, stage.saved))
         ports = tuple(map(token, stage.ports.values())) if saved else ()
         call = wrapper.constant("stage", stage), replay, kept, saved, results, ports
-        attached = wrapper.call("attach", attach, call, *exits)
+        if stage.unseen is None:
+            attached = wrapper.call("attach", attach, call, *exits)
+        else:
+            leaves = tuple(itertools.compress(exits, stage.unseen))
+            seen = (each for each, is_leaf in zip(exits, stage.unseen, strict=True) if not is_leaf)
+            attached = wrapper.call("attach", Reentrant.apply, call, leaves, *seen)
         for place, edge in enumerate(stage.tangents):
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):

@@ -54,6 +54,7 @@ class Break(enum.Enum):
     )
     CHECKPOINT = "Give checkpoint() a function that has no graph break and no side effect."
     BACKWARD = "Give the hook or the backward no graph break and no side effect."
+    CONTROL_FLOW = "Give it functions with no graph break, no side effect and results of one kind."
     INLINING = "Set config.inlining back to True."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
 
