@@ -179,7 +179,7 @@ def record(
     if is_scalar and not operands and not has_float:  # As in `np.prod(x.shape)`.
         return data.fold(trace, listed.function, args, kwargs)
     if trace.graph.parent or trace.torch_state.inference_modes:
-        raise refuse(listed, "NumPy is not recorded inside checkpoint() or inference_mode()")
+        raise refuse(listed, "NumPy is not recorded in a subgraph or inference_mode()")
 
     written = functions.written_arguments(listed, fake_args, fake_kwargs)
     storages = frozenset(each.layout.storage for each in written if isinstance(each, Operand))

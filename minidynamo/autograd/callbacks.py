@@ -68,7 +68,12 @@ def run_callback(
         return state.held.callback.python(state.held.values, tensors, gradients)
     if not fits:
         raise NotImplementedError("a hook or a backward is given None for a gradient")
-    return body(*given, *tensors)
+    return without_wrapper(body)(*given, *tensors)
+
+
+def without_wrapper(body: Function) -> Function:
+    """Called as a module, a graph prints its source when an op raises."""
+    return getattr(body, "forward", body)
 
 
 def _is_plain_pass(gradients: list[Any]) -> bool:
@@ -103,11 +108,10 @@ def hook_of(body: Function, state: Any, kept: Sequence[Any]) -> Function:
 
 
 @torch.fx.node.has_side_effect
-def register_hook(body: Function, state: Any, tensor: Any, kept: Sequence[Any] = ()) -> Any:
-    """The op: `body(gradient, *kept)` becomes a hook on the tensor, which is returned."""
+def register_hook(body: Function, state: Any, tensor: Any, kept: Sequence[Any] = ()) -> None:
+    """The op: `body(gradient, *kept)` becomes a hook on the tensor."""
     refuse_recorders(body)
     tensor.register_hook(hook_of(body, state, kept))
-    return tensor
 
 
 # The backward of a Function
@@ -121,6 +125,7 @@ def custom_backward(
     saved: Sequence[Any] = (),
     kept: Sequence[Any] = (),
     *,
+    name: str = "Traced",
     dirty: Sequence[int] = (),
     non_differentiable: Sequence[int] = (),
     absent: Sequence[int] = (),
@@ -135,13 +140,14 @@ def custom_backward(
         ctx.kept, ctx.materializes = kept, materialize
         ctx.kinds = [x if x is None else (x.shape, x.dtype, x.device) for x in outputs]
         ctx.save_for_backward(*saved)
+        ctx.has_saved = bool(saved)
         ctx.mark_dirty(*(outputs[place] for place in dirty))
         ctx.mark_non_differentiable(*(outputs[place] for place in non_differentiable))
         ctx.set_materialize_grads(False)  # Nodes are also run by hand, without the engine's help.
         return tuple(outputs)
 
     refuse_recorders(body)
-    return Traced.apply(*inputs, set_up)
+    return _named(name).apply(*inputs, set_up)
 
 
 class Traced(torch.autograd.Function):
@@ -156,7 +162,14 @@ class Traced(torch.autograd.Function):
                 torch.zeros(kind[0], dtype=kind[1], device=kind[2]) if kind and x is None else x
                 for x, kind in zip(gradients, ctx.kinds, strict=True)
             )
-        return *ctx.run(gradients, *ctx.saved_tensors, *ctx.kept), None
+        saved = ctx.saved_tensors if ctx.has_saved else ()  # To ask would raise in a second pass.
+        return *ctx.run(gradients, *saved, *ctx.kept), None
+
+
+@functools.cache
+def _named(name: str) -> Any:
+    """Autograd names its node, and so its errors, after the class."""
+    return type(name, (Traced,), {})
 
 
 def is_traced_function(grad_fn: Any) -> bool:

@@ -16,6 +16,7 @@ from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tracer import mappings, reading
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
+    Computed,
     Constant,
     Dict,
     Lazy,
@@ -29,17 +30,23 @@ from minidynamo.tracer.values import (
 )
 
 
+_CONTENTS = object()
+
+
 class Closure:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.roots: list[Source] = []
-        self.tensors: list[Tensor] = []
+        self.tensors: list[Computed] = []
         """Those that the graph hands to the callback."""
         self._copies: dict[int, Any] = {}
         self._contents: dict[Object, list[Any]] = {}
         """Each object that the traced code has made, and what it held when it was copied."""
+        self._places: set[tuple[int, Any]] = set()
+        """What the callback has read from outside: the id of an object, and a key or a name."""
+        self._class_attributes: set[str] = set()
 
-    def save(self, tensor: Tensor) -> Tensor:
+    def save(self, tensor: Any) -> Computed:
         """As `save_for_backward` does: even a tensor from outside is handed over by the graph."""
         if id(tensor) not in self._copies:
             twin = self._copies[id(tensor)] = self._unread(tensor) if tensor.source else tensor
@@ -65,8 +72,8 @@ class Closure:
             return self._copies[id(value)]
         if value.source:
             return self._copies.setdefault(id(value), Lazy(value.real, self._root(value)))
-        if isinstance(value, Tensor):
-            return self.save(value)
+        if isinstance(value, Tensor) or (isinstance(value, Computed) and value.cls in (int, float)):
+            return self.save(value)  # The second is a number that the graph reads from a tensor.
         if type(value) not in (Object, Tuple, List, Dict):
             raise refuse(f"it holds a {value.cls.__name__}")
         return self._copy(value)
@@ -93,6 +100,22 @@ class Closure:
             _contents_of(value) != contents
             or (id(value) in builder.names and not isinstance(value, Tuple))
             for value, contents in self._contents.items()
+        )
+
+    def note_reads(self) -> None:
+        """While the trace knows only of what the callback has read."""
+        self._class_attributes = {name for _, name in self.trace.class_attributes}
+        for address, value in self.trace.objects.items():
+            keys = [*value.fields, *(value.entries if isinstance(value, Dict) else ())]
+            self._places |= {(address, key) for key in (*keys, _CONTENTS)}
+
+    def reads_what_is_written(self) -> bool:
+        """By the function itself, in each call. The callback would then miss in each call."""
+        trace = self.trace
+        written = {(id(target.real), key) for target, key in trace.journal.premises}
+        written |= {(id(each.real), _CONTENTS) for each in trace.graph.written_inputs.values()}
+        return bool(
+            written & self._places or trace.written_class_attributes & self._class_attributes
         )
 
     def in_python(self, function: Any, held: list[Variable]) -> tuple[list[Source], Any]:

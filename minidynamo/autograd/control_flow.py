@@ -54,7 +54,7 @@ def trace_cond(
         return calls.call(trace, true_fn if data.to_python(trace, pred) else false_fn, args)
     with blamed_on(Break.CONTROL_FLOW, "torch.cond()"):
         if not isinstance(pred, Tensor) or pred.fake.numel() != 1:
-            raise refuse("its predicate is not a single element")
+            raise refuse("its predicate is not a tensor with one element")
         _only_tensors(trace, operands)
         first, second = SubgraphBuilder(trace.graph), SubgraphBuilder(trace.graph)
         structure, if_true = _trace_part(first, true_fn, args)
@@ -156,6 +156,8 @@ def _lift_symbols(part: SubgraphBuilder) -> None:
         values += (*each.size, *each.stride, each.offset)
     symbolic = (x for x in values if not isinstance(x, FakeTensor) and hint_of(x) is not x)
     for name in sorted({symbol.name for x in symbolic for symbol in expression_of(x).symbols()}):
+        if name not in part.trace.symbols:
+            raise refuse("a function uses a number that was read from a tensor")
         part.node_of_number(part.trace.symbols[name].symbolic)
 
 

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-from minidynamo.autograd.callbacks import custom_backward, is_being_recorded
+from minidynamo.autograd.callbacks import custom_backward, is_being_recorded, without_wrapper
 from minidynamo.autograd.recorded_callbacks import require_plugin, set_switches
 from minidynamo.lowering import graphs, pipeline
 from minidynamo.lowering.graphs import CannotLower, Function
@@ -25,13 +25,21 @@ from minidynamo.tensors import global_state
 from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.operators import tensors_in
 
+_SWITCHES = (
+    global_state.GRAD_MODE,
+    *map(global_state.autocast_enabled, global_state.AUTOCAST_DEVICES),
+    *map(global_state.autocast_dtype, global_state.AUTOCAST_DEVICES),
+)
+
 
 def cond(if_true: Any, if_false: Any, pred: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-    return _apply(Flow(functools.partial(_choose, if_true, if_false), [pred.detach(), *operands]))
+    branches = map(without_wrapper, (if_true, if_false))
+    return _apply(Flow(functools.partial(_choose, *branches), [pred.detach(), *operands]))
 
 
 def while_loop(test: Any, body: Any, carried: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-    return _apply(Flow(functools.partial(_repeat, test, body, len(carried)), [*carried, *operands]))
+    parts = map(without_wrapper, (test, body))
+    return _apply(Flow(functools.partial(_repeat, *parts, len(carried)), [*carried, *operands]))
 
 
 def _choose(if_true: Function, if_false: Function, inputs: list[Any], is_backward: bool) -> Any:
@@ -74,16 +82,16 @@ class Flow:
     def __init__(self, run: Function, inputs: list[Any]) -> None:
         self.run, self.inputs = run, inputs
         self.needs_grad = [needs_gradients([each]) for each in inputs]
-        self.switches = global_state.snapshot()
+        self.switches = global_state.snapshot(_SWITCHES)
 
     @contextlib.contextmanager
     def _running(self, inputs: Sequence[Any]) -> Iterator[list[Any]]:
-        before = global_state.snapshot()
-        set_switches(self.switches)
+        before = global_state.snapshot(_SWITCHES)
+        set_switches(self.switches, _SWITCHES)
         try:
             yield [*map(_as_leaf, inputs, self.needs_grad)]
         finally:
-            set_switches(before)
+            set_switches(before, _SWITCHES)
             torch.clear_autocast_cache()  # It holds casts of those leaves.
 
     def forward(self, *inputs: Any) -> list[Any]:

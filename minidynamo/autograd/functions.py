@@ -41,10 +41,12 @@ class Context(FunctionCtx):
 
 
 @polyfill(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # In C from 2.14.
-def apply(cls: Any, *args: Any) -> Any:
+def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     sets_up = cls.setup_context is not Function.setup_context
-    if sets_up and len(args) < cls.forward.__code__.co_argcount and cls.forward.__defaults__:
-        args += cls.forward.__defaults__[len(args) - cls.forward.__code__.co_argcount :]
+    if sets_up:
+        args += remaining_arguments(cls.forward, len(args), kwargs)
+    if kwargs:
+        give_up("an autograd.Function that is given these keywords")
     needs_grad = tuple([isinstance(each, Tensor) and each.requires_grad for each in args])
     has_backward = is_grad_enabled() and any(needs_grad)
     context: Any = Context()
@@ -59,6 +61,15 @@ def apply(cls: Any, *args: Any) -> Any:
         context.to_save = ()
     outputs = connect(cls, context, args, outputs, has_backward)
     return outputs if isinstance(result, tuple) else outputs[0]
+
+
+def remaining_arguments(forward: Any, given: int, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """`setup_context` is told of all of them. Keywords that are used are taken out."""
+    names = forward.__code__.co_varnames[: forward.__code__.co_argcount]
+    defaults = dict(zip(names[::-1], (forward.__defaults__ or ())[::-1], strict=False))
+    if not all(name in kwargs or name in defaults for name in names[given:]):
+        give_up("an autograd.Function that lacks an argument")
+    return tuple([kwargs.pop(name) if name in kwargs else defaults[name] for name in names[given:]])
 
 
 def run_backward(cls: Any, context: Any, *gradients: Any) -> tuple[Any, ...]:
@@ -123,7 +134,7 @@ class Call:
     ) -> None:
         self.trace, self.cls, self.context = trace, cls, context
         self.inputs, self.outputs = inputs, outputs
-        self.options: dict[str, Any] = {}
+        self.options: dict[str, Any] = {"name": cls.real.__name__}
         """The keywords of `custom_backward`."""
         for option, name in (("dirty", "dirty_tensors"), ("non_differentiable",) * 2):
             marked = self.listed(name)
@@ -264,8 +275,9 @@ class Ending:
     closure: Closure
 
     def __call__(self, builder: Builder) -> None:
-        if self.closure.is_outdated(builder):
-            reason = f"what {self.name} keeps on its ctx is changed later, or outlives the graph"
+        would_miss = self.closure.reads_what_is_written() and not builder.trace.options.fullgraph
+        if would_miss or self.closure.is_outdated(builder):
+            reason = f"what {self.name}.backward reads is changed by the function, or outlives it"
             failure = Unsupported(Break.BACKWARD, reason, self.step)
             failure.stack = self.stack
             raise failure

@@ -141,6 +141,7 @@ def _graft(outputs: list[Any], ends: Ends) -> list[Any]:
     # As with stages, outputs share a node only if they lead to the same tensors. Then no hook and
     # no node runs that would not in eager.
     nodes = autograd_graph.discover(filter(_is_differentiable, outputs), ends)
+    ends = ends | _leaves_behind(nodes, outputs)
     bits = {edge: 1 << place for place, edge in enumerate(ends)}
     reached: dict[Any, int] = defaultdict(int)
     for node in reversed([*autograd_graph.in_backward_order(nodes)]):
@@ -168,6 +169,13 @@ def _graft(outputs: list[Any], ends: Ends) -> list[Any]:
         for place, output in zip(places, grafted, strict=True):
             outputs[place] = output
     return outputs
+
+
+def _leaves_behind(nodes: Iterable[Any], outputs: list[Any]) -> Ends:
+    """The Python of a callback may use tensors that the compiled graph knows nothing of."""
+    targets = (target for node in nodes for target, _ in node.next_functions)
+    leaves = [getattr(each, "variable", None) for each in targets] + outputs
+    return {edge_of(each): each for each in leaves if _is_differentiable(each) and each.is_leaf}
 
 
 def _with_hooks(tensor: torch.Tensor, hooks: list[Any]) -> torch.Tensor:

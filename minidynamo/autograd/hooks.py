@@ -65,7 +65,7 @@ def _record(trace: Trace, tensor: Tensor, hook: Variable) -> Closure:
         raise refuse("it changes the shape, dtype or device of the gradient")
     arguments = (callback.body, callback.state, trace.graph.node_of(tensor))
     kept = {"kept": callback.arguments} if callback.arguments else {}
-    tensor.node = trace.graph.add("call_function", register_hook, arguments, kept, like)
+    trace.graph.add("call_function", register_hook, arguments, kept, None)
     return callback.closure
 
 
@@ -113,5 +113,7 @@ class Hook:
 
     def must_be_real(self, builder: Builder) -> bool:
         is_seen = self.tensor.storage in late_tracing.returned_memory(builder)
-        is_outdated = self.closure is not None and self.closure.is_outdated(builder)
-        return is_outdated or (is_seen and not self.is_overwritten())
+        closure = self.closure
+        would_miss = closure is not None and closure.reads_what_is_written()
+        is_outdated = closure is not None and closure.is_outdated(builder)
+        return is_outdated or ((is_seen or would_miss) and not self.is_overwritten())

@@ -67,6 +67,7 @@ def trace_callback(
             name.lower(), [body.node_of(x) if x else None for x in results]
         )
         values, python = closure.in_python(function, held)
+        closure.note_reads()
         inputs = _inputs_read(trace, first_symbol)
     guards = [each for each in trace.guards[first_guard:] if _is_late(trace, each, closure.roots)]
     callback = Callback(_program(guards, values, inputs), python)

@@ -35,12 +35,11 @@ class Callbacks:
 
 def record_hook(
     interpreter: Any, body: GraphModule, state: Any, tensor: Any, kept: Any = ()
-) -> Any:
+) -> None:
     require_plugin(interpreter)
     found = interpreter.callbacks
     found.hooks[edge_of(tensor)].append(callbacks.hook_of(_run(interpreter, body), state, kept))
     found.note(state, [tensor])
-    return tensor
 
 
 def record_custom_backward(
@@ -87,7 +86,7 @@ def _run(interpreter: Interpreter, body: GraphModule) -> Function:
     return run
 
 
-def set_switches(values: global_state.Snapshot) -> None:
-    for switch, value in zip(global_state.SWITCHES, values, strict=True):
+def set_switches(values: global_state.Snapshot, switches: Any = global_state.SWITCHES) -> None:
+    for switch, value in zip(switches, values, strict=True):
         if switch.get() != value:  # Other threads share most switches, so touch no more.
             switch.set(value)

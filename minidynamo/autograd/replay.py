@@ -225,5 +225,5 @@ class _AsTraced(Interpreter):
             body, state, tensor = args
             hook = callbacks.hook_of(body, state, kwargs.get("kept", ()))
             self._replay.hooks[edge_of(tensor)].append(hook)
-            return tensor
+            return None
         return substitute_for(target)(*args, **kwargs)

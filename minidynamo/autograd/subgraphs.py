@@ -62,7 +62,9 @@ class SubgraphBuilder(GraphBuilder):
         """Finish the graph. Returns the node by which its parent refers to it."""
         name = fresh_name(name, set(self.parent.submodules))
         self.parent.submodules[name] = self.finish(list(outputs))  # type: ignore[arg-type]
-        return self.parent.graph.get_attr(name)
+        node = self.parent.graph.get_attr(name)
+        node.meta["example_value"] = None
+        return node
 
     def install_unless_refused(self, name: str, outputs: Sequence[Node | None]) -> Node:
         """For an op that a backend of the user's may fail on. The graph then breaks at it."""

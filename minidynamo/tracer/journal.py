@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from minidynamo.cache.skip_rules import TORCH
 from minidynamo.guards.checks import is_exactly
-from minidynamo.guards.sources import Apply, Known
+from minidynamo.guards.sources import Apply, InstanceDict, Known
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.lifetimes import may_finalize
 from minidynamo.tracer.values import Constant, Lazy, Number, Object, Variable, serial_numbers
@@ -70,8 +70,10 @@ class Journal:
         target.need_original()
         limit = self.trace.read_only_before
         if limit and (target.source or target.serial < limit):
-            reason = f"it changes a {target.cls.__name__} that is not its own"
-            raise Unsupported(Break.CHECKPOINT, reason)
+            what = (
+                "an object" if type(target.source) is InstanceDict else f"a {target.cls.__name__}"
+            )
+            raise Unsupported(Break.CHECKPOINT, f"it changes {what} that is not its own")
 
     def record(
         self, target: Object, function: Any, *arguments: Variable, label: Any = None

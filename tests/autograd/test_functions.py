@@ -158,7 +158,7 @@ def several_outputs(x):
 
 @function
 def an_unused_output_gets_zeros(x):
-    return Cube.apply(x, 3)[3]
+    return Cube.apply(x, gain=3)[3]
 
 
 @function
@@ -187,6 +187,19 @@ def marked_dirty(x):
 @function
 def none_becomes_zeros_further_up(x):
     return Stop.apply(Offset.apply(x).sin())
+
+
+def scale_to_one(ctx, x):
+    ctx.peak = x.abs().max().item()
+    return x / ctx.peak
+
+
+Scaled = make(scale_to_one, lambda ctx, grad: grad / ctx.peak)
+
+
+@function
+def a_number_from_a_tensor(x):
+    return Scaled.apply(x * 2).sin()
 
 
 @function
@@ -363,6 +376,21 @@ def test_double_backward(kind, backend, weight):
     )
 
 
+def test_a_double_backward_reaches_what_only_the_python_uses():
+    def program(compile):
+        weight, x = leaf(3), leaf(3)
+        doubled = weight * 2
+        custom = make(
+            keeps_its_input,
+            lambda ctx, grad: grad * doubled * ctx.x if torch.is_grad_enabled() else grad,
+        )
+        loss = compile(lambda x: custom.apply(x * 2).sin().sum())(x)
+        torch.autograd.grad(loss, x, create_graph=True)[0].square().sum().backward()
+        return x.grad, weight.grad
+
+    assert of_kind(compare(program, backend="aten", fullgraph=True), GraphCaptured)
+
+
 def test_once_differentiable_raises_the_second_time():
     def program(compile):
         x = leaf(3, 4)
@@ -414,7 +442,26 @@ def test_what_the_context_holds_is_changed_later():
         options["gain"] = 5
         return result
 
-    check_breaks(differentiated(model), "BACKWARD", "Custom", "changed later")
+    check_breaks(differentiated(model), "BACKWARD", "Custom.backward", "is changed")
+
+
+def test_a_backward_that_would_miss_in_every_call():
+    def program(compile):
+        custom = make(lambda ctx, x: x * 2, lambda ctx, grad: grad * custom.gain)
+        custom.gain = 1
+
+        def model(x):
+            custom.gain += 1
+            return custom.apply(x.sin())
+
+        return differentiated(model)(compile)
+
+    check_breaks(program, "BACKWARD", "is changed by the function")
+
+
+def test_a_function_just_before_a_break():
+    program = differentiated(lambda x: (Clip.apply(x.sin()), minidynamo.graph_break())[0] * 2)
+    check_breaks(program, "REQUESTED")
 
 
 # Backends of the user's

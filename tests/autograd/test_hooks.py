@@ -186,3 +186,19 @@ def test_misuse_raises_eagers_error(hooked, hook):
         return hidden * x
 
     compare(differentiated(model), raises=True, backend="aten")
+
+
+def test_a_hook_that_reads_what_the_function_writes_stays_real():
+    class Masked(torch.nn.Module):
+        def forward(self, x):
+            hidden = x.sin()
+            hidden.register_hook(lambda gradient: gradient * self.mask)
+            self.mask = hidden > 0
+            return hidden.cos()
+
+    def program(compile):
+        model = Masked()
+        model.mask = torch.ones(3, 4)
+        return differentiated(model, [(3, 4), (3, 4)])(compile)
+
+    check_compiled(program)

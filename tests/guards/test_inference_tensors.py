@@ -82,7 +82,7 @@ class Scaled(torch.autograd.Function):
         inputs[1].append((inputs[2], context.needs_input_grad))
 
 
-@pytest.mark.needs("polyfills")
+@pytest.mark.needs("polyfills", "autograd")
 def test_setup_context_runs_in_the_graph_with_the_defaults():
     check(lambda x, log: Scaled.apply(x, log), torch.rand(3), [], backend="auto")
 

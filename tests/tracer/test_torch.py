@@ -156,7 +156,7 @@ def functions_that_are_not_looked_into(x):
 
 @pytest.mark.parametrize("backend", ["eager", "numpy"])
 @pytest.mark.parametrize("function", PROGRAMS, ids=name_of)
-@pytest.mark.needs("polyfills")
+@pytest.mark.needs("polyfills", "autograd")
 def test_traces_as_one_graph(function, backend):
     check(function, torch.linspace(-1, 2, 12).view(3, 4), backend=backend)
 

@@ -98,17 +98,19 @@ def draw_joint(record: Record, fold: bool) -> Diagram:
     diagram, letters = Diagram.blank("joint"), dict[Hashable, str]()
     for entry in record.entries():
         splits = entry.of_kind(GraphPartitioned)
-        for joint, split in zip(entry.graphs_at("joint"), splits, strict=False):
+        joints = entry.graphs_at("joint")  # The subgraphs of a branch or a loop have their own.
+        for place, (joint, split) in enumerate(zip(joints, splits, strict=False)):
             ops = ops_of(joint.nodes.values())
             backward = [op for op in ops if op.is_backward]  # The two passes fold separately.
             parts = folded([op for op in ops if not op.is_backward], fold) + folded(backward, fold)
-            picture = Picture(entry.name, entry, parts, letters, backward=backward, most_panels=1)
+            name = f"{entry.name}_{place}"
+            picture = Picture(name, entry, parts, letters, backward=backward, most_panels=1)
             picture.saved = {each.name: each.bytes for each in split.saved if not each.is_input}
             picture.remarks = dict.fromkeys(split.recomputed, "□ computed again, not saved")
-            sums = (name for name, node in joint.nodes.items() if node.meta.get("accumulates"))
+            sums = (node.name for node in joint.nodes.values() if node.meta.get("accumulates"))
             picture.remarks |= dict.fromkeys(sums, "adds up two gradients")
             saved = f"saves {counted(len(picture.saved), 'tensor')}, {in_bytes(split.saved_bytes)}"
             subtitle = note(f"{title(entry.frame)}; {saved}")
-            picture.draw(diagram, [bold(f"{entry.frame.graph}: joint"), subtitle])
+            picture.draw(diagram, [heading_of(entry, joint, joints)[0], subtitle])
     remark = "dashed arrow: a value that the backward pass needs"
     return diagram.finish(MEANINGS, remark, abreast=2)

@@ -120,13 +120,16 @@ class Stages:
         return list(dict.fromkeys(lines[::-1]))[::-1]
 
     def graph_rows(self, module: GraphModule, indent: str = "") -> Iterator[Row]:
-        for node in module.graph.nodes:
+        children = subgraphs(module)  # Each goes by its name, and is listed at the end.
+        for node in (
+            x for x in module.graph.nodes if x.op != "get_attr" or x.target not in children
+        ):
             text = (
                 indent + node_in_words(node) + ("  # backward" if node.meta.get("backward") else "")
             )
             is_op = node.op.startswith("call")
             yield row(text, self.origin(node), self.made_by.get(node), isOp=is_op)
-        for name, child in subgraphs(module).items():
+        for name, child in children.items():
             yield row(f"{indent}def {name}:")
             yield from self.graph_rows(child, f"{indent}    ")
 
