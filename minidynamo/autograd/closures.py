@@ -29,7 +29,6 @@ from minidynamo.tracer.values import (
     Variable,
 )
 
-
 _CONTENTS = object()
 
 

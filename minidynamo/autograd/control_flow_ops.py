@@ -33,26 +33,24 @@ _SWITCHES = (
 
 
 def cond(if_true: Any, if_false: Any, pred: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-    branches = map(without_wrapper, (if_true, if_false))
-    return _apply(Flow(functools.partial(_choose, *branches), [pred.detach(), *operands]))
+    branches = [*map(without_wrapper, (if_true, if_false))]
+    return _apply(Flow(functools.partial(_choose, branches), [pred.detach(), *operands]))
 
 
 def while_loop(test: Any, body: Any, carried: Any, operands: Sequence[Any]) -> tuple[Any, ...]:
-    parts = map(without_wrapper, (test, body))
-    return _apply(Flow(functools.partial(_repeat, *parts, len(carried)), [*carried, *operands]))
+    parts = [*map(without_wrapper, (test, body))]
+    return _apply(Flow(functools.partial(_repeat, parts, len(carried)), [*carried, *operands]))
 
 
-def _choose(if_true: Function, if_false: Function, inputs: list[Any], is_backward: bool) -> Any:
-    pred, *operands = inputs
+def _choose(branches: list[Function], inputs: list[Any], is_backward: bool) -> Any:
+    (if_true, if_false), (pred, *operands) = branches, inputs
     return (if_true if pred else if_false)(*operands)
 
 
-def _repeat(
-    test: Function, body: Function, count: int, inputs: list[Any], is_backward: bool
-) -> Any:
+def _repeat(parts: list[Function], count: int, inputs: list[Any], is_backward: bool) -> Any:
     """Torch's backward pass has two oddities, and so this has. It takes at least one turn. And it
     passes no gradient from turn to turn through a tensor that came in without needing one."""
-    carried, operands = inputs[:count], inputs[count:]
+    (test, body), carried, operands = parts, inputs[:count], inputs[count:]
     needs_grad = [each.requires_grad for each in carried]
     if not is_backward and not test(*inputs)[0]:
         return [each.clone() for each in carried]
@@ -211,8 +209,8 @@ def _record(interpreter: Any, flow: Flow, last_part: GraphModule) -> tuple[Any, 
 
 def record_cond(interpreter: Any, if_true: Any, if_false: Any, pred: Any, operands: Any) -> Any:
     require_plugin(interpreter)
-    branches = (_compile(interpreter, each, operands) for each in (if_true, if_false))
-    flow = Flow(functools.partial(_choose, *branches), [pred.detach(), *operands])
+    branches = [_compile(interpreter, each, operands) for each in (if_true, if_false)]
+    flow = Flow(functools.partial(_choose, branches), [pred.detach(), *operands])
     return _record(interpreter, flow, if_false)
 
 
@@ -222,10 +220,8 @@ def record_while_loop(interpreter: Any, test: Any, body: Any, carried: Any, oper
     if any(each.stride() != like.stride() for each, like in zip(carried, traced, strict=False)):
         raise CannotLower("a loop starts from a tensor with other strides than its body gives")
     inputs = [*carried, *operands]
-    parts = (_compile(interpreter, each, inputs) for each in (test, body))
-    return _record(
-        interpreter, Flow(functools.partial(_repeat, *parts, len(carried)), inputs), body
-    )
+    parts = [_compile(interpreter, each, inputs) for each in (test, body)]
+    return _record(interpreter, Flow(functools.partial(_repeat, parts, len(carried)), inputs), body)
 
 
 HIGHER_ORDER_OPS[cond] = record_cond

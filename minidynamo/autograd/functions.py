@@ -169,9 +169,8 @@ class Call:
         if has_backward:
             node = self.record_with_backward(nodes, results)
         else:
-            node = graph.add(
-                "call_function", custom_backward, (None, None, *nodes), self.options, None
-            )
+            arguments = (None, None, *nodes)
+            node = graph.add("call_function", custom_backward, arguments, self.options, None)
         node.meta["example_value"] = tuple(each and each.fake for each in results)
         take_results(trace, node, results)
         trace.note_progress()
@@ -214,15 +213,10 @@ class Call:
             [each for each in self.listed("saved_tensors") if each],
         )
         self.check_gradients(callback.results)
-        saved, kept = (
-            callback.arguments[: callback.saved_count],
-            callback.arguments[callback.saved_count :],
-        )
-        lists = {name: each for name, each in (("saved", saved), ("kept", kept)) if each}
+        lists = {"saved": callback.saved, "kept": callback.kept}
+        keywords = {name: each for name, each in lists.items() if each} | self.options
         arguments = (callback.body, callback.state, *nodes)
-        node = trace.graph.add(
-            "call_function", custom_backward, arguments, lists | self.options, None
-        )
+        node = trace.graph.add("call_function", custom_backward, arguments, keywords, None)
         step = len(trace.step_starts) - 1
         ending = Ending(real.__name__, number, step, trace.user_stack(), node, callback.closure)
         trace.at_end += (ending,)

@@ -174,7 +174,7 @@ def _graft(outputs: list[Any], ends: Ends) -> list[Any]:
 def _leaves_behind(nodes: Iterable[Any], outputs: list[Any]) -> Ends:
     """The Python of a callback may use tensors that the compiled graph knows nothing of."""
     targets = (target for node in nodes for target, _ in node.next_functions)
-    leaves = [getattr(each, "variable", None) for each in targets] + outputs
+    leaves: list[Any] = [getattr(each, "variable", None) for each in targets] + outputs
     return {edge_of(each): each for each in leaves if _is_differentiable(each) and each.is_leaf}
 
 

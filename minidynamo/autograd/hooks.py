@@ -64,7 +64,7 @@ def _record(trace: Trace, tensor: Tensor, hook: Variable) -> Closure:
     if result and any(getattr(result.fake, x) != getattr(like, x) for x in _MUST_STAY):
         raise refuse("it changes the shape, dtype or device of the gradient")
     arguments = (callback.body, callback.state, trace.graph.node_of(tensor))
-    kept = {"kept": callback.arguments} if callback.arguments else {}
+    kept = {"kept": callback.kept} if callback.kept else {}
     trace.graph.add("call_function", register_hook, arguments, kept, None)
     return callback.closure
 

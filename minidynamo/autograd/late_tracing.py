@@ -33,9 +33,9 @@ class TracedCallback:
     body: Node
     state: Node
     """The input that holds the Python state."""
-    arguments: tuple[Node, ...]
-    """What the body takes after the gradients. The tensors that were saved come first."""
-    saved_count: int
+    saved: tuple[Node, ...]
+    kept: tuple[Node, ...]
+    """The body takes the gradients, what was saved, and then all else that the callback holds."""
     results: list[Tensor | None]
     closure: Closure
 
@@ -55,7 +55,7 @@ def trace_callback(
     gradients = [body.parameter("gradient", x.fake) if x else NONE for x in outputs]
     first_guard, first_symbol = len(trace.guards), len(trace.symbols)
     with _with_nothing_read(trace), _as_in_a_backward_pass(trace):
-        saved_count = len(set(map(closure.save, saved)))
+        count = len(set(map(closure.save, saved)))
         held = [*map(closure.keep, held)]
         for tensor in closure.tensors:
             body.node_of(tensor)
@@ -72,7 +72,8 @@ def trace_callback(
     guards = [each for each in trace.guards[first_guard:] if _is_late(trace, each, closure.roots)]
     callback = Callback(_program(guards, values, inputs), python)
     state = _state_input(trace, f"{subgraph.target}_state", callback, values)
-    return TracedCallback(subgraph, state, tuple(body.lifted), saved_count, results, closure)
+    given = tuple(body.lifted)
+    return TracedCallback(subgraph, state, given[:count], given[count:], results, closure)
 
 
 def _tensor_or_none(trace: Trace, value: Variable) -> Tensor | None:

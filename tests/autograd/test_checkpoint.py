@@ -4,7 +4,7 @@ import functools
 
 import pytest
 import torch
-from autograd.subgraph_checks import check_breaks, check_compiled, compare, differentiated, leaf
+from autograd.subgraph_checks import check_breaks, check_compiled, differentiated, leaf
 from harness import assert_same, observe, of_kind
 from torch.utils.checkpoint import checkpoint
 
