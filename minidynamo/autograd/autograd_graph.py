@@ -73,7 +73,7 @@ def differentiate(
         if gradient is not None:
             gradients[edge] = gradients[edge] + gradient if edge in gradients else gradient
     gradients = gradients or dict.fromkeys(starts)
-    outside_any_backward(lambda: propagate(nodes, gradients, hooks, ends=set(ends)))
+    outside_any_backward(lambda: propagate(nodes, gradients, ends=set(ends), hooks=hooks))
     return [gradients.get(edge) for edge in ends]
 
 
@@ -94,10 +94,10 @@ def outside_any_backward(function: Callable[[], None]) -> None:
 def propagate(
     nodes: Iterable[Any],
     gradients: dict[Edge, Any],
-    hooks: Hooks,
     before_node: Callable[[Any], None] = lambda node: None,
     accumulate: Callable[[Any, Any], Any] = torch.add,
     ends: Collection[Edge] = (),
+    hooks: Hooks | None = None,
 ) -> None:
     """Run nodes in order. Each takes its gradients out of `gradients` and adds its results.
 
@@ -109,7 +109,7 @@ def propagate(
             continue
         incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
         for place, edge in enumerate(edges):
-            for hook in hooks.get(edge, ()):
+            for hook in hooks.get(edge, ()) if hooks else ():
                 before_node(node)
                 incoming[place] = hook(incoming[place])
         before_node(node)

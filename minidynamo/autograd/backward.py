@@ -161,7 +161,9 @@ class Backward:
         def run() -> None:
             with mode, torch.no_grad(), torch_private.without_autocast():
                 hooks = self.callbacks.hooks
-                autograd_graph.propagate(stage.nodes, gradients, hooks, before_node, accumulate)
+                autograd_graph.propagate(
+                    stage.nodes, gradients, before_node, accumulate, hooks=hooks
+                )
 
         mode.observer = recorder
         try:

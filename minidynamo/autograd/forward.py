@@ -17,6 +17,7 @@ from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
 from minidynamo.tensors import FakeTensor, Storage, global_state, operators
 from minidynamo.tensors.inference import key_of
+from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import rule_for
 
 # Their derivatives raise if a loss depends on a complex vector's phase, but never for a fake.
@@ -41,8 +42,7 @@ class _Recorder(Recorder):
         """The same memory, in a tensor that neither autograd nor the wrapper takes for a view."""
         with self.mode:
             twin = FakeTensor(self.mode, fake.metadata, fake.fake_storage)
-        whole = operators.aten._unsafe_view.default
-        node = self.builder.call(whole, self.read(fake), [*fake.shape])
+        node = self.builder.call(aten._unsafe_view.default, self.read(fake), [*fake.shape])
         node.meta["read_only"] = True  # Autograd forbids a write to a view that a Function gave.
         self._new_memory(twin, node)
         if fake.fake_storage not in self._shared:  # Both have seen every write so far.
