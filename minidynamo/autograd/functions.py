@@ -7,6 +7,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, is_grad_enabled, no_grad
 from torch.autograd.function import BackwardCFunction, Function, FunctionCtx
 from torch.fx import Node
@@ -22,6 +23,8 @@ from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable, new_tuple
+
+TAKES_KEYWORDS = torch.__version__ >= "2.13"
 
 # The Python in this part is inlined by the tracer.
 
@@ -43,7 +46,7 @@ class Context(FunctionCtx):
 @polyfill(getattr(vars(Function)["apply"], "__func__", vars(Function)["apply"]))  # In C from 2.14.
 def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     sets_up = cls.setup_context is not Function.setup_context
-    if sets_up:
+    if sets_up and (TAKES_KEYWORDS or not kwargs):
         args += remaining_arguments(cls.forward, len(args), kwargs)
     if kwargs:
         give_up("an autograd.Function that is given these keywords")

@@ -153,21 +153,21 @@ def test_the_gradients_are_torchs_own(model, backend):
     check_compiled(program, backend)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "branch, why",
-    [
-        (lambda x: x[:1] * 2, "differ in the shapes"),
-        (lambda x: x, "share memory"),
-        (lambda x: x.add_(1) * 2, "writes to a tensor"),
-    ],
-)
-def test_what_breaks_the_graph(branch, why):
-    def program(compile):
-        model = compile(lambda x: torch.cond(x.sum() > 0, branch, torch.cos, (x * 2,)))
-        try:
-            return model(torch.ones(3, 2))
-        except RuntimeError as error:
-            return type(error).__name__
+def branching(branch):
+    return lambda x: torch.cond(x.sum() > 0, branch, torch.cos, (x * 2,))
 
-    check_breaks(program, "CONTROL_FLOW", "torch.cond()", why)
+
+@pytest.mark.slow
+def test_branches_of_two_shapes_break_the_graph():
+    def program(compile):
+        return compile(branching(lambda x: x[:1] * 2))(torch.ones(3, 2))
+
+    check_breaks(program, "CONTROL_FLOW", "torch.cond()", "differ in the shapes")
+
+
+@pytest.mark.parametrize(
+    "branch, why", [(lambda x: x, "share memory"), (lambda x: x.add_(1) * 2, "writes to a tensor")]
+)
+def test_what_torch_forbids_is_left_to_it(branch, why):
+    with pytest.raises(minidynamo.MinidynamoError, match=why):
+        minidynamo.compile(branching(branch), fullgraph=True)(torch.ones(3))

@@ -13,6 +13,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import minidynamo
+from minidynamo.autograd.functions import TAKES_KEYWORDS
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import GraphBreak, GraphCaptured
 
@@ -158,7 +159,7 @@ def several_outputs(x):
 
 @function
 def an_unused_output_gets_zeros(x):
-    return Cube.apply(x, gain=3)[3]
+    return (Cube.apply(x, gain=3) if TAKES_KEYWORDS else Cube.apply(x, 3))[3]
 
 
 @function
