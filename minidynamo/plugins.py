@@ -87,7 +87,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "tables": ("names: tables", "names: temporarily"),
         "user_guards": ("names: guard", "names: depends_on"),
     },
-    "scalars": {"branches": ("scalars", "kinds: item()")},
+    "scalars": {"branches": ("scalars", "kinds: item()", "kinds: equal()", "kinds: allclose()")},
     "views": {
         "command_line": ("names: main",),
         "dump": ("names: dump",),

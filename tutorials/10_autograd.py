@@ -378,8 +378,8 @@ print(*(kernel.name for kernel in explanation.kernels), sep="\n")
 # %% [markdown]
 # Two are captured, and three become kernels. `backward()` is a graph break, but what it runs is the
 # backward graph that was made from the forward one. The optimizer is ordinary Python, and is
-# inlined like any other. Clipping's last op and all of AdamW are one kernel, which reads the
-# weight, its gradient and its two averages once, and writes them where they are.
+# inlined like any other. Clipping and AdamW are one kernel here, which updates the weight, its
+# gradient and its two averages where they are.
 #
 # AdamW keeps its count of steps in a tensor, and reads it with `.item()`. That number stays in the
 # graph as the symbol `u0`. Python computes with it, so no step needs another compile, and does so

@@ -91,7 +91,7 @@ def computed_with(node: Node) -> list[Any]:
     is_indexing = node.target in INDEXING
     operands = node.all_input_nodes[1:] if is_indexing else node.all_input_nodes
     result = node.meta["example_value"]
-    examples = [each.meta["example_value"] for each in operands]
+    examples = [each.meta.get("example_value") for each in operands]  # A subgraph has none.
     if not is_indexing or getattr(result, "ndim", None) == 0:
         examples.append(result)
     return [example for example in examples if isinstance(example, PluginFake | Tensor)]

@@ -1,18 +1,21 @@
 """What `torch.optim` does around an update, and the learning rate."""
 
 import importlib
+import math
 from typing import Any
 
+import numpy
 import torch
 from torch.optim import Optimizer
 
-from minidynamo.guards.sources import Source
+from minidynamo.guards.sources import Apply, Source
+from minidynamo.tracer import calls, numbers, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.numbers import CHANGING_NUMBERS
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Object, Tensor, Variable
+from minidynamo.tracer.values import Constant, Number, Object, Tensor, Variable
 
 # It is marked as one that Dynamo must not trace. What lies under the marker is plain Python.
 polyfill(Optimizer.zero_grad)(vars(Optimizer.zero_grad)["__wrapped__"])
@@ -54,6 +57,17 @@ def replace_fused(fused: Any, plain: Any) -> None:
 for _name in ("adam", "adagrad", "sgd"):
     _module = vars(importlib.import_module(f"torch.optim.{_name}"))
     replace_fused(_module[f"_fused_{_name}"], _module[f"_single_tensor_{_name}"])
+
+
+@model(to_scalar := vars(importlib.import_module("torch.optim.optimizer"))["_to_scalar"])
+def read_option(trace: Trace, value: Variable, /) -> Variable:
+    """Each update begins with this. A schedule that uses NumPy gives one of NumPy's floats."""
+    real = getattr(value, "real", None)
+    if not (value.source and isinstance(real, numpy.floating) and math.isfinite(real)):
+        return calls.inline(trace, Constant(to_scalar), [value], {})
+    reading.type_of(trace, value)
+    symbol = numbers.new_symbol(trace, float(real), Apply(float, value.source), is_size=False)
+    return Number(symbol.symbolic, float)
 
 
 def is_in_a_group(source: Source) -> bool:

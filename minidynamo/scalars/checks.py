@@ -9,7 +9,7 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Node, has_side_effect
 
 from minidynamo.tensors import Effects
 from minidynamo.tracer import effects
@@ -18,12 +18,14 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Tensor
 
 
+@has_side_effect
 def expect(value: Any, expected: bool) -> None:
     """In a graph: a guard that is checked late."""
     if bool(value) is not expected:
         raise ValueError(f"the graph was traced for a branch on data that is {expected}")
 
 
+@has_side_effect
 def expect_within(number: Any, low: Any, high: Any) -> None:
     """In a graph: ATen refuses a scalar that overflows its dtype, and a kernel does not look."""
     if not low <= number <= high and (isinstance(high, int) or math.isfinite(number)):

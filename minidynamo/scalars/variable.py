@@ -19,7 +19,9 @@ from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.kinds import SCALARS, PluginVariable
 from minidynamo.tracer.torch_callables import C_METHODS
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, IntOrFloat, List, Number, Tensor, Variable
+from minidynamo.tracer.values import NONE, Constant, IntOrFloat, List, Number, Tensor, Variable
+
+TENSOR = torch._C.TensorBase
 
 # The class of what these give follows from the classes of their operands, but for `max` and `min`.
 FUNCTIONS: set[Any] = {abs, float, int, max, min, round, sum, operator.abs, operator.neg}
@@ -82,16 +84,19 @@ def new_scalar(trace: Trace, cls: type, target: Any, args: Any, may_fail: bool) 
     return scalar
 
 
-def can_read(trace: Trace, value: Variable) -> bool:
+def can_read_in(trace: Trace) -> bool:
     """A foreign backend may be unable to run such a node, so it gets one only under `fullgraph`."""
-    if trace.options.has_foreign_backend and not trace.options.fullgraph:
-        return False
-    if not isinstance(value, Tensor) or trace.graph.parent or value.fake.dtype.is_complex:
+    options = trace.options
+    return (options.fullgraph or not options.has_foreign_backend) and not trace.graph.parent
+
+
+def can_read(trace: Trace, value: Variable) -> bool:
+    if not can_read_in(trace) or not isinstance(value, Tensor) or value.fake.dtype.is_complex:
         return False
     return value.fake.numel() == 1 and value.fake.dtype is not torch.uint64
 
 
-@registry.model(torch._C.TensorBase.item)
+@registry.model(TENSOR.item)
 def item(trace: Trace, tensor: Variable, /) -> Scalar:
     tensor = reading.read(trace, tensor)
     if not can_read(trace, tensor):
@@ -102,6 +107,20 @@ def item(trace: Trace, tensor: Variable, /) -> Scalar:
     dtype = tensor.fake.dtype
     cls = float if dtype.is_floating_point else bool if dtype is torch.bool else int
     return new_scalar(trace, cls, "item", (trace.graph.node_of(tensor),), may_fail=False)
+
+
+@registry.model_of_each(torch.allclose, torch.equal, *registry.methods(TENSOR, "allclose equal"))
+def compare(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+    """Each is an op on the elements, an `all` and an `item`."""
+    first, second = (reading.read(trace, each) for each in (*args, NONE, NONE)[:2])
+    is_alike = isinstance(first, Tensor) and isinstance(second, Tensor)
+    if is_alike and function.__name__ == "equal":
+        is_alike = (first.fake.shape, first.fake.dtype) == (second.fake.shape, second.fake.dtype)
+    if not is_alike or not can_read_in(trace):
+        raise Unsupported(Break.TENSOR_DATA, f"{function.__name__}() reads the data of tensors")
+    op = torch.eq if function.__name__ == "equal" else torch.isclose
+    elements = tensor_ops.record(trace, op, list(args), kwargs)
+    return item(trace, tensor_ops.record(trace, torch.all, [elements], {}))
 
 
 def compute(trace: Trace, function: Any, args: list[Variable]) -> Scalar | None:

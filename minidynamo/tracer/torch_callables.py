@@ -36,7 +36,7 @@ QUESTIONS = frozenset(
 NEVER_RECORDED = frozenset(
     """backward retain_grad requires_grad_ detach_ set_ resize_ resize_as_ record_stream pin_memory
     is_pinned is_set_to storage_offset is_inference manual_seed from_file rename rename_ new
-    refine_names align_to save warn wait item""".split()
+    refine_names align_to save warn wait item equal allclose""".split()
 )
 
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from harness import name_of, of_kind
@@ -136,6 +137,18 @@ def test_a_learning_rate_in_a_tensor(cls):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+def test_a_learning_rate_from_numpy(kind):
+    sides = []
+    for compile in (compiler(), lambda function: function):
+        run = Run(optim.AdamW, compile)
+        scheduler = optim.lr_scheduler.LambdaLR(run.optimizer, lambda at: kind(np.cos(at / 9)))
+        sides.append(run.steps(6, scheduler))
+    torch.testing.assert_close(*sides)
+    assert minidynamo.stats().graphs == 2
+
+
+@pytest.mark.slow
 def test_one_that_a_user_wrote():
     assert compare(Lion) <= 3  # Its count is a constant until it has been seen to change.
 
@@ -256,3 +269,21 @@ def test_a_closure_runs_between_graphs():
 
     torch.testing.assert_close(fit(minidynamo.compile), fit(lambda function: function))
     assert minidynamo.stats().graphs
+
+
+def test_a_whole_step_is_two_graphs_and_one_break():
+    def step(run, x):
+        hidden = run.model(x).tanh()
+        hidden.register_hook(torch.neg)
+        loss = hidden.square().mean()
+        loss.backward()
+        run.eager_update()
+        return loss.item()
+
+    x, run = torch.randn(4, 8), Run(optim.AdamW)
+    story = minidynamo.explain(step)(run, x)
+    assert (story.graph_count, story.graph_break_count) == (2, 1)
+    assert "backward() runs between graphs" in story.break_reasons[0].reason
+    assert "addcdiv" in story.text("aten") and "addcdiv" in story.diagram("graph").source
+    step(eager := Run(optim.AdamW), x)
+    torch.testing.assert_close(run.parameters, eager.parameters)

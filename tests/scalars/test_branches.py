@@ -72,6 +72,13 @@ def before_indexing(x, log):
 
 
 @checks
+def comparisons(x, log):
+    assert torch.allclose(x.abs(), x, atol=1e-3), "not close"
+    assert not x.equal(x + 1)
+    return x * 2, torch.equal(x, x.abs())
+
+
+@checks
 def validated_arguments(x, log):
     return distributions.Normal(x, x).log_prob(x * 2)
 
@@ -108,6 +115,14 @@ def test_a_check_that_only_we_fail_is_no_fault():
                 node.target = torch.ops.aten.lt.Scalar
 
     check(an_assertion, torch.ones(3), [], backend="numpy", passes={"aten": [spoil]})
+
+
+def test_a_check_is_not_dead_code():
+    def eliminate(graph):
+        graph.graph.eliminate_dead_code()
+
+    passes = {"torch": [eliminate]}
+    check(an_assertion, torch.full((3,), -5.0), [], backend="aten", passes=passes, raises=True)
 
 
 def test_a_branch_that_does_more_than_raise_breaks():
