@@ -3,7 +3,8 @@
     lifetimes.py       gives a lazy value memory early, if waiting would keep its operands alive
     memory.py          lets results overwrite what is no longer needed
     aten_calls.py      the ops that take `out=`, and their quickest bindings
-    quick_wrapper.py   prints a wrapper that uses both
+    products.py        a quicker routine for a matrix product with few rows
+    quick_wrapper.py   prints a wrapper that uses those three
 
 Without this plug-in each result has fresh memory, and each op is called through `torch.ops`.
 """

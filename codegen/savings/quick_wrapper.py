@@ -19,6 +19,7 @@ from minidynamo.codegen.savings.aten_calls import (
     binding_of,
 )
 from minidynamo.codegen.savings.memory import MemoryPlanner
+from minidynamo.codegen.savings.products import has_few_rows, multiply_few_rows
 from minidynamo.codegen.sizes import contiguous_strides, shape_of, strides_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.translation import is_strided_view
@@ -46,6 +47,8 @@ def _chooses_memory(node: fx.Node, result: Buffer) -> bool:
 
 
 class QuickWrapperCodegen(WrapperCodegen):
+    _few_rows = ""
+
     def __init__(self, *args: Any) -> None:
         """It plans memory at once, since that changes the kernels."""
         super().__init__(*args)
@@ -110,6 +113,10 @@ class QuickWrapperCodegen(WrapperCodegen):
             if op in IN_PLACE or (is_update and hasattr(torch.Tensor, method)):
                 return f"Tensor.{method}({', '.join([memory, *arguments[1:]])})"
             arguments.append(f"out={memory}")
+        elif has_few_rows(node):
+            *bias, x, matrix = arguments
+            self._few_rows = self._few_rows or self._constant(multiply_few_rows, "few_rows_product")
+            return f"{self._few_rows}({', '.join([x, matrix, *bias])})"
         elif op is aten.addmm.default and (weight := _transposed(node)):
             return f"torch._C._nn.linear({arguments[1]}, {self.spell(weight)}, {arguments[0]})"
         if op in METHODS and node.args and isinstance(node.args[0], fx.Node):

@@ -18,6 +18,9 @@ from minidynamo.codegen.support import tiles
 Loop = tuple[int, int]
 """The address of the function, and of the data that it is called with."""
 
+_PARTLY_OURS = (np.add, np.subtract, np.multiply, np.maximum, np.minimum)
+"""Our loops take the common layouts of floats, and hand the others on to NumPy's."""
+
 _C_NAMES = {"power": "pow"}
 _VECTOR_MATH = frozenset(
     "exp exp2 expm1 log log2 log1p erf erfc pow hypot "
@@ -65,7 +68,7 @@ def _ufunc_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Loop | None:
     loop = _tiles.ufunc_loop(ufunc, ufunc.types.index(types))
     if loop is None or getattr(np, ufunc.__name__, None) is not ufunc:
         return loop
-    if ufunc in (np.maximum, np.minimum):  # Ours hand all but one case on to NumPy's.
+    if ufunc in _PARTLY_OURS and len(set(dtypes)) == 1:
         return _own(f"{ufunc.__name__}_{code}", loop[0]) or loop
     name = _C_NAMES.get(ufunc.__name__, ufunc.__name__.replace("arc", "a"))
     return vector_math(name, ufunc.nin, code) or loop

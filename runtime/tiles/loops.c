@@ -1,18 +1,23 @@
-/* The inner loops that NumPy lacks, or has only without vector instructions.
+/* The inner loops that NumPy lacks, or has only with narrow vector instructions.
  *
  * A loop is named by its function and the types of its operands, as `tiles/inner_loops.py` asks
- * for it. Each is compiled twice: for any processor, and for one with AVX2. Only those that call
- * glibc's vector math have no plain version.
+ * for it. Each is compiled three times: for any processor, for one with AVX2, and for one with
+ * AVX-512. Those that call glibc's vector math are only for AVX2.
  */
 #include "../../codegen/native/floats.h"
 #include "tiles.h"
 
 #if defined(__x86_64__)
 #define WIDE __attribute__((target("avx2,fma")))
-bool has_wide_vectors(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#define WIDEST __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
+int best_version(void) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+    return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
+}
 #else
 #define WIDE
-bool has_wide_vectors(void) { return false; }
+#define WIDEST
+int best_version(void) { return 0; }
 #endif
 
 typedef bool b1;
@@ -30,7 +35,8 @@ typedef double f8;
 #define PARAMETERS char **operands, const intptr_t *count, const intptr_t *steps, void *data
 #define LOOP(name, ...)                                                                           \
     static void name##_plain(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }   \
-    WIDE static void name##_wide(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }
+    WIDE static void name##_wide(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ } \
+    WIDEST static void name##_widest(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }
 
 #define EACH for (intptr_t i = 0; i < n; i++)
 
@@ -107,6 +113,17 @@ EXTREME(minimum, f4, <)
 EXTREME(minimum, f8, <)
 
 /* Arithmetic */
+
+/* NumPy's own stop at AVX2, and test for overlaps on each call. `data` is NumPy's, for the rest. */
+#define BINARY(name, T, sign) LOOP(name##_##T,                                                    \
+    ROW(T, 0); ROW(T, 1); ROW(T, 2); FIXED(T, 0); FIXED(T, 1);                                    \
+    if (IS_ROW(T, 2) && IS_ROW(T, 0) && IS_ROW(T, 1)) EACH row2[i] = row0[i] sign row1[i];        \
+    else if (IS_ROW(T, 2) && IS_ROW(T, 0) && !steps[1]) EACH row2[i] = row0[i] sign fixed1;       \
+    else if (IS_ROW(T, 2) && !steps[0] && IS_ROW(T, 1)) EACH row2[i] = fixed0 sign row1[i];       \
+    else ((Loop *)data)(operands, count, steps, NULL);)
+#define FOR_BINARIES(F) F(add, f4, +) F(subtract, f4, -) F(multiply, f4, *)                       \
+    F(add, f8, +) F(subtract, f8, -) F(multiply, f8, *)
+FOR_BINARIES(BINARY)
 
 UNARY(negate_u1, u1, u1, -)
 UNARY(negate_u2, u2, u2, -)
@@ -198,11 +215,13 @@ WAVE(f4)
 WAVE(f8)
 #endif
 
-#define ENTRY(name) {#name, name##_plain, name##_wide}
+#define ENTRY(name) {#name, {name##_plain, name##_wide, name##_widest}}
+#define AVX2_ENTRY(name) {#name, {NULL, name, name}}
+#define BINARY_ENTRY(name, T, sign) ENTRY(name##_##T),
 #define CAST_ENTRY(In, Out) ENTRY(cast_##In##_##Out),
 const NamedLoop own_loops[] = {
     ENTRY(copy_u1), ENTRY(copy_u2), ENTRY(copy_u4), ENTRY(copy_u8),
-    FOR_CASTS(CAST_ENTRY) ENTRY(positions),
+    FOR_CASTS(CAST_ENTRY) FOR_BINARIES(BINARY_ENTRY) ENTRY(positions),
     ENTRY(from_f2), ENTRY(to_f2), ENTRY(from_u2), ENTRY(to_u2),
     ENTRY(select_u1), ENTRY(select_u2), ENTRY(select_u4), ENTRY(select_u8),
     ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
@@ -210,9 +229,8 @@ const NamedLoop own_loops[] = {
     ENTRY(negate_u1), ENTRY(negate_u2), ENTRY(negate_u4), ENTRY(negate_u8), ENTRY(negate_f4), ENTRY(negate_f8),
     ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
 #if defined(__x86_64__)
-    {"unary_f4", NULL, unary_f4}, {"unary_f8", NULL, unary_f8},
-    {"wave_f4", NULL, wave_f4}, {"wave_f8", NULL, wave_f8},
-    {"binary_f4", NULL, binary_f4}, {"binary_f8", NULL, binary_f8},
+    AVX2_ENTRY(unary_f4), AVX2_ENTRY(unary_f8), AVX2_ENTRY(wave_f4), AVX2_ENTRY(wave_f8),
+    AVX2_ENTRY(binary_f4), AVX2_ENTRY(binary_f8),
 #endif
     {0},
 };

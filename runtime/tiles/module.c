@@ -150,7 +150,7 @@ static PyObject *own_loop(PyObject *Py_UNUSED(module), PyObject *argument) {
     if (!name) return NULL;
     const NamedLoop *entry = own_loops;
     while (entry->name && strcmp(entry->name, name) != 0) entry++;
-    Loop *loop = has_wide_vectors() ? entry->wide : entry->plain;
+    Loop *loop = entry->versions[best_version()];
     return loop ? PyLong_FromSsize_t((Py_ssize_t)loop) : Py_NewRef(Py_None);
 }
 

@@ -34,7 +34,7 @@ typedef struct {
     char *memory;                      /* for each part: its walks, its pointers, its scratch */
     intptr_t part_bytes;
     int parts, next_part, errors;
-    bool fetches_ahead;
+    bool fetches_ahead, wants_errors; /* Only NumPy warns of floating-point errors. */
 } Run;
 
 static int float_errors(void) {
@@ -199,7 +199,7 @@ static int run_part(const Run *run, int part) {
             for (int i = 0; i < instruction->count; i++) operands[i] = starts[instruction->operands[i]];
             if (walk->dims > 1) run_walk(instruction, walk, walk->dims - 1, operands);
             else instruction->loop(operands, walk->counts, walk->steps[0], instruction->data);
-            errors |= float_errors(); /* Some loops clear them. */
+            if (run->wants_errors) errors |= float_errors(); /* Some loops clear them. */
         }
         for (int axis = run->axes - 1; axis >= 0; axis--) {
             if ((corner[axis] += run->extents[axis]) < run->sizes[axis]) break;
@@ -217,7 +217,7 @@ static void run_parts(void *argument) {
 }
 
 int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads, bool has_tensors) {
-    Run run = {.program = program, .arrays = arrays, .axes = axes, .sizes = sizes};
+    Run run = {.program = program, .arrays = arrays, .axes = axes, .sizes = sizes, .wants_errors = !has_tensors};
     intptr_t elements = 1;
     for (int axis = 0; axis < axes; axis++) elements *= sizes[axis];
     if (elements <= 0) return 0;

@@ -66,10 +66,10 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
 
 typedef struct {
     const char *name;
-    Loop *plain, *wide; /* for any processor, and for one with AVX2 */
+    Loop *versions[3]; /* for any processor, for one with AVX2, and for one with AVX-512 */
 } NamedLoop;
 
 extern const NamedLoop own_loops[];
-bool has_wide_vectors(void);
+int best_version(void);
 
 #endif

@@ -1,0 +1,60 @@
+"""Choose the routine for a matrix product with few rows, as in decoding or with one sentence.
+
+ATen calls MKL, which copies the weight into a layout of its own on each call. With few rows, that
+takes longer than the product. oneDNN reads a weight of `nn.Linear` where it lies, and is about
+twice as fast up to some 48 rows. On AMD's processors, MKL also gives a single row only one thread.
+
+The rule looks only at sizes and at the processor, so that runs can be repeated. No packed weight is
+kept between calls: a write through `.data` would leave it stale.
+"""
+
+import functools
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from minidynamo.codegen.sizes import hint, shape_of, strides_of
+from minidynamo.codegen.support.unpatched import Tensor
+from minidynamo.tensors.operators import aten
+
+MOST_ROWS = 48
+LEAST_WEIGHT = 2**17
+"""With fewer elements, the call of oneDNN costs more than it saves."""
+
+
+def has_few_rows(node: fx.Node) -> bool:
+    """Whether `multiply_few_rows` should compute this node, in a call like the traced one."""
+    if node.target not in (aten.mm.default, aten.addmm.default) or node.kwargs:
+        return False
+    *bias, x, matrix = (each.meta["val"] for each in node.args)  # type: ignore[union-attr]
+    if x.dtype is not torch.float32 or x.device.type != "cpu" or not _has_both_libraries():
+        return False
+    rows, (inner, columns) = hint(shape_of(x)[0]), shape_of(matrix)
+    if any(shape_of(each) != (columns,) for each in bias) or hint(inner * columns) < LEAST_WEIGHT:
+        return False
+    is_transposed = strides_of(matrix) == (1, inner)
+    if rows == 1:
+        return _is_amd() and (is_transposed or strides_of(matrix) == (columns, 1))
+    return is_transposed and 2 < rows <= MOST_ROWS
+
+
+def multiply_few_rows(x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
+    """`x @ matrix + bias`"""
+    if Tensor.size(x, 0) <= MOST_ROWS and torch.backends.mkldnn.enabled:
+        bias = bias if bias is None else Tensor.contiguous(bias)  # oneDNN would take it to be.
+        return torch.ops.mkldnn._linear_pointwise.default(x, Tensor.t(matrix), bias, "none", [], "")
+    return Tensor.mm(x, matrix) if bias is None else Tensor.addmm(bias, x, matrix)
+
+
+@functools.cache
+def _has_both_libraries() -> bool:
+    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+
+
+@functools.cache
+def _is_amd() -> bool:
+    info = Path("/proc/cpuinfo")
+    return "AuthenticAMD" in (info.read_text() if info.exists() else platform.processor())
