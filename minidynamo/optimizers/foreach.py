@@ -9,7 +9,9 @@ from typing import Any
 
 import torch
 
+from minidynamo.tensors import hint_of, torch_private
 from minidynamo.tensors.fake_mode import SUBSTITUTES
+from minidynamo.tensors.operators import map_values
 from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.registry import polyfill
 
@@ -25,6 +27,12 @@ OTHER_OPS: dict[str, Callable[..., Any]] = {
 KEYWORDS = {"alpha", "value", "ord", "dtype", "non_blocking"}
 
 
+def example_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return torch.ones([1] * value.dim(), dtype=value.dtype, device="cpu")
+    return hint_of(value)
+
+
 def unroll(function: Any, name: str, op: Callable[..., Any]) -> None:
     def substitute(*args: Any, **kwargs: Any) -> Any:
         lengths = {len(each) for each in args if isinstance(each, list | tuple)}
@@ -32,6 +40,8 @@ def unroll(function: Any, name: str, op: Callable[..., Any]) -> None:
         is_plain = kwargs.keys() <= KEYWORDS and not (has_scale and torch.is_tensor(args[3]))
         if len(lengths) != 1 or 0 in lengths or not is_plain:
             return function(*args, **kwargs)  # It raises, or it is left as one op.
+        with torch_private.without_dispatch_to_python():  # It refuses more than a loop would.
+            function(*map_values(example_of, args), **map_values(example_of, kwargs))
         results = []
         for place in range(lengths.pop()):
             operands = [each[place] if isinstance(each, list | tuple) else each for each in args]

@@ -35,6 +35,7 @@ from minidynamo.tracer.values import (
     Constant,
     Lazy,
     Object,
+    Tensor,
     Variable,
     new_list,
     new_object,
@@ -250,6 +251,9 @@ def accepts(owner: Object, name: str, cls: type) -> bool:
 
 def set_tensor_property(trace: Trace, owner: Object, name: str, value: Variable | None) -> None:
     tensor = traceable(owner)
+    if name == "data" and value and isinstance(new := reading.read(trace, value), Tensor):
+        if (new.storage, new.fake.metadata.key) == (tensor.storage, tensor.fake.metadata.key):
+            return  # `p.data -= step` stores what it has just updated in place.
     if name != "grad" or not tensor.source or not value or not reading.is_none(trace, value):
         raise Unsupported(Break.TENSOR_DATA, f"setting Tensor.{name} needs the real tensor")
     objects.set_field(trace, tensor, name, NONE)

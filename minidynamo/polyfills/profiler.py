@@ -5,8 +5,9 @@ from typing import Any
 from torch.autograd.profiler import record_function
 
 from minidynamo.cache.skip_rules import TORCH
-from minidynamo.polyfills.primitives import give_up, primitive
+from minidynamo.polyfills.primitives import primitive
 from minidynamo.tensors import torch_private
+from minidynamo.tracer import reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import polyfill
 from minidynamo.tracer.trace import Trace
@@ -30,6 +31,12 @@ def open_label(trace: Trace, /) -> Variable:
     return new_object(Label)
 
 
+@primitive
+def close_label(trace: Trace, label: Variable, /) -> None:
+    if reading.type_of(trace, label) is not Label:
+        raise Unsupported(Break.SEQUEL, "a record_function() that began before this graph ends")
+
+
 @polyfill(record_function.__enter__)
 def enter(self: Any) -> Any:
     self.record = open_label()
@@ -38,6 +45,5 @@ def enter(self: Any) -> Any:
 
 @polyfill(record_function.__exit__)
 def leave(self: Any, *exception: Any) -> None:
-    if type(self.record) is not Label:
-        give_up("the end of a record_function() that began before this graph")
+    close_label(self.record)
     self.record = None

@@ -59,7 +59,8 @@ class Commit:
         early = [x for x in counters if x.is_used and x.premise.moment.irreversible_ops < done]
         early = [x for x in early if not isinstance(x.store.arguments[-1], Computed)]
         last = [x for x in counters if x.is_used and x not in early]
-        atomic = [each for each in premises if each.is_atomic] + [each.premise for each in last]
+        atomic = [x for x in premises if x.is_atomic and not is_under_a_written_tensor(trace, x)]
+        atomic += [each.premise for each in last]
         if atomic and not trace.options.fullgraph:
             raise keep_apart(trace, atomic[0])
         if (writes or counters) and not trace.custom_ops:
@@ -133,6 +134,12 @@ def uses_count(premise: Premise, reads: list[Moment]) -> bool:
     if any(each.irreversible_ops < premise.moment.irreversible_ops for each in reads):
         return False
     return premise.is_in_a_local or len(reads) > premise.writes
+
+
+def is_under_a_written_tensor(trace: Trace, premise: Premise) -> bool:
+    """As an optimizer's `state[parameter]` is. Threads that share it race on the tensor anyway."""
+    keys = (getattr(each, "known", None) or each for each in premise.load.arguments[1:2])
+    return any(isinstance(x, Computed) and x.storage in trace.graph.written_inputs for x in keys)
 
 
 def refuse_shared_state(trace: Trace) -> None:

@@ -8,6 +8,7 @@ exceptions. (As a float32 tensor, Adam's `1 - 0.999**step` would lose half of it
 import functools
 import math
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -58,7 +59,8 @@ class Scalar(PluginVariable):
     ) -> Variable | None:
         other = right if self is left else left
         if isinstance(other, Tensor):
-            operand = self.beside(trace, other)
+            symbolic = as_operand(trace, self, [other])
+            operand = Number(symbolic, type(hint_of(symbolic)))
             left, right = (operand, right) if self is left else (left, operand)
             return operators.binary(trace, name, left, right, in_place)
         result = compute(trace, operators.function_of(name), [left, right]) or self.to_python(trace)
@@ -66,17 +68,17 @@ class Scalar(PluginVariable):
             result.counted_from = left.counted_from or left
         return result
 
-    def beside(self, trace: Trace, tensor: Tensor) -> Number:
-        """As an operand. To a tensor of floats it is all one whether it is an int."""
-        scalar: Any = self
-        if self.cls not in (int, float):
-            is_float = tensor.fake.dtype.is_floating_point
-            scalar = compute(trace, float, [self]) if is_float else self.to_python(trace)
-        return Number(scalar.fake, scalar.cls)
+
+def as_operand(trace: Trace, scalar: Any, others: Iterable[Tensor]) -> Any:
+    """Its symbol. Beside a tensor of floats it is all one whether it is an int."""
+    if scalar.cls not in (int, float):
+        has_floats = any(each.fake.dtype.is_floating_point for each in others)
+        scalar = compute(trace, float, [scalar]) if has_floats else scalar.to_python(trace)
+    return scalar.fake
 
 
 def new_scalar(trace: Trace, cls: type, target: Any, args: Any, may_fail: bool) -> Scalar:
-    symbolic = symbols.new_symbol(trace.fake_mode.shape_env, float if cls is IntOrFloat else cls)
+    symbolic = symbols.new_symbol(trace, float if cls is IntOrFloat else cls)
     scalar = Scalar(cls, symbolic)
     scalar.node = checks.add_node(trace, target, args, symbolic, may_fail)
     trace.graph.number_nodes[expression_of(symbolic)] = scalar.node
@@ -197,4 +199,4 @@ def may_fail(function: Any, operands: list[Any]) -> bool:
     return function not in NEVER_FAIL
 
 
-SCALARS.update(folds=compute, item=item)
+SCALARS.update(folds=compute, item=item, operands=as_operand)

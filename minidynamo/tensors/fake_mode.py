@@ -132,7 +132,7 @@ class FakeMode:
         if self.shape_env.symbols:
             guard_ranges(op, args, kwargs)
             if self.shape_env.unbacked:
-                self.shape_env.unbacked.refuse_sizes(op, args, kwargs)
+                self.shape_env.unbacked.check_arguments(op, args, kwargs)
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._add_effects(op, effects)

@@ -66,7 +66,7 @@ def note_possible_failure(trace: Trace, function: Any, is_custom: bool) -> None:
     trace.needs_recovery = trace.needs_recovery or has_writes or is_in_a_block(trace)
     if trace.needs_recovery and (is_custom or trace.custom_ops):
         name = getattr(function, "__name__", "an op")
-        reason = f"{name} might fail after a write or in a block, in a graph with a custom op"
+        reason = f"{name} might fail after a write or a check, or in a block, beside a custom op"
         raise Unsupported(Break.CUSTOM_OP, reason)
     if is_custom:
         trace.irreversible.append(next(serial_numbers))

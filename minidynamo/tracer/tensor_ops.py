@@ -18,7 +18,7 @@ from minidynamo.tracer import data, numbers, objects, patches, reading, sequence
 from minidynamo.tracer import torch_callables as callables
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.effects import note_tensor_op
-from minidynamo.tracer.kinds import SCALARS, PluginVariable
+from minidynamo.tracer.kinds import SCALARS, PluginVariable, is_from_a_tensor
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import (
     NONE,
@@ -59,8 +59,8 @@ class Arguments:
                 return data.to_python(self.trace, number)
             case Constant(real=real):
                 return self.constant(real)
-            case PluginVariable() as scalar if scalar.cls in (int, float):
-                return scalar.fake
+            case PluginVariable() as scalar if is_from_a_tensor(scalar):
+                return SCALARS["operands"](self.trace, scalar, self.tensors.values())
             case PluginVariable() as scalar if issubclass(scalar.cls, Real):
                 return self.constant(data.to_python(self.trace, scalar))
             case Sequence() as sequence if sequences.is_plain(self.trace, sequence):

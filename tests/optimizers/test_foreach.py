@@ -43,5 +43,13 @@ def test_they_match_eager(calls):
     assert "_foreach" not in lowered.graph_module.code
 
 
-def test_lists_of_different_lengths_raise():
-    check(lambda a, b: torch._foreach_add(a, b[:1]), *lists(), graphs=0, breaks=1, raises=True)
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda a, b: torch._foreach_add(a, b[:1]),
+        lambda a, b: torch._foreach_mul(a[:1], b[0]),
+        lambda a, b: torch._foreach_copy_(a, 2),
+    ],
+)
+def test_what_eager_refuses_raises(function):
+    check(function, *lists(), graphs=0, breaks=1, raises=True)

@@ -29,7 +29,8 @@ class Lion(optim.Optimizer):
                 state["step"] += 1
                 state["average"].lerp_(p.grad.data, 1 - group["beta"])
                 size = group["lr"] / (1 - group["beta"] ** state["step"])
-                p.data.add_(state["average"].tanh(), alpha=-size)
+                state["last"] = state.get("last", 0) * 0.5 + state["average"].tanh()
+                p.data -= size * state["last"]
 
 
 class Run:
@@ -151,6 +152,9 @@ def test_a_learning_rate_from_numpy(kind):
 @pytest.mark.slow
 def test_one_that_a_user_wrote():
     assert compare(Lion) <= 3  # Its count is a constant until it has been seen to change.
+    minidynamo.reset()
+    Run(Lion, minidynamo.compile).steps(4)
+    assert not minidynamo.stats().graph_breaks
 
 
 @pytest.mark.slow
@@ -256,7 +260,7 @@ def test_after_torch_compile_has_patched_the_optimizers():
 def test_a_closure_runs_between_graphs():
     def fit(compile):
         weight = torch.ones(3, requires_grad=True)
-        optimizer = optim.LBFGS([weight], max_iter=3)
+        optimizer = optim.Adam([weight])
 
         def closure():
             optimizer.zero_grad()

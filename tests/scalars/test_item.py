@@ -56,7 +56,7 @@ def functions_of_numbers(x):
 @in_one_graph
 def an_int_or_a_float(x):
     large, small = max(1, x.max().item() + 9), max(1, x.min().item())
-    return large, small, 1 / small, x / small, small + 1
+    return large, small, 1 / small, x / small, small * x, x.mul(small), small + 1
 
 
 @in_one_graph
@@ -262,6 +262,16 @@ def test_it_has_no_gradient(backend):
         got = gradients(minidynamo.compile(scaled, backend=backend, fullgraph=True))
     torch.testing.assert_close(got, gradients(scaled))
     assert of_kind(record, KernelGenerated) and not of_kind(record, GraphNotLowered)
+
+
+@pytest.mark.needs("autograd")
+def test_an_option_that_a_derivative_looks_at_breaks():
+    def power(x):
+        return (x.abs() + 1) ** x.max().item() * 2
+
+    x = torch.randn(8, requires_grad=True)
+    record = check(power, x, backend="numpy", graphs=2, breaks=1)
+    assert not of_kind(record, GraphNotLowered)
 
 
 def test_it_is_stored():
