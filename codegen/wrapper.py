@@ -19,9 +19,8 @@ from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.targets import Signature, Target
 from minidynamo.codegen.translation import base_of, is_strided_view
-from minidynamo.lowering.graphs import is_number, maker_of, value_of
-from minidynamo.tensors.expressions import Expr, Symbol, printed_call
-from minidynamo.tensors.numbers import expression_of
+from minidynamo.lowering.graphs import is_number, maker_of
+from minidynamo.tensors.expressions import Expr, Symbol
 
 
 def symbol_sources(graph: fx.Graph) -> dict[str, tuple[fx.Node, str]]:
@@ -159,21 +158,13 @@ class WrapperCodegen:
             self.write(f"{name}({', '.join(arguments)})")
             return
         if is_read(node):
-            self.write(f"{self.spell(node)} = {self._spell_reading(node)}")
+            self.write(f"{self.spell(node)} = {node.meta['on_data'](self, node)}")
             return
         result = self.scheduler.buffer_of(node)
         source = self.spell_op(node, result)
         if result and not self.is_as_predicted(node, result) and result in self.strict:
             source = f"with_strides({source}, {self.spell(result.strides)})"
         self.write(f"{self.names.of(node)} = {source}" if node.users else source)
-
-    def _spell_reading(self, node: Any) -> str:
-        if node.target is torch.ops.aten.item.default:
-            return f"Tensor.item({self.spell(node.args[0])})"
-        if node.target is sum:
-            return f"sum({', '.join(map(self.spell, node.args))})"
-        operands = tuple(expression_of(value_of(each)) for each in node.args)
-        return self.names.in_formula(printed_call(node.target, operands)[0])
 
     @functools.cached_property
     def strict(self) -> set[Buffer | None]:

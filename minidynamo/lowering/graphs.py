@@ -12,7 +12,7 @@ The stages of lowering tell each other things through a node's `meta`:
     backward     it belongs to the backward pass
     result       the caller gets this very tensor
     read_only    it is a view through which nobody may write
-    on_data      it reads a number from a tensor, or is Python's arithmetic on such a number
+    on_data      it reads a number from a tensor, or computes on one; this function spells it
     exposed      its memory may be written to later
 """
 

@@ -12,7 +12,7 @@ from minidynamo.polyfills.primitives import give_up
 from minidynamo.tensors import enter_inference_mode, exit_inference_mode, global_state
 from minidynamo.tensors.global_state import GRAD_MODE, Switch
 from minidynamo.tracer import data, iteration, reading, tensor_ops
-from minidynamo.tracer.breaks import unsupported
+from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
 from minidynamo.tracer.models.tensors import traceable
 from minidynamo.tracer.registry import methods, model, model_of_each, polyfill, pure
 from minidynamo.tracer.trace import Trace
@@ -78,6 +78,25 @@ def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
     if not all(reading.type_of(trace, item) is int for item in items):
         raise unsupported("a torch.Size of what is not an int")
     return new_tuple(items, torch.Size)
+
+
+@model(
+    torch._ops._Ops.__getattr__,
+    torch._ops._OpNamespace.__getattr__,
+    torch._ops.OpOverloadPacket.__getattr__,
+)
+def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
+    """`torch.ops` makes each attribute on first use. Let it, and then it is one like any other."""
+    real = reading.read(trace, owner).real
+    if hasattr(real, name) and name in vars(real):
+        raise Restart
+    raise Unsupported(Break.RAISES, f"torch.ops has no {name}")
+
+
+@model_of_each(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+def run_backward(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> None:
+    name = "autograd.grad" if function is torch.autograd.grad else "backward"
+    raise Unsupported(Break.AUTOGRAD, f"{name}() runs between graphs, as it does in torch.compile")
 
 
 # The C functions behind `torch.autocast`

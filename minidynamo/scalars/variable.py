@@ -8,6 +8,7 @@ exceptions. (As a float32 tensor, Adam's `1 - 0.999**step` would lose half of it
 import functools
 import math
 import operator
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -111,6 +112,15 @@ def item(trace: Trace, tensor: Variable, /) -> Scalar:
     return new_scalar(trace, cls, "item", (trace.graph.node_of(tensor),), may_fail=False)
 
 
+def read_factor(trace: Trace, op: Any, kwargs: dict[str, Variable]) -> dict[str, Variable]:
+    """A factor may be given as a tensor, as a learning rate may. torch then calls `item()`."""
+    name = "value" if "addc" in tensor_ops.name_of(op) else "alpha"
+    factor = reading.read(trace, kwargs.get(name, NONE))
+    is_plain = isinstance(factor, Tensor) and not (factor.fake.dim() or factor.fake.requires_grad)
+    is_in_c = type(op) in (*C_METHODS, types.BuiltinFunctionType)
+    return kwargs | {name: item(trace, factor)} if is_plain and is_in_c else kwargs
+
+
 @registry.model_of_each(torch.allclose, torch.equal, *registry.methods(TENSOR, "allclose equal"))
 def compare(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
     """Each is an op on the elements, an `all` and an `item`."""
@@ -199,4 +209,4 @@ def may_fail(function: Any, operands: list[Any]) -> bool:
     return function not in NEVER_FAIL
 
 
-SCALARS.update(folds=compute, item=item, operands=as_operand)
+SCALARS.update(folds=compute, item=item, operands=as_operand, factors=read_factor)

@@ -90,6 +90,8 @@ def call_known(trace: Trace, real: Any, args: list[Variable], kwargs: Keywords) 
         if args and real in tensor_ops.FROM_DATA:
             if isinstance(given := reading.read(trace, args[0]), kinds.PluginVariable):
                 return given.record(trace, real, args, kwargs)
+        if kwargs.keys() & {"alpha", "value"} and (read := kinds.SCALARS.find("factors")):
+            kwargs = read(trace, real, kwargs)
         return tensor_ops.record(trace, real, args, kwargs)
     return call_builtin(trace, real, args, kwargs)
 

@@ -7,6 +7,7 @@ A custom op may have effects of its own, so its graph never runs again. No op of
 fail in a place where more has to happen than that the error leaves the function.
 """
 
+import itertools
 import types
 from typing import Any
 
@@ -56,7 +57,11 @@ def note_writes(trace: Trace, effects: Effects) -> list[Computed]:
     new = memories - graph.written_inputs.keys()
     if not any(storage.is_input for storage in new):
         return []
-    found = [x for x in trace.objects.values() if isinstance(x, Computed) and x.storage in new]
+    for each in itertools.islice(trace.objects.values(), graph.objects_seen, None):
+        if isinstance(each, Computed):
+            graph.holders.setdefault(each.storage, []).append(each)
+    graph.objects_seen = len(trace.objects)
+    found = sorted((x for at in new for x in graph.holders.get(at, ())), key=lambda x: x.serial)
     graph.written_inputs.update({each.storage: each for each in found})
     return found
 

@@ -26,7 +26,7 @@ class GraphBuilder:
     inputs_at_risk = 0
     """How many of the `written_inputs` are written before Python computes a number that may fail.
     They are not saved if the backend puts off all writes until after that."""
-    writes_in_part = False
+    writes_in_part, objects_seen = False, 0
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -43,6 +43,7 @@ class GraphBuilder:
         # What it would take to undo a run of the graph that failed half way.
         self.written_inputs: dict[Storage, Computed] = {}
         self.saved_inputs: dict[Storage, Computed] = {}
+        self.holders: dict[Storage, list[Computed]] = {}  # Those among the `objects_seen`.
         self.written: set[Storage] = set()
         self.is_random = self.may_raise = False
 

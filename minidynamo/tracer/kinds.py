@@ -43,8 +43,8 @@ Without them a set can only be passed along."""
 
 
 SCALARS: plugins.Table[str, Callable[..., Any]] = plugins.Table("scalars")
-"""For numbers that a graph reads from tensors: "item" reads one, and "operands" hands it to an op.
-What "folds" a function of them, or decides "branches" on data, returns None if it cannot."""
+"""For numbers that a graph reads from tensors: "item" and "factors" read them, "operands" hands one
+to an op. What "folds" a function of them, or decides "branches", returns None if it cannot."""
 
 
 def kind_of(real: Any) -> Kind:

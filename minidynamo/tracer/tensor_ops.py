@@ -74,15 +74,6 @@ class Arguments:
             case other:
                 raise self.refuse(other.cls)
 
-    def keyword(self, name: str, value: Variable) -> Any:
-        """A factor may be given as a tensor, as a learning rate may. torch then calls `item()`."""
-        fake = self.fake(value)
-        is_factor = name == "alpha" or (name == "value" and "addc" in name_of(self.function))
-        if is_factor and isinstance(fake, FakeTensor) and not (fake.dim() or fake.requires_grad):
-            if item := SCALARS.find("item"):
-                return self.fake(item(self.trace, value))
-        return fake
-
     def constant(self, real: Any) -> Any:
         if is_printable(real):
             return real
@@ -123,7 +114,7 @@ def record(
     trace.graph.refuse_if_full()
     arguments = Arguments(trace, function)
     fake_args = tuple(map(arguments.fake, args))
-    fake_kwargs = {name: arguments.keyword(name, value) for name, value in kwargs.items()}
+    fake_kwargs = {name: arguments.fake(value) for name, value in kwargs.items()}
     patches.guard_unpatched(trace, function, arguments.tensors.values())
     result, effects = run_on_fakes(trace, function, fake_args, fake_kwargs)
     if callables.is_question(function):

@@ -8,11 +8,11 @@ from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Field
 from minidynamo.tensors import storage_of
 from minidynamo.tensors.global_state import GRAD_MODE
-from minidynamo.tracer import data, objects, reading, tensor_inputs, tensor_ops
-from minidynamo.tracer.breaks import Break, Restart, Unsupported
+from minidynamo.tracer import data, objects, tensor_inputs, tensor_ops
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import model, model_of_each
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Object, Tensor, Variable
+from minidynamo.tracer.values import Constant, Object, Tensor
 
 METADATA = frozenset(
     """shape ndim dtype device layout requires_grad itemsize is_cpu is_cuda is_mps is_xpu is_xla
@@ -50,29 +50,10 @@ def get_property(trace: Trace, owner: Object, name: str) -> Any:
     raise Unsupported(Break.TENSOR_DATA, f"Tensor.{name} needs the real tensor")
 
 
-@model(
-    torch._ops._Ops.__getattr__,
-    torch._ops._OpNamespace.__getattr__,
-    torch._ops.OpOverloadPacket.__getattr__,
-)
-def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
-    """`torch.ops` makes each attribute on first use. Let it, and then it is one like any other."""
-    real = reading.read(trace, owner).real
-    if hasattr(real, name) and name in vars(real):
-        raise Restart
-    raise Unsupported(Break.RAISES, f"torch.ops has no {name}")
-
-
 @model_of_each(*(getattr(torch._C, name) for name in GETTERS.split()))
 def get_switch(getter: Any, trace: Trace, /, *args: Any) -> Any:
     trace.torch_state.guard_entry()
     return data.run(trace, trace.torch_state.guarded, getter, *args)
-
-
-@model_of_each(torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad)
-def run_backward(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> None:
-    name = "autograd.grad" if function is torch.autograd.grad else "backward"
-    raise Unsupported(Break.AUTOGRAD, f"{name}() runs between graphs, as it does in torch.compile")
 
 
 @model(torch._C._set_grad_enabled)
