@@ -1,5 +1,6 @@
 """What the benchmarks share: timing rivals side by side, checking them, and printing tables."""
 
+import ctypes
 import math
 import os
 import platform
@@ -49,6 +50,15 @@ def print_rows(rows: Iterable[Row]) -> None:
 def progress(text: str) -> None:
     """Say what is running, apart from the tables, which go to the standard output."""
     print(f"... {text}", file=sys.stderr, flush=True)
+
+
+def keep_freed_memory() -> None:
+    """glibc returns large blocks to Linux, which has to clear each page when it is used again. That
+    flatters whoever makes fewer temporaries, and by an amount that depends on the machine."""
+    if platform.libc_ver()[0] == "glibc":
+        mallopt, trim_threshold, most_mapped_blocks = ctypes.CDLL(None).mallopt, -1, -4
+        mallopt(trim_threshold, -1)
+        mallopt(most_mapped_blocks, 0)
 
 
 def interleave(

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from harness import keep_freed_memory
 
 import minidynamo
 from minidynamo.codegen import check_available
@@ -52,6 +53,7 @@ def choose_rivals(options: Any) -> dict[str, Compiler]:
 @contextlib.contextmanager
 def strictly() -> Iterator[None]:
     """No figure may come from a fallback to eager, or from a library that an earlier run built."""
+    keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder, minidynamo.config.patch(strict=True):
         os.environ.setdefault("MINIDYNAMO_CACHE_DIR", folder)
         yield
