@@ -87,10 +87,10 @@ def speed_rows(
         f"{mean['default']:.2f} times eager",
         "eager",
         mean["default"],
-        2,
+        2.1,
     )
     speed, name = min(zip(speeds(everything, "default"), results, strict=True))
-    yield Row("Default backend, its worst kernel", name, "eager", speed, 0.9)
+    yield Row("Default backend, its worst kernel", name, "eager", speed, 0.95 if device == "cpu" else 0.9)
     if {"C", "Inductor"} <= set(rivals):
         yield Row(
             "C target, kernels' geometric mean",
