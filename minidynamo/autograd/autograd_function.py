@@ -36,9 +36,7 @@ class Compiled(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         stage: Stage = ctx.stage
         replay: Replay = ctx.replay
-        unpacked = ctx.saved_tensors
-        if unpacked and not engine.backward_keeps_graph():  # It can never run again.
-            ctx.replay = None
+        unpacked = _unpack(ctx)
         missing = [each is None for each in gradients]
         if all(missing) and not stage.states:
             return (None,) * len(ctx.needs_input_grad)
@@ -89,6 +87,18 @@ class Reentrant(torch.autograd.Function):
             None,
             *(x for x, unseen in zip(found, ctx.stage.unseen, strict=True) if not unseen),
         )
+
+
+def _unpack(ctx: Any) -> Sequence[Any]:
+    """The saved tensors. Unless it keeps the graph, this pass frees them."""
+    unpacked = ctx.for_later_passes if hasattr(ctx, "for_later_passes") else ctx.saved_tensors
+    if engine.backward_keeps_graph():
+        return unpacked
+    if ctx.stage.runs_only_once:
+        ctx.replay = None
+    else:
+        ctx.for_later_passes = [x if x is None else x.detach() for x in unpacked]
+    return unpacked
 
 
 def _zeros(footprint: Footprint) -> torch.Tensor:

@@ -47,6 +47,8 @@ class Stage:
     unseen: list[bool] | None = None
     """If it is a reentrant checkpoint: for each exit, whether that is a leaf whose `.grad` it
     fills by itself."""
+    runs_only_once: bool = True
+    """Without `retain_graph`. What counts is whether eager saves a tensor, not whether we do."""
     stretch: int = 0
     saved: list[Node] = field(init=False)
     compiled: Callable[[list[Any]], Any] = field(init=False)
@@ -79,6 +81,7 @@ class Backward:
             members = set(stage.nodes)
             entries = {edge: like for edge, like in arriving.items() if edge[0] in members}
             if entries:
+                stage.runs_only_once = any(map(engine.runs_only_once, stage.nodes))
                 self._record(stage, entries, arriving)
                 self._note_callbacks(stage, members)
                 self._note_reentrance(stage)
@@ -87,7 +90,7 @@ class Backward:
     def _note_reentrance(self, stage: Stage) -> None:
         region = self.recording.tags_of(stage.nodes[0])["checkpoint"]
         if (unseen := self.recording.interpreter.reentrant.get(region)) is not None:
-            stage.unseen = [edge[0] in unseen for edge in stage.exits]
+            stage.unseen, stage.runs_only_once = [edge[0] in unseen for edge in stage.exits], True
             if all(stage.unseen):
                 raise CannotLower("no gradient leads to an argument of a reentrant checkpoint")
 

@@ -150,6 +150,13 @@ def custom_backward(
     return _named(name).apply(*inputs, set_up)
 
 
+def as_view(name: str, tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as the Function of this name would hand it on. Autograd forbids writing to it."""
+    return custom_backward(lambda x: (x,), None, [tensor], [tensor], name=name, materialize=False)[
+        0
+    ]
+
+
 class Traced(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> tuple[Any, ...]:

@@ -30,6 +30,20 @@ def forward_results_of(grad_fn: Any) -> Sequence[Any]:
     return grad_fn._input_metadata
 
 
+def runs_only_once(grad_fn: Any) -> bool:
+    """Whether a backward pass frees something of the node's, so that a second one raises."""
+    for name in fields_for_saving(type(grad_fn)):
+        saved = getattr(grad_fn, name)
+        if any(x.data is not None for x in (saved if type(saved) is tuple else [saved]) if x):
+            return True
+    return type(grad_fn).__name__ == "CopySlices"  # It frees the node that it wraps.
+
+
+@functools.lru_cache(maxsize=1024)
+def fields_for_saving(node_class: type) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor that autograd takes this one to be a view of, or else the tensor itself."""
     return tensor if tensor._base is None else tensor._base

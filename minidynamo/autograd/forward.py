@@ -42,7 +42,7 @@ class _Recorder(Recorder):
         """The same memory, in a tensor that neither autograd nor the wrapper takes for a view."""
         with self.mode:
             twin = FakeTensor(self.mode, fake.metadata, fake.fake_storage)
-        node = self.builder.call(aten._unsafe_view.default, self.read(fake), [*fake.shape])
+        node = self.builder.call(aten.view.default, self.read(fake), [*fake.shape])
         node.meta["read_only"] = True  # Autograd forbids a write to a view that a Function gave.
         self._new_memory(twin, node)
         if fake.fake_storage not in self._shared:  # Both have seen every write so far.

@@ -19,7 +19,8 @@ from minidynamo.autograd.subgraphs import blamed_on, notes, refuse, take_results
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, data, numbers, reading, sequences, tensor_ops, values
-from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
+from minidynamo.tracer.breaks import Break, Restart, Unsupported
+from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Object, Tuple, Variable, new_tuple
@@ -82,15 +83,6 @@ def run_backward(cls: Any, context: Any, *gradients: Any) -> tuple[Any, ...]:
     results = result if isinstance(result, tuple) else (result,)
     count = len(context.needs_input_grad)
     return results[:count] if all(each is None for each in results[count:]) else results
-
-
-def give_up(what: str) -> None:
-    raise AttributeError(f"{what} is not possible in a compiled graph")
-
-
-@model(give_up)
-def _give_up(trace: Trace, what: str, /) -> None:
-    raise unsupported(what)
 
 
 def connect(*args: Any) -> Any:
@@ -278,9 +270,7 @@ class Ending:
             failure = Unsupported(Break.BACKWARD, reason, self.step)
             failure.stack = self.stack
             raise failure
-        returned = late_tracing.returned_memory(builder)
-        fakes = [each for each in self.node.meta["example_value"] if each is not None]
-        self.node.meta["is_returned"] = any(each.fake_storage in returned for each in fakes)
+        late_tracing.note_what_the_caller_sees(builder, self.node)
         if not self.node.kwargs.get("materialize", True):
             idle = (x for x in self.node.users if not x.users and x not in builder.outputs)
             unused = {(self.number, each.args[1]) for each in idle}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.fx import Node
 from torch.utils.hooks import RemovableHandle
 
 from minidynamo.autograd import late_tracing, recorded_callbacks  # noqa: F401
@@ -45,7 +46,7 @@ def trace_register_hook(trace: Trace, owner: Object, /, hook: Variable) -> Varia
         if tensor.source or number in notes(trace, REAL_HOOKS):
             _register_after_the_graph(trace, tensor, hook)
         else:
-            registered.closure = _record(trace, tensor, hook)
+            registered.node, registered.closure = _record(trace, tensor, hook)
     trace.at_end += (registered,)
     return new_object(Handle)
 
@@ -56,7 +57,7 @@ def _register_after_the_graph(trace: Trace, tensor: Tensor, hook: Variable) -> N
     trace.journal.writes.setdefault(tensor, {})[object()] = DeferredCall(REGISTER, (tensor, hook))
 
 
-def _record(trace: Trace, tensor: Tensor, hook: Variable) -> Closure:
+def _record(trace: Trace, tensor: Tensor, hook: Variable) -> tuple[Node, Closure]:
     if tensor.fake.grad_fn is None:
         raise refuse("its tensor is a new leaf")
     callback = late_tracing.trace_callback(trace, "hook", run_hook, [hook], [tensor])
@@ -65,8 +66,7 @@ def _record(trace: Trace, tensor: Tensor, hook: Variable) -> Closure:
         raise refuse("it changes the shape, dtype or device of the gradient")
     arguments = (callback.body, callback.state, trace.graph.node_of(tensor))
     kept = {"kept": callback.kept} if callback.kept else {}
-    trace.graph.add("call_function", register_hook, arguments, kept, None)
-    return callback.closure
+    return trace.graph.add("call_function", register_hook, arguments, kept, None), callback.closure
 
 
 _MUST_STAY = ("ndim", "shape", "dtype", "device")
@@ -90,8 +90,9 @@ class Hook:
     stack: Any
     tensor: Tensor
     grad_fn: Any
+    node: Node | None = None
     closure: Closure | None = None
-    """None if the hook is real."""
+    """Both are None if the hook is real."""
 
     def __call__(self, builder: Builder) -> None:
         if self.closure is None and self.is_overwritten():
@@ -106,13 +107,15 @@ class Hook:
             real = {each.number for each in hooks if each.tensor in tensors}
             notes(builder.trace, REAL_HOOKS).update(real)
             raise Restart
+        if self.node:
+            late_tracing.note_what_the_caller_sees(builder, self.node)
 
     def is_overwritten(self) -> bool:
         """The hook then belongs to a value that nobody can see any more."""
         return self.tensor.fake.grad_fn is not self.grad_fn
 
     def must_be_real(self, builder: Builder) -> bool:
-        is_seen = self.tensor.storage in late_tracing.returned_memory(builder)
+        is_seen = self.tensor.storage in late_tracing.memory_of(*builder.outputs)
         closure = self.closure
         would_miss = closure is not None and closure.reads_what_is_written()
         is_outdated = closure is not None and closure.is_outdated(builder)

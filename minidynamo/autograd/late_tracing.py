@@ -22,10 +22,26 @@ from minidynamo.guards.sources import Apply, Argument, Function, Known, Source
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import Storage, global_state
 from minidynamo.tensors.operators import tensors_in
-from minidynamo.tracer import numbers, reading, sequences
+from minidynamo.tracer import numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.journal import Journal
+from minidynamo.tracer.registry import model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Tensor, Variable
+
+
+class CallbackBuilder(SubgraphBuilder):
+    """Its gradients have no gaps. How the real ones will lie in memory, nobody can know yet."""
+
+
+@model_of_each(torch.Tensor.stride, torch.Tensor.is_contiguous)
+def ask_for_layout(question: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if isinstance(trace.graph, CallbackBuilder) and args:
+        node = getattr(reading.read(trace, args[0]), "node", None)
+        if node and node.graph is trace.graph.graph:
+            raise refuse(
+                f"it calls {question.__name__}(), and the strides of a gradient are not known"
+            )
+    return tensor_ops.record(trace, question, list(args), kwargs)
 
 
 @dataclass
@@ -50,7 +66,7 @@ def trace_callback(
 ) -> TracedCallback:
     """Trace `function(*held, *gradients)`, which is ours and calls the user's, with a gradient for
     each of `outputs` that is not None. It must return a tuple of tensors and Nones."""
-    body, closure = SubgraphBuilder(trace.graph), Closure(trace)
+    body, closure = CallbackBuilder(trace.graph), Closure(trace)
     body.written_inputs, body.saved_inputs = {}, {}
     gradients = [body.parameter("gradient", x.fake) if x else NONE for x in outputs]
     first_guard, first_symbol = len(trace.guards), len(trace.symbols)
@@ -200,6 +216,17 @@ def _state_input(trace: Trace, name: str, callback: Callback, values: list[Sourc
 # What only shows when the trace has ended
 
 
-def returned_memory(builder: Builder) -> set[Storage]:
-    fakes = tensors_in([node.meta["example_value"] for node in builder.outputs])
-    return {each.fake_storage for each in fakes}
+def memory_of(*nodes: Node) -> set[Storage]:
+    return {each.fake_storage for each in tensors_in([x.meta["example_value"] for x in nodes])}
+
+
+def note_what_the_caller_sees(builder: Builder, op: Any) -> None:
+    """For recorded_callbacks.py: which tensors of the op share memory with one of the caller's."""
+    returned = memory_of(*builder.outputs)
+    op.meta["is_returned"] = not returned.isdisjoint(memory_of(op))
+    op.meta["kept_and_seen"] = [
+        place
+        for place, node in enumerate(op.kwargs.get("kept", ()))
+        if "read_late" not in node.meta
+        if any(each in returned or each.is_input for each in memory_of(node))
+    ]

@@ -54,6 +54,8 @@ class Replay:
         self._values: dict[Node, Any] = {}
         self._twins: dict[Any, Any] = {}
         """For each autograd node that was traced, and for each edge, that of the replay."""
+        self._outputs: list[torch.Tensor] = []
+        """They own those nodes. In torch 2.10, the node of a Function does not own itself."""
         self._ends: grafting.Ends = {}
         self.hooks: autograd_graph.Hooks = defaultdict(list)
         hooks = engine.saved_tensors_hooks()
@@ -138,8 +140,8 @@ class Replay:
         # Composite ops and views take other paths for fake tensors. A mode and this select them.
         with self._state_of_the_first_run(intercepts=True), engine.replaying_views(True):
             outputs = tensors_in(_AsTraced(recording.graph_module, self).run(*inputs))
-        outputs += [inputs[position] for position in with_history]
-        nodes = autograd_graph.discover(outputs, self._ends)
+        self._outputs = outputs + [inputs[position] for position in with_history]
+        nodes = autograd_graph.discover(self._outputs, self._ends)
         if [*map(len, nodes.values())] != [*map(len, self.plan.nodes.values())]:
             raise RuntimeError("a compiled graph took another path when it ran again in eager")
         if self._recompute:

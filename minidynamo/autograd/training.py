@@ -18,6 +18,7 @@ from minidynamo.autograd import grafting, joint
 from minidynamo.autograd.autograd_function import Reentrant, attach
 from minidynamo.autograd.autograd_graph import Edge
 from minidynamo.autograd.backward import Backward, Stage
+from minidynamo.autograd.callbacks import as_view
 from minidynamo.autograd.forward import Forward
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.replay_plan import ReplayPlan, results_of_custom_ops
@@ -87,14 +88,18 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
     if plan.kept:
         wrapper.graph.call_method("keep", (replay, *map(wrapper.value, plan.kept)))
-    traced_inputs = recording.graph_module.graph.find_nodes(op="placeholder")
-    for traced, node in zip(traced_inputs, recording.placeholders, strict=True):
-        if traced.meta.get("read_late"):  # A callback reads it as it is then: no write is an error.
-            wrapper.values[node] = wrapper.graph.call_function(
-                getattr, (wrapper.value(node), "data")
-            )
+    _hide_writes(wrapper, values)
     _attach(wrapper, backward, replay)
     return wrapper.finish()
+
+
+def _hide_writes(wrapper: RuntimeWrapper, values: list[Node]) -> None:
+    """A callback reads what it has not saved as that is then. So a write to it is no error."""
+    recording = wrapper.recording
+    traced = recording.graph_module.graph.find_nodes(op="placeholder")
+    inputs = itertools.compress(recording.placeholders, ("read_late" in x.meta for x in traced))
+    for node in (*inputs, *(each for each in values if "read_late" in each.meta)):
+        wrapper.values[node] = wrapper.graph.call_function(getattr, (wrapper.value(node), "data"))
 
 
 def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler: Compiler) -> None:
@@ -207,6 +212,8 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):
                 _hand_over(wrapper, alias.memory, tokens[edge])
+                if name := backward.callbacks.views.get(id(alias.memory.root)):
+                    wrapper.roots[alias.memory] = wrapper.call("view", as_view, name, tokens[edge])
                 if alias.memory.placeholder or alias.memory.contents.meta["checkpoint"] is not None:
                     noted = call[0], place, wrapper.roots[alias.memory]
                     wrapper.graph.call_method("note_result", (replay, *noted))

@@ -224,7 +224,7 @@ def length(container: Any) -> int:
 
 def short_name(source: Source) -> str:
     """A variable name for a value: `self_fc_weight` for `self._modules['fc']...['weight']`."""
-    name = source.name.removeprefix("G[")
+    name = source.name.removeprefix("G[").replace("[G[", "[")
     for noise in ("._modules[", "._parameters[", "._buffers["):
         name = name.replace(noise, "[")
     return identifier(name[-60:])

@@ -91,12 +91,13 @@ class CachedCall:
         return Lazy(self.cached, self.source)
 
     def can_be_made_now(self) -> bool:
-        """Not twice, and not if that would push out a result that the trace has read."""
+        """Not twice, not if that would push out a result that the trace has read, and not behind
+        an op that may raise, for then eager may never make the call."""
         _, _, room, size = self.wrapper.real.cache_info()
         if size == room or self.label in self.trace.options.history:
             return False
         is_promised = getattr(self.wrapper.real, "_dynamo_marked_constant", False)
-        return is_promised or self.trial_result is not None
+        return is_promised or (not self.trace.graph.may_raise and self.trial_result is not None)
 
     def make_now(self) -> NoReturn:
         try:

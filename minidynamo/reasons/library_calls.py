@@ -20,6 +20,7 @@ UNWRITTEN = ("__init__", "__call__", "__enter__", "__exit__", "forward")
 ABOUT_PYTHON = (Break.UNKNOWN_CALL, Break.PYTHON, Break.OUTSIDE_ITERATOR, Break.CACHE_MISS)
 ABOUT_DATA = (Break.DATA_BRANCH, Break.TENSOR_DATA)
 WRITTEN_IN_C = "is written in C and may have side effects"
+MODULE_HOOK = "a module with a hook from register_full_backward_hook() or its like is not traced"
 
 
 def reword(failure: Unsupported) -> tuple[Break, str]:
@@ -29,7 +30,9 @@ def reword(failure: Unsupported) -> tuple[Break, str]:
     if real is None or not is_of_a_library(real) or (inside and is_polyfill(inside[0])):
         return kind, reason
     name = f"{public_name(real)}()"
-    if kind is Break.REQUESTED and "disable" in reason and is_disabled_by_torch(real):
+    if any(frame.program.code.co_qualname.startswith("BackwardHook.") for frame in inside):
+        return Break.LIBRARY_CALL, MODULE_HOOK
+    if kind is Break.REQUESTED and "disable" in reason and is_disabled_by_torch(real, inside):
         return Break.LIBRARY_CALL, f"{name} is not traced"
     if kind is Break.UNKNOWN_CALL and reason.endswith(WRITTEN_IN_C) and not inside:
         return kind, f"{name} {WRITTEN_IN_C}"
@@ -80,7 +83,10 @@ def is_polyfill(frame: Frame) -> bool:
     return frame.program.code.co_filename.startswith(MINIDYNAMO)
 
 
-def is_disabled_by_torch(real: Any) -> bool:
+def is_disabled_by_torch(real: Any, inside: list[Frame]) -> bool:
+    """The callee itself, or something that it calls. torch has a private decorator for that."""
+    if inside and inside[-1].program.code.co_qualname.startswith("_disable_dynamo."):
+        return True
     return unwrapped(real) is not real and is_of_a_library(unwrapped(real))
 
 

@@ -29,6 +29,13 @@ def test_autograd_nodes_are_numbered_and_can_be_called():
     assert type(first.grad_fn.next_functions[0][0]).__name__ == "AccumulateGrad"
 
 
+def test_a_node_tells_whether_it_has_saved_a_tensor():
+    x, written = leaf(), leaf() + 1
+    written[0] = 0
+    assert all(engine.runs_only_once(y.grad_fn) for y in (x.sin(), x * 2, x[:, [0]], written))
+    assert not any(engine.runs_only_once(y.grad_fn) for y in (x + 1, x.sum(), x.t()))
+
+
 def test_questions_about_the_running_backward_pass():
     assert not engine.is_in_backward() and during_backward(lambda _: engine.is_in_backward())
     for keeps in (False, True):

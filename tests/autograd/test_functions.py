@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import minidynamo
 from minidynamo.autograd.functions import TAKES_KEYWORDS
 from minidynamo.events.kernels import KernelGenerated
+from minidynamo.events.lowering import GraphNotLowered
 from minidynamo.events.tracing import GraphBreak, GraphCaptured
 
 FUNCTIONS = []
@@ -323,6 +324,86 @@ def test_a_saved_tensor_must_not_change():
         loss.backward()
 
 
+def holds_its_result(ctx, x):
+    ctx.result = x.sin()
+    return ctx.result.clone(), ctx.result
+
+
+def holds_a_view(ctx, x):
+    ctx.result = x.detach().t().t()
+    return x.sin(), x.cos()
+
+
+@pytest.mark.parametrize("backend", ["aten", "numpy"])
+@pytest.mark.parametrize("forward", [holds_its_result, holds_a_view], ids=name_of)
+def test_a_tensor_that_is_held_but_not_saved_may_change(forward, backend):
+    custom = make(forward, lambda ctx, first, second: first * ctx.result)
+
+    def model(x):
+        first, second = custom.apply(x)
+        return (first * (second.detach() + 1)).sum(), second
+
+    def program(compile):
+        x = leaf(3, 4)
+        loss, second = compile(model)(x)
+        second.detach().mul_(3)
+        x.detach().mul_(2)
+        return torch.autograd.grad(loss, x)
+
+    check_compiled(program, backend)
+
+
+def test_the_strides_of_a_saved_tensor_are_known():
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * 2
+
+    custom = make(forward, lambda ctx, grad: grad * ctx.saved_tensors[0].stride(1))
+    check_compiled(differentiated(lambda x: custom.apply(x.sin().t())))
+
+
+def test_a_second_backward_finds_what_the_context_holds():
+    def program(compile):
+        loss = compile(lambda x: Square.apply(x + 1).sum())(x := leaf(3))
+        return [torch.autograd.grad(loss, x) for _ in range(3)]
+
+    check_compiled(program)
+
+
+def write_inside(compile):
+    return compile(lambda x: Reverse.apply(x * 2, 1).relu_())(leaf(3))
+
+
+def write_to_a_view_of_it(compile):
+    return compile(lambda x: Reverse.apply(x * 2, 1)[1:])(leaf(3)).relu_()
+
+
+def write_to_an_argument_given_back(compile):
+    return compile(lambda x: Clip.apply(x))(leaf(3) * 2).relu_()
+
+
+def write_to_the_base(compile):
+    view, base = compile(lambda x: (Reverse.apply(base := x * 2, 1), base))(leaf(3))
+    return base.add_(1) * view
+
+
+def write_to_the_argument(compile):
+    view = compile(lambda x: Reverse.apply(x, 1))(base := leaf(3) * 2)
+    return base.add_(1) * view
+
+
+WRITES = [write_inside, write_to_a_view_of_it, write_to_an_argument_given_back]
+
+
+@pytest.mark.parametrize("backend", ["aten", "numpy"])
+@pytest.mark.parametrize(
+    "program", [*WRITES, write_to_the_base, write_to_the_argument], ids=name_of
+)
+def test_a_view_from_a_function_must_not_be_written(program, backend):
+    record = compare(program, raises=True, backend=backend)
+    assert of_kind(record, GraphCaptured) and not of_kind(record, GraphNotLowered)
+
+
 def test_compiled_code_keeps_no_state_alive():
     owner = torch.nn.Identity()
     owner.gain = 2
@@ -413,6 +494,8 @@ LOG = []
         (lambda ctx, grad: LOG.append(1) or grad, "changes a list"),
         (lambda ctx, grad: grad.mul_(2), "writes to a tensor"),
         (lambda ctx, grad: grad * torch.rand_like(grad), "random numbers"),
+        (lambda ctx, grad: grad * grad.stride(0), "stride()"),
+        (lambda ctx, grad: grad * (grad * 2).is_contiguous(), "is_contiguous()"),
         (lambda ctx, grad: grad if grad.sum() > 0 else -grad, "tensor"),
     ],
 )

@@ -188,6 +188,22 @@ def test_one_result_of_an_op_with_several():
     torch.testing.assert_close(x.grad, x.detach())
 
 
+def test_second_backward_works_if_eager_saves_nothing():
+    x = leaf(3)
+    (loss,) = lowered(lambda x: ((1 - x).cumsum(0).sum(),), x)(x)
+    loss.backward()
+    loss.backward()
+    assert x.grad.tolist() == [-6, -4, -2]
+
+
+def test_second_backward_raises_if_eager_saves_only_a_number():
+    x = leaf(3)
+    (loss,) = lowered(lambda x: ((x * 2).sum(),), x)(x)
+    loss.backward()
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
+
+
 def test_second_backward_needs_retain_graph():
     x = leaf(3)
     (loss,) = lowered(lambda x: (x.sin().sum(),), x)(x)

@@ -46,6 +46,26 @@ def test_sizes_stay_symbolic(size):
     compare(program, graphs=2, fullgraph=True)
 
 
+@pytest.mark.parametrize("kind", ["assert", "index"])
+def test_a_call_behind_a_failure_leaves_the_cache_alone(kind):
+    def program(wrap):
+        gain = [1]
+        scale = functools.cache(lambda n: n * gain[0])
+
+        def function(index):
+            if kind == "assert":
+                assert index.max() < 2
+            return torch.ones(2)[index] * scale(3)
+
+        function = wrap(function)
+        with pytest.raises((AssertionError, IndexError)):
+            function(torch.tensor([5]))
+        unused, gain[0] = tuple(scale.cache_info()), 5
+        return unused, function(torch.tensor([1])), tuple(scale.cache_info())
+
+    compare(program)
+
+
 def test_a_stale_result_is_still_the_result():
     def program(wrap):
         settings = {"scale": 2}

@@ -17,6 +17,8 @@ from minidynamo.events.tracing import GraphBreak
 pytestmark = pytest.mark.needs("polyfills")
 
 NORM = nn.Sequential(nn.ReLU(), nn.BatchNorm1d(3, momentum=None))
+HOOKED, WEIGHT = nn.Tanh(), torch.ones((), requires_grad=True)
+HOOKED.register_full_backward_hook(lambda module, of_inputs, of_outputs: None)
 
 
 class Wrapper(torch.Tensor):
@@ -42,6 +44,8 @@ REASONS = {
     "torch.vmap() is not traced": lambda x: torch.func.vmap(lambda row: row @ row)(x),
     "torch.func.grad() is not traced": lambda x: torch.func.grad(torch.sum)(x),
     "torch.func.jvp() is not traced": lambda x: torch.func.jvp(torch.sin, (x,), (x,)),
+    "torch.optim.Adam() is not traced": lambda x: torch.optim.Adam([x]),
+    "a module with a hook from register_full_backward_hook()": lambda x: HOOKED(x * WEIGHT),
     "torch.nn.Linear() is not traced": lambda x: nn.Linear(3, 3)(x),
     "torch.manual_seed() is not traced": lambda x: torch.manual_seed(0),
     "torch.backends.cudnn.flags() is not traced": without_cudnn,
