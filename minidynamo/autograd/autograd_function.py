@@ -33,6 +33,7 @@ class Compiled(torch.autograd.Function):
         return *results, *ports
 
     @staticmethod
+    @engine.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         stage: Stage = ctx.stage
         replay: Replay = ctx.replay
@@ -48,11 +49,8 @@ class Compiled(torch.autograd.Function):
             # A second-order term leads to a result of this very stage only if it was saved.
             own = {x.output_nr: x for x in unpacked if x is not None and x.grad_fn is ctx}
             return None, *replay.run_stage(stage, reason, saved, gradients, own, ctx.exits)
-        gradients = gradients[: len(stage.tangents)]
-        if any(missing):
-            pairs = zip(gradients, ctx.result_footprints, strict=True)
-            gradients = tuple(_zeros(like) if each is None else each for each, like in pairs)
-        inputs = [*replay.numbers, *saved, *gradients]
+        gradients = _with_zeros(ctx, gradients) if any(missing) else gradients
+        inputs = [*replay.numbers, *saved, *gradients[: len(stage.tangents)]]
         del saved, unpacked
         ctx.maybe_clear_saved_tensors()  # Unless the graph is kept for another backward pass.
         with torch_private.without_autocast():
@@ -72,21 +70,16 @@ class Reentrant(torch.autograd.Function):
         return Compiled.forward(ctx, call)
 
     @staticmethod
+    @engine.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if not engine.backward_fills_every_grad():
             CheckpointFunction.backward(ctx)  # It raises, in torch's words.
-        pairs = zip(gradients[: len(ctx.result_footprints)], ctx.result_footprints, strict=True)
-        given = [_zeros(like) if each is None else each for each, like in pairs]
         with torch.no_grad():
-            _, *found = Compiled.backward(ctx, *given, *gradients[len(given) :])
+            _, *found = Compiled.backward(ctx, *_with_zeros(ctx, gradients))
             of_leaves = itertools.compress(found, ctx.stage.unseen)
             filled = [x for x in zip(ctx.leaves, of_leaves, strict=True) if x[1] is not None]
             torch.autograd.backward([leaf for leaf, _ in filled], [each for _, each in filled])
-        return (
-            None,
-            None,
-            *(x for x, unseen in zip(found, ctx.stage.unseen, strict=True) if not unseen),
-        )
+        return None, None, *itertools.compress(found, (not each for each in ctx.stage.unseen))
 
 
 def _unpack(ctx: Any) -> Sequence[Any]:
@@ -101,9 +94,13 @@ def _unpack(ctx: Any) -> Sequence[Any]:
     return unpacked
 
 
-def _zeros(footprint: Footprint) -> torch.Tensor:
-    size, _, dtype, device, _ = footprint
-    return torch.zeros(size, dtype=dtype, device=device)
+def _with_zeros(ctx: Any, gradients: Sequence[Any]) -> tuple[Any, ...]:
+    """For each result that has no gradient. The ports, which come last, keep their None."""
+    filled = list(gradients)
+    for place, (size, _, dtype, device, _) in enumerate(ctx.result_footprints):
+        if filled[place] is None:
+            filled[place] = torch.zeros(size, dtype=dtype, device=device)
+    return tuple(filled)
 
 
 def _reason_for_eager(

@@ -14,9 +14,14 @@ from typing import Any
 import torch
 
 from minidynamo import _runtime
+from minidynamo.autograd import engine
 from minidynamo.tensors import global_state, refusal, torch_private
 
 Function = Callable[..., Any]
+OFF_IN_A_BACKWARD_PASS = (
+    global_state.GRAD_MODE,
+    *map(global_state.autocast_enabled, global_state.AUTOCAST_DEVICES),
+)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -163,6 +168,7 @@ class Traced(torch.autograd.Function):
         return inputs[-1](ctx)
 
     @staticmethod
+    @engine.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if ctx.materializes:
             gradients = tuple(

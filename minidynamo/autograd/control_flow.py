@@ -53,6 +53,8 @@ def trace_cond(
     if numbers.is_number(pred):
         return calls.call(trace, true_fn if data.to_python(trace, pred) else false_fn, args)
     with blamed_on(Break.CONTROL_FLOW, "torch.cond()"):
+        if pred.cls is bool:
+            raise refuse("its predicate is a bool from item(), and not the tensor itself")
         if not isinstance(pred, Tensor) or pred.fake.numel() != 1:
             raise refuse("its predicate is not a tensor with one element")
         _only_tensors(trace, operands)

@@ -16,8 +16,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from minidynamo import events
+from minidynamo.autograd import callbacks
 from minidynamo.autograd.callbacks import custom_backward, is_being_recorded, without_wrapper
 from minidynamo.autograd.recorded_callbacks import require_plugin, set_switches
+from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import graphs, pipeline
 from minidynamo.lowering.graphs import CannotLower, Function
 from minidynamo.lowering.recording import HIGHER_ORDER_OPS
@@ -26,8 +29,7 @@ from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.operators import tensors_in
 
 _SWITCHES = (
-    global_state.GRAD_MODE,
-    *map(global_state.autocast_enabled, global_state.AUTOCAST_DEVICES),
+    *callbacks.OFF_IN_A_BACKWARD_PASS,
     *map(global_state.autocast_dtype, global_state.AUTOCAST_DEVICES),
 )
 
@@ -162,20 +164,21 @@ def _call_on_fakes(number: int, tensors: list[Any], scalars: list[Any]) -> list[
 
 
 _LIBRARY = torch.library.Library("minidynamo", "FRAGMENT")
-_LIBRARY.define("control_flow(int number, Tensor[] tensors, Scalar[] scalars) -> Tensor[]")
-_LIBRARY.impl("control_flow", _call, "CompositeExplicitAutograd")
-_LIBRARY.impl("control_flow", torch.library.fallthrough_kernel, "Autograd")  # It uses autograd.
-torch.library.register_fake("minidynamo::control_flow", _call_on_fakes, lib=_LIBRARY)
+for _name in ("cond", "cond_backward", "while_loop", "while_loop_backward"):
+    _LIBRARY.define(f"{_name}(int number, Tensor[] tensors, Scalar[] scalars) -> Tensor[]")
+    _LIBRARY.impl(_name, _call, "CompositeExplicitAutograd")
+    _LIBRARY.impl(_name, torch.library.fallthrough_kernel, "Autograd")  # It uses autograd.
+    torch.library.register_fake(f"minidynamo::{_name}", _call_on_fakes, lib=_LIBRARY)
 
 
-def _opaque(interpreter: Any, function: Function, results: list[Metadata]) -> Function:
+def _opaque(interpreter: Any, name: str, function: Function, results: list[Metadata]) -> Function:
     def record(*args: Any) -> list[Any]:
         is_tensor = [isinstance(each, torch.Tensor) for each in args]
         call = _CALLS[number := next(_NUMBERS)] = OpaqueCall(function, results, is_tensor)
         interpreter.kept_alive.append(call)
         scalars = [each for each in args if not isinstance(each, torch.Tensor)]
         with torch.no_grad():
-            return torch.ops.minidynamo.control_flow.default(number, tensors_in(args), scalars)
+            return getattr(torch.ops.minidynamo, name).default(number, tensors_in(args), scalars)
 
     return record
 
@@ -188,20 +191,24 @@ def _compile(interpreter: Any, part: GraphModule, inputs: Sequence[Any]) -> Func
     observer = mode.observer
     mode.observer = None
     try:
-        return pipeline.lower(copy, inputs, interpreter.compiler)
+        with events.recording() if events.watching() else contextlib.nullcontext([]) as record:
+            compiled = pipeline.lower(copy, inputs, interpreter.compiler)
     finally:
         mode.observer = observer
+    for lowered in (each.graph_module for each in record if isinstance(each, GraphLowered)):
+        lowered.meta.setdefault("subgraph", part.meta["subgraph"])  # For the views to name it.
+    return compiled
 
 
-def _record(interpreter: Any, flow: Flow, last_part: GraphModule) -> tuple[Any, ...]:
+def _record(interpreter: Any, name: str, flow: Flow, last_part: GraphModule) -> tuple[Any, ...]:
     outputs: Any = last_part.graph.output_node().args[0]
     results = [each.meta["example_value"].metadata.compacted() for each in outputs]
     wanted = [
         each.metadata.compacted() for each in itertools.compress(flow.inputs, flow.needs_grad)
     ]
     passes = (
-        _opaque(interpreter, flow.forward, results),
-        _opaque(interpreter, flow.backward, wanted),
+        _opaque(interpreter, name, flow.forward, results),
+        _opaque(interpreter, f"{name}_backward", flow.backward, wanted),
     )
     with interpreter.mode:
         return _apply(flow, *passes)
@@ -211,7 +218,7 @@ def record_cond(interpreter: Any, if_true: Any, if_false: Any, pred: Any, operan
     require_plugin(interpreter)
     branches = [_compile(interpreter, each, operands) for each in (if_true, if_false)]
     flow = Flow(functools.partial(_choose, branches), [pred.detach(), *operands])
-    return _record(interpreter, flow, if_false)
+    return _record(interpreter, "cond", flow, if_false)
 
 
 def record_while_loop(interpreter: Any, test: Any, body: Any, carried: Any, operands: Any) -> Any:
@@ -221,7 +228,8 @@ def record_while_loop(interpreter: Any, test: Any, body: Any, carried: Any, oper
         raise CannotLower("a loop starts from a tensor with other strides than its body gives")
     inputs = [*carried, *operands]
     parts = [_compile(interpreter, each, inputs) for each in (test, body)]
-    return _record(interpreter, Flow(functools.partial(_repeat, parts, len(carried)), inputs), body)
+    flow = Flow(functools.partial(_repeat, parts, len(carried)), inputs)
+    return _record(interpreter, "while_loop", flow, body)
 
 
 HIGHER_ORDER_OPS[cond] = record_cond

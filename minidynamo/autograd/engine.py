@@ -5,12 +5,13 @@ When a new release of torch moves something, mend this file or `tensors/torch_pr
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 _C: Any = torch._C
+Function = Callable[..., Any]
 
 next_autograd_sequence_number = _C._autograd._get_sequence_nr
 preserving_version = torch.autograd._unsafe_preserve_version_counter
@@ -79,6 +80,14 @@ def batched_like(tensor: Any, original: Any) -> Any:
     if original is None or not is_batched_by_autograd(original):
         return tensor
     return torch._add_batch_dim(tensor, 0, _batch_level())
+
+
+def hidden_from_dynamo(function: Function) -> Function:
+    """If torch.compile has made the graph, its frame hook is still on when autograd calls us."""
+    hook = _C._dynamo.eval_frame
+    skip = hook._FrameAction.SKIP  # Once for the function, and once for all that it calls.
+    hook.set_code_exec_strategy(function.__code__, hook._FrameExecStrategy(skip, skip))
+    return function
 
 
 def is_of_custom_op(grad_fn: Any) -> bool:

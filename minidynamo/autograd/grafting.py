@@ -194,6 +194,7 @@ class Graft(torch.autograd.Function):
         return tuple(each.detach() for each in hidden[0])
 
     @staticmethod
+    @engine.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if ctx.hidden is None:
             raise RuntimeError(

@@ -13,14 +13,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.autograd.callbacks import Callback, hold
+from minidynamo.autograd.callbacks import OFF_IN_A_BACKWARD_PASS, Callback, hold
 from minidynamo.autograd.closures import Closure
 from minidynamo.autograd.subgraphs import SubgraphBuilder, refuse, speculate
 from minidynamo.guards.checks import Guard
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import Apply, Argument, Function, Known, Source
 from minidynamo.rewrite.rebuild import Builder
-from minidynamo.tensors import Storage, global_state
+from minidynamo.tensors import Storage
 from minidynamo.tensors.operators import tensors_in
 from minidynamo.tracer import numbers, reading, sequences, tensor_ops
 from minidynamo.tracer.journal import Journal
@@ -123,9 +123,7 @@ def _as_in_a_backward_pass(trace: Trace) -> Iterator[None]:
     state = trace.torch_state
     state.bring_graph_up_to_date()
     clears_cache = state.clears_autocast_cache
-    switches = [global_state.GRAD_MODE]
-    switches += map(global_state.autocast_enabled, global_state.AUTOCAST_DEVICES)
-    active = [each for each in switches if each.get()]
+    active = [each for each in OFF_IN_A_BACKWARD_PASS if each.get()]
 
     def turn(value: bool) -> None:
         for switch in active:

@@ -62,6 +62,7 @@ class SubgraphBuilder(GraphBuilder):
         """Finish the graph. Returns the node by which its parent refers to it."""
         name = fresh_name(name, set(self.parent.submodules))
         self.parent.submodules[name] = self.finish(list(outputs))  # type: ignore[arg-type]
+        self.parent.submodules[name].meta["subgraph"] = name
         node = self.parent.graph.get_attr(name)
         node.meta["example_value"] = None
         return node

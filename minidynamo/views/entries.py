@@ -34,6 +34,11 @@ class Graph:
     def nodes(self) -> dict[str, Node]:
         return {node.name: node for node in self.module.graph.nodes}
 
+    @property
+    def kind(self) -> str:
+        """Its level, after the name of the branch or loop that it is lowered from, if any."""
+        return f"{self.module.meta.get('subgraph', '')} {self.level}".lstrip()
+
     def nodes_of(self, kernel: KernelGenerated) -> list[Node]:
         return [self.nodes[name] for name in kernel.nodes if name in self.nodes]
 

@@ -44,7 +44,7 @@ def each(kind: type[Event], words: Callable[[Any], str] = text.describe) -> Stag
 
 def lowered(*levels: str) -> Stage:
     return lambda views: (
-        listing(f"{entry.frame.graph}_{graph.level}", graph.module)
+        listing(f"{entry.frame.graph}_{graph.kind.replace(' ', '_')}", graph.module)
         for entry in views.entries()
         for graph in entry.graphs_at(*levels)
     )

@@ -24,7 +24,7 @@ from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import Words, argument, subgraphs, type_of
 from minidynamo.views.records import BytecodeLine, ResumeRecord
 from minidynamo.views.step_recording import ListedInstruction, SegmentTraced, TracedInstruction
-from minidynamo.views.vocabulary import NUMBER, QUOTED, WORD, Vocabulary, our_words
+from minidynamo.views.vocabulary import NUMBER, QUOTED, WORD, Vocabulary, our_words, torch_numbers
 
 HIDDEN = "HIDDEN"
 """It stands for a number. Like all that replaces a token, it leaves Python source valid."""
@@ -164,6 +164,7 @@ class Redactor:
     def graph(self, module: fx.GraphModule) -> fx.GraphModule:
         """A graph to be listed and drawn. It has words in place of examples, and cannot run."""
         copy = generated.forgetful(fx.GraphModule({}, fx.Graph()))
+        copy.meta["subgraph"] = self.text(module.meta.get("subgraph", ""))
         nodes: dict[fx.Node, fx.Node] = {}
 
         def operand(value: Any) -> Any:
@@ -230,7 +231,7 @@ class Redactor:
             return False
         if value in self.data and not (is_size_or_index and value < 10):
             return value in self.known.literals and not is_strict
-        if value in self.known.literals or value in self.known.sizes:
+        if value in self.known.literals or value in self.known.sizes or value in torch_numbers():
             return True
         if is_size_or_index and type(value) is int and value < 100:
             return token["number"] not in self.secrets

@@ -169,6 +169,20 @@ def test_torch_compile_hands_them_to_our_backend(given):
     assert len(of_kind(record, KernelGenerated)) == 1
 
 
+@pytest.mark.slow
+@pytest.mark.needs("autograd")
+def test_torch_compile_does_not_trace_our_backward_pass():
+    def step(x):
+        x.sin().sum().backward()
+
+    torch.compiler.reset()
+    x = torch.ones(3, requires_grad=True)
+    with events.recording() as record:
+        torch.compile(step, backend="minidynamo_numpy")(x)
+    assert_same(x.grad, torch.ones(3).cos())
+    assert len(of_kind(record, KernelGenerated)) == 2
+
+
 @pytest.mark.needs("nn")
 @pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_keeps_them(copy_of):

@@ -174,6 +174,49 @@ def test_an_arrow_comes_from_the_kernel_that_stores_that_result():
     assert maker.bytes_written >= 16 * 8 * 4
 
 
+@pytest.fixture(scope="module")
+def whole_step():
+    model = nn.Linear(64, 64)
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        loss = model(x).square().mean()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        return loss.item()
+
+    step(torch.randn(8, 64))
+    return minidynamo.explain(step, backend="numpy")(torch.randn(8, 64))
+
+
+@pytest.mark.slow
+def test_an_update_folds_by_the_users_lines(whole_step):
+    diagram = whole_step.diagram("graph")
+    assert arrow_between(diagram, "clip_grad_norm_", "optimizer.step()") == ""
+    assert not any("steps" in each for each in texts_in(diagram))
+    assert "HIDDEN" not in whole_step.diagram("graph", fold=False).redacted().source
+
+
+@pytest.mark.slow
+def test_kernels_that_each_fill_a_piece_of_a_stack_do_not_point_at_each_other(whole_step):
+    diagram = whole_step.diagram("fusion")
+    pieces = "fused_linalg_vector_norm_stack"
+    assert arrow_between(diagram, pieces, "fused_stack") == ""
+    assert arrow_between(diagram, pieces, pieces) is None
+    assert arrow_between(diagram, "aten.item(loss)", "return item") == ""
+
+
+def test_the_joint_graphs_of_branches_have_their_names():
+    def choose(x):
+        return torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x.cos(), (x,))
+
+    explanation = minidynamo.explain(choose, backend="aten")(torch.ones(2, requires_grad=True))
+    source = explanation.diagram("joint").redacted().source
+    assert all(f"graph_0: {name}joint<" in source for name in ("if_true ", "if_false ", ""))
+    assert "minidynamo.cond_backward" in explanation.text("joint")
+
+
 def test_loops_show_each_pass_over_a_reduction():
     diagram = explained(lambda x: x.softmax(1), torch.randn(3, 5)).diagram("loops")
     texts = texts_in(diagram)

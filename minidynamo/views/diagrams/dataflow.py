@@ -209,13 +209,14 @@ class Panel:
         output = f"{self.output}_gradients" if is_backward else self.output
         names = [op.node.name for op in self.results if op.is_backward in sides]
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
-        rows = [*map(code, wrapped(f"return {listed(names)}", WIDTH, 2))]
+        rows = [*map(code, wrapped(f"return {listed(names) or '()'}", WIDTH, 2))]
         style = drawing.RETURNED if parts else drawing.COMPUTED
         canvas.box(output, rows if parts else [note("no ops")], style)
         for end in ends:
             self.arrow(canvas, end, output, is_backward)
         if parts and not ends:  # It only writes. Its end still goes last.
-            self.arrow(canvas, self.boxes[parts[-1].ops[-1]], output, is_backward, style="invis")
+            last = self.boxes[parts[-1].ops[-1]]
+            self.arrow(canvas, last, output, is_backward, style="dotted")
 
     def draw_part(self, canvas: Diagram, part: Part) -> None:
         ops, style = part.ops, drawing.FOLDED

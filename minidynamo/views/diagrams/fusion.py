@@ -1,24 +1,40 @@
 """Draw what the generated code runs: kernels around their ops, and the calls left to ATen."""
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 
 from torch.fx import Node
 
+from minidynamo.events.kernels import KernelGenerated
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import MEANINGS, Picture
 from minidynamo.views.diagrams.graphs import heading_of
 from minidynamo.views.diagrams.outline import Op, Part, shortened
 from minidynamo.views.drawing import Diagram, note
 from minidynamo.views.entries import Graph, Record, counted, in_bytes
+from minidynamo.views.listings import type_of
 
 MOST_OPS_IN_OPEN_KERNELS = 20
+
+
+def feeds(first: KernelGenerated | None, second: KernelGenerated) -> bool:
+    """Whether the second loads what the first stores. None stands for a call or an input."""
+    if first is None or first is second:
+        return True
+    stored = {each.buffer for each in first.statements if each.op == "store"}
+    return any(each.op != "store" and each.buffer in stored for each in second.statements)
+
+
+def is_number(node: Node) -> bool:
+    return node.op != "placeholder" and type_of(node).startswith("Sym")
 
 
 def parts_in(graph: Graph, calls: set[str]) -> list[Part]:
     """A part for each kernel and call. Views cost nothing, so arrows pass through them."""
     nodes, kernels, ends = graph.nodes, graph.kernels, ("placeholder", "output")
+    returned = graph.module.graph.output_node().all_input_nodes
+    calls = calls | {node.name for node in returned if is_number(node)}
     outside = {node: Op(node) for name, node in nodes.items() if name in calls or node.op in ends}
     inside = [{node: Op(node) for node in graph.nodes_of(kernel)} for kernel in kernels]
     makers = {node: [op] for ops in (*inside[::-1], outside) for node, op in ops.items()}
@@ -36,10 +52,14 @@ def parts_in(graph: Graph, calls: set[str]) -> list[Part]:
             for op in makers.get(each, []):
                 yield own.get(op.node, op)
 
+    homes = {op: kernel for kernel, ops in zip(kernels, inside, strict=True) for op in ops.values()}
+    copies = Counter(op.node for op in homes)
     for ops in (outside, *inside):
         for node, op in ops.items():
             for producer in dict.fromkeys(producers(node, ops)):
-                op.reads(producer)
+                # A kernel that computes only a piece of a `stack` reads only that piece's input.
+                if copies[node] < 2 or feeds(homes.get(producer), homes[op]):
+                    op.reads(producer)
     parts = [Part("op", ops=[op]) for node, op in outside.items() if node.name in calls]
     pairs = zip(kernels, inside, strict=True)
     parts += [Part("kernel", ops=[*ops.values()], kernel=kernel) for kernel, ops in pairs if ops]

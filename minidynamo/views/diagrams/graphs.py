@@ -16,9 +16,9 @@ from minidynamo.views.listings import operation, subgraphs, type_of
 
 def heading_of(entry: Entry, graph: Graph, graphs: list[Graph]) -> list[Row]:
     """One captured graph may be lowered into several of a level."""
-    alike = [each for each in graphs if each.level == graph.level]
+    alike = [each for each in graphs if each.kind == graph.kind]
     piece = f", {alike.index(graph) + 1} of {len(alike)}" if len(alike) > 1 else ""
-    level = "calls" if graph.level == "torch" else graph.level
+    level = "calls" if graph.level == "torch" else graph.kind
     return [bold(f"{entry.frame.graph}: {level}{piece}"), note(title(entry.frame))]
 
 

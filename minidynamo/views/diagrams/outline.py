@@ -155,11 +155,12 @@ def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
     groups = grouped(parts, home)
     for (is_module, _), group in groups:
         is_dominant = len(group) > 0.7 * len(parts)  # A box for nearly all would tell nothing.
+        is_one_call = len({(part.ops[0].stack, part.ops[0].modules) for part in group}) == 1
         if is_module and is_dominant:
             yield from by_module_and_line(group, depth + 1)
         elif is_module:
             yield Part("module", group, depth=depth)
-        elif is_dominant:
+        elif is_dominant and not (is_one_call and len(groups) > 1):
             yield from by_module_and_line(group, depth) if len(groups) > 1 else group
         else:
             stack = group[0].ops[0].stack[: level + 1]
