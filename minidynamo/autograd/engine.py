@@ -84,9 +84,9 @@ def batched_like(tensor: Any, original: Any) -> Any:
 
 def hidden_from_dynamo(function: Function) -> Function:
     """If torch.compile has made the graph, its frame hook is still on when autograd calls us."""
-    hook = _C._dynamo.eval_frame
-    skip = hook._FrameAction.SKIP  # Once for the function, and once for all that it calls.
-    hook.set_code_exec_strategy(function.__code__, hook._FrameExecStrategy(skip, skip))
+    skip = _C._dynamo.eval_frame._FrameAction.SKIP
+    with_callees = _C._dynamo.eval_frame._FrameExecStrategy(skip, skip)
+    _C._dynamo.eval_frame.set_code_exec_strategy(function.__code__, with_callees)
     return function
 
 

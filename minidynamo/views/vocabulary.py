@@ -181,6 +181,8 @@ class Vocabulary:
         self.add_names(re.sub(rf"{STRING}|\.\w+", "", guard.path[0]))
         if guard.origin is GuardOrigin.STATE and is_a_switch_of_torch(guard):
             self.add_literals(guard.expression)
+        if guard.kind is GuardKind.ALIASING:  # It ends in a count of objects.
+            self.sizes |= numbers_in(guard.expression.rpartition(" ")[2])
         if is_about_sizes(guard):
             self.sizes |= numbers_in(guard.expected)
         elif guard.expected.isidentifier():  # A class or a function.

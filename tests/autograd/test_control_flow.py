@@ -165,6 +165,14 @@ def test_branches_of_two_shapes_break_the_graph():
     check_breaks(program, "CONTROL_FLOW", "torch.cond()", "differ in the shapes")
 
 
+def test_a_predicate_from_item_is_named():
+    def model(x):
+        return torch.cond(x.sum().item() > 0, torch.sin, torch.cos, (x,))
+
+    with pytest.raises(minidynamo.GraphBreakError, match="a bool from item"):
+        minidynamo.compile(model, fullgraph=True)(torch.ones(2))
+
+
 @pytest.mark.parametrize(
     "branch, why", [(lambda x: x, "share memory"), (lambda x: x.add_(1) * 2, "writes to a tensor")]
 )

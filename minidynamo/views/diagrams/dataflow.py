@@ -215,7 +215,9 @@ class Panel:
         for end in ends:
             self.arrow(canvas, end, output, is_backward)
         if parts and not ends:  # It only writes. Its end still goes last.
-            last = self.boxes[parts[-1].ops[-1]]
+            read = {tail for tail, _ in self.arrows()}
+            boxes = [self.boxes[part.ops[-1]] for part in parts]
+            last = next((box for box in boxes[::-1] if box not in read), boxes[-1])
             self.arrow(canvas, last, output, is_backward, style="dotted")
 
     def draw_part(self, canvas: Diagram, part: Part) -> None:

@@ -1,6 +1,7 @@
 """Fold the ops of a large graph into a few parts: by module, by line, and where they repeat."""
 
 import functools
+import graphlib
 import itertools
 import math
 import operator
@@ -63,6 +64,8 @@ class Part:
     @property
     def likeness(self) -> Hashable:
         """Equal for layers of one class and width. The first may do a little more than the rest."""
+        if self.kernel:  # An update has one for each parameter, whatever its shape.
+            return self.kernel.ops
         if self.kind != "module" or len(self.ops) <= MOST_OPS_DRAWN_SINGLY:
             return self.signature
         return self.module[1], statistics.mode(type_of(op.node) for op in self.ops)
@@ -125,12 +128,12 @@ def grouped(parts: list[Part], home: Callable[[Part], Home]) -> list[tuple[Home,
     groups: list[tuple[Home, list[Part]]] = []
     latest: dict[Hashable, list[Part]] = {}
     is_scattered = any(part.ops[0].is_backward for part in parts)
+    is_interleaved = "val" in parts[0].ops[0].node.meta and flows_one_way(parts, home)
     for key, run in itertools.groupby(parts, home):
         group = [*run]  # Lowering moves views about. A second call would be as long as the first.
         is_lowered_module = key[0] and "val" in group[0].ops[0].node.meta
-        if key in latest and (
-            is_scattered or (is_lowered_module and len(latest[key]) != len(group))
-        ):
+        is_moved = is_lowered_module and len(latest.get(key, ())) != len(group)
+        if key in latest and (is_scattered or is_interleaved or is_moved):
             latest[key] += group
         else:
             latest[key] = group
@@ -139,6 +142,19 @@ def grouped(parts: list[Part], home: Callable[[Part], Home]) -> list[tuple[Home,
         order = {part: place for place, part in enumerate(parts)}
         groups.sort(key=lambda each: min((not x.ops[0].is_backward, order[x]) for x in each[1]))
     return groups
+
+
+def flows_one_way(parts: list[Part], home: Callable[[Part], Home]) -> bool:
+    """Whether a single box for each home would give no cycle of arrows, as it would for a loop."""
+    homes = {op: home(part) for part in parts for op in part.ops}
+    sorter = graphlib.TopologicalSorter[Home]()
+    for op, own in homes.items():
+        sorter.add(own, *{homes.get(each, own) for each in op.inputs} - {own})
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        return False
+    return True
 
 
 def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
