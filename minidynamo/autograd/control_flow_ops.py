@@ -17,8 +17,12 @@ import torch
 from torch.fx import GraphModule
 
 from minidynamo import events
-from minidynamo.autograd import callbacks
-from minidynamo.autograd.callbacks import custom_backward, is_being_recorded, without_wrapper
+from minidynamo.autograd.callbacks import (
+    OFF_IN_A_BACKWARD_PASS,
+    custom_backward,
+    is_being_recorded,
+    without_wrapper,
+)
 from minidynamo.autograd.recorded_callbacks import require_plugin, set_switches
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.lowering import graphs, pipeline
@@ -29,7 +33,7 @@ from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.operators import tensors_in
 
 _SWITCHES = (
-    *callbacks.OFF_IN_A_BACKWARD_PASS,
+    *OFF_IN_A_BACKWARD_PASS,
     *map(global_state.autocast_dtype, global_state.AUTOCAST_DEVICES),
 )
 

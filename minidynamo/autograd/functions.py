@@ -19,7 +19,7 @@ from minidynamo.autograd.subgraphs import blamed_on, notes, refuse, take_results
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, data, numbers, reading, sequences, tensor_ops, values
-from minidynamo.tracer.breaks import Break, Restart, Unsupported
+from minidynamo.tracer.breaks import Break, Restart
 from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
@@ -195,9 +195,8 @@ class Call:
         trace, real = self.trace, self.cls.real
         if any(map(self.has_option, ("boxed_grads_call", "clear_saved_tensors_on_access"))):
             raise refuse("it has boxed_grads_call or clear_saved_tensors_on_access")
-        number = sum(isinstance(each, Ending) for each in trace.at_end)
-        absent = self.without_gradient(number, results)
-        if absent:
+        site = late_tracing.Site(trace, Ending)
+        if absent := self.without_gradient(site.number, results):
             self.options["absent"] = absent
         callback = late_tracing.trace_callback(
             trace,
@@ -212,9 +211,7 @@ class Call:
         keywords = {name: each for name, each in lists.items() if each} | self.options
         arguments = (callback.body, callback.state, *nodes)
         node = trace.graph.add("call_function", custom_backward, arguments, keywords, None)
-        step = len(trace.step_starts) - 1
-        ending = Ending(real.__name__, number, step, trace.user_stack(), node, callback.closure)
-        trace.at_end += (ending,)
+        trace.at_end += (Ending(site, node, callback.closure),)
         return node
 
     def has_option(self, name: str) -> bool:
@@ -256,24 +253,19 @@ def _fits(gradient: Any, given: Any) -> bool:
 class Ending:
     """What is only known of a call once the trace has ended."""
 
-    name: str
-    number: int
-    step: int
-    stack: Any
+    site: late_tracing.Site
     node: Node
     closure: Closure
 
     def __call__(self, builder: Builder) -> None:
         would_miss = self.closure.reads_what_is_written() and not builder.trace.options.fullgraph
         if would_miss or self.closure.is_outdated(builder):
-            reason = f"what {self.name}.backward reads is changed by the function, or outlives it"
-            failure = Unsupported(Break.BACKWARD, reason, self.step)
-            failure.stack = self.stack
-            raise failure
+            what = f"what {self.node.kwargs['name']}.backward reads"
+            raise self.site.graph_break(f"{what} is changed by the function, or outlives it")
         late_tracing.note_what_the_caller_sees(builder, self.node)
         if not self.node.kwargs.get("materialize", True):
             idle = (x for x in self.node.users if not x.users and x not in builder.outputs)
-            unused = {(self.number, each.args[1]) for each in idle}
+            unused = {(self.site.number, each.args[1]) for each in idle}
             if not unused <= (known := notes(builder.trace, "unused outputs")):
                 known |= unused
                 raise Restart

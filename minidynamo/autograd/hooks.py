@@ -35,15 +35,14 @@ def run_hook(hook: Any, gradient: Any) -> tuple[Any]:
 
 @model(REGISTER)
 def trace_register_hook(trace: Trace, owner: Object, /, hook: Variable) -> Variable:
-    tensor, step = traceable(owner), len(trace.step_starts) - 1
+    tensor, site = traceable(owner), late_tracing.Site(trace, Hook)
     if not tensor.fake.requires_grad:
         raise Unsupported(Break.RAISES, "a hook needs a tensor that requires grad")
     trace.torch_state.guard_autograd()
-    number = sum(isinstance(each, Hook) for each in trace.at_end)
-    registered = Hook(number, step, trace.user_stack(), tensor, tensor.fake.grad_fn)
+    registered = Hook(site, tensor, tensor.fake.grad_fn)
     with blamed_on(Break.BACKWARD, "a hook on a tensor"):
         trace.journal.allow_write(tensor)
-        if tensor.source or number in notes(trace, REAL_HOOKS):
+        if tensor.source or site.number in notes(trace, REAL_HOOKS):
             _register_after_the_graph(trace, tensor, hook)
         else:
             registered.node, registered.closure = _record(trace, tensor, hook)
@@ -85,9 +84,7 @@ def use_handle(trace: Trace, handle: Object, /) -> None:
 class Hook:
     """Only when the trace has ended is it known whether a hook may be a subgraph."""
 
-    number: int
-    step: int
-    stack: Any
+    site: late_tracing.Site
     tensor: Tensor
     grad_fn: Any
     node: Node | None = None
@@ -97,14 +94,12 @@ class Hook:
     def __call__(self, builder: Builder) -> None:
         if self.closure is None and self.is_overwritten():
             reason = "a tensor that outlives the graph is given a hook, and is then written to"
-            failure = Unsupported(Break.BACKWARD, reason, self.step)
-            failure.stack = self.stack
-            raise failure
+            raise self.site.graph_break(reason)
         if self.closure and self.must_be_real(builder):
             hooks = [each for each in builder.trace.at_end if isinstance(each, Hook)]
             # The hooks of one tensor run in their order, so they are all real or none is.
             tensors = {each.tensor for each in hooks if each.must_be_real(builder)}
-            real = {each.number for each in hooks if each.tensor in tensors}
+            real = {each.site.number for each in hooks if each.tensor in tensors}
             notes(builder.trace, REAL_HOOKS).update(real)
             raise Restart
         if self.node:

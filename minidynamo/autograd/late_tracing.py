@@ -23,6 +23,7 @@ from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import Storage
 from minidynamo.tensors.operators import tensors_in
 from minidynamo.tracer import numbers, reading, sequences, tensor_ops
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import Journal
 from minidynamo.tracer.registry import model_of_each
 from minidynamo.tracer.trace import Trace
@@ -212,6 +213,20 @@ def _state_input(trace: Trace, name: str, callback: Callback, values: list[Sourc
 
 
 # What only shows when the trace has ended
+
+
+class Site:
+    """Where a callback is handed to autograd. The graph may yet have to break there."""
+
+    def __init__(self, trace: Trace, kind: type) -> None:
+        self.number = sum(isinstance(each, kind) for each in trace.at_end)
+        """It is the same in each trace, and so stands for the callback in `notes`."""
+        self.step, self.stack = len(trace.step_starts) - 1, trace.user_stack()
+
+    def graph_break(self, reason: str) -> Unsupported:
+        failure = Unsupported(Break.BACKWARD, reason, self.step)
+        failure.stack = self.stack
+        return failure
 
 
 def memory_of(*nodes: Node) -> set[Storage]:

@@ -44,7 +44,7 @@ TOKEN = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
-# The strings by which we spell a device, a dtype, a special float, or a part of torch or its layers.
+# The strings by which we spell a device, a dtype, a special float, or a part of torch or a layer.
 OUR_STRINGS = re.compile(
     r"(cpu|cuda|mps|xpu|meta)(:\d+)?|(b?float|u?int|complex)\d{1,3}|bool|nan|-?inf|-?0\.0"
     r"|weight|bias|running_mean|running_var|num_batches_tracked|torch\._dynamo|"

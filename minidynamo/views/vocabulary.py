@@ -35,6 +35,7 @@ NUMBER = r"0x[0-9a-f]+|\d[\d_]*\.?\d*(?:e[-+]?\d+)?"
 STRING = r"""(?<!\w)[brf]?(['"])((?:\\.|.)*?)(?:\1|$)"""
 QUOTED = 16
 """By so many characters, a comment in generated code is known to quote the source."""
+COUNT_OF_OBJECTS = re.compile(r"len\(\{id\(each\) for .*\}\) == (\d+)")
 ABOUT_SIZES = re.compile(r"(\.shape|\.strides|\.stride\(\d*\)|\.size\(\d+\))$|^len\(")
 
 
@@ -181,8 +182,8 @@ class Vocabulary:
         self.add_names(re.sub(rf"{STRING}|\.\w+", "", guard.path[0]))
         if guard.origin is GuardOrigin.STATE and is_a_switch_of_torch(guard):
             self.add_literals(guard.expression)
-        if guard.kind is GuardKind.ALIASING:  # It ends in a count of objects.
-            self.sizes |= numbers_in(guard.expression.rpartition(" ")[2])
+        if count := COUNT_OF_OBJECTS.fullmatch(guard.expression):
+            self.sizes.add(int(count[1]))
         if is_about_sizes(guard):
             self.sizes |= numbers_in(guard.expected)
         elif guard.expected.isidentifier():  # A class or a function.

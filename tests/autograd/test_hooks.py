@@ -202,3 +202,28 @@ def test_a_hook_that_reads_what_the_function_writes_stays_real():
         return differentiated(model, [(3, 4), (3, 4)])(compile)
 
     check_compiled(program)
+
+
+def test_a_result_that_a_hook_holds_may_change():
+    def model(x):
+        hidden, mask = x.sin(), x.detach().cos()
+        hidden.register_hook(lambda gradient, mask=mask: gradient * mask)
+        return hidden.exp().sum(), mask
+
+    def program(compile):
+        loss, mask = compile(model)(x := leaf(3))
+        mask.mul_(3)
+        return torch.autograd.grad(loss, x)
+
+    check_compiled(program, "numpy")
+
+
+def test_a_real_hook_before_a_write_breaks_the_graph():
+    def model(x):
+        x.register_hook(lambda gradient: gradient * 2)
+        return x.mul_(3).sin()
+
+    def program(compile):
+        return torch.autograd.grad(compile(model)((x := leaf(3)) * 1).sum(), x)
+
+    check_breaks(program, "BACKWARD", "is then written to")
