@@ -192,10 +192,10 @@ def _compile(interpreter: Any, part: GraphModule, inputs: Sequence[Any]) -> Func
     copy, mode = graphs.copy_of(part), interpreter.mode
     for node, value in zip(copy.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta["example_value"] = value
-    observer = mode.observer
+    observer, record = mode.observer, list[Any]()
     mode.observer = None
     try:
-        with events.recording() if events.watching() else contextlib.nullcontext([]) as record:
+        with events.listening(record.append, is_watching=False):
             compiled = pipeline.lower(copy, inputs, interpreter.compiler)
     finally:
         mode.observer = observer

@@ -33,16 +33,15 @@ def forward_results_of(grad_fn: Any) -> Sequence[Any]:
 
 def runs_only_once(grad_fn: Any) -> bool:
     """Whether a backward pass frees something of the node's, so that a second one raises."""
-    for name in fields_for_saving(type(grad_fn)):
+    for name in fields_for_saving(grad_fn):
         saved = getattr(grad_fn, name)
         if any(x.data is not None for x in (saved if type(saved) is tuple else [saved]) if x):
             return True
     return type(grad_fn).__name__ == "CopySlices"  # It frees the node that it wraps.
 
 
-@functools.lru_cache(maxsize=1024)
-def fields_for_saving(node_class: type) -> list[str]:
-    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+def fields_for_saving(grad_fn: Any) -> list[str]:
+    return [name for name in dir(grad_fn) if name.startswith("_raw_saved_")]
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:

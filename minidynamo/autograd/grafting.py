@@ -108,7 +108,7 @@ def recomputation_under(hooks: tuple[Any, Any]) -> Callable[..., None] | None:
 
 def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> None:
     for node in nodes:
-        if engine.fields_for_saving(type(node)):
+        if engine.fields_for_saving(node):
             node.register_prehook(hook)
             node.metadata["prehook"] = hook  # For `_graft` to find.
 

@@ -12,6 +12,7 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy
 import torch
@@ -74,9 +75,9 @@ def our_pieces() -> frozenset[str]:
 @functools.cache
 def torch_numbers() -> frozenset[float]:
     """The limits of its dtypes, and the defaults of its optimizers. They tell nothing of a user."""
-    limits = [*map(torch.finfo, (torch.half, torch.bfloat16, torch.float, torch.double))]
+    limits: list[Any] = [*map(torch.finfo, (torch.half, torch.bfloat16, torch.float, torch.double))]
     limits += map(torch.iinfo, (torch.short, torch.int, torch.long))
-    optimizers = (each for each in vars(torch.optim).values() if isinstance(each, type))
+    optimizers: Any = (each for each in vars(torch.optim).values() if isinstance(each, type))
     defaults = [each.__init__.__defaults__ for each in optimizers]
     return frozenset(numbers_in(f"{[(each.min, each.max) for each in limits]} {defaults}"))
 
