@@ -19,7 +19,7 @@ from minidynamo.autograd.subgraphs import blamed_on, notes, refuse, take_results
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, data, numbers, reading, sequences, tensor_ops, values
-from minidynamo.tracer.breaks import Break, Restart
+from minidynamo.tracer.breaks import Break, Restart, Unsupported
 from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
@@ -260,8 +260,9 @@ class Ending:
     def __call__(self, builder: Builder) -> None:
         would_miss = self.closure.reads_what_is_written() and not builder.trace.options.fullgraph
         if would_miss or self.closure.is_outdated(builder):
-            what = f"what {self.node.kwargs['name']}.backward reads"
-            raise self.site.graph_break(f"{what} is changed by the function, or outlives it")
+            name = self.node.kwargs["name"]
+            reason = f"what {name}.backward reads is changed by the function, or outlives it"
+            raise self.site.blamed_for(Unsupported(Break.BACKWARD, reason))
         late_tracing.note_what_the_caller_sees(builder, self.node)
         if not self.node.kwargs.get("materialize", True):
             idle = (x for x in self.node.users if not x.users and x not in builder.outputs)

@@ -94,7 +94,7 @@ class Hook:
     def __call__(self, builder: Builder) -> None:
         if self.closure is None and self.is_overwritten():
             reason = "a tensor that outlives the graph is given a hook, and is then written to"
-            raise self.site.graph_break(reason)
+            raise self.site.blamed_for(Unsupported(Break.BACKWARD, reason))
         if self.closure and self.must_be_real(builder):
             hooks = [each for each in builder.trace.at_end if isinstance(each, Hook)]
             # The hooks of one tensor run in their order, so they are all real or none is.

@@ -23,7 +23,7 @@ from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import Storage
 from minidynamo.tensors.operators import tensors_in
 from minidynamo.tracer import numbers, reading, sequences, tensor_ops
-from minidynamo.tracer.breaks import Break, Unsupported
+from minidynamo.tracer.breaks import Unsupported
 from minidynamo.tracer.journal import Journal
 from minidynamo.tracer.registry import model_of_each
 from minidynamo.tracer.trace import Trace
@@ -223,9 +223,8 @@ class Site:
         """It is the same in each trace, and so stands for the callback in `notes`."""
         self.step, self.stack = len(trace.step_starts) - 1, trace.user_stack()
 
-    def graph_break(self, reason: str) -> Unsupported:
-        failure = Unsupported(Break.BACKWARD, reason, self.step)
-        failure.stack = self.stack
+    def blamed_for(self, failure: Unsupported) -> Unsupported:
+        failure.step, failure.stack = self.step, self.stack
         return failure
 
 
