@@ -90,7 +90,8 @@ def speed_rows(
         2.1,
     )
     speed, name = min(zip(speeds(everything, "default"), results, strict=True))
-    yield Row("Default backend, its worst kernel", name, "eager", speed, 0.95 if device == "cpu" else 0.9)
+    least = 0.95 if device == "cpu" else 0.9
+    yield Row("Default backend, its worst kernel", name, "eager", speed, least)
     if {"C", "Inductor"} <= set(rivals):
         yield Row(
             "C target, kernels' geometric mean",

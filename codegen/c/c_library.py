@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from minidynamo.codegen.c import c_cache
 from minidynamo.codegen.c.c_prelude import FLOAT_ERRORS, PRELUDE
 from minidynamo.codegen.support import threads as openmp
+from minidynamo.codegen.support.unpatched import Tensor
 from minidynamo.cpython import generated
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.settings import variable
@@ -76,7 +76,10 @@ class Library:
         function.argtypes = [*[ctypes.c_void_p] * tensors, *types, ctypes.c_int]
 
         def call(*arguments: Any, threads: int = 0) -> None:
-            addresses = map(_address_of, arguments[:tensors])
+            try:
+                addresses = [*map(Tensor.data_ptr, arguments[:tensors])]
+            except TypeError:  # The kernel is one of a NumPy program.
+                addresses = [each.ctypes.data for each in arguments[:tensors]]
             if function(*addresses, *arguments[tensors:], threads or _openmp_threads()):
                 raise MemoryError(f"{name} could not allocate its partial results")
 
@@ -105,10 +108,6 @@ def _error_taker() -> Callable[[int], int]:
 
 def _openmp_threads() -> int:
     return 1 if openmp.is_forked else torch.get_num_threads()
-
-
-def _address_of(memory: Any) -> int:
-    return memory.ctypes.data if isinstance(memory, np.ndarray) else memory.data_ptr()
 
 
 @functools.cache

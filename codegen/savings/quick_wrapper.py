@@ -28,10 +28,11 @@ from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import aten, name_of
 
 
-def _transposed(addmm: Any) -> fx.Node | None:
-    """The `weight` of `addmm(bias, x, weight.t())`, which `linear` does in one call."""
-    bias, _, matrix = addmm.args
-    if matrix.target is not aten.t.default or bias.meta["val"].ndim != 1 or addmm.kwargs:
+def _transposed(product: Any) -> fx.Node | None:
+    """The `weight` of `x @ weight.t() + bias`, which `linear` does in one call."""
+    *bias, _, matrix = product.args
+    has_plain_bias = all(each.meta["val"].ndim == 1 for each in bias)
+    if matrix.target is not aten.t.default or not has_plain_bias or product.kwargs:
         return None
     return None if is_strided_view(matrix.args[0]) else matrix.args[0]
 
@@ -117,8 +118,9 @@ class QuickWrapperCodegen(WrapperCodegen):
             *bias, x, matrix = arguments
             self._few_rows = self._few_rows or self._constant(multiply_few_rows, "few_rows_product")
             return f"{self._few_rows}({', '.join([x, matrix, *bias])})"
-        elif op is aten.addmm.default and (weight := _transposed(node)):
-            return f"torch._C._nn.linear({arguments[1]}, {self.spell(weight)}, {arguments[0]})"
+        elif op in (aten.addmm.default, aten.mm.default) and (weight := _transposed(node)):
+            *bias, x, _ = arguments
+            return f"torch._C._nn.linear({', '.join([x, self.spell(weight), *bias])})"
         if op in METHODS and node.args and isinstance(node.args[0], fx.Node):
             if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
                 arguments[1] = arguments[1][1:-1]  # Loose sizes are parsed faster.

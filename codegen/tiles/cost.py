@@ -37,13 +37,17 @@ MARGINS = (0.7, 0.85, 1, 1, 1, 1.2)
 room for error. Many do worse than estimated: their temporaries miss the cache, or are new pages."""
 
 _ATEN_CALL, _KERNEL_CALL, _ALLOCATION, _SECOND_STAGE = 1_800, 1_500, 1_500, 5_000
-_LOOP_CALL = 14
-"""Of one of NumPy's inner loops."""
+_LOOP_CALL = 9
+"""Of an inner loop."""
 
 _PASS, _FOLD, _GAPS = 0.07, 0.08, 0.5
 _NEAR = 6
-_ATEN_GRAIN = 2**15
-_CACHED_BYTE = 0.016
+_ATEN_GRAIN, _FINE_GRAIN = 2**15, 2**11
+"""With more elements than this, ATen uses another thread. The second is for the ops below."""
+_FINELY_SHARED = (
+    "gelu _softmax _log_softmax native_layer_norm exp log tanh erf sin cos sqrt".split()
+)
+_CACHED_BYTE = 0.02
 """Moving a byte to or from the last level of the cache, which all threads do at once."""
 
 # Per element, for the ops whose ATen kernels are slower, or faster, than their primitives suggest.
@@ -52,6 +56,8 @@ _SLOWER_IN_ATEN = {
     "nll_loss_forward": -0.22,  # It reads one element of each row.
     "native_layer_norm": 0.1,
     **dict.fromkeys(["var", "std", "var_mean", "std_mean"], 6.0),
+    **dict.fromkeys(["silu", "silu_backward", "sigmoid", "_softmax", "_log_softmax"], -0.3),
+    "linalg_vector_norm": 0.3,  # That of a whole tensor has one thread.
     "where": 2.5,
     "masked_fill": 1.5,
     "binary_cross_entropy_with_logits": 1.5,
@@ -81,12 +87,14 @@ def _numpy_rate(op: str, dtype: torch.dtype) -> float:
     if op in OPS and vector_math(op, 2 if "{1}" in OPS[op].c else 1, "f4"):
         single = 0.45 if op in ("exp", "tanh") else min(0.3 + 0.3 * OPS[op].aten_cost, 3)
         return single * (3 if dtype.itemsize == 8 else 1)
+    if op in ("add", "sub", "mul") and dtype.is_floating_point:  # The runner's own loops.
+        return 0.01 * dtype.itemsize
     if op in OPS or op in FOLDS:
         return (OPS[op].numpy_cost if op in OPS else _FOLD) * dtype.itemsize / 4
     return 2 * _PASS * (3 if dtype in HALVES else 1) if op == "cast" else 0.0
 
 
-def _speedup(elements: int, grain: int = _ATEN_GRAIN) -> float:
+def _speedup(elements: int, grain: int) -> float:
     return max(0.9 * min(torch.get_num_threads(), elements // grain), 1)
 
 
@@ -101,7 +109,8 @@ def aten_time(node: fx.Node, results: Results) -> float:
     written = [bytes_of(fake) for fake in fakes_of([node])]
     work += _CACHED_BYTE * sum(read + written)
     memory = sum(map(_memory_time, read)) + sum(_memory_time(size, True) for size in written)
-    return _ATEN_CALL + work / _speedup(_elements(node)) + memory
+    grain = _FINE_GRAIN if name_of(node.target) in _FINELY_SHARED else _ATEN_GRAIN
+    return _ATEN_CALL + work / _speedup(_elements(node) + grain - 1, grain) + memory
 
 
 def _aten_row_time(node: fx.Node) -> float:
@@ -211,7 +220,7 @@ def veto(node: fx.Node, results: Results) -> str | None:
 def _slowdown(node: fx.Node, results: Results) -> float:
     """NumPy's time for one op over ATen's, even if fusion saved it all trips to memory."""
     work = sum(_numpy_rate(op, dtype) * count for op, count, dtype in primitives_of(results))
-    return work / _speedup(_elements(node)) / aten_time(node, results)
+    return work / _speedup(_elements(node), _ATEN_GRAIN // 2) / aten_time(node, results)
 
 
 def unprofitable(
