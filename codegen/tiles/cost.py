@@ -47,7 +47,7 @@ _ATEN_GRAIN, _FINE_GRAIN = 2**15, 2**11
 _FINELY_SHARED = (
     "gelu _softmax _log_softmax native_layer_norm exp log tanh erf sin cos sqrt".split()
 )
-_CACHED_BYTE = 0.02
+_CACHED_BYTE = 0.016
 """Moving a byte to or from the last level of the cache, which all threads do at once."""
 
 # Per element, for the ops whose ATen kernels are slower, or faster, than their primitives suggest.

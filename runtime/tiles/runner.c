@@ -224,7 +224,7 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     choose_tiles(&run);
     run.parts = MAX(1, MIN(MIN(threads, run.tiles), elements / program->grain));
     run.fetches_ahead = elements >= FAR && program->length > 2;
-    for (int number = 0; number < program->given; number++) {
+    for (int number = 0; run.fetches_ahead && number < program->given; number++) {
         arrays[number].next_tile = stretch_of(&run, &arrays[number], program->kinds[number]);
         arrays[number].share = arrays[number].next_tile / program->length;
     }
