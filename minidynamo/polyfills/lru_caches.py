@@ -91,13 +91,16 @@ class CachedCall:
         return Lazy(self.cached, self.source)
 
     def can_be_made_now(self) -> bool:
-        """Not twice, not if that would push out a result that the trace has read, and not behind
-        an op that may raise, for then eager may never make the call."""
+        """Not twice, and not if that would push out a result that the trace has read."""
         _, _, room, size = self.wrapper.real.cache_info()
         if size == room or self.label in self.trace.options.history:
             return False
-        is_promised = getattr(self.wrapper.real, "_dynamo_marked_constant", False)
-        return is_promised or (not self.trace.graph.may_raise and self.trial_result is not None)
+        if getattr(self.wrapper.real, "_dynamo_marked_constant", False):
+            return True
+        # Behind an op that may raise, or in a subgraph, eager may make the call later or never.
+        # So there it is inlined instead, if its result allows that.
+        graph, result = self.trace.graph, self.trial_result
+        return result is not None and not ((graph.may_raise or graph.parent) and is_plain(result))
 
     def make_now(self) -> NoReturn:
         try:

@@ -1,5 +1,6 @@
 """An `autograd.Function`: its forward is inlined, and its backward joins the backward graph."""
 
+import functools
 import gc
 import weakref
 
@@ -314,6 +315,18 @@ def test_a_change_after_the_forward_pass_runs_the_python(what, backend):
 @pytest.mark.parametrize("backend", ["eager", "aten"])
 def test_a_tensor_is_read_as_it_is_then(backend):
     check_compiled(reading_state(lambda layer, _: layer.mask.mul_(2), turns=2), backend)
+
+
+def test_a_cached_function_is_first_called_in_the_backward_pass():
+    def program(compile):
+        gain = [1]
+        scale = functools.cache(lambda n: n * gain[0])
+        custom = make(lambda ctx, x: x * 2, lambda ctx, grad: grad * scale(3))
+        loss = compile(lambda x: custom.apply(x).sum())(x := leaf(3))
+        gain[0] = 5
+        return torch.autograd.grad(loss, x)
+
+    check_compiled(program, replays="has changed since the forward pass")
 
 
 def test_a_saved_tensor_must_not_change():

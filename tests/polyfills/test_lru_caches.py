@@ -151,6 +151,7 @@ import torch, minidynamo
 from einops import rearrange, reduce, repeat
 
 def attend(x):
+    x = x[torch.arange(len(x))]  # An op that may raise comes first.
     q = rearrange(x, "b n (h d) -> b h n d", h=2)
     y = rearrange((q @ q.mT).softmax(-1) @ q, "b h n d -> b n (h d)")
     return y + repeat(reduce(x, "b n d -> b d", "mean"), "b d -> b n d", n=x.size(1))
