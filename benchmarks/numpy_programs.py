@@ -1,224 +1,47 @@
-"""Programs written as NumPy users write them, against plain NumPy, Numba and torch.compile.
+"""NumPy programs under the default backend, against plain NumPy on one thread.
 
-    python benchmarks/numpy_programs.py [--rivals auto c] [haversine softmax ...]
+    python benchmarks/numpy_programs.py [--rivals auto c Numba torch.compile] [rod softmax ...]
 
-Each figure is plain NumPy's time over the rival's. Numba supports only a part of NumPy, so for some
-programs it gets loops written for it, which the table marks with a star.
+The programs are those of scientific_programs.py, many of which are loops, and array_programs.py.
+Each figure is plain NumPy's time over the rival's. A star marks loops written for Numba.
 """
 
 import argparse
+import contextlib
 import copy
 import functools
-import math
+import io
+import multiprocessing
+import os
+import statistics
 import sys
+import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from unittest import mock
 
-import numba
+import array_programs
 import numpy as np
+import scientific_programs
 import torch
-from harness import describe_machine, geometric_mean, interleave, print_header, print_row
-from numba.extending import register_jitable
+from harness import Row, describe_machine, geometric_mean, print_header, print_row, print_rows
 
 import minidynamo
 
-random = np.random.default_rng(0)
-PROGRAMS = {}
+SETS = {"scientific": scientific_programs.PROGRAMS, "whole-array": array_programs.PROGRAMS}
+THREAD_COUNTS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "NUMBA_NUM_THREADS")
+# glibc keeps the memory that is freed, so no rival pays for page faults.
+KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**34)}
 
-
-def program(*arguments):
-    return lambda function: PROGRAMS.setdefault(function.__name__, (function, arguments))[0]
-
-
-@program(random.random((1000, 1000)))
-def heat(u):
-    """One step, since torch.compile is very slow to compile four."""
-    u[1:-1, 1:-1] += 0.1 * (
-        u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2] - 4 * u[1:-1, 1:-1]
-    )
-    return u
-
-
-@program(random.random((1080, 1920), np.float32))
-def sobel(image):
-    left = image[:-2, :-2] + 2 * image[1:-1, :-2] + image[2:, :-2]
-    right = image[:-2, 2:] + 2 * image[1:-1, 2:] + image[2:, 2:]
-    top = image[:-2, :-2] + 2 * image[:-2, 1:-1] + image[:-2, 2:]
-    bottom = image[2:, :-2] + 2 * image[2:, 1:-1] + image[2:, 2:]
-    return np.sqrt((right - left) ** 2 + (bottom - top) ** 2)
-
-
-@program(random.integers(0, 2, (1500, 1500), np.uint8))
-def life(board):
-    rows = board + np.roll(board, 1, 0) + np.roll(board, -1, 0)
-    neighbours = rows + np.roll(rows, 1, 1) + np.roll(rows, -1, 1) - board
-    return ((neighbours == 3) | ((board == 1) & (neighbours == 2))).astype(np.uint8)
-
-
-@program(random.normal(size=(20_000, 8)), random.normal(size=(12, 8)))
-def k_means(points, centers):
-    distances = ((points[:, None, :] - centers[None, :, :]) ** 2).sum(axis=2)
-    members = distances.argmin(axis=1)[:, None] == np.arange(len(centers))
-    return (members.T @ points) / members.sum(axis=0)[:, None]
-
-
-@program(random.normal(size=(600, 3)), random.random(600))
-def n_body(position, mass):
-    offset = position[None, :, :] - position[:, None, :]
-    pull = mass * ((offset**2).sum(axis=2) + 0.01) ** -1.5
-    return (offset * pull[:, :, None]).sum(axis=1)
-
-
-@program(*random.uniform(-80, 80, (4, 500_000)))
-def haversine(latitude1, longitude1, latitude2, longitude2):
-    phi1, phi2 = np.radians(latitude1), np.radians(latitude2)
-    turn = np.radians(longitude2 - longitude1)
-    a = np.sin((phi2 - phi1) / 2) ** 2 + np.cos(phi1) * np.cos(phi2) * np.sin(turn / 2) ** 2
-    return 2 * 6371 * np.arcsin(np.sqrt(a))
-
-
-@register_jitable
-def normal_cdf(d):
-    k = 1 / (1 + 0.2316419 * np.abs(d))
-    series = k * (
-        0.31938153 + k * (-0.35656378 + k * (1.7814779 + k * (-1.821256 + k * 1.3302744)))
-    )
-    tail = np.exp(-0.5 * d * d) / math.sqrt(2 * math.pi) * series
-    return np.where(d > 0, 1 - tail, tail)
-
-
-@program(*random.uniform(20, 100, (2, 500_000)), random.uniform(0.25, 5, 500_000), 0.02, 0.3)
-def black_scholes(price, strike, years, rate, volatility):
-    spread = volatility * np.sqrt(years)
-    d1 = (np.log(price / strike) + (rate + 0.5 * volatility**2) * years) / spread
-    discounted = strike * np.exp(-rate * years)
-    call = price * normal_cdf(d1) - discounted * normal_cdf(d1 - spread)
-    return call, call - price + discounted
-
-
-@program(random.normal(size=(2048, 1000)).astype(np.float32))
-def softmax(x):
-    exponentials = np.exp(x - x.max(axis=1, keepdims=True))
-    return exponentials / exponentials.sum(axis=1, keepdims=True)
-
-
-@program(random.normal(size=(20_000, 50)))
-def standardize(x):
-    return np.clip((x - x.mean(axis=0)) / x.std(axis=0), -3, 3)
-
-
-# The hard cases: a product of matrices, complex numbers, which kernels lack, and tiny arrays.
-
-
-@program(random.normal(size=(20_000, 100)), random.random(20_000).round(), random.random(100) / 9)
-def regression(x, y, weights):
-    p = 1 / (1 + np.exp(-(x @ weights)))
-    loss = -np.mean(y * np.log(p) + (1 - y) * np.log(1 - p))
-    return weights - 0.1 * (x.T @ (p - y)) / len(y), loss
-
-
-@program(random.normal(size=(300, 300)) / 9 + 1j * random.normal(size=(300, 300)) / 9)
-def julia(z):
-    for _ in range(8):
-        z = z * z + (0.1 + 0.2j)
-    return np.abs(z) < 0.25
-
-
-@program(random.normal(size=50), random.normal(size=50))
-def pendulums(angle, speed):
-    """Five steps, since torch.compile is slow to compile ten."""
-    for _ in range(5):
-        speed = speed - 0.01 * (9.81 * np.sin(angle) + 0.1 * speed)
-        angle = angle + 0.01 * speed
-    return angle, speed
-
-
-# For the programs that use `axis=`, `keepdims=` or `@`.
-
-
-def life_loops(board):
-    (height, width), after = board.shape, np.empty_like(board)
-    for i in numba.prange(height):
-        rows = board[(i - 1) % height] + board[i] + board[(i + 1) % height]
-        for j in range(width):
-            count = rows[j - 1] + rows[j] + rows[j + 1 if j + 1 < width else 0] - board[i, j]
-            after[i, j] = (count == 3) | ((board[i, j] == 1) & (count == 2))
-    return after
-
-
-def k_means_loops(points, centers):
-    labels = np.empty(len(points), np.int64)
-    for i in numba.prange(len(points)):
-        least = np.inf
-        for k in range(len(centers)):
-            distance = 0.0
-            for d in range(points.shape[1]):
-                distance += (points[i, d] - centers[k, d]) ** 2
-            if distance < least:
-                least, labels[i] = distance, k
-    totals, counts = np.zeros_like(centers), np.zeros((len(centers), 1))
-    for i in range(len(points)):
-        counts[labels[i], 0] += 1
-        for d in range(points.shape[1]):
-            totals[labels[i], d] += points[i, d]
-    return totals / counts
-
-
-def n_body_loops(position, mass):
-    result = np.empty_like(position)
-    for i in numba.prange(len(mass)):
-        ax = ay = az = 0.0
-        for j in range(len(mass)):
-            dx = position[j, 0] - position[i, 0]
-            dy = position[j, 1] - position[i, 1]
-            dz = position[j, 2] - position[i, 2]
-            pull = mass[j] * (dx * dx + dy * dy + dz * dz + 0.01) ** -1.5
-            ax, ay, az = ax + dx * pull, ay + dy * pull, az + dz * pull
-        result[i, 0], result[i, 1], result[i, 2] = ax, ay, az
-    return result
-
-
-def softmax_loops(x):
-    result = np.empty_like(x)
-    for i in numba.prange(len(x)):
-        exponentials = np.exp(x[i] - x[i].max())
-        result[i] = exponentials / exponentials.sum()
-    return result
-
-
-def standardize_loops(x):
-    (rows, columns), result = x.shape, np.empty_like(x)
-    mean, squares = x.sum(axis=0) / rows, np.zeros(columns)
-    for i in range(rows):
-        for j in range(columns):
-            squares[j] += (x[i, j] - mean[j]) ** 2
-    deviation = np.sqrt(squares / rows)
-    for i in numba.prange(rows):
-        for j in range(columns):
-            result[i, j] = min(max((x[i, j] - mean[j]) / deviation[j], -3.0), 3.0)
-    return result
-
-
-def regression_loops(x, y, weights):
-    """Numba's `@` needs SciPy."""
-    gradient, loss = np.zeros_like(weights), 0.0
-    for i in range(len(y)):
-        score = 0.0
-        for j in range(len(weights)):
-            score += x[i, j] * weights[j]
-        p = 1 / (1 + np.exp(-score))
-        loss -= y[i] * np.log(p) + (1 - y[i]) * np.log(1 - p)
-        for j in range(len(weights)):
-            gradient[j] += x[i, j] * (p - y[i])
-    return weights - 0.1 * gradient / len(y), loss / len(y)
-
-
-LOOPS = {name: globals()[f"{name}_loops"] for name in PROGRAMS if f"{name}_loops" in globals()}
+FIRST_CALLS, FIRST_SECONDS = 10, 2
+"""A first call may take as long as this many plain ones, and this many seconds more."""
 
 
 def with_numba(function):
-    # With threads, Numba would update `heat` while it still reads it, and wake them for 50 numbers.
-    is_parallel = function not in (heat, pendulums)
-    return numba.njit(LOOPS.get(function.__name__, function), parallel=is_parallel, cache=True)
+    import numba
+
+    return numba.njit(array_programs.LOOPS.get(function.__name__, function), cache=True)
 
 
 RIVALS = {
@@ -229,52 +52,121 @@ RIVALS = {
 }
 
 
-def results_of(function, arguments):
-    results = function(*copy.deepcopy(arguments))
-    return results if isinstance(results, tuple) else (results,)
+@dataclass(frozen=True)
+class Result:
+    name: str
+    plain: float
+    speeds: dict[str, float]
+    """Of each rival that gets the right answer."""
+    first_calls: dict[str, float]
+
+    @property
+    def allowance(self):
+        return FIRST_CALLS * self.plain + FIRST_SECONDS
 
 
-def measure(name, rivals, seconds):
-    """The time of plain NumPy, and the speed of each rival that gets the right answer."""
-    function, arguments = PROGRAMS[name]
-    expected, calls = results_of(function, arguments), {}
-    for rival in ["NumPy", *rivals]:
-        compiled = RIVALS[rival](function) if rival in RIVALS else function
+def timed(function, arguments):
+    """Many programs write to their arguments, so each call gets a copy, made off the clock."""
+    arguments, start = copy.deepcopy(arguments), time.perf_counter()
+    results = function(*arguments)
+    seconds = time.perf_counter() - start
+    return results if isinstance(results, tuple) else (results,), seconds
+
+
+def measure(name, function, arguments, rivals, seconds):
+    (expected, _), ready, first_calls = timed(function, arguments), {"NumPy": function}, {}
+    for rival in rivals:
         try:
-            for got, want in zip(results_of(compiled, arguments), expected, strict=True):
+            compiled = RIVALS[rival](function)
+            results, first_calls[rival] = timed(compiled, arguments)
+            for got, want in zip(results, expected, strict=True):
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
+            ready[rival] = compiled
         except Exception as error:
             if rival in ("auto", "c"):
                 raise
             print(f"{rival} on {name}: {str(error)[:200]!r}", file=sys.stderr)
-            continue
-        calls[rival] = functools.partial(compiled, *copy.deepcopy(arguments))
-    times = interleave(calls, seconds)
-    return times["NumPy"], {rival: times["NumPy"] / times[rival] for rival in calls}
+    samples, order, end = {rival: [] for rival in ready}, [*ready], time.perf_counter() + seconds
+    while len(samples["NumPy"]) < 7 or time.perf_counter() < end:
+        order.append(order.pop(0))  # So that the machine's moods hit all alike.
+        for rival in order:
+            samples[rival].append(timed(ready[rival], arguments)[1])
+    times = {rival: statistics.median(found) for rival, found in samples.items()}
+    plain = times.pop("NumPy")
+    return Result(name, plain, {rival: plain / each for rival, each in times.items()}, first_calls)
+
+
+def measure_set(title, programs, rivals, seconds):
+    print_header([f"{title} program", "NumPy, ms", *rivals, f"first call of {rivals[0]}, s"])
+    results = []
+    for name, program in programs.items():
+        results.append(result := measure(name, *program, rivals, seconds))
+        cells = [f"{result.speeds[x]:.2f}" if x in result.speeds else "fails" for x in rivals]
+        if "Numba" in result.speeds and name in array_programs.LOOPS:
+            cells[rivals.index("Numba")] += "\\*"
+        first = f"{result.first_calls[rivals[0]]:.2f}" if rivals[0] in result.speeds else ""
+        print_row([name, f"{result.plain * 1e3:.3g}", *cells, first])
+    columns = [[each.speeds[x] for each in results if x in each.speeds] for x in rivals]
+    print_row(
+        ["Geometric mean", "", *(f"{geometric_mean(x):.2f}" if x else "" for x in columns), ""]
+    )
+    return results
+
+
+def measure_all(names, rivals, seconds):
+    """The results of each set, and the tables that were printed."""
+    warnings.simplefilter("ignore", UserWarning)  # The peers' advice would tear the table apart.
+    with contextlib.redirect_stdout(io.StringIO()) as tables:
+        print(f"{describe_machine()}.")
+        results = {}
+        for title, programs in SETS.items():
+            if chosen := {name: programs[name] for name in programs if name in names or not names}:
+                results[title] = measure_set(title, chosen, rivals, seconds)
+    return results, tables.getvalue()
+
+
+def on_one_thread(names=(), rivals=("auto",), seconds=1.0):
+    """BLAS and malloc read their settings when a process starts, so this starts one."""
+    settings = dict.fromkeys(THREAD_COUNTS, "1") | KEEP_MEMORY
+    context = multiprocessing.get_context("spawn")
+    with mock.patch.dict(os.environ, settings), ProcessPoolExecutor(1, context) as process:
+        results, tables = process.submit(measure_all, names, list(rivals), seconds).result()
+    print(tables, end="")
+    return results
+
+
+def rows_of(results):
+    everything = [result for found in results.values() for result in found]
+    rows = []
+    for title, found in results.items():
+        mean = geometric_mean(result.speeds["auto"] for result in found)
+        measure = f"{len(found)} {title} NumPy programs, one thread, geometric mean"
+        rows.append(Row(measure, f"{mean:.2f} times NumPy", "NumPy", mean, 1.2))
+    worst = min(everything, key=lambda result: result.speeds["auto"])
+    rows.append(Row("NumPy programs, the worst", worst.name, "NumPy", worst.speeds["auto"], 0.9))
+    slowest = max(everything, key=lambda result: result.first_calls["auto"] / result.allowance)
+    first, allowed = slowest.first_calls["auto"], slowest.allowance
+    peer = f"{FIRST_CALLS} plain calls and {FIRST_SECONDS} s: {allowed:.2f} s"
+    ours = f"{first:.2f} s: {slowest.name}"
+    return [*rows, Row("NumPy programs, the slowest first call", ours, peer, allowed / first, 1)]
+
+
+def rows():
+    return rows_of(on_one_thread())
 
 
 def main():
+    names = [name for programs in SETS.values() for name in programs]
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("programs", nargs="*", help=f"any of {', '.join(PROGRAMS)}")
-    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=list(RIVALS))
+    parser.add_argument("programs", nargs="*", help=f"any of {', '.join(names)}")
+    parser.add_argument("--rivals", nargs="+", choices=RIVALS, default=["auto"])
     parser.add_argument("--seconds", type=float, default=1.0, help="of timing for each program")
     options = parser.parse_args()
-    if unknown := set(options.programs) - set(PROGRAMS):
+    if unknown := set(options.programs) - set(names):
         parser.error(f"there is no program {', '.join(sorted(unknown))}")
-    warnings.simplefilter("ignore", UserWarning)  # The peers' advice would tear the table apart.
-    print(f"{describe_machine()}, Numba {numba.__version__}")
-    print_header(["Program", "NumPy, ms", *options.rivals])
-    speeds = {rival: [] for rival in options.rivals}
-    for name in options.programs or PROGRAMS:
-        plain, found = measure(name, options.rivals, options.seconds)
-        cells = []
-        for rival, column in speeds.items():
-            column += [found[rival]] if rival in found else []
-            star = "*" * (rival == "Numba" and name in LOOPS)
-            cells.append(f"{found[rival]:.2f}{star}" if rival in found else "fails")
-        print_row([name, f"{plain * 1e3:.3g}", *cells])
-    means = [f"{geometric_mean(column):.2f}" if column else "" for column in speeds.values()]
-    print_row(["Geometric mean", "", *means])
+    results = on_one_thread(options.programs, options.rivals, options.seconds)
+    if "auto" in options.rivals:
+        print_rows(rows_of(results))
 
 
 if __name__ == "__main__":

@@ -40,6 +40,7 @@ class Entry:
 class BreakStub:
     code: CodeType
     exits: tuple[Cache, ...]
+    is_unhooked: bool
     def __new__(cls, code: CodeType, exits: tuple[Cache, ...], /) -> Self: ...
 
 def set_cache_factory(factory: Callable[[CodeType], Cache], /) -> None: ...

@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule
 
 from minidynamo import _runtime, events
-from minidynamo.backends import foreign, is_ours
+from minidynamo.backends import DEFAULT, foreign, is_ours
 from minidynamo.cache import gc_pause
 from minidynamo.cache.code_cache import CacheEntry, CodeCache
 from minidynamo.cache.requests import CompileRequest
@@ -33,7 +33,7 @@ class Compiler:
         self.backend = backend
         """A function that gives the backend, which lives only as long as its user keeps it."""
         self.fullgraph, self.dynamic = fullgraph, dynamic
-        self.is_foreign = not is_ours(backend())
+        self.is_foreign, self.is_default = not is_ours(backend()), backend() is DEFAULT
         self.key = object()
         """By this the hook knows which entries of a cache are this compiler's."""
         self.reset()

@@ -27,7 +27,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "waiting_writes": ("stretches",),
         "repeated_turns": ("loops",),
         "dead_locals": ("hand-offs: locals",),
-        "scalar_loops": ("hand-offs: segments", "hand-offs: stubs"),
+        "native_loops": ("hand-offs: failures", "hand-offs: segments", "hand-offs: stubs"),
     },
     "codegen.c": {"c_target": ("targets: c",)},
     "codegen.formulas": {"rules": ("decompositions",)},

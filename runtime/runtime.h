@@ -66,6 +66,7 @@ typedef struct {
     PyObject_HEAD
     PyObject *code;
     PyObject *exits;
+    char is_unhooked; /* whether what it calls runs uncompiled */
 } BreakStub;
 
 /* What guards can see of a frame. All borrowed. */

@@ -108,7 +108,9 @@ PyObject *follow_handoffs(Call *call, PyObject *result) {
     PyObject *function = call->function;
     while (is_handoff(result)) {
         BreakStub *stub = (BreakStub *)Py_NewRef(last_item(result));
+        Hooked *paused = stub->is_unhooked ? switch_hook(NULL) : NULL;
         PyObject *values = call_as(function, stub->code, result);
+        if (paused) switch_hook(paused);
         Py_CLEAR(result);
         if (PyTuple_GET_SIZE(stub->exits) == 0) {
             result = values; /* The instruction was a `return` or a `raise`. */
@@ -179,6 +181,7 @@ static PyObject *stub_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSE
 static PyMemberDef stub_members[] = {
     {"code", T_OBJECT_EX, offsetof(BreakStub, code), READONLY, NULL},
     {"exits", T_OBJECT_EX, offsetof(BreakStub, exits), READONLY, NULL},
+    {"is_unhooked", T_BOOL, offsetof(BreakStub, is_unhooked), 0, NULL},
     {0},
 };
 

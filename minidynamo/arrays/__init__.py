@@ -13,5 +13,6 @@ for dtypes, scalars or views. Dynamo translates NumPy to torch instead, in `torc
     effects.py             what it means for failures and overlapping inputs
     kernels/               the backend
 
-For rare cases: error_modes.py, temporaries.py, user_lines.py and repeated_warnings.py.
+For special cases: moving_views.py, error_modes.py, temporaries.py, user_lines.py and
+repeated_warnings.py.
 """

@@ -1,5 +1,6 @@
 """What NumPy does about a division by zero, an overflow and their kin: `numpy.errstate`."""
 
+import functools
 import warnings
 from contextvars import ContextVar, Token
 from typing import Any
@@ -26,14 +27,26 @@ def set_error_mode(kind: str, mode: Any) -> None:
     numpy.seterr(**{kind: mode})
 
 
+def heeded_errors() -> dict[str, str]:
+    """The modes other than "ignore". Each call of a kernel asks, and `geterr` is slow."""
+    return _heeded_under(_extobj_contextvar.get())
+
+
+@functools.lru_cache(maxsize=8)
+def _heeded_under(settings: object) -> dict[str, str]:
+    """NumPy makes new settings for each change."""
+    return {kind: str(mode) for kind, mode in numpy.geterr().items() if mode != "ignore"}
+
+
 def arithmetic_may_raise() -> bool:
     """Whether a floating-point error would be an exception, or a warning that is made one."""
-    if not {*numpy.geterr().values()} <= {"ignore", "warn"}:
-        return True
-    return any(
-        action == "error" and issubclass(RuntimeWarning, category)
-        for action, _, category, _, _ in warnings.filters
-    )
+    for mode in heeded_errors().values():
+        if mode != "warn":
+            return True
+    for rule in warnings.filters:
+        if rule[0] == "error" and issubclass(RuntimeWarning, rule[2]):
+            return True
+    return False
 
 
 # `errstate` is inlined, as a `with` block or a decorator, down to the context variable that it

@@ -31,6 +31,8 @@ class FakeArray(PluginFake):
     is_scalar: bool = field(default=False, compare=False)
     """A `numpy.float32`, for example, which is not the same as an array without dimensions."""
     owns_data: bool = field(default=False, compare=False)
+    moves_by: tuple[str, ...] = ()
+    """The subscripts that led to it and differ from call to call. `offset` is only this call's."""
 
     @staticmethod
     def of(real: Any, storage: Storage, offset: int = 0) -> "FakeArray":

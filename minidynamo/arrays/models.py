@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy
+from torch.fx import Node
 
 from minidynamo.arrays import functions, recording
 from minidynamo.arrays.reading import check_constant, read_array, read_number
@@ -71,6 +72,12 @@ def compile_graph(*args: Any, **kwargs: Any) -> Function:
     return compile_arrays(*args, **kwargs)
 
 
+def savings(nodes: list[Node], constants: dict[str, Any]) -> dict[Node, float]:
+    from minidynamo.arrays.kernels.compiler import expected_savings
+
+    return expected_savings(nodes, constants)
+
+
 GRAPH_COMPILERS["NumPy"] = GraphCompiler(
-    recording.is_array_node, compile_graph, forward_of, already_shown
+    recording.is_array_node, compile_graph, forward_of, already_shown, savings
 )

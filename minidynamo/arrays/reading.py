@@ -38,10 +38,16 @@ def guard_layout(trace: Trace, real: numpy.ndarray, source: Source) -> None:
 
 
 def read_number(trace: Trace, real: numpy.number, source: Source) -> Array | None:
-    """Like a float, a NumPy float is a constant until it has changed, and then an input."""
+    """Like a float, a NumPy float is a constant until it has changed, and then an input. After a
+    break it has most likely come from data, and the default does not wait for that."""
     if isinstance(real, numpy.inexact):
         has_changed = trace.options.observe(source.name, repr(real)) > 1
-        if has_changed and trace.options.dynamic is not False and not refusal(real):
+        will_change = trace.options.is_resumed and trace.options.has_default_backend
+        if (
+            (has_changed or will_change)
+            and trace.options.dynamic is not False
+            and not refusal(real)
+        ):
             trace.guard(has_type(source, type(real)))
             return Array(FakeArray.of(real, Storage(is_input=True)), source, real)
     numbers.refuse_if_it_keeps_changing(trace, source.name, repr(real), is_number=True)

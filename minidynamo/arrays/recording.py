@@ -11,7 +11,7 @@ import numpy
 import torch
 from torch.fx import Node
 
-from minidynamo.arrays import functions, temporaries, variable
+from minidynamo.arrays import functions, moving_views, temporaries, variable
 from minidynamo.arrays.effects import ArrayEffects
 from minidynamo.arrays.error_modes import set_error_mode
 from minidynamo.arrays.fake_array import FakeArray, PrivateStorage, refusal
@@ -36,6 +36,7 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Computed, Constant, List, Number, Sequence, Tensor, Variable
 
 POWERS = (operator.pow, operator.ipow, pow, numpy.power)
+SUBSCRIPTS = (operator.getitem, operator.setitem)
 MOST_OUTSIDE_ITEMS = 256
 
 
@@ -54,14 +55,19 @@ class ProbeArguments:
         self.operands: dict[Computed, Operand] = {}
         self.numbers: list[Any] = []
         self.outside_items = 0
+        self.moves_by: tuple[str, ...] = ()
 
     def convert(self, args: list[Variable], kwargs: dict[str, Variable]) -> tuple[Any, Any]:
+        if self.listed.function in SUBSCRIPTS and moving_views.are_wanted(self.trace):
+            if (key := moving_views.key_of(self.trace, *args[:2])) is not None:
+                self.moves_by = (repr((args[0].fake.strides, key)),)  # type: ignore[attr-defined]
+                return (self.data(args[0]), key, *map(self.data, args[2:])), {}
         places = range(self.listed.skips_first, self.listed.data_count)
         positional = [
             self.data(value) if at in places else self.constant(value)
             for at, value in enumerate(args)
         ]
-        if self.listed.function in (operator.getitem, operator.setitem):
+        if self.listed.function in SUBSCRIPTS:
             positional[1] = map_plain(self.fixed, positional[1])  # It says where a view begins.
         return tuple(positional), {
             name: self.data(value) if name in functions.DATA_KEYWORDS else self.constant(value)
@@ -174,9 +180,13 @@ def record(
             copy = record(trace, functions.LISTED[id(numpy.copy)], [args[place]], {})
             update = functions.syntax(functions.IN_PLACE[function])
             return record(trace, update, [copy, args[1 - place]], {})
+    if arguments.moves_by and answer is None and moving_views.gives_view(*plain_args[:2]):
+        view = record(trace, functions.syntax(operator.getitem), args[:2], {})
+        return record(trace, listed, [view, Constant(...), args[2]], {})  # A kernel can do that.
     is_scalar = isinstance(answer, Result) and answer.layout.is_scalar
     has_float = any(type(hint_of(each)) is float for each in arguments.numbers)
-    if is_scalar and not operands and not has_float:  # As in `np.prod(x.shape)`.
+    may_count_turns = arguments.numbers and trace.options.is_resumed
+    if is_scalar and not (operands or has_float or may_count_turns):  # As in `np.prod(x.shape)`.
         return data.fold(trace, listed.function, args, kwargs)
     if trace.graph.parent or trace.torch_state.inference_modes:
         raise refuse(listed, "NumPy is not recorded in a subgraph or inference_mode()")
@@ -189,13 +199,16 @@ def record(
     node_args, node_kwargs = map_plain(arguments.node, (fake_args, fake_kwargs))
     node = trace.graph.add(kind, listed.method or listed.function, node_args, node_kwargs, None)
     node.meta.update(written=storages, may_raise=may_raise, caller=caller_of(trace))
-    ArrayEffects.of(trace).note_call(listed.function, Effects(storages, may_raise=may_raise))
+    effects = ArrayEffects.of(trace)
+    effects.note_call(listed.function, Effects(storages, may_raise=may_raise))
+    if storages and trace.graph.written_inputs:
+        node.meta["at_most_warns"] = not effects.floating_point_may_raise()
 
-    read = operands[1:] if listed.function in (operator.getitem, operator.setitem) else operands
+    read = operands[1:] if listed.function in SUBSCRIPTS else operands
     if any(each.layout.ndim for each in read) or not (is_scalar or answer is None):
         trace.note_progress()
     else:
-        ArrayEffects.of(trace).note_scalar_op()
+        effects.note_scalar_op()
 
     result = wrap_result(trace, answer, node, arguments)
     inputs = [reading.read(trace, each) for each in (*args, *kwargs.values())]
@@ -247,11 +260,13 @@ def can_fail(
 ) -> bool:
     """Whether other data could make the call raise, floating-point errors aside."""
     function = arguments.listed.function
+    if function is numpy.ufunc.outer and args[0] not in POWERS and not arguments.numbers:
+        return False
     if arguments.listed.may_raise:
         return True
     if function is numpy.linalg.norm:  # Some norms of a matrix need its singular values.
         return kwargs.get("ord", (*args, None)[1]) in (2, -2, "nuc")
-    if function in (operator.getitem, operator.setitem):
+    if function in SUBSCRIPTS:
         # Only a mask that is assigned one value has nothing to get wrong.
         is_one_value = not any(each.layout.ndim for each in operands_in(args[2:]))
         is_one_value = is_one_value and not isinstance(args[-1], list | tuple)
@@ -286,9 +301,9 @@ def wrap_result(trace: Trace, answer: Any, node: Node, arguments: ProbeArguments
     layout = replace(answer.layout, storage=storage)
     if answer.base is not None:
         value, base = list(arguments.operands.items())[answer.base]
-        layout = replace(
-            layout, storage=base.layout.storage, offset=base.layout.offset + layout.offset
-        )
+        offset = base.layout.offset + layout.offset
+        moves_by = base.layout.moves_by + arguments.moves_by
+        layout = replace(layout, storage=base.layout.storage, offset=offset, moves_by=moves_by)
     if not answer.is_base_itself:
         value = new_tensor(trace, layout) if answer.is_tensor else variable.Array(layout)
     value.node, node.meta["example_value"] = node, value.fake
@@ -297,6 +312,8 @@ def wrap_result(trace: Trace, answer: Any, node: Node, arguments: ProbeArguments
 
 def new_tensor(trace: Trace, layout: FakeArray) -> Tensor:
     """torch gives each tensor that it makes from an array a storage of its own."""
+    if layout.moves_by:
+        raise Unsupported(Break.CHANGING_VALUE, "a tensor is made of a view whose place changes")
     trace.torch_state.guard_entry()
     dtype = torch.from_numpy(numpy.empty(0, layout.dtype)).dtype
     strides = tuple(stride // layout.itemsize for stride in layout.strides)

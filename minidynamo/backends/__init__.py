@@ -58,6 +58,8 @@ class GraphCompiler(NamedTuple):
     as_traced: Callable[[GraphModule], Function]
     already_shown: Callable[[], AbstractContextManager[list[Any]]]
     """In it a failed graph runs again. It lists the warnings, which are not to be shown twice."""
+    savings: Callable[[list[Node], dict[str, Any]], dict[Node, float]] | None = None
+    """Given some nodes and the graph's constants, the nanoseconds that the default would save."""
 
 
 GRAPH_COMPILERS: Table[str, GraphCompiler] = Table("graph compilers")
@@ -96,6 +98,7 @@ def with_options(backend: Backend, passes: Any, check: bool) -> Backend:
 BUILTIN: dict[str, Backend] = {"aten": Pipeline(None), "eager": eager}
 """Besides these, each target is a backend."""
 _pipeline_for = functools.cache(Pipeline)  # Compiled code is shared by the identity of its backend.
+DEFAULT = _pipeline_for("auto")
 REGISTERED: Table[str, Backend] = Table("backends")
 """What `register_backend` has given a name."""
 

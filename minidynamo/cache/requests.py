@@ -21,6 +21,7 @@ from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
 from minidynamo.events.tracing import FrameCompiled, FrameSkipped, GraphBreak, GraphCaptured
 from minidynamo.guards.checks import Check, Guard, has_type, is_exactly
 from minidynamo.guards.program import GuardProgram
+from minidynamo.rewrite.hand_off import HAND_OFFS
 from minidynamo.settings import switches
 from minidynamo.tracer.breaks import REWORDINGS, Break, LeaveUncompiled, Unsupported
 from minidynamo.tracer.root import RootFrame, argument_sources
@@ -88,8 +89,8 @@ class CompileRequest:
 
     def options(self) -> Options:
         compiler, cache = self.compiler, self.cache
-        of_the_place = cache.is_resume_point, self.history()
-        return Options(compiler.fullgraph, compiler.dynamic, *of_the_place, compiler.is_foreign)
+        rest = cache.is_resume_point, self.history(), compiler.is_foreign, compiler.is_default
+        return Options(compiler.fullgraph, compiler.dynamic, *rest)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -102,6 +103,8 @@ class CompileRequest:
         if self.compiler.fullgraph and failure.is_users_exception:
             self.break_guards += frame.trace.guards
             raise LeaveUncompiled(failure.reason, is_users_exception=True) from None
+        if note := HAND_OFFS.find("failures"):
+            note(self.cache, frame, failure)
         if self.graph_break:  # A later failure only moves the same break further up.
             return
         stack = failure.stack or (frame.location,)

@@ -3,7 +3,10 @@
 liveness.py       which locals may still be read
 dead_locals.py    a break hands on only those
 onlookers.py      unless a callee might read the others
-scalar_loops.py   a loop over single numbers runs natively, rather than break on each turn
+native_loops.py   a loop whose graphs cannot pay runs natively, rather than break on each turn
+scalar_loops.py   because it works on single numbers
+ledger.py         or because it is NumPy's, and its kernels save too little
+payoff.py         the estimates behind that
 loop_stubs.py     the bytecode of such a loop
 
 Without it a break hands on every local, and a break stub is always one instruction.
@@ -11,5 +14,6 @@ Without it a break hands on every local, and a break stub is always one instruct
 Two modules save a cut: plain_custom_ops.py the breaks around a custom op that has no effects, and
 waiting_writes.py the graph between each two in-place ops of a loop.
 
-One makes a cut: repeated_turns.py has a long loop with a large body compiled one turn at a time.
+Two make a cut: repeated_turns.py has a long loop with a large body compiled one turn at a time,
+and array_loops.py stops unrolling a loop of NumPy calls.
 """

@@ -15,16 +15,25 @@ class Loop:
     """The instructions that jump back to the header."""
     body: frozenset[int]
     """All that can reach a latch without passing the header, and the header."""
+    line: int
 
 
 _results: weakref.WeakKeyDictionary[Program, list[Loop]] = weakref.WeakKeyDictionary()
 
 
-def loops_around(program: Program, index: int) -> list[Loop]:
+def all_loops(program: Program) -> list[Loop]:
     """Outermost first."""
     if program not in _results:
         _results[program] = sorted(find_loops(program), key=lambda loop: -len(loop.body))
-    return [loop for loop in _results[program] if index in loop.body]
+    return _results[program]
+
+
+def loops_around(program: Program, index: int) -> list[Loop]:
+    return [loop for loop in all_loops(program) if index in loop.body]
+
+
+def loop_at(program: Program, header: int) -> Loop | None:
+    return next((loop for loop in all_loops(program) if loop.header == header), None)
 
 
 def successors(program: Program, index: int) -> Iterator[int]:
@@ -52,5 +61,6 @@ def find_loops(program: Program) -> list[Loop]:
                 pending += sources[index]
         # Since 3.12 handlers stand at the end, and jump back without making a loop.
         if latches and (header == 0 or 0 not in body):
-            loops.append(Loop(header, frozenset(latches), frozenset(body)))
+            line = program.instructions[header].line
+            loops.append(Loop(header, frozenset(latches), frozenset(body), line))
     return loops

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from minidynamo.cheap_breaks import array_loops
 from minidynamo.cpython.instructions import JUMPS
 from minidynamo.guards.checks import Guard, numbers_in
 from minidynamo.guards.sources import Apply, Argument, Item, Source
@@ -25,6 +26,8 @@ from minidynamo.tracer.values import Object
 LARGE_BODY = 24
 """With this many ops, a turn pays for its hand-offs, and little is fused from one to the next."""
 FEW_TURNS = 4
+
+CHANGING_LENGTH = "a loop would be unrolled again for each number of turns"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ _last_turns: weakref.WeakKeyDictionary[Frame, dict[int, Turn]] = weakref.WeakKey
 
 def after_turn(frame: Frame, header: int) -> None:
     if frame.is_library or frame.trace.graph.parent:  # A subgraph cannot break.
+        return
+    if array_loops.after_turn(frame, header):
+        if note_turn(frame, header).repeats == 1 and has_changing_length(frame, header, False):
+            break_before(frame, header, Unsupported(Break.LIMIT, CHANGING_LENGTH))
         return
     reason = long_loops.get(frame.program, {}).get(header)
     known = Unsupported(Break.LIMIT, reason) if reason else None
@@ -80,7 +87,7 @@ def why_not_unroll(frame: Frame, header: int, turn: Turn) -> Unsupported | None:
         if turn.guards_sizes:  # As when a growing context is compared with its limit.
             return Unsupported(Break.LIMIT, "a loop would be unrolled again for each first size")
     if turn.repeats == 1 and has_changing_length(frame, header, is_large):
-        return Unsupported(Break.LIMIT, "a loop would be unrolled again for each number of turns")
+        return Unsupported(Break.LIMIT, CHANGING_LENGTH)
     return None
 
 

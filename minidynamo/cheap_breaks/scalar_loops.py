@@ -1,8 +1,6 @@
-"""A loop over single numbers that has a graph break in it runs natively, as one break stub.
+"""Whether a loop, or a function that one calls, computes only on single numbers.
 
-Each hand-off takes as long as dozens of Python's own operations, and a graph of scalars wins
-nothing back. What follows the loop is compiled as usual. Dynamo leaves the whole frame instead.
-A function that such a loop calls is left alone too, once it has shown that it is no different.
+A graph of scalars wins nothing back of what its breaks cost, whatever the backend.
 """
 
 import math
@@ -13,12 +11,8 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
-from minidynamo.cache.code_cache import BreakStub, CodeCache, all_caches
-from minidynamo.cheap_breaks.loop_stubs import loop_code
 from minidynamo.cheap_breaks.loops import Loop, loops_around
-from minidynamo.cpython.instructions import Program, ResumePoint
-from minidynamo.rewrite.hand_off import HAND_OFFS, new_stub
-from minidynamo.tracer.breaks import LeaveUncompiled
+from minidynamo.cpython.instructions import Program
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.root import RootFrame
 
@@ -51,38 +45,16 @@ class Work:
     def idle_loop(self, frame: RootFrame) -> Loop | None:
         """The outermost loop around the break whose turn has ended with nothing worth a graph."""
         for loop in loops_around(frame.program, frame.current):
-            has_turned = frame.turns[loop.header] or frame.current in loop.latches
             lines = {frame.program.instructions[index].line for index in loop.body}
             # A branch that has not run yet may have the real work, unless this is about elements.
             is_known = lines <= self.lines or not loop.body.isdisjoint(self.on_scalars)
-            if has_turned and is_known and loop.body.isdisjoint(self.on_arrays):
+            if has_turned(frame, loop) and is_known and loop.body.isdisjoint(self.on_arrays):
                 return loop
         return None
 
 
-def note_work(cache: CodeCache, frame: RootFrame) -> None:
-    shared = cache.shared
-    shared.work = shared.work or Work()
-    shared.work.add(frame)
-    shared.is_idle = shared.work.is_idle(frame.program)
-    if shared.is_idle:
-        all_caches.refresh()  # The entries at the function's start are dead now.
-
-
-def loop_stub(cache: CodeCache, frame: RootFrame, point: ResumePoint) -> BreakStub | None:
-    """For the rest of an idle loop from `point`, if there is one."""
-    work, stubs = cache.shared.work, cache.shared.stubs
-    if (loop := work.idle_loop(frame)) is None:
-        return None
-    if (point, loop) not in stubs:
-        if made := loop_code(cache.program, point, loop.body):
-            stubs[point, loop] = new_stub(cache, point, *made, is_loop=True)
-        elif not loop.body.isdisjoint(work.on_scalars):
-            raise LeaveUncompiled("a loop over single elements has a graph break")
-    return stubs.get((point, loop))
-
-
-HAND_OFFS.update(segments=note_work, stubs=loop_stub)
+def has_turned(frame: RootFrame, loop: Loop) -> bool:
+    return bool(frame.turns[loop.header]) or frame.current in loop.latches
 
 
 def computed_with(node: Node) -> list[Any]:

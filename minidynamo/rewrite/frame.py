@@ -91,8 +91,10 @@ class RewrittenFrame:
         recover, snapshot = builder.helper(recovery, "recover"), "None"
         if trace.graph.written_inputs or (trace.graph.is_random and trace.graph.may_raise):
             recovery.plan_snapshot(trace.graph)
-            snapshot = builder.fresh("snapshot")
-            self.call_lines.append(f"{snapshot} = {recover}.snapshot({', '.join(inputs)})")
+            has_tensors = any(isinstance(each, torch.Tensor) for each in self.example_inputs)
+            if has_tensors or recovery.saved or recovery.random_devices:
+                snapshot = builder.fresh("snapshot")
+                self.call_lines.append(f"{snapshot} = {recover}.snapshot({', '.join(inputs)})")
         targets = f"[{', '.join(builder.outputs.values())}] = " if builder.outputs else ""
         self.call_lines += [
             "try:",

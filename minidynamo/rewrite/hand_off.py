@@ -14,8 +14,8 @@ from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import NULL
 
 HAND_OFFS: Table[str, Callable[..., Any]] = Table("hand-offs")
-"""What makes breaks cheaper. "locals" chooses which to hand on, "segments" is shown each segment
-of a function that has a break, and "stubs" may offer one that runs more than one instruction."""
+"""What makes breaks cheaper. "locals" chooses which to hand on, and "stubs" may offer one of more
+than one instruction. "failures" and "segments" are shown those of a function that has a break."""
 
 # Through these, code can keep or change the dict of its locals, which belongs to one real frame.
 NEED_ONE_FRAME = frozenset({"locals", "exec"})

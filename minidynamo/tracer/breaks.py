@@ -57,6 +57,7 @@ class Break(enum.Enum):
     CONTROL_FLOW = "Give it functions with no graph break, no side effect and results of one kind."
     INLINING = "Set config.inlining back to True."
     LIMIT = "Compile a smaller piece, such as the body of the loop, or raise the limit in config."
+    NO_GAIN = 'None is needed: it runs as fast as it did. backend="numpy" captures it all the same.'
 
     # These two are nothing for the user to mend, and are not reported.
     RAISES = "None: the exception is raised, as it is without minidynamo."

@@ -57,6 +57,7 @@ class Options:
     history: dict[str, set[Any]] = field(default_factory=dict)
     """The values that each number and size had in earlier traces of this place."""
     has_foreign_backend: bool = False
+    has_default_backend: bool = False
 
     def observe(self, name: str, real: Any) -> int:
         """How many different values have been seen under this name, this one included."""

@@ -154,8 +154,9 @@ def describe(event: Event) -> str:
             lines = event.rewritten_source.splitlines()
             lines = [each if len(each) <= WIDTH else f"{each[: WIDTH - 4]} ..." for each in lines]
             if event.resumes:
-                is_loop = "loop_at_line_" in event.rewritten_source.splitlines()[-1]
-                what = "the rest of the loop" if is_loop else "one instruction"
+                last = event.rewritten_source.splitlines()[-1]
+                what = "the rest of the loop" if "loop_at_line_" in last else "one instruction"
+                what = "the start of the loop" if "loop_start_at_line_" in last else what
                 lines.append(f"# The break stub runs {what} natively, and hands off to:")
                 lines += (f"#     {name}" for name in event.resumes)
             return section("Rewritten frame", lines)

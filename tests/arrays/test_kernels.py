@@ -1,6 +1,7 @@
 """NumPy programs as fused kernels, against plain NumPy."""
 
 import concurrent.futures
+import tracemalloc
 import warnings
 
 import numpy as np
@@ -411,11 +412,37 @@ def test_the_turns_of_a_loop_share_their_kernels():
 def test_auto_fuses_only_where_it_pays():
     assert not compare(lambda x, y: x * y + 1, pair(), "auto")[0]
     assert not compare(lambda x, y: x + y, pair((500, 500)), "auto")[0]
-    assert fused_ops(compare(lambda x, y: np.exp(x - y).argmax(), pair((500, 500)), "auto")[0]) == {
+    assert fused_ops(compare(lambda x, y: np.sin(x - y).argmax(), pair((500, 500)), "auto")[0]) >= {
         "sub",
-        "exp",
+        "sin",
     }
-    assert len(compare(chain, pair((500, 500)), "auto")[0]) == 1
+    assert not compare(lambda x, y: x % y + 1, pair((500, 500)), "auto")[0]
+    assert len(compare(lambda x, y: np.sqrt(x * x + y) / 3, pair((500, 500)), "auto")[0]) == 1
+
+
+def test_auto_counts_what_numpy_spends_on_slices():
+    def stencil(x, y):
+        y[1:-1, 1:-1] = x[:-2, 1:-1] + x[2:, 1:-1] + x[1:-1, :-2] + x[1:-1, 2:]
+
+    assert len(compare(stencil, pair((100, 100)), "auto")[0]) == 1
+
+
+def test_calls_that_are_left_write_over_their_temporaries():
+    def program(x, y, scale):
+        return ((x - y) ** 2 * scale).argmax()
+
+    compiled, arguments = (
+        minidynamo.compile(program, backend="aten", dynamic=True),
+        pair((300, 300)),
+    )
+    assert_alike(compiled(*arguments(), 1.5), program(*arguments(), 1.5))
+    x, y = arguments()
+    tracemalloc.start()
+    try:
+        compiled(x, y, 2.5)
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * x.nbytes
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -453,3 +480,39 @@ def test_torch_ops_that_change_state_run_as_they_are(backend):
         return quiet, tensor * torch.from_numpy(array.T + 1)
 
     check(program, torch.randn(3, 4, requires_grad=True), pair((3, 4))()[0], backend=backend)
+
+
+@pytest.mark.parametrize("backend", ["numpy", "auto"])
+def test_a_product_with_a_vector_fuses_if_that_saves_storing_the_matrix(backend):
+    def arguments():
+        random = np.random.default_rng(0)
+        return random.random((900, 700)), random.random(700), random.random(900)
+
+    def scaled(a, x, y):
+        return 1.5 * a @ x + y, np.dot(y, a * a), (x * x + 1).dot(x)
+
+    def plain(a, x, y):
+        return a @ x, y @ a, (a * 2) @ a.T
+
+    assert {"matmul", "dot"} <= fused_ops(compare(scaled, arguments, backend)[0])
+    assert "matmul" not in fused_ops(compare(plain, arguments, backend)[0])
+
+
+def test_the_outer_method_of_a_ufunc_fuses():
+    def relax(d):
+        d[:] = np.minimum(d, np.add.outer(d[:, 1], d[1]))
+        return np.less.outer(d[:2], d[0]), np.subtract.outer(d[0, 0], d[1])
+
+    kernels, _ = compare(relax, lambda: (np.arange(49).reshape(7, 7) % 5,), "numpy")
+    assert {"outer", "minimum"} <= fused_ops(kernels)
+
+
+@pytest.mark.parametrize("mode", ["warn", "raise"])
+def test_a_kernel_writes_straight_to_an_input_unless_numpy_may_raise(mode):
+    def divide(source, target):
+        target[1:] = 1 / source[1:] + source[:-1]
+
+    with np.errstate(divide=mode), warnings.catch_warnings():
+        warnings.simplefilter("always")
+        kernels, reruns = compare(divide, lambda: (np.arange(-3.0, 4), np.ones(7)), "numpy")
+    assert len(kernels) == (1 if mode == "warn" else 2) and reruns

@@ -1,18 +1,21 @@
 """The driver: cut a graph into groups, and put the kernels of each in its place."""
 
+import contextlib
 import dataclasses
 import functools
 import operator
+import types
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 from torch import fx
 
 from minidynamo.arrays.kernels import cost
 from minidynamo.arrays.kernels.groups import FusionGroup, destination_of
-from minidynamo.arrays.kernels.layouts import basic_index, example_of, is_array, is_view
-from minidynamo.arrays.kernels.replacements import extract, replace
+from minidynamo.arrays.kernels.layouts import example_of, is_array, is_view
+from minidynamo.arrays.kernels.replacements import copy_of, extract, replace
 from minidynamo.arrays.kernels.reuse import reuse_temporaries
 from minidynamo.arrays.kernels.run_time import with_fallback
 from minidynamo.arrays.kernels.schedule import GroupScheduler
@@ -20,7 +23,7 @@ from minidynamo.arrays.kernels.tensor_runs import compile_runs
 from minidynamo.arrays.kernels.wrapper import GroupPrinter
 from minidynamo.arrays.user_lines import forward_of
 from minidynamo.backends import Backend, Function
-from minidynamo.codegen.source import run_module
+from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
 from minidynamo.cpython import generated
@@ -34,6 +37,8 @@ _QUIET: set[Any] = {np.arange, np.empty, np.zeros, np.ones, np.copy, "copy"}
 _QUIET |= {np.empty_like, np.zeros_like, np.ones_like}
 """Calls that neither warn nor raise, and that NumPy does as fast as a kernel would."""
 
+_INDEX_ARITHMETIC = (operator.add, operator.sub, operator.mul, operator.neg)
+
 _MAX_EARLY_ARRAYS = 4
 """Of those that go before one group, or a loop would hold the arrays of all its turns at once."""
 
@@ -45,9 +50,7 @@ def compile_arrays(
     "numpy" and "c" leave those calls as they are. `compile_tensors` gets each run of torch ops."""
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    for node in graph.nodes:
-        if destination := destination_of(node):
-            node.replace_all_uses_with(destination)
+    _name_destinations(graph)
     printed = None
     if target in _LANGUAGES and (target != "auto" or COST_MODELS.find("cpu")):
         printed = _fuse(module, graph, target)
@@ -57,6 +60,28 @@ def compile_arrays(
     if printed:
         emit(dataclasses.replace(printed, source=f"{printed.source}\n\n{module.code.strip()}\n"))
     return forward_of(module)
+
+
+def expected_savings(nodes: list[fx.Node], constants: dict[str, Any]) -> dict[fx.Node, float]:
+    """A dry run of "auto" on a stretch of a graph that is still being traced. The nanoseconds
+    that the kernels of a group would save are spread evenly over its calls."""
+    if not COST_MODELS.find("cpu"):
+        return {}
+    graph, copies = copy_of(nodes, [node for node in nodes if is_array(node) and not node.users])
+    _name_destinations(graph)
+    new_group = functools.partial(FusionGroup, types.SimpleNamespace(**constants), cost.veto)
+    shares: dict[fx.Node, float] = {}
+    for group in _cut(graph, new_group, {}):
+        with contextlib.suppress(Unsupported):
+            saving = cost.saving_of(cost.schedule_if_it_pays(group, Names(set()), "numpy"))
+            shares |= dict.fromkeys(group.results, saving / len(group.results))
+    return {node: shares[copies[node]] for node in nodes if copies[node] in shares}
+
+
+def _name_destinations(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        if destination := destination_of(node):
+            node.replace_all_uses_with(destination)
 
 
 @timed("code generation")
@@ -115,8 +140,10 @@ def _may_run_early(group: FusionGroup, node: fx.Node) -> bool:
     if node.op in ("placeholder", "get_attr") or is_view(node):
         return True
     if isinstance(example_of(node), SYMBOLIC):  # Python's arithmetic, which may raise.
-        return not group.writes and not any(map(is_array, node.all_input_nodes))
-    is_element = node.target is operator.getitem and basic_index(node.args[1]) is not None
+        is_safe = node.target in _INDEX_ARITHMETIC and isinstance(example_of(node), torch.SymInt)
+        return (is_safe or not group.writes) and not any(map(is_array, node.all_input_nodes))
+    is_lookup = node.target is operator.getitem and not node.meta.get("may_raise")
+    is_element = is_lookup and is_array(node) and not example_of(node).shape
     is_quiet = node.target in _QUIET and group.early_arrays < _MAX_EARLY_ARRAYS
     is_settled = all(is_array(each) and not group.is_written(each) for each in sources)
     return is_array(node) and (is_element or is_quiet) and is_settled

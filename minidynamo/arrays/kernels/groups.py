@@ -1,7 +1,8 @@
 """A fusion group: NumPy calls in a row, as lazy values.
 
 Its kernels read the arrays from before the group, and write to new ones. Only then, and if NumPy
-would have had nothing to warn about, are the user's writes to old arrays carried out. So
+would have had nothing to warn about, are the user's writes to old arrays carried out, but for those
+that the calls could simply make again. So
 
 - `x[1:] = x[:-1] * 2` reads the old values, as it does in NumPy;
 - until the end, the calls themselves can still run instead, with their own warnings and errors.
@@ -73,7 +74,7 @@ def parts_of(
 
 
 class FusionGroup:
-    def __init__(self, module: fx.GraphModule, veto: Veto | None) -> None:
+    def __init__(self, module: object, veto: Veto | None) -> None:
         self._module, self._veto = module, veto
         self.nodes: list[fx.Node] = []
         self.inputs: dict[tuple[fx.Node, torch.dtype], TensorBox] = {}
@@ -157,6 +158,8 @@ class FusionGroup:
     def _read(self, node: fx.Node, layout: FakeArray) -> Value:
         dtype = kernel_type(layout.dtype)
         if made := self.made.get(layout.storage):
+            if layout.moves_by:
+                raise Unsupported("it reads a changing part of an array that is not in memory yet")
             view = layout.shape, dtype, (made.value,), steps_of(layout)
             is_whole = layout == made.layout
             return made.value if is_whole else View(*view, layout.offset // layout.itemsize)
@@ -169,10 +172,12 @@ class FusionGroup:
 
     def _compute(self, node: fx.Node, destination: fx.Node | None) -> Value:
         target: Any = node.target
-        ufunc = rules.ufunc_of(target)
+        ufunc = None if target in rules.PRODUCTS else rules.ufunc_of(target)
         has_rule = target is np.clip if destination else target in rules.RULES
         if ufunc is None and not has_rule:
             raise Unsupported("it has no decomposition into loops")
+        if target in rules.PRODUCTS and not self._is_handy_product(node):
+            raise Unsupported("BLAS is faster on arrays that are in memory anyway")
         given = node.args[: ufunc.nin] if ufunc else node.args
         options = {name: value for name, value in node.kwargs.items() if name != "out"}
         args, kwargs = fx.node.map_arg((given, options), self._operand)
@@ -189,6 +194,15 @@ class FusionGroup:
             if is_root and result.shape:
                 return call_ufunc(np.sqrt, args[:1], result.dtype)
         return call_rule(self._masked_ufunc, ufunc, args, destination, **kwargs)
+
+    def _is_handy_product(self, node: fx.Node) -> bool:
+        """Whether fusing it saves storing its larger operand, or it is too small to end a group."""
+        operands = [each for each in node.all_input_nodes if is_array(each)]
+        size = max((example_of(each).size for each in operands), default=0)
+        largest = [each for each in operands if example_of(each).size == size]
+        if any(each in self.results and len(each.users) == 1 for each in largest):
+            return True
+        return 16 * size <= max(map(count_of, self.results.values()), default=0)
 
     def _masked_ufunc(
         self, ufunc: np.ufunc, args: Any, out: Any, /, *, dtype: Any = None, where: Any = True

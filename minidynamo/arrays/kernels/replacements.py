@@ -20,7 +20,10 @@ def used_outside(nodes: list[fx.Node]) -> list[fx.Node]:
     return [node for node in nodes if not inside.issuperset(node.users)]
 
 
-def extract(root: fx.GraphModule, nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.GraphModule:
+def copy_of(
+    nodes: list[fx.Node], outputs: list[fx.Node]
+) -> tuple[fx.Graph, dict[fx.Node, fx.Node]]:
+    """The stretch as a graph of its own, and what stands in that for each node."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in inputs_of(nodes):
         copies[node] = graph.placeholder(node.name)
@@ -28,6 +31,11 @@ def extract(root: fx.GraphModule, nodes: list[fx.Node], outputs: list[fx.Node]) 
     for node in nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
     graph.output(tuple(copies[node] for node in outputs))
+    return graph, copies
+
+
+def extract(root: fx.GraphModule, nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.GraphModule:
+    graph, _ = copy_of(nodes, outputs)
     reuse_temporaries(graph)
     module = generated.forgetful(fx.GraphModule(root, graph))
     module.meta.update(root.meta)

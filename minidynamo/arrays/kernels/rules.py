@@ -254,6 +254,25 @@ def outer(result: torch.dtype, a: Value, b: Value) -> Value:
     return values.unsqueeze(a.to(result), 1) * b.to(result)
 
 
+@rule("outer")
+def ufunc_outer(result: torch.dtype, ufunc: np.ufunc, a: Value, b: Value) -> Value:
+    for _ in b.shape:
+        a = values.unsqueeze(a, len(a.shape))
+    return call_ufunc(ufunc, [a, b])
+
+
+PRODUCTS = (operator.matmul, np.matmul, np.dot, "dot")
+
+
+@rule(*PRODUCTS)
+def product_with_vector(result: torch.dtype, a: Value, b: Value) -> Value:
+    if sorted([len(a.shape), len(b.shape)]) not in ([1, 1], [1, 2]) or not result.is_floating_point:
+        raise Unsupported("the rule is for floats, and for a vector with a vector or a matrix")
+    dim = len(a.shape) - 1
+    a = values.unsqueeze(a, 1) if len(b.shape) == 2 else a
+    return shaped(reduce("sum", a.to(result) * b.to(result), [dim]), [dim], False)
+
+
 def _axes(x: Value, axis: Any) -> list[int]:
     axes = range(len(x.shape)) if axis is None else axis if isinstance(axis, tuple) else [axis]
     if not x.shape or not all(type(each) is int for each in axes):

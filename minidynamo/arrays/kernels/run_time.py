@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from minidynamo import events
+from minidynamo.arrays.error_modes import heeded_errors
 from minidynamo.events.lowering import RanEagerly
 
 _FLAGS = {"divide": 1, "over": 2, "invalid": 8}
@@ -35,9 +36,9 @@ def as_array(number: float, dtype: type) -> np.ndarray:
 
 def check_flags(flags: int) -> None:
     """`flags` are the floating-point exceptions that the processor noted during the kernels."""
-    for kind, treatment in np.geterr().items():
+    for kind, treatment in heeded_errors().items():
         # The vector math library does not always note an underflow.
-        if treatment != "ignore" and (kind == "under" or flags & _FLAGS[kind]):
+        if kind == "under" or flags & _FLAGS[kind]:
             raise Inexact(f"np.errstate has {kind}={treatment!r}, and NumPy may have to act on it")
 
 

@@ -115,7 +115,9 @@ class GroupScheduler(Scheduler):
         others = [each.layout for each in self.group.writes if each is not write]
         others += [example_of(node) for node, _ in self.group.inputs if is_array(node)]
         is_alone = not any(other.storage is storage for other in others)
-        return is_alone and (isinstance(storage, PrivateStorage) or not self.may_warn)
+        # After a mere warning they write the same elements again. An error must find the old ones.
+        is_sure = not self.may_warn or write.value.node.meta.get("at_most_warns", False)
+        return is_alone and (isinstance(storage, PrivateStorage) or is_sure)
 
     def _new_buffer(self, value: Value, device: torch.device) -> Buffer:
         buffer = super()._new_buffer(value, device)
