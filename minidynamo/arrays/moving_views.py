@@ -8,7 +8,7 @@ from typing import Any
 
 from minidynamo.arrays.probes import Operand
 from minidynamo.tensors import hint_of, simplified
-from minidynamo.tracer import data, objects, reading, sequences
+from minidynamo.tracer import data, numbers, objects, reading, sequences
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Number, Object, Tuple, Variable
 
@@ -28,7 +28,7 @@ def key_of(trace: Trace, array: Any, key: Variable) -> tuple[Any, ...] | None:
     """The subscript with its symbols, if it has some and they only say where the result lies."""
     key = reading.read(trace, key)
     is_tuple = isinstance(key, Tuple) and key.cls is tuple
-    variables = sequences.items_of(trace, key) if is_tuple else [key]  # type: ignore[arg-type]
+    variables = sequences.items_of(trace, key) if is_tuple else [key]
     try:
         items = tuple(_item(trace, each) for each in variables)
     except NotBasic:
@@ -40,7 +40,13 @@ def key_of(trace: Trace, array: Any, key: Variable) -> tuple[Any, ...] | None:
     if dots:
         indexing[dots[0] : dots[0] + 1] = [slice(None)] * (len(shape) - len(indexing) + 1)
     moving = [pair for pair in zip(indexing, shape, strict=False) if _has_symbol(pair[0])]
-    return items if moving and all(_keeps_its_size(*pair) for pair in moving) else None
+    if all(_keeps_its_size(*pair) for pair in moving):
+        return items if moving else None
+    # The tracer counts the values of a symbol that is fixed, but not those of `k % n`.
+    name = f"a subscript at line {trace.user_stack()[-1].line}"
+    for value in (value for item, _ in moving for value in _parts_of(item) if _has_symbol(value)):
+        numbers.refuse_if_it_keeps_changing(trace, f"{value} in {name}", hint_of(value), True)
+    return None
 
 
 def gives_view(array: Operand, key: tuple[Any, ...]) -> bool:
@@ -59,9 +65,12 @@ def _item(trace: Trace, value: Variable) -> Any:
     raise NotBasic
 
 
+def _parts_of(item: Any) -> tuple[Any, ...]:
+    return (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
+
+
 def _has_symbol(item: Any) -> bool:
-    parts = (item.start, item.stop, item.step) if isinstance(item, slice) else (item,)
-    return any(hint_of(part) is not part for part in parts)
+    return any(hint_of(part) is not part for part in _parts_of(item))
 
 
 def _keeps_its_size(item: Any, length: int) -> bool:

@@ -98,8 +98,9 @@ def test_the_default_needs_no_break_for_it():
     assert (minidynamo.stats().graphs, minidynamo.stats().graph_breaks) == (2, 0)
 
 
-def test_a_slice_whose_size_changes_fixes_the_index():
-    program = in_a_loop(lambda a, k: a[:k] + 1, range(10))
+@pytest.mark.parametrize("body", [lambda a, k: a[:k] + 1, lambda a, k: a[: k % 17] + 1])
+def test_a_slice_whose_size_changes_fixes_the_index(body):
+    program = in_a_loop(body, range(1, 13))
     record = check(program, data(), graphs=None, breaks=None)
     assert any(each.kind == "CHANGING_VALUE" for each in of_kind(record, GraphBreak))
 

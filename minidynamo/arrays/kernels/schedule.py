@@ -116,6 +116,7 @@ class GroupScheduler(Scheduler):
         others += [example_of(node) for node, _ in self.group.inputs if is_array(node)]
         is_alone = not any(other.storage is storage for other in others)
         # After a mere warning they write the same elements again. An error must find the old ones.
+        assert write.value.node is not None
         is_sure = not self.may_warn or write.value.node.meta.get("at_most_warns", False)
         return is_alone and (isinstance(storage, PrivateStorage) or is_sure)
 
