@@ -27,8 +27,6 @@ LARGE_BODY = 24
 """With this many ops, a turn pays for its hand-offs, and little is fused from one to the next."""
 FEW_TURNS = 4
 
-CHANGING_LENGTH = "a loop would be unrolled again for each number of turns"
-
 
 @dataclass(frozen=True)
 class Turn:
@@ -51,8 +49,8 @@ def after_turn(frame: Frame, header: int) -> None:
     if frame.is_library or frame.trace.graph.parent:  # A subgraph cannot break.
         return
     if array_loops.after_turn(frame, header):
-        if note_turn(frame, header).repeats == 1 and has_changing_length(frame, header, False):
-            break_before(frame, header, Unsupported(Break.LIMIT, CHANGING_LENGTH))
+        if failure := why_not_for_each_length(frame, header, note_turn(frame, header), False):
+            break_before(frame, header, failure)
         return
     reason = long_loops.get(frame.program, {}).get(header)
     known = Unsupported(Break.LIMIT, reason) if reason else None
@@ -86,8 +84,14 @@ def why_not_unroll(frame: Frame, header: int, turn: Turn) -> Unsupported | None:
             return Unsupported(Break.LIMIT, "a loop has more ops than config.max_unrolled_ops")
         if turn.guards_sizes:  # As when a growing context is compared with its limit.
             return Unsupported(Break.LIMIT, "a loop would be unrolled again for each first size")
+    return why_not_for_each_length(frame, header, turn, is_large)
+
+
+def why_not_for_each_length(
+    frame: Frame, header: int, turn: Turn, is_large: bool
+) -> Unsupported | None:
     if turn.repeats == 1 and has_changing_length(frame, header, is_large):
-        return Unsupported(Break.LIMIT, CHANGING_LENGTH)
+        return Unsupported(Break.LIMIT, "a loop would be unrolled again for each number of turns")
     return None
 
 
