@@ -288,6 +288,7 @@ def test_a_whole_step_is_two_graphs_and_one_break():
     story = minidynamo.explain(step)(run, x)
     assert (story.graph_count, story.graph_break_count) == (2, 1)
     assert "backward() runs between graphs" in story.break_reasons[0].reason
-    assert "addcdiv" in story.text("aten") and "addcdiv" in story.diagram("graph").source
+    assert "addcdiv" in story.text("aten")
+    assert "addcdiv" in story.diagram("graph", fold=False).source
     step(eager := Run(optim.AdamW), x)
     torch.testing.assert_close(run.parameters, eager.parameters)
