@@ -20,7 +20,7 @@ from minidynamo.tracer.values import Object
 
 SHORT_LOOP = 100
 """Up to this many ops are soon compiled, and a break around them would cost more than they do."""
-AMPLE = 3
+AMPLE = 2
 """If a turn saves this many times its hand-off, unrolling has little to add."""
 MOST_SIZES = 8
 """Enough for the levels of a pyramid or the layers of a network."""
@@ -83,7 +83,8 @@ def after_turn(frame: Frame, header: int) -> bool:
         return False
     if reason := why_stop(trace, run, run.add_turn(trace, last)):
         failure = NotUnrolled(reason, loop)
-        failure.stack = (*trace.user_stack()[:-1], frame.location._replace(line=loop.line))
+        failure.locate(trace)
+        failure.stack = (*failure.stack[:-1], frame.location._replace(line=loop.line))
         failure.step = step_before(frame, loop) if isinstance(frame, RootFrame) else None
         raise failure
     return not run.has_other_ops and any(run.sizes)

@@ -3,23 +3,30 @@
 A turn of a loop with breaks is many segments, each traced on its own. The ledger adds them up.
 """
 
+import inspect
 import math
 import weakref
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from types import FunctionType, MethodType
 
 from torch.fx import Node
 
+from minidynamo.cache.skip_rules import is_library
 from minidynamo.cheap_breaks import payoff
 from minidynamo.cheap_breaks.loops import Loop, all_loops
+from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import Program
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.root import RootFrame
+from minidynamo.tracer.values import NULL, Object
 
 MOST_SIZES = 2
 """An instruction that has been traced with more will soon be a graph break of its own."""
-ON_DATA = (Break.DATA_BRANCH, Break.TENSOR_DATA)
+OWN_BREAKS = (Break.DATA_BRANCH, Break.TENSOR_DATA, Break.NO_GAIN)
+"""A callee meets these as a frame of its own too. If it has no ledger all the same, the hook passes
+it by: it is a generator, or is given only numbers."""
 
 ledgers: weakref.WeakValueDictionary[Program, "Ledger"] = weakref.WeakValueDictionary()
 """For callers to look up. Each belongs to the caches of its function, and is reset with them."""
@@ -33,7 +40,7 @@ class Ledger:
     savings: dict[int, float] = field(default_factory=dict)
     """Of each that made NumPy calls."""
     costs: dict[int, float] = field(default_factory=dict)
-    """Of each segment, by the break that ends it."""
+    """Of each segment, by the instruction that ends it."""
     sizes: dict[int, set[frozenset[tuple[int, ...]]]] = field(default_factory=dict)
     with_tensors: set[int] = field(default_factory=set)
     callees: dict[int, tuple[weakref.ref[Program], Break]] = field(default_factory=dict)
@@ -46,6 +53,8 @@ class Ledger:
     def add_failure(self, frame: RootFrame, failure: Unsupported) -> None:
         if callee := next((each for each in failure.frames[1:] if not each.is_library), None):
             self.callees[frame.current] = weakref.ref(callee.program), failure.kind
+            if failure.kind is Break.NO_GAIN:
+                self.savings[frame.current] = 0
 
     def add_segment(self, frame: RootFrame, has_stopped: bool) -> None:
         if not frame.trace.options.is_resumed:  # Other sizes now come from other arguments.
@@ -61,10 +70,11 @@ class Ledger:
                 self.with_tensors.add(index)
             elif any(map(payoff.is_array_call, made)):
                 self.add_calls(index, made, sum(savings.get(node, 0) for node in made))
-        if has_stopped:
-            self.costs[frame.current] = payoff.cost_of_segment(nodes)
-            if frame.current in self.savings and frame.current not in by_instruction:
-                self.savings[frame.current] = 0
+        self.costs[frame.current] = payoff.cost_of_segment(nodes)
+        if has_stopped and frame.current in self.savings.keys() - by_instruction.keys():
+            self.savings[frame.current] = 0
+        if has_stopped and (callee := callee_at(frame)):  # The break may have moved up to here.
+            self.callees.setdefault(frame.current, (weakref.ref(callee), Break.SEQUEL))
 
     def add_calls(self, index: int, nodes: list[Node], saving: float) -> None:
         shapes = payoff.shapes_of(nodes)
@@ -93,8 +103,7 @@ class Ledger:
         while pending:
             callee, kind = pending.pop()
             ledger = ledgers.get(program) if (program := callee()) else None
-            # With such a break and no ledger, it was not even traced: it is given only numbers.
-            if ledger not in found and (ledger or kind not in ON_DATA):
+            if ledger not in found and (ledger or kind not in OWN_BREAKS):
                 found.append(ledger)
                 pending += ledger.callees.values() if ledger else ()
         return found
@@ -112,3 +121,17 @@ class Ledger:
     @property
     def everything(self) -> range:
         return range(len(self.program.instructions))
+
+
+def callee_at(frame: RootFrame) -> Program | None:
+    """The user's function that the current instruction calls, if that is plain to see."""
+    if frame.instruction.name != "CALL":
+        return None
+    callee = next(x for x in frame.stack[-frame.instruction.argument[0] - 2 :] if x is not NULL)
+    if isinstance(callee, Object):
+        callee = callee.fields.get("__func__") or callee
+    real = getattr(callee, "real", None)
+    function = real.__func__ if type(real) is MethodType else real
+    if type(function) is not FunctionType or inspect.isgeneratorfunction(function):
+        return None
+    return None if is_library(function.__code__.co_filename) else decode(function.__code__)

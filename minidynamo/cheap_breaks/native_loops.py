@@ -134,7 +134,8 @@ def unpaying_loop(ledger: Ledger, frame: RootFrame) -> Loop | None:
 
 
 def tell(notes: Notes, frame: RootFrame, loop: Loop) -> None:
-    if loop not in notes.told:
+    """Not if the work is in a callee that is compiled."""
+    if loop not in notes.told and notes.ledger.needs_no_hook(loop.body):
         notes.told.add(loop)
         reason = CHANGING_SIZES if notes.ledger.changes_size(loop.body) else NO_SAVING
         place = frame.location._replace(line=loop.line)

@@ -21,7 +21,8 @@ from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.tracer.trace import Trace
 
-HAND_OFF, GUARDED_INPUT = 2_000, 700
+HAND_OFF, GUARDED_INPUT = 3_000, 1_000
+"""Somewhat more than they take, since a saving is less sure than a cost."""
 TINY = 64
 """Arrays of up to this many elements all take about the same time."""
 
@@ -54,7 +55,8 @@ def savings_of(trace: Trace, nodes: list[Node]) -> dict[Node, float]:
 def cost_of_segment(nodes: list[Node]) -> float:
     """Of handing off to these nodes, and of checking the arrays that they read."""
     inputs = {each for node in nodes for each in node.all_input_nodes}.difference(nodes)
-    return HAND_OFF + GUARDED_INPUT * len(inputs)
+    arrays = [each for each in inputs if isinstance(each.meta["example_value"], PluginFake)]
+    return HAND_OFF + GUARDED_INPUT * len(arrays)
 
 
 def shapes_of(nodes: Iterable[Node]) -> frozenset[tuple[int, ...]]:

@@ -222,7 +222,7 @@ def test_what_surrounds_the_loop_is_compiled():
             b[0, :3] += k
         return (a - b * b) * a / 3 + 1
 
-    seen = run(program, grid(160))
+    seen = run(program, grid(500))
     assert len(seen.reasons) == 2 and len(seen.kernels) == 2
 
 
@@ -266,6 +266,25 @@ def test_a_callee_that_pays_is_compiled_under_a_native_loop():
     assert seen.kernels and seen.frames == 21
 
 
+def test_a_method_that_pays_is_compiled_if_the_break_moves_up_to_its_call():
+    class Simulation(types.SimpleNamespace):
+        def step(self):
+            smooth(self.u, 1)
+            self.time += 0.5
+
+    def program(simulation):
+        while simulation.time < 50:
+            simulation.step()
+
+    seen = run(program, Simulation(u=grid(160), time=0.0))
+    assert seen.kernels and seen.segments >= 99
+
+
+def test_a_generator_that_cannot_pay_runs_without_the_hook():
+    seen = run(lambda a: sum(row @ row for row in a.reshape(-1, 4)), grid(40))
+    assert seen.reasons and seen.segments == 1
+
+
 def test_a_model_that_a_later_turn_calls_is_compiled():
     def model(x):
         return x.sin() + 1
@@ -290,7 +309,7 @@ def test_a_small_function_with_breaks_is_left_after_one_call():
     seen = run(rescale, grid(4))
     assert "its graph breaks cost" in of_kind(seen.record, FrameSkipped)[0].reason
     assert seen.segments == 1
-    seen = run(rescale, grid(160))
+    seen = run(rescale, grid(500))
     assert seen.kernels and seen.segments == 3
 
 

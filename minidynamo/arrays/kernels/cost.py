@@ -33,6 +33,8 @@ _CALL, _SCALAR_CALL, _GROUP, _QUICKER = 500, 80, 2_000, 1_000
 _ROW, _REDUCED_ROW, _PASS = 6, 18, 0.07
 _BUFFER, _BUFFERED_BYTE, _UNBUFFERED_ROW = 600, 0.03, 4096
 _NEAR, _FEW = 2**19, 2**9
+_ARITHMETIC_BYTE = 0.012
+"""What a pass of arithmetic was found to take here, beyond the rate for tensors."""
 
 _WIDE_MATH = {"pow": 1.8, "atan2": 0.8} | dict.fromkeys(
     "exp exp2 expm1 log log2 log1p sin cos tan asin acos atan sinh cosh tanh".split(), 0.5
@@ -76,6 +78,10 @@ def _kernel_time(kernel: Kernel) -> float:
     """As for tensors, but for the time of memory, and arrays are quicker to make and to pass."""
     model = COST_MODELS["cpu"]
     time = model.kernel_time(kernel, has_threads=False) - _QUICKER * len(kernel.buffers("store"))
+    for number, statement in enumerate(kernel.body):
+        if statement.op in ("add", "sub", "mul") and statement.dtype.is_floating_point:
+            count = kernel.elements(kernel.axes[number])
+            time += _ARITHMETIC_BYTE * statement.dtype.itemsize * count
     for op in ("load", "store"):
         for access in kernel.accesses(op):
             size = kernel.elements(access.index.axes) * access.buffer.dtype.itemsize
