@@ -12,6 +12,7 @@ import copy
 import functools
 import io
 import multiprocessing
+import operator
 import os
 import statistics
 import sys
@@ -65,11 +66,11 @@ class Result:
         return FIRST_CALLS * self.plain + FIRST_SECONDS
 
 
-def timed(function, arguments):
+def timed(function, arguments, clock=time.process_time):
     """Many programs write to their arguments, so each call gets a copy, made off the clock."""
-    arguments, start = copy.deepcopy(arguments), time.perf_counter()
+    arguments, start = copy.deepcopy(arguments), clock()
     results = function(*arguments)
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     return results if isinstance(results, tuple) else (results,), seconds
 
 
@@ -78,7 +79,7 @@ def measure(name, function, arguments, rivals, seconds):
     for rival in rivals:
         try:
             compiled = RIVALS[rival](function)
-            results, first_calls[rival] = timed(compiled, arguments)
+            results, first_calls[rival] = timed(compiled, arguments, time.perf_counter)
             for got, want in zip(results, expected, strict=True):
                 np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-5)
             ready[rival] = compiled
@@ -91,9 +92,9 @@ def measure(name, function, arguments, rivals, seconds):
         order.append(order.pop(0))  # So that the machine's moods hit all alike.
         for rival in order:
             samples[rival].append(timed(ready[rival], arguments)[1])
-    times = {rival: statistics.median(found) for rival, found in samples.items()}
-    plain = times.pop("NumPy")
-    return Result(name, plain, {rival: plain / each for rival, each in times.items()}, first_calls)
+    plain = samples.pop("NumPy")
+    speeds = {x: statistics.median(map(operator.truediv, plain, samples[x])) for x in samples}
+    return Result(name, statistics.median(plain), speeds, first_calls)
 
 
 def measure_set(title, programs, rivals, seconds):

@@ -103,7 +103,8 @@ def _is_slow_in_kernels(value: Value) -> bool:
     op = getattr(value, "op", None)
     if count_of(value) < _FEW or not value.dtype.is_floating_point:
         return False
-    is_outrun = op == "pow" or (op in _WIDER_IN_NUMPY and value.dtype.itemsize == 8)
+    is_near = _bytes_of(value) < 4 * _NEAR  # Further out, the wait for memory hides the difference.
+    is_outrun = op == "pow" or (op in _WIDER_IN_NUMPY and value.dtype.itemsize == 8 and is_near)
     return op == "fmod" or (is_outrun and _has_wide_math())
 
 
