@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 MAX_AXES: int
+HAS_AVX512: int
 
 class Program:
     def __init__(

@@ -83,11 +83,12 @@ def address_of(library: str | None, name: str) -> int | None:
 
 @functools.cache
 def vector_math(name: str, arity: int, code: str) -> Loop | None:
-    """A vectorized version of a function of the C library: ours, or glibc's for AVX2."""
-    lanes, suffix = (8, "f") if code == "f4" else (4, "")
+    """A vectorized version of a function of the C library: ours, or glibc's for this processor."""
+    family, width = ("e", 64) if _tiles.HAS_AVX512 else ("d", 32)
+    lanes, suffix = (width // 4, "f") if code == "f4" else (width // 8, "")
     if name not in _VECTOR_MATH or code not in ("f4", "f8"):
         return None
-    address = address_of("libmvec.so.1", f"_ZGVdN{lanes}{'v' * arity}_{name}{suffix}")
+    address = address_of("libmvec.so.1", f"_ZGV{family}N{lanes}{'v' * arity}_{name}{suffix}")
     caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"
     from_glibc = _own(f"{caller}_{code}", address) if address else None
     return _own(f"{name}_{code}") or from_glibc

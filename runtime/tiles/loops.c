@@ -2,7 +2,7 @@
  *
  * A loop is named by its function and the types of its operands, as `tiles/inner_loops.py` asks
  * for it. Each is compiled three times: for any processor, for one with AVX2, and for one with
- * AVX-512. Those that call glibc's vector math are only for AVX2.
+ * AVX-512. Those that call glibc's vector math have no plain version.
  */
 #include "../../codegen/native/floats.h"
 #include "tiles.h"
@@ -114,12 +114,15 @@ EXTREME(minimum, f8, <)
 
 /* Arithmetic */
 
-/* NumPy's own stop at AVX2, and test for overlaps on each call. `data` is NumPy's, for the rest. */
+/* NumPy's own stop at AVX2, and test for overlaps on each call. `data` is NumPy's, for the rest.
+ * That includes rows where each wide vector would lie across two lines of the cache. */
+#define IS_ALIGNED(T, operand) (IS_ROW(T, operand) && (uintptr_t)operands[operand] % 64 == 0)
 #define BINARY(name, T, sign) LOOP(name##_##T,                                                    \
     ROW(T, 0); ROW(T, 1); ROW(T, 2); FIXED(T, 0); FIXED(T, 1);                                    \
-    if (IS_ROW(T, 2) && IS_ROW(T, 0) && IS_ROW(T, 1)) EACH row2[i] = row0[i] sign row1[i];        \
-    else if (IS_ROW(T, 2) && IS_ROW(T, 0) && !steps[1]) EACH row2[i] = row0[i] sign fixed1;       \
-    else if (IS_ROW(T, 2) && !steps[0] && IS_ROW(T, 1)) EACH row2[i] = fixed0 sign row1[i];       \
+    const bool left = IS_ALIGNED(T, 0), right = IS_ALIGNED(T, 1), out = IS_ALIGNED(T, 2);         \
+    if (out && left && right) EACH row2[i] = row0[i] sign row1[i];                                \
+    else if (out && left && !steps[1]) EACH row2[i] = row0[i] sign fixed1;                        \
+    else if (out && !steps[0] && right) EACH row2[i] = fixed0 sign row1[i];                       \
     else ((Loop *)data)(operands, count, steps, NULL);)
 #define FOR_BINARIES(F) F(add, f4, +) F(subtract, f4, -) F(multiply, f4, *)                       \
     F(add, f8, +) F(subtract, f8, -) F(multiply, f8, *)
@@ -173,50 +176,49 @@ SCALAR_MATH(f4)
 SCALAR_MATH(f8)
 
 #if defined(__x86_64__)
-typedef f4 f4_vector __attribute__((vector_size(32), aligned(4)));
-typedef f8 f8_vector __attribute__((vector_size(32), aligned(8)));
-
 /* Where a row has gaps or ends, the lanes are filled one by one, with the last element to spare. */
-#define VECTOR_MATH(name, T, arity, call) WIDE static void name(PARAMETERS) {                     \
-    const intptr_t n = *count, width = sizeof(T##_vector) / sizeof(T), last = arity - 1;          \
-    T##_vector x = {0}, y __attribute__((unused)) = {0};                                          \
+#define VECTOR_MATH(name, T, arity, call, target, bytes) target static void name(PARAMETERS) {    \
+    typedef T Vector __attribute__((vector_size(bytes), aligned(sizeof(T))));                     \
+    const intptr_t n = *count, width = sizeof(Vector) / sizeof(T), last = arity - 1;              \
+    Vector x = {0}, y __attribute__((unused)) = {0};                                              \
     ROW(T, 0); ROW(T, arity);                                                                     \
     intptr_t done = 0;                                                                            \
     if (IS_ROW(T, 0) && IS_ROW(T, arity) && (IS_ROW(T, last) || !steps[last])) {                  \
         for (int lane = 0; lane < width; lane++) y[lane] = *(T *)operands[last];                  \
         for (; done + width <= n; done += width) {                                                \
-            x = *(T##_vector *)(row0 + done);                                                     \
-            if (last && steps[last]) y = *(T##_vector *)((T *)operands[last] + done);             \
-            *(T##_vector *)(row##arity + done) = call;                                            \
+            x = *(Vector *)(row0 + done);                                                         \
+            if (last && steps[last]) y = *(Vector *)((T *)operands[last] + done);                 \
+            *(Vector *)(row##arity + done) = call;                                                \
         }                                                                                         \
     }                                                                                             \
     for (; done < n; done += width) {                                                             \
         for (intptr_t lane = 0, i = done; lane < width; lane++, i += i + 1 < n) {                 \
             x[lane] = AT(T, 0), y[lane] = AT(T, last);                                            \
         }                                                                                         \
-        const T##_vector result = call;                                                           \
+        const Vector result = call;                                                               \
         for (intptr_t i = done; i < n && i < done + width; i++) AT(T, arity) = result[i - done];  \
     }                                                                                             \
 }
-VECTOR_MATH(unary_f4, f4, 1, ((f4_vector (*)(f4_vector))data)(x))
-VECTOR_MATH(unary_f8, f8, 1, ((f8_vector (*)(f8_vector))data)(x))
-VECTOR_MATH(binary_f4, f4, 2, ((f4_vector (*)(f4_vector, f4_vector))data)(x, y))
-VECTOR_MATH(binary_f8, f8, 2, ((f8_vector (*)(f8_vector, f8_vector))data)(x, y))
 
-/* sin and cos */
-#define WAVE(T) WIDE static void wave_##T(PARAMETERS) {                                           \
-    const intptr_t n = *count;                                                                    \
-    ROW(T, 1);                                                                                    \
-    unary_##T(operands, count, steps, data);                                                      \
-    if (IS_ROW(T, 1)) EACH row1[i] = within_one_##T(row1[i]);                                     \
-    else EACH AT(T, 1) = within_one_##T(AT(T, 1));                                                \
-}
-WAVE(f4)
-WAVE(f8)
+/* `wave` is for sin and cos. */
+#define VECTOR_LOOPS(T, version, ...)                                                             \
+    VECTOR_MATH(unary_##T##version, T, 1, ((Vector (*)(Vector))data)(x), __VA_ARGS__)             \
+    VECTOR_MATH(binary_##T##version, T, 2, ((Vector (*)(Vector, Vector))data)(x, y), __VA_ARGS__) \
+    WIDE static void wave_##T##version(PARAMETERS) {                                              \
+        const intptr_t n = *count;                                                                \
+        ROW(T, 1);                                                                                \
+        unary_##T##version(operands, count, steps, data);                                         \
+        if (IS_ROW(T, 1)) EACH row1[i] = within_one_##T(row1[i]);                                 \
+        else EACH AT(T, 1) = within_one_##T(AT(T, 1));                                            \
+    }
+VECTOR_LOOPS(f4, _wide, WIDE, 32)
+VECTOR_LOOPS(f8, _wide, WIDE, 32)
+VECTOR_LOOPS(f4, _widest, WIDEST, 64)
+VECTOR_LOOPS(f8, _widest, WIDEST, 64)
 #endif
 
 #define ENTRY(name) {#name, {name##_plain, name##_wide, name##_widest}}
-#define AVX2_ENTRY(name) {#name, {NULL, name, name}}
+#define WIDE_ENTRY(name) {#name, {NULL, name##_wide, name##_widest}}
 #define BINARY_ENTRY(name, T, sign) ENTRY(name##_##T),
 #define CAST_ENTRY(In, Out) ENTRY(cast_##In##_##Out),
 const NamedLoop own_loops[] = {
@@ -229,8 +231,8 @@ const NamedLoop own_loops[] = {
     ENTRY(negate_u1), ENTRY(negate_u2), ENTRY(negate_u4), ENTRY(negate_u8), ENTRY(negate_f4), ENTRY(negate_f8),
     ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
 #if defined(__x86_64__)
-    AVX2_ENTRY(unary_f4), AVX2_ENTRY(unary_f8), AVX2_ENTRY(wave_f4), AVX2_ENTRY(wave_f8),
-    AVX2_ENTRY(binary_f4), AVX2_ENTRY(binary_f8),
+    WIDE_ENTRY(unary_f4), WIDE_ENTRY(unary_f8), WIDE_ENTRY(wave_f4), WIDE_ENTRY(wave_f8),
+    WIDE_ENTRY(binary_f4), WIDE_ENTRY(binary_f8),
 #endif
     {0},
 };

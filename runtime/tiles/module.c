@@ -176,7 +176,8 @@ PyMODINIT_FUNC PyInit__tiles(void) {
     if (PyArray_ImportNumPyAPI() < 0 || PyUFunc_ImportUFuncAPI() < 0) return NULL;
     PyObject *module = PyModule_Create(&definition);
     if (!module || !(data_ptr_name = PyUnicode_InternFromString("data_ptr")) ||
-        PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddIntMacro(module, MAX_AXES) < 0) {
+        PyModule_AddType(module, &ProgramType) < 0 || PyModule_AddIntMacro(module, MAX_AXES) < 0 ||
+        PyModule_AddIntConstant(module, "HAS_AVX512", best_version() == 2) < 0) {
         Py_XDECREF(module);
         return NULL;
     }

@@ -110,7 +110,7 @@ def _is_slow_in_kernels(value: Value) -> bool:
 
 @functools.cache
 def _has_wide_math() -> bool:
-    """With AVX-512, NumPy has a vector library of its own, which is wider than the kernels'."""
+    """With AVX-512, NumPy has a vector library of its own, which is quicker than the kernels'."""
     loops = opt_func_info("^tan$").get("tan", {}).values()
     return any(mark in loop["current"] for loop in loops for mark in ("AVX512", "X86_V4"))
 
