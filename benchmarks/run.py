@@ -21,7 +21,7 @@ from pathlib import Path
 
 from harness import Row, describe_machine, print_rows, progress
 
-PARTS = ("compile_time", "calls", "fused_kernels", "models", "whole_jobs")
+PARTS = ("compile_time", "calls", "fused_kernels", "models", "whole_jobs", "numpy_programs")
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 RESULTS = CHECKOUT / "out" / "bench"
