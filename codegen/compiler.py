@@ -138,8 +138,8 @@ def _print_module(
     definitions = [TARGETS[language].print_definitions(printed[language]) for language in printed]
     function = wrapper.print_function({device: TARGETS[languages[device]] for device in languages})
     source = "\n\n".join([_HEADER, *definitions, function])
-    signatures = wrapper.signatures.values()
-    emit_lazily(WrapperGenerated, lambda: report.wrapper_event(source, signatures, unfused))
+    parts = source, wrapper.signatures.values(), unfused, scheduler.steps
+    emit_lazily(WrapperGenerated, lambda: report.wrapper_event(*parts))
     return source, wrapper.constants
 
 

@@ -58,9 +58,10 @@ def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
 
 
 def wrapper_event(
-    source: str, signatures: Iterable[Signature], unfused: Reasons
+    source: str, signatures: Iterable[Signature], unfused: Reasons, steps: Iterable[Any]
 ) -> WrapperGenerated:
-    refusals = tuple(_refusal(node, reason) for node, reason in unfused.items())
+    called = {getattr(step, "node", None) for step in steps}  # Not a copy that a kernel has saved.
+    refusals = tuple(_refusal(node, reason) for node, reason in unfused.items() if node in called)
     return WrapperGenerated(source, tuple(each.name for each in signatures), refusals)
 
 

@@ -178,7 +178,7 @@ def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:
 
 def is_disabled_by_dynamo(trace: Trace, function: Any) -> bool:
     """Once torch.compile has run, parts of torch's optimizers are under a `disable` of its own."""
-    home = getattr(function.real, "__module__", "")
+    home = getattr(function.real, "__module__", None) or ""
     return home.startswith("torch.optim.") and trace.frames[-1].location.filename.startswith(OPTIM)
 
 
