@@ -85,6 +85,8 @@ class Recovery:
         # A number from a tensor that fails may do so only by our rounding, and is never our fault.
         reads_numbers = self.graph.meta["fake_mode"].shape_env.unbacked is not None
         is_foreseen = reads_numbers and isinstance(error, ArithmeticError | ValueError)
+        if is_foreseen and self.versions(inputs) != snapshot.versions:
+            raise error
         if is_foreseen and not snapshot.copies and not compiler_for(self.graph):
             snapshot.rewind_generators()
             return RUN_UNCOMPILED
