@@ -130,9 +130,7 @@ class FakeMode:
             return self._conjugate(args[0])
         self.op_names.add(operators.name_of(op))
         if self.shape_env.symbols:
-            guard_ranges(op, args, kwargs)
-            if self.shape_env.unbacked:
-                self.shape_env.unbacked.check_arguments(op, args, kwargs)
+            guard_ranges(self.shape_env, op, args, kwargs)
         effects = effects_of(op, args, kwargs)
         if effects is not NO_EFFECTS:
             self._add_effects(op, effects)

@@ -19,7 +19,9 @@ _SYMBOLIC_TYPES = {torch.SymInt, torch.SymFloat, numbers.SymInt, numbers.SymFloa
 _INT64 = torch.iinfo(torch.int64)
 
 
-def guard_ranges(op: Any, args: Any, kwargs: Any) -> None:
+def guard_ranges(env: Any, op: Any, args: Any, kwargs: Any) -> None:
+    if env.unbacked:
+        env.unbacked.check_arguments(op, args, kwargs)
     if _SYMBOLIC_TYPES.isdisjoint(map(type, (*args, *kwargs.values()))):
         return
     dtypes = {each.dtype for each in operators.tensors_in(args)}
@@ -39,7 +41,7 @@ def guard_ranges(op: Any, args: Any, kwargs: Any) -> None:
         if name == "exponent" and is_int and not any(map(_is_inexact, dtypes)):
             low = 0
         if numbers.is_unbacked(number):
-            number.node.env.unbacked.ranges.append((number, low, high))
+            env.unbacked.ranges.append((number, low, high))
         elif not low <= number <= high:
             numbers.specialize(number)
 
