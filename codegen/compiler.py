@@ -138,7 +138,7 @@ def _print_module(
     definitions = [TARGETS[language].print_definitions(printed[language]) for language in printed]
     function = wrapper.print_function({device: TARGETS[languages[device]] for device in languages})
     source = "\n\n".join([_HEADER, *definitions, function])
-    parts = source, wrapper.signatures.values(), unfused, scheduler.steps
+    parts = source, wrapper.signatures.values(), unfused, scheduler.steps, str(wrapper.write)
     emit_lazily(WrapperGenerated, lambda: report.wrapper_event(*parts))
     return source, wrapper.constants
 

@@ -9,7 +9,13 @@ from torch import fx
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.translation import base_of, readers_of
-from minidynamo.events.kernels import KernelGenerated, LoopStatement, Refusal, WrapperGenerated
+from minidynamo.events.kernels import (
+    KernelGenerated,
+    LoopStatement,
+    Origin,
+    Refusal,
+    WrapperGenerated,
+)
 from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import aten
 
@@ -31,12 +37,13 @@ def kernel_event(
 def describe(
     kernel: Kernel, name: str, target: str, source: str, ops: list[str], refusals: Iterable[Refusal]
 ) -> KernelGenerated:
+    origins = tuple(map(Origin.of, sorted(kernel.origins)))
     return KernelGenerated(
         name=name,
         target=target,
         source=source,
         ops=tuple(ops),
-        nodes=tuple(node.name for node in sorted(kernel.origins)),
+        nodes=tuple(origin.node for origin in origins),
         refusals=tuple(dict.fromkeys(refusals)),
         bytes_read=kernel.bytes_moved("load"),
         bytes_written=kernel.bytes_moved("store"),
@@ -44,7 +51,19 @@ def describe(
         sizes=tuple(map(str, kernel.sizes)),
         reduced=kernel.reduced,
         statements=tuple(_statements(kernel)),
+        origins=origins,
+        line_origins=line_origins(source, source, sorted(kernel.origins)),
     )
+
+
+def line_origins(
+    source: str, ending: str, otherwise: Iterable[fx.Node] = ()
+) -> tuple[tuple[Origin, ...], ...]:
+    """For each line of `source`. Only a `Writer` knows them, and one has printed its `ending`."""
+    count = len(source.splitlines())
+    start, nodes = count - len(ending.splitlines()), getattr(ending, "nodes", None)
+    lines = (nodes.get(number - start, ()) if nodes else otherwise for number in range(count))
+    return tuple(tuple(Origin.of(node) for node in line if node) for line in lines)
 
 
 def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
@@ -58,15 +77,16 @@ def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
 
 
 def wrapper_event(
-    source: str, signatures: Iterable[Signature], unfused: Reasons, steps: Iterable[Any]
+    source: str, signatures: Iterable[Signature], unfused: Reasons, steps: Iterable[Any], call: str
 ) -> WrapperGenerated:
     called = {getattr(step, "node", None) for step in steps}  # Not a copy that a kernel has saved.
     refusals = tuple(_refusal(node, reason) for node, reason in unfused.items() if node in called)
-    return WrapperGenerated(source, tuple(each.name for each in signatures), refusals)
+    names = tuple(each.name for each in signatures)
+    return WrapperGenerated(source, names, refusals, line_origins(source, call))
 
 
 def _refusal(node: fx.Node, reason: str) -> Refusal:
-    return Refusal(node.name, str(node.target), reason)
+    return Refusal(node.name, str(node.target), reason, Origin.of(node))
 
 
 def _refusals(nodes: list[fx.Node], unfused: Reasons, boundaries: Reasons) -> Iterator[Refusal]:

@@ -64,13 +64,25 @@ class Names:
         return name
 
 
+class Source(str):
+    """Generated code, with the nodes that each line works for, by the line's index."""
+
+    nodes: dict[int, tuple[fx.Node | None, ...]]
+
+
 class Writer:
     def __init__(self, comment: str = "#") -> None:
         self.lines: list[str] = []
+        self.nodes: dict[int, tuple[fx.Node | None, ...]] = {}
         self._comment, self._depth, self._last_note = comment, 0, ""
 
-    def __call__(self, line: str = "") -> None:
+    def __call__(self, line: str = "", *nodes: fx.Node | None) -> None:
+        self.nodes[len(self.lines)] = nodes
         self.lines.append("    " * self._depth + line if line else "")
+
+    def include(self, other: "Writer") -> None:
+        for number, line in enumerate(other.lines):
+            self(line, *other.nodes.get(number, ()))
 
     @contextlib.contextmanager
     def indented(self) -> Iterator[None]:
@@ -86,25 +98,28 @@ class Writer:
         if closing is not None:
             self(closing)
 
-    def listing(self, opening: str, items: list[str], closing: str) -> None:
+    def listing(self, opening: str, items: list[str], closing: str, *nodes: fx.Node) -> None:
         """On one line if it fits, and otherwise an item to a line."""
         line = opening + ", ".join(items) + closing
         if 4 * self._depth + len(line) <= 100:
-            self(line)
-            return
-        with self.block(opening, closing):
-            for place, item in enumerate(items, 1):
-                self(item + "," * (self._comment == "#" or place < len(items)))
+            return self(line, *nodes)
+        self(opening, *nodes)
+        for place, item in enumerate(items, 1):
+            comma = "," if self._comment == "#" or place < len(items) else ""
+            self(f"    {item}{comma}", *nodes)
+        self(closing, *nodes)
 
     def note(self, node: fx.Node | None) -> None:
         """Quote the user's line that caused a node, unless it was the last one quoted."""
         text = user_line(node) if node is not None else ""
         if text and text != self._last_note:
-            self(f"{self._comment} {text}")
+            self(f"{self._comment} {text}", node)
             self._last_note = text
 
-    def __str__(self) -> str:
-        return "\n".join(self.lines) + "\n"
+    def __str__(self) -> Source:
+        source = Source("\n".join(self.lines) + "\n")
+        source.nodes = self.nodes
+        return source
 
 
 _TORCH = f"{os.sep}torch{os.sep}"

@@ -133,7 +133,7 @@ class WrapperCodegen:
         signature = self.signatures[kernel]
         arguments = [buffer.name for buffer in signature.buffers]
         arguments += map(self.spell, signature.numbers)
-        self.write.listing(f"{signature.name}(", arguments, ")")
+        self.write.listing(f"{signature.name}(", arguments, ")", *sorted(kernel.origins))
         if inputs := [buffer.name for buffer in written if buffer.updates_input]:
             # Or autograd would not notice that a saved tensor has changed.
             self.write(f"torch.autograd.graph.increment_version({tuple_of(inputs)})")
@@ -155,16 +155,16 @@ class WrapperCodegen:
         if check := call.check:
             arguments = map(self.spell, [node.args[check.argument], *check.limits])
             name = self._constant(check.check, f"{check.check.__name__}_")
-            self.write(f"{name}({', '.join(arguments)})")
+            self.write(f"{name}({', '.join(arguments)})", node)
             return
         if is_read(node):
-            self.write(f"{self.spell(node)} = {node.meta['on_data'](self, node)}")
+            self.write(f"{self.spell(node)} = {node.meta['on_data'](self, node)}", node)
             return
         result = self.scheduler.buffer_of(node)
         source = self.spell_op(node, result)
         if result and not self.is_as_predicted(node, result) and result in self.strict:
             source = f"with_strides({source}, {self.spell(result.strides)})"
-        self.write(f"{self.names.of(node)} = {source}" if node.users else source)
+        self.write(f"{self.names.of(node)} = {source}" if node.users else source, node)
 
     @functools.cached_property
     def strict(self) -> set[Buffer | None]:

@@ -296,7 +296,7 @@ class _Loops:
 
     def _fold_in(self, fold: int, total: str, term: str) -> None:
         combine = OPS[FOLDS[self.kernel.body[fold].op].combine]
-        self.write(f"{total} = {combine.c.format(total, term)};")
+        self.write(f"{total} = {combine.c.format(total, term)};", self.kernel.body[fold].origin)
 
     def _park(self, numbers: list[int], later: list[Pass], parked: dict[int, Access]) -> list[int]:
         """Choose costly values to keep for later passes, in results that are not yet written."""
@@ -345,15 +345,15 @@ class _Loops:
             statement = self.kernel.body[number]
             if statement.op == "store":
                 value = self._name(*statement.operands)
-                self.write(f"{self._element(statement.detail)} = {value};")
+                self.write(f"{self._element(statement.detail)} = {value};", statement.origin)
             elif statement.op != "constant":
                 self.write.note(statement.origin if statement.operands else None)
                 self._define(number)
 
     def _define(self, number: int, value: str | None = None) -> None:
-        ctype = TYPES[self.kernel.body[number].dtype].c
-        declaration = "" if number in self._arrays else f"const {ctype} "
-        self.write(f"{declaration}{self._name(number)} = {value or self._expression(number)};")
+        statement, value = self.kernel.body[number], value or self._expression(number)
+        declaration = "" if number in self._arrays else f"const {TYPES[statement.dtype].c} "
+        self.write(f"{declaration}{self._name(number)} = {value};", statement.origin)
 
     def _name(self, number: int) -> str:
         statement = self.kernel.body[number]

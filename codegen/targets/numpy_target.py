@@ -105,7 +105,11 @@ class Tile:
             if self.whole:
                 write(f"whole={tuple_of(self.whole)},")
         write.listing(f"def {self.name}(", [*self.kinds, *self.scratch], "):")
-        write.lines += [f"    {line}" for line in self.body.lines or ["pass"]] + ["", ""]
+        if not self.body.lines:
+            self.body("pass")
+        with write.indented():
+            write.include(self.body)
+        write.lines += ["", ""]
 
     def print_call(self, write: Writer, start: str = "return ") -> None:
         arguments = ["threads", tuple_of(self.sizes), *self.layouts.values()]
@@ -223,7 +227,7 @@ class Tile:
         else:
             self.free += done
             out = out or self._take_scratch(statement.dtype, self.kernel.axes[number])
-            self.body(self._spell_call(statement, operands, out))
+            self.body(self._spell_call(statement, operands, out), statement.origin)
         return out
 
     def _missing_axes(self, statement: Statement) -> range | None:
@@ -245,25 +249,25 @@ class Tile:
 
     def _fold(self, fold: Statement, terms: str, out: str) -> None:
         if not self.kernel.reduced:
-            return self.body(f"np.copyto({out}, {terms})")
+            return self.body(f"np.copyto({out}, {terms})", fold.origin)
         identity, dtype = total_of(fold)
         total = out if dtype == fold.dtype else self._take_scratch(dtype, self.kernel.parallel)
         self.body(f"np.copyto({total}, {identity})")
-        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={total})")
+        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={total})", fold.origin)
         if total != out:
             self.body(f'np.copyto({out}, {total}, casting="unsafe")')
             self.free.append(total)
 
     def _copy_results(self, stores: list[int]) -> None:
-        body, copies = self.kernel.body, dict[str, str]()
+        body, copies = self.kernel.body, dict[str, tuple[str, int]]()
         for store in stores:
             source = self.names[body[store].operands[0]]
             if source in copies:  # A swap: the source is overwritten first.
                 source = self._copy_to_scratch(source, body[store].dtype, self.kernel.axes[store])
-            copies[self.arrays[body[store].detail]] = source
-        for target, source in copies.items():
+            copies[self.arrays[body[store].detail]] = source, store
+        for target, (source, store) in copies.items():
             if target != source:
-                self.body(f"np.copyto({target}, {source})")
+                self.body(f"np.copyto({target}, {source})", body[store].origin)
 
 
 _RESERVED = {*IN_KERNELS, "np", "get_num_threads", "threads", "errors"}

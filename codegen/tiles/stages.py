@@ -59,7 +59,7 @@ class _FirstStage(_Stage):
         super().print_call(write, start)
 
     def _fold(self, fold: Statement, terms: str, out: str) -> None:
-        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={out})")
+        self.body(f"fold({OPS[FOLDS[fold.op].combine].numpy}, {terms}, out={out})", fold.origin)
 
 
 class _SecondStage(_Stage):

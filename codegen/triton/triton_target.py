@@ -63,6 +63,9 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
             _Program(first, signature, "kernel", partials, chunks),
             _Program(second, signature, "finish", partials, chunks),
         ]
+    for program in programs:
+        launcher.include(program.print())
+        launcher.lines += ["", ""]
     launcher.listing(f"def {signature.name}(", signature.parameters, "):")
     with launcher.indented():
         for partial in partials:
@@ -71,7 +74,7 @@ def print_kernel(kernel: Kernel, signature: Signature) -> str:
             launcher(f"{partial.name} = {like}.new_empty({count}, dtype={partial.dtype})")
         for program in programs:
             program.print_launch(launcher)
-    return "\n\n".join([*(program.print() for program in programs), str(launcher)])
+    return str(launcher)
 
 
 class _Program:
@@ -126,7 +129,7 @@ class _Program:
         arguments = [self.name, grid, *self.buffers, *self.signature.numbers.values()]
         write.listing("launch(", [*arguments, f"INDEX={index}", "**block"], ")")
 
-    def print(self) -> str:
+    def print(self) -> Writer:
         kernel, write = self.kernel, self.write
         # Sizes are worth a version of the kernel for multiples of 16. No other number is.
         sizes, names = run_time_sizes(kernel), self.signature.numbers
@@ -152,7 +155,7 @@ class _Program:
                 for current in passes_of(kernel):
                     self._print_statements(current.before)
                     self._print_loop(current)
-        return str(write)
+        return write
 
     def _wide_count(self, axes: Sequence[int]) -> str:
         """Arithmetic on run-time sizes must not overflow the 32 bits that each arrives in."""
@@ -202,12 +205,12 @@ class _Program:
             for number, fold in folds.items():
                 total = f"v{number}_total"
                 step = OPS[FOLDS[fold.op].combine].triton.format(total, f"v{fold.operands[0]}")
-                write(f"{total} = tl.where(column_mask, {step}, {total})")
+                write(f"{total} = tl.where(column_mask, {step}, {total})", fold.origin)
             self._print_statements(current.stores)
             if not is_counted:
                 write("start += COLUMNS")
         for number, fold in folds.items():
-            write(f"v{number} = extra.{fold.op}_over(v{number}_total)")
+            write(f"v{number} = extra.{fold.op}_over(v{number}_total)", fold.origin)
 
     def _print_statements(self, numbers: list[int]) -> None:
         loaded, has_waited = self.kernel.buffers("load"), False
@@ -221,9 +224,11 @@ class _Program:
                     self.write("tl.debug_barrier()")
                     has_waited = True
                 address, mask = self._address(statement.detail, is_store=True)
-                self.write(f"tl.store({address}, v{statement.operands[0]}, {mask})")
+                self.write(
+                    f"tl.store({address}, v{statement.operands[0]}, {mask})", statement.origin
+                )
             elif not self._is_literal(number):
-                self.write(f"v{number} = {self._expression(statement)}")
+                self.write(f"v{number} = {self._expression(statement)}", statement.origin)
 
     def _address(self, access: Access, is_store: bool = False) -> tuple[str, str]:
         if access.buffer in self.partials:

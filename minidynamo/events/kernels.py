@@ -2,7 +2,30 @@
 
 from dataclasses import dataclass
 
+from torch.fx import Node
+
 from minidynamo.events import Event
+from minidynamo.events.tracing import Location, parse_stack
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an op comes from. One of the backward pass has the place of its forward op."""
+
+    node: str
+    stack_trace: str | None
+    modules: tuple[tuple[str, str], ...]
+    """The path and class of each module that was running, outermost first, such as
+    `("self.h[2].attn", "Attention")`. They are noted only while somebody is watching."""
+
+    @staticmethod
+    def of(node: Node) -> "Origin":
+        return Origin(node.name, node.stack_trace, node.meta.get("modules", ()))
+
+    @property
+    def stack(self) -> tuple[Location, ...]:
+        """The calling lines, outermost first, and last the op's own."""
+        return parse_stack(self.stack_trace)
 
 
 @dataclass(frozen=True)
@@ -14,6 +37,7 @@ class Refusal:
 
     op: str
     reason: str
+    origin: Origin
 
     def __str__(self) -> str:
         return f"{self.node} ({self.op}): {self.reason}"
@@ -68,6 +92,11 @@ class KernelGenerated(Event):
     reduced: frozenset[int] = frozenset()
     statements: tuple[LoopStatement, ...] = ()
 
+    origins: tuple[Origin, ...] = ()
+    """For each of `nodes`."""
+    line_origins: tuple[tuple[Origin, ...], ...] = ()
+    """For each line of `source`, the ops that it works for."""
+
     @property
     def bytes_moved(self) -> int:
         return self.bytes_read + self.bytes_written
@@ -83,3 +112,6 @@ class WrapperGenerated(Event):
 
     unfused: tuple[Refusal, ...]
     """The ops that it leaves to ATen, views aside, each with the reason."""
+
+    line_origins: tuple[tuple[Origin, ...], ...] = ()
+    """For each line of `source` that calls a library or a kernel, the ops that it runs."""

@@ -1,5 +1,6 @@
 """The events of the front end: frames, guards, graphs, breaks and recompiles."""
 
+import functools
 import linecache
 import re
 from collections.abc import Iterable
@@ -29,6 +30,7 @@ def format_stack(stack: Iterable[Location]) -> str:
     return "".join(f"  {location}\n    {location.source}\n" for location in stack)
 
 
+@functools.lru_cache(maxsize=1024)
 def parse_stack(text: str | None) -> tuple[Location, ...]:
     """The reverse of `format_stack`."""
     frames = re.findall(r'^  File "(.*)", line (\d+), in (.*)$', text or "", re.MULTILINE)

@@ -22,6 +22,7 @@ from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.kinds import PluginFake, is_from_a_tensor
 from minidynamo.tracer.trace import RECORDERS
 from minidynamo.tracer.values import Lazy, Object, Variable
+from minidynamo.views.folding import shorten
 
 MOST_STEPS = 300_000
 MOST_ITEMS = 4
@@ -146,7 +147,7 @@ RECORDERS["instructions"] = StepRecorder
 
 def describe_module(value: Variable) -> tuple[str, str]:
     cls = type(value.real) if isinstance(value, Lazy) else value.cls
-    return value.source.name if value.source else "", cls.__name__
+    return shorten(value.source.name) if value.source else "", cls.__name__
 
 
 def listing_of(program: Program) -> Listing:

@@ -28,7 +28,7 @@ from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
 from minidynamo.cpython import generated
 from minidynamo.events import emit, timed
-from minidynamo.events.kernels import WrapperGenerated
+from minidynamo.events.kernels import Origin, WrapperGenerated
 from minidynamo.tensors.numbers import SYMBOLIC
 
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}
@@ -55,11 +55,21 @@ def compile_arrays(
     if target in _LANGUAGES and (target != "auto" or COST_MODELS.find("cpu")):
         printed = _fuse(module, graph, target)
     compile_runs(module, graph, compile_tensors)
-    if reuse_temporaries(graph) or any("is_replacement" in node.meta for node in graph.nodes):
+    if reuse_temporaries(graph) or any("replaces" in node.meta for node in graph.nodes):
         module = generated.forgetful(fx.GraphModule(module, graph))
     if printed:
-        emit(dataclasses.replace(printed, source=f"{printed.source}\n\n{module.code.strip()}\n"))
+        emit(_with_forward(printed, module))
     return forward_of(module)
+
+
+def _with_forward(printed: WrapperGenerated, module: fx.GraphModule) -> WrapperGenerated:
+    """FX ends its function with one line for each node but the inputs."""
+    source = f"{printed.source}\n\n{module.code.strip()}\n"
+    nodes = (node for node in module.graph.nodes if node.op != "placeholder")
+    last = [tuple(map(Origin.of, node.meta.get("replaces", [node]))) for node in nodes]
+    between = [()] * (len(source.splitlines()) - len(printed.line_origins) - len(last))
+    origins = (*printed.line_origins, *between, *last)
+    return dataclasses.replace(printed, source=source, line_origins=origins)
 
 
 def expected_savings(nodes: list[fx.Node], constants: dict[str, Any]) -> dict[fx.Node, float]:

@@ -48,7 +48,7 @@ def replace(nodes: list[fx.Node], outputs: list[fx.Node], name: str, function: F
     function.__module__, function.__name__ = "run", name  # FX names it by these.
     with graph.inserting_before(end):
         call = graph.call_function(function, tuple(inputs_of(nodes)))
-    call.meta["is_replacement"] = True
+    call.meta["replaces"] = nodes
     for node in nodes:
         end.prepend(node)
     for place, node in enumerate(outputs):

@@ -32,7 +32,7 @@ def _compile(root: fx.GraphModule, run: list[fx.Node], backend: Backend) -> None
 
 def _is_torch_op(node: fx.Node) -> bool:
     is_numpys = is_array_node(node) or any(map(is_array, node.all_input_nodes))
-    return node.op.startswith("call") and not is_numpys and "is_replacement" not in node.meta
+    return node.op.startswith("call") and not is_numpys and "replaces" not in node.meta
 
 
 def _is_pure(node: fx.Node) -> bool:

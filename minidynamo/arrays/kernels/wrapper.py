@@ -17,7 +17,7 @@ from minidynamo.codegen.ops import TYPES
 from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import TARGETS, Signature
 from minidynamo.events import emit_lazily
-from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
+from minidynamo.events.kernels import KernelGenerated, Origin, Refusal, WrapperGenerated
 
 _HEADER = """\
 import numpy as np
@@ -28,7 +28,7 @@ _PRODUCTS = {"matmul", "imatmul", "dot", "vdot", "inner", "tensordot", "cov", "c
 
 
 def _refusal(node: fx.Node, reason: str) -> Refusal:
-    return Refusal(node.name, f"numpy.{name_of(node)}", reason)
+    return Refusal(node.name, f"numpy.{name_of(node)}", reason, Origin.of(node))
 
 
 def _may_use_blas_threads(node: fx.Node) -> bool:
@@ -55,13 +55,14 @@ class GroupPrinter:
         self.names = Names(reserved.union(_HEADER.replace(",", " ").split()))
         self.unfused: dict[fx.Node, str] = {}
         self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
-        self._functions: list[str] = []
+        self._functions = Writer()
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
         self._boundaries: dict[fx.Node | None, str] = {}
 
     def add(self, schedule: GroupScheduler) -> str:
         """Print the function for a group, and return its name."""
-        name, write = self.names.fresh("group_"), Writer()
+        name, write = self.names.fresh("group_"), self._functions
+        write.lines += ["", ""]
         self._boundaries |= schedule.boundaries
         write.listing(f"def {name}(", [*map(self.names.of, inputs_of(schedule.group.nodes))], "):")
         with write.indented():
@@ -72,7 +73,6 @@ class GroupPrinter:
                 for node, value in schedule.outputs.items()
             ]
             write(f"return {tuple_of(results)}")
-        self._functions.append(str(write))
         return name
 
     def _print_inputs(self, schedule: GroupScheduler, write: Writer) -> None:
@@ -133,7 +133,8 @@ class GroupPrinter:
             if self._calls_blas or "omp parallel" not in source:
                 arguments.append("threads=1")
             function += ".float_errors" if may_warn else ""
-        write.listing(f"flags |= {function}(" if may_warn else f"{function}(", arguments, ")")
+        opening = f"flags |= {function}(" if may_warn else f"{function}("
+        write.listing(opening, arguments, ")", *sorted(kernel.origins))
 
     def finish(self) -> WrapperGenerated:
         """Report the kernels. The source is for the caller to run, and then to report."""
@@ -145,9 +146,11 @@ class GroupPrinter:
             described = kernel, signature.name, self.language, source, ops, refusals
             emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
         definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
-        source = "\n\n".join([_HEADER, *definitions, *self._functions])
+        functions = str(self._functions) if self._functions.lines else ""
+        source = "\n\n".join([_HEADER, *definitions]) + functions
         unfused = tuple(_refusal(*each) for each in sorted(self.unfused.items()))
-        return WrapperGenerated(source, tuple(each.name for _, each, _ in kernels), unfused)
+        names = tuple(each.name for _, each, _ in kernels)
+        return WrapperGenerated(source, names, unfused, report.line_origins(source, functions))
 
     def _refusals(self, nodes: list[fx.Node]) -> Iterable[Refusal]:
         inside = set(nodes)

@@ -20,14 +20,12 @@ MOST_OPS_DRAWN_SINGLY = 16
 MOST_PARTS = 14
 LONGEST_PERIOD = 100
 
-stack_of = functools.lru_cache(maxsize=1024)(parse_stack)
-
 
 class Op:
     """A node as it is drawn. One that several kernels compute is drawn in each of them."""
 
     def __init__(self, node: Node) -> None:
-        self.node, self.stack = node, stack_of(node.stack_trace)
+        self.node, self.stack = node, parse_stack(node.stack_trace)
         self.modules: tuple[tuple[str, str], ...] = node.meta.get("modules", ())
         self.is_backward = bool(node.meta.get("backward"))
         self.inputs: list[Op] = []

@@ -5,18 +5,15 @@ have `lines` (see `Sources.link`), the `step` of tracing that made it, and a `ki
 """
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from minidynamo.codegen.source import user_line
-from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
+from minidynamo.events.kernels import KernelGenerated, Origin, WrapperGenerated
 from minidynamo.events.tracing import GraphBreak
 from minidynamo.views import folding
-from minidynamo.views.diagrams.outline import stack_of
 from minidynamo.views.entries import Entry, Graph, counted, in_bytes, title
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import subgraphs
@@ -24,7 +21,6 @@ from minidynamo.views.report.sources import Sources
 from minidynamo.views.steps import Function, TracedStep, Traces, functions_of, node_in_words
 
 Row = dict[str, Any]
-Named = dict[str, list[Node]]
 
 PANES = {
     "Bytecode": ("traced", "rewritten"),
@@ -104,19 +100,17 @@ class Stages:
             self.add("torch", users, name, f"{count}, in {title(frame)}", rows)
         else:
             self.add("joint" if graph.level == "joint" else "ATen", users, name, title(frame), rows)
-        # The nodes that kernels name. The ATen graph of an entry from before the record is gone.
-        named = {} if frame.is_earlier else {key: [node] for key, node in graph.nodes.items()}
         for kernel in graph.kernels:
-            own = named[kernel.name] = [] if frame.is_earlier else graph.nodes_of(kernel)
             place = users, kernel.name, f"of {name}, moves {in_bytes(kernel.bytes_moved)}"
-            self.add("source", *place, self.kernel_rows(kernel, own or entry.nodes))
-            self.add("loops", *place, self.loop_rows(kernel, named))
-        for wrapper in graph.wrappers:
-            self.add("source", users, "wrapper", f"of {name}", self.wrapper_rows(wrapper, named))
+            self.add("source", *place, self.source_rows(kernel))
+            self.add("loops", *place, self.loop_rows(kernel))
+        for wrapper in graph.wrappers:  # Its last function, without the kernels.
+            start = wrapper.source.count("\n", 0, wrapper.source.rfind("\ndef ") + 1)
+            self.add("source", users, "wrapper", f"of {name}", self.source_rows(wrapper)[start:])
 
-    def origin(self, *nodes: Node) -> list[int]:
-        """The lines that these nodes come from, ending with the innermost of the last node."""
-        lines = self.sources.link(line for node in nodes for line in stack_of(node.stack_trace))
+    def origin(self, *origins: Origin) -> list[int]:
+        """The lines that these ops come from, ending with the innermost of the last."""
+        lines = self.sources.link(line for origin in origins for line in origin.stack)
         return list(dict.fromkeys(lines[::-1]))[::-1]
 
     def graph_rows(self, module: GraphModule, indent: str = "") -> Iterator[Row]:
@@ -128,32 +122,16 @@ class Stages:
                 indent + node_in_words(node) + ("  # backward" if node.meta.get("backward") else "")
             )
             is_op = node.op.startswith("call")
-            yield row(text, self.origin(node), self.made_by.get(node), isOp=is_op)
+            yield row(text, self.origin(Origin.of(node)), self.made_by.get(node), isOp=is_op)
         for name, child in children.items():
             yield row(f"{indent}def {name}:")
             yield from self.graph_rows(child, f"{indent}    ")
 
-    def kernel_rows(self, kernel: KernelGenerated, nodes: list[Node]) -> Iterator[Row]:
-        """A kernel quotes a node's line in a comment, which holds for the lines under it."""
-        quoted = defaultdict(list)
-        for node in nodes:
-            quoted[user_line(node)].append(node)
-        lines, indent = list[int](), ""
-        for text in kernel.source.rstrip().split("\n"):
-            mark, _, comment = text.strip().partition(" ")
-            if mark in ("#", "//") and comment in quoted:
-                lines, indent = self.origin(*quoted[comment]), text[: text.index(mark)]
-            elif not text.startswith(" "):
-                lines = []
-            yield row(text, lines if text.startswith(indent) else [])
+    def source_rows(self, code: KernelGenerated | WrapperGenerated) -> list[Row]:
+        lines = zip(code.source.splitlines(), code.line_origins, strict=True)
+        return [row(text, self.origin(*origins)) for text, origins in lines]
 
-    def loop_rows(self, kernel: KernelGenerated, named: Named) -> Iterator[Row]:
+    def loop_rows(self, kernel: KernelGenerated) -> Iterator[Row]:
         names = [None] * len(kernel.sizes) + [each.node for each in kernel.statements]
         for text, name in itertools.zip_longest(kernel.loops.splitlines(), names):
-            yield row(text or "", self.origin(*named.get(name or "", [])))
-
-    def wrapper_rows(self, wrapper: WrapperGenerated, named: Named) -> Iterator[Row]:
-        """Its last function, in which a statement begins with the name of its node or kernel."""
-        for text in wrapper.source[wrapper.source.rfind("\ndef ") + 1 :].rstrip().split("\n"):
-            found = re.match(r"    (\w+)(?:\(| = )", text)
-            yield row(text, self.origin(*named.get(found[1], [])) if found else [])
+            yield row(text or "", self.origin(*(x for x in kernel.origins if x.node == name)))
