@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from minidynamo.tensors.operators import aten, name_of, overloads
-from minidynamo.tensors.torch_private import schema_of
+from minidynamo.tensors.torch_private import NN_FUNCTIONS, aten_functions, nn_functions, schema_of
 
 # Each reads an element before it writes the same one, so `out=` may be an input.
 ELEMENTWISE = frozenset(
@@ -57,7 +57,7 @@ METHODS = frozenset(
 
 
 FIRST_RESULT = {
-    aten.nll_loss_forward.default: "torch._C._nn.nll_loss",
+    aten.nll_loss_forward.default: f"{NN_FUNCTIONS}.nll_loss",
     aten.native_layer_norm.default: "torch.layer_norm",
 }
 """Quicker functions of the same arguments, for when only the first result of an op is used."""
@@ -73,6 +73,6 @@ def binding_of(op: Any) -> str | None:
     differs = any(each.name in ("layout", "reduction") for each in schema_of(op).arguments)
     if op not in _FUNCTIONS and (not is_alone or not str(op).endswith(".default") or differs):
         return None
-    if getattr(torch, name, None) is getattr(torch._C._VariableFunctions, name, False):
+    if getattr(torch, name, None) is getattr(aten_functions, name, False):
         return f"torch.{name}"
-    return f"torch._C._nn.{name}" if hasattr(torch._C._nn, name) else None
+    return f"{NN_FUNCTIONS}.{name}" if hasattr(nn_functions, name) else None

@@ -26,6 +26,7 @@ from minidynamo.codegen.translation import is_strided_view
 from minidynamo.codegen.wrapper import WrapperCodegen
 from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import aten, name_of
+from minidynamo.tensors.torch_private import NN_FUNCTIONS
 
 
 def _transposed(product: Any) -> fx.Node | None:
@@ -120,7 +121,7 @@ class QuickWrapperCodegen(WrapperCodegen):
             return f"{self._few_rows}({', '.join([x, matrix, *bias])})"
         elif op in (aten.addmm.default, aten.mm.default) and (weight := _transposed(node)):
             *bias, x, _ = arguments
-            return f"torch._C._nn.linear({', '.join([x, self.spell(weight), *bias])})"
+            return f"{NN_FUNCTIONS}.linear({', '.join([x, self.spell(weight), *bias])})"
         if op in METHODS and node.args and isinstance(node.args[0], fx.Node):
             if len(arguments) == 2 and arguments[1].startswith("[") and arguments[1] != "[]":
                 arguments[1] = arguments[1][1:-1]  # Loose sizes are parsed faster.

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch as patchable
 
-Tensor: Any = patchable._C.TensorBase
+from minidynamo.tensors.torch_private import TensorBase, aten_functions
+
+Tensor: Any = TensorBase
 torch: Any = types.ModuleType("torch")
 vars(torch).update(vars(patchable))
 vars(torch).pop("__getattr__", None)  # With one, CPython takes the slow way to every attribute.
-for _name in dir(patchable._C._VariableFunctions):
+for _name in dir(aten_functions):
     if not _name.startswith("__"):
-        setattr(torch, _name, getattr(patchable._C._VariableFunctions, _name))
+        setattr(torch, _name, getattr(aten_functions, _name))

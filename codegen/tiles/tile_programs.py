@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 
 from minidynamo import _tiles
 from minidynamo.codegen.support import threads
 from minidynamo.codegen.support.tiles import TILE_RUNNERS, Tiled, fold, select
 from minidynamo.codegen.tiles.inner_loops import Loop, address_of, find_loop
+from minidynamo.tensors import torch_private
 
 TILE_BYTES = 2**15
 """About how much of the cache all the arrays of one tile may fill together."""
@@ -121,6 +121,6 @@ TILE_RUNNERS["native"] = trace_program
 
 # Without torch's OpenMP workers, the runner uses the threads of `runtime/tiles/helpers.c`.
 if not threads.is_forked:
-    _tiles.use_openmp(address_of(torch._C.__file__, "GOMP_parallel") or 0)
+    _tiles.use_openmp(address_of(torch_private.EXTENSION_FILE, "GOMP_parallel") or 0)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _tiles.use_openmp(0))

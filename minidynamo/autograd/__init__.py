@@ -6,8 +6,7 @@
     joint.py              splits that at what is best saved (partition.py, same_bits.py)
     autograd_function.py  runs a stage, on what saved_tensors.py has checked
 
-A double backward takes replay.py, with replay_plan.py, tapes.py and grafting.py. engine.py has
-the private names of torch's autograd.
+A double backward takes replay.py, with replay_plan.py, tapes.py and grafting.py.
 
 subgraphs.py traces a function of the user's into a graph of its own, for these:
 

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
-from minidynamo.autograd import engine
 from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.replay import Replay
 from minidynamo.autograd.saved_tensors import Footprint, footprints_of, restored
@@ -25,7 +24,7 @@ class Compiled(torch.autograd.Function):
         # Tensors inside `call` are hidden from autograd, so the results count as new.
         ctx.stage, ctx.replay, ctx.exits, saved, results, ports = call
         if any(map(torch_private.is_view, results)):
-            plain = {id(each): torch._C.TensorBase.detach(each) for each in results}
+            plain = {id(each): torch_private.TensorBase.detach(each) for each in results}
             saved, results = ([plain.get(id(x), x) for x in each] for each in (saved, results))
         ctx.save_for_backward(*saved, *ports)
         ctx.footprints, ctx.result_footprints = footprints_of(saved), footprints_of(results)
@@ -33,7 +32,7 @@ class Compiled(torch.autograd.Function):
         return *results, *ports
 
     @staticmethod
-    @engine.hidden_from_dynamo
+    @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         stage: Stage = ctx.stage
         replay: Replay = ctx.replay
@@ -70,9 +69,9 @@ class Reentrant(torch.autograd.Function):
         return Compiled.forward(ctx, call)
 
     @staticmethod
-    @engine.hidden_from_dynamo
+    @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-        if not engine.backward_fills_every_grad():
+        if not torch_private.backward_fills_every_grad():
             CheckpointFunction.backward(ctx)  # It raises, in torch's words.
         with torch.no_grad():
             _, *found = Compiled.backward(ctx, *_with_zeros(ctx, gradients))
@@ -85,7 +84,7 @@ class Reentrant(torch.autograd.Function):
 def _unpack(ctx: Any) -> Sequence[Any]:
     """The saved tensors. Unless it keeps the graph, this pass frees them."""
     unpacked = ctx.for_later_passes if hasattr(ctx, "for_later_passes") else ctx.saved_tensors
-    if engine.backward_keeps_graph():
+    if torch_private.backward_keeps_graph():
         return unpacked
     if ctx.stage.runs_only_once:
         ctx.replay = None
@@ -114,9 +113,9 @@ def _reason_for_eager(
         size, _, dtype, device, _ = result
         if each is None:
             takes_zeros = getattr(node, "materializes", False)  # Others may not take 0 for None.
-            if len(engine.forward_results_of(node)) > 1 and not takes_zeros:
+            if len(torch_private.results_of(node)) > 1 and not takes_zeros:
                 return "only some results of one op have a gradient"
-        elif type(each) is not torch.Tensor or engine.is_batched_by_autograd(each) or refusal(each):
+        elif type(each) is not torch.Tensor or torch_private.is_batched(each) or refusal(each):
             return "a gradient is not a plain tensor"
         elif (each.shape, each.dtype, each.device) != (size, dtype, device):
             return "a hook has assigned to the data of a gradient"

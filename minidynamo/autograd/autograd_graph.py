@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from minidynamo.autograd import engine
 from minidynamo.autograd.callbacks import is_traced_function
+from minidynamo.tensors import torch_private
 
 Edge = tuple[Any, int]
 """Where the gradient of one tensor goes: a node, and which of its results the tensor was.
@@ -53,7 +53,7 @@ def discover(tensors: Iterable[torch.Tensor], inputs: Collection[Edge]) -> dict[
 def in_backward_order(nodes: dict[Any, list[Edge]]) -> Iterator[Any]:
     """The order of the real engine: of the nodes that wait for no other, the youngest first."""
     waiting = Counter(target for edges in nodes.values() for target, _ in edges)
-    ranks = {node: (-engine.sequence_number_of(node), n) for n, node in enumerate(nodes)}
+    ranks = {node: (-torch_private.sequence_number_of(node), n) for n, node in enumerate(nodes)}
     ready = sorted((ranks[node], node) for node in nodes if not waiting[node])
     while ready:
         _, node = heapq.heappop(ready)
@@ -82,12 +82,12 @@ def outside_any_backward(function: Callable[[], None]) -> None:
 
     A `backward()` needs them all, so run the function from a hook in a tiny one.
     """
-    if not engine.is_in_backward():
+    if not torch_private.is_in_backward():
         return function()
     grad_enabled = torch.is_grad_enabled()
     leaf = torch.zeros((), requires_grad=True, device="cpu")
     leaf.register_hook(lambda _: torch.set_grad_enabled(grad_enabled)(function)())
-    with engine.outside_batched_gradients():
+    with torch_private.outside_batched_gradients():
         leaf.backward()
 
 
@@ -104,7 +104,7 @@ def propagate(
     None is a gradient too: torch's own nodes only pass it on, but the user's code gets to see it.
     """
     for node in nodes:
-        edges = [(node, place) for place in range(len(engine.forward_results_of(node)))]
+        edges = [(node, place) for place in range(len(torch_private.results_of(node)))]
         if not any(edge in gradients and edge not in ends for edge in edges):
             continue
         incoming = [None if edge in ends else gradients.pop(edge, None) for edge in edges]
@@ -148,7 +148,7 @@ def _check_for_anomaly(node: Any, outgoing: tuple[Any, ...]) -> None:
 
 def _fit(gradient: torch.Tensor, edge: Edge) -> torch.Tensor:
     """Derivative formulas leave it to the engine to undo broadcasting and type promotion."""
-    wanted = engine.forward_results_of(edge[0])[edge[1]]
+    wanted = torch_private.results_of(edge[0])[edge[1]]
     if gradient.dim() != len(wanted.shape) or tuple(gradient.shape) != tuple(wanted.shape):
         gradient = gradient.sum_to_size(wanted.shape)
     return gradient if gradient.dtype == wanted.dtype else gradient.to(wanted.dtype)

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from minidynamo.autograd import autograd_graph, engine
+from minidynamo.autograd import autograd_graph
 from minidynamo.autograd.autograd_graph import Edge, edge_of
 from minidynamo.autograd.forward import Forward
 from minidynamo.lowering import graphs
@@ -81,7 +81,7 @@ class Backward:
             members = set(stage.nodes)
             entries = {edge: like for edge, like in arriving.items() if edge[0] in members}
             if entries:
-                stage.runs_only_once = any(map(engine.runs_only_once, stage.nodes))
+                stage.runs_only_once = any(map(torch_private.runs_only_once, stage.nodes))
                 self._record(stage, entries, arriving)
                 self._note_callbacks(stage, members)
                 self._note_reentrance(stage)
@@ -118,7 +118,7 @@ class Backward:
 
     def _cuts(self, order: list[Any]) -> list[int]:
         """Number the nodes so that the number goes up wherever the backward pass is to be cut."""
-        results = (() if _is_free(node) else engine.forward_results_of(node) for node in order)
+        results = (() if _is_free(node) else torch_private.results_of(node) for node in order)
         sizes = [sum(map(_bytes_of, each)) for each in results]
         budget = max(sum(sizes) // _MOST_STAGES, _LEAST_BYTES)
         reentrant = self.recording.interpreter.reentrant  # Each of those is a stage of its own.
@@ -213,7 +213,7 @@ def _visible_edges(recording: Forward) -> dict[Edge, Input | Alias]:
 
 
 def _contiguous_gradient(edge: Edge) -> Metadata:
-    result = engine.forward_results_of(edge[0])[edge[1]]
+    result = torch_private.results_of(edge[0])[edge[1]]
     size = tuple(map(simplified, result.shape))
     return Metadata(size, tuple(contiguous_strides(size)), 0, result.dtype, torch.device("cpu"))
 

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 
 from minidynamo import _runtime
-from minidynamo.autograd import engine
 from minidynamo.tensors import global_state, refusal, torch_private
 
 Function = Callable[..., Any]
@@ -168,7 +167,7 @@ class Traced(torch.autograd.Function):
         return inputs[-1](ctx)
 
     @staticmethod
-    @engine.hidden_from_dynamo
+    @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if ctx.materializes:
             gradients = tuple(

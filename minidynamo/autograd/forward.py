@@ -7,7 +7,6 @@ import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import markers
-from minidynamo.autograd import engine
 from minidynamo.autograd.callbacks import is_traced_function
 from minidynamo.autograd.recorded_callbacks import Callbacks
 from minidynamo.autograd.tapes import Tape
@@ -15,7 +14,7 @@ from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.graphs import CannotLower, Compiler
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
-from minidynamo.tensors import FakeTensor, Storage, global_state, operators
+from minidynamo.tensors import FakeTensor, Storage, global_state, operators, torch_private
 from minidynamo.tensors.inference import key_of
 from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import rule_for
@@ -75,7 +74,7 @@ class _Interpreter(Interpreter):
     def blame(self, node: Node) -> None:
         super().blame(node)
         self.node = node
-        self.starts.append((engine.next_autograd_sequence_number(), dict(self.tags)))
+        self.starts.append((torch_private.next_autograd_sequence_number(), dict(self.tags)))
 
 
 class Forward(Recording):
@@ -106,12 +105,12 @@ class Forward(Recording):
             root = alias.memory.root
             if any(is_traced_function(each.fake.grad_fn) for each in alias.lineage()[1:]):
                 raise CannotLower("it returns a view that an autograd.Function has made")
-            if engine.base_of(alias.fake) is not root:
+            if torch_private.base_of(alias.fake) is not root:
                 raise CannotLower("a result shares memory with a tensor that has another history")
             if root.is_leaf and (alias.memory in self.results or not root.requires_grad):
                 raise CannotLower("it makes a new leaf that requires grad")
 
     def tags_of(self, grad_fn: Any) -> dict[str, Any]:
         """The tags of the call that made an autograd node, found by the node's number."""
-        starts, number = self.interpreter.starts, engine.sequence_number_of(grad_fn)
+        starts, number = self.interpreter.starts, torch_private.sequence_number_of(grad_fn)
         return starts[max(bisect.bisect(starts, number, key=lambda each: each[0]) - 1, 0)][1]

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointError
 
-from minidynamo.autograd import autograd_graph, engine
+from minidynamo.autograd import autograd_graph
 from minidynamo.autograd.autograd_graph import Edge, differentiate, edge_of
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.operators import aten
@@ -37,7 +37,7 @@ def adopt_history(tensor: torch.Tensor, alias: torch.Tensor) -> None:
 
     A copy of memory onto itself stores nothing, and so what is saved of it stays valid.
     """
-    with engine.preserving_version(tensor):
+    with torch_private.preserving_version(tensor):
         tensor.copy_(alias)
     tensor.grad_fn  # noqa: B018  A view notes the version at which this was last worked out.
 
@@ -80,7 +80,7 @@ def weak_history_of(tensor: torch.Tensor) -> Callable[[], torch.Tensor | None]:
         return unless_written
     with (
         torch.autograd.graph.saved_tensors_hooks(_without_memory, lambda token: token),
-        engine.preserving_version(tensor),
+        torch_private.preserving_version(tensor),
     ):
         node: Any = weakref.ref(Marked.apply(tensor).grad_fn)
 
@@ -108,7 +108,7 @@ def recomputation_under(hooks: tuple[Any, Any]) -> Callable[..., None] | None:
 
 def call_before_unpacking(nodes: Iterable[Any], hook: Callable[..., None]) -> None:
     for node in nodes:
-        if engine.fields_for_saving(node):
+        if torch_private.fields_for_saving(node):
             node.register_prehook(hook)
             node.metadata["prehook"] = hook  # For `_graft` to find.
 
@@ -126,11 +126,12 @@ def run_grafted(
     if not torch.is_grad_enabled():
         return differentiate(nodes, starts, gradients, exits, hooks)
     # Autograd sees only the tensor inside a batched one.
-    plain = [*map(engine.unbatched, gradients)]
-    found = differentiate(nodes, starts, map(engine.batched_like, plain, gradients), exits, hooks)
+    plain = [*map(torch_private.unbatched, gradients)]
+    batched = map(torch_private.batched_like, plain, gradients)
+    found = differentiate(nodes, starts, batched, exits, hooks)
     ends = ends | {edge_of(each): each for each in plain if _is_differentiable(each)}
-    grafted = _graft([*map(engine.unbatched, found)], ends)
-    return [*map(engine.batched_like, grafted, found)]
+    grafted = _graft([*map(torch_private.unbatched, found)], ends)
+    return [*map(torch_private.batched_like, grafted, found)]
 
 
 def _is_differentiable(gradient: Any) -> bool:
@@ -194,7 +195,7 @@ class Graft(torch.autograd.Function):
         return tuple(each.detach() for each in hidden[0])
 
     @staticmethod
-    @engine.hidden_from_dynamo
+    @torch_private.hidden_from_dynamo
     def backward(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
         if ctx.hidden is None:
             raise RuntimeError(
@@ -202,7 +203,7 @@ class Graft(torch.autograd.Function):
                 "Specify retain_graph=True the first time."
             )
         outputs, ends = ctx.hidden
-        if not engine.backward_keeps_graph():
+        if not torch_private.backward_keeps_graph():
             ctx.hidden = None
         nodes = autograd_graph.in_backward_order(autograd_graph.discover(outputs, ends))
         return None, *run_grafted(nodes, [*map(edge_of, outputs)], gradients, [*ends], ends, {})

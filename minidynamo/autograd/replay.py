@@ -19,7 +19,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo import events
-from minidynamo.autograd import autograd_graph, callbacks, engine, grafting
+from minidynamo.autograd import autograd_graph, callbacks, grafting
 from minidynamo.autograd.autograd_graph import edge_of
 from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.checkpoint import checkpoint
@@ -58,7 +58,7 @@ class Replay:
         """They own those nodes. In torch 2.10, the node of a Function does not own itself."""
         self._ends: grafting.Ends = {}
         self.hooks: autograd_graph.Hooks = defaultdict(list)
-        hooks = engine.saved_tensors_hooks()
+        hooks = torch_private.saved_tensors_hooks()
         self._recompute = hooks and grafting.recomputation_under(hooks)
 
     def keep(self, *custom_results: torch.Tensor) -> None:
@@ -138,7 +138,7 @@ class Replay:
         for history in self.histories.values():  # A callback may hold the real input.
             self._ends[autograd_graph.edge_behind(history)] = history
         # Composite ops and views take other paths for fake tensors. A mode and this select them.
-        with self._state_of_the_first_run(intercepts=True), engine.replaying_views(True):
+        with self._state_of_the_first_run(intercepts=True), torch_private.replaying_views(True):
             outputs = tensors_in(_AsTraced(recording.graph_module, self).run(*inputs))
         self._outputs = outputs + [inputs[position] for position in with_history]
         nodes = autograd_graph.discover(self._outputs, self._ends)
@@ -157,7 +157,7 @@ class Replay:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
                 stack.callback(generator_of(device).set_state, generator_of(device).get_state())
                 generator_of(device).set_state(state)
-            stack.enter_context(engine.outside_batched_gradients())
+            stack.enter_context(torch_private.outside_batched_gradients())
             stack.enter_context(torch_private.InferenceMode(inference_mode))
             stack.callback(set_switches, global_state.snapshot())
             set_switches(switches)

@@ -12,13 +12,12 @@ from typing import Any
 import torch
 
 from minidynamo import events
-from minidynamo.autograd import engine
 from minidynamo.codegen.support.buffers import with_strides
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import JUMPS
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering.graphs import Function
-from minidynamo.tensors import refusal
+from minidynamo.tensors import refusal, torch_private
 from minidynamo.tensors.fake_tensor import Metadata
 
 Footprint = tuple[torch.Size, tuple[int, ...], torch.dtype, torch.device, int]
@@ -74,7 +73,7 @@ def unless_hooks_change_values(compiled: Function, original: Function) -> Functi
     round other values, so under such a hook the graph runs as it is."""
 
     def run(*inputs: Any) -> Any:
-        hooks = engine.saved_tensors_hooks()
+        hooks = torch_private.saved_tensors_hooks()
         if hooks is None or all(map(_keeps_values, hooks)):
             return compiled(*inputs)
         events.emit(RanEagerly("hooks for saved tensors are active, and may change them"))

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from minidynamo.autograd import engine
 from minidynamo.lowering.graphs import CannotLower
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.tensors import FakeTensor, torch_private
@@ -24,7 +23,7 @@ class Tape:
     def record(self, function: Any, args: Any, kwargs: Any) -> Any:
         mode, caches = self._recorder.mode, torch.is_autocast_cache_enabled()
         self._arguments = tensors_in((args, kwargs))
-        first = engine.next_autograd_sequence_number()
+        first = torch_private.next_autograd_sequence_number()
         mode.observer = self
         torch.set_autocast_cache_enabled(False)  # Or a cast could come from outside the tape.
         try:
@@ -68,5 +67,5 @@ def _is_from_a_function(fake: FakeTensor, first: int) -> bool:
     node = fake.grad_fn
     if not isinstance(node, torch.autograd.function.BackwardCFunction):
         return False
-    is_new = engine.sequence_number_of(node) >= first
-    return is_new and not engine.is_of_custom_op(node)
+    is_new = torch_private.sequence_number_of(node) >= first
+    return is_new and not torch_private.is_of_custom_op(node)

@@ -24,6 +24,7 @@ from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, GuardFailure, Location
 from minidynamo.guards.program import GuardProgram
 from minidynamo.guards.sources import ClosureCell, Field, Function, Source
+from minidynamo.tensors import torch_private
 
 
 class WeakId:
@@ -131,11 +132,11 @@ class CacheEntry:
 
     def diagnose(self, function: FunctionType, values: tuple[Any, ...]) -> dict[int, Any]:
         """Try all the guards on a call, even those behind the one on torch's modes."""
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             return self.native.diagnose(function, values)
 
     def failures(self, report: dict[int, Any]) -> tuple[GuardFailure, ...]:
-        with torch._C.DisableTorchFunction():
+        with torch_private.without_torch_function():
             return tuple(self.guards.failures(report))
 
 

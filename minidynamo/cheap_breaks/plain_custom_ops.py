@@ -15,7 +15,7 @@ from minidynamo.tensors import torch_private
 from minidynamo.tensors.custom_ops import CUSTOM_OPS
 from minidynamo.tracer.patches import instructions_within, uses_in
 
-COMPUTING_MODULES = {"math", "torch.functional", "torch.nn.functional", "torch._C._nn"}
+COMPUTING_MODULES = {"math", "torch.functional", "torch.nn.functional", torch_private.NN_FUNCTIONS}
 COMPUTING_BUILTINS = """abs all any bool enumerate float int isinstance len list max min range
     reversed round slice sorted sum tuple zip AssertionError RuntimeError ValueError""".split()
 REACH_OUTSIDE = ("STORE_GLOBAL", "DELETE_GLOBAL", "IMPORT_NAME")

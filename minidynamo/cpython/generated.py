@@ -16,8 +16,6 @@ from collections.abc import Callable, Iterator
 from types import CodeType
 from typing import Any
 
-from torch import fx
-
 writer: contextvars.ContextVar[Callable[[str, str], str | None] | None] = contextvars.ContextVar(
     "minidynamo dump", default=None
 )
@@ -42,18 +40,6 @@ class CachedText:
                 del linecache.cache[filename]
 
         weakref.finalize(self, forget).atexit = False
-
-
-def forgetful(module: fx.GraphModule) -> fx.GraphModule:
-    """FX keeps the source of every graph for ever. Have it forget this one when it dies."""
-
-    def forget(own_class: Any) -> None:  # A lazy module only makes its code on first use.
-        filename = own_class.forward.__code__.co_filename
-        if fx.graph_module._loader.eval_cache.pop(filename, None):
-            linecache.cache.pop(filename, None)
-
-    weakref.finalize(module, forget, type(module)).atexit = False
-    return module
 
 
 def is_dumping() -> bool:

@@ -14,9 +14,9 @@ from minidynamo._runtime import MISSING, set_tensor_type
 from minidynamo.events.tracing import Location
 from minidynamo.guards.names import literal_of
 from minidynamo.guards.sources import Apply, Field, Item, Known, Length, Source, TypeOf
-from minidynamo.tensors import refusal
+from minidynamo.tensors import refusal, torch_private
 
-set_tensor_type(torch._C.TensorBase, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
+set_tensor_type(torch_private.TensorBase, getattr(torch.Tensor, "__dlpack_c_exchange_api__", None))
 
 # What changed, what it was and what it is now.
 Difference = tuple[str, str, str]

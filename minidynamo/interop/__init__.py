@@ -3,7 +3,6 @@
 arguments.py   `mode`, `options` and the other arguments of `torch.compile`, and its backends' names
 marks.py       `mark_dynamic`, `allow_in_graph` and the other marks of torch's own
 stances.py     `torch.compiler.set_stance`
-private.py     where those find what the user has told Dynamo
 recorders.py   lets others' backends compile our graphs
 
 This file is the other direction: our backends as callables, for a backend of the user's to

@@ -16,9 +16,9 @@ from minidynamo.cache.skip_rules import is_library
 from minidynamo.compiled import wrap
 from minidynamo.driver import Compiler
 from minidynamo.errors import BackendUnavailableError
-from minidynamo.interop import private
 from minidynamo.plugins import TORCH_CONTROLS
 from minidynamo.settings import config
+from minidynamo.tensors import torch_private
 
 BACKENDS: dict[str | None, str] = {
     None: "auto",
@@ -56,7 +56,7 @@ def backend_for(name: Any) -> Any:
     """Our backend for a name of torch's, or what the user has registered with Dynamo."""
     if not isinstance(name, str | None):
         return None
-    registered = private.registered_backends().get(name)
+    registered = torch_private.dynamo_backends().get(name)
     code = getattr(registered, "__code__", None)
     return BACKENDS.get(name) or (registered if code and not is_library(code.co_filename) else None)
 

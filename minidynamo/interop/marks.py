@@ -13,7 +13,7 @@ from minidynamo.cache.skip_rules import is_library
 from minidynamo.cpython.generated import identifier
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Known, Source
-from minidynamo.interop import private
+from minidynamo.tensors import torch_private
 from minidynamo.tracer import calls, data, numbers, reading, registry, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
@@ -22,7 +22,7 @@ from minidynamo.tracer.values import NONE, Lazy, Object, Tensor, Variable
 
 def marked_dimensions(tensor: torch.Tensor) -> dict[int, bool]:
     """For each dimension that has a mark, whether it is dynamic. That overrules `dynamic=`."""
-    kinds = {private.STATIC_MARK: False} | dict.fromkeys(private.DYNAMIC_MARKS, True)
+    kinds = {torch_private.STATIC_MARK: False} | dict.fromkeys(torch_private.DYNAMIC_MARKS, True)
     return {
         dim + tensor.dim() if dim < 0 else dim: is_dynamic
         for mark, is_dynamic in kinds.items()
@@ -34,13 +34,13 @@ def adopt_marks(function: types.FunctionType) -> None:
     """Enter a function that the tracer has met in our own tables, as its marks say."""
     if id(function) in registry.TARGETS:
         return
-    if function is private.global_of("decorators", "mark_static"):
+    if function is torch_private.dynamo_global("decorators", "mark_static"):
         registry.model(function)(mark_static)
     elif is_library(function.__code__.co_filename):
         return  # What torch has marked of its own must trace alike with and without Dynamo.
-    elif getattr(function, private.CONSTANT_MARK, False):
+    elif getattr(function, torch_private.CONSTANT_MARK, False):
         registry.model(function)(functools.partial(constant_result, function))
-    elif id(function) in private.ids_allowed_in_graph():
+    elif id(function) in torch_private.ids_allowed_in_graph():
         registry.model(markers.allow_in_graph(function))(functools.partial(as_one_node, function))
 
 

@@ -13,8 +13,8 @@ from minidynamo.cache.code_cache import CacheEntry
 from minidynamo.cache.requests import CompileRequest
 from minidynamo.driver import Compiler
 from minidynamo.errors import MinidynamoError
-from minidynamo.interop import private
 from minidynamo.plugins import TORCH_CONTROLS
+from minidynamo.tensors import torch_private
 
 
 class StanceError(MinidynamoError, RuntimeError):
@@ -43,7 +43,7 @@ def with_backend(hooked: Hooked, backend: Any) -> Hooked:
 
 def on_miss(request: CompileRequest) -> CacheEntry | None:
     """The entry to run if the stance is against compiling now."""
-    stance = getattr(private.stance(), "stance", "default")
+    stance = getattr(torch_private.dynamo_stance(), "stance", "default")
     if stance in ("default", "force_eager"):  # The latter may be set while a compiled call runs.
         return None if stance == "default" else just_this_once(request)
     if not (request.is_requested or skip_rules.may_touch_tensors(request.function, request.values)):

@@ -23,8 +23,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node, map_arg
 
-from minidynamo.cpython import generated
-from minidynamo.tensors import Expr, FakeMode, FakeTensor, Storage, operators
+from minidynamo.tensors import Expr, FakeMode, FakeTensor, Storage, operators, torch_private
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.numbers import SYMBOLIC, calculate, expression_of, hint_of
@@ -134,7 +133,7 @@ class AtenGraphBuilder:
 
 def as_module(mode: FakeMode, graph: Graph) -> GraphModule:
     """Its Python code is generated only if someone runs or reads it."""
-    graph_module = generated.forgetful(LazyGraphModule(torch.nn.Module(), graph))
+    graph_module = torch_private.forgetful(LazyGraphModule(torch.nn.Module(), graph))
     graph_module.meta["fake_mode"] = mode
     return graph_module
 
@@ -143,7 +142,7 @@ def copy_of(module: GraphModule) -> GraphModule:
     """A graph that later edits leave alone. Its nodes have the same names and fake values."""
     graph = Graph()
     graph.output(graph.graph_copy(module.graph, {}))
-    copy = generated.forgetful(GraphModule(module, graph))
+    copy = torch_private.forgetful(GraphModule(module, graph))
     for name, child in module.named_children():
         if isinstance(child, GraphModule):
             setattr(copy, name, copy_of(child))

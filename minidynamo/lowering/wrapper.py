@@ -24,6 +24,7 @@ from minidynamo.lowering.recording import Recording
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import aten, map_values, name_of, overloads
+from minidynamo.tensors.torch_private import TensorBase
 
 # Calling a method takes a third of the time of calling through `torch.ops`.
 _SAME_AS_METHOD = "view.default t transpose.int permute select.int unsqueeze detach unbind.int"
@@ -88,7 +89,7 @@ class RuntimeWrapper:
 
     def call_method(self, name: str, *args: Any) -> Node:
         """Torch's own method, whatever `torch.Tensor` has been patched with."""
-        return self.call(name, getattr(torch._C.TensorBase, name), *args)
+        return self.call(name, getattr(TensorBase, name), *args)
 
     def _call_op(self, op: Any, args: Any, kwargs: Any) -> Node:
         if op is aten._reshape_alias.default:
@@ -107,7 +108,7 @@ class RuntimeWrapper:
             if (first := next(iter(body))).meta.get("in_place"):
                 args, kwargs = map_values(self.value, (first.args, first.kwargs))
                 is_copy = first.target is aten.copy_.default and not kwargs
-                op = self._below_autograd(torch._C.TensorBase.copy_ if is_copy else first.target)
+                op = self._below_autograd(TensorBase.copy_ if is_copy else first.target)
                 self.values[first] = self.call(first.name, op, *args, **kwargs)
             else:
                 excerpt = excerpts.extract(recording.mode, body, outputs, inputs, graphs.is_free)

@@ -57,7 +57,7 @@ for _name in (each.removeprefix("_foreach_") for each in dir(torch) if "_foreach
         unroll(getattr(torch, f"_foreach_{_name}"), _name, _op)
 
 
-@polyfill(torch._C._group_tensors_by_device_and_dtype)
+@polyfill(torch_private.group_tensors)
 def group_by_device_and_dtype(lists: Any, with_indices: bool = False) -> Any:
     """The first list decides. One that is empty stays so in each group."""
     groups: dict[Any, Any] = {}

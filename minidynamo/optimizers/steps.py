@@ -9,6 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from minidynamo.guards.sources import Apply, Source
+from minidynamo.tensors import torch_private
 from minidynamo.tracer import calls, numbers, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models.markers import give_up
@@ -21,7 +22,7 @@ from minidynamo.tracer.values import Constant, Number, Object, Tensor, Variable
 polyfill(Optimizer.zero_grad)(vars(Optimizer.zero_grad)["__wrapped__"])
 
 
-@model(torch._C.TensorBase.requires_grad_)
+@model(torch_private.TensorBase.requires_grad_)
 def set_requires_grad(trace: Trace, tensor: Object, /, requires_grad: bool = True) -> Variable:
     """`zero_grad(set_to_none=False)` turns off what is off."""
     if not isinstance(tensor, Tensor) or tensor.fake.requires_grad or requires_grad:

@@ -27,7 +27,7 @@ from minidynamo.polyfills.real_caches import (
     split,
     use_cache,
 )
-from minidynamo.tensors import hint_of
+from minidynamo.tensors import hint_of, torch_private
 from minidynamo.tracer import attributes, calls, data, numbers, reading
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Restart, Unsupported
 from minidynamo.tracer.journal import DeferredCall
@@ -95,7 +95,7 @@ class CachedCall:
         _, _, room, size = self.wrapper.real.cache_info()
         if size == room or self.label in self.trace.options.history:
             return False
-        if getattr(self.wrapper.real, "_dynamo_marked_constant", False):
+        if getattr(self.wrapper.real, torch_private.CONSTANT_MARK, False):
             return True
         # Behind an op that may raise, or in a subgraph, eager may make the call later or never.
         # So there it is inlined instead, if its result allows that.

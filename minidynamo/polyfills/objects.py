@@ -6,11 +6,10 @@ import collections
 import types
 from typing import Any
 
-import torch
-
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.polyfills.raising import set_cause
+from minidynamo.tensors import torch_private
 from minidynamo.tracer import (
     attributes,
     calls,
@@ -142,7 +141,7 @@ def object_order(trace: Trace, left: Variable, right: Variable, /) -> Variable:
 
 # Writes to classes and to fields in C, and more descriptors
 
-PYBIND_METHOD = type(vars(torch._C._InferenceMode)["__enter__"])
+PYBIND_METHOD = type(vars(torch_private.InferenceMode)["__enter__"])
 
 
 @model(*methods(type, "__setattr__"))
@@ -219,7 +218,7 @@ def set_through_field(
 ) -> None:
     descriptor = setter.real
     name, base = descriptor.__name__, descriptor.__objclass__
-    if base is torch._C.TensorBase:
+    if base is torch_private.TensorBase:
         return set_tensor_property(trace, owner, name, value)
     is_slot = isinstance(descriptor, types.MemberDescriptorType) and "__slots__" in vars(base)
     if is_slot and is_own(owner, descriptor) and (value or objects.field(trace, owner, name)):

@@ -7,10 +7,9 @@ associative, so combining them one by one gives the same, but for rounding.
 from typing import Any
 
 import torch
-from torch._higher_order_ops import associative_scan
-from torch.utils import _pytree as pytree
 
 from minidynamo.polyfills.primitives import give_up
+from minidynamo.tensors.torch_private import associative_scan, pytree
 from minidynamo.tracer.registry import polyfill
 
 

@@ -7,9 +7,10 @@ only decide which ATen ops a call becomes, so a lowered graph has no trace of th
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
 
+from minidynamo.tensors import torch_private
 from minidynamo.tensors.global_state import ATTENTION_BACKENDS, DEFAULT_DEVICES, Switch
+from minidynamo.tensors.torch_private import DeviceContext
 from minidynamo.tracer import attributes, calls, data, iteration, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.registry import methods, model
@@ -31,7 +32,7 @@ for _switch in ATTENTION_BACKENDS:
     register_switch(_switch)
 
 
-@model(torch._C._get_sdp_priority_order)
+@model(torch_private.getter("sdp_priority_order"))
 def get_priority(trace: Trace, /) -> list[int]:
     return list(trace.torch_state.guard_switch(ATTENTION_BACKENDS[-1]))
 
@@ -57,28 +58,28 @@ def leave(trace: Trace, device: torch.device, /, *exception: Variable) -> None:
     pop_mode(trace)
 
 
-@model(torch._C._push_on_torch_function_stack)
+@model(torch_private.push_function_mode)
 def push_mode(trace: Trace, mode: Object, /) -> None:
     if mode.cls is not DeviceContext:
         raise Unsupported(Break.UNKNOWN_CALL, "a torch function mode must see every op")
     enter(trace, data.to_python(trace, attributes.get_attribute(trace, mode, "device")))
 
 
-@model(torch._C._get_function_stack_at)
+@model(torch_private.function_mode_at)
 def mode_at(trace: Trace, index: int, /) -> Variable:
     if not 0 <= index < len(devices(trace)):
         raise Unsupported(Break.RAISES, "there is no such mode")
     return calls.call(trace, Constant(DeviceContext), [Constant(devices(trace)[index])])
 
 
-@model(torch._C._pop_torch_function_stack)
+@model(torch_private.pop_function_mode)
 def pop_mode(trace: Trace, /) -> Variable:
     mode = mode_at(trace, len(devices(trace)) - 1)
     trace.torch_state.set(DEFAULT_DEVICES, devices(trace)[:-1])
     return mode
 
 
-@model(torch._C._is_torch_function_mode_enabled)
+@model(torch_private.has_function_mode)
 def has_mode(trace: Trace, /) -> bool:
     return bool(devices(trace))
 
@@ -98,7 +99,7 @@ def call_below_modes(
         trace.torch_state.set(DEFAULT_DEVICES, before)
 
 
-@model(torch._C._has_torch_function_unary, torch._C._has_torch_function_variadic)
+@model(torch.overrides.has_torch_function_unary, torch.overrides.has_torch_function_variadic)
 def overrides_torch_functions(trace: Trace, /, *given: Variable) -> bool:
     for value in (reading.read(trace, each) for each in given):
         if not isinstance(value, Tensor):
@@ -107,6 +108,6 @@ def overrides_torch_functions(trace: Trace, /, *given: Variable) -> bool:
     return bool(devices(trace) and given)
 
 
-@model(torch._C._has_torch_function)
+@model(torch.overrides.has_torch_function)
 def any_in_sequence(trace: Trace, given: Variable, /) -> bool:
     return overrides_torch_functions(trace, *iteration.all_items(trace, given))

@@ -9,7 +9,12 @@ from torch.distributions import constraints
 
 from minidynamo import plugins
 from minidynamo.polyfills.primitives import give_up
-from minidynamo.tensors import enter_inference_mode, exit_inference_mode, global_state
+from minidynamo.tensors import (
+    enter_inference_mode,
+    exit_inference_mode,
+    global_state,
+    torch_private,
+)
 from minidynamo.tensors.global_state import GRAD_MODE, Switch
 from minidynamo.tracer import data, iteration, reading, tensor_ops
 from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
@@ -25,7 +30,7 @@ def iterate(trace: Trace, tensor: Object, /) -> Variable:
     return iteration.get_iterator(trace, rows)
 
 
-@model(*methods(torch._C.TensorBase, "type"))
+@model(*methods(torch_private.TensorBase, "type"))
 def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     if dtype is None:
         return traceable(tensor).fake.type()
@@ -37,7 +42,7 @@ def convert(trace: Trace, tensor: Object, dtype: Any = None) -> Any:
     return tensor_ops.record(trace, torch.Tensor.to, [tensor, Constant(dtype)], {})
 
 
-@polyfill(*methods(torch._C.TensorBase, "new"))
+@polyfill(*methods(torch_private.TensorBase, "new"))
 def new(self: Any, *sizes: Any) -> Any:
     """Only the forms that take sizes. A plain tuple would be data."""
     if len(sizes) == 1 and type(sizes[0]) is torch.Size:
@@ -47,7 +52,7 @@ def new(self: Any, *sizes: Any) -> Any:
     return self.new_empty(sizes or (0,))
 
 
-@polyfill(torch._C._infer_size)
+@polyfill(torch_private.infer_size)
 def infer_size(first: Any, second: Any, /) -> Any:
     if type(first) is not torch.Size or type(second) is not torch.Size:
         give_up("broadcasting what is not a torch.Size")
@@ -63,11 +68,11 @@ def is_positive_definite(self: Any, value: Any) -> Any:
     return is_symmetric.where(~is_symmetric.all(), linalg.cholesky_ex(value).info == 0)
 
 
-pure(torch.promote_types, torch.can_cast, torch._C._is_autocast_available, torch._C._nn._parse_to)
-pure(torch._C._get_privateuse1_backend_name, torch.cuda.is_available, torch.cuda.device_count)
+pure(torch.promote_types, torch.can_cast, torch.cuda.is_available, torch.cuda.device_count)
+pure(*torch_private.PURE_FUNCTIONS)
 
 
-@model(torch._C._log_api_usage_once)
+@model(torch_private.log_api_usage)
 def log_api_usage(trace: Trace, event: str, /) -> None:
     pass
 
@@ -80,11 +85,7 @@ def new_size(trace: Trace, sizes: Variable | None = None, /) -> Variable:
     return new_tuple(items, torch.Size)
 
 
-@model(
-    torch._ops._Ops.__getattr__,
-    torch._ops._OpNamespace.__getattr__,
-    torch._ops.OpOverloadPacket.__getattr__,
-)
+@model(*(each.__getattr__ for each in torch_private.OP_FINDERS))
 def find_operator(trace: Trace, owner: Variable, name: str, /) -> None:
     """`torch.ops` makes each attribute on first use. Let it, and then it is one like any other."""
     real = reading.read(trace, owner).real
@@ -150,14 +151,14 @@ def clear_autocast_cache(trace: Trace, /) -> None:
 # Inference mode is a C++ object, which cannot be rebuilt: a `with` block must end in its graph.
 
 
-@model(torch._C._InferenceMode)
+@model(torch_private.InferenceMode)
 def new_inference_mode(trace: Trace, enabled: bool, /) -> Variable:
     if not enabled:
         raise unsupported("inference_mode(False)")
-    return new_object(torch._C._InferenceMode)
+    return new_object(torch_private.InferenceMode)
 
 
-@model(torch._C._InferenceMode.__dict__["__enter__"].__func__)
+@model(torch_private.InferenceMode.__dict__["__enter__"].__func__)
 def enter(trace: Trace, mode: Object, /) -> None:
     state = trace.torch_state
     if mode.source:
@@ -170,7 +171,7 @@ def enter(trace: Trace, mode: Object, /) -> None:
     state.in_graph[GRAD_MODE] = False
 
 
-@model(torch._C._InferenceMode.__dict__["__exit__"].__func__)
+@model(torch_private.InferenceMode.__dict__["__exit__"].__func__)
 def leave(trace: Trace, mode: Object, /, *exception: Variable) -> None:
     state = trace.torch_state
     if not state.inference_modes or state.inference_modes[-1][0] is not mode:

@@ -14,7 +14,7 @@ from minidynamo.errors import blaming
 from minidynamo.plugins import NAMES
 from minidynamo.research.tables import tables
 from minidynamo.tensors.operators import values_in
-from minidynamo.tensors.torch_private import OpOverload
+from minidynamo.tensors.torch_private import OpOverload, op_of_custom
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -37,7 +37,7 @@ def elementwise(*ops: Any, numbers: int = 0) -> Callable[[Function], Function]:
 
 
 def _registering(kind: Callable[..., Any], given: Any) -> Callable[[Function], Function]:
-    ops = [op._opoverload if isinstance(op, torch.library.CustomOpDef) else op for op in given]
+    ops = [op_of_custom(op) if isinstance(op, torch.library.CustomOpDef) else op for op in given]
     for op in ops:
         if not isinstance(op, OpOverload):
             raise TypeError(

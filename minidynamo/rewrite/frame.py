@@ -26,6 +26,7 @@ from minidynamo.rewrite.commit import Commit
 from minidynamo.rewrite.hand_off import HAND_OFFS, hand_off
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.rewrite.recovery import Recovery
+from minidynamo.tensors import torch_private
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import Constant, Variable
 
@@ -60,7 +61,7 @@ class RewrittenFrame:
         if trace.graph.op_count:  # Only now is it known which of its nodes are outputs.
             if switches := trace.torch_state.at_entry:
                 trace.torch_state.bring_graph_up_to_date(switches)
-            self.graph = generated.forgetful(trace.graph.finish(list(builder.outputs)))
+            self.graph = torch_private.forgetful(trace.graph.finish(list(builder.outputs)))
         if trace.recorder:
             trace.recorder.finish(frame, cache.name, has_stopped=result is None)
 

@@ -17,7 +17,7 @@ from torch.fx import GraphModule
 from minidynamo._runtime import RUN_UNCOMPILED
 from minidynamo.backends import compiler_for, eager
 from minidynamo.errors import MinidynamoError
-from minidynamo.tensors import FakeTensor
+from minidynamo.tensors import FakeTensor, torch_private
 from minidynamo.tensors.effects import generator_of
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import Switch
@@ -68,7 +68,8 @@ class Recovery:
 
     def versions(self, inputs: tuple[Any, ...]) -> dict[int, int]:
         tensors = (at for at in self.written if isinstance(inputs[at], torch.Tensor))
-        return {at: inputs[at]._version for at in tensors if not inputs[at].is_inference()}
+        counted = (at for at in tensors if not inputs[at].is_inference())
+        return {at: torch_private.version_of(inputs[at]) for at in counted}
 
     def may_have_written_unseen(self) -> bool:
         """NumPy counts no writes. But an op that is known to fail comes before all of them."""
@@ -165,7 +166,7 @@ def is_from_an_op(error: BaseException) -> TypeGuard[Exception]:
     """Ctrl-C is not. Nor is what a hook on saved tensors raises to stop a recomputation."""
     if isinstance(error, MinidynamoError):  # As from check mode.
         return False
-    has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    has_hooks = torch_private.saved_tensors_hooks() is not None
     return isinstance(error, (RuntimeError, IndexError, ValueError) if has_hooks else Exception)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.tensors import FakeTensor
+from minidynamo.tensors import FakeTensor, torch_private
 from minidynamo.tracer.trace import Trace
 
 DEEPEST = 16
@@ -32,7 +32,7 @@ def forecast(trace: Trace, node: Any, depth: int = 0) -> Forecast | None:
         return None
     if node in trace.graph.inputs:
         given = Forecast(*trace.graph.inputs[node])
-        return apply(torch._C.TensorBase.item, [given]) if is_tensor else given
+        return apply(torch_private.TensorBase.item, [given]) if is_tensor else given
     function, args = as_arithmetic(node) if is_tensor else (node.target, node.args)
     operands = [forecast(trace, each, depth + 1) for each in args]
     if function == "item":

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from minidynamo.scalars import checks, symbols
-from minidynamo.tensors import Storage, expression_of, hint_of
+from minidynamo.tensors import Storage, expression_of, hint_of, torch_private
 from minidynamo.tracer import numbers, operators, reading, registry, sequences, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.kinds import SCALARS, PluginVariable
@@ -23,7 +23,7 @@ from minidynamo.tracer.torch_callables import C_METHODS
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, IntOrFloat, List, Number, Tensor, Variable
 
-TENSOR = torch._C.TensorBase
+TENSOR = torch_private.TensorBase
 
 # The class of what these give follows from the classes of their operands, but for `max` and `min`.
 FUNCTIONS: set[Any] = {abs, float, int, max, min, round, sum, operator.abs, operator.neg}

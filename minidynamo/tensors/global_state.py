@@ -12,11 +12,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils._device import DeviceContext
 
 from minidynamo.tensors import torch_private
-
-_C: Any = torch._C
+from minidynamo.tensors.torch_private import AUTOCAST_DEVICES, DeviceContext
 
 # Patterns for the names of the ops that a switch can affect.
 EVERY_OP = ""
@@ -47,7 +45,7 @@ class Switch:
 def default_devices() -> tuple[torch.device, ...] | None:
     """Those of the modes that `torch.device` and `set_default_device` push. The last one counts.
     None if another function mode is active, or if tensors are made without data."""
-    modes = torch.overrides._get_current_function_mode_stack()
+    modes = torch_private.function_modes()
     devices = tuple([each.device for each in modes if type(each) is DeviceContext])
     is_plain = len(devices) == len(modes) and all(each.type != "meta" for each in devices)
     return devices if is_plain else None
@@ -55,28 +53,26 @@ def default_devices() -> tuple[torch.device, ...] | None:
 
 @torch.fx.node.has_side_effect
 def set_default_devices(devices: tuple[torch.device, ...] | None) -> None:
-    modes = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    modes = [torch_private.pop_function_mode() for _ in range(torch_private.function_mode_count())]
     others = [each for each in modes if type(each) is not DeviceContext]
     for mode in (*map(DeviceContext, devices or ()), *reversed(others)):
-        _C._push_on_torch_function_stack(mode)
+        torch_private.push_function_mode(mode)
 
 
 def attention_priority() -> tuple[int, ...]:
-    return tuple(_C._get_sdp_priority_order())
+    return tuple(get_attention_order())
 
 
 def _flags(names: str, affects: str, device: str | None = None) -> Iterator[Switch]:
     """Those that this release of torch has. The setter's name follows a colon if it differs."""
     for name in names.split():
         getter, _, setter = name.partition(":")
-        if hasattr(_C, f"_get_{getter}"):
-            accessors = getattr(_C, f"_get_{getter}"), getattr(_C, f"_set_{setter or getter}")
-            yield Switch(*accessors, affects=affects, device=device)
+        if get := torch_private.getter(getter):
+            yield Switch(get, torch_private.setter(setter or getter), (), affects, device)
 
 
 def _precision(library: str, ops: str, affects: str, device: str | None = None) -> Switch:
-    accessors = _C._get_fp32_precision_getter, _C._set_fp32_precision_setter
-    return Switch(*accessors, (library, ops), affects, device)
+    return Switch(*torch_private.fp32_precision_accessors, (library, ops), affects, device)
 
 
 def _paired(get: Any, get_other: Any, set_both: Any) -> tuple[Switch, Switch]:
@@ -95,11 +91,12 @@ def autocast_dtype(device: str) -> Switch:
     return Switch(torch.get_autocast_dtype, torch.set_autocast_dtype, (device,))
 
 
-GRAD_MODE = Switch(torch.is_grad_enabled, _C._set_grad_enabled)
+GRAD_MODE = Switch(torch.is_grad_enabled, torch_private.set_grad_enabled)
 DEFAULT_DTYPE = Switch(torch.get_default_dtype, torch.set_default_dtype)
 DEFAULT_DEVICES = Switch(default_devices, set_default_devices)
 AUTOCAST_CACHE = Switch(torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled)
-AUTOCAST_DEVICES = tuple(_C._autocast_supported_devices())
+get_attention_order = torch_private.getter("sdp_priority_order")
+_set_deterministic = torch_private.setter("deterministic_algorithms")
 ANOMALY_MODE, _ANOMALY_CHECKS_NAN = _paired(
     torch.is_anomaly_enabled, torch.is_anomaly_check_nan_enabled, torch.set_anomaly_enabled
 )
@@ -108,7 +105,7 @@ ATTENTION_BACKENDS = (
     *_flags("mem_efficient_sdp_enabled:sdp_use_mem_efficient", ATTENTION),
     *_flags("overrideable_sdp_enabled:sdp_use_overrideable", ATTENTION),
     *_flags("cudnn_sdp_enabled:sdp_use_cudnn fa3_sdp_enabled:sdp_use_fa3", ATTENTION, "cuda"),
-    Switch(attention_priority, _C._set_sdp_priority_order, affects=ATTENTION),
+    Switch(attention_priority, torch_private.setter("sdp_priority_order"), affects=ATTENTION),
 )
 
 # These act on a call before it reaches a kernel.
@@ -125,9 +122,9 @@ IN_KERNELS = (
     GRAD_MODE,
     DEFAULT_DTYPE,
     *_paired(
-        _C._get_deterministic_algorithms,
-        _C._get_deterministic_algorithms_warn_only,
-        lambda mode, warn_only: _C._set_deterministic_algorithms(mode, warn_only=warn_only),
+        torch_private.getter("deterministic_algorithms"),
+        torch_private.getter("deterministic_algorithms_warn_only"),
+        lambda mode, warn_only: _set_deterministic(mode, warn_only=warn_only),
     ),
     *_flags("deterministic_fill_uninitialized_memory", "empty"),
     *ATTENTION_BACKENDS,

@@ -28,6 +28,7 @@ from minidynamo.guards.sources import (
     Source,
     lookup,
 )
+from minidynamo.tensors import torch_private
 from minidynamo.tensors.expressions import MIRRORED
 from minidynamo.tensors.fake_mode import substitute_for
 from minidynamo.tracer import mappings, objects, reading, torch_callables
@@ -35,7 +36,7 @@ from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Tensor
 
-HOMES_OF_OPS = (*torch_callables.PYTHON_NAMESPACES, sys.modules["torch._tensor"])
+HOMES_OF_OPS = (*torch_callables.PYTHON_NAMESPACES, torch_private.tensor_module)
 
 
 class Reach:
@@ -136,7 +137,7 @@ class Reach:
             if "torch_function" in name:
                 return  # These serve subclasses and modes, which are never in a graph.
             real = vars(module).get(name, MISSING)
-            is_there = callable(real) or is_of_torch(real) or module is torch._VF
+            is_there = callable(real) or is_of_torch(real) or module is torch_private.VF
             if is_there and (module, name) not in self.globals:
                 self.globals[module, name] = real
                 self.pin(real, source_in(module, name))

@@ -9,14 +9,14 @@ import torch
 from minidynamo import markers, plugins
 from minidynamo.guards.checks import Equal, TensorMatch, has_type, is_exactly
 from minidynamo.guards.sources import Apply, Known, Source
-from minidynamo.tensors import expression_of, refusal
+from minidynamo.tensors import expression_of, refusal, torch_private
 from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.numbers import new_symbol, source_of
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object, Tensor
 
-SIZE, STRIDE = torch._C.TensorBase.size, torch._C.TensorBase.stride
+SIZE, STRIDE = torch_private.TensorBase.size, torch_private.TensorBase.stride
 
 
 def why_untraceable(tensor: torch.Tensor) -> str | None:
@@ -97,7 +97,7 @@ def guard_layout(trace: Trace, real: Any, source: Source, layout: Metadata, symb
 
 def mark_as_inference(trace: Trace, tensor: Tensor, source: Source) -> None:
     """An inference tensor gets a fake that is one, so that torch refuses to save or write it."""
-    is_inference = Apply(torch._C.TensorBase.is_inference, source)
+    is_inference = Apply(torch_private.TensorBase.is_inference, source)
     trace.break_guards.append(trace.guard(is_exactly(is_inference, True)))
     tensor.fake = trace.fake_mode.inference_twin(tensor.fake)
 

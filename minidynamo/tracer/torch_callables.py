@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from minidynamo.cache.skip_rules import TORCH
+from minidynamo.tensors import torch_private
 
-C_NAMESPACES = ("_VariableFunctions", "_nn", "_linalg", "_fft", "_special")
 C_METHODS = (types.MethodDescriptorType, types.WrapperDescriptorType)
-PYTHON_NAMESPACES = (torch.nn.functional, torch.functional, torch.masked._ops)
+PYTHON_NAMESPACES = (torch.nn.functional, torch.functional, torch_private.masked_functions)
 
 OPERATORS = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift div"
 # These only rearrange their arguments for an ATen op that has another name.
@@ -44,7 +44,7 @@ NEVER_RECORDED = frozenset(
 def candidates() -> dict[int, tuple[str, Any, bool]]:
     """By id: the name of a callable, the callable, and whether it is a method of Tensor."""
     found: dict[int, tuple[str, Any, bool]] = {}
-    for namespace in (getattr(torch._C, name) for name in C_NAMESPACES):
+    for namespace in torch_private.C_NAMESPACES:
         for name in dir(namespace):
             if type(function := getattr(namespace, name)) is types.BuiltinFunctionType:
                 found[id(function)] = name, function, False
@@ -52,7 +52,7 @@ def candidates() -> dict[int, tuple[str, Any, bool]]:
         for name, function in vars(module).items():
             if is_written_in_torch(function) and function.__module__ == module.__name__:
                 found[id(function)] = name, function, False
-    for cls in (torch._C.TensorBase, torch.Tensor):
+    for cls in (torch_private.TensorBase, torch.Tensor):
         for name, method in vars(cls).items():
             if type(method) in C_METHODS or is_written_in_torch(method):
                 found.setdefault(id(method), (name, method, True))
@@ -65,7 +65,7 @@ def is_written_in_torch(function: Any) -> bool:
 
 
 def is_op(real: Any) -> bool:
-    if issubclass(type(real), torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if issubclass(type(real), torch_private.OpOverload | torch_private.OpOverloadPacket):
         return True
     return id(real) in candidates() and qualifies(id(real))
 
@@ -84,7 +84,7 @@ def qualifies(key: int) -> bool:
 
 def qualified_name(real: Any) -> str | None:
     """For a member of `torch.ops`, its name, after its namespace unless that is ATen's."""
-    name = getattr(getattr(real, "overloadpacket", real), "_qualified_op_name", None)
+    name = torch_private.qualified_op_name(real)
     return name and name.removeprefix("aten::")
 
 

@@ -23,13 +23,13 @@ from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Object
 
 IS_INFERENCE = torch.Tensor.is_inference
-FORWARD_AD_LEVEL = Item(InstanceDict(Known(forward_ad)), Known("_current_level"))
+FORWARD_AD_LEVEL = Item(InstanceDict(Known(forward_ad)), Known(torch_private.FORWARD_AD_LEVEL))
 
 # While one of these getters gives something true, a graph would not mean what it says.
 INTERCEPTORS: dict[str, Callable[[], Any]] = {
-    "a torch dispatch mode": torch._C._len_torch_dispatch_stack,
-    "a torch.func transform": torch._C._are_functorch_transforms_active,
-    "torch.jit.trace": torch._C._is_tracing,
+    "a torch dispatch mode": torch_private.dispatch_mode_count,
+    "a torch.func transform": torch_private.is_transform_active,
+    "torch.jit.trace": torch_private.is_jit_tracing,
 }
 
 
@@ -68,10 +68,11 @@ class TorchState:
             return
         self.is_guarded = True
         active = [name for name, getter in INTERCEPTORS.items() if self.guarded(getter)]
-        if self.guarded(torch._C._len_torch_function_stack) and not self.guarded(default_devices):
+        if self.guarded(torch_private.function_mode_count) and not self.guarded(default_devices):
             active.append("a torch function mode")
-        level = self.trace.guard(Equal(FORWARD_AD_LEVEL, forward_ad._current_level))
-        if forward_ad._current_level >= 0:
+        depth = getattr(forward_ad, torch_private.FORWARD_AD_LEVEL)
+        level = self.trace.guard(Equal(FORWARD_AD_LEVEL, depth))
+        if depth >= 0:
             active.append("forward-mode differentiation")
         if active:
             raise self.give_way(active[0], *self.guards.values(), level)

@@ -14,9 +14,9 @@ from typing import Any
 
 from torch import fx
 
-from minidynamo.cpython import generated
 from minidynamo.events import Event
 from minidynamo.events.tracing import FrameCompiled, Location
+from minidynamo.tensors import torch_private
 from minidynamo.tracer.breaks import Break
 from minidynamo.views import vocabulary
 from minidynamo.views.calls import CallStarted
@@ -163,7 +163,7 @@ class Redactor:
 
     def graph(self, module: fx.GraphModule) -> fx.GraphModule:
         """A graph to be listed and drawn. It has words in place of examples, and cannot run."""
-        copy = generated.forgetful(fx.GraphModule({}, fx.Graph()))
+        copy = torch_private.forgetful(fx.GraphModule({}, fx.Graph()))
         copy.meta["subgraph"] = self.text(module.meta.get("subgraph", ""))
         nodes: dict[fx.Node, fx.Node] = {}
 

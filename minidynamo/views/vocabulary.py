@@ -24,6 +24,7 @@ from minidynamo.events import Event, tracing
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphLowered
 from minidynamo.events.tracing import GuardFailure, Location, parse_stack
+from minidynamo.tensors import torch_private
 from minidynamo.tracer.kinds import PluginFake
 from minidynamo.views.calls import CallStarted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
@@ -202,7 +203,7 @@ def failures_of(event: Event) -> Iterator[GuardFailure]:
 def is_a_switch_of_torch(guard: GuardRecord) -> bool:
     """And not a function that the user gave to `minidynamo.guard`."""
     name = guard.expression.partition("(")[0]
-    return name.startswith("_get_") and hasattr(torch._C, name)
+    return name.startswith("_get_") and bool(torch_private.getter(name.removeprefix("_get_")))
 
 
 def is_about_sizes(guard: GuardRecord) -> bool:

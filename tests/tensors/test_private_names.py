@@ -1,6 +1,6 @@
 """Find each private name of torch's in the product's source, and check that this torch has it.
 
-`test_private_behaviour.py` holds what those names are taken to do.
+The other `test_private_*.py` hold what those names are taken to do.
 """
 
 import _abc
@@ -55,6 +55,9 @@ def paths_into_torch():
             yield place, ROOTS[path[0]] + path[1:]
         elif isinstance(node, ast.ImportFrom) and (node.module or "").split(".")[0] == "torch":
             yield from ((place, [*node.module.split("."), each.name]) for each in node.names)
+        elif isinstance(node, ast.Import):
+            paths = (each.name.split(".") for each in node.names)
+            yield from ((place, path) for path in paths if path[0] == "torch" and path[1:])
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):  # Generated code.
             for text in re.findall(r"\btorch\._C(?:\.\w+)+", node.value):
                 yield place, text.split(".")
@@ -78,6 +81,18 @@ def test_private_paths_into_torch_exist():
     assert not [f"{place}: {'.'.join(path)}" for place, path in paths if not exists(path)]
 
 
+def is_a_secret_of_torch(path):
+    """The ops in `torch.ops` are held by their schemas, and the `_foreach_` ones are documented."""
+    return path[1] != "ops" and not path[1].startswith("_foreach_") and any(map(is_private, path))
+
+
+def test_private_names_live_in_one_file():
+    places = [place for place, path in paths_into_torch() if is_a_secret_of_torch(path)]
+    places += [place for place, name in private_attributes() if not is_of_python(name)]
+    assert len(places) > 50
+    assert not [place for place in places if "torch_private.py" not in place]
+
+
 def names_that_we_define():
     names = set()
     for _, node in nodes():
@@ -95,20 +110,30 @@ def identity(x: torch.Tensor) -> torch.Tensor:
     return x.clone()
 
 
+def private_attributes():
+    """Those that are read from some object, and that the product does not define itself."""
+    ours = names_that_we_define()
+    for place, node in nodes():
+        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours:
+            if dotted(node)[0] not in {*ROOTS, "np", "numpy"}:
+                yield place, node.attr
+
+
+def is_of_python(name):
+    owners = [namedtuple("Point", ""), re.IGNORECASE, threading.RLock(), _abc, sys, os]
+    return any(hasattr(each, name) for each in owners)
+
+
 def test_private_attributes_of_torchs_objects_exist():
     """For `tensor._version`, the source does not say whose attribute it is. So try each kind."""
     tensor = torch.ones(1, requires_grad=True) * 2
     of_torch = [tensor, tensor.grad_fn, torch.ops.aten.add.Tensor, torch.nn.Module()]
     of_torch += [torch.autograd.forward_ad, torch.fx.Graph(), torch._C._autograd, torch._C]
     of_torch += [torch.library.custom_op("private_names::op", identity, mutates_args=())]
-    of_python = [namedtuple("Point", ""), re.IGNORECASE, threading.RLock(), _abc, sys, os]
-    ours = names_that_we_define()
     unknown = [
-        f"{place}: {node.attr}"
-        for place, node in nodes()
-        if isinstance(node, ast.Attribute) and is_private(node.attr) and node.attr not in ours
-        if dotted(node)[0] not in {*ROOTS, "np", "numpy"}
-        if not any(hasattr(each, node.attr) for each in of_torch + of_python)
+        f"{place}: {name}"
+        for place, name in private_attributes()
+        if not is_of_python(name) and not any(hasattr(each, name) for each in of_torch)
     ]
     assert not unknown
 
@@ -152,9 +177,11 @@ def test_symbolic_numbers_have_the_methods_that_torchs_cpp_calls():
 
 
 def test_each_wrapper_of_a_private_name_has_a_test_of_its_behaviour():
-    tests = Path(__file__).with_name("test_private_behaviour.py").read_text(encoding="utf-8")
+    files = Path(__file__).parent.glob("test_private_*.py")
+    tests = "".join(path.read_text(encoding="utf-8") for path in files)
     tree = ast.parse(Path(torch_private.__file__).read_text(encoding="utf-8"))
     names = [each.name for each in tree.body if isinstance(each, ast.FunctionDef)]
-    names += [each.targets[0].id for each in tree.body if isinstance(each, ast.Assign)]
+    targets = [each.targets[0] for each in tree.body if isinstance(each, ast.Assign)]
+    names += [name.id for each in targets for name in getattr(each, "elts", [each])]
     names = [name for name in names if not is_private(name)]
     assert not [name for name in names if not re.search(rf"private\.{name}\b", tests)]

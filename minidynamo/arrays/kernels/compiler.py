@@ -26,9 +26,9 @@ from minidynamo.backends import Backend, Function
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
-from minidynamo.cpython import generated
 from minidynamo.events import emit, timed
 from minidynamo.events.kernels import Origin, WrapperGenerated
+from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
 _LANGUAGES = {"auto": "numpy", "numpy": "numpy", "c": "c"}
@@ -56,7 +56,7 @@ def compile_arrays(
         printed = _fuse(module, graph, target)
     compile_runs(module, graph, compile_tensors)
     if reuse_temporaries(graph) or any("replaces" in node.meta for node in graph.nodes):
-        module = generated.forgetful(fx.GraphModule(module, graph))
+        module = torch_private.forgetful(fx.GraphModule(module, graph))
     if printed:
         emit(_with_forward(printed, module))
     return forward_of(module)

@@ -6,7 +6,7 @@ from torch import fx
 
 from minidynamo.arrays.kernels.reuse import reuse_temporaries
 from minidynamo.backends import Function
-from minidynamo.cpython import generated
+from minidynamo.tensors import torch_private
 
 
 def inputs_of(nodes: list[fx.Node]) -> list[fx.Node]:
@@ -37,7 +37,7 @@ def copy_of(
 def extract(root: fx.GraphModule, nodes: list[fx.Node], outputs: list[fx.Node]) -> fx.GraphModule:
     graph, _ = copy_of(nodes, outputs)
     reuse_temporaries(graph)
-    module = generated.forgetful(fx.GraphModule(root, graph))
+    module = torch_private.forgetful(fx.GraphModule(root, graph))
     module.meta.update(root.meta)
     return module
 

@@ -9,9 +9,8 @@ import threading
 import types
 from typing import Any
 
-import torch
-
 from minidynamo.guards.sources import Field, Known, lookup
+from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, calls, data, exceptions, mappings, objects, reading
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.models import tensors
@@ -145,7 +144,7 @@ def get_through_field(
         return data.run(trace, descriptor.__get__, data.to_python(trace, owner))
     if isinstance(owner, Deque):
         return owner.items.maxlen
-    if descriptor.__objclass__ is torch._C.TensorBase:
+    if descriptor.__objclass__ is torch_private.TensorBase:
         return tensors.get_property(trace, owner, name)
     is_stored = isinstance(descriptor, types.MemberDescriptorType) or name in owner.fields
     if not (is_stored or descriptor.__objclass__ in READABLE) or not is_own(owner, descriptor):

@@ -2,11 +2,9 @@
 
 from typing import Any
 
-import torch
-
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Field
-from minidynamo.tensors import storage_of
+from minidynamo.tensors import storage_of, torch_private
 from minidynamo.tensors.global_state import GRAD_MODE
 from minidynamo.tracer import data, objects, tensor_inputs, tensor_ops
 from minidynamo.tracer.breaks import Break, Unsupported
@@ -19,11 +17,6 @@ METADATA = frozenset(
     is_meta is_sparse is_sparse_csr is_mkldnn is_nested is_quantized""".split()
 )
 VIEWS = frozenset({"T", "mT", "H", "mH", "real", "imag", "data"})
-GETTERS = """is_grad_enabled is_autocast_enabled get_autocast_dtype is_autocast_cache_enabled
-    get_default_dtype _get_tracing_state _is_tracing
-    _len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active
-    _get_deterministic_algorithms _get_float32_matmul_precision _get_cudnn_enabled
-    _get_mkldnn_enabled get_num_threads is_anomaly_enabled _get_default_device"""
 
 
 def traceable(owner: Object) -> Tensor:
@@ -50,12 +43,12 @@ def get_property(trace: Trace, owner: Object, name: str) -> Any:
     raise Unsupported(Break.TENSOR_DATA, f"Tensor.{name} needs the real tensor")
 
 
-@model_of_each(*(getattr(torch._C, name) for name in GETTERS.split()))
+@model_of_each(*torch_private.GETTERS)
 def get_switch(getter: Any, trace: Trace, /, *args: Any) -> Any:
     trace.torch_state.guard_entry()
     return data.run(trace, trace.torch_state.guarded, getter, *args)
 
 
-@model(torch._C._set_grad_enabled)
+@model(torch_private.set_grad_enabled)
 def set_grad_enabled(trace: Trace, enabled: bool, /) -> None:
     trace.torch_state.set(GRAD_MODE, enabled)
