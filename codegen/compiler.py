@@ -13,7 +13,6 @@ from torch import fx
 
 from minidynamo.codegen import report
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.ops import OPS
 from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel, Signature
@@ -40,6 +39,10 @@ RESERVED = {*_HEADER.replace(",", " ").split(), "call", "consume", "inputs"}
 AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, GraphScheduler], AbstractContextManager]]
 AROUND_GENERATION = Table("around generation")
 """Context managers in which the steps are printed and built. One may edit the steps first."""
+
+REFUSALS: Table[str, Callable[[list[Kernel], dict[str, str]], dict[fx.Node, str]]]
+REFUSALS = Table("refusals")
+"""Given the kernels and their languages, the ops that cannot be printed, each with the reason."""
 
 WRAPPERS: Table[str, type[WrapperCodegen]] = Table("wrappers")
 """Under "quick", a printer of wrappers that reuse memory and call ATen in cheaper ways."""
@@ -102,7 +105,9 @@ def _schedule(graph: fx.Graph, languages: dict[str, str], costs: list[CostModel]
     while True:
         translation = Translation(graph, languages, losers, [model.veto for model in costs])
         scheduler = GraphScheduler(graph, translation, Names(reserved, symbols))
-        found = _unspelled(scheduler.kernels, languages)
+        found: dict[fx.Node, str] = {}
+        for refuse in REFUSALS.values():
+            found |= refuse(scheduler.kernels, languages)
         for model in costs:
             found = found or model.unprofitable(scheduler.kernels, translation.decomposed)
         if not found:
@@ -110,34 +115,26 @@ def _schedule(graph: fx.Graph, languages: dict[str, str], costs: list[CostModel]
         losers = translation.unfused | found
 
 
-def _unspelled(kernels: list[Kernel], languages: dict[str, str]) -> dict[fx.Node, str]:
-    """The ops that use a primitive of the user's, which the target has no spelling for."""
-    return {
-        each.origin: f"the primitive {each.op} has no spelling in {language}"
-        for kernel in kernels
-        for language in [languages[kernel.device.type]]
-        for each in kernel.body
-        if each.origin and each.op in OPS and not getattr(OPS[each.op], TARGETS[language].column)
-    }
-
-
 def _print_module(
     module: fx.GraphModule, scheduler: GraphScheduler, languages: dict[str, str]
 ) -> tuple[str, dict[str, Any]]:
     """Plan memory and print. Returns the source, and the objects that it refers to by name."""
-    quick = None if scheduler.is_one_kernel else WRAPPERS.find("quick")
+    targets = {device: TARGETS[language] for device, language in languages.items()}
+    may_reuse = all(each.in_place for each in targets.values()) and not scheduler.is_one_kernel
+    quick = WRAPPERS.find("quick") if may_reuse else None
     wrapper, unfused = (quick or WrapperCodegen)(module, scheduler), scheduler.translation.unfused
     printed: dict[str, list[tuple[Kernel, Signature, str]]] = {}
     for number, kernel in enumerate(scheduler.kernels):
         language = languages[kernel.device.type]
         signature = wrapper.signatures[kernel] = Signature.of(kernel, _name(kernel, number))
         source = TARGETS[language].print_kernel(kernel, signature)
+        if load := TARGETS[language].load:
+            wrapper.constants[signature.name] = load(source, kernel, signature)
         printed.setdefault(language, []).append((kernel, signature, source))
         described = kernel, signature.name, language, source, unfused, scheduler.boundaries
         emit_lazily(KernelGenerated, functools.partial(report.kernel_event, *described))
     definitions = [TARGETS[language].print_definitions(printed[language]) for language in printed]
-    function = wrapper.print_function({device: TARGETS[languages[device]] for device in languages})
-    source = "\n\n".join([_HEADER, *definitions, function])
+    source = "\n\n".join([_HEADER, *definitions, wrapper.print_function(targets)])
     parts = source, wrapper.signatures.values(), unfused, scheduler.steps, str(wrapper.write)
     emit_lazily(WrapperGenerated, lambda: report.wrapper_event(*parts))
     return source, wrapper.constants

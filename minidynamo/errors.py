@@ -19,7 +19,7 @@ class BackendUnavailableError(MinidynamoError):
 
 
 class ExtensionError(MinidynamoError):
-    """A pass, rule, policy or handler of the user's failed. Its cause is the original error."""
+    """A pass, rule, policy, target or handler of the user's failed. The cause is its error."""
 
 
 @contextlib.contextmanager

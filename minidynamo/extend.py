@@ -1,4 +1,4 @@
-"""Teach minidynamo from outside: rules for ops, primitives, handlers, or a whole plug-in.
+"""Teach minidynamo from outside: rules for ops, primitives, targets, handlers, or a plug-in.
 
 These add to the tables that the package itself fills. docs/extending.md has an example of each.
 What is registered applies to all that is compiled afterwards.
@@ -9,6 +9,7 @@ from typing import Any
 from minidynamo import plugins
 from minidynamo.codegen.fusion import default_policy as default_fusion_policy
 from minidynamo.codegen.loops import Kernel, Statement
+from minidynamo.codegen.ops import FOLDS
 from minidynamo.codegen.values import Unsupported, Value, apply, reduce, squeeze, where
 from minidynamo.lowering import lower
 from minidynamo.tracer.frame import Frame
@@ -18,6 +19,7 @@ call = Frame.apply
 
 # ruff: noqa: F822
 __all__ = [
+    "FOLDS",
     "Constant",
     "Frame",
     "Kernel",
@@ -26,15 +28,19 @@ __all__ = [
     "Value",
     "apply",
     "call",
+    "conformance",
     "decomposes",
     "default_fusion_policy",
     "elementwise",
+    "flat",
     "lower",
     "opcode",
     "opcodes",
     "primitive",
     "reduce",
+    "register_target",
     "rewrite",
+    "spell",
     "squeeze",
     "tables",
     "temporarily",

@@ -21,7 +21,7 @@ from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.sizes import divide, hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.targets import TARGETS, Signature, Target
+from minidynamo.codegen.targets import Signature, register_target
 from minidynamo.tensors.expressions import Expr
 
 GRAIN = 2**15
@@ -393,4 +393,4 @@ class _Loops:
         return OPS[statement.op].c.format(*operands, f="f" * (types[-1] == torch.float32))
 
 
-TARGETS["c"] = Target(("cpu",), "c", print_kernel, print_definitions, _RESERVED, find_compiler)
+register_target("c", print_kernel, "c", print_definitions, _RESERVED, check_available=find_compiler)

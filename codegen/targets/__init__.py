@@ -1,14 +1,14 @@
 """The languages that a kernel can be printed in, and how "auto" chooses among them.
 
-The core has one, in `numpy_target.py`. To add another, put a `Target` in `TARGETS` (Inductor:
+The core has one, in `numpy_target.py`. Each is added by `register_target` (Inductor:
 `register_backend_for_device`).
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from torch import fx
+from torch import dtype, fx
 
 from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.sizes import Size
@@ -49,14 +49,19 @@ class Signature:
 
 
 class Target(NamedTuple):
-    devices: tuple[str, ...]
-    column: str
-    """The field of `ops.Op` that has its spellings of the primitives."""
     print_kernel: Callable[[Kernel, Signature], str]
+    spellings: Mapping[str, Any] | str
+    """By the op of a statement. Or the name of the field of `ops.Op` that holds them."""
     print_definitions: Callable[[Sequence[tuple[Kernel, Signature, str]]], str]
     """Python that imports what the printed kernels need, and defines a function for each."""
     reserved: Collection[str]
     """The names that all this uses itself, which no variable may have."""
+    devices: tuple[str, ...] = ("cpu",)
+    dtypes: Collection[dtype] | None = None
+    in_place: bool = True
+    """Whether a kernel may be told to overwrite what it loads, and so to write to an input."""
+    load: Callable[[str, Kernel, Signature], Callable[..., Any]] | None = None
+    """Makes a kernel's function from its source, if the definitions do not."""
     check_available: Callable[[], object] | None = None
     """Raises `BackendUnavailableError` if this machine lacks something."""
     print_prologue: Callable[..., None] | None = None
@@ -83,3 +88,7 @@ AUTO_TARGETS: Table[str, str] = Table("auto targets")
 
 COST_MODELS: Table[str, CostModel] = Table("cost models")
 """By type of device. Each is shown whole graphs, and judges the ops of its own device."""
+
+
+def register_target(name: str, *fields: Any, **more: Any) -> None:
+    TARGETS[name] = Target(*fields, **more)

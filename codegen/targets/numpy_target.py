@@ -17,7 +17,7 @@ from minidynamo.codegen.ops import FOLDS, HALVES, OPS, TYPES, type_name
 from minidynamo.codegen.sizes import Index
 from minidynamo.codegen.source import Writer, tuple_of
 from minidynamo.codegen.support.tiles import IN_KERNELS
-from minidynamo.codegen.targets import TARGETS, Signature, Target
+from minidynamo.codegen.targets import Signature, register_target
 from minidynamo.plugins import Table
 
 STAGED_TILES: Table[str, Callable[[Kernel, Signature], list["Tile"]]] = Table("staged tiles")
@@ -271,4 +271,4 @@ class Tile:
 
 
 _RESERVED = {*IN_KERNELS, "np", "get_num_threads", "threads", "errors"}
-TARGETS["numpy"] = Target(("cpu",), "numpy", print_kernel, print_definitions, _RESERVED)
+register_target("numpy", print_kernel, "numpy", print_definitions, _RESERVED)

@@ -19,7 +19,7 @@ from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.targets import AUTO_TARGETS, TARGETS, Signature, Target
+from minidynamo.codegen.targets import AUTO_TARGETS, Signature, register_target
 from minidynamo.codegen.triton.rehearsals import print_rehearsals, run_time_sizes
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
@@ -306,13 +306,14 @@ def _number(value: bool | int | float) -> str:
     return repr(value) if math.isfinite(value) else f'float("{value}")'
 
 
-TARGETS["triton"] = Target(
-    ("cuda", "cpu"),
+register_target(
     "triton",
     print_kernel,
+    "triton",
     print_definitions,
     _RESERVED,
-    check_available,
-    print_rehearsals,
+    devices=("cuda", "cpu"),
+    check_available=check_available,
+    print_prologue=print_rehearsals,
 )
 AUTO_TARGETS["cuda"] = "triton"

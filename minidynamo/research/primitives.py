@@ -16,6 +16,7 @@ from minidynamo.codegen.source import EXTRA_NAMES
 from minidynamo.codegen.values import Value, apply
 from minidynamo.errors import blaming
 from minidynamo.plugins import NAMES
+from minidynamo.research import targets  # noqa: F401  It leaves to ATen what has no spelling.
 from minidynamo.research.loop_passes import OTHER_OPS
 
 BUILT_IN = frozenset(OPS)

@@ -5,13 +5,6 @@ import torch
 import torch.nn.functional as F
 
 
-@pytest.mark.parametrize(
-    "shape", [(), (1,), (0,), (3, 0, 2), (1, 1, 5), (1031,), (3, 515)], ids=str
-)
-def test_awkward_sizes(check, shape):
-    check(lambda x, y: (x * y + 1).tanh(), torch.randn(shape), torch.randn(shape), kernels=1)
-
-
 @pytest.mark.needs("nn")
 def test_a_lone_number_in_a_tensor_is_compared_and_combined(check):
     def function(x, limit):
@@ -23,24 +16,6 @@ def test_a_lone_number_in_a_tensor_is_compared_and_combined(check):
 
 def test_rows_longer_than_a_tile(check):
     check(lambda x, y: (x * y + 1).tanh(), torch.randn(3, 131075), torch.randn(3, 1), kernels=1)
-
-
-LAYOUTS = {
-    "transposed": lambda: torch.randn(7, 5, 6).permute(2, 1, 0),
-    "sliced": lambda: torch.randn(8, 11, 9)[1:7, ::2][:, :5, 2:],
-    "expanded": lambda: torch.randn(6, 1, 7).expand(6, 5, 7),
-    "row": lambda: torch.randn(7),
-    "column": lambda: torch.randn(6, 5, 1),
-    "scalar": lambda: torch.randn(()),
-}
-
-
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_strided_and_broadcast_operands(check, layout):
-    def function(x, y):
-        return x * 2 + y, (y * x).sum(1), (y - x).amax((0, 2))
-
-    check(function, LAYOUTS[layout](), torch.randn(6, 5, 7))
 
 
 def test_channels_last_results_keep_their_layout(check):

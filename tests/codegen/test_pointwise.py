@@ -1,4 +1,4 @@
-"""The kernel suite, part 1: each elementwise op, on every dtype and on awkward values."""
+"""The kernel suite, part 1: elementwise ops, beyond the cases of `codegen/conformance/`."""
 
 import math
 
@@ -9,83 +9,15 @@ import torch.nn.functional as F
 aten = torch.ops.aten
 
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
-INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
 SPECIAL = [0.0, -0.0, 0.3, -0.5, 1.0, -1.0, 1.5, 2.5, -7.25, 30.0, math.inf, -math.inf, math.nan]
-
-
-def special(dtype):
-    if dtype.is_floating_point:
-        return torch.tensor(SPECIAL, dtype=dtype)
-    if dtype == torch.bool:
-        return torch.tensor([False, True, True])
-    limits = torch.iinfo(dtype)
-    return torch.tensor([0, 1, 2, 7, -1, -3, -13, 100, limits.max, limits.min + 1]).to(dtype)
-
-
-def pairs(dtype):
-    values = special(dtype)
-    return values.repeat_interleave(len(values)), values.repeat(len(values))
 
 
 def each(*functions):
     return lambda *args: tuple(function(*args) for function in functions)
 
 
-@pytest.mark.parametrize("dtype", [*FLOATS[:2], torch.bfloat16, torch.int32], ids=str)
-def test_math_library(check, dtype):
-    names = (
-        "exp exp2 expm1 log log2 log10 log1p erf erfc sin cos tan asin acos atan sinh cosh tanh "
-        "asinh acosh atanh sqrt rsqrt reciprocal sigmoid"
-    )
-    x = special(dtype) if dtype.is_floating_point else torch.arange(-3, 9, dtype=dtype)
-    check(each(*(getattr(torch, name) for name in names.split())), x.repeat(3))
-
-
-@pytest.mark.parametrize("dtype", FLOATS + INTEGERS, ids=str)
-@pytest.mark.needs("codegen.formulas")
-def test_exact_arithmetic(check, dtype):
-    def ops(x, y):
-        return (
-            *(x + y, x - y, x * y, -x, x.abs(), 3 - x, x * x + y, x**2, torch.where(x > y, x, y)),
-            *(x.floor(), x.ceil(), x.trunc(), x.round(), x.sign(), x.signbit(), x.isnan()),
-            *(x == y, x != y, x < y, x <= y, x >= 1, x.isinf(), x.logical_and(y), x.logical_not()),
-        )
-
-    check(ops, *pairs(dtype), exact=True)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int8], ids=str)
-def test_extremes_pass_nan_on(check, dtype):
-    def ops(x, y):
-        clamped = x.clamp(-1, 2), x.clamp(min=y), x.clamp(max=1), x.clamp(3, 2)
-        return torch.maximum(x, y), torch.minimum(x, y), x.relu(), *clamped
-
-    check(ops, *pairs(dtype))
-
-
 def test_relu_keeps_the_zero_that_eager_keeps(check):
-    check(lambda x: 1 / x.relu(), special(torch.float32).repeat(100), exact=True)
-
-
-@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-@pytest.mark.needs("codegen.formulas")
-def test_float_division(check, dtype):
-    def ops(x, y):
-        truncated = torch.div(x, y, rounding_mode="trunc")
-        return x / y, x // y, x % -2.5, x.fmod(1), truncated, x // 0.1, torch.copysign(x, y)
-
-    check(ops, *pairs(dtype), exact=True)
-
-
-@pytest.mark.parametrize("dtype", INTEGERS, ids=str)
-@pytest.mark.needs("codegen.formulas")
-def test_integer_division(check, dtype):
-    def ops(x, y):
-        truncated = torch.div(x, y, rounding_mode="trunc")
-        return x // y, x % y, torch.fmod(x, y), truncated, x // 7, x % 3, x / y
-
-    x, y = pairs(dtype)
-    check(ops, x, y.masked_fill(y == 0, 5), unfused=() if check.device == "cpu" else None)
+    check(lambda x: 1 / x.relu(), torch.tensor(SPECIAL).repeat(100), exact=True)
 
 
 def test_the_least_integer_over_minus_one_does_not_trap(check):
@@ -108,22 +40,6 @@ def test_division_by_zero_raises_before_an_input_is_written(check):
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         compiled(total, x, x.clone())
     assert compiled.kernels and not total.any()
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int8, torch.int64], ids=str)
-@pytest.mark.needs("codegen.formulas")
-def test_bitwise(check, dtype):
-    def ops(x, y):
-        shifts = () if dtype == torch.bool else (x << 3, x >> 2, x & 6)
-        return x & y, x | y, x ^ y, ~x, x + y, x * y, x > y, torch.maximum(x, y), *shifts
-
-    check(ops, *pairs(dtype))
-
-
-@pytest.mark.parametrize("dtype", [torch.bool, *INTEGERS[::2], *FLOATS], ids=str)
-def test_casts(check, dtype):
-    x = torch.tensor([0, 1, -1, 0.5, 2.7, -2.7, 100.3, 127, -0.0], dtype=torch.float64).to(dtype)
-    check(lambda x: [x.to(to, copy=True) for to in [torch.bool, *INTEGERS, *FLOATS]], x, exact=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS[2:], ids=str)
@@ -153,14 +69,6 @@ def test_promotion(check):
         torch.arange(40, 60).to(t) for t in (torch.uint8, torch.int64, torch.half, torch.float)
     ]
     check(ops, *tensors, torch.tensor(0.1, dtype=torch.float64))
-
-
-def test_powers(check):
-    def ops(x, y, n):
-        fixed = [x**e for e in (0, 1, 2, 3, 5, -1, -2, 0.5, -0.5, 1.7, -3)]
-        return *fixed, x**y, 2**x, n**3, n**0.5, torch.atan2(x, y), torch.hypot(x, y)
-
-    check(ops, *pairs(torch.float32), torch.arange(169))
 
 
 ACTIVATIONS = [
