@@ -97,10 +97,12 @@ class CachedCall:
             return False
         if getattr(self.wrapper.real, torch_private.CONSTANT_MARK, False):
             return True
-        # Behind an op that may raise, or in a subgraph, eager may make the call later or never.
-        # So there it is inlined instead, if its result allows that.
         graph, result = self.trace.graph, self.trial_result
-        return result is not None and not ((graph.may_raise or graph.parent) and is_plain(result))
+        if result is None or not (graph.may_raise or graph.parent):
+            return result is not None
+        # Here eager may make the call later or never. So it is inlined if its result allows that,
+        # and otherwise breaks the graph, unless the user has forbidden breaks.
+        return self.trace.options.fullgraph and not is_plain(result)
 
     def make_now(self) -> NoReturn:
         try:

@@ -46,16 +46,25 @@ def test_sizes_stay_symbolic(size):
     compare(program, graphs=2, fullgraph=True)
 
 
+class Box:
+    def __init__(self, *items):
+        self.items = items
+
+    def __getitem__(self, at):
+        return self.items[at]
+
+
+@pytest.mark.parametrize("holder", [lambda item: (item,), Box], ids=["tuple", "object"])
 @pytest.mark.parametrize("kind", ["assert", "index"])
-def test_a_call_behind_a_failure_leaves_the_cache_alone(kind):
+def test_a_call_behind_a_failure_leaves_the_cache_alone(kind, holder):
     def program(wrap):
         gain = [1]
-        scale = functools.cache(lambda n: n * gain[0])
+        scale = functools.cache(lambda n: holder(n * gain[0]))
 
         def function(index):
-            if kind == "assert":
-                assert index.max() < 2
-            return torch.ones(2)[index] * scale(3)
+            if kind == "assert" and index.max() >= 2:
+                raise AssertionError
+            return torch.ones(2)[index] * scale(3)[0]
 
         function = wrap(function)
         with pytest.raises((AssertionError, IndexError)):
