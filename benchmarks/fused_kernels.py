@@ -19,7 +19,7 @@ from harness import (
     print_rows,
 )
 from programs import MEMORY_BOUND, PROGRAMS, WIDTH, Program
-from rivals import Compiler, choose_rivals, parse_options, strictly
+from rivals import Compiler, choose_rivals, chosen_names, parse_options, strictly
 
 import minidynamo
 from minidynamo.codegen.support.buffers import allocate
@@ -147,9 +147,7 @@ def bandwidth_row(programs: dict[str, Program], c: Compiler, seconds: float) -> 
 def rows(words: Sequence[str] | None = ()) -> list[Row]:
     options = parse_options(__doc__, 0.4, words)
     rivals, seconds = choose_rivals(options), options.seconds
-    chosen = {name: each for name, each in PROGRAMS.items() if options.only.lower() in name.lower()}
-    if not chosen:
-        raise SystemExit(f"no program has {options.only!r} in its name: {'; '.join(PROGRAMS)}")
+    chosen = {name: PROGRAMS[name] for name in chosen_names(options, PROGRAMS)}
     with strictly(), torch.no_grad():
         found = list(speed_rows(chosen, rivals, seconds, options.device))
         if options.device == "cpu":

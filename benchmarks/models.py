@@ -8,7 +8,6 @@ one process, in turns, and each is first checked against eager's results and gra
 
 import functools
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from harness import Row, assert_close, interleave, print_header, print_row, print_rows
-from rivals import Compiler, choose_rivals, parse_options, strictly
+from rivals import Compiler, choose_rivals, chosen_names, parse_options, strictly
 from torch import Tensor, nn
 
 import minidynamo
@@ -158,10 +157,7 @@ def compiling_row(default: Compiler, device: str) -> Row:
 def rows(words: Sequence[str] | None = ()) -> list[Row]:
     options = parse_options(__doc__, 3.0, words)
     rivals = choose_rivals(options)
-    names = [name for name in MODELS if options.only.lower() in name.lower()]
-    if not names:
-        raise SystemExit(f"no model has {options.only!r} in its name: {', '.join(MODELS)}")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints between our rows.
+    names = chosen_names(options, MODELS)
     transformers.logging.set_verbosity_error()
     with strictly():
         found = list(model_rows(*measure(names, rivals, options), list(rivals)))

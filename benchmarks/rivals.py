@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,6 +32,13 @@ def parse_options(description: str, seconds: float, words: Sequence[str] | None)
     return options
 
 
+def chosen_names(options: Any, names: Collection[str]) -> list[str]:
+    chosen = [name for name in names if options.only.lower() in name.lower()]
+    if not chosen:
+        raise SystemExit(f"nothing has {options.only!r} in its name: {'; '.join(names)}")
+    return chosen
+
+
 def choose_rivals(options: Any) -> dict[str, Compiler]:
     compile = functools.partial(minidynamo.compile, fullgraph=True, dynamic=False)
     rivals: dict[str, Compiler] = {"default": compile}
@@ -54,6 +61,7 @@ def choose_rivals(options: Any) -> dict[str, Compiler]:
 def strictly() -> Iterator[None]:
     """No figure may come from a fallback to eager, or from a library that an earlier run built."""
     keep_freed_memory()
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints between our rows.
     with tempfile.TemporaryDirectory() as folder, minidynamo.config.patch(strict=True):
         os.environ.setdefault("MINIDYNAMO_CACHE_DIR", folder)
         yield

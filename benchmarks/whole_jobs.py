@@ -8,7 +8,6 @@ in turns. Each has a copy of the model, and is first checked against eager's res
 
 import copy
 import functools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -24,7 +23,7 @@ from harness import (
     print_rows,
 )
 from models import Figures, peak_bytes, worst
-from rivals import Compiler, choose_rivals, parse_options, strictly
+from rivals import Compiler, choose_rivals, chosen_names, parse_options, strictly
 from torch import Tensor, nn
 
 import minidynamo
@@ -162,10 +161,7 @@ def job_rows(times: Figures, peaks: Figures, rivals: Sequence[str]) -> Iterator[
 def rows(words: Sequence[str] | None = ()) -> list[Row]:
     options = parse_options(__doc__, 8.0, words)
     rivals = choose_rivals(options)
-    titles = [title for title in JOBS if options.only.lower() in title.lower()]
-    if not titles:
-        raise SystemExit(f"no job has {options.only!r} in its name: {'; '.join(JOBS)}")
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # The profiler prints between our rows.
+    titles = chosen_names(options, JOBS)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     with strictly():
