@@ -3,8 +3,9 @@
 ATen calls MKL, which copies the weight into a layout of its own on each call. With few rows, that
 takes longer than the product. oneDNN reads a weight of `nn.Linear` where it lies, and is about
 twice as fast up to some 48 rows. On AMD's processors, MKL also gives a single row only one thread.
+A convolution rearranges its weight too, which one over single pixels can avoid: it is a product.
 
-The rule looks only at sizes and at the processor, so that runs can be repeated. No packed weight is
+The rules look only at sizes and at the processor, so that runs can be repeated. No packed weight is
 kept between calls: a write through `.data` would leave it stale.
 """
 
@@ -16,13 +17,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from minidynamo.codegen.sizes import hint, shape_of, strides_of
+from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.support.unpatched import Tensor
 from minidynamo.tensors.operators import aten
 
 MOST_ROWS = 48
 LEAST_WEIGHT = 2**17
 """With fewer elements, the call of oneDNN costs more than it saves."""
+LEAST_CONVOLUTION_WEIGHT = 2**19
 
 
 def has_few_rows(node: fx.Node) -> bool:
@@ -44,9 +46,51 @@ def has_few_rows(node: fx.Node) -> bool:
 def multiply_few_rows(x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """`x @ matrix + bias`"""
     if Tensor.size(x, 0) <= MOST_ROWS and torch.backends.mkldnn.enabled:
-        bias = bias if bias is None else Tensor.contiguous(bias)  # oneDNN would take it to be.
-        return torch.ops.mkldnn._linear_pointwise.default(x, Tensor.t(matrix), bias, "none", [], "")
+        return _linear(x, Tensor.t(matrix), bias)
     return Tensor.mm(x, matrix) if bias is None else Tensor.addmm(bias, x, matrix)
+
+
+def is_product_of_pixels(node: Any) -> bool:
+    """Whether it is a 1 x 1 convolution with a large weight, of images with their channels last."""
+    if node.target is not aten.convolution.default or not _has_both_libraries():
+        return False
+    x, weight, result = (each.meta["val"] for each in (*node.args[:2], node))
+    padding, _, is_transposed, _, groups = node.args[4:]
+    if x.dtype is not torch.float32 or x.device.type != "cpu" or shape_of(weight)[2:] != (1, 1):
+        return False
+    _, channels, height, width = shape_of(result)
+    return (
+        not (any(padding) or is_transposed or groups != 1)
+        and not _may_lose_precision()
+        and strides_of(result) == (height * width * channels, 1, width * channels, channels)
+        and elements_of(result) > 0
+        and elements_of(weight) >= LEAST_CONVOLUTION_WEIGHT
+    )
+
+
+def multiply_pixels(x: Any, weight: Any, bias: Any, stride: list[int], *rest: Any) -> torch.Tensor:
+    """`convolution`, where each pixel is a row."""
+    if not torch.backends.mkldnn.enabled:
+        return aten.convolution.default(x, weight, bias, stride, *rest)
+    pixels = Tensor.permute(x, 0, 2, 3, 1)
+    for dim, step in ((1, stride[0]), (2, stride[-1])):
+        pixels = aten.slice.Tensor(pixels, dim, step=step)
+    matrix = Tensor.contiguous(Tensor.flatten(weight, 1))
+    product = _linear(Tensor.flatten(pixels, 0, 2), matrix, bias)
+    (count, height, width, _), channels = Tensor.size(pixels), Tensor.size(weight, 0)
+    strides = height * width * channels, 1, width * channels, channels
+    return Tensor.as_strided_(product, (count, channels, height, width), strides)  # Not a view.
+
+
+def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:
+    bias = bias if bias is None else Tensor.contiguous(bias)  # oneDNN would take it to be.
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+def _may_lose_precision() -> bool:
+    """Products and convolutions each have a switch for that. The graph's guards hold both."""
+    library: Any = torch.backends.mkldnn
+    return not {library.matmul.fp32_precision, library.conv.fp32_precision} <= {"none", "ieee"}
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import fx
 from minidynamo.codegen.compiler import WRAPPERS
 from minidynamo.codegen.decompositions import RULES
 from minidynamo.codegen.loops import Buffer
+from minidynamo.codegen.savings import products
 from minidynamo.codegen.savings.aten_calls import (
     ARITHMETIC,
     ELEMENTWISE,
@@ -19,7 +20,6 @@ from minidynamo.codegen.savings.aten_calls import (
     binding_of,
 )
 from minidynamo.codegen.savings.memory import MemoryPlanner
-from minidynamo.codegen.savings.products import has_few_rows, multiply_few_rows
 from minidynamo.codegen.sizes import contiguous_strides, shape_of, strides_of
 from minidynamo.codegen.support.buffers import HUGE
 from minidynamo.codegen.translation import is_strided_view
@@ -49,8 +49,6 @@ def _chooses_memory(node: fx.Node, result: Buffer) -> bool:
 
 
 class QuickWrapperCodegen(WrapperCodegen):
-    _few_rows = ""
-
     def __init__(self, *args: Any) -> None:
         """It plans memory at once, since that changes the kernels."""
         super().__init__(*args)
@@ -115,10 +113,11 @@ class QuickWrapperCodegen(WrapperCodegen):
             if op in IN_PLACE or (is_update and hasattr(torch.Tensor, method)):
                 return f"Tensor.{method}({', '.join([memory, *arguments[1:]])})"
             arguments.append(f"out={memory}")
-        elif has_few_rows(node):
+        elif products.has_few_rows(node):
             *bias, x, matrix = arguments
-            self._few_rows = self._few_rows or self._constant(multiply_few_rows, "few_rows_product")
-            return f"{self._few_rows}({', '.join([x, matrix, *bias])})"
+            return self._call(products.multiply_few_rows, x, matrix, *bias)
+        elif products.is_product_of_pixels(node):
+            return self._call(products.multiply_pixels, *arguments)
         elif op in (aten.addmm.default, aten.mm.default) and (weight := _transposed(node)):
             *bias, x, _ = arguments
             return f"{NN_FUNCTIONS}.linear({', '.join([x, self.spell(weight), *bias])})"
@@ -129,6 +128,11 @@ class QuickWrapperCodegen(WrapperCodegen):
         if function := binding_of(op):
             return f"{function}({', '.join(arguments)})"
         return super().spell_overload(node, arguments, result)
+
+    def _call(self, function: Any, *arguments: str) -> str:
+        known = (name for name, value in self.constants.items() if value is function)
+        name = next(known, None) or self._constant(function, function.__name__)
+        return f"{name}({', '.join(arguments)})"
 
     def _as_tensor(self, node: Any, result: Buffer) -> str | None:
         """The name of a tensor that can stand for the number in `x + 1` or `x * 0.5`."""

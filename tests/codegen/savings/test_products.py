@@ -1,4 +1,4 @@
-"""A product with few rows goes to oneDNN, by a rule of sizes."""
+"""A product with few rows, and a 1 x 1 convolution, go to oneDNN by a rule of sizes."""
 
 import pytest
 import torch
@@ -44,3 +44,47 @@ def test_each_call_looks_at_its_rows_its_weight_and_torchs_switch():
     assert minidynamo.stats().graphs == 1
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
         assert not uses_onednn(compiled, torch.randn(8, 256), weight, None)
+
+
+def is_a_product(compiled, *args, **options):
+    with torch.profiler.profile() as profile:
+        result = compiled(*args, **options)
+    expected = F.conv2d(*args, **options)
+    torch.testing.assert_close(result, expected, rtol=1e-4, atol=1e-3)
+    assert result.stride() == expected.stride() and not result._is_view()
+    return any("linear_pointwise" in each.name for each in profile.events())
+
+
+def images(*shape):
+    return torch.randn(shape).contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({}, True), ({"stride": 2}, True), ({"stride": (1, 3)}, True), ({"padding": 1}, False)],
+)
+def test_a_convolution_of_single_pixels(options, expected):
+    compiled = minidynamo.compile(F.conv2d, fullgraph=True)
+    weight, bias = torch.randn(1024, 1024, 1, 1)[:, ::2], torch.randn(2048)[::2]
+    for shape in ((2, 512, 5, 4), (3, 512, 7, 6), (4, 512, 8, 9)):
+        assert is_a_product(compiled, images(*shape), weight, bias, **options) == expected
+
+
+def test_other_convolutions_stay_what_they_are():
+    compiled, weight = minidynamo.compile(F.conv2d, dynamic=False), torch.randn(1024, 512, 1, 1)
+    assert not is_a_product(compiled, images(1, 1024, 3, 3), weight, groups=2)
+    assert not is_a_product(compiled, images(1, 512, 3, 3), weight[:8])
+    assert not is_a_product(compiled, images(0, 512, 3, 3), weight)
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
+        assert not is_a_product(compiled, images(1, 512, 3, 3), weight)
+
+
+def test_the_precision_of_products_is_not_that_of_convolutions():
+    compiled, weight = minidynamo.compile(F.conv2d), torch.randn(1024, 512, 1, 1)
+    assert is_a_product(compiled, images(1, 512, 3, 3), weight)
+    matmul = torch.backends.mkldnn.matmul
+    before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
+    try:
+        assert not is_a_product(compiled, images(1, 512, 3, 3), weight)
+    finally:
+        matmul.fp32_precision = before
