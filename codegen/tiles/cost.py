@@ -30,7 +30,7 @@ from minidynamo.codegen.translation import fakes_of
 from minidynamo.tensors.operators import name_of
 
 SMALL = 2**10
-"""Below this many elements, a kernel saves too little to be worth the time of compiling it."""
+"""If no tensor has this many elements, kernels save too little to be worth compiling them."""
 
 MARGINS = (0.7, 0.85, 1, 1, 1, 1.2)
 """By the number of ops, the share of their time that a kernel must promise. One or two leave little
@@ -41,7 +41,6 @@ _LOOP_CALL = 9
 """Of an inner loop."""
 
 _PASS, _FOLD, _GAPS = 0.07, 0.08, 0.5
-_NEAR = 6
 _ATEN_GRAIN, _FINE_GRAIN = 2**15, 2**11
 """With more elements than this, ATen uses another thread. The second is for the ops below."""
 _FINELY_SHARED = (
@@ -196,17 +195,12 @@ def _rows_walked(kernel: Kernel, number: int, axes: frozenset[int]) -> float:
 
 
 def too_small(graph: fx.Graph) -> dict[fx.Node, str]:
-    """The ops on small tensors, but for the few after a large one, as in `rsqrt(mean + eps)`."""
-    distances: dict[fx.Node, int] = {}
-    losers = {}
-    for node in graph.nodes:
-        if node.op != "call_function" or not (fakes := fakes_of([node])):
-            continue
-        nearest = min((distances.get(each, _NEAR) for each in node.all_input_nodes), default=_NEAR)
-        distances[node] = 0 if _elements(node) >= SMALL else nearest + 1
-        if distances[node] > _NEAR and fakes[0].device.type == "cpu":
-            losers[node] = "its tensors are too small for a NumPy kernel to pay"
-    return losers
+    """The ops of a graph that has only small tensors. Beside large ones, each kernel is judged."""
+    ops = [node for node in graph.nodes if node.op == "call_function" and fakes_of([node])]
+    ops = [node for node in ops if fakes_of([node])[0].device.type == "cpu"]
+    if any(_elements(node) >= SMALL for node in ops):
+        return {}
+    return dict.fromkeys(ops, "its tensors are too small for a NumPy kernel to pay")
 
 
 def veto(node: fx.Node, results: Results) -> str | None:
