@@ -4,7 +4,6 @@ Nothing here is a part of the compiler, and no chapter needs you to have read it
 """
 
 import contextlib
-import html
 import inspect
 import logging
 import math
@@ -99,10 +98,7 @@ def report(explanation, name):
     explanation.save(path)
     print(f"The report is in {path.resolve()}")
     if IN_NOTEBOOK:
-        page = path.read_text(encoding="utf-8")  # With a base, its links stay inside the frame.
-        page = html.escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
-        frame = f'<iframe title="Report" width="100%" height="900" srcdoc="{page}"></iframe>'
-        display({"text/html": frame}, raw=True)
+        display(explanation)
 
 
 def race(functions, *args, tolerance=1e-4):

@@ -17,10 +17,13 @@ class Origin:
     modules: tuple[tuple[str, str], ...]
     """The path and class of each module that was running, outermost first, such as
     `("self.h[2].attn", "Attention")`. They are noted only while somebody is watching."""
+    captured: str
+    """The name of the node of the captured graph that it was lowered from."""
 
     @staticmethod
     def of(node: Node) -> "Origin":
-        return Origin(node.name, node.stack_trace, node.meta.get("modules", ()))
+        modules, captured = node.meta.get("modules", ()), node.meta.get("captured", node.name)
+        return Origin(node.name, node.stack_trace, modules, captured)
 
     @property
     def stack(self) -> tuple[Location, ...]:

@@ -77,6 +77,7 @@ class Interpreter:
 
     def blame(self, node: Node) -> None:
         self.tags.update(stack_trace=node.stack_trace, modules=node.meta.get("modules", ()))
+        self.tags["captured"] = node.name
         name = getattr(node.target, "__name__", None) or str(node.target)
         self.mode.shape_env.blame(name, node.stack_trace)
 

@@ -18,7 +18,7 @@ from minidynamo.tensors import FakeMode, NeedsData, calculate, hint_of, torch_pr
 from minidynamo.tensors.effects import effects_of
 from minidynamo.tensors.operators import aten, values_in
 
-_TAGS = ("stack_trace", "modules", "stretch", "checkpoint", "backward")
+_TAGS = ("stack_trace", "modules", "captured", "stretch", "checkpoint", "backward")
 
 
 def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:

@@ -176,6 +176,12 @@ class Views(Record):
         files.write(Path(path), "html", report.page_of(report.data_of(self, reveal)).encode())
         return os.fspath(Path(path))
 
+    def _repr_html_(self) -> str:
+        """A notebook shows the report. It is stored with the notebook, so it hides as `save` does."""
+        from minidynamo.views import report
+
+        return report.inline(report.data_of(self))
+
     def diff(self, other: "Views") -> Diff:
         """The nodes, kernels and bytes moved that differ in `other`."""
         if not isinstance(other, Views):

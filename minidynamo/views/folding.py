@@ -50,6 +50,8 @@ class Shown:
     text: str
     path: tuple[str, ...]
     """The objects on the way to the guarded one, without the dicts and cells that hold them."""
+    layers: tuple["Shown", ...] = ()
+    """If it stands for many layers, the line of each."""
 
     @property
     def location(self) -> Location:
@@ -119,10 +121,11 @@ def across_layers(lines: list[Shown]) -> list[Shown]:
             is_range = [number for _, _, number in group] == [*range(start, end + 1)]
             numbers = f"{start}..{end}" if is_range else ", ".join(str(n) for _, _, n in group)
             layers = f"{layer.rpartition('[')[0]}[{numbers}]"
-            guards = tuple(guard for line, _, _ in group for guard in line.guards)
+            parts = tuple(line for line, _, _ in group)
+            guards = tuple(guard for line in parts for guard in line.guards)
             path = tuple(step.replace(layer, layers) for step in first.path)
-            merged |= dict.fromkeys(line for line, _, _ in group)
-            merged[first] = Shown(guards, first.text.replace(layer, layers), path)
+            merged |= dict.fromkeys(parts)
+            merged[first] = Shown(guards, first.text.replace(layer, layers), path, parts)
     return [*filter(None, (merged.get(line, line) for line in lines))]
 
 

@@ -6,7 +6,6 @@ without a line of its own. Dynamo has no counterpart.
 """
 
 import functools
-import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import fields, is_dataclass
@@ -140,12 +139,10 @@ class Redactor:
     def field(self, owner: Any, name: str) -> Any:
         value = getattr(owner, name)
         match owner, name:
-            case SegmentTraced(), "steps":  # A model has tens of thousands, with few texts.
-                strict = itertools.repeat(self.has_read_data)
-                return tuple(
-                    TracedInstruction(self.copy(listing), at, depth, *map(self.text, state, strict))
-                    for listing, at, depth, *state in value
-                )
+            case SegmentTraced(), "steps":
+                return tuple(map(self.step, value))
+            case SegmentTraced(), "end":
+                return self.step(value)
             case (ResumeRecord(), "source") | (_, "remedy" | "stack_trace"):
                 return value
             case GuardRecord(kind=GuardKind.ALIASING), "expected" if value.endswith(" others"):
@@ -160,6 +157,12 @@ class Redactor:
                 value = FOLDERS.sub("", EXCEPTION_TEXT.sub(rf"\1{HIDDEN}", value))
                 return self.text(value, is_strict=True)
         return self.copy(value)
+
+    def step(self, step: TracedInstruction) -> TracedInstruction:
+        """A model has tens of thousands, with few texts."""
+        listing, at, depth, *state = step
+        texts = (self.text(each, self.has_read_data) for each in state)
+        return TracedInstruction(self.copy(listing), at, depth, *texts)
 
     def graph(self, module: fx.GraphModule) -> fx.GraphModule:
         """A graph to be listed and drawn. It has words in place of examples, and cannot run."""
@@ -181,7 +184,7 @@ class Redactor:
             for key, value in node.meta.items():
                 if key in ("val", "example_value"):
                     new.meta[key] = Words(self.text(type_of(node)))
-                elif key in ("source", "modules", "backward", "accumulates"):
+                elif key in ("source", "modules", "captured", "backward", "accumulates"):
                     new.meta[key] = self.copy(value)
             new.stack_trace = node.stack_trace
         for name, child in subgraphs(module).items():

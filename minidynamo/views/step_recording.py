@@ -29,6 +29,9 @@ MOST_ITEMS = 4
 MODULE_CALL = "Module._wrapped_call_impl"
 """The function behind `Module.__call__`."""
 
+Running = tuple[tuple[str, str], ...]
+"""The path and the class of each module that is being called, outermost first."""
+
 
 class ListedInstruction(NamedTuple):
     """An instruction of the neutral set, which is the same on every version of Python."""
@@ -66,9 +69,10 @@ class TracedInstruction(NamedTuple):
     """How many inlined calls deep it is."""
     stack: tuple[str, ...]
     locals: tuple[tuple[str, str], ...]
-    nodes: tuple[str, ...]
+    modules: Running
+    nodes: tuple[str, ...] = ()
     """The names of the new nodes in the segment's graph, placeholders included."""
-    guards: tuple[str, ...]
+    guards: tuple[str, ...] = ()
     """The expressions of the new guards. The entry leaves out those that others imply."""
 
     @property
@@ -91,6 +95,8 @@ class SegmentTraced(events.Event):
     """The instruction that was left to CPython, or None if the trace reached a return."""
     steps: tuple[TracedInstruction, ...]
     """They end early if there would be more than `MOST_STEPS`."""
+    end: TracedInstruction
+    """The interpreter when it stopped or returned."""
 
 
 _listings: weakref.WeakKeyDictionary[Program, Listing] = weakref.WeakKeyDictionary()
@@ -104,18 +110,25 @@ class StepRecorder:
         self.expressions: set[str] = set()
         self.shared: dict[Any, Any] = {}
         """Most steps have the same locals as another, and need no copy."""
+        self.running: list[Running] = [()]
+        """For each frame."""
 
     def before_instruction(self, frame: Frame) -> None:
-        if len(self.steps) == MOST_STEPS:
-            return
-        self.close_step(frame)
+        depth = len(frame.trace.frames) - 1
+        running = self.running[:depth][-1] if depth else ()
+        if frame.program.code.co_qualname == MODULE_CALL:
+            running += (describe_module(frame.slots["self"]),)
+        self.running[depth:] = [running]
+        if len(self.steps) < MOST_STEPS:
+            self.close_step(frame)
+            self.steps.append(self.state_of(frame, depth))
+
+    def state_of(self, frame: Frame, depth: int) -> TracedInstruction:
         stack = tuple(map(describe, frame.stack))
         slots = tuple((name, describe(value)) for name, value in frame.slots.items())
         stack, slots = (self.shared.setdefault(each, each) for each in (stack, slots))
-        depth = len(frame.trace.frames) - 1
-        self.steps.append(
-            TracedInstruction(listing_of(frame.program), frame.current, depth, stack, slots, (), ())
-        )
+        place = listing_of(frame.program), frame.current, depth
+        return TracedInstruction(*place, stack, slots, self.running[depth])
 
     def after_node(self, graph: GraphBuilder, node: Node) -> None:
         """Note the modules that are being called, outermost first (Dynamo: `nn_module_stack`)."""
@@ -128,7 +141,8 @@ class StepRecorder:
         self.close_step(root)
         start = self.steps[0].at if self.steps else root.current
         stop = root.current if has_stopped else None
-        events.emit(SegmentTraced(name, listing_of(root.program), start, stop, tuple(self.steps)))
+        end = self.state_of(root, 0)
+        events.emit(SegmentTraced(name, end.listing, start, stop, tuple(self.steps), end))
 
     def close_step(self, frame: Frame) -> None:
         """Credit the last step with the nodes and guards that have been added since it began."""

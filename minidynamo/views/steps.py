@@ -68,11 +68,6 @@ class Steps(UserList[TracedStep]):
         """Only the steps in the user's code: not in torch, NumPy or the standard library."""
         return Steps(step for step in self if not step.in_library)
 
-    def makers(self) -> dict[Node | str, TracedStep]:
-        """The step that added each node, and each guard's expression."""
-        nodes = {node: step for step in self for node in step.nodes}
-        return nodes | {guard: step for step in self for guard in step.guards}
-
     def __str__(self) -> str:
         lines, frame, location = [], None, None
         for step in self:

@@ -1,14 +1,12 @@
-"""The report, driven in headless Chromium. No page may log an error or ask for another file."""
+"""The report, driven in headless Chromium."""
 
-import contextlib
-import json
 import re
 import runpy
-import shutil
 
 import numpy as np
 import pytest
 import torch
+from browsing import click_row, data_in, marked, names_in, press, saved, tab_of, texts
 
 import minidynamo
 from minidynamo.views.diagrams import DIAGRAMS
@@ -35,47 +33,6 @@ def with_a_layer(layer, x):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api")
-    names = ("chromium", "chromium-browser", "google-chrome")
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path is None:
-        pytest.skip("there is no Chromium on PATH")
-    with playwright.sync_playwright() as driver:
-        with contextlib.closing(driver.chromium.launch(executable_path=path)) as browser:
-            yield browser
-
-
-@pytest.fixture(scope="module")
-def tab(browser):
-    return browser.new_page(viewport={"width": 1440, "height": 860})
-
-
-@pytest.fixture
-def visit(tab):
-    problems, opened = [], []
-    listeners = {
-        "console": lambda message: problems.append(message.text),
-        "pageerror": lambda error: problems.append(error.stack),
-        "request": lambda request: request.url in opened or problems.append(request.url),
-    }
-    for name, listener in listeners.items():
-        tab.on(name, listener)
-
-    def visit(path, fragment=""):
-        opened.extend([path.as_uri(), f"{path.as_uri()}#{fragment}"])
-        tab.goto("about:blank")
-        tab.goto(f"{path.as_uri()}#{fragment}")
-        return tab
-
-    yield visit
-    tab.evaluate("0")  # Lets the last events arrive.
-    for name, listener in listeners.items():
-        tab.remove_listener(name, listener)
-    assert problems == []
-
-
-@pytest.fixture(scope="module")
 def explanation():
     a, b = torch.ones(4, 8), torch.ones(8)
     explanation = minidynamo.explain(toy, backend="numpy")(a, b).again(a, b).again(a, b)
@@ -87,42 +44,6 @@ def report(explanation, tmp_path_factory):
     path = tmp_path_factory.mktemp("report") / "new folder" / "toy é.html"
     assert explanation.save(path) == str(path)
     return path
-
-
-def saved(record, folder):
-    record.save(folder / "report.html")
-    return folder / "report.html"
-
-
-def texts(page, selector):
-    return [each.strip() for each in page.locator(selector).all_text_contents()]
-
-
-def marked(page, pane, how="linked"):
-    return texts(page, f"#pane-{pane} .{how} code")
-
-
-def names_in(rows):
-    return [row.partition(":")[0] for row in rows]
-
-
-def click_row(page, pane, text):
-    page.locator(f"#pane-{pane} .row", has_text=text).first.click()
-
-
-def press(page, keys):
-    for key in keys.split():
-        page.keyboard.press(key)
-    return page.locator("#narration code").first.text_content() if "stepper" in tab_of(page) else ""
-
-
-def tab_of(page):
-    return page.locator("main:not([hidden])").get_attribute("id")
-
-
-def data_in(path):
-    page = path.read_text(encoding="utf-8")
-    return json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
 
 
 def test_the_page_refers_to_no_other_file(report):

@@ -1,39 +1,101 @@
-// The fourth tab: the diagrams. A box has a class for each line that it comes from.
+// The fourth tab: the diagrams. A box's classes name its lines, their callers and its modules.
 
 const lineOfClass = new Map(lines.map((line) => [line.svgClass, line.id]));
 const stages = Object.keys(data.diagrams);
-const diagram = { stage: "frames", svg: null, width: 0, height: 0, scale: 1 };
+const diagram = { source: "", svg: null, boxes: [], width: 0, height: 0, scale: 1, picked: null };
+/** At this scale the smallest text has 11 pixels. */
+const LEGIBLE = 1.1;
 
-function showDiagram(stage) {
-  const parsed = new DOMParser().parseFromString(data.diagrams[stage], "image/svg+xml");
-  const svg = parsed.documentElement;
-  const [, , width, height] = svg.getAttribute("viewBox").split(" ").map(Number);
-  Object.assign(diagram, { stage, svg, width, height });
-  svg.removeAttribute("height");
-  for (const title of $$("title", svg)) title.remove(); // Graphviz's names for boxes, as tooltips.
-  for (const box of $$(".node", svg)) {
-    box.lines = [...box.classList].flatMap((name) => lineOfClass.get(name) ?? []);
-    box.classList.toggle("has-line", box.lines.length > 0);
-    box.onclick = () => box.lines.length && pickBox(box.lines.at(-1));
-  }
-  fill($("#canvas"), svg).scrollTo(0, 0);
-  for (const button of $$("#stage-names button")) button.ariaPressed = button.textContent === stage;
-  fit();
-  markBoxes();
-  remember(`diagrams/${stage}`);
+function setUpDiagrams() {
+  const button = (stage) => make("button", stage, { onclick: () => go({ diagram: stage }) });
+  fill($("#stage-names"), stages.map(button));
+  $("#download").onclick = () => {
+    const href = URL.createObjectURL(new Blob([diagram.source], { type: "image/svg+xml" }));
+    make("a", [], { href, download: `${state.diagram}.svg` }).click();
+  };
 }
 
-function pickBox(line) {
-  Object.assign(selected, { line, row: null });
+function unpack(packed) {
+  const bytes = new Blob([Uint8Array.from(atob(packed), (each) => each.charCodeAt(0))]);
+  return new Response(bytes.stream().pipeThrough(new DecompressionStream("deflate"))).text();
+}
+
+/** A module without a picture of its own is picked out in that of the nearest one around it. */
+async function drawDiagram(hasChanged) {
+  const pictures = data.diagrams[state.diagram];
+  const paths = [...outward(moduleAt.get(state.module)).map((each) => each.path), ""];
+  const [folded, unfolded] = pictures[paths.find((path) => Object.hasOwn(pictures, path))];
+  for (const it of $$("#stage-names button")) it.ariaPressed = it.textContent === state.diagram;
+  Object.assign($("#unfold"), { disabled: !unfolded, ariaPressed: Boolean(unfolded && state.unfolded) });
+  if (hasChanged("diagram", "module", "unfolded")) {
+    const wanted = (diagram.wanted = (state.unfolded && unfolded) || folded);
+    const source = wanted.startsWith("<") ? wanted : await unpack(wanted);
+    if (wanted === diagram.wanted) showPicture(source);
+  }
   markBoxes();
+}
+
+function showPicture(source) {
+  const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
+  const [, , width, height] = svg.getAttribute("viewBox").split(" ").map(Number);
+  const hadFocus = $("#canvas :focus");
+  Object.assign(diagram, { source, svg, width, height, boxes: $$(".node", svg), picked: null });
+  svg.removeAttribute("height");
+  for (const title of $$("title", svg)) title.remove(); // Graphviz's names for boxes, as tooltips.
+  diagram.boxes.forEach(prepareBox);
+  fill($("#canvas"), svg);
+  zoom(Math.max(scaleToFit(), LEGIBLE));
+  $("#canvas").scrollTo(0, 0);
+  markBoxes();
+  const first = $(".linked", svg) ?? $(".node:not(.faint)", svg);
+  first?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (hadFocus) $("#canvas").focus();
+}
+
+function prepareBox(box) {
+  const classes = [...box.classList];
+  box.lines = classes.flatMap((name) => lineOfClass.get(name) ?? []);
+  box.callers = classes.flatMap((name) => lineOfClass.get(name.replace("caller-", "")) ?? []);
+  box.modules = modules.filter((each) => classes.includes(each.svgClass));
+  if (!box.lines.length) return;
+  box.tabIndex = 0;
+  box.onclick = box.onfocus = () => {
+    diagram.picked = box;
+    move({ line: keysOf(box.lines), row: "" });
+  };
+  box.ondblclick = openBox;
+}
+
+/** What the picked box opens into: the outermost module that only it shows, or else all its ops. */
+function insideOfBox() {
+  const box = diagram.picked;
+  const isItsOwn = (module) => !outward(moduleAt.get(state.module)).includes(module) && module.size <= modules.length / 2;
+  const module = box?.modules.find(isItsOwn);
+  if (module) return { module: module.path };
+  return box && !$("#unfold").disabled && !state.unfolded ? { unfolded: "yes" } : null;
+}
+
+function openBox() {
+  if (insideOfBox()) go(insideOfBox());
 }
 
 function markBoxes() {
-  for (const box of $$(".node", diagram.svg)) {
-    box.classList.toggle("linked", box.lines.includes(selected.line));
+  const [selected, chosen] = [selectedLines(), moduleAt.get(state.module)];
+  if (diagram.picked && keysOf(diagram.picked.lines) !== state.line) diagram.picked = null;
+  const isBorrowed = chosen && !Object.hasOwn(data.diagrams[state.diagram], chosen.path);
+  for (const box of diagram.boxes) {
+    const isLinked = box.callers.some((id) => selected.includes(id));
+    box.classList.toggle("linked", diagram.picked ? box === diagram.picked : isLinked);
+    box.classList.toggle("found", state.search !== "" && isFound(box.textContent));
+    box.classList.toggle("faint", Boolean(isBorrowed) && !box.modules.includes(chosen));
   }
-  const hint = "Select a box to see its line.";
-  fill($("#picked"), selected.line === null ? hint : lineLink(selected.line));
+  const all = make("button.line-link", `Show these ${selected.length} lines in Stages`, {
+    onclick: () => go({ tab: "stages" }),
+  });
+  const hint = "Select a box to see its lines. Click it twice to open it.";
+  fill($("#picked"), selected.length > 1 ? all : selected.length ? lineLink(selected[0]) : hint);
+  $("#open").disabled = !insideOfBox();
+  $("#open code").textContent = insideOfBox()?.module ?? "";
 }
 
 function zoom(scale) {
@@ -45,32 +107,26 @@ function zoom(scale) {
   canvas.scrollTo(x * ratio - canvas.clientWidth / 2, y * ratio);
 }
 
-/** The whole picture if it stays legible, and otherwise its whole width. */
-function fit() {
-  const across = ($("#canvas").clientWidth - 40) / diagram.width;
-  const down = ($("#canvas").clientHeight - 40) / diagram.height;
-  zoom(Math.min(across, down >= 0.9 ? down : 1.25, 1.6));
-}
-
-function download() {
-  const file = new Blob([data.diagrams[diagram.stage]], { type: "image/svg+xml" });
-  make("a", [], { href: URL.createObjectURL(file), download: `${diagram.stage}.svg` }).click();
+function scaleToFit() {
+  const { clientWidth, clientHeight } = $("#canvas");
+  return Math.min((clientWidth - 40) / diagram.width, (clientHeight - 40) / diagram.height, 2);
 }
 
 function changeStage(direction) {
-  showDiagram(stages.at((stages.indexOf(diagram.stage) + direction) % stages.length));
+  go({ diagram: stages.at((stages.indexOf(state.diagram) + direction) % stages.length) });
 }
 
 const DIAGRAMS_KEYS = {
+  ArrowUp: () => $("#canvas").scrollBy(0, -80),
+  ArrowDown: () => $("#canvas").scrollBy(0, 80),
+  ArrowLeft: () => $("#canvas").scrollBy(-80, 0),
+  ArrowRight: () => $("#canvas").scrollBy(80, 0),
   "+": () => zoom(diagram.scale * 1.25),
   "-": () => zoom(diagram.scale / 1.25),
   "]": () => changeStage(1),
   "[": () => changeStage(-1),
-  f: fit,
+  f: () => zoom(scaleToFit()),
+  u: () => go({ unfolded: state.unfolded ? "" : "yes" }),
+  o: openBox,
+  Enter: openBox,
 };
-
-function drawDiagrams() {
-  const button = (stage) => make("button", stage, { onclick: () => showDiagram(stage) });
-  fill($("#stage-names"), stages.map(button));
-  $("#download").onclick = download;
-}

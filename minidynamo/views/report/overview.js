@@ -16,6 +16,6 @@ function build(part) {
   return make(name, most ? fewOf(children, most) : children.map(build), properties);
 }
 
-function drawOverview() {
+function setUpOverview() {
   for (const [id, cards] of Object.entries(data.overview)) $(`#${id}`).append(...fewOf(cards, 12));
 }

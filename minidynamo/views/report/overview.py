@@ -1,13 +1,14 @@
-"""The report's first tab: where graphs broke, what was recompiled, what ran and what took time."""
+"""The report's first tab: breaks, recompiles, training, fusion, what ran and what took time."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from minidynamo.events.lowering import GraphNotLowered, RanEagerly
-from minidynamo.events.tracing import Fallback, FrameSkipped, Location, Recompiled, SizeFixed
+from minidynamo.events.lowering import GraphNotLowered, GraphPartitioned, RanEagerly, SavedTensor
+from minidynamo.events.tracing import Fallback, FrameSkipped, Location, Recompiled, SizeFixed, parse_stack
 from minidynamo.views import folding, text
 from minidynamo.views.calls import Call, in_runs
-from minidynamo.views.entries import place
+from minidynamo.views.entries import Entry, counted, few, in_bytes, place, title
 from minidynamo.views.explanation import Views
 from minidynamo.views.report.sources import Sources
 
@@ -34,6 +35,8 @@ def overview_of(record: Views, sources: Sources) -> dict[str, list[Element]]:
     return {
         "breaks": breaks,
         "recompiles": [recompile_card(each, sources) for each in record.recompiles],
+        "training": [card for entry in record.entries() for card in training_cards(entry, sources)],
+        "fusion": fusion_cards(record, sources),
         "notices": [*map(notice, dict.fromkeys(text.describe_all(record, *NOTICES)))],
         "phases": [make("article", make("table", *phase_rows(seconds)))] if seconds else [],
         "calls": calls,
@@ -53,6 +56,46 @@ def recompile_card(event: Recompiled, sources: Sources) -> Element:
         failures.append(make("div.failure", change, guard, *sources.link([each.guard.location])))
     heading = make("h3", make("code", event.frame), f" did not fit entry {event.nearest_entry}")
     return make("article.recompile", heading, make("div", *failures, most=4))
+
+
+def training_cards(entry: Entry, sources: Sources) -> Iterator[Element]:
+    def work(level: str) -> str:
+        graphs = entry.graphs_at(level)
+        ops = sum(x.op == "call_function" for graph in graphs for x in graph.nodes.values())
+        return f"{counted(ops, 'op')} and {counted(sum(len(x.kernels) for x in graphs), 'kernel')}"
+
+    def saved_row(tensor: SavedTensor) -> Element:
+        name = make("p", make("code", f"{tensor.name}: {tensor.description}"))
+        size = make("span.badge", in_bytes(tensor.bytes))
+        return make("div.saved", name, size, *sources.link(parse_stack(tensor.stack_trace))[-1:])
+
+    for split in entry.of_kind(GraphPartitioned):
+        saved = sorted((x for x in split.saved if not x.is_input), key=lambda x: -x.bytes)
+        words = (
+            f"The forward pass has {work('forward')}, and the backward pass {work('backward')}. "
+            f"Between them are kept {counted(len(split.saved) - len(saved), 'input')}, which cost "
+            f"nothing, and {counted(len(saved), 'tensor')} of {in_bytes(split.saved_bytes)} in all."
+        )
+        if split.recomputed:
+            again, plain = ", ".join(few([*split.recomputed], 6)), split.bytes_without_recomputation
+            words += f" That would be {in_bytes(plain)}, but these are computed again: {again}."
+        heading = make("h3", make("code", f"{entry.frame.graph}"), f" of {title(entry.frame)}")
+        rows = make("div", *map(saved_row, saved), most=4)
+        yield make("article.training", heading, make("p", words), rows)
+
+
+def fusion_cards(record: Views, sources: Sources) -> list[Element]:
+    """For each reason, the ops that it kept out of a kernel next to them."""
+    by_reason: dict[str, list[Element]] = defaultdict(list)
+    for kernel in record.kernels:
+        for each in kernel.refusals:
+            pair = make("p", make("code", kernel.name), " and ", make("code", each.node))
+            by_reason[each.reason].append(make("div", pair, *sources.link(each.origin.stack)[-1:]))
+    return [
+        make("article", make("details", make("summary", heading), make("div", *pairs, most=6)))
+        for reason, pairs in by_reason.items()
+        for heading in [f"{reason} ({len(pairs):,})"]
+    ]
 
 
 def phase_rows(seconds: dict[str, float]) -> Iterator[Element]:

@@ -1,73 +1,69 @@
-// The tabs, the keyboard, and the address, whose fragment names the tab and the place in it.
+// Drawing the page from the state, and the keyboard.
 
-/** A tab is drawn when it is first shown, and `enter` brings it up to date each time. */
+/** `draw` is handed a function that tells whether some parts of the state have changed. */
 const TABS = {
-  overview: { draw: drawOverview, enter: () => remember("overview") },
-  stages: {
-    draw: drawStages,
-    keys: STAGES_KEYS,
-    enter() {
-      select(selected.line, selected.row);
-      remember("stages");
-    },
-  },
-  stepper: {
-    draw: drawStepper,
-    keys: STEPPER_KEYS,
-    enter: (place) => now && goTo((timeline.find((it) => addressOf(it) === place) ?? now).position),
-  },
-  diagrams: {
-    draw: drawDiagrams,
-    keys: DIAGRAMS_KEYS,
-    enter: (place) => showDiagram(Object.hasOwn(data.diagrams, place) ? place : diagram.stage),
-  },
+  overview: { setUp: setUpOverview, focus: () => $("#overview") },
+  stages: { setUp: setUpStages, draw: drawStages, keys: STAGES_KEYS, focus: paneOfSelection },
+  stepper: { setUp: setUpStepper, draw: drawStepper, keys: STEPPER_KEYS, focus: () => $("#machine") },
+  diagrams: { setUp: setUpDiagrams, draw: drawDiagram, keys: DIAGRAMS_KEYS, focus: () => $("#canvas") },
 };
-let currentTab = null;
 
-function showTab(name, place) {
-  currentTab = TABS[name];
-  for (const panel of $$("main")) panel.hidden = panel.id !== name;
-  for (const button of $$("[data-tab]")) button.ariaSelected = button.dataset.tab === name;
-  if (!currentTab.isDrawn) currentTab.draw();
-  currentTab.isDrawn = true;
-  currentTab.enter(place);
-}
+const IS_VALID = {
+  tab: (name) => Object.hasOwn(TABS, name),
+  entry: (number) => /^\d+$/.test(number) && number < data.stages.entries.length,
+  module: (path) => moduleAt.has(path),
+  line: (keys) => keys.split("/").every((key) => lineAt.has(key)),
+  wide: (name) => Object.hasOwn(PANES, name),
+  step: (name) => momentAt.has(name),
+  diagram: (stage) => Object.hasOwn(data.diagrams, stage),
+};
+for (const [name, views] of Object.entries(PANES)) IS_VALID[name] = (view) => views.includes(view);
 
-/** After a pause, because browsers refuse many changes of address while a key is held down. */
-function remember(fragment) {
-  clearTimeout(remember.timer);
-  remember.timer = setTimeout(() => history.replaceState(null, "", `#${fragment}`), 200);
-}
+const COMMON_KEYS = { "/": () => $("#search").select(), m: toggleTree };
+Object.keys(TABS).forEach((tab, index) => (COMMON_KEYS[index + 1] = () => go({ tab })));
 
-function followAddress() {
-  const [name, place] = location.hash.slice(1).split("/");
-  showTab(Object.hasOwn(TABS, name) ? name : "overview", place);
+const focusTab = () => TABS[state.tab].focus()?.focus({ preventScroll: true });
+
+function render() {
+  const [tab, isEntered] = [TABS[state.tab], $(`#${state.tab}`).hidden];
+  for (const panel of $$("main")) panel.hidden = panel.id !== state.tab;
+  for (const button of $$("[data-tab]")) button.ariaSelected = button.dataset.tab === state.tab;
+  drawFilters();
+  if (!tab.drawn) tab.setUp?.();
+  tab.draw?.((...keys) => keys.some((key) => state[key] !== tab.drawn?.[key]));
+  tab.drawn = { ...state };
+  const mayFocus = (HAS_ADDRESS || document.hasFocus()) && !$("#filters :focus, #tree :focus");
+  if (isEntered && mayFocus) focusTab();
 }
 
 document.onkeydown = (event) => {
   const { key, target } = event;
-  const isForControl = target.matches("select") || (key === "Enter" && target.matches("button"));
-  if (isForControl || event.ctrlKey || event.metaKey || event.altKey) return;
-  const tab = Object.keys(TABS)[key - 1];
-  const name = key.length > 1 ? key : key.toLowerCase();
-  const action = tab ? () => showTab(tab) : currentTab.keys?.[name];
-  if (action) {
-    event.preventDefault();
-    action();
+  if (event.defaultPrevented || event.ctrlKey || event.metaKey || event.altKey) return;
+  if (key === "Escape" && target.closest("#filters, #tree")) {
+    move({ search: "" });
+    return focusTab();
   }
+  if (target.matches("select, #search") || (key === "Enter" && target.matches("button"))) return;
+  const name = key.length > 1 ? key : key.toLowerCase();
+  const isIdle = state.tab === "stepper" && !now;
+  const action = COMMON_KEYS[name] ?? (!isIdle && TABS[state.tab].keys?.[name]);
+  if (!action) return;
+  event.preventDefault();
+  action();
 };
 
-// A control that was clicked keeps the focus, and would take the arrows and Enter for itself.
-document.onchange = (event) => event.target.blur();
 document.onclick = (event) => {
   const button = event.target.closest("button");
-  if (event.detail) button?.blur();
-  if (button?.dataset.key) currentTab.keys[button.dataset.key](); // It does what that key does.
+  if (button?.dataset.tab) go({ tab: button.dataset.tab });
+  if (button?.dataset.key) TABS[state.tab].keys[button.dataset.key](); // It does what that key does.
+  // A tab, or a button that the mouse has pressed, would keep the next Enter for itself.
+  if (button?.dataset.tab || (button && event.detail)) focusTab();
 };
 
 document.title = `${data.name} · minidynamo`;
 $("#name").textContent = data.name;
 $("#summary").textContent = data.summary;
-for (const button of $$("[data-tab]")) button.onclick = () => showTab(button.dataset.tab);
-window.onhashchange = followAddress;
+setUpFilters();
+window.onpopstate = followAddress;
+window.onresize = render;
 followAddress();

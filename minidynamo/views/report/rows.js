@@ -4,11 +4,20 @@ const $ = (selector, within = document) => within.querySelector(selector);
 const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
 const data = JSON.parse($("#data").textContent);
 
-/** Each line of source, by the number that rows refer to it with. */
-const lines = [];
+/** Each line of source: by the id that rows refer to it with, and by its key in the address. */
+const [lines, lineAt] = [[], new Map()];
+const placeOf = (line) => `${line.file.name}:${line.number}`;
 for (const file of data.sources) {
-  for (const line of file.lines) lines[line.id] = Object.assign(line, { file });
+  for (const line of file.lines) {
+    lines[line.id] = Object.assign(line, { file });
+    line.key = placeOf(line) + (lineAt.has(placeOf(line)) ? `-${line.id}` : ""); // Another folder's.
+    lineAt.set(line.key, line);
+  }
 }
+const keysOf = (ids) => [...new Set(ids)].map((id) => lines[id].key).join("/");
+const selectedLines = () => state.line.split("/").flatMap((key) => lineAt.get(key)?.id ?? []);
+const showLine = (id) => go({ tab: "stages", line: keysOf([id]), row: `lines.${id}`, search: "" });
+const VERTICAL = { ArrowUp: -1, ArrowDown: 1 };
 
 /** An element such as "p.note". Strings among the children become text, never markup. */
 function make(name, children = [], properties = {}) {
@@ -26,7 +35,6 @@ function fill(element, children) {
 
 const number = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
-const placeOf = (line) => `${line.file.name}:${line.number}`;
 const empty = (text) => make("p.empty", text);
 
 const KEYWORDS = `and as assert async await break class const continue def del elif else except
@@ -45,33 +53,32 @@ const TOKEN = new RegExp(
 
 /** One line of Python or C, as plain text and coloured spans. */
 function coloured(text) {
+  const breakable = (plain) => plain.split(/(?=\.\w\w)/).flatMap((it, at) => (at ? [make("wbr"), it] : it));
   const parts = [];
   let end = 0;
   for (const token of text.matchAll(TOKEN)) {
     const kind = Object.keys(token.groups).find((name) => token.groups[name] !== undefined);
-    parts.push(text.slice(end, token.index), make(`span.${kind}`, token[0]));
+    parts.push(...breakable(text.slice(end, token.index)), make(`span.${kind}`, token[0]));
     end = token.index + token[0].length;
   }
-  return [...parts, text.slice(end)];
+  return [...parts, ...breakable(text.slice(end))];
 }
 
 function codeRow(text, gutter = "", kind = "") {
   const code = make("code", kind ? text : coloured(text));
-  if (text.length > 50) code.title = text;
   const indent = text.search(/\S/);
-  if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 24)); // For wrapped lines.
+  if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 16)); // For wrapped lines.
   return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);
 }
 
-/** A row for each of some lines of one file. `row.line` is its line. */
+/** A row for each of some lines of one file, as data. */
 function sourceRows(some) {
   let inDocstring = false;
   return some.map((line, index) => {
     const kind = line.text === null ? "faint" : inDocstring ? "string" : "";
-    const row = codeRow(line.text ?? "(Python keeps no source for this line)", line.number, kind);
+    const isAfterGap = index > 0 && some[index - 1].number !== line.number - 1;
     if (line.text?.split('"""').length % 2 === 0) inDocstring = !inDocstring;
-    row.classList.toggle("after-gap", index > 0 && some[index - 1].number !== line.number - 1);
-    return Object.assign(row, { line });
+    return { text: line.text ?? "(Python keeps no source for this line)", kind, line, isAfterGap };
   });
 }
 
@@ -80,7 +87,8 @@ function reveal(row) {
   const pane = row?.closest(".pane > div");
   if (!pane) return;
   const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
-  if (top < 28 || top > pane.clientHeight - 80) pane.scrollTop += top - pane.clientHeight / 4;
+  const [least, most] = [$("h3", pane) ? 24 : 0, pane.clientHeight * 0.85 - row.offsetHeight];
+  if (top < least || top > most) pane.scrollTop += top - Math.max(least, most / 4);
 }
 
 /** A line of source that leads to the Stages tab. */

@@ -39,10 +39,11 @@ class Sources:
     def file_as_data(self, filename: str) -> dict[str, Any]:
         """The whole of each function that has a needed line, and nothing else of the file."""
         needed = [number for name, number in self.numbers if name == filename]
-        lines = []
-        for number in sorted({each for line in needed for each in lines_around(filename, line)}):
+        spans = sorted({lines_around(filename, line) for line in needed}, key=len, reverse=True)
+        firsts, lines = {number: span.start for span in spans for number in span}, []
+        for number, first in sorted(firsts.items()):
             location, text = Location(filename, number, ""), linecache.getline(filename, number)
-            line = {"number": number, "text": text.rstrip() if text else None}
+            line = {"number": number, "first": first, "text": text.rstrip() if text else None}
             lines.append(line | {"id": self.line(location), "svgClass": line_class(location)})
         name, is_linked = os.path.basename(filename), filename in self.linked
         path = filename if self.shows_paths else name

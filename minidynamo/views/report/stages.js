@@ -1,10 +1,10 @@
-// The second tab: the source beside each stage. Selecting a row marks all that share its line.
+// The second tab: the source beside each stage. Selecting a row marks all that share its lines.
+//
+// A row has some origins. Each is a stack of `lines` with its own last, the `modules` that were
+// running, and the `step` of tracing that made it.
 
-/** The selected line's id, or null; and the row that was chosen, which may be in any pane. */
-const selected = { line: null, row: null };
-
-/** For each pane, the rows that it shows now. `row.lines` is where a row comes from. */
-const paneRows = new Map();
+const { panes: PANES, origins } = data.stages;
+const views = data.stages.views;
 
 const NOTHING = {
   traced: "None of your own code was traced while this was recorded.",
@@ -13,160 +13,206 @@ const NOTHING = {
   source: 'No kernel was generated. The backends "numpy" and "c" make all that they can.',
   loops: "No kernel was generated.",
 };
-
-/** In a longer pane only marked rows wrap, and a chunk of rows is laid out when it is in sight. */
-const MOST_WRAPPED = 400;
+/** So many rows are laid out together, when they come in sight. */
 const CHUNK = 50;
 
-function section(heading, note, rows, title = "") {
+/** Each pane's element, by its name. Its `rows` are those that it shows now. */
+const panes = {};
+const rowAt = new Map();
+
+const ownOrigins = (row) => row.origins.filter((it) => !it.modules || inModule(it.modules));
+const ownLines = (row) => ownOrigins(row).flatMap((it) => it.lines.at(-1) ?? []);
+const chosenRow = () => rowAt.get(state.row);
+const paneOf = (row) => Object.values(panes).find((pane) => pane.rows.includes(row));
+const paneOfSelection = () => (paneOf(chosenRow()) ?? panes.source).lastChild;
+const choice = (row) => ({ line: keysOf(ownLines(row)), row: row.id });
+
+/** The source and the traced instructions are made here, from what the other tabs have. */
+function setUpStages() {
+  const ops = views.torch.flatMap((each) => each.rows).flatMap((row) => (row.isOp ? row.from : []));
+  const weight = (file) => ops.filter((id) => lines[origins[id].lines.at(-1)]?.file === file).length;
+  for (const listing of listings) for (const [, , id] of listing.instructions) lines[id].isTraceable = true;
+  views.lines = data.sources
+    .filter((file) => file.isLinked)
+    .sort((one, other) => weight(other) - weight(one))
+    .map((file) => ({ heading: file.name, title: file.path, rows: sourceRows(file.lines) }));
+  views.traced = listings.filter((listing) => !listing.isLibrary).map((listing) => {
+    const row = ([name, argument, id], at) => ({ text: `${name} ${argument}`.trim(), listing, at, id });
+    const rows = listing.instructions.map(row).map((it) => ({ ...it, line: lines[it.id] }));
+    return { heading: listing.name, rows };
+  });
+  for (const [view, sections] of Object.entries(views)) {
+    sections.flatMap((each) => each.rows).forEach((row, index) => {
+      row.origins = row.line ? [{ lines: [row.line.id], step: null }] : (row.from ?? []).map((id) => origins[id]);
+      row.id = `${view}.${view === "lines" ? row.line.id : index}`;
+      rowAt.set(row.id, row);
+    });
+  }
+  for (const name of ["source", ...Object.keys(PANES)]) panes[name] = makePane(name);
+  fill($("#panes"), Object.values(panes));
+}
+
+function makePane(name) {
+  const onclick = ({ target }) => {
+    const row = target.closest(".row")?.row;
+    if (row && ownLines(row).length && getSelection().isCollapsed) go(choice(row));
+  };
+  const button = (view) => make("button", view, { onclick: () => go({ [name]: view }) });
+  const widen = make("button.widen", "⤢", {
+    title: "Give this pane all the room, or take it back",
+    onclick: () => go({ wide: state.wide === name ? "" : name }),
+  });
+  const title = name[0].toUpperCase() + name.slice(1);
+  const extras = PANES[name] ? [make("span.group", PANES[name].map(button)), widen] : [];
+  const body = make("div", [], { tabIndex: 0, role: "group", ariaLabel: title, onclick });
+  // On a narrow screen most panes are shut.
+  const open = ({ target }) => target === widen || body.offsetHeight || move({ wide: name });
+  const heading = make("h2", [title, make("small.count"), extras], { onclick: open });
+  return make("section.pane", [heading, body], { id: `pane-${name}`, rows: [] });
+}
+
+function drawStages(hasChanged) {
+  const isFiltered = hasChanged("entry", "module", "search");
+  if (isFiltered) survey();
+  for (const [name, pane] of Object.entries(panes)) {
+    pane.classList.toggle("wide", state.wide === name);
+    if (isFiltered || hasChanged(name)) drawPane(pane, state[name] ?? "lines");
+  }
+  const selected = selectedLines();
+  for (const pane of Object.values(panes)) mark(pane, selected);
+  const what = selected.length > 1 ? counted(selected.length, "line") : lines[selected[0]]?.key;
+  const hint = "Select a line in any pane, to see what it became and where it came from.";
+  const paler = " Yellow rows come from it, and paler ones through a call.";
+  fill($("#selection"), what ? [make("b", what), paler] : hint);
+  $("#step-there").disabled = !momentOfSelection();
+}
+
+/** What tracing did within the filters. A line or an instruction that it never reached is faint. */
+const reached = { lines: new Set(), ops: [] };
+
+function survey() {
+  Object.assign(reached, { lines: new Set(), ops: [] });
+  for (const listing of listings) listing.moments = [];
+  for (const moment of timeline.filter(inScope)) {
+    if (moment.isBreak || !moment.listing.moments[moment.at]) moment.listing.moments[moment.at] = moment;
+    reached.lines.add(lineOf(moment));
+  }
+  for (const section of views.torch.filter((each) => inEntry(each.entry))) {
+    const counts = [];
+    for (const { lines } of section.rows.filter((row) => row.isOp).flatMap(ownOrigins)) {
+      for (const id of lines) reached.ops[id] = Math.max(reached.ops[id] ?? 0, (counts[id] = ~~counts[id] + 1));
+    }
+  }
+}
+
+/** A kernel is shown whole if it works for the module, and so is a function that ran in it. */
+function rowsToShow({ rows, entry, heading, isWhole }) {
+  const isInModule = (row) => ownOrigins(row).length > 0;
+  if (entry !== undefined && !inEntry(entry)) return [];
+  if (rows[0]?.listing) {
+    if (!rows[0].listing.moments.length) return [];
+  } else if (!state.module) {
+    rows = rows.filter((row) => !row.isOfOneLayer);
+  } else if (rows[0]?.line) {
+    const ran = new Set(rows.filter((row) => reached.lines.has(row.line.id)).map((it) => it.line.first));
+    rows = rows.filter((row) => ran.has(row.line.first));
+  } else {
+    rows = isWhole && rows.some(isInModule) ? rows : rows.filter(isInModule);
+  }
+  return isFound(heading) ? rows : rows.filter((row) => isFound(row.text));
+}
+
+function drawPane(pane, view) {
+  for (const button of $$(".group button", pane)) button.ariaPressed = button.textContent === view;
+  const shown = views[view].map((each) => ({ ...each, rows: rowsToShow(each) }));
+  const sections = shown.filter((each) => each.rows.length).map(drawSection);
+  const nothing = views[view].length ? "Nothing here passes the filters." : NOTHING[view];
+  fill(pane.lastChild, sections.length ? sections : empty(nothing ?? "Nothing reached this stage."));
+  pane.lastChild.scrollTop = 0;
+  pane.rows = shown.flatMap((each) => each.rows);
+}
+
+function drawSection({ heading, note = "", rows, title = note }) {
   const parts = [make("h3", [make("code", heading), make("small", note)], { title })];
+  const elements = rows.map(drawRow);
   for (let start = 0; start < rows.length; start += CHUNK) {
-    parts.push(make("div.chunk", rows.slice(start, start + CHUNK)));
+    parts.push(make("div.chunk", elements.slice(start, start + CHUNK)));
     parts.at(-1).style.setProperty("--rows", parts.at(-1).childElementCount);
   }
   return make("section", parts);
 }
 
-function stageRow({ text, lines: from = [], step, kind, index: at, isBreak, isOp }, index, rows) {
-  const [id, before] = [from.at(-1), rows[index - 1]?.lines?.at(-1)];
-  const gutter = id === before ? "" : (lines[id]?.number ?? "");
-  const row = codeRow(text, gutter, isBreak ? "stop" : kind);
-  if (at !== undefined) row.firstChild.after(make("span.index", String(at)));
-  if (isBreak) row.append(make("span.badge.stop", "graph break"));
-  return Object.assign(row, { lines: from, step, isOp });
+function drawRow(row, index, rows) {
+  const [id, before] = [ownLines(row).at(-1), index > 0 && ownLines(rows[index - 1]).at(-1)];
+  const moment = row.listing?.moments[row.at];
+  const isFaint = row.listing ? !moment : row.line?.isTraceable && !reached.lines.has(id);
+  const kind = moment?.isBreak ? "stop" : isFaint ? "faint" : row.kind;
+  const element = codeRow(row.text, id === before ? "" : (lines[id]?.number ?? ""), kind);
+  const [ops, reason] = row.line && !row.listing ? [reached.ops[id], data.stages.reasons[id]] : [];
+  if (row.listing) element.firstChild.after(make("span.index", String(row.at)));
+  if (ops) element.append(make("span.badge", counted(ops, "op")));
+  if (reason || moment?.isBreak) element.append(make("span.badge.stop", "break", { title: reason ?? "" }));
+  element.classList.toggle("after-gap", row.isAfterGap === true);
+  return (row.element = Object.assign(element, { row }));
 }
 
-function makePane(name, views, draw) {
-  const body = make("div", [], { tabIndex: 0, onclick: (event) => pick(event.target) });
-  const buttons = views.map((view) => make("button", view, { onclick: () => pane.show(view) }));
-  const widen = make("button.widen", "⤢", { title: "Give this pane all the room, or take it back" });
-  widen.onclick = () => {
-    for (const other of paneRows.keys()) if (other !== pane) other.classList.remove("wide");
-    pane.classList.toggle("wide");
-    select(selected.line, selected.row);
-  };
-  const extras = views.length ? [make("span.group", buttons), widen] : [];
-  const heading = make("h2", [name, make("small.count"), extras]);
-  const pane = make("section.pane", [heading, body], { id: `pane-${name.toLowerCase()}` });
-  pane.show = (view = pane.view) => {
-    pane.view = view;
-    for (const button of buttons) button.ariaPressed = button.textContent === view;
-    const sections = draw(view);
-    fill(body, sections.length ? sections : empty(NOTHING[view] ?? "Nothing reached this stage."));
-    paneRows.set(pane, $$(".row", body));
-    body.classList.toggle("long", paneRows.get(pane).length > MOST_WRAPPED);
-    mark(pane);
-  };
-  $("#panes").append(pane);
-  pane.show(views[0]);
-}
-
-/** The files with the most ops come first. Lines that tracing never reached are faint. */
-function sourceSections() {
-  const { ops, reasons } = data.stages;
-  const isReached = [];
-  for (const row of data.stages.panes.Bytecode.traced.flatMap((each) => each.rows)) {
-    isReached[row.lines[0]] ||= row.step !== undefined || row.isBreak === true;
-  }
-  const annotate = (row) => {
-    const { id } = row.line;
-    row.classList.toggle("faint", isReached[id] === false && !reasons[id]);
-    if (ops[id]) row.append(make("span.badge", counted(ops[id], "op")));
-    if (reasons[id]) row.append(make("span.badge.stop", "break", { title: reasons[id] }));
-    return Object.assign(row, { lines: [id] });
-  };
-  const weight = (file) => file.lines.reduce((sum, line) => sum + (ops[line.id] ?? 0), 0);
-  return data.sources
-    .filter((file) => file.isLinked)
-    .sort((one, other) => weight(other) - weight(one))
-    .map((file) => section(file.name, "", sourceRows(file.lines).map(annotate), file.path));
-}
-
-function drawStages() {
-  makePane("Source", [], sourceSections);
-  const entry = $("#entry");
-  const isChosen = (each) => entry.value === "" || each.entries.includes(Number(entry.value));
-  for (const [name, views] of Object.entries(data.stages.panes)) {
-    makePane(name, Object.keys(views), (view) =>
-      views[view]
-        .filter(isChosen)
-        .map((each) => section(each.heading, each.note, each.rows.map(stageRow))),
-    );
-  }
-  data.stages.entries.forEach((title, index) => entry.add(new Option(title, index)));
-  entry.onchange = () => [...paneRows.keys()].slice(1).forEach((pane) => pane.show());
-  select(selected.line);
-}
-
-function pick(target) {
-  const row = target.closest(".row");
-  if (row?.lines.length && getSelection().isCollapsed) select(row.lines.at(-1), row);
-}
-
-function select(line, row = null) {
-  Object.assign(selected, { line, row });
-  paneRows.forEach((_, pane) => mark(pane));
-  const hint = "Select a line in any pane, to see what it became and where it came from.";
-  const paler = "Yellow rows come from this line, and paler ones through a call.";
-  fill($("#selection"), line === null ? hint : [make("b", placeOf(lines[line])), ` ${paler}`]);
-  $("#step-there").disabled = stepOfSelection() === undefined;
-}
-
-/** A row is "linked" if it comes from the line, and "related" if it does so through a call. */
-function mark(pane) {
-  const callers = pane.id === "pane-source" ? (selected.row?.lines ?? []) : [];
+/** A row is "linked" if it comes from a selected line, and "related" if it does so through a call. */
+function mark(pane, selected) {
+  const [chosen, isSource] = [chosenRow(), pane === panes.source];
+  const callers = isSource && chosen ? ownOrigins(chosen).flatMap((it) => it.lines) : [];
+  const isSelected = (id) => selected.includes(id);
   const [linked, related] = [[], []];
-  for (const row of paneRows.get(pane)) {
-    const isLinked = row.lines.at(-1) === selected.line;
-    const isInCall = row.lines.includes(selected.line) || callers.includes(row.lines[0]);
-    const isRelated = isInCall && !isLinked;
-    row.classList.toggle("linked", isLinked);
-    row.classList.toggle("related", isRelated);
-    row.classList.toggle("chosen", row === selected.row);
+  for (const row of pane.rows) {
+    const isLinked = ownLines(row).some(isSelected);
+    const isInCall = ownOrigins(row).some((it) => it.lines.some(isSelected));
+    const isRelated = !isLinked && (isInCall || callers.includes(row.line?.id));
+    row.element.classList.toggle("linked", isLinked);
+    row.element.classList.toggle("related", isRelated);
+    row.element.classList.toggle("chosen", row === chosen);
     if (isLinked || isRelated) (isLinked ? linked : related).push(row);
   }
-  const isCounted = selected.line !== null && pane.id !== "pane-source";
-  $(".count", pane).textContent = isCounted ? counted(linked.length + related.length, "row") : "";
-  const ops = [...linked, ...related].filter((row) => row.isOp);
-  const choices = [pane.contains(selected.row) ? selected.row : [], ops, linked, related];
-  reveal(choices.flat()[0]);
+  pane.marked = [...linked, ...related];
+  const count = state.search ? `${number(pane.rows.length)} found` : counted(pane.marked.length, "row");
+  $(".count", pane).textContent = state.search || (selected.length && !isSource) ? count : "";
+  const ops = pane.marked.filter((row) => row.isOp);
+  reveal((pane.rows.includes(chosen) ? chosen : (ops[0] ?? pane.marked[0]))?.element);
 }
 
-function showLine(id) {
-  showTab("stages");
-  select(id, paneRows.get($("#pane-source")).find((row) => row.line.id === id));
+/** Of an instruction, the moment before it; of what a step made, the one after; or of a line. */
+function momentOfSelection() {
+  const [row, selected] = [chosenRow(), selectedLines()];
+  if (row?.listing) return row.listing.moments[row.at];
+  const origin = row && ownOrigins(row).find((it) => it.step !== null);
+  const made = origin && momentAt.get(String(origin.step));
+  if (made && inEntry(made.segment.entry)) {
+    const isLibraryRow = !isOwn(made) && lineOf(made) === origin.lines.at(-1);
+    return momentAfter(origin.step, isLibraryRow ? inScope : isShown);
+  }
+  const fitting = timeline.filter((each) => selected.includes(lineOf(each)) && inScope(each));
+  return fitting.find((each) => each.isBreak) ?? fitting[0];
 }
 
-/** The first moment that shows what the row's step made. An instruction wants the one before. */
-function stepOfSelection() {
-  const { line, row } = selected;
-  const moment = timeline.find((each) => each.step === row?.step);
-  if (!moment) return timeline.find((each) => lineOf(each) === line)?.position;
-  return moment.position + (row.closest("#pane-bytecode") ? 0 : 1);
-}
+const focusedPane = () => $("#panes .pane:focus-within") ?? paneOfSelection().parentNode;
 
-function stepThere() {
-  const position = stepOfSelection();
-  if (position === undefined) return;
-  showTab("stepper");
-  goTo(position);
-}
-
-/** Select the next or the last row of the pane that holds the selection. */
+/** Select the next or the last row of the pane that has the focus. */
 function moveSelection(direction) {
-  const pane = (selected.row?.isConnected && selected.row.closest(".pane")) || $("#pane-source");
-  const rows = paneRows.get(pane).filter((row) => row.lines.length);
-  const row = rows[selected.row?.isConnected ? rows.indexOf(selected.row) + direction : 0];
-  if (row) select(row.lines.at(-1), row);
+  const pane = focusedPane();
+  const rows = pane.rows.filter((row) => ownLines(row).length);
+  const at = rows.indexOf(chosenRow());
+  const row = at < 0 ? (pane.marked[0] ?? rows[0]) : rows[at + direction];
+  if (row) move(choice(row));
+  pane.lastChild.focus();
 }
 
-/** Carry the selection to the nearest pane on that side that has something from its line. */
+/** Carry the selection to the nearest pane on that side that has something from its lines. */
 function changePane(direction) {
-  const panes = [...paneRows.keys()];
-  const from = Math.max(panes.indexOf(selected.row?.closest(".pane")), 0);
-  const others = direction > 0 ? panes.slice(from + 1) : panes.slice(0, from).reverse();
-  const row = others.map((pane) => $(".linked", pane)).find(Boolean);
-  if (row) select(selected.line, row);
+  const names = direction > 0 ? Object.keys(panes) : Object.keys(panes).reverse();
+  const from = names.findIndex((name) => panes[name] === focusedPane());
+  const name = names.slice(from + 1).find((each) => !state.line || panes[each].marked.length);
+  if (!name) return;
+  const isHidden = !panes[name].lastChild.offsetHeight;
+  move({ row: panes[name].marked[0]?.id ?? "", wide: isHidden ? name : state.wide });
+  panes[name].lastChild.focus();
 }
 
 const STAGES_KEYS = {
@@ -174,6 +220,6 @@ const STAGES_KEYS = {
   ArrowUp: () => moveSelection(-1),
   ArrowRight: () => changePane(1),
   ArrowLeft: () => changePane(-1),
-  Enter: stepThere,
-  Escape: () => select(null),
+  Enter: () => jumpTo(momentOfSelection()),
+  Escape: () => go({ line: "", row: "" }),
 };

@@ -1,137 +1,135 @@
-"""Each stage of the pipeline as rows of text, and the lines of source that each row comes from.
+"""Each stage of the pipeline as rows of text, and where each row comes from.
 
 A pane has some views, a view has sections, and a section has rows. A row has its `text`, and may
-have `lines` (see `Sources.link`), the `step` of tracing that made it, and a `kind` for its style.
+have the numbers of the origins that it comes `from`, and a `kind` for its style.
 """
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from torch.fx import GraphModule
 
 from minidynamo.events.kernels import KernelGenerated, Origin, WrapperGenerated
-from minidynamo.events.tracing import GraphBreak
+from minidynamo.events.tracing import GraphBreak, Location
 from minidynamo.views import folding
 from minidynamo.views.entries import Entry, Graph, counted, in_bytes, title
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import subgraphs
-from minidynamo.views.report.sources import Sources
-from minidynamo.views.steps import Function, TracedStep, Traces, functions_of, node_in_words
+from minidynamo.views.report.modules import Modules, with_short_paths
+from minidynamo.views.report.sources import Sources, Table
+from minidynamo.views.steps import TracedStep, Traces, node_in_words
 
 Row = dict[str, Any]
 
 PANES = {
-    "Bytecode": ("traced", "rewritten"),
-    "Guards": ("main", "all"),
-    "Graph": ("torch", "ATen", "joint"),
-    "Kernels": ("source", "loops"),
+    "bytecode": ("traced", "rewritten"),
+    "guards": ("main", "all"),
+    "graph": ("torch", "ATen", "joint"),
+    "kernels": ("source", "loops"),
 }
 
 
-def row(text: str, lines: Sequence[int] = (), step: TracedStep | None = None, **more: Any) -> Row:
-    optional = {key: value for key, value in {"lines": lines, **more}.items() if value}
-    return {"text": text} | optional | ({"step": step.number} if step else {})
+def row(text: str, origins: Sequence[int] = (), **more: Any) -> Row:
+    return {"text": text} | {key: it for key, it in {"from": origins, **more}.items() if it}
 
 
-def user_stack(step: TracedStep | None) -> list[TracedStep]:
-    """The step and its callers, outermost first, without those in libraries."""
-    return [x for x in (*user_stack(step.caller), step) if not x.in_library] if step else []
+def calls_to(step: TracedStep | None) -> list[Location]:
+    """The step's line after those of its callers, which may be in libraries."""
+    return [*calls_to(step.caller), step.location] if step else []
 
 
 class Stages:
-    def __init__(self, traces: Traces, sources: Sources) -> None:
-        self.sources, self.traces = sources, traces
+    def __init__(self, traces: Traces, sources: Sources, modules: Modules) -> None:
+        self.sources, self.modules, self.traces, self.origins = sources, modules, traces, Table()
         self.views: dict[str, list[dict[str, Any]]] = defaultdict(list)
-        self.ops = Counter[int]()
-        """For each line, the most ops that it gave to one graph."""
-        for function in functions_of(traces):  # Each once, however many entries trace a part of it.
-            if not function.listing.is_library:
-                name = function.listing.qualified_name
-                self.add("traced", function.entries, name, "", self.instruction_rows(function))
-        for entry, steps in traces:
-            self.made_by, lines = steps.makers(), sources.link([entry.frame.location])
-            rows = (row(text, lines) for text in entry.frame.rewritten_source.splitlines())
-            self.add("rewritten", {entry.number}, title(entry.frame), "", rows)
-            if entry.frame.guards:
-                self.add_guards(entry)
-            for graph in entry.graphs_at():
-                self.add_graph(entry, graph)
+        for self.entry, steps in traces:
+            frame = self.entry.frame
+            self.guarded_by = {guard: step for step in steps for guard in step.guards}
+            self.made_by = {node.name: step for step in steps for node in step.nodes}
+            start = [self.origin([frame.location], (), None)]
+            rows = (row(text, start) for text in frame.rewritten_source.splitlines())
+            self.add("rewritten", title(frame), "", rows)
+            self.add_guards(self.entry)
+            for graph in self.entry.graphs_at():
+                self.add_graph(self.entry, graph)
 
     def as_data(self, breaks: list[GraphBreak]) -> dict[str, Any]:
+        fields = ("lines", "modules", "step")
         return {
             "entries": [title(entry.frame) for entry, _ in self.traces],
-            "panes": {pane: {view: self.views[view] for view in PANES[pane]} for pane in PANES},
-            "ops": self.ops,
+            "panes": PANES,
+            "views": {view: self.views[view] for views in PANES.values() for view in views},
+            "origins": [dict(zip(fields, each, strict=True)) for each in self.origins],
             "reasons": {at: x.reason for x in breaks for at in self.sources.link(x.stack)[-1:]},
         }
 
-    def add(self, view: str, users: set[int], heading: str, note: str, rows: Iterable[Row]) -> None:
-        """A section. `users` are the numbers of the cache entries that it belongs to."""
-        section = {"heading": heading, "note": note, "entries": sorted(users), "rows": list(rows)}
-        self.views[view].append(section)
+    def add(self, view: str, heading: str, note: str, rows: Iterable[Row], **more: Any) -> None:
+        section = {"heading": heading, "note": note, "entry": self.entry.number, "rows": [*rows]}
+        self.views[view].append(section | more)
 
-    def instruction_rows(self, function: Function) -> Iterator[Row]:
-        for index, each in enumerate(function.listing.instructions):
-            lines, step = self.sources.link([each.location]), function.traced.get(index)
-            looks = {"kind": "" if step else "faint", "isBreak": index in function.breaks}
-            yield row(str(each), lines, step, **looks) | {"index": index}
+    def origin(
+        self, stack: Sequence[Location], modules: tuple[int, ...], step: TracedStep | None
+    ) -> int:
+        own = self.sources.link(stack)
+        others = {*map(self.sources.line, calls_to(step))} - {*own} if own else ()
+        return self.origins[(*sorted(others), *own), modules, step and step.number]
+
+    def of_ops(self, ops: Iterable[Origin]) -> list[int]:
+        facts = ((x.stack, self.modules.among(x.modules), self.made_by.get(x.captured)) for x in ops)
+        return [*dict.fromkeys(itertools.starmap(self.origin, facts))]
 
     def add_guards(self, entry: Entry) -> None:
-        def guard_row(guard: GuardRecord, text: str) -> Row:
-            step = self.made_by.get(guard.expression)
-            callers = [each.location for each in user_stack(step)[:-1]]
-            return row(text, self.sources.link([*callers, guard.location]), step)
+        def guard_row(guard: GuardRecord, text: str, is_of_many: bool = False, **more: Any) -> Row:
+            modules = () if is_of_many else self.modules.on_path(guard.path)
+            step = self.guarded_by.get(guard.expression)
+            return row(text, [self.origin([guard.location], modules, step)], **more)
 
-        guards = entry.frame.guards
+        guards, main = entry.frame.guards, list[Row]()
         shown, folded = folding.fold(guards)
-        main = [guard_row(each.guards[0], each.text) for each in shown]
+        for line in shown:  # One on `h[0..11]` gives way to that on `h[2]`, when that is chosen.
+            layers = line.layers
+            main.append(guard_row(line.guards[0], line.text, bool(layers)))
+            main += (guard_row(x.guards[0], x.text, isOfOneLayer=True) for x in layers)
         main += (row(f"+ {each}", kind="faint") for each in folding.summaries(folded))
-        for view, rows in (("main", main), ("all", [guard_row(x, str(x)) for x in guards])):
-            self.add(view, {entry.number}, title(entry.frame), counted(len(guards), "guard"), rows)
+        every = [guard_row(each, with_short_paths(str(each))) for each in guards]
+        for view, rows in (("main", main), ("all", every)) if guards else ():
+            self.add(view, title(entry.frame), counted(len(guards), "guard"), rows)
 
     def add_graph(self, entry: Entry, graph: Graph) -> None:
-        frame, users, rows = entry.frame, {entry.number}, list(self.graph_rows(graph.module))
+        frame, rows = entry.frame, self.graph_rows(graph.module)
         name = f"{frame.graph} {graph.level}".removesuffix(" aten").removesuffix(" torch")
         if graph.level == "torch":
-            self.ops |= Counter(at for x in rows if "isOp" in x for at in x.get("lines", ()))
             count = counted(sum(node.op.startswith("call") for node in entry.nodes), "op")
-            self.add("torch", users, name, f"{count}, in {title(frame)}", rows)
+            self.add("torch", name, f"{count}, in {title(frame)}", rows)
         else:
-            self.add("joint" if graph.level == "joint" else "ATen", users, name, title(frame), rows)
+            self.add("joint" if graph.level == "joint" else "ATen", name, title(frame), rows)
         for kernel in graph.kernels:
-            place = users, kernel.name, f"of {name}, moves {in_bytes(kernel.bytes_moved)}"
-            self.add("source", *place, self.source_rows(kernel))
-            self.add("loops", *place, self.loop_rows(kernel))
+            note = f"of {name}, moves {in_bytes(kernel.bytes_moved)}"
+            apart = [row(f"not fused with {x.node}: {x.reason}", kind="why") for x in kernel.refusals]
+            self.add("source", kernel.name, note, [*apart, *self.code_rows(kernel)], isWhole=True)
+            self.add("loops", kernel.name, note, [*apart, *self.loop_rows(kernel)], isWhole=True)
         for wrapper in graph.wrappers:  # Its last function, without the kernels.
             start = wrapper.source.count("\n", 0, wrapper.source.rfind("\ndef ") + 1)
-            self.add("source", users, "wrapper", f"of {name}", self.source_rows(wrapper)[start:])
-
-    def origin(self, *origins: Origin) -> list[int]:
-        """The lines that these ops come from, ending with the innermost of the last."""
-        lines = self.sources.link(line for origin in origins for line in origin.stack)
-        return list(dict.fromkeys(lines[::-1]))[::-1]
+            self.add("source", "wrapper", f"of {name}", self.code_rows(wrapper, start))
 
     def graph_rows(self, module: GraphModule, indent: str = "") -> Iterator[Row]:
         children = subgraphs(module)  # Each goes by its name, and is listed at the end.
-        for node in (
-            x for x in module.graph.nodes if x.op != "get_attr" or x.target not in children
-        ):
-            text = (
-                indent + node_in_words(node) + ("  # backward" if node.meta.get("backward") else "")
-            )
-            is_op = node.op.startswith("call")
-            yield row(text, self.origin(Origin.of(node)), self.made_by.get(node), isOp=is_op)
+        for node in module.graph.nodes:
+            if node.op != "get_attr" or node.target not in children:
+                text = node_in_words(node) + ("  # backward" if node.meta.get("backward") else "")
+                is_op = node.op.startswith("call")
+                yield row(indent + text, self.of_ops([Origin.of(node)]), isOp=is_op)
         for name, child in children.items():
             yield row(f"{indent}def {name}:")
             yield from self.graph_rows(child, f"{indent}    ")
 
-    def source_rows(self, code: KernelGenerated | WrapperGenerated) -> list[Row]:
-        lines = zip(code.source.splitlines(), code.line_origins, strict=True)
-        return [row(text, self.origin(*origins)) for text, origins in lines]
+    def code_rows(self, code: KernelGenerated | WrapperGenerated, start: int = 0) -> list[Row]:
+        lines = [*zip(code.source.splitlines(), code.line_origins, strict=True)][start:]
+        return [row(text, self.of_ops(origins)) for text, origins in lines]
 
     def loop_rows(self, kernel: KernelGenerated) -> Iterator[Row]:
         names = [None] * len(kernel.sizes) + [each.node for each in kernel.statements]
         for text, name in itertools.zip_longest(kernel.loops.splitlines(), names):
-            yield row(text or "", self.origin(*(x for x in kernel.origins if x.node == name)))
+            yield row(text or "", self.of_ops(x for x in kernel.origins if x.node == name))

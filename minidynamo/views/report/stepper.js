@@ -13,24 +13,39 @@ for (const segment of segments) {
     for (const row of rows) row.step ??= AT_THE_END;
     rows.sort((one, other) => one.step - other.step);
   }
-  segment.start = timeline.length;
   const latest = [];
-  segment.steps.forEach(([listing, at, depth, stack, locals], index) => {
-    const [step, caller] = [segment.first + index, latest[depth - 1]];
-    latest[depth] = { segment, step, listing: listings[listing], at, depth, stack, locals, caller };
-    timeline.push(Object.assign(latest[depth], { position: timeline.length }));
+  segment.steps.forEach(([listing, at, depth, stack, locals, inside], index) => {
+    const isEnd = index === segment.steps.length - 1;
+    const step = isEnd ? Infinity : segment.first + index;
+    const name = isEnd ? `end-${segment.entry}` : String(step);
+    const place = { segment, step, name, position: timeline.length, listing: listings[listing], at };
+    const values = { depth, stack, locals, modules: data.stepper.modules[inside] };
+    const isBreak = isEnd && segment.isBroken;
+    timeline.push((latest[depth] = { ...place, ...values, isEnd, isBreak, caller: latest[depth - 1] }));
   });
-  const at = segment.stop ?? latest[0]?.at ?? 0;
-  const end = { segment, step: Infinity, listing: listings[segment.listing], at, depth: 0 };
-  timeline.push(Object.assign(end, { position: timeline.length, isEnd: true }));
 }
+const momentAt = new Map(timeline.map((each) => [each.name, each]));
 
+/** The moment that was drawn last. */
 let now = null;
 
 const lineOf = (moment) => moment.listing.instructions[moment.at][2];
-const isShown = (moment) => moment.isEnd || !($("#skip").checked && moment.listing.isLibrary);
-const addressOf = (moment) =>
-  moment.isEnd ? `end-${segments.indexOf(moment.segment)}` : String(moment.step);
+const inScope = (moment) => inEntry(moment.segment.entry) && inModule(moment.modules);
+const isOwn = (moment) => moment.isEnd || !moment.listing.isLibrary;
+const isShown = (moment) => inScope(moment) && (state.library !== "" || isOwn(moment));
+
+const nextFrom = (position, fits) => timeline.find((each) => each.position >= position && fits(each));
+const nearest = (position, fits) => nextFrom(position, fits) ?? timeline.findLast(fits);
+
+function jumpTo(moment) {
+  if (moment) go({ tab: "stepper", step: moment.name, module: inScope(moment) ? state.module : "" });
+}
+
+/** The next moment that fits, or else the first. */
+function runTo(fits) {
+  const after = (position) => nextFrom(position, (each) => isShown(each) && fits(each));
+  if (getSelection().isCollapsed) jumpTo(after(now.position + 1) ?? after(0));
+}
 
 /** Go to the nearest moment in that direction that fits, or else as far as there are any. */
 function seek(direction, fits = () => true) {
@@ -38,7 +53,7 @@ function seek(direction, fits = () => true) {
   for (let at = now.position + direction; timeline[at]; at += direction) {
     if (isShown(timeline[at]) && fits((found = timeline[at]))) break;
   }
-  goTo(found.position);
+  move({ step: found.name });
 }
 
 function untilGrown(kind) {
@@ -46,7 +61,7 @@ function untilGrown(kind) {
   seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
 }
 
-const STEPPER_KEYS = timeline.length && {
+const STEPPER_KEYS = {
   ArrowRight: () => seek(1),
   ArrowLeft: () => seek(-1),
   ArrowDown: () => seek(1, (each) => each.depth <= now.depth || each.segment !== now.segment),
@@ -55,21 +70,32 @@ const STEPPER_KEYS = timeline.length && {
   l: () => seek(1, (each) => lineOf(each) !== lineOf(now) || each.isEnd),
   n: () => untilGrown("nodes"),
   g: () => untilGrown("guards"),
-  Home: () => goTo(0),
-  End: () => goTo(timeline.length - 1),
+  Home: () => seek(-1, () => false),
+  End: () => seek(1, () => false),
   s: () => $("#skip").click(),
 };
 
-/** Show the first moment from this position on that is not skipped. */
-function goTo(position) {
+/** The step of the state, or else the first that the filters allow. One in a library is never skipped. */
+function settle() {
+  const asked = momentAt.get(state.step);
+  const found = asked && inScope(asked) ? asked : (timeline.find(isShown) ?? timeline.find(inScope));
+  if (found) Object.assign(state, { step: found.name }, isOwn(found) || { library: "on" });
+  return found;
+}
+
+function drawStepper() {
   const before = now;
-  now = timeline.find((each) => each.position >= position && isShown(each));
+  now = settle();
+  for (const part of $$("#stepper > *")) part.hidden = part.matches(".empty") === Boolean(now);
+  if (!now) return;
   const { segment, listing } = now;
   if (listing !== before?.listing) drawListing(listing);
-  $("#segment").value = segments.indexOf(segment);
-  Object.assign($("#slider"), { max: timeline.length - 1, value: now.position });
+  const [min, max] = [timeline.find(inScope).position, timeline.findLast(inScope).position];
+  Object.assign($("#slider"), { min, max, value: now.position });
+  $("#skip").checked = state.library === "";
   $("#position").textContent = now.isEnd ? "end" : `step ${number(now.step)}`;
-  markCurrent("#now-source", (row) => row.line.id === lineOf(now));
+  $("#now-calls small").textContent = `in ${data.stages.entries[segment.entry]}`;
+  markCurrent("#now-source", (row) => row.line === lineOf(now));
   markCurrent("#now-bytecode", (_, index) => index === now.at);
   narrate();
   drawValues();
@@ -80,16 +106,18 @@ function goTo(position) {
   const since = last?.step ?? -1;
   grow("#now-graph", segment.nodes, "node", since);
   grow("#now-guards", segment.guards, "guard", since);
-  remember(`stepper/${addressOf(now)}`);
 }
 
 function drawListing(listing) {
   const used = listing.instructions.map(([, , id]) => lines[id].number);
   const { file } = lines[listing.instructions[0][2]];
   const [first, last] = [Math.min(lines[listing.line].number, ...used), Math.max(...used)];
-  const rows = sourceRows(file.lines.filter((line) => first <= line.number && line.number <= last));
-  for (const row of rows) row.onclick = () => runTo((each) => lineOf(each) === row.line.id);
-  fill($("#now-source > div"), rows);
+  const source = ({ text, kind, line: { id, number } }) => {
+    const onclick = () => runTo((each) => lineOf(each) === id);
+    return Object.assign(codeRow(text, number, kind), { line: id, onclick });
+  };
+  const shown = file.lines.filter((line) => first <= line.number && line.number <= last);
+  fill($("#now-source > div"), sourceRows(shown).map(source));
   $("#now-source small").textContent = file.name + (listing.isLibrary ? ", library code" : "");
   const instruction = ([name, argument], at) => {
     const row = codeRow(`${name} ${argument}`, at);
@@ -100,17 +128,10 @@ function drawListing(listing) {
   $("#now-bytecode small").textContent = listing.name;
 }
 
-/** The next moment that fits, or else the first. */
-function runTo(fits) {
-  const found = timeline.slice(now.position + 1).find(fits) ?? timeline.find(fits);
-  if (found && getSelection().isCollapsed) goTo(found.position);
-}
-
 function markCurrent(pane, isCurrent) {
-  const isBreak = now.isEnd && now.segment.stop !== null;
   $$(`${pane} .row`).forEach((row, index) => {
-    row.classList.toggle("linked", isCurrent(row, index) && !isBreak);
-    row.classList.toggle("stop", isCurrent(row, index) && isBreak);
+    row.classList.toggle("linked", isCurrent(row, index) && !now.isBreak);
+    row.classList.toggle("stop", isCurrent(row, index) && now.isBreak);
   });
   reveal($(`${pane} :is(.linked, .stop)`));
 }
@@ -118,22 +139,22 @@ function markCurrent(pane, isCurrent) {
 function narrate() {
   const [name, argument] = now.listing.instructions[now.at];
   const instruction = make("code", `${name} ${argument}`.trim());
-  const { stop, reason, resumes } = now.segment;
+  const { reason, resumes } = now.segment;
   const onward = resumes.length ? `, and hands off to ${resumes.join(" or ")}.` : ".";
   const effect = (effects[name] ?? "").replace(/^(.*?) ?-- ?(\w|$)/, (_, before, after) => {
     return `Stack: ${before || "nothing"} → ${after || "nothing"}`;
   });
   let parts = [make("b", "Next: "), instruction, make("span.note", effect)];
-  if (now.isEnd && stop === null) {
-    parts = [make("b", "Done. "), "The function has returned."];
-  } else if (now.isEnd) {
+  if (now.isBreak) {
     parts = [make("b", "Graph break: "), `${reason}. CPython runs `, instruction, onward];
+  } else if (now.isEnd) {
+    parts = [make("b", "Done. "), "The function has returned."];
   }
-  fill($("#narration"), parts).className = !now.isEnd ? "" : stop === null ? "done" : "stop";
+  fill($("#narration"), parts).className = now.isBreak ? "stop" : now.isEnd ? "done" : "";
 }
 
 function drawValues() {
-  const values = (group) => (groups[group] ?? []).map((each) => words[each]);
+  const values = (group) => groups[group].map((each) => words[each]);
   const style = (text) => (/^(unread |NULL$)/.test(text) ? "code.faint" : "code");
   const value = (text) => make(style(text), coloured(text), { title: text });
   const slot = (text) => make("div.slot", value(text));
@@ -142,20 +163,26 @@ function drawValues() {
   fill($("#now-locals > div"), values(now.locals).map(local));
   const calls = [];
   for (let each = now; each; each = each.caller) {
-    const { position, listing } = each;
-    const parts = [make("code", listing.name), make("span.place", placeOf(lines[lineOf(each)]))];
-    if (isShown(each)) calls.push(make("button.line-link", parts, { onclick: () => goTo(position) }));
+    const parts = [make("code", each.listing.name), make("span.place", placeOf(lines[lineOf(each)]))];
+    if (state.library || isOwn(each)) calls.push(make("button.line-link", parts, { onclick: jumpTo.bind(null, each) }));
   }
   fill($("#now-calls > div"), calls);
 }
 
+/** The first moment that shows what a step made. */
+function momentAfter(step, fits = isShown) {
+  const moment = momentAt.get(String(step));
+  const isAfter = (each) => each.segment === moment?.segment && each.step > step;
+  return timeline.find((each) => isAfter(each) && fits(each)) ?? timeline.find(isAfter);
+}
+
 /** Show the last rows that earlier steps made, and mark the new ones. */
 function grow(pane, rows, noun, since) {
-  const { start, first } = now.segment;
-  const made = rows.filter((row) => row.step < now.step);
+  const isInModule = (row) => inModule(momentAt.get(String(row.step))?.modules ?? []);
+  const made = rows.filter((row) => row.step < now.step && isInModule(row));
   const draw = (row) => {
     row.element ??= codeRow(row.text, "", row.kind);
-    row.element.onclick = () => row.step < AT_THE_END && goTo(start + row.step - first + 1);
+    row.element.onclick = () => jumpTo(momentAfter(row.step));
     row.element.classList.toggle("new", row.step >= since);
     return row.element;
   };
@@ -166,12 +193,11 @@ function grow(pane, rows, noun, since) {
   $(`${pane} small`).textContent = counted(made.length, noun);
 }
 
-function drawStepper() {
+function setUpStepper() {
   if (!timeline.length) return fill($("#stepper"), empty("Nothing was traced in this record."));
-  segments.forEach((segment, index) => $("#segment").add(new Option(segment.title, index)));
-  $("#segment").onchange = (event) => goTo(segments[event.target.value].start);
-  $("#slider").oninput = (event) => goTo(Number(event.target.value));
-  $("#skip").checked = listings.some((listing) => !listing.isLibrary);
-  $("#skip").onchange = () => goTo(now.position);
-  goTo(0);
+  $("#slider").oninput = ({ target }) => move({ step: nearest(Number(target.value), isShown).name });
+  $("#skip").onchange = ({ target }) => {
+    const { name } = nearest(now.position, (each) => inScope(each) && isOwn(each)) ?? now;
+    move(target.checked ? { library: "", step: name } : { library: "on" });
+  };
 }

@@ -1,46 +1,48 @@
 """The steps of tracing, packed small: a model has tens of thousands, and they repeat themselves."""
 
+import functools
 import inspect
-from collections.abc import Iterable
 from typing import Any
+
+from torch.fx.node import map_aggregate
 
 from minidynamo.events.tracing import FrameCompiled
 from minidynamo.plugins import load
 from minidynamo.tracer.frame import HANDLERS
 from minidynamo.views import folding
-from minidynamo.views.entries import title
+from minidynamo.views.report.modules import Modules, with_short_paths
 from minidynamo.views.report.sources import Sources, Table
 from minidynamo.views.report.stages import Row, row
-from minidynamo.views.step_recording import Listing, SegmentTraced
+from minidynamo.views.step_recording import Listing, SegmentTraced, TracedInstruction
 from minidynamo.views.steps import Steps, Traces, node_in_words
 
 
-def stepper_of(traces: Traces, sources: Sources) -> dict[str, Any]:
-    """A step is five numbers: its listing, index there, depth, stack and locals."""
-    listings, words, groups = Table(), Table(), Table()
+def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, Any]:
+    """A step is six numbers: its listing, index there, depth, stack, locals and modules."""
+    listings, words, groups, stacks = Table(), Table(), Table(), Table()
     segments = []
 
-    def group(values: Iterable[Any]) -> int:
+    @functools.cache
+    def group(values: tuple[Any, ...]) -> int:
         return groups[tuple(words[each] for each in values)]
 
+    def packed(step: TracedInstruction) -> tuple[int, ...]:
+        place = listings[step.listing], step.at, step.depth
+        return *place, group(step.stack), group(step.locals), stacks[step.modules]
+
     for entry, steps in traces:
-        frame, made_by = entry.frame, steps.makers()
+        frame, made_by = entry.frame, {node: x.number for x in steps for node in x.nodes}
         for segment in entry.of_kind(SegmentTraced)[-1:]:
-            packed = [
-                (listings[x.listing], x.at, x.depth, group(x.stack), group(x.locals))
-                for x in segment.steps
-            ]
             segments.append(
                 {
-                    "title": title(frame),
+                    "entry": entry.number,
                     "first": steps[0].number if steps else None,
-                    "steps": packed,
-                    "listing": listings[segment.listing],
-                    "stop": segment.stop,
+                    "steps": [*map(packed, (*segment.steps, segment.end))],
+                    "isBroken": segment.stop is not None,
                     "reason": frame.graph_break and frame.graph_break.reason,
                     "resumes": frame.resumes,
                     # A row without a step was added after the last instruction.
-                    "nodes": [row(node_in_words(x), step=made_by.get(x)) for x in entry.nodes],
+                    "nodes": [row(node_in_words(x)) | {"step": made_by.get(x)} for x in entry.nodes],
                     "guards": guard_rows(frame, steps),
                 }
             )
@@ -48,13 +50,16 @@ def stepper_of(traces: Traces, sources: Sources) -> dict[str, Any]:
     return {
         "segments": segments,
         "listings": [listing_as_data(each, sources) for each in listings],
-        "words": list(words),
+        "words": [map_aggregate(each, with_short_paths) for each in words],
         "groups": list(groups),
+        "modules": [*map(modules.among, stacks)],
         "effects": {name: inspect.getdoc(handler) for name, handler in HANDLERS.items()},
     }
 
 
 def listing_as_data(listing: Listing, sources: Sources) -> dict[str, Any]:
+    if not listing.is_library:
+        sources.link([listing.location])
     return {
         "name": listing.qualified_name,
         "line": sources.line(listing.location),
@@ -69,9 +74,10 @@ def guard_rows(frame: FrameCompiled, steps: Steps) -> list[Row]:
         for each in folding.fold(frame.guards)[0]
         for guard in each.guards
     }
-    made_by = {guard: step for step in steps for guard in step.guards}
+    made_by = {guard: step.number for step in steps for guard in step.guards}
     expressions = dict.fromkeys([*made_by, *(guard.expression for guard in frame.guards)])
     return [
-        row(main.get(each, each), step=made_by.get(each), kind="" if each in main else "faint")
+        row(main.get(each) or with_short_paths(each), kind="" if each in main else "faint")
+        | {"step": made_by.get(each)}
         for each in expressions
     ]

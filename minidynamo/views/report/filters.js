@@ -1,0 +1,74 @@
+// The filters that the tabs share: a cache entry, the tree of modules, and a search.
+
+/** In the order of the tree. Rows and steps list the ids of the modules that they are in. */
+const modules = data.modules;
+const moduleAt = new Map(modules.map((each) => [each.path, each]));
+
+/** The module and those around it, innermost first. */
+const outward = (module) => (module ? [module, ...outward(moduleAt.get(module.parent))] : []);
+const inModule = (ids) => state.module === "" || ids.includes(moduleAt.get(state.module).id);
+const inEntry = (number) => state.entry === "" || number === Number(state.entry);
+const isFound = (text) => text.toLowerCase().includes(state.search.toLowerCase());
+const isModuleFound = (module) => isFound(`${module.path}: ${module.classes}`);
+
+/** The overview has nothing to filter, and the stepper nothing to search. */
+function filterBy(change, how = go) {
+  const isIdle = state.tab === "overview" || (state.tab === "stepper" && change.search);
+  how({ ...change, tab: isIdle ? "stages" : state.tab });
+}
+
+function setUpFilters() {
+  data.stages.entries.forEach((title, index) => $("#entry").add(new Option(title, index)));
+  $("#entry").onchange = (event) => filterBy({ entry: event.target.value });
+  $("#search").oninput = (event) => filterBy({ search: event.target.value }, move);
+  $("#search").onkeydown = (event) => {
+    if (event.key !== "Enter" || !state.search) return;
+    const module = modules.find(isModuleFound);
+    if (module) go({ module: module.path, search: "" });
+    focusTab();
+  };
+  $("#modules").onclick = toggleTree;
+  $("#everything").onclick = () => go({ module: "" });
+  for (const module of modules) {
+    module.button = make("button", [make("code"), make("small", module.classes)], {
+      title: `${module.path}: ${module.classes}`,
+      onclick: () => filterBy({ module: module.path, search: "" }),
+    });
+  }
+  fill($("#tree"), modules.map((each) => each.button)).onkeydown = (event) => {
+    const [buttons, by] = [$$("#tree :not([hidden]):is(button)"), VERTICAL[event.key]];
+    if (!by) return;
+    buttons[buttons.indexOf(event.target) + by]?.focus();
+    event.preventDefault();
+  };
+}
+
+function toggleTree() {
+  move({ tree: $("#tree").hidden ? "open" : "closed" });
+  ($("#tree [aria-pressed=true]") ?? $("#tree button:not([hidden])"))?.focus();
+}
+
+/** A module is open if the chosen one is in it, or if it holds most of the model. */
+function drawFilters() {
+  const around = outward(moduleAt.get(state.module));
+  const isOpen = (module) => around.includes(module) || module.size > modules.length / 2;
+  for (const module of modules) {
+    const { button, path, parent, size } = module;
+    const above = state.search ? [] : outward(module).slice(1);
+    const name = above.length && path.startsWith(parent) ? path.slice(parent.length) : path;
+    button.hidden = !(above.every(isOpen) && isModuleFound(module));
+    button.ariaPressed = path === state.module;
+    button.dataset.mark = size === 1 || state.search ? "" : isOpen(module) ? "▾" : "▸";
+    button.style.setProperty("--depth", above.length);
+    button.firstChild.textContent = name.replace(/^\./, "");
+  }
+  const isWanted = state.tree ? state.tree === "open" : innerWidth >= 1200;
+  $("#tree").hidden = !(modules.some(isModuleFound) && (isWanted || state.search));
+  $("#modules").ariaExpanded = !$("#tree").hidden;
+  $("#modules code").textContent = state.module || "all";
+  $("#modules").parentNode.hidden = !modules.length;
+  $("#everything").disabled = !state.module;
+  $("#entry").parentNode.hidden = data.stages.entries.length < 2 || state.tab === "diagrams";
+  $("#entry").value = state.entry;
+  $("#search").value = state.search;
+}

@@ -1,0 +1,48 @@
+"""The tree of the modules that were called, by which the page filters its rows and diagrams."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from minidynamo.views import folding
+from minidynamo.views.report.sources import Table
+from minidynamo.views.step_recording import Running
+
+PATH = re.compile(rf"(?:\._(?:modules|parameters|buffers)\['\w+'\])+|{folding.STRING}")
+
+
+def with_short_paths(text: str) -> str:
+    """`self._modules['h']._modules['2']` would fill a row before it came to the layer's number."""
+    return PATH.sub(lambda found: folding.shorten(found[0]), text)
+
+
+class Modules:
+    def __init__(self, stacks: Iterable[Running]) -> None:
+        self.ids = Table()
+        self.classes: dict[str, dict[str, None]] = defaultdict(dict)
+        """`self` may be of another class in each frame."""
+        self.children: dict[str | None, list[str]] = defaultdict(list)
+        for stack in dict.fromkeys(stacks):
+            caller = None
+            for path, cls in (each for each in stack if each[0]):
+                if path not in self.ids:
+                    self.ids[path] = len(self.ids)
+                    self.children[caller].append(path)
+                self.classes[path][cls], caller = None, path
+
+    def among(self, stack: Running) -> tuple[int, ...]:
+        return tuple(self.ids[path] for path, _ in stack if path in self.ids)
+
+    def on_path(self, steps: Iterable[str]) -> tuple[int, ...]:
+        """Those that lie on the way to a guarded object."""
+        return tuple(self.ids[path] for path in map(folding.shorten, steps) if path in self.ids)
+
+    def as_data(self, parent: str | None = None) -> Iterator[dict[str, Any]]:
+        """Each module, followed by those that it calls."""
+        for path in self.children[parent]:
+            inner = [*self.as_data(path)]
+            names = {"path": path.removeprefix("self."), "classes": ", ".join(self.classes[path])}
+            above = parent and parent.removeprefix("self.")
+            yield names | {"id": self.ids[path], "parent": above, "size": 1 + len(inner)}
+            yield from inner

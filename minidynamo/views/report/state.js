@@ -1,0 +1,54 @@
+// All that the reader has chosen is in `state`. The address spells it, and the page is drawn from it:
+//
+//     #stepper/12?entry=1&module=h[2].attn&line=model.py:40&library=on
+
+const DEFAULTS = {
+  tab: "overview",
+  entry: "", module: "", search: "", tree: "", // The filters.
+  line: "", row: "", wide: "", bytecode: "traced", guards: "main", graph: "torch", kernels: "source",
+  step: "", library: "",
+  diagram: "frames", unfolded: "",
+};
+/** What follows the name of a tab and a slash. */
+const PLACES = { stepper: "step", diagrams: "diagram" };
+/** In a notebook the page has no address, and Back belongs to the notebook. */
+const HAS_ADDRESS = location.protocol !== "about:";
+
+let state = { ...DEFAULTS };
+
+function addressOf({ tab, [PLACES[tab]]: place, ...rest }) {
+  const query = new URLSearchParams(Object.entries(rest).filter(([key, it]) => it !== DEFAULTS[key]));
+  const legible = String(query).replace(/%(5B|5D|3A|2F)/g, decodeURIComponent);
+  return `#${tab}${place ? `/${place}` : ""}${legible && `?${legible}`}`;
+}
+
+/** An address may be mistyped or be another report's, so what names nothing here is left out. */
+function followAddress() {
+  const [, tab, place, query] = location.hash.match(/^#?([^/?]*)\/?([^?]*)(.*)/);
+  const asked = [...new URLSearchParams(query), ["tab", tab], [PLACES[tab], place]];
+  const isValid = ([key, value]) => Object.hasOwn(DEFAULTS, key) && (IS_VALID[key]?.(value) ?? true);
+  clearTimeout(move.timer);
+  state = { ...DEFAULTS, ...Object.fromEntries(asked.filter(isValid)) };
+  render();
+}
+
+function remember(how) {
+  clearTimeout(move.timer);
+  if (HAS_ADDRESS && addressOf(state) !== location.hash) history[how](null, "", addressOf(state));
+}
+
+/** To a new place, from which Back returns. */
+function go(change) {
+  remember("replaceState");
+  state = { ...state, ...change };
+  render();
+  remember("pushState");
+}
+
+/** A little way, as by an arrow key. Browsers refuse many changes of address, so this one waits. */
+function move(change) {
+  state = { ...state, ...change };
+  render();
+  clearTimeout(move.timer);
+  move.timer = setTimeout(remember, 200, "replaceState");
+}
