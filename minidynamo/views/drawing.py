@@ -79,6 +79,18 @@ def line_class(location: Location) -> str:
     return f"line-{zlib.crc32(os.fsencode(location.filename))}-{location.line}"
 
 
+def module_class(path: str) -> str:
+    return f"module-{zlib.crc32(os.fsencode(path))}"
+
+
+def classes_of(ops: Sequence[Any]) -> Iterator[str]:
+    """For a box of ops: their own lines, those that called them, and their modules."""
+    for op in ops:
+        yield from map(line_class, op.stack[-1:])
+        yield from (f"caller-{line_class(each)}" for each in op.stack[:-1])
+        yield from (module_class(path) for path, _ in op.modules)
+
+
 def code(text: str, size: int = 11, color: str = INK) -> str:
     return f'<font face="{CODE}" point-size="{size}" color="{color}">{literal(text)}</font>'
 
@@ -129,7 +141,7 @@ def numbered(line: Location) -> str:
 
 TIMES = "\N{MULTIPLICATION SIGN}"
 Row = str | tuple[str, str]
-Lines = Iterable[Location]
+Links = Iterable[Location | str]
 
 
 def label(rows: Iterable[Row], align: str = "center", padding: int = 2) -> str:
@@ -224,10 +236,11 @@ class Diagram(graphviz.Digraph):
         return cls(name, graph_attr=font | layout, node_attr=font | box, edge_attr=font | edge)
 
     def box(
-        self, name: str, rows: Iterable[Row], style: Style, lines: Lines = (), **layout: Any
+        self, name: str, rows: Iterable[Row], style: Style, links: Links = (), **layout: Any
     ) -> None:
-        """`lines` are those of the source that it comes from, and `layout` is that of `label`."""
-        classes = " ".join(dict.fromkeys(map(line_class, lines))) or None
+        """`links` are lines that it comes from, or other classes. `layout` is that of `label`."""
+        names = (each if isinstance(each, str) else line_class(each) for each in links)
+        classes = " ".join(dict.fromkeys(names)) or None
         self.node(name, label(rows, **layout), **style.attributes, **{"class": classes})
 
     @contextlib.contextmanager

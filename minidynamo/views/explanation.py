@@ -177,7 +177,7 @@ class Views(Record):
         return os.fspath(Path(path))
 
     def _repr_html_(self) -> str:
-        """A notebook shows the report. It is stored with the notebook, so it hides as `save` does."""
+        """A notebook shows the report. Notebooks are passed on, so it hides as `save` does."""
         from minidynamo.views import report
 
         return report.inline(report.data_of(self))

@@ -1,4 +1,4 @@
-"""The report as a page like any other: its address, Back, the keyboard, small screens, notebooks."""
+"""The report as a page like any other: address, Back, the keyboard, small screens, notebooks."""
 
 import re
 
@@ -132,7 +132,9 @@ def test_the_address_holds_the_whole_state(visit, report):
     page.get_by_role("button", name="ATen").click()
     click_row(page, "graph", "aten.div")
     press(page, "Enter s ArrowLeft 2")
-    assert re.search(r"#stages\?entry=\d+&line=test_report_navigation.py:\d+&.*library=on", page.url)
+    assert re.search(
+        r"#stages\?entry=\d+&line=test_report_navigation.py:\d+&.*library=on", page.url
+    )
 
     def look():
         stages = page.locator("#stages").inner_html(), page.input_value("#entry")
@@ -146,7 +148,12 @@ def test_the_address_holds_the_whole_state(visit, report):
 
 @pytest.mark.parametrize(
     "fragment",
-    ["nowhere", "stepper/99999", "diagrams/constructor", "stages?entry=77&line=a.py:1&row=x&graph=%"],
+    [
+        "nowhere",
+        "stepper/99999",
+        "diagrams/constructor",
+        "stages?entry=77&line=a.py:1&row=x&graph=%",
+    ],
 )
 def test_an_address_that_names_nothing(visit, report, fragment):
     page = visit(report, f"{fragment}&module=none" if "?" in fragment else fragment)
@@ -193,7 +200,9 @@ def test_a_narrow_screen_keeps_the_selection_in_sight(visit, report):
     click_row(page, "source", "torch.abs")
     for pane in ("bytecode", "guards", "graph", "kernels"):
         press(page, "ArrowRight")
-        assert is_in_sight(page, f"#pane-{pane} .chosen") and is_in_sight(page, "#pane-source .linked")
+        assert is_in_sight(page, f"#pane-{pane} .chosen") and is_in_sight(
+            page, "#pane-source .linked"
+        )
     page.locator("#pane-guards h2").click(position={"x": 30, "y": 12})
     assert is_in_sight(page, "#pane-guards .linked")
     assert page.evaluate("document.documentElement.scrollWidth") == PHONE[0]
@@ -202,7 +211,12 @@ def test_a_narrow_screen_keeps_the_selection_in_sight(visit, report):
 def test_a_narrow_stepper_shows_its_buttons_with_their_effect(visit, report):
     page = visit(report, "stepper", PHONE)
     page.get_by_role("button", name="Node").click()
-    effects = ("#now-source .linked", "#now-bytecode .linked", "#now-stack .slot", "#now-locals .local")
+    effects = (
+        "#now-source .linked",
+        "#now-bytecode .linked",
+        "#now-stack .slot",
+        "#now-locals .local",
+    )
     for each in ("[data-key=n]", *effects, "#now-graph .new:last-child", "#now-guards h2"):
         assert is_in_sight(page, each), each
 

@@ -192,7 +192,7 @@ class Panel:
         for op in self.inputs:
             if op.is_backward in sides:
                 rows = [code(op.node.name), note(clipped(result_type(op.node), WIDTH))]
-                canvas.box(self.boxes[op], rows, drawing.GIVEN, op.stack)
+                canvas.box(self.boxes[op], rows, drawing.GIVEN, drawing.classes_of([op]))
         parts = [part for part in self.parts if part.ops[0].is_backward in sides]
         for part in parts:
             if part.kernel and self.picture.opens_kernels:
@@ -249,8 +249,10 @@ class Panel:
         elif part.kind not in ("op", "repeat") and (part.kind != "module" or len(ops) <= 6):
             rows += map(code, wrapped(summary_of(ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
-        lines = (line for op in ops for line in op.stack)
-        canvas.box(self.boxes[ops[0]], rows, style, lines, padding=1)
+        first, *others = (op.modules for op in part.model.ops)
+        around = [each[0] for each in first if all(each in other for other in others)]
+        opens = (f"opens-{drawing.module_class(path)}" for path in around[-1:])
+        canvas.box(self.boxes[ops[0]], rows, style, [*drawing.classes_of(ops), *opens], padding=1)
 
     def notes_on(self, part: Part) -> Iterable[str]:
         picture, ops = self.picture, part.ops

@@ -56,7 +56,6 @@ function prepareBox(box) {
   const classes = [...box.classList];
   box.lines = classes.flatMap((name) => lineOfClass.get(name) ?? []);
   box.callers = classes.flatMap((name) => lineOfClass.get(name.replace("caller-", "")) ?? []);
-  box.modules = modules.filter((each) => classes.includes(each.svgClass));
   if (!box.lines.length) return;
   box.tabIndex = 0;
   box.onclick = box.onfocus = () => {
@@ -66,12 +65,11 @@ function prepareBox(box) {
   box.ondblclick = openBox;
 }
 
-/** What the picked box opens into: the outermost module that only it shows, or else all its ops. */
+/** What the picked box opens into: the module that it stands for, or else all its ops. */
 function insideOfBox() {
   const box = diagram.picked;
-  const isItsOwn = (module) => !outward(moduleAt.get(state.module)).includes(module) && module.size <= modules.length / 2;
-  const module = box?.modules.find(isItsOwn);
-  if (module) return { module: module.path };
+  const module = modules.find((each) => box?.classList.contains(`opens-${each.svgClass}`));
+  if (module && !outward(moduleAt.get(state.module)).includes(module)) return { module: module.path };
   return box && !$("#unfold").disabled && !state.unfolded ? { unfolded: "yes" } : null;
 }
 
@@ -87,7 +85,7 @@ function markBoxes() {
     const isLinked = box.callers.some((id) => selected.includes(id));
     box.classList.toggle("linked", diagram.picked ? box === diagram.picked : isLinked);
     box.classList.toggle("found", state.search !== "" && isFound(box.textContent));
-    box.classList.toggle("faint", Boolean(isBorrowed) && !box.modules.includes(chosen));
+    box.classList.toggle("faint", Boolean(isBorrowed) && !box.classList.contains(chosen.svgClass));
   }
   const all = make("button.line-link", `Show these ${selected.length} lines in Stages`, {
     onclick: () => go({ tab: "stages" }),

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from minidynamo.views import folding
+from minidynamo.views.drawing import module_class
 from minidynamo.views.report.sources import Table
 from minidynamo.views.step_recording import Running
 
@@ -43,6 +44,7 @@ class Modules:
         for path in self.children[parent]:
             inner = [*self.as_data(path)]
             names = {"path": path.removeprefix("self."), "classes": ", ".join(self.classes[path])}
+            names["svgClass"] = module_class(path)
             above = parent and parent.removeprefix("self.")
             yield names | {"id": self.ids[path], "parent": above, "size": 1 + len(inner)}
             yield from inner

@@ -5,7 +5,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from minidynamo.events.lowering import GraphNotLowered, GraphPartitioned, RanEagerly, SavedTensor
-from minidynamo.events.tracing import Fallback, FrameSkipped, Location, Recompiled, SizeFixed, parse_stack
+from minidynamo.events.tracing import (
+    Fallback,
+    FrameSkipped,
+    Location,
+    Recompiled,
+    SizeFixed,
+    parse_stack,
+)
 from minidynamo.views import folding, text
 from minidynamo.views.calls import Call, in_runs
 from minidynamo.views.entries import Entry, counted, few, in_bytes, place, title

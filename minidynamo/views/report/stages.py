@@ -77,7 +77,9 @@ class Stages:
         return self.origins[(*sorted(others), *own), modules, step and step.number]
 
     def of_ops(self, ops: Iterable[Origin]) -> list[int]:
-        facts = ((x.stack, self.modules.among(x.modules), self.made_by.get(x.captured)) for x in ops)
+        facts = (
+            (x.stack, self.modules.among(x.modules), self.made_by.get(x.captured)) for x in ops
+        )
         return [*dict.fromkeys(itertools.starmap(self.origin, facts))]
 
     def add_guards(self, entry: Entry) -> None:
@@ -107,7 +109,9 @@ class Stages:
             self.add("joint" if graph.level == "joint" else "ATen", name, title(frame), rows)
         for kernel in graph.kernels:
             note = f"of {name}, moves {in_bytes(kernel.bytes_moved)}"
-            apart = [row(f"not fused with {x.node}: {x.reason}", kind="why") for x in kernel.refusals]
+            apart = [
+                row(f"not fused with {x.node}: {x.reason}", kind="why") for x in kernel.refusals
+            ]
             self.add("source", kernel.name, note, [*apart, *self.code_rows(kernel)], isWhole=True)
             self.add("loops", kernel.name, note, [*apart, *self.loop_rows(kernel)], isWhole=True)
         for wrapper in graph.wrappers:  # Its last function, without the kernels.

@@ -42,7 +42,9 @@ def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, 
                     "reason": frame.graph_break and frame.graph_break.reason,
                     "resumes": frame.resumes,
                     # A row without a step was added after the last instruction.
-                    "nodes": [row(node_in_words(x)) | {"step": made_by.get(x)} for x in entry.nodes],
+                    "nodes": [
+                        row(node_in_words(x)) | {"step": made_by.get(x)} for x in entry.nodes
+                    ],
                     "guards": guard_rows(frame, steps),
                 }
             )
