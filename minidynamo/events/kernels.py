@@ -18,11 +18,11 @@ class Origin:
     """The path and class of each module that was running, outermost first, such as
     `("self.h[2].attn", "Attention")`. They are noted only while somebody is watching."""
     captured: str
-    """The name of the node of the captured graph that it was lowered from."""
+    """The name of the node of the captured graph that it was lowered from, if that was noted."""
 
     @staticmethod
     def of(node: Node) -> "Origin":
-        modules, captured = node.meta.get("modules", ()), node.meta.get("captured", node.name)
+        modules, captured = node.meta.get("modules", ()), node.meta.get("captured", "")
         return Origin(node.name, node.stack_trace, modules, captured)
 
     @property

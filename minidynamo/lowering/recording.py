@@ -32,6 +32,7 @@ _STATE_CHANGES = (
     tensors.exit_inference_mode,
     *(each.setter for each in (global_state.DEFAULT_DEVICES, *global_state.ATTENTION_BACKENDS)),
 )
+_ORIGIN = {"stack_trace": None, "modules": (), "captured": ""}
 
 
 class Interpreter:
@@ -76,8 +77,7 @@ class Interpreter:
         return self.mode.call(function, args, kwargs)
 
     def blame(self, node: Node) -> None:
-        self.tags.update(stack_trace=node.stack_trace, modules=node.meta.get("modules", ()))
-        self.tags["captured"] = node.name
+        self.tags.update({key: node.meta.get(key, unknown) for key, unknown in _ORIGIN.items()})
         name = getattr(node.target, "__name__", None) or str(node.target)
         self.mode.shape_env.blame(name, node.stack_trace)
 

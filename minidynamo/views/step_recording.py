@@ -136,6 +136,7 @@ class StepRecorder:
         node.meta["modules"] = tuple(describe_module(frame.slots["self"]) for frame in calls)
         if not graph.parent:
             self.nodes.append(node.name)
+            node.meta["captured"] = node.name
 
     def finish(self, root: Frame, name: str, has_stopped: bool) -> None:
         self.close_step(root)
