@@ -1,16 +1,14 @@
 """Write docs/graph_breaks.md from the code: `python docs/site/catalogue.py`.
 
-The kinds and remedies are `Break`'s, the reasons are found in the source, and each example is run.
+The kinds and remedies are `Break`'s, and each example is run.
 """
 
-import ast
 import contextlib
 import inspect
 import io
 import re
 import textwrap
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import break_examples
@@ -45,50 +43,9 @@ for each in explanation.break_reasons:
     print(each.kind, each)
 ```
 
-Below is every kind, with an example and with the reasons as the source words them. `…` stands for
-a name or a number.
+Below is every kind, with its remedy and an example. [Limits](limits.md#what-breaks-the-graph)
+lists the features that break the graph.
 """
-
-
-def wordings(node: ast.expr, function: ast.AST) -> Iterator[str]:
-    """The texts that an expression may have, with a gap for whatever is computed."""
-    match node:
-        case ast.Constant(str() as text):
-            yield text
-        case ast.JoinedStr(parts):
-            yield "".join(part.value if isinstance(part, ast.Constant) else "…" for part in parts)
-        case ast.IfExp(_, first, second):
-            yield from (*wordings(first, function), *wordings(second, function))
-        case ast.Name(name):
-            for each in ast.walk(function):
-                if isinstance(each, ast.Assign) and ast.unparse(each.targets[0]) == name:
-                    yield from wordings(each.value, ast.Pass())
-
-
-def reasons_in(function: ast.AST) -> Iterator[tuple[str, str]]:
-    for call in ast.walk(function):
-        match call:
-            case ast.Call(ast.Name("Unsupported"), [kinds, reason, *_]):
-                for kind in re.findall(r"Break\.(\w+)", ast.unparse(kinds)):
-                    yield from ((kind, text) for text in wordings(reason, function))
-            case ast.Call(ast.Name("blamed_on"), [ast.Attribute(attr=kind), feature]):
-                yield from ((kind, f"{x} runs in eager: …") for x in wordings(feature, function))
-            case ast.Call(ast.Name("unsupported" | "give_up"), [what]):
-                yield from (
-                    ("PYTHON", f"{text} is not traced") for text in wordings(what, function)
-                )
-
-
-def all_reasons() -> dict[str, list[str]]:
-    found = defaultdict(set)
-    for path in CHECKOUT.glob("minidynamo/**/*.py"):
-        for function in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(function, ast.FunctionDef) and function.name != "unsupported":
-                for kind, text in reasons_in(function):
-                    found[kind].add(text)
-    return {
-        kind: sorted(texts, key=lambda text: (text.lower(), text)) for kind, texts in found.items()
-    }
 
 
 def breaks_of(example: Callable[..., object]) -> dict[str, str]:
@@ -116,16 +73,14 @@ def example_for(kind: Break) -> str:
 
 
 def page() -> str:
-    reasons, parts = all_reasons(), [INTRODUCTION]
+    parts = [INTRODUCTION]
     for kind in REPORTED:
-        listed = "".join(f"{text}\n" for text in reasons.get(kind.name, ()))
         parts += [
             f"## {kind.name}\n",
             textwrap.fill(f"**Remedy.** {kind.value}", 100) + "\n",
             f"```python\n{example_for(kind)}```\n",
-            f"```text\n{listed}```\n" if listed else "",
         ]
-    return "\n".join(filter(None, parts))
+    return "\n".join(parts)
 
 
 if __name__ == "__main__":
