@@ -7,6 +7,7 @@ from typing import Any
 from torch import fx
 
 from minidynamo.codegen.loops import Kernel
+from minidynamo.codegen.ops import type_name
 from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.translation import base_of, readers_of
 from minidynamo.events.kernels import (
@@ -47,6 +48,7 @@ def describe(
         refusals=tuple(dict.fromkeys(refusals)),
         bytes_read=kernel.bytes_moved("load"),
         bytes_written=kernel.bytes_moved("store"),
+        writes=tuple(f"{type_name(x.dtype)}{[*x.shape]}" for x in kernel.buffers("store")),
         loops=str(kernel),
         sizes=tuple(map(str, kernel.sizes)),
         reduced=kernel.reduced,

@@ -87,6 +87,8 @@ class KernelGenerated(Event):
     bytes_read: int
     bytes_written: int
     """The memory traffic of one call, at the sizes that were traced."""
+    writes: tuple[str, ...]
+    """The dtype and sizes of each buffer that it stores to, such as `float32[8, 768]`."""
 
     loops: str
     """The loop IR that `source` was printed from. The next three fields hold it as data."""

@@ -10,6 +10,7 @@ import functools
 import html
 import itertools
 import os
+import re
 import tempfile
 import textwrap
 import zlib
@@ -22,10 +23,13 @@ import graphviz
 
 from minidynamo.events.tracing import Location
 from minidynamo.views import files
+from minidynamo.views.entries import cut_short
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
 INK, FAINT, LINE = "#1f2933", "#59636e", "#9aa5b1"
+LONGEST_ROW = 400
+"""Graphviz refuses a text of over 16,384 bytes, and a box of over 65,535 points."""
 PLAIN_PANEL = {"color": LINE, "style": "solid", "penwidth": "1"}
 
 
@@ -71,7 +75,9 @@ NOT_TAKEN = {"style": "dashed"}
 def literal(text: str) -> str:
     """Text that Graphviz shows as it is. It reads both HTML and escapes like `\\N` in a label."""
     visible = "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
-    return html.escape(visible).replace("\\", "\\\\").replace("]", "&#93;") or " "
+    rows = (visible[start : start + LONGEST_ROW] for start in range(0, len(visible), LONGEST_ROW))
+    escaped = (html.escape(row).replace("\\", "\\\\").replace("]", "&#93;") for row in rows)
+    return '<br align="left"/>'.join(escaped) or " "
 
 
 def line_class(location: Location) -> str:
@@ -110,11 +116,13 @@ is_folding = contextvars.ContextVar("is_folding", default=True)
 def wrapped(text: str, width: int, lines: int = 4) -> list[str]:
     if text and not is_folding.get():
         return [text]
+    longest_name = max(map(len, re.findall(r"[\w.]{1,80}", text)), default=0)
+    width = max(width, longest_name + len("(...)"))
     return textwrap.wrap(text, width, break_on_hyphens=False, max_lines=lines, placeholder=" ...")
 
 
 def clipped(text: str, width: int) -> str:
-    return f"{text[: width - 4]} ..." if len(text) > width and is_folding.get() else text
+    return cut_short(text, width) if is_folding.get() else text
 
 
 def abridged(texts: Sequence[str], most: int) -> list[str]:
@@ -240,7 +248,7 @@ class Diagram(graphviz.Digraph):
     ) -> None:
         """`links` are lines that it comes from, or other classes. `layout` is that of `label`."""
         names = (each if isinstance(each, str) else line_class(each) for each in links)
-        classes = " ".join(dict.fromkeys(names)) or None
+        classes = " \\\n".join(dict.fromkeys(names)) or None  # One line might be too long.
         self.node(name, label(rows, **layout), **style.attributes, **{"class": classes})
 
     @contextlib.contextmanager

@@ -144,6 +144,14 @@ def few(texts: list[str], most: int) -> list[str]:
     return [*texts[:most], f"and {len(texts) - most:,} more"] if len(texts) > most else texts
 
 
+def cut_short(text: str, width: int) -> str:
+    """Not in the middle of a name, unless that would leave nothing."""
+    if len(text) <= width:
+        return text
+    whole = re.sub(r"\w*$", "", text[: width - 3])[: width - 4].rstrip()
+    return f"{whole or text[: width - 4]} ..."
+
+
 def in_bytes(count: float) -> str:
     for unit in ("B", "kB", "MB", "GB"):
         if count < 999.5 or unit == "GB":

@@ -27,6 +27,7 @@ from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.diff import Diff, diff
 from minidynamo.views.drawing import Diagram, is_folding
 from minidynamo.views.entries import FOR_KERNELS, Record, counted
+from minidynamo.views.focus import focus_on
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
 from minidynamo.views.redaction import redacted
@@ -68,6 +69,8 @@ STAGES: dict[str, Stage] = {
 }
 NEED_COMPILING = ("bytecode", "aten", "joint", "fusion", "loops")
 """The diagrams whose events a cache entry does not keep."""
+OF_FUNCTIONS = ("bytecode", "frames", "rewritten")
+"""The diagrams that cannot be cut down to one module, since all layers share their code."""
 
 
 def choose(views: Mapping[str, View], stage: str) -> View:
@@ -146,19 +149,24 @@ class Views(Record):
         texts = choose(STAGES, stage)(self)
         return "\n\n".join(texts) or f"# Nothing reached the stage {stage!r}."
 
-    def diagram(self, stage: str, *, fold: bool = True) -> Diagram:
+    def diagram(self, stage: str, *, fold: bool = True, module: str = "") -> Diagram:
         """A `graphviz.Digraph`. It shows in Jupyter, and `.save("name.svg")` writes a picture.
 
-        Without `fold`, it has every op, guard and instruction, and no text is cut short.
+        Without `fold`, it has every op, guard and instruction, and no text is cut short. With
+        the path of a `module`, such as "transformer.h[2].attn", it has only that.
         """
+        draw, record = choose(DIAGRAMS, stage), list(self.events)  # A copy, since it may grow.
+        if module != "":
+            if stage in OF_FUNCTIONS:
+                raise ValueError(f"the diagram {stage!r} shows functions, and takes no module")
+            record.append(focus_on(self, module))
         context = contextvars.copy_context()
         context.run(is_folding.set, fold)
-        diagram = context.run(choose(DIAGRAMS, stage), self, fold)
+        diagram = context.run(draw, Record(record), fold)
         has_earlier = any(frame.is_earlier for frame in self.of_kind(FrameCompiled))
         if has_earlier and stage in NEED_COMPILING:
             remark = "Code that was compiled before the watching began is left out."
             diagram.node("earlier", remark, shape="plain")
-        record = list(self.events)  # It may grow.
         return diagram.with_twin(lambda: Views(redacted(record)).diagram(stage, fold=fold))
 
     @property

@@ -10,7 +10,7 @@ from minidynamo.events.kernels import KernelGenerated, Refusal, WrapperGenerated
 from minidynamo.events.lowering import GraphLowered, GraphNotLowered, GraphPartitioned, RanEagerly
 from minidynamo.events.tracing import FrameCompiled, Location, format_stack
 from minidynamo.views import folding
-from minidynamo.views.entries import OUTCOMES, Record, counted, title
+from minidynamo.views.entries import OUTCOMES, Record, counted, cut_short, title
 from minidynamo.views.listings import listing, quote, quote_innermost
 from minidynamo.views.step_recording import SegmentTraced, TracedInstruction
 
@@ -152,7 +152,7 @@ def describe(event: Event) -> str:
             return f"{event.frame} runs uncompiled: {event.reason}"
         case FrameCompiled():
             lines = event.rewritten_source.splitlines()
-            lines = [each if len(each) <= WIDTH else f"{each[: WIDTH - 4]} ..." for each in lines]
+            lines = [cut_short(each, WIDTH) for each in lines]
             if event.resumes:
                 last = event.rewritten_source.splitlines()[-1]
                 what = "the rest of the loop" if "loop_at_line_" in last else "one instruction"

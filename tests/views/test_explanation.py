@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 import minidynamo
 from minidynamo.events import Event, Postponed
 from minidynamo.views.calls import CallStarted
+from minidynamo.views.focus import Focus
 from minidynamo.views.logs import CHANNELS
 
 
@@ -216,4 +217,4 @@ def test_the_trace_has_the_stack_and_what_each_instruction_added():
 def test_every_kind_of_event_of_compiling_has_a_log_channel():
     logged = {kind for kinds, _ in CHANNELS.values() for kind in kinds}
     kinds = {kind for kind in Event.__subclasses__() if kind.__module__.startswith("minidynamo")}
-    assert logged == kinds - {CallStarted, Postponed}
+    assert logged == kinds - {CallStarted, Focus, Postponed}

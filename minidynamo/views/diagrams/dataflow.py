@@ -10,17 +10,19 @@ import string
 from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location
+from minidynamo.tensors.operators import values_in
 from minidynamo.views import drawing
-from minidynamo.views.diagrams.outline import Op, Part, is_pick, outline, singly
+from minidynamo.views.diagrams.outline import Op, Part, in_common, is_pick, outline, singly
 from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, note, source, wrapped
 from minidynamo.views.entries import Entry, counted, file_name, in_bytes
-from minidynamo.views.folding import shorten
-from minidynamo.views.listings import expression, operation, quote, type_of
+from minidynamo.views.focus import Focus
+from minidynamo.views.listings import argument, expression, operation, quote, type_of
 from minidynamo.views.text import short_op
 
 WIDTH = 40
@@ -47,6 +49,8 @@ class Picture:
 
     name: str
     entry: Entry
+    module: GraphModule | None
+    focus: Focus
     parts: list[Part]
     letters: dict[Hashable, str]
     """The panel for each signature. All graphs of a diagram share these."""
@@ -67,17 +71,34 @@ class Picture:
         self.weights = {x.name for x in self.entry.nodes if WEIGHT.search(x.meta.get("source", ""))}
 
     def draw(self, canvas: Diagram, heading: list[Row]) -> None:
-        Panel(self, self.name, self.parts).draw(canvas, heading)
-        self.draw_insides(canvas)
+        if self.parts or not self.focus.paths:
+            self.draw_overview(canvas, heading)
+            self.draw_insides(canvas)
+
+    def draw_overview(self, canvas: Diagram, heading: list[Row]) -> "Panel":
+        if self.focus.paths:
+            around = modules_around([op for part in self.parts for op in part.ops])
+            prefix = next((path for path in around if path in self.focus.paths), "")
+            panel = Panel(self, self.name, self.parts, prefix)
+            heading = [bold(f"inside {self.focus.name}"), *heading]
+        else:
+            panel = Panel(self, self.name, self.parts)
+            panel.returned = (
+                [*values_in(self.module.graph.output_node().args)] if self.module else []
+            )
+        panel.draw(canvas, heading)
+        return panel
 
     def draw_insides(self, canvas: Diagram) -> None:
         """Drawing a panel may open more parts, which then come later in the list."""
         for part in self.opened:
-            letter, parts, prefix = self.letters[part.signature], part.inside(), ""
-            if part.kind == "module":
-                prefix = shorten(part.module[0])
-                parts = parts + self.backward_of(part)
+            letter, parts = self.letters[part.signature], part.inside()
+            prefix = part.module[0] if part.kind == "module" else ""
             heading: list[Row] = [bold(f"{letter}: inside {title_of(part, '')}")]
+            if self.is_second_pass(part):
+                heading.append(note("in the backward pass"))
+            elif part.kind == "module":
+                parts = parts + self.backward_of(part)
             Panel(self, f"{self.name}_{letter}", parts, prefix).draw(canvas, heading)
 
     def backward_of(self, part: Part) -> list[Part]:
@@ -86,9 +107,19 @@ class Picture:
         ops = [op for op in self.backward if op.modules[: len(path)] == path]
         return outline(singly(ops), len(path))
 
-    def open(self, parts: list[Part]) -> None:
-        """Give a panel to the largest part, and to others if there is room and they weigh too."""
-        parts = [part for part in parts if not (self.backward and part.ops[0].is_backward)]
+    def is_second_pass(self, part: Part) -> bool:
+        return bool(self.backward) and part.ops[0].is_backward
+
+    def letter_of(self, part: Part) -> str | None:
+        """In a joint graph, the panel of a module's forward pass shows its backward pass too."""
+        if self.is_second_pass(part) and part.kind == "module":
+            twins = (x for x in self.opened if x.kind == "module" and not self.is_second_pass(x))
+            part = next((each for each in twins if each.module[1] == part.module[1]), part)
+        return self.letters.get(part.signature)
+
+    def open(self, parts: list[Part], is_second_pass: bool) -> None:
+        """Give a panel to a pass's largest part, and to others that weigh, if there is room."""
+        parts = [part for part in parts if self.is_second_pass(part) == is_second_pass]
         largest = max((len(part.ops) for part in parts), default=0)
         for part in sorted(parts, key=lambda part: -len(part.ops)):
             model = part.model
@@ -97,8 +128,10 @@ class Picture:
             is_new = model.kind != "module" or model.module[1] not in classes
             is_wanted = is_rich and is_new and 4 * len(part.ops) > largest
             letter = string.ascii_uppercase[len(self.letters) :][:1]
-            has_room = letter and len(self.opened) < self.most_panels
-            if is_wanted and has_room and model.signature not in self.letters:
+            used = sum(
+                self.is_second_pass(x) == is_second_pass or x.kind == "module" for x in self.opened
+            )
+            if is_wanted and letter and used < self.most_panels and not self.letter_of(model):
                 self.letters[model.signature] = letter
                 self.opened.append(model)
 
@@ -119,7 +152,11 @@ class Panel:
         self.is_joint = bool(picture.backward) and len({op.is_backward for op in self.own}) == 2
         self.inputs = self.choose_inputs()
         self.boxes |= {op: f"{name}_input{number}" for number, op in enumerate(self.inputs)}
-        self.results = [op for op in self.own if any(each not in self.own for each in op.users)]
+        leaving = [
+            (op, value) for op in self.own for user, value in op.uses if user not in self.own
+        ]
+        self.results = [*dict.fromkeys(op for op, _ in leaving)]
+        self.returned: list[Any] = [*dict.fromkeys(value for _, value in leaving)]
         self.ends = self.results
         if len({self.boxes[op] for op in self.results}) > MOST_ARROWS // 2 and len(parts) > 4:
             read = {tail for (tail, _), ops in self.arrows().items() if not self.crosses(*ops)}
@@ -142,8 +179,8 @@ class Panel:
             inputs = [op for op in inputs if op.node.name not in self.picture.weights]
         if len(inputs) > MOST_ARROWS:
             first = {each for op in self.parts[0].ops for each in op.inputs}
-            is_gradient = [op for op in inputs if op.is_backward and self.is_joint]
-            inputs = [*filter(first.__contains__, inputs)][: MOST_ARROWS // 2] + is_gradient[:1]
+            gradients = [op for op in inputs if op.is_backward and self.is_joint]
+            inputs = [*filter(first.__contains__, inputs)][: MOST_ARROWS // 2] + gradients[:1]
         return inputs
 
     def arrows(self) -> dict[tuple[str, str], tuple[Op, Op]]:
@@ -159,7 +196,8 @@ class Panel:
         return tops or [self.output]
 
     def draw(self, canvas: Diagram, heading: list[Row]) -> None:
-        self.picture.open(self.parts)
+        for is_second_pass in (False, True):
+            self.picture.open(self.parts, is_second_pass)
         file = file_name(self.filename)
         if file and drawing.literal(file) not in "".join(map(str, heading)):
             heading = [*heading, note(f"lines of {file}")]
@@ -207,7 +245,7 @@ class Panel:
 
         is_backward = sides == {True}
         output = f"{self.output}_gradients" if is_backward else self.output
-        names = [op.node.name for op in self.results if op.is_backward in sides]
+        names = [argument(each) for each in self.returned if is_gradient(each) in sides]
         ends = dict.fromkeys(self.boxes[op] for op in self.ends if op.is_backward in sides)
         rows = [*map(code, wrapped(f"return {listed(names) or '()'}", WIDTH, 2))]
         style = drawing.RETURNED if parts else drawing.COMPUTED
@@ -226,7 +264,7 @@ class Panel:
         modules = ops[-1].modules
         if part.kind == "op" and self.picture.names_modules and modules:
             name, cls = modules[-1]
-            rows.append(bold(f"{'.'.join(shorten(name).split('.')[-2:])}: {cls}"))
+            rows.append(bold(f"{'.'.join(name.removeprefix('self.').split('.')[-2:])}: {cls}"))
         elif part.line != self.last_line:
             self.last_line = part.line
             for text in map(self.quote, part.line):
@@ -235,13 +273,13 @@ class Panel:
         if part.kind == "op":
             style, text = drawing.COMPUTED, statement_of(ops[0])
             if clipped(text, WIDTH * (1 if self.picture.is_folded else 2)) != text:
-                text = clipped(f"{name_of(ops[0])}(...)", WIDTH + 6)
+                text = f"{name_of(ops[0])}(...)"
             rows += map(code, wrapped(text, WIDTH + 6, 3))
         elif part.kernel:
             style = drawing.KERNEL
             rows += kernel_heading(part.kernel)
         elif part.kind != "line":
-            letter = self.picture.letters.get(part.model.signature)
+            letter = self.picture.letter_of(part.model)
             rows.append(bold(title_of(part, self.prefix) + (f"  ▸ {letter}" if letter else "")))
         if part.kind == "repeat" and part.model.kind == "module":
             ends = (path_of(part.children[end], self.prefix) for end in (0, -1))
@@ -249,9 +287,9 @@ class Panel:
         elif part.kind not in ("op", "repeat") and (part.kind != "module" or len(ops) <= 6):
             rows += map(code, wrapped(summary_of(ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
-        first, *others = (op.modules for op in part.model.ops)
-        around = [each[0] for each in first if all(each in other for other in others)]
-        opens = (f"opens-{drawing.module_class(path)}" for path in around[-1:])
+        opens = (
+            f"opens-{drawing.module_class(path)}" for path in modules_around(part.model.ops)[-1:]
+        )
         canvas.box(self.boxes[ops[0]], rows, style, [*drawing.classes_of(ops), *opens], padding=1)
 
     def notes_on(self, part: Part) -> Iterable[str]:
@@ -259,10 +297,11 @@ class Panel:
         hidden = {each for op in ops for each in op.inputs if each not in self.boxes}
         weights = sum(op.node.name in picture.weights for op in hidden)
         inside = {*ops}
-        readers = ((op, each) for op in ops[::-1] for each in op.users if each not in inside)
-        passed_on = (op for op, each in readers if each.users and not self.crosses(op, each))
-        result = next(passed_on, ops[-1]).node
-        facts = [clipped(result_type(result), WIDTH)]
+        uses = ((op, *use) for op in ops[::-1] for use in op.uses if use[0] not in inside)
+        passed_on = (value for op, user, value in uses if user.uses and not self.crosses(op, user))
+        result = next(passed_on, ops[-1].uses[0][1] if ops[-1].uses else ops[-1].node)
+        types = part.kernel.writes if part.kernel else [result_type(result)]
+        facts = [clipped(each, WIDTH) for each in dict.fromkeys(types)]
         if part.kind != "op" and not part.kernel:
             facts += [counted(len(ops), "op")] if len(ops) > 6 else []
             facts += [counted(weights, "weight")] if weights else []
@@ -282,8 +321,20 @@ class Panel:
         return drawing.numbered(line) if line.filename == self.filename else quote(line)
 
 
-def folded(ops: list[Op], fold: bool) -> list[Part]:
-    return outline(singly(ops)) if fold else singly(ops)
+def folded(ops: list[Op], fold: bool, focus: Focus) -> list[Part]:
+    parts = singly([op for op in ops if focus.holds(op.modules)])
+    depth = len(modules_around([part.ops[0] for part in parts])) if focus.paths else 0
+    return outline(parts, depth) if fold else parts
+
+
+def modules_around(ops: list[Op]) -> list[str]:
+    """The paths of those that all the ops ran in, outermost first."""
+    return [path for op in ops[:1] for path, _ in op.modules[: in_common(x.modules for x in ops)]]
+
+
+def is_gradient(result: Any) -> bool:
+    """Of what a joint graph returns. None stands for a gradient that nobody needs."""
+    return bool(result.meta.get("backward")) if isinstance(result, Node) else result is None
 
 
 def kernels_in(part: Part) -> Iterable[KernelGenerated]:
@@ -325,7 +376,7 @@ def listed(names: Sequence[str]) -> str:
 
 def path_of(part: Part, prefix: str) -> str:
     """A module's name, as seen from the module `prefix`."""
-    return shorten(part.module[0]).removeprefix(f"{prefix or 'self'}.")
+    return part.module[0].removeprefix(f"{prefix or 'self'}.")
 
 
 def title_of(part: Part, prefix: str) -> str:

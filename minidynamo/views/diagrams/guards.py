@@ -9,8 +9,9 @@ from minidynamo.views import drawing, folding
 from minidynamo.views.diagrams.frames import shown_entries
 from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, literal, note, wrapped
 from minidynamo.views.entries import Entry, Record, counted, place, title
+from minidynamo.views.focus import Focus
 from minidynamo.views.folding import Shown
-from minidynamo.views.guard_records import GuardKind
+from minidynamo.views.guard_records import GuardKind, GuardRecord
 
 MOST_GUARDS_IN_FULL = 40
 MEANINGS = {
@@ -28,7 +29,9 @@ def draw_guards(record: Record, fold: bool) -> Diagram:
     # Entries of one place go side by side. Where one failed, even a lent frame is of interest.
     recompiles = record.of_kind(Recompiled)
     caches = [x.frame.cache for x in shown_entries(record, fold)] + [x.cache for x in recompiles]
-    trees = [Tree(entry, fold) for entry in record.entries() if entry.frame.cache in caches]
+    focus = Focus.of(record)
+    trees = [Tree(entry, fold, focus) for entry in record.entries() if entry.frame.cache in caches]
+    trees = [tree for tree in trees if tree.guards or not focus.paths]
     trees.sort(key=lambda tree: caches.index(tree.frame.cache))
     rows = math.ceil(len(trees) / (1 if len(trees) <= 5 else 2)) or 1
     for tree in [*reversed(trees[:rows]), *reversed(trees[rows:])]:
@@ -59,12 +62,18 @@ def is_class_of(line: Shown, path: tuple[str, ...]) -> bool:
     return line.path == path and all(each.kind is GuardKind.TYPE for each in line.guards)
 
 
+def is_inside(guard: GuardRecord, focus: Focus) -> bool:
+    """Whether it is on the module that was asked for, or on something that this holds."""
+    return not focus.paths or any(folding.shorten(step) in focus.paths for step in guard.path)
+
+
 class Tree:
-    def __init__(self, entry: Entry, fold: bool) -> None:
+    def __init__(self, entry: Entry, fold: bool, focus: Focus) -> None:
         self.frame, self.root = frame, root = entry.frame, entry.name
-        shown, folded = folding.fold(frame.guards)
+        self.guards = [guard for guard in frame.guards if is_inside(guard, focus)]
+        shown, folded = folding.fold(self.guards)
         if not fold:
-            shown, folded = [folding.in_short(guard, {}) for guard in frame.guards], Counter()
+            shown, folded = [folding.in_short(guard, {}) for guard in self.guards], Counter()
         self.objects, self.folded = by_object(shown), list(folding.summaries(folded))
         self.boxes = {path: f"{root}.{n}" for n, path in enumerate(self.objects)} | {(): root}
         self.is_crowded = fold and len(shown) > MOST_GUARDS_IN_FULL
@@ -82,6 +91,8 @@ class Tree:
         lines = [each for each in self.objects[path] if not is_class_of(each, path)]
         if not self.is_crowded:
             texts = [each.text.removeprefix(f"{path[-1]}: ") for each in lines]
+            if len(path) > 2:  # The boxes above it spell the path.
+                texts = [each.replace(f"{path[-1]}.", ".") for each in texts]
             return [row for each in texts for row in wrapped(each, 80)]
         texts = [each.brief.replace(f"{path[-1]}.", ".") for each in lines]
         texts.sort(key=lambda text: ": " not in text)  # Tensors first.
@@ -90,7 +101,7 @@ class Tree:
 
     def draw(self, diagram: Diagram) -> None:
         rows: list[Row] = [*map(bold, title(self.frame).replace(" (", "\n(").splitlines())]
-        rows.append(note(counted(len(self.frame.guards), "guard")))
+        rows.append(note(counted(len(self.guards), "guard")))
         diagram.box(self.root, rows, drawing.COMPUTED, [self.frame.location])
         for path, guards in self.objects.items():
             heading, lines = bold(self.heading(path)), [each.location for each in guards]
@@ -107,7 +118,7 @@ class Tree:
         lines = ((path, line) for path, lines in self.objects.items() for line in lines)
         homes = {guard: path for path, line in lines for guard in line.guards}
         for failure in failures:
-            if failure.guard in self.frame.guards and failure not in self.marked:
+            if failure.guard in self.guards and failure not in self.marked:
                 self.marked.add(failure)
                 box = f"{self.root}.failure{len(self.marked)}"
                 rows = [code(folding.shorten(failure.subject)), literal(f"was {failure.old}")]

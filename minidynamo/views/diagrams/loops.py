@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Hashable
 
 from minidynamo.events.kernels import KernelGenerated, LoopStatement
-from minidynamo.events.tracing import parse_stack
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import kernel_heading
 from minidynamo.views.drawing import Diagram, Row, code, note, wrapped
-from minidynamo.views.entries import Graph, Record, counted
+from minidynamo.views.entries import Record, counted
+from minidynamo.views.focus import Focus
 
 MOST_KERNELS = 3
 MOST_ROWS = 9
@@ -23,12 +23,12 @@ MEANINGS = {
 
 
 def draw_loops(record: Record, fold: bool) -> Diagram:
-    diagram = Diagram.blank("loops")
+    diagram, focus = Diagram.blank("loops"), Focus.of(record)
     alike: dict[Hashable, list[Nest]] = defaultdict(list)
-    for graph in record.graphs_at():
-        for kernel in graph.kernels:
+    for kernel in record.of_kind(KernelGenerated):
+        if any(focus.holds(origin.modules) for origin in kernel.origins):
             work = tuple((each.op, each.operands) for each in kernel.statements)
-            alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, graph, fold))
+            alike[(kernel.sizes, work) if fold else len(alike)].append(Nest(kernel, fold))
     groups = [*alike.values()]
     busiest = sorted(groups, key=lambda nests: -len(nests) * nests[0].kernel.bytes_moved)
     is_many = sum(len(nests[0].body) for nests in groups) > 30
@@ -42,8 +42,8 @@ def draw_loops(record: Record, fold: bool) -> Diagram:
 
 
 class Nest:
-    def __init__(self, kernel: KernelGenerated, graph: Graph, fold: bool) -> None:
-        self.kernel, self.body, self.nodes, self.fold = kernel, kernel.statements, graph.nodes, fold
+    def __init__(self, kernel: KernelGenerated, fold: bool) -> None:
+        self.kernel, self.body, self.fold = kernel, kernel.statements, fold
 
     def is_reduction(self, statement: LoopStatement) -> bool:
         """Only a reduction is known a pass later than its operands."""
@@ -117,9 +117,8 @@ class Nest:
         origins = [*dict.fromkeys(self.body[each].node or "" for each in group)]
         if style is drawing.COMPUTED:
             rows += map(note, wrapped(f"from {', '.join(origins)}", 34, 2))
-        stacks = (self.nodes[each].stack_trace for each in origins if each in self.nodes)
-        lines = (line for stack in stacks for line in parse_stack(stack))
-        canvas.box(name, rows, style, lines, align="left", padding=1)
+        ops = [each for each in self.kernel.origins if each.node in origins]
+        canvas.box(name, rows, style, drawing.classes_of(ops), align="left", padding=1)
 
     def spell(self, number: int) -> str:
         """With constants in place of their names, and a dtype only where it changes."""

@@ -29,11 +29,12 @@ class Op:
         self.modules: tuple[tuple[str, str], ...] = node.meta.get("modules", ())
         self.is_backward = bool(node.meta.get("backward"))
         self.inputs: list[Op] = []
-        self.users: list[Op] = []
+        self.uses: list[tuple[Op, Node]] = []
+        """Each op that reads this one, with the result that it reads."""
 
-    def reads(self, other: "Op") -> None:
+    def reads(self, other: "Op", result: Node) -> None:
         self.inputs.append(other)
-        other.users.append(self)
+        other.uses.append((self, result))
 
 
 @dataclass(eq=False)
@@ -100,7 +101,7 @@ def ops_of(nodes: Iterable[Node]) -> list[Op]:
         elif node.op != "get_attr":  # A subgraph goes by its name.
             ops[node] = Op(node)
             for each in filter(ops.__contains__, node.all_input_nodes):
-                ops[node].reads(assigned.get(each, ops[each]))
+                ops[node].reads(assigned.get(each, ops[each]), each)
             if node.target is operator.setitem:
                 assigned[node.all_input_nodes[0]] = ops[node]
     return list(dict.fromkeys(ops.values()))
@@ -155,12 +156,15 @@ def flows_one_way(parts: list[Part], home: Callable[[Part], Home]) -> bool:
     return True
 
 
+def in_common(chains: Iterable[tuple[Hashable, ...]]) -> int:
+    """How many of their first items are the same in all."""
+    columns = zip(*chains, strict=False)
+    return len([*itertools.takewhile(lambda column: len({*column}) == 1, columns)])
+
+
 def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
     """A line is one of the function that all parts are in, with whatever that line calls."""
-    stacks = {part.ops[0].stack for part in parts}
-    level = sum(
-        1 for _ in itertools.takewhile(lambda x: len({*x}) == 1, zip(*stacks, strict=False))
-    )
+    level = in_common({part.ops[0].stack for part in parts})
 
     def home(part: Part) -> Home:
         op = part.ops[0]
