@@ -33,7 +33,7 @@ from minidynamo.codegen.support.unpatched import Tensor, torch
 aten = torch.ops.aten
 """
 
-RESERVED = {*_HEADER.replace(",", " ").split(), "call", "consume", "inputs"}
+RESERVED = {*_HEADER.replace(",", " ").split(), "call", "consume", "inputs", "labelled", "profiler"}
 """What the wrapper uses itself, so that no variable may have the name. Each target has more."""
 
 AROUND_GENERATION: Table[str, Callable[[fx.GraphModule, GraphScheduler], AbstractContextManager]]

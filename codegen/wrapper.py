@@ -60,14 +60,19 @@ class WrapperCodegen:
     def print_function(self, targets: dict[str, Target]) -> str:
         """`targets` has the one for each type of device that gets kernels."""
         inputs = [*map(self.names.of, self.inputs)]
-        if not self.is_backward:
-            self.write.listing("def call(", inputs, "):")
-            with self.write.indented():
-                self._bind_names()
-                self._print_steps(targets, kept={*inputs, *self.constants})
-            return str(self.write)
-        # It takes its inputs out of a list, so that it can free them.
+        if self.is_backward:
+            return self._print_consumer(targets, inputs)
+        self.write.listing("def call(", inputs, "):")
+        with self.write.indented():
+            self.constants |= self.write.heed_profiler("call", self.signatures)
+            self._bind_names()
+            self._print_steps(targets, kept={*inputs, *self.constants})
+        return str(self.write)
+
+    def _print_consumer(self, targets: dict[str, Target], inputs: list[str]) -> str:
+        """A backward graph takes its inputs out of a list, so that it can free them."""
         with self.write.block("def consume(inputs):"):
+            self.constants |= self.write.heed_profiler("consume", self.signatures)
             self.write.listing("[", inputs, "] = inputs")
             self.write("inputs.clear()")
             self._bind_names()

@@ -75,6 +75,7 @@ def main():
     ours = minidynamo.explain(gate, backend="loops", check=True)(x, weight)
     print(ours.kernels[0].source)
     print(ours.kernels[0].refusals[0], end="\n\n")
+    print(ours.profile(x, weight), end="\n\n")
     print(extend.conformance("loops"))
 
 

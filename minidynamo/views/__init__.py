@@ -13,6 +13,7 @@ report/, steps.py  the HTML page, and the steps of tracing that it shows
 redaction.py       the copy of a record that is saved, which holds only what vocabulary.py allows
 files.py           writes reports and diagrams, and never over a file of the user's
 diff.py            what differs between two records
+profiles.py        measures a call, by the labels of labels.py and the counts of costs.py
 dump.py            generated code as files, for a debugger, with the help of dump_folder.py
 command_line.py    `minidynamo run`
 magic.py           `%%minidynamo`, for a notebook's cell

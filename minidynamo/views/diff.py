@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo.events.kernels import KernelGenerated
@@ -16,10 +15,11 @@ from minidynamo.events.lowering import GraphPartitioned
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.lowering import graphs
 from minidynamo.settings import name_of
-from minidynamo.tensors import hint_of
-from minidynamo.tensors.operators import tensors_in, values_in
+from minidynamo.tensors.operators import aten, tensors_in, values_in
+from minidynamo.views.costs import Costs
 from minidynamo.views.entries import FOR_KERNELS, Record, counted, few, place
 from minidynamo.views.listings import example_of, statement
+from minidynamo.views.profiles import Profile
 from minidynamo.views.text import section
 
 LEVELS = ("torch", *FOR_KERNELS)
@@ -54,6 +54,9 @@ class Diff:
     saved_before: int
     saved_after: int
     """The bytes that are kept for the backward pass."""
+    profile_before: Profile | None
+    profile_after: Profile | None
+    """The last that each explanation has measured."""
 
     def __bool__(self) -> bool:
         changed = self.removed_nodes, self.added_nodes, self.removed_kernels, self.added_kernels
@@ -72,6 +75,8 @@ class Diff:
         parts.append(_change("Bytes moved", self.bytes_before, self.bytes_after))
         if self.saved_before or self.saved_after:
             parts.append(_change("Bytes saved for backward", self.saved_before, self.saved_after))
+        if self.profile_before and self.profile_after:
+            parts += _measured_changes(self.profile_before, self.profile_after)
         return "\n".join(parts if self else ["No node or kernel differs.", *parts])
 
     __repr__ = __str__
@@ -109,6 +114,20 @@ def _change(title: str, old: int, new: int) -> str:
     return f"{title}: {old:,} -> {new:,}" + (f" ({new / old - 1:+.0%})" if old else "")
 
 
+def _measured_changes(old: Profile, new: Profile) -> Iterator[str]:
+    """Kernels change their names and their ops, so times are compared line by line."""
+    yield _change("FLOPs", old.flops, new.flops)
+    yield _change("Peak bytes", old.peak_bytes, new.peak_bytes)
+    yield _change("Microseconds", round(old.seconds * 1e6), round(new.seconds * 1e6))
+    before, after = Counter[str](), Counter[str]()
+    for times, profile in ((before, old), (after, new)):
+        for row in profile.rows:
+            times[row.where] += round(row.seconds * 1e6)
+    lines = sorted(before | after, key=lambda line: -abs(after[line] - before[line]))
+    changes = [_change(line, before[line], after[line]) for line in lines]
+    yield section("Microseconds by source line", few(changes, 10))
+
+
 def diff(old: Record, new: Record) -> Diff:
     removed, added = list[ChangedNode](), list[ChangedNode]()
     for level in LEVELS:
@@ -117,7 +136,8 @@ def diff(old: Record, new: Record) -> Diff:
         added += [_describe(node, level) for node in fresh]
     saved = (sum(x.saved_bytes for x in each.of_kind(GraphPartitioned)) for each in (old, new))
     kernels = _kernels_only_in(old, new), _kernels_only_in(new, old)
-    return Diff(tuple(removed), tuple(added), *kernels, _bytes(old), _bytes(new), *saved)
+    profiles = (getattr(each, "last_profile", None) for each in (old, new))
+    return Diff(tuple(removed), tuple(added), *kernels, _bytes(old), _bytes(new), *saved, *profiles)
 
 
 def _nodes(record: Record, level: str) -> list[Node]:
@@ -177,16 +197,7 @@ def _bytes(record: Record) -> int:
     total = sum(kernel.bytes_moved for kernel in record.of_kind(KernelGenerated))
     for graph in record.graphs_at(*FOR_KERNELS):
         fused = {name for kernel in graph.kernels for name in kernel.nodes}
-        total += sum(_bytes_in_aten(x) for name, x in graph.nodes.items() if name not in fused)
+        left = (node for name, node in graph.nodes.items() if name not in fused)
+        # A `copy_` is mostly planned away.
+        total += sum(Costs().bytes_of(x) for x in left if x.target is not aten.copy_.default)
     return total
-
-
-def _bytes_in_aten(node: Node) -> int:
-    op = graphs.op_behind(node)
-    if op is not node.target or graphs.is_view(node) or graphs.is_number(node):
-        return 0
-    if "empty" in str(op) or op is torch.ops.aten.copy_.default:  # That is mostly planned away.
-        return 0
-    tensors = tensors_in([each.meta["val"] for each in (node, *node.all_input_nodes)])
-    layouts = (each.metadata.map(hint_of) for each in tensors)
-    return sum(min(each.numel, each.extent()) * each.dtype.itemsize for each in layouts)

@@ -30,6 +30,7 @@ from minidynamo.views.entries import FOR_KERNELS, Record, counted
 from minidynamo.views.focus import focus_on
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
+from minidynamo.views.profiles import Profile, profile
 from minidynamo.views.redaction import redacted
 from minidynamo.views.step_recording import SegmentTraced
 from minidynamo.views.steps import Steps, traces_of
@@ -211,6 +212,7 @@ class Explanation(Views):
     compiled: Callable[..., Any]
     result: Any = None
     """What the last call returned."""
+    last_profile: Profile | None = None
 
     def again(self, /, *args: Any, **kwargs: Any) -> "Explanation":
         """Call once more with the same cache, and add that to this explanation, which is returned.
@@ -220,6 +222,11 @@ class Explanation(Views):
         with recording_calls(self.events):
             self.result = self.compiled(*args, **kwargs)
         return self
+
+    def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
+        """Make this call six times, with its backward pass, and measure each kernel and op."""
+        self.last_profile = profile(lambda: self.compiled(*args, **kwargs))
+        return self.last_profile
 
 
 class Watch(Views):

@@ -229,5 +229,12 @@ def test_functions_of_aten_are_told_from_others():
 
 def test_the_profiler_is_noticed():
     with torch.profiler.profile():
-        assert private.is_profiler_enabled()
-    assert not private.is_profiler_enabled()
+        assert private.is_profiler_enabled() and eval(private.PROFILER_IS_ON, vars(torch.autograd))
+    assert not (private.is_profiler_enabled() or eval(private.PROFILER_IS_ON, vars(torch.autograd)))
+
+
+def test_a_quick_label_is_an_event_around_its_ops():
+    with torch.profiler.profile() as heard, private.QuickLabel("mine"):
+        torch.ones(1)
+    (label,) = [each for each in heard.events() if each.name == "mine"]
+    assert [each.name for each in label.cpu_children] == ["aten::ones"]

@@ -109,7 +109,7 @@ def _fuse(module: fx.GraphModule, graph: fx.Graph, target: str) -> WrapperGenera
             schedule.kernels = [*map(edit, schedule.kernels)]
             groups[printer.add(schedule)] = group.nodes, list(schedule.outputs)
     printed = printer.finish()
-    namespace = run_module(printed.source, {}) if groups else {}
+    namespace = run_module(printed.source, printer.constants) if groups else {}
     for name, (nodes, outputs) in groups.items():
         plain = forward_of(extract(module, nodes, outputs))
         replace(nodes, outputs, name, with_fallback(namespace[name], plain))

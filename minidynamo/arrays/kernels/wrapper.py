@@ -57,6 +57,8 @@ class GroupPrinter:
         self._calls_blas = any(map(_may_use_blas_threads, graph.nodes))
         self._functions = Writer()
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
+        self._signatures: dict[Kernel, Signature] = {}
+        self.constants: dict[str, Any] = {}
         self._boundaries: dict[fx.Node | None, str] = {}
 
     def add(self, schedule: GroupScheduler) -> str:
@@ -66,6 +68,7 @@ class GroupPrinter:
         self._boundaries |= schedule.boundaries
         write.listing(f"def {name}(", [*map(self.names.of, inputs_of(schedule.group.nodes))], "):")
         with write.indented():
+            self.constants |= write.heed_profiler(name, self._signatures)
             self._print_inputs(schedule, write)
             self._print_kernels(schedule, write)
             results = [
@@ -123,7 +126,7 @@ class GroupPrinter:
         if key not in self._kernels:
             ops = dict.fromkeys(name_of(node).strip("_") for node in sorted(kernel.origins))
             name = self.names.fresh(f"{stem or '_'.join(['fused', *list(ops)[:4]])}_")
-            signature = Signature.of(kernel, name)
+            signature = self._signatures[kernel] = Signature.of(kernel, name)
             source = TARGETS[self.language].print_kernel(kernel, signature)
             self._kernels[key] = kernel, signature, source
         first, signature, source = self._kernels[key]
