@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from minidynamo.views.drawing import INK, KERNEL, COMPUTED, Diagram, clipped, label, note
+from minidynamo.views.drawing import COMPUTED, INK, KERNEL, Diagram, clipped, label, note
 
 WIDTH, HEIGHT, NAMED = 6.0, 3.6, 9
 
