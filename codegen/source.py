@@ -2,7 +2,6 @@
 
 import builtins
 import contextlib
-import functools
 import hashlib
 import keyword
 import os
@@ -12,19 +11,15 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from torch import fx
-from torch.autograd import profiler
 
 from minidynamo.cpython import generated
-from minidynamo.events.tracing import Location, parse_stack
+from minidynamo.events.tracing import parse_stack
 from minidynamo.plugins import Table
 from minidynamo.tensors.torch_private import PROFILER_IS_ON
 
 EXTRA_NAMES: Table[str, Any] = Table("names in kernels")
 """The names in the spellings of added primitives, which no variable may have. Each comes with the
 Python function that it stands for, or with None."""
-
-PROFILERS: Table[str, Any] = Table("profilers")
-"""Under "labels", `(writer, signatures, function)` gives a twin that names its kernels."""
 
 
 class Names:
@@ -122,12 +117,10 @@ class Writer:
             self(f"{self._comment} {text}", node)
             self._last_note = text
 
-    def heed_profiler(self, name: str, signatures: Any) -> dict[str, Any]:
-        """Begin the function `name`. Returns the objects that this refers to."""
-        if not (labelled := PROFILERS.find("labels")):
-            return {}
-        self(f"if {PROFILER_IS_ON}: return labelled({name})(**locals())")
-        return {"labelled": functools.partial(labelled, self, signatures), "profiler": profiler}
+    def heed_profiler(self, function: str) -> None:
+        """A first line. `labelled` needs `__printed__`: this writer, and the signatures."""
+        if EXTRA_NAMES.find("labelled"):
+            self(f"if {PROFILER_IS_ON}: return labelled({function})(**locals())")
 
     def __str__(self) -> Source:
         source = Source("\n".join(self.lines) + "\n")
@@ -138,16 +131,12 @@ class Writer:
 _TORCH = f"{os.sep}torch{os.sep}"
 
 
-def user_location(node: fx.Node) -> Location | None:
-    """The innermost frame that is not torch's."""
-    stack = parse_stack(node.stack_trace)[::-1]
-    return next((each for each in stack if _TORCH not in each.filename), next(iter(stack), None))
-
-
 def user_line(node: fx.Node) -> str:
-    """Such as `model.py:12: y = x * 2`."""
-    if not (location := user_location(node)):
+    """`model.py:12: y = x * 2`, from the innermost frame that is not torch's."""
+    stack = parse_stack(node.stack_trace)
+    if not stack:
         return ""
+    location = next((each for each in stack[::-1] if _TORCH not in each.filename), stack[-1])
     text = f"{os.path.basename(location.filename)}:{location.line}"
     if location.source:
         text += f": {location.source[:160]}"

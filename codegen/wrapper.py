@@ -51,9 +51,9 @@ class WrapperCodegen:
         self.module, self.scheduler, self.names = module, scheduler, scheduler.names
         self.inputs = module.graph.find_nodes(op="placeholder")
         self.signatures: dict[Kernel, Signature] = {}
-        self.constants: dict[str, Any] = {}
-        """The objects that the source refers to by name, because they have no spelling."""
         self.write = Writer()
+        self.constants: dict[str, Any] = {"__printed__": (self.write, self.signatures)}
+        """The objects that the source refers to by name, because they have no spelling."""
         self.allocated: set[Buffer] = set()
         self.is_backward = any(node.meta.get("backward") for node in module.graph.nodes)
 
@@ -64,7 +64,7 @@ class WrapperCodegen:
             return self._print_consumer(targets, inputs)
         self.write.listing("def call(", inputs, "):")
         with self.write.indented():
-            self.constants |= self.write.heed_profiler("call", self.signatures)
+            self.write.heed_profiler("call")
             self._bind_names()
             self._print_steps(targets, kept={*inputs, *self.constants})
         return str(self.write)
@@ -72,7 +72,7 @@ class WrapperCodegen:
     def _print_consumer(self, targets: dict[str, Target], inputs: list[str]) -> str:
         """A backward graph takes its inputs out of a list, so that it can free them."""
         with self.write.block("def consume(inputs):"):
-            self.constants |= self.write.heed_profiler("consume", self.signatures)
+            self.write.heed_profiler("consume")
             self.write.listing("[", inputs, "] = inputs")
             self.write("inputs.clear()")
             self._bind_names()

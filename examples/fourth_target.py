@@ -72,7 +72,7 @@ def main():
     reserved = ["flat", "inf", "nan"]
     extend.register_target("loops", print_kernel, SPELLINGS, dtypes=DTYPES, reserved=reserved)
     x, weight = torch.randn(2, 64, 64)
-    ours = minidynamo.explain(gate, backend="loops", check=True)(x, weight)
+    ours = minidynamo.explain(gate, backend="loops")(x, weight)
     print(ours.kernels[0].source)
     print(ours.kernels[0].refusals[0], end="\n\n")
     print(ours.profile(x, weight), end="\n\n")

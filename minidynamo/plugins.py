@@ -94,7 +94,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "command_line": ("names: main",),
         "dump": ("names: dump",),
         "explanation": ("names: Explanation", "names: explain", "names: watch"),
-        "labels": ("profilers",),
+        "labels": ("names in kernels: labelled",),
         "logs": ("names: set_logs",),
         "magic": ("names: load_ipython_extension",),
         "records": ("describers",),

@@ -128,7 +128,7 @@ def flat(tensor: torch.Tensor) -> np.ndarray:
     After `tensor.numpy()`, the user could never resize it again.
     """
     size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
-    memory = (ctypes.c_char * size).from_address(tensor.data_ptr()) if tensor.numel() else b""
+    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if tensor.numel() else b""
     return np.frombuffer(memory, TYPES[tensor.dtype].numpy.removeprefix("np."))
 
 

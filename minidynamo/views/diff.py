@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import GraphModule, Node
 
@@ -137,7 +138,8 @@ def diff(old: Record, new: Record) -> Diff:
     saved = (sum(x.saved_bytes for x in each.of_kind(GraphPartitioned)) for each in (old, new))
     kernels = _kernels_only_in(old, new), _kernels_only_in(new, old)
     profiles = (getattr(each, "last_profile", None) for each in (old, new))
-    return Diff(tuple(removed), tuple(added), *kernels, _bytes(old), _bytes(new), *saved, *profiles)
+    totals: Any = _bytes(old), _bytes(new), *saved, *profiles
+    return Diff(tuple(removed), tuple(added), *kernels, *totals)
 
 
 def _nodes(record: Record, level: str) -> list[Node]:

@@ -7,14 +7,14 @@ reads the same one, at each launch.
 import ast
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import fx
+from torch.autograd import profiler
 
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.source import PROFILERS, Writer
-from minidynamo.codegen.targets import Signature
+from minidynamo.codegen.source import EXTRA_NAMES, Writer
 from minidynamo.codegen.wrapper import symbol_sources
 from minidynamo.tensors.torch_private import QuickLabel
 
@@ -32,7 +32,8 @@ class Site(NamedTuple):
 UNLISTED = Site("")
 """Around work that gets no row in a profile, such as a wrapper's allocations."""
 
-logs: list[list[tuple[Site, dict[str, Any]]]] = []
+Log = list[tuple[Site, dict[str, Any]]]
+logs: list[Log] = []
 """While `profile` runs, each site that is reached, with the symbols' values. Then all sites are
 labelled, by their places here. It is shared with the threads of the backward pass."""
 
@@ -44,8 +45,9 @@ def label(site: Site, /, **symbols: Any) -> Any:
     return QuickLabel(site.name) if site.kernel else contextlib.nullcontext()
 
 
-def labelled(write: Writer, signatures: Mapping[Kernel, Signature], function: Any) -> Callable:
+def labelled(function: Any) -> Callable:
     if not hasattr(function, "twin"):
+        write, signatures = function.__globals__["__printed__"]
         kernels = {signature.name: kernel for kernel, signature in signatures.items()}
         function.twin = _twin_of(function, write, kernels)
     return function.twin
@@ -81,4 +83,4 @@ def _twin_of(function: Any, write: Writer, kernels: dict[str, Kernel]) -> Callab
     return namespace[code.co_name]
 
 
-PROFILERS["labels"] = labelled
+EXTRA_NAMES.update(labelled=labelled, profiler=profiler)

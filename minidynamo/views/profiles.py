@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import profiler  # Unlike `torch.profiler`, it does not import Dynamo.
 
-from minidynamo.codegen.source import user_location
+from minidynamo.cache.skip_rules import TORCH
 from minidynamo.codegen.translation import Translation, fakes_of
-from minidynamo.events.tracing import Location
+from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.tensors.operators import tensors_in
 from minidynamo.tensors.torch_private import QuickLabel
 from minidynamo.views import labels
@@ -59,7 +59,7 @@ class Profile:
     seconds: float
     """Of the whole call, with the Python between the rows."""
     peak_bytes: int
-    """The most that the call's own tensors held at once."""
+    """The most that tensors held at once, above what they held when the call began."""
     device: str
 
     @property
@@ -79,10 +79,13 @@ class Profile:
 
 
 def profile(call: Callable[[], Any]) -> Profile:
-    devices = {each.device.type for each in _with_backward(call)}  # This run warms up.
-    device = "cuda" if "cuda" in devices else "cpu"
-    options: Any = {"use_device": "cuda" if device == "cuda" else None, "use_kineto": True}
-    labels.logs.append(log := [])
+    allocations = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    _with_backward(call)  # This run warms up, and shows where the work is done.
+    is_on_gpu = torch.cuda.memory_stats().get("allocation.all.allocated", 0) > allocations
+    device = "cuda" if is_on_gpu else "cpu"
+    options: Any = {"use_device": "cuda" if is_on_gpu else None, "use_kineto": True}
+    log: labels.Log = []
+    labels.logs.append(log)
     try:
         with profiler.profile(profile_memory=True, with_flops=True, **options) as heard:
             for _ in range(RUNS):
@@ -97,10 +100,9 @@ def profile(call: Callable[[], Any]) -> Profile:
     return Profile(tuple(rows), seconds, _peak(heard.kineto_results.events(), device), device)
 
 
-def _with_backward(call: Callable[[], Any]) -> list[torch.Tensor]:
+def _with_backward(call: Callable[[], Any]) -> None:
     """Call, and differentiate the results, unless the call has. No `.grad` changes by that."""
-    results = tensors_in(call())
-    ends = [each for each in results if each.grad_fn]
+    ends = [each for each in tensors_in(call()) if each.grad_fn]
     pending, nodes = [each.grad_fn for each in ends], set()
     while pending:
         if (node := pending.pop()) and node not in nodes:
@@ -115,14 +117,17 @@ def _with_backward(call: Callable[[], Any]) -> list[torch.Tensor]:
     except RuntimeError as error:
         if "second time" not in str(error):
             raise
-    return results
 
 
-def _rows(events: Any, runs: list[Any], log: list[Any], device: str) -> Iterator[Measured]:
+def _rows(events: Any, runs: list[Any], log: labels.Log, device: str) -> Iterator[Measured]:
     starts = [each.time_range.start for each in runs]
     found: dict[Any, list[list[Any]]] = defaultdict(lambda: [[] for _ in runs])
+    steps = (each for each in events if each.name.startswith(labels.STEP))
+    around_others = {id(caller) for each in steps for caller in _callers(each)}
     for event in events:
         run = bisect.bisect(starts, event.time_range.start) - 1
+        if id(event) in around_others:  # A wrapper, or a `cond` whose branches have rows.
+            continue
         if event.name.startswith(labels.STEP):
             site, symbols = log[int(event.name.removeprefix(labels.STEP))]
             found[site][run].append((event, Costs(symbols)))
@@ -135,18 +140,20 @@ def _rows(events: Any, runs: list[Any], log: list[Any], device: str) -> Iterator
     clock = "cpu_time_total" if device == "cpu" else "device_time_total"
     for site, each_run in found.items():
         time = statistics.median(sum(getattr(x, clock) for x, _ in run) for run in each_run) / 1e6
-        counts = [_count(site, *each, translate) for each in each_run[-1]]
-        moved = sum(each for each, _ in counts) if site.nodes else None
-        is_backward = any(
-            node.meta.get("backward") for x in site.nodes[:1] for node in x.graph.nodes
-        )
-        where = user_location(site.nodes[-1]) if site.nodes else None
-        flops = sum(each for _, each in counts)
-        if time and moved != 0:
-            yield Measured(site.name, bool(site.kernel), is_backward, where, time, flops, moved)
+        counts = [_count(site, event, costs, translate) for event, costs in each_run[-1]]
+        moved, flops = (sum(each[column] for each in counts) for column in (0, 1))
+        if time and not site.nodes:
+            yield Measured(site.name, False, False, None, time, flops, None)
+        elif time and moved:  # Otherwise it is a view, or it only picks a result.
+            node = site.nodes[-1]
+            stack = reversed(parse_stack(node.stack_trace))
+            line = min(stack, key=lambda each: each.filename.startswith(TORCH), default=None)
+            is_backward = any(each.meta.get("backward") for each in node.graph.nodes)
+            yield Measured(site.name, bool(site.kernel), is_backward, line, time, flops, moved)
 
 
 def _count(site: labels.Site, event: Any, costs: Costs, translate: Any) -> tuple[int, int]:
+    """Bytes and FLOPs."""
     if site.kernel:
         return costs.of_kernel(site.kernel)
     if site.nodes:
@@ -166,10 +173,7 @@ def _callers(event: Any) -> Iterator[Any]:
 def _peak(events: list[Any], device: str) -> int:
     """In the last run. Each record is of one allocation, or with a negative size of one release."""
     start = max(each.start_ns() for each in events if each.name() == RUN)
-    records = [
-        x for x in events if x.name() == "[memory]" and x.device_type().name.lower() == device
-    ]
-    changes = (
-        x.nbytes() for x in sorted(records, key=lambda x: x.start_ns()) if x.start_ns() >= start
-    )
+    records = (each for each in events if each.name() == "[memory]" and each.start_ns() >= start)
+    records = (each for each in records if each.device_type().name == device.upper())
+    changes = (each.nbytes() for each in sorted(records, key=lambda each: each.start_ns()))
     return max(itertools.accumulate(changes, initial=0))

@@ -91,6 +91,11 @@ def test_turns_of_a_loop_add_up_and_uncompiled_ops_are_listed():
     assert (rows["aten::matmul"].bytes, rows["aten::matmul"].flops) == (None, 3 * 128)
 
 
+def test_a_branch_is_counted_once():
+    function = lambda x: torch.cond(x.sum() > 0, lambda x: x @ x, lambda x: x.sin(), (x,))
+    assert set(counts(profile_of(function, torch.ones(4, 4)))) == {"aten.mm", "fused_sum_gt_0"}
+
+
 def test_the_peak_is_not_the_sum():
     def function(x):
         for _ in range(6):

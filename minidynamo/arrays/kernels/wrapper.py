@@ -58,7 +58,7 @@ class GroupPrinter:
         self._functions = Writer()
         self._kernels: dict[object, tuple[Kernel, Signature, str]] = {}
         self._signatures: dict[Kernel, Signature] = {}
-        self.constants: dict[str, Any] = {}
+        self.constants = {"__printed__": (self._functions, self._signatures)}
         self._boundaries: dict[fx.Node | None, str] = {}
 
     def add(self, schedule: GroupScheduler) -> str:
@@ -68,7 +68,7 @@ class GroupPrinter:
         self._boundaries |= schedule.boundaries
         write.listing(f"def {name}(", [*map(self.names.of, inputs_of(schedule.group.nodes))], "):")
         with write.indented():
-            self.constants |= write.heed_profiler(name, self._signatures)
+            write.heed_profiler(name)
             self._print_inputs(schedule, write)
             self._print_kernels(schedule, write)
             results = [

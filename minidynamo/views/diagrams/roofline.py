@@ -39,7 +39,7 @@ def roofline(rows: Sequence[Any], device: str) -> Diagram:
     diagram = Diagram.blank("roofline", splines="false", outputorder="edgesfirst")
     diagram.engine = "neato"
 
-    def pin(x: float, y: float, text: str = "", dx: float = 0, dy: float = 0, **looks: str) -> str:
+    def pin(x: float, y: float, text: str = "", dx: float = 0, dy: float = 0, **looks: Any) -> str:
         at = (x - left) / (right - left) * WIDTH + dx, (y - low) / (high - low) * HEIGHT + dy
         name = f"n{len(diagram.body)}"
         diagram.node(name, text, pos="{:.3f},{:.3f}!".format(*at), **looks or {"shape": "plain"})
@@ -59,10 +59,10 @@ def roofline(rows: Sequence[Any], device: str) -> Diagram:
         line((ridge, roof), end, color=INK, penwidth="2")
     pin((left + right) / 2, low, "FLOPs for each byte", dy=-0.4)
     pin(left, high, "GFLOPs a second", dy=0.25)
-    for number, (row, point) in reversed([*enumerate(zip(rows, points, strict=True), 1)]):
+    for number, (row, (across, up)) in reversed([*enumerate(zip(rows, points, strict=True), 1)]):
         text, size = (str(number), "0.2") if number <= NAMED else ("", "0.08")
-        style = (KERNEL if row.is_kernel else COMPUTED).attributes
-        pin(*point, text, shape="circle", fixedsize="shape", width=size, height=size, **style)
+        style: Any = (KERNEL if row.is_kernel else COMPUTED).attributes
+        pin(across, up, text, shape="circle", fixedsize="shape", width=size, height=size, **style)
     key = [
         (note(clipped(f"{number}. {row.name}", 36)), note(clipped(f"  {row.where}", 30)))
         for number, row in enumerate(rows[:NAMED], 1)
