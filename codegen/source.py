@@ -118,9 +118,10 @@ class Writer:
             self._last_note = text
 
     def heed_profiler(self, function: str) -> None:
-        """A first line. `labelled` needs `__printed__`: this writer, and the signatures."""
+        """Begin a function. `labelled` needs `__printed__`: this writer, and the signatures."""
         if EXTRA_NAMES.find("labelled"):
-            self(f"if {PROFILER_IS_ON}: return labelled({function})(**locals())")
+            self(f"if {PROFILER_IS_ON}:")
+            self(f"    return labelled({function})(**locals())")
 
     def __str__(self) -> Source:
         source = Source("\n".join(self.lines) + "\n")
