@@ -205,10 +205,7 @@ def _tuple_of(*values: Any) -> tuple[Any, ...]:
 def _state_input(trace: Trace, name: str, callback: Callback, values: list[Source]) -> Node:
     source = Apply(hold, Known(callback), *values)
     real = torch.empty(0, dtype=torch.uint8, device="cpu")
-    root = trace.graph
-    while root.parent:
-        root = root.parent
-    root.names[source] = name
+    source.name = name
     return trace.graph.node_of(Tensor(torch.Tensor, trace.fake_mode.from_real(real), source, real))
 
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from minidynamo import _runtime, events
 from minidynamo.cache import fallbacks
@@ -15,6 +15,7 @@ from minidynamo.cache.code_cache import CacheEntry, Callers, has_died
 from minidynamo.cache.skip_rules import MINIDYNAMO
 from minidynamo.errors import GraphBreakError, RecompileLimitWarning
 from minidynamo.events.tracing import Fallback, GuardFailure, Recompiled
+from minidynamo.guards.names import with_short_paths
 from minidynamo.settings import Switches, config, name_of
 
 if TYPE_CHECKING:
@@ -24,24 +25,39 @@ if TYPE_CHECKING:
 # this many times as many entries for one recompile key, and for all the keys of a cache.
 COMBINATIONS, KEYS_PER_CACHE = 8, 32
 
+Report = dict[int, Any]
+
 
 def find_fit(request: CompileRequest) -> CacheEntry | None:
     """Record why the nearest entry missed. One may fit after all, if another thread made it."""
-    nearest = None
+    misses: dict[CacheEntry, Report] = {}
     for entry in request.earlier:
         report = entry.diagnose(request.function, request.values)
-        distance = entry.guards.distance(report) + (entry.switches != request.switches)
-        if distance == 0:
+        if entry.guards.distance(report) == 0 and entry.switches == request.switches:
             return entry
-        is_nearer = nearest is None or distance <= nearest[0]
-        if entry.compiled and entry.dynamic_key == request.callers.dynamic_key and is_nearer:
-            nearest = distance, entry.compiled.entry, entry, report
-    if nearest:
-        _, number, entry, report = nearest
+        if entry.compiled and entry.dynamic_key == request.callers.dynamic_key:
+            misses[entry] = report
+    if misses and (entry := nearest_of(misses, request.switches)).compiled:
+        number, report = entry.compiled.entry, misses[entry]
         failures = (*switched_since(request, entry), *entry.failures(report))
-        request.causes = tuple(dict.fromkeys(failure.subject for failure in failures))
+        request.causes = tuple(dict.fromkeys(with_short_paths(x.subject) for x in failures))
         events.emit(Recompiled(request.cache.name, number, failures, request.cache.unique_name))
     return None
+
+
+def nearest_of(misses: dict[CacheEntry, Report], switches: Switches) -> CacheEntry:
+    """Counting failures is not enough: an entry for `cache=None` has only one, whatever is in the
+    cache. But what another entry accepts is no news, so first count the failures on such things."""
+    if len(misses) == 1:
+        return next(iter(misses))
+    verdicts = {entry: entry.guards.verdicts(report) for entry, report in misses.items()}
+    accepted = {name for each in verdicts.values() for name in each if each[name]}
+
+    def distance(entry: CacheEntry) -> tuple[bool, int, int]:
+        no_news = sum(not verdicts[entry].get(name, True) for name in accepted)
+        return entry.switches != switches, no_news, entry.guards.distance(misses[entry])
+
+    return min(reversed(misses), key=distance)
 
 
 def switched_since(request: CompileRequest, entry: CacheEntry) -> Iterator[GuardFailure]:

@@ -57,6 +57,15 @@ class GuardProgram:
         failed = sum(not report.get(number) for number in self.guards)
         return failed + sum(number not in report for number in self.outputs)
 
+    def verdicts(self, report: dict[int, Any]) -> dict[str, bool]:
+        """For each thing whose guards could be tried, whether they all passed."""
+        found: dict[str, bool] = {}
+        for number in self.guards.keys() & report.keys():
+            subject = self.guards[number].check.sources[0]
+            name = (subject.operands[0] if type(subject) is TypeOf else subject).name
+            found[name] = found.get(name, True) and bool(report[number])
+        return found
+
     def failures(self, report: dict[int, Any]) -> list[GuardFailure]:
         def value_of(source: Source) -> Any:
             if source in self.registers:

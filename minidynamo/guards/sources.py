@@ -227,4 +227,4 @@ def short_name(source: Source) -> str:
     name = source.name.removeprefix("G[").replace("[G[", "[")
     for noise in ("._modules[", "._parameters[", "._buffers["):
         name = name.replace(noise, "[")
-    return identifier(name[-60:])
+    return identifier(name if len(name) <= 160 else name[-160:].split("_", 1)[-1])

@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from minidynamo.cpython.generated import fresh_name
 from minidynamo.guards.names import literal_of
-from minidynamo.guards.sources import Known, Source
+from minidynamo.guards.sources import Known, Source, short_name
 from minidynamo.tracer import calls, data, mappings, numbers, objects, reading
 from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import DeferredCall
@@ -75,7 +75,7 @@ class Builder:
 
     def parameter(self, source: Source) -> str:
         if source not in self.parameters:
-            self.parameters[source] = self.fresh(self.trace.graph.name_of(source))
+            self.parameters[source] = self.fresh(short_name(source))
         return self.parameters[source]
 
     def helper(self, value: Any, hint: str = "") -> str:

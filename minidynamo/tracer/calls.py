@@ -8,7 +8,7 @@ from minidynamo import markers
 from minidynamo.cache.skip_rules import OPTIM, is_library, is_off_limits
 from minidynamo.cpython.decode import decode
 from minidynamo.cpython.instructions import free_slot
-from minidynamo.guards.sources import ClosureCell, Known
+from minidynamo.guards.sources import Argument, ClosureCell, Item, Known
 from minidynamo.settings import config
 from minidynamo.tracer import (
     attributes,
@@ -164,9 +164,21 @@ def inline(trace: Trace, function: Variable, args: list[Variable], kwargs: Keywo
     if not config.inlining and is_call_within_users_code(trace, code):
         raise Unsupported(Break.INLINING, f"{code.co_qualname}() is not inlined")
     slots = bind_arguments(trace, function, code, args, kwargs)
+    if trace.frames[-1].instruction.name == "CALL_FUNCTION_EX":
+        name_passed_on(trace, slots)
     if code.co_freevars:
         slots |= closure_of(trace, function, code)
     return trace.frames[-1].callee(decode(code), function, slots).run()
+
+
+def name_passed_on(trace: Trace, slots: dict[str, Variable]) -> None:
+    """A module or a decorator passes its `*args` on. The callee has better names than `args[0]`."""
+    for name, value in slots.items():
+        if type(source := value.source) is Item and type(source.operands[0]) is Argument:
+            is_free = name not in trace.frames[0].slots and name not in trace.given_names
+            if is_free and source.name.startswith(("args[", "kwargs[")):
+                source.name = name
+                trace.given_names.add(name)
 
 
 def is_call_within_users_code(trace: Trace, code: types.CodeType) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from minidynamo.cpython.generated import identifier
 from minidynamo.events.tracing import format_stack
 from minidynamo.guards.sources import Source, short_name
 from minidynamo.settings import config
@@ -35,7 +34,6 @@ class GraphBuilder:
         """What `get_attr` nodes load: subgraphs, and constants that FX cannot print."""
         self.inputs: dict[Node, tuple[Source, Any]] = {}
         """For each placeholder, its source and its real value."""
-        self.names: dict[Source, str] = {}
         self.op_count = 0
         self._last_placeholder: Node | None = None
         self.number_nodes: dict[Expr, Any] = {}
@@ -74,17 +72,10 @@ class GraphBuilder:
         return self.annotate(node, example)
 
     def add_input(self, source: Source, real: Any, example: Any) -> Node:
-        if source.path[0] in ("args", "kwargs"):  # A callee has a better name than `args_0`.
-            slots = (slot for frame in self.trace.frames for slot in frame.slots.items())
-            if name := next((key for key, value in slots if value.source is source), None):
-                self.names[source] = identifier(name)
-        node = self.placeholder(self.name_of(source), example)
+        node = self.placeholder(short_name(source), example)
         node.meta["source"] = source.name
         self.inputs[node] = source, real
         return node
-
-    def name_of(self, source: Source) -> str:
-        return self.names.get(source) or short_name(source)
 
     def node_of(self, tensor: Computed) -> Node:
         if tensor.node and tensor.node.graph is self.graph:

@@ -100,6 +100,7 @@ class Trace:
         """Guards on what may cause a break. They are kept even if tracing stops short of it."""
         self.reaches: dict[int, Reach] = {}
         """By the id of an op, what has been guarded against patches."""
+        self.given_names: set[str] = set()
         self.objects: dict[int, Object] = {}
         """Every real object that was read, by its id."""
         self.class_attributes: dict[tuple[type, str], Variable | None] = {}

@@ -41,7 +41,8 @@ class Segment:
     name: str
     location: Location
     tried: tuple[Attempt, ...]
-    """The entries whose guards were checked, each with those that failed."""
+    """The entries whose guards were checked, each with those that failed. If none fitted, the
+    nearest comes first."""
     entry: FrameCompiled | None = field(repr=False)
     """The entry that ran, or None if the rest of the call ran uncompiled."""
     is_hit: bool
@@ -78,8 +79,10 @@ class Segment:
 
     def lines(self) -> Iterator[str]:
         yield f"{self.title}: {self.outcome}"
-        for attempt in self.tried:
+        for attempt in self.tried if self.is_hit else self.tried[:1]:
             yield from (f"    entry {attempt.entry} missed: {each}" for each in attempt.reasons)
+        if others := [] if self.is_hit else [str(each.entry) for each in self.tried[1:]]:
+            yield f"    further off: entry {', '.join(few(others, 8))}"
         if self.step:
             yield f"graph break at {quote(self.step.location)}"
         yield from (textwrap.indent(str(callee), "    ") for callee in self.callees)

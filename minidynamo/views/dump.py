@@ -91,7 +91,7 @@ def guards_file(frame: FrameCompiled) -> str:
     lines = [title, "", "", "def guards():"]
     for location, guards in itertools.groupby(frame.guards, lambda guard: guard.location):
         lines.append(f"    {comment(quote(location))}")
-        lines += (f"    assert {guard.expression}" for guard in guards)
+        lines += (f"    assert {guard}" for guard in guards)
     return "\n".join([*lines, "    return True", ""])
 
 

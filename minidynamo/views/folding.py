@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from minidynamo.events.tracing import Location
+from minidynamo.guards.names import STRING, with_short_paths
 from minidynamo.views.entries import counted
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 
@@ -32,14 +33,8 @@ HOLDER = re.compile(
     r"|\.(__closure__(\[\d+\])?|__globals__|_modules|_parameters|_buffers)$"
 )
 
-# From the way in which a guard reaches a value, to the way in which the user's line does.
-SHORTHANDS = {
-    r"\._modules\['(\d+)'\]": r"[\1]",
-    r"\._(?:modules|parameters|buffers)\['(\w+)'\]": r".\1",
-    r"\blookup\((\w+), '(\w+)'\)": r"\1.\2",
-    r"\b(?:G|\w[\w.\[\]']*\.__globals__)\['(\w+)'\]": r"\1",
-}
-STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+CLASS_ATTRIBUTE = r"\blookup\((\w+), '(\w+)'\)"
+GLOBAL = r"\b(?:G|\w[\w.\[\]']*\.__globals__)\['(\w+)'\]"
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,14 +60,10 @@ class Shown:
 
 @functools.lru_cache(maxsize=8192)  # The guards of a model share most of their paths.
 def shorten(expression: str) -> str:
-    """`self._modules['mlp']._parameters['bias']` is what a user knows as `self.mlp.bias`."""
-
-    def replace(template: str, found: re.Match[str]) -> str:
-        return found["string"] or found.expand(template)  # The user's strings stay as they are.
-
-    for pattern, template in SHORTHANDS.items():
-        expression = re.sub(f"{pattern}|{STRING}", functools.partial(replace, template), expression)
-    return expression
+    """From the way in which a guard reaches a value, to the way in which the user's line does."""
+    text = with_short_paths(expression)  # In each step, the user's strings stay as they are.
+    text = re.sub(f"{CLASS_ATTRIBUTE}|{STRING}", lambda x: x["string"] or f"{x[1]}.{x[2]}", text)
+    return re.sub(f"{GLOBAL}|{STRING}", lambda x: x["string"] or x[1], text)
 
 
 def fold_of(guard: GuardRecord) -> Fold | None:
@@ -103,6 +94,8 @@ def in_short(guard: GuardRecord, classes: dict[str, str]) -> Shown:
     else:
         text = re.sub(r"^type\((.+?)\) is (int|float) and (?=(repr\()?\1)", "", guard.expression)
     steps = [step for step in guard.path if not HOLDER.search(step)] or guard.path[-1:]
+    if steps[0] in ("args", "kwargs") and not steps[:2][-1].startswith(steps[0]):
+        steps = steps[1:]  # It goes by the name of the parameter that it was passed to.
     return Shown((guard,), shorten(text), tuple(map(shorten, steps)))
 
 

@@ -11,6 +11,7 @@ from minidynamo.events import DESCRIBERS
 from minidynamo.events.tracing import Location
 from minidynamo.guards import sources
 from minidynamo.guards.checks import Check, Distinct, Equal, Guard, Same, show
+from minidynamo.guards.names import with_short_paths
 from minidynamo.guards.sources import Apply, Field, Known, Length, Source, TypeOf
 
 
@@ -52,7 +53,7 @@ class GuardRecord:
     """What it wants in short, without the subject: a class, a value, a tensor's description."""
 
     def __str__(self) -> str:
-        return self.expression
+        return with_short_paths(self.expression)
 
 
 def describe_guard(guard: Guard) -> GuardRecord:

@@ -43,7 +43,7 @@ def folded_guards(frame: FrameCompiled) -> str:
 
 
 def all_guards(frame: FrameCompiled) -> str:
-    pairs = ((guard.location, guard.expression) for guard in frame.guards)
+    pairs = ((guard.location, str(guard)) for guard in frame.guards)
     return section(f"Guards of {title(frame)}", under_their_lines(pairs))
 
 

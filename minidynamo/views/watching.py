@@ -17,7 +17,7 @@ from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
 from minidynamo.cache.requests import UNREPORTED
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GraphBreak
+from minidynamo.events.tracing import FrameCompiled, GraphBreak, Recompiled
 from minidynamo.views.calls import Attempt, Call, CallStarted, Segment
 from minidynamo.views.records import describe_entry
 
@@ -85,8 +85,14 @@ class Witness:
         compiler = self.twin_of(hooked._compiler) if self.twin_of else hooked._compiler
         entry, tried = self.search(cache, compiler, function, values)
         is_hit = entry is not None
+
+        def note_nearest(event: Event) -> None:
+            if isinstance(event, Recompiled):
+                tried.sort(key=lambda attempt: attempt.entry != event.nearest_entry)
+
         if entry is None:
-            with all_caches.lock:  # Or another thread might drop the new entry at once.
+            # Without the lock, another thread might drop the new entry at once.
+            with all_caches.lock, events.listening(note_nearest, is_watching=False):
                 native = compiler(hooked, cache, function, values)
                 entry = next((each for each in cache.all_entries if each.native is native), None)
         if entry is None:  # A finalizer has called `reset`.
@@ -95,7 +101,7 @@ class Witness:
             record.introduce(cache, entry)
             frame = record.frames.get(entry.serial)
             call.segments.append(
-                Segment(cache.unique_name, cache.location, tried, frame, is_hit, entry.reason)
+                Segment(cache.unique_name, cache.location, (*tried,), frame, is_hit, entry.reason)
             )
 
         result = entry.native.run(function, values)
@@ -107,7 +113,7 @@ class Witness:
 
     def search(
         self, cache: CodeCache, compiler: Compiler, function: FunctionType, values: tuple[Any, ...]
-    ) -> tuple[CacheEntry | None, tuple[Attempt, ...]]:
+    ) -> tuple[CacheEntry | None, list[Attempt]]:
         """The entry that the hook would run, and the compiled ones that it would try."""
         tried: list[Attempt] = []
         for entry in cache.entries_of(compiler):
@@ -119,8 +125,8 @@ class Witness:
             if entry.compiled and self.calls:
                 tried.append(Attempt(entry.compiled.entry, entry.failures(report)))
             if entry.guards.distance(report) == 0:
-                return entry, tuple(tried)
-        return None, tuple(tried)
+                return entry, tried
+        return None, tried
 
 
 @contextlib.contextmanager

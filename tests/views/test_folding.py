@@ -25,7 +25,7 @@ def test_one_linear_takes_ten_lines():
     explanation, lines = guard_lines(nn.Linear(3, 4), torch.randn(2, 3))
     assert len(lines) <= 10 < len(explanation.guards)
     assert "self.weight: Parameter float32[4, 3], strides (3, 1), cpu, requires grad" in lines
-    assert "args[0]: Tensor float32[2, 3], strides (3, 1), cpu" in lines
+    assert "input: Tensor float32[2, 3], strides (3, 1), cpu" in lines
     assert [line.startswith("+") for line in lines[-4:]] == [False, True, True, True]
 
 
@@ -48,7 +48,7 @@ def test_every_guard_is_shown_or_counted_and_all_can_be_had_in_full():
     tensors = 3  # The line of each also stands for the guard on its type.
     assert len(shown) + folded.total() + tensors == len(explanation.guards)
     assert set(folded) == set(Fold) - {Fold.CONSTANTS}
-    assert all(guard.expression in explanation.text("guards") for guard in explanation.guards)
+    assert all(str(guard) in explanation.text("guards") for guard in explanation.guards)
 
 
 @pytest.mark.needs("cheap_breaks")

@@ -1,6 +1,5 @@
 """The tree of the modules that were called, by which the page filters its rows and diagrams."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -9,13 +8,6 @@ from minidynamo.views import folding
 from minidynamo.views.drawing import module_class
 from minidynamo.views.report.sources import Table
 from minidynamo.views.step_recording import Running
-
-PATH = re.compile(rf"(?:\._(?:modules|parameters|buffers)\['\w+'\])+|{folding.STRING}")
-
-
-def with_short_paths(text: str) -> str:
-    """`self._modules['h']._modules['2']` would fill a row before it came to the layer's number."""
-    return PATH.sub(lambda found: folding.shorten(found[0]), text)
 
 
 class Modules:

@@ -59,7 +59,7 @@ def recompile_card(event: Recompiled, sources: Sources) -> Element:
     for each in event.failures:
         values = " was ", make("del", each.old), " and is now ", make("ins", each.new)
         change = make("p", make("code", folding.shorten(each.subject)), *values)
-        guard = make("p.guard", "Guard ", make("code", each.guard.expression))
+        guard = make("p.guard", "Guard ", make("code", str(each.guard)))
         failures.append(make("div.failure", change, guard, *sources.link([each.guard.location])))
     heading = make("h3", make("code", event.frame), f" did not fit entry {event.nearest_entry}")
     return make("article.recompile", heading, make("div", *failures, most=4))

@@ -17,7 +17,7 @@ from minidynamo.views import folding
 from minidynamo.views.entries import Entry, Graph, counted, in_bytes, title
 from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import subgraphs
-from minidynamo.views.report.modules import Modules, with_short_paths
+from minidynamo.views.report.modules import Modules
 from minidynamo.views.report.sources import Sources, Table
 from minidynamo.views.steps import TracedStep, Traces, node_in_words
 
@@ -95,7 +95,7 @@ class Stages:
             main.append(guard_row(line.guards[0], line.text, bool(layers)))
             main += (guard_row(x.guards[0], x.text, isOfOneLayer=True) for x in layers)
         main += (row(f"+ {each}", kind="faint") for each in folding.summaries(folded))
-        every = [guard_row(each, with_short_paths(str(each))) for each in guards]
+        every = [guard_row(each, str(each)) for each in guards]
         for view, rows in (("main", main), ("all", every)) if guards else ():
             self.add(view, title(entry.frame), counted(len(guards), "guard"), rows)
 

@@ -7,10 +7,11 @@ from typing import Any
 from torch.fx.node import map_aggregate
 
 from minidynamo.events.tracing import FrameCompiled
+from minidynamo.guards.names import with_short_paths
 from minidynamo.plugins import load
 from minidynamo.tracer.frame import HANDLERS
 from minidynamo.views import folding
-from minidynamo.views.report.modules import Modules, with_short_paths
+from minidynamo.views.report.modules import Modules
 from minidynamo.views.report.sources import Sources, Table
 from minidynamo.views.report.stages import Row, row
 from minidynamo.views.step_recording import Listing, SegmentTraced, TracedInstruction
