@@ -18,7 +18,11 @@ if (
 import numpy
 from setuptools import Extension, find_packages, setup
 
-WARNINGS = [] if sys.platform == "win32" else ["-Wall", "-Wextra"]
+if sys.platform == "win32":
+    FLAGS, SPEED, LIBRARIES = ["/std:c11"], [], []
+else:  # Without traps the compiler may vectorize a choice. No value changes.
+    FLAGS, SPEED = ["-Wall", "-Wextra"], ["-O3", "-g0", "-fno-trapping-math"]
+    LIBRARIES = ["m", "pthread"]
 
 
 def runtime_files(pattern: str) -> list[str]:
@@ -29,16 +33,15 @@ runtime = Extension(
     "minidynamo._runtime",
     sources=runtime_files("*.c"),
     depends=runtime_files("*.h"),
-    extra_compile_args=WARNINGS,
+    extra_compile_args=FLAGS,
 )
 tile_runner = Extension(
     "minidynamo._tiles",
     sources=runtime_files("tiles/*.c"),
     depends=[*runtime_files("tiles/*.h"), "codegen/native/floats.h"],
     include_dirs=[numpy.get_include()],
-    libraries=["m", "pthread"],
-    # Without traps the compiler may vectorize a choice. No value changes.
-    extra_compile_args=[*WARNINGS, "-O3", "-g0", "-fno-trapping-math"],
+    libraries=LIBRARIES,
+    extra_compile_args=[*FLAGS, *SPEED],
 )
 has_tile_runner = Path("codegen/tiles/__init__.py").exists()  # It is a plug-in.
 

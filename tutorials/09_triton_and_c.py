@@ -17,7 +17,6 @@ if not (find_spec("course") and find_spec("minidynamo")):
 
 # %%
 import ctypes
-import os
 import subprocess
 import tempfile
 from pathlib import Path
@@ -27,6 +26,7 @@ import torch
 from course import available, demo, draw, inductor_available, quote, race, show
 
 import minidynamo
+from minidynamo.codegen.c.c_library import find_compiler
 
 torch.manual_seed(0)
 
@@ -58,7 +58,7 @@ def build(expression, folder):
         }}
     }}"""
     library = Path(folder, "kernel.so")
-    command = [*os.environ.get("CC", "cc").split(), "-O3", "-shared", "-fPIC", "-xc", "-"]
+    command = [*find_compiler(), "-O3", "-shared", "-fPIC", "-xc", "-"]
     subprocess.run([*command, "-o", library], input=source, text=True, check=True)
     kernel = ctypes.CDLL(str(library)).kernel
     kernel.argtypes = ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p
@@ -72,7 +72,8 @@ def build(expression, folder):
 
 
 if available("c"):
-    with tempfile.TemporaryDirectory() as folder:
+    # Windows cannot delete a library that is loaded.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         by_hand = build("((x * 0.5f + 1) * x - 2) * x + 3", folder)
     race({"eager": polynomial, "C by hand": by_hand}, x)
 

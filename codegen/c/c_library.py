@@ -7,6 +7,7 @@ import platform
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -21,6 +22,7 @@ from minidynamo.codegen.support.unpatched import Tensor
 from minidynamo.cpython import generated
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.settings import variable
+from minidynamo.tensors import torch_private
 
 FLAGS = (
     *("-std=gnu11", "-O3", "-shared", "-fPIC"),
@@ -33,14 +35,7 @@ FLAGS = (
     *("-fno-builtin-sin", "-fno-builtin-sinf"),
 )
 
-# The first of these that the compiler accepts is used.
-SPEED_FLAGS = (
-    ("-fopenmp", "-march=native", "-mprefer-vector-width=512"),
-    ("-fopenmp", "-march=native"),
-    ("-fopenmp",),
-    ("-fopenmp-simd", "-march=native"),
-    (),
-)
+TUNINGS = (("-march=native", "-mprefer-vector-width=512"), ("-march=native",), ())
 
 _NUMBERS: dict[str, Any] = {"int64_t": ctypes.c_int64, "double": ctypes.c_double}
 
@@ -85,7 +80,9 @@ class Library:
 
         def float_errors(*arguments: Any, threads: int = 0) -> int:
             """Call it, and return the errors as a NumPy kernel does. Some may be spurious."""
-            threads, take_errors = threads or _openmp_threads(), _error_taker()
+            threads, take_errors = threads or _openmp_threads(), _errors().take_float_errors
+            if threads > 1 and not _workers_keep_errors():
+                threads = 1
             take_errors(threads)
             call(*arguments, threads=threads)
             return take_errors(threads)
@@ -96,14 +93,35 @@ class Library:
 
 def _load(source: str) -> ctypes.CDLL:
     compiler = find_compiler()
-    facts = (source, PRELUDE, compiler, _version(compiler), FLAGS, SPEED_FLAGS, _processor())
-    entry = c_cache.entry_for(facts)
+    flags = FLAGS, _speed_flags(compiler)
+    entry = c_cache.entry_for((source, PRELUDE, compiler, _version(compiler), flags, _processor()))
     return c_cache.load(entry) or _build(source, compiler, entry)
 
 
 @functools.cache
-def _error_taker() -> Callable[[int], int]:
-    return _load(FLOAT_ERRORS).take_float_errors
+def _errors() -> ctypes.CDLL:
+    return _load(FLOAT_ERRORS)
+
+
+@functools.cache
+def _workers_keep_errors() -> int:
+    return _errors().workers_keep_errors()
+
+
+@functools.cache
+def _speed_flags(compiler: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The first of these that gives a library which loads is used."""
+    threading: list[tuple[str, ...]] = [("-fopenmp",), ("-fopenmp-simd",)]
+    # Apple's clang has no OpenMP runtime, and a second copy of LLVM's ends the process. So where
+    # torch has loaded LLVM's, clang only writes the calls, and the loader finds them there.
+    if b"clang" in _version(compiler) and _torch_has_llvms_openmp():
+        unresolved = ["-Wl,-undefined,dynamic_lookup"] if sys.platform == "darwin" else []
+        threading[0] = ("-Xclang", "-fopenmp", *unresolved)
+    return [*(each + tuning for each in threading for tuning in TUNINGS), ()]
+
+
+def _torch_has_llvms_openmp() -> bool:
+    return hasattr(ctypes.CDLL(torch_private.EXTENSION_FILE), "__kmpc_fork_call")
 
 
 def _openmp_threads() -> int:
@@ -126,16 +144,17 @@ def _processor() -> list[str]:
 
 
 def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
-    with tempfile.TemporaryDirectory(prefix="minidynamo-") as folder:
+    with tempfile.TemporaryDirectory(prefix="minidynamo-", ignore_cleanup_errors=True) as folder:
         Path(folder, "prelude.h").write_text(PRELUDE, encoding="utf-8")
         Path(folder, "kernels.c").write_text(source, encoding="utf-8")
         built = Path(folder, "kernels.so")
-        for speed in SPEED_FLAGS:
+        for speed in _speed_flags(compiler):
             command = [*compiler, *FLAGS, *speed, f"{folder}/kernels.c", "-o", str(built), "-lm"]
             result = subprocess.run(command, capture_output=True, check=False)
             if result.returncode == 0 and built.exists():
                 c_cache.store(built.read_bytes(), entry)
-                return c_cache.load(entry) or ctypes.CDLL(str(built))
+                if library := c_cache.load(entry) or c_cache.try_loading(built):
+                    return library
     complaint = result.stderr.decode(errors="replace")[-2000:]
     if "kernels.c:" in complaint and "prelude.h" not in complaint:
         raise RuntimeError(f"the generated C is not valid:\n{complaint}")

@@ -51,7 +51,7 @@ def find_loop(function: Any, dtypes: Sequence[np.dtype]) -> Loop | None:
             return _own(f"quotient_{codes[0]}")
         case tiles.erf | tiles.erfc if codes[0] == codes[1]:
             name = function.__name__
-            return vector_math(name, 1, codes[0]) or _scalar_math(name, codes[0])
+            return vector_math(name, 1, codes[0]) or _own(f"scalar_{name}_{codes[0]}")
     return None
 
 
@@ -74,7 +74,7 @@ def _ufunc_loop(ufunc: np.ufunc, dtypes: Sequence[np.dtype]) -> Loop | None:
     return vector_math(name, ufunc.nin, code) or loop
 
 
-def address_of(library: str | None, name: str) -> int | None:
+def address_of(library: str, name: str) -> int | None:
     try:
         return ctypes.cast(ctypes.CDLL(library)[name], ctypes.c_void_p).value
     except (OSError, AttributeError):
@@ -92,8 +92,3 @@ def vector_math(name: str, arity: int, code: str) -> Loop | None:
     caller = "wave" if name in ("sin", "cos") else "unary" if arity == 1 else "binary"
     from_glibc = _own(f"{caller}_{code}", address) if address else None
     return _own(f"{name}_{code}") or from_glibc
-
-
-def _scalar_math(name: str, code: str) -> Loop | None:
-    address = address_of(None, name + "f" * (code == "f4"))
-    return _own(f"scalar_{code}", address) if address else None

@@ -4,24 +4,40 @@
  * Each team would then wait for a core that the other holds, for milliseconds on every call. These
  * helpers hold no core, and nobody waits for one that is late: the caller does its part instead.
  */
+#include "tiles.h"
+
+#ifdef _WIN32 /* Its own pool of threads does all that. */
+#include <windows.h>
+
+static void CALLBACK help(PTP_CALLBACK_INSTANCE instance, void *run, PTP_WORK work) {
+    (void)instance, (void)work, run_parts(run);
+}
+
+void with_helpers(void *run, int threads) {
+    PTP_WORK work = CreateThreadpoolWork(help, run, NULL);
+    for (int helper = 1; work && helper < threads; helper++) SubmitThreadpoolWork(work);
+    run_parts(run);
+    if (!work) return;
+    WaitForThreadpoolWorkCallbacks(work, TRUE); /* Those that have not begun are called off. */
+    CloseThreadpoolWork(work);
+}
+
+#else
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
-
-#include "tiles.h"
 
 #define PATIENCE 1000 /* About half a millisecond. */
 
 typedef struct {
     pthread_mutex_t lock;
     pthread_cond_t has_work, is_done;
-    void (*task)(void *); /* not NULL while a caller has the helpers */
-    void *argument;
+    void *run; /* not NULL while a caller has the helpers */
     int started;
     _Atomic int wanted, working;
 } Helpers;
 
-#define NO_HELPERS {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, NULL, 0, 0, 0}
+#define NO_HELPERS {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, PTHREAD_COND_INITIALIZER, NULL, 0, 0, 0}
 
 static Helpers helpers = NO_HELPERS;
 
@@ -45,7 +61,7 @@ static void *help(void *unused) {
         helpers.wanted--;
         helpers.working++;
         pthread_mutex_unlock(&helpers.lock);
-        helpers.task(helpers.argument);
+        run_parts(helpers.run);
         pthread_mutex_lock(&helpers.lock);
         if (!--helpers.working) pthread_cond_signal(&helpers.is_done);
     }
@@ -63,22 +79,23 @@ static void start_helpers(int count) {
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-void with_helpers(void (*task)(void *), void *argument, int threads) {
+void with_helpers(void *run, int threads) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
     pthread_mutex_lock(&helpers.lock);
-    bool has_helpers = !helpers.task;
+    bool has_helpers = !helpers.run;
     if (has_helpers) {
         if (helpers.started < threads - 1) start_helpers(threads - 1);
-        helpers.task = task, helpers.argument = argument, helpers.wanted = threads - 1;
+        helpers.run = run, helpers.wanted = threads - 1;
     }
     pthread_mutex_unlock(&helpers.lock);
     if (has_helpers) pthread_cond_broadcast(&helpers.has_work);
-    task(argument);
+    run_parts(run);
     if (!has_helpers) return;
     pthread_mutex_lock(&helpers.lock);
     helpers.wanted = 0;
     wait_until(&helpers.working, true, &helpers.is_done);
-    helpers.task = NULL;
+    helpers.run = NULL;
     pthread_mutex_unlock(&helpers.lock);
 }
+#endif

@@ -7,7 +7,8 @@
 #include "../../codegen/native/floats.h"
 #include "tiles.h"
 
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(_WIN32)
+#define HAS_VERSIONS
 #define WIDE __attribute__((target("avx2,fma")))
 #define WIDEST __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 int best_version(void) {
@@ -169,13 +170,14 @@ LOOP(add_f8_f4,
     else if (IS_ROW(f4, 1) && IS_ROW(f8, 2)) EACH row2[i] += row1[i];
     else EACH AT(f8, 2) += AT(f4, 1);)
 
-/* Functions of the C library, which `data` points to */
+/* Functions of the C library: those that NumPy lacks, and the vector ones, which `data` points to */
 
-#define SCALAR_MATH(T) LOOP(scalar_##T, EACH AT(T, 1) = ((T (*)(T))data)(AT(T, 0));)
-SCALAR_MATH(f4)
-SCALAR_MATH(f8)
+UNARY(scalar_erf_f4, f4, f4, erff)
+UNARY(scalar_erf_f8, f8, f8, erf)
+UNARY(scalar_erfc_f4, f4, f4, erfcf)
+UNARY(scalar_erfc_f8, f8, f8, erfc)
 
-#if defined(__x86_64__)
+#ifdef HAS_VERSIONS
 /* Where a row has gaps or ends, the lanes are filled one by one, with the last element to spare. */
 #define VECTOR_MATH(name, T, arity, call, target, bytes) target static void name(PARAMETERS) {    \
     typedef T Vector __attribute__((vector_size(bytes), aligned(sizeof(T))));                     \
@@ -229,8 +231,9 @@ const NamedLoop own_loops[] = {
     ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
     ENTRY(quotient_u1), ENTRY(quotient_i1), ENTRY(quotient_i2), ENTRY(quotient_i4), ENTRY(quotient_i8),
     ENTRY(negate_u1), ENTRY(negate_u2), ENTRY(negate_u4), ENTRY(negate_u8), ENTRY(negate_f4), ENTRY(negate_f8),
-    ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4), ENTRY(scalar_f4), ENTRY(scalar_f8),
-#if defined(__x86_64__)
+    ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4),
+    ENTRY(scalar_erf_f4), ENTRY(scalar_erf_f8), ENTRY(scalar_erfc_f4), ENTRY(scalar_erfc_f8),
+#ifdef HAS_VERSIONS
     WIDE_ENTRY(unary_f4), WIDE_ENTRY(unary_f8), WIDE_ENTRY(wave_f4), WIDE_ENTRY(wave_f8),
     WIDE_ENTRY(binary_f4), WIDE_ENTRY(binary_f8),
 #endif

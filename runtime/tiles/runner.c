@@ -6,6 +6,13 @@
 
 #include "tiles.h"
 
+#ifdef _WIN32 /* Microsoft's compiler lacks GCC's builtins. */
+#include <windows.h>
+#define __atomic_fetch_add(place, value, order) InterlockedExchangeAdd(place, value)
+#define __atomic_fetch_or(place, value, order) InterlockedOr(place, value)
+#define __builtin_prefetch(address, ...) PreFetchCacheLine(PF_TEMPORAL_LEVEL_2, address)
+#endif
+
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define DIVIDE_UP(a, b) (((a) + (b) - 1) / (b))
@@ -14,7 +21,7 @@
 #define CACHE_LINE 64
 #define STAGGER (9 * CACHE_LINE) /* A processor confuses addresses that are about 4096 bytes apart. */
 #define SHORT_ROW 8 /* Below this, calling an inner loop takes longer than running it. */
-#define FAR 65536 /* With fewer elements, the arrays are likely to be in the cache. */
+#define MANY 65536 /* With fewer elements, the arrays are likely to be in the cache. */
 #define WIDE_ROW 256 /* From here on, the call hardly matters. */
 
 Parallel *parallel;
@@ -33,7 +40,7 @@ typedef struct {
     intptr_t extents[MAX_AXES], tiles; /* A tile at an edge may be smaller. */
     char *memory;                      /* for each part: its walks, its pointers, its scratch */
     intptr_t part_bytes;
-    int parts, next_part, errors;
+    long parts, next_part, errors;
     bool fetches_ahead, wants_errors; /* Only NumPy warns of floating-point errors. */
 } Run;
 
@@ -209,7 +216,7 @@ static int run_part(const Run *run, int part) {
     return errors;
 }
 
-static void run_parts(void *argument) {
+void run_parts(void *argument) {
     Run *run = argument;
     for (int part; (part = __atomic_fetch_add(&run->next_part, 1, __ATOMIC_RELAXED)) < run->parts;) {
         __atomic_fetch_or(&run->errors, run_part(run, part), __ATOMIC_RELAXED);
@@ -223,7 +230,7 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     if (elements <= 0) return 0;
     choose_tiles(&run);
     run.parts = MAX(1, MIN(MIN(threads, run.tiles), elements / program->grain));
-    run.fetches_ahead = elements >= FAR && program->length > 2;
+    run.fetches_ahead = elements >= MANY && program->length > 2;
     for (int number = 0; run.fetches_ahead && number < program->given; number++) {
         arrays[number].next_tile = stretch_of(&run, &arrays[number], program->kinds[number]);
         arrays[number].share = arrays[number].next_tile / program->length;
@@ -235,7 +242,7 @@ int run_program(const Program *program, int axes, const intptr_t *sizes, Array *
     if (run.parts <= 1) run_parts(&run);
     /* Always the whole team: OpenMP ends the workers that a smaller one leaves out. */
     else if (has_tensors && parallel) parallel(run_parts, &run, threads, 0);
-    else with_helpers(run_parts, &run, run.parts);
+    else with_helpers(&run, run.parts);
     free(memory);
     return run.errors;
 }

@@ -57,8 +57,9 @@ typedef struct {
 typedef void Parallel(void (*task)(void *), void *argument, unsigned threads, unsigned flags);
 extern Parallel *parallel;
 
-/* Run `task` on this thread, and on up to `threads - 1` helpers that wake before it is done. */
-void with_helpers(void (*task)(void *), void *argument, int threads);
+/* `with_helpers` calls `run_parts` here, and on up to `threads - 1` helpers that wake in time. */
+void run_parts(void *run);
+void with_helpers(void *run, int threads);
 
 /* Returns the floating-point errors in NumPy's coding. It fills in the scratch among `arrays`, and
  * returns -1 if there is no memory for it. */
