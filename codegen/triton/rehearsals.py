@@ -1,4 +1,4 @@
-"""Have a wrapper compile its Triton kernels before it writes to an input.
+"""Compile Triton kernels while a failure can still be recovered from.
 
 A kernel is only compiled when it is launched, and may fail then. Once an input is written, the call
 cannot be made again. `rehearse` is in `triton_launch.py`.
@@ -6,6 +6,7 @@ cannot be made again. `rehearse` is in `triton_launch.py`.
 
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.sizes import hint
+from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.wrapper import WrapperCodegen
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.operators import aten
@@ -34,6 +35,15 @@ def _print_rehearsal(wrapper: WrapperCodegen, kernel: Kernel, present: set[str])
     for number in signature.numbers:  # One that is no size may be still to come from a tensor.
         arguments.append(wrapper.spell(number if number in sizes else type(hint(number))()))
     wrapper.write.listing("rehearse(", arguments, ")")
+
+
+def early_rehearsal(kernel: Kernel, signature: Signature) -> str | None:
+    """A backward graph frees its inputs as it goes. Its kernels compile when they are defined."""
+    if not any(node.meta.get("backward") for node in kernel.origins):
+        return None
+    sizes, dtypes = run_time_sizes(kernel), [buffer.dtype for buffer in signature.buffers]
+    numbers = [hint(each) if each in sizes else type(hint(each))() for each in signature.numbers]
+    return f'rehearse({signature.name}, "{kernel.device}", {str([*dtypes, *numbers])[1:-1]})\n'
 
 
 def run_time_sizes(kernel: Kernel) -> set[Expr]:

@@ -20,7 +20,7 @@ from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
 from minidynamo.codegen.targets import AUTO_TARGETS, Signature, register_target
-from minidynamo.codegen.triton.rehearsals import print_rehearsals, run_time_sizes
+from minidynamo.codegen.triton.rehearsals import early_rehearsal, print_rehearsals, run_time_sizes
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.tensors.expressions import Expr
@@ -38,17 +38,25 @@ _RESERVED = f"{_IMPORTS} {_LOCALS}".replace(",", " ").split()
 
 
 def check_available() -> None:
-    remedy = "Install it with: pip install 'minidynamo[triton]' (that is, pip install triton)"
+    remedy = "Install it with: pip install triton"
     try:
         import triton
     except ImportError as error:
         raise BackendUnavailableError(f"Triton is not installed. {remedy}") from error
     if TorchVersion(triton.__version__) < "3.6":
         raise BackendUnavailableError(f"Triton 3.6 or later is needed. {remedy}")
+    try:  # Triton builds its driver from C when it is first asked about a GPU.
+        gpu = torch.cuda.is_initialized() and triton.runtime.driver.active.get_current_target()
+    except Exception as error:
+        needs = "it needs a C compiler and Python's headers"
+        raise BackendUnavailableError(f"Triton cannot start ({needs}): {error}") from error
+    if gpu and gpu.backend != "cuda":
+        raise BackendUnavailableError("The Triton kernels are written for NVIDIA's GPUs only.")
 
 
 def print_definitions(kernels: Sequence[tuple[Kernel, Signature, str]]) -> str:
-    return "\n\n".join([_IMPORTS, *(source for _, _, source in kernels)])
+    early = [early_rehearsal(kernel, signature) for kernel, signature, _ in kernels]
+    return "\n\n".join([_IMPORTS, *(source for _, _, source in kernels), *filter(None, early)])
 
 
 def print_kernel(kernel: Kernel, signature: Signature) -> str:

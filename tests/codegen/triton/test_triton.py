@@ -82,6 +82,35 @@ def test_a_kernel_that_cannot_be_compiled_fails_before_any_write(stub_gpu, monke
     assert_same((x, y), (torch.full((8,), 3.0), torch.full((5,), 4.0)))
 
 
+@pytest.mark.needs("autograd")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_backward_kernel_that_cannot_be_compiled_costs_no_gradient(dynamic, monkeypatch):
+    def refuse_the_cosine(kernel, *launch):
+        if "cos" in kernel.fn.__name__:
+            raise RuntimeError("out of shared memory")
+        interpret(kernel, *launch)
+
+    interpret = triton_launch._interpret
+    monkeypatch.setattr(triton_launch, "_interpret", refuse_the_cosine)
+    monkeypatch.setattr(minidynamo.config, "strict", False)
+    x = torch.rand(8, requires_grad=True)
+    compiled = minidynamo.compile(lambda x: x.sin() * 2, backend="triton", dynamic=dynamic)
+    with pytest.warns(FallbackWarning, match="out of shared memory"):
+        compiled(x).sum().backward()
+    torch.testing.assert_close(x.grad, x.cos() * 2)
+
+
+@pytest.mark.slow
+@pytest.mark.needs("autograd")
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_the_rehearsal_of_a_backward_kernel_compiles_the_version_that_runs(stub_gpu, dynamic):
+    x = torch.rand(5, 7, requires_grad=True)
+    compiled = minidynamo.compile(lambda x: x.sin() * 2, backend="triton", dynamic=dynamic)
+    compiled(x).backward(torch.ones(5, 7))
+    rehearsed = [built for grid, _, built in stub_gpu.launches if grid[0] == 0]
+    assert rehearsed == [stub_gpu.launches[-1][2]]
+
+
 def test_each_version_of_a_kernel_is_rehearsed_once(stub_gpu):
     compiled = minidynamo.compile(two_updates, backend="triton", dynamic=True)
     for y, rehearsals in [(torch.ones(5), 1), (torch.ones(5), 0), (torch.ones(70), 1)]:
