@@ -3,11 +3,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+INSTALL := $(BIN)/python -m pip install --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest --numprocesses=auto --maxprocesses=4 --dist=worksteal
 C_FILES := $(wildcard runtime/*.[ch] runtime/*/*.[ch])
 
-# Each of these empty files records when a step of the set-up was last done.
+# Each of these empty files records when a step of the set-up was last done. start.py does the first
+# three, so that they need no `make`.
 BASE := $(VENV)/base.done
 TOOLS := $(VENV)/tools.done
 BUILT := $(VENV)/built.done
@@ -113,19 +114,11 @@ pictures: $(BUILT)
 clean:
 	rm -rf build dist out wheelhouse *.egg-info minidynamo/*.so $(BUILT)
 
-$(BIN)/python:
-	@$(PYTHON) -c "import sys; (3, 11) <= sys.version_info[:2] <= (3, 14) or sys.exit( \
-	    'minidynamo supports CPython 3.11 to 3.14. Choose one: make PYTHON=python3.12')"
-	$(PYTHON) -m venv $(VENV) || (rm -rf $(VENV); false)
-
-$(BASE): requirements/base.txt | $(BIN)/python
-	$(INSTALL) -r requirements/base.txt
-	touch $@
+$(BASE): requirements/base.txt
+	$(PYTHON) start.py base
 
 $(TOOLS): requirements/test.txt requirements/triton.txt $(BASE)
-	$(INSTALL) -r requirements/test.txt
-	$(BIN)/python -m pip show torch | grep -q "^Requires:.*triton" || $(INSTALL) -r requirements/triton.txt
-	touch $@
+	$(PYTHON) start.py tools
 
 $(DOCS): requirements/docs.txt $(BASE)
 	$(INSTALL) -r requirements/docs.txt
@@ -141,5 +134,4 @@ $(BENCH): requirements/bench.txt $(TOOLS)
 
 # The folder itself is listed so that removing a file from it also counts as a change.
 $(BUILT): runtime $(C_FILES) setup.py pyproject.toml $(BASE)
-	$(INSTALL) --no-build-isolation --no-deps --editable .
-	touch $@
+	$(PYTHON) start.py built

@@ -21,5 +21,5 @@ def require_runtime() -> None:
     if importlib.util.find_spec("minidynamo._runtime") is None:
         raise ImportError(
             "minidynamo's C runtime has not been built for this Python. In the checkout, run "
-            "`pip install -e .`, or `make setup` and then use .venv/bin/python."
+            "`pip install -e .`, or `python start.py setup` and then use the Python in .venv."
         )

@@ -41,4 +41,4 @@ def test_an_unbuilt_checkout_says_how_to_build(unbuilt_checkout):
     # Without `site`, the editable install cannot lend its runtime to the copy.
     error = error_of("import minidynamo", "-S", cwd=unbuilt_checkout)
     assert error.startswith("ImportError")
-    assert "has not been built" in error and "pip install" in error and "make setup" in error
+    assert "has not been built" in error and "pip install" in error and "start.py setup" in error
