@@ -1,4 +1,5 @@
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ os.environ["MINIDYNAMO_STRICT"] = "1"
 
 import minidynamo
 from minidynamo import plugins
+
+HAS_C_COMPILER = "CC" in os.environ or any(map(shutil.which, ("cc", "gcc", "clang")))
 
 
 def plugins_needed(item):
@@ -24,6 +27,8 @@ def pytest_runtest_setup(item):
     for folder in plugins_needed(item):
         if not plugins.is_present(folder):
             pytest.skip(f"needs the plug-in {folder}")
+        if folder == "codegen.c" and not HAS_C_COMPILER:
+            pytest.skip("needs a C compiler")
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -12,6 +12,8 @@ from typing import Any
 import numpy
 import torch
 
+from minidynamo.tensors.torch_private import let_fx_print
+
 ALL = 99
 
 
@@ -104,6 +106,8 @@ add(numpy.ufunc, 4, "at", may_raise=True)
 for _name, _ufunc in vars(numpy).items():
     if isinstance(_ufunc, numpy.ufunc):
         add(numpy, _ufunc.nargs, _name)
+if not hasattr(numpy.add, "__module__"):  # NumPy 2.1
+    let_fx_print(numpy.ufunc, "numpy")
 for _cls in SCALAR_TYPES:
     LISTED[id(_cls)] = Listed(_cls, 1)
 

@@ -29,7 +29,7 @@ from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering.graphs import metadata_of
 from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
-from minidynamo.tensors.effects import generator_of
+from minidynamo.tensors.effects import random_state, set_random_state
 from minidynamo.tensors.fake_mode import Rejoined, substitute_for
 from minidynamo.tensors.numbers import SYMBOLIC
 from minidynamo.tensors.operators import map_values, tensors_in
@@ -48,7 +48,7 @@ class Replay:
                 self.histories[position] = grafting.history_of(inputs[position])
         for position in plan.copied:
             self._inputs[position] = self._inputs[position].clone()
-        self._random_states = [generator_of(device).get_state() for device in plan.random_devices]
+        self._random_states = [random_state(device) for device in plan.random_devices]
         self._custom_results: list[torch.Tensor] = []
         self._results: list[tuple[Stage, int, Callable[[], torch.Tensor | None]]] = []
         self._values: dict[Node, Any] = {}
@@ -155,8 +155,8 @@ class Replay:
         switches, inference_mode = self.plan.recording.state_at_entry
         with contextlib.ExitStack() as stack:
             for device, state in zip(self.plan.random_devices, self._random_states, strict=True):
-                stack.callback(generator_of(device).set_state, generator_of(device).get_state())
-                generator_of(device).set_state(state)
+                stack.callback(set_random_state, device, random_state(device))
+                set_random_state(device, state)
             stack.enter_context(torch_private.outside_batched_gradients())
             stack.enter_context(torch_private.InferenceMode(inference_mode))
             stack.callback(set_switches, global_state.snapshot())

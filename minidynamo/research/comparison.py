@@ -17,8 +17,8 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from minidynamo.errors import MinidynamoError
-from minidynamo.rewrite.recovery import generator_of
 from minidynamo.tensors import operators, torch_private
+from minidynamo.tensors.effects import random_state, set_random_state
 from minidynamo.tensors.fake_tensor import Metadata
 
 Outcome = dict[str, Any]
@@ -80,14 +80,13 @@ class Reference:
                     with torch_private.InferenceMode(False):
                         inputs[place] = torch.ops.aten._unsafe_view.default(leaf, leaf.shape)
         devices = {torch.device("cpu"), *(each.device for each in operators.tensors_in(inputs))}
-        generators = {device: generator_of(device) for device in devices}
-        with _isolated([*generators.values()], mode):
+        with _isolated(devices, mode):
             results = operators.values_in(function(*inputs))
             outcome = {f"result {place}": each for place, each in enumerate(results)}
             outcome |= {f"the input {n}": x for n, x in zip(self.names, inputs, strict=True)}
             ends = [each for each in operators.tensors_in(outcome) if each.grad_fn is not None]
-            for device, generator in generators.items():
-                outcome[f"the random generator of {device}"] = bytes(generator.get_state().numpy())
+            for device in devices:
+                outcome[f"the random generator of {device}"] = bytes(random_state(device).numpy())
             if grads and leaves:
                 outcome["gradients"] = None
                 gradients = zip(leaves, _gradients(ends, [*leaves.values()]), strict=True)
@@ -143,7 +142,7 @@ def _as_tensor(value: Any) -> Any:
             value = torch.from_numpy(numpy.array(value))
     if not isinstance(value, torch.Tensor):
         return None
-    value = value.detach().to_dense().resolve_conj()
+    value = value.detach().to_dense().resolve_conj().cpu()  # MPS has no float64.
     return torch.view_as_real(value) if value.is_complex() else value
 
 
@@ -185,11 +184,11 @@ def _gradients(ends: list[torch.Tensor], leaves: list[torch.Tensor]) -> Sequence
 
 
 @contextlib.contextmanager
-def _isolated(generators: list[torch.Generator], mode: Any) -> Iterator[None]:
+def _isolated(devices: set[torch.device], mode: Any) -> Iterator[None]:
     """Draw what the real call will, and save nothing with the hooks of an enclosing checkpoint."""
     with contextlib.ExitStack() as stack:
-        for generator in generators:
-            stack.callback(generator.set_state, generator.get_state())
+        for device in devices:
+            stack.callback(set_random_state, device, random_state(device))
         ignore_hooks = torch_private.ignore_saved_tensors_hooks
         stack.callback(ignore_hooks, ignore_hooks(True))
         stack.callback(torch_private.set_grad_enabled, torch.is_grad_enabled())
@@ -209,8 +208,8 @@ class _Noise:
     def shake(self, tensor: torch.Tensor) -> torch.Tensor:
         noise = torch.rand(tensor.shape, generator=self.generator, device="cpu").double() - 0.5
         size = self.sign * NOISE[tensor.dtype.to_real()]
-        shaken = (tensor * (1 + size * (noise + noise.sign() / 2)).to(tensor.device)).to(tensor)
-        return tensor.copy_(shaken.where(shaken.isfinite(), tensor))
+        shaken = (tensor.cpu() * (1 + size * (noise + noise.sign() / 2))).to(tensor.dtype)
+        return tensor.copy_(shaken.where(shaken.isfinite(), tensor.cpu()))
 
     def disturb(self, array: numpy.ndarray, node: Node) -> None:
         if array.dtype.kind in "fc" and _as_tensor(array) is not None:

@@ -18,7 +18,7 @@ from minidynamo._runtime import RUN_UNCOMPILED
 from minidynamo.backends import compiler_for, eager
 from minidynamo.errors import MinidynamoError
 from minidynamo.tensors import FakeTensor, torch_private
-from minidynamo.tensors.effects import generator_of
+from minidynamo.tensors.effects import random_state, set_random_state
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import Switch
 
@@ -31,7 +31,7 @@ class Snapshot:
 
     def rewind_generators(self) -> None:
         for device, state in self.random_states.items():
-            generator_of(device).set_state(state)
+            set_random_state(device, state)
 
 
 @dataclass
@@ -63,7 +63,7 @@ class Recovery:
         return Snapshot(
             {position: copy_of(inputs[position]) for position in self.saved},
             self.versions(inputs),
-            {device: generator_of(device).get_state() for device in self.random_devices},
+            {device: random_state(device) for device in self.random_devices},
         )
 
     def versions(self, inputs: tuple[Any, ...]) -> dict[int, int]:

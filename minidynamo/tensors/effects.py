@@ -59,10 +59,17 @@ def is_random(op: Any, args: Any, kwargs: Any) -> bool:
     return (arguments.get("dropout_p") == 0) is not True and arguments.get("train") is not False
 
 
-def generator_of(device: torch.device) -> torch.Generator:
+def random_state(device: torch.device) -> torch.Tensor:
     if device.type == "cpu":
-        return torch.default_generator
-    return torch.get_device_module(device).default_generators[device.index or 0]
+        return torch.default_generator.get_state()
+    return torch.get_device_module(device).get_rng_state(device)
+
+
+def set_random_state(device: torch.device, state: torch.Tensor) -> None:
+    if device.type == "cpu":
+        torch.default_generator.set_state(state)
+    else:
+        torch.get_device_module(device).set_rng_state(state, device)
 
 
 def may_raise(op: Any, args: Any, kwargs: Any) -> bool:

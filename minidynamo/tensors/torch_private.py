@@ -165,6 +165,14 @@ def forgetful(module: torch.fx.GraphModule) -> torch.fx.GraphModule:
     return module
 
 
+def let_fx_print(cls: type, module: str) -> None:
+    """FX raises on a callable without a `__module__`. Tell it where those of one class live."""
+    name_of = torch.fx.graph._get_qualified_name
+    torch.fx.graph._get_qualified_name = lambda func: (
+        f"{module}.{func.__name__}" if isinstance(func, cls) else name_of(func)
+    )
+
+
 # Where torch keeps its functions, and those that the tracer has a model of
 
 EXTENSION_FILE = _C.__file__

@@ -11,6 +11,7 @@ import html
 import itertools
 import os
 import re
+import sys
 import tempfile
 import textwrap
 import zlib
@@ -27,6 +28,8 @@ from minidynamo.views.entries import cut_short
 
 FORMATS = ("svg", "png", "pdf", "dot")
 PROSE, CODE = "DejaVu Sans,Helvetica,Arial,sans-serif", "DejaVu Sans Mono,Menlo,Consolas,monospace"
+if sys.platform == "darwin":  # Quartz, which measures the text there, takes a list for one name.
+    PROSE, CODE = "Helvetica", "Courier"
 INK, FAINT, LINE = "#1f2933", "#59636e", "#9aa5b1"
 LONGEST_ROW = 400
 """Graphviz refuses a text of over 16,384 bytes, and a box of over 65,535 points."""

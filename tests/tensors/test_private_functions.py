@@ -108,3 +108,19 @@ def test_what_the_user_tells_dynamo_is_found():
     assert dynamo.lookup_backend("eager") is private.dynamo_backends()["eager"]
     with torch.compiler.set_stance("force_eager"):
         assert private.dynamo_stance().stance == "force_eager"
+
+
+def test_fx_can_be_told_where_a_callable_lives(monkeypatch):
+    class Homeless:
+        __name__ = "twice"
+        __module__ = property()  # Reading it raises.
+
+        def __call__(self, x):
+            return 2 * x
+
+    monkeypatch.setattr(torch.fx.graph, "_get_qualified_name", torch.fx.graph._get_qualified_name)
+    private.let_fx_print(Homeless, "home")
+    graph = torch.fx.Graph()
+    graph.output(graph.call_function(Homeless(), (graph.placeholder("x"),)))
+    module = torch.fx.GraphModule({}, graph)
+    assert "home_twice(x)" in module.code and module(3) == 6
