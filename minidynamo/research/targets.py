@@ -123,12 +123,10 @@ def spell(statement: Statement, signature: Signature, spellings: Mapping[str, An
 
 
 def flat(tensor: torch.Tensor) -> np.ndarray:
-    """A CPU tensor's memory from its first element on, for as long as the tensor lives.
-
-    After `tensor.numpy()`, the user could never resize it again.
-    """
+    """A CPU tensor's memory from its first element on. `numpy()` would make it unresizable."""
     size = tensor.untyped_storage().nbytes() - int(tensor.storage_offset()) * tensor.itemsize
-    memory: Any = (ctypes.c_char * size).from_address(tensor.data_ptr()) if tensor.numel() else b""
+    memory: Any = (ctypes.c_char * (size if tensor.numel() else 0)).from_address(tensor.data_ptr())
+    memory.owner = tensor  # The array must keep it alive.
     return np.frombuffer(memory, TYPES[tensor.dtype].numpy.removeprefix("np."))
 
 

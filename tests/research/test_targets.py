@@ -1,6 +1,7 @@
 """Targets from outside the package."""
 
 import runpy
+import weakref
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,14 @@ def test_results_stay_resizable():
     x = torch.ones(3)
     for tensor in (x, minidynamo.compile(lambda x: x + 1, backend="loops")(x)):
         assert tensor.resize_(5000).shape == (5000,)
+
+
+def test_flat_memory_keeps_its_tensor_alive():
+    x = torch.arange(6.0).view(2, 3)[1]
+    memory, alive = extend.flat(x), weakref.ref(x)
+    del x
+    assert alive() is not None and memory.tolist() == [3, 4, 5]
+    assert extend.flat(torch.ones(0, 2)).size == 0
 
 
 def test_a_target_may_load_its_kernels_itself_and_spell_with_functions():
