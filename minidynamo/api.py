@@ -36,7 +36,7 @@ def compile(
     Nothing happens until the first call. `backend` is a name from `list_backends()`, or a callable
     `(graph_module, example_inputs) -> callable`. With `fullgraph`, a graph break is an error.
     `dynamic` says which sizes are symbolic: those that change (None), all (True) or none (False).
-    `passes` maps the levels "torch", "aten" and "loops" to functions that edit what is compiled.
+    `passes` maps levels, such as "forward" and "aten", to functions that edit what is compiled.
     With `check`, each call is compared with eager, and a difference raises `CheckError`.
     The other arguments of `torch.compile`, such as `mode`, `options` and `disable`, work too.
     """

@@ -39,6 +39,7 @@ __all__ = [
     "primitive",
     "reduce",
     "register_target",
+    "replace_pattern",
     "rewrite",
     "spell",
     "squeeze",

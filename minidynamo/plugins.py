@@ -83,6 +83,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "experiment": ("backend wrappers: options",),
         "loop_passes": ("names: rewrite",),
         "opcodes": ("names: opcode", "names: opcodes"),
+        "patterns": ("names: replace_pattern",),
         "primitives": ("names: primitive",),
         "rules": ("names: decomposes", "names: elementwise"),
         "tables": ("names: tables", "names: temporarily"),

@@ -19,6 +19,8 @@ class Switches(NamedTuple):
     cse: bool
     recomputation: bool
     fusion_policy: Callable[..., Any] | None
+    save_policy: Callable[..., Any] | None
+    memory_budget: int | None
 
 
 def name_of(value: Any) -> str:
@@ -93,6 +95,12 @@ class Config:
     fusion_policy: Callable[..., Any] | None = None
     """Decides whether two kernels become one, in place of `fusion.default_policy`."""
 
+    save_policy: Callable[..., Any] | None = None
+    """Says of an op whether the backward pass gets its result saved, or computes it again."""
+
+    memory_budget: int | None = None
+    """The most bytes that one graph may save for its backward pass."""
+
     def __setattr__(self, name: str, value: object) -> None:
         kinds = {field.name: field.type for field in dataclasses.fields(self)}
         if name not in kinds:
@@ -101,6 +109,9 @@ class Config:
             expected, fits = "True or False", type(value) is bool
         elif kinds[name] is int:
             expected, fits = "a positive int", type(value) is int and value > 0
+        elif kinds[name] == int | None:
+            is_count = isinstance(value, int) and type(value) is not bool and value >= 0
+            expected, fits = "a number of bytes, as an int, or None", is_count or value is None
         else:
             expected, fits = "a function or None", value is None or callable(value)
         if not fits:

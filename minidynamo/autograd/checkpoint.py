@@ -10,8 +10,10 @@ import torch.utils.checkpoint
 from torch.fx import Node
 
 from minidynamo import tensors
+from minidynamo.autograd import selective
 from minidynamo.autograd.callbacks import register_hook
 from minidynamo.autograd.recorded_callbacks import require_plugin
+from minidynamo.autograd.selective import Saves
 from minidynamo.autograd.subgraphs import (
     SubgraphBuilder,
     blamed_on,
@@ -38,16 +40,20 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
 }
 
 
-def checkpoint(body: Any, *args: Any, reentrant: Sequence[int] = ()) -> tuple[Any, ...]:
+def checkpoint(
+    body: Any, *args: Any, reentrant: Sequence[int] = (), saves: Saves = ()
+) -> tuple[Any, ...]:
     """The op: run the graph `body`, and run it again in the backward pass.
 
     With `use_reentrant=True`, autograd sees only what the user's call had as arguments, which are
     at the places in `reentrant`. A backward pass of its own then fills the `.grad` of the others.
+    `saves` has the ops that a selective checkpoint does not run again.
     """
     if any(isinstance(each, tensors.FakeTensor) for each in args) or not torch.is_grad_enabled():
         return body(*args)  # On fake tensors there is nothing to save.
     if not reentrant:
-        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False)
+        options: Any = {"context_fn": lambda: selective.contexts_for(saves)} if saves else {}
+        return torch.utils.checkpoint.checkpoint(body, *args, use_reentrant=False, **options)
     others = [None if place in reentrant else each for place, each in enumerate(args)]
 
     def run(*seen: Any) -> Any:
@@ -58,15 +64,23 @@ def checkpoint(body: Any, *args: Any, reentrant: Sequence[int] = ()) -> tuple[An
     return torch.utils.checkpoint.checkpoint(run, *seen, use_reentrant=True)
 
 
-def record_checkpoint(interpreter: Any, body: Any, *args: Any, reentrant: Any = ()) -> Any:
+def record_checkpoint(
+    interpreter: Any, body: Any, *args: Any, reentrant: Any = (), saves: Saves = ()
+) -> Any:
     """Lowering inlines the body, and tags its nodes for the partitioner to recompute."""
     tags, outer = interpreter.tags, interpreter.tags["checkpoint"]
-    tags["checkpoint"] = len(interpreter.recorder.builder.graph.nodes) if outer is None else outer
+    nodes = interpreter.recorder.builder.graph.nodes
+    first = len(nodes)
+    tags["checkpoint"] = first if outer is None else outer
     if reentrant:
         require_plugin(interpreter)
         unseen = (each for place, each in enumerate(args) if place not in reentrant)
         interpreter.reentrant[tags["checkpoint"]] = {*map(id, unseen)}
     results = interpreter.run(body, args)
+    if saves and outer is None:  # A checkpoint around this one keeps nothing.
+        is_saved = selective.picker(saves)
+        for node in [*nodes][first:]:
+            node.meta["must_save"] = is_saved(node.target)
     tags["checkpoint"] = outer
     return results
 
@@ -80,13 +94,20 @@ def trace_checkpoint(
 ) -> Variable:
     with blamed_on(Break.CHECKPOINT, "checkpoint()"):
         options = _take_options(trace, kwargs)
+        context_fn = kwargs.pop("context_fn", None)
     trace.torch_state.guard_entry()
     if not (torch.is_grad_enabled() or options["use_reentrant"]):
+        if context_fn:
+            with blamed_on(Break.CHECKPOINT, "checkpoint()"):
+                selective.ask_policy(SubgraphBuilder(trace.graph), context_fn, [])
         return calls.call(trace, function, list(args), kwargs)
 
-    body, keywords = SubgraphBuilder(trace.graph), {}
+    body, keywords = SubgraphBuilder(trace.graph), dict[str, Any]()
     with blamed_on(Break.CHECKPOINT, "checkpoint()"):
-        result = speculate(body, function, list(args), kwargs)
+        with selective.noting_ops(trace.fake_mode, bool(context_fn)) as ops:
+            result = speculate(body, function, list(args), kwargs)
+        if context_fn and (saves := selective.ask_policy(body, context_fn, ops)):
+            keywords["saves"] = saves
         if body.is_random and not options.get("preserve_rng_state", True):
             raise refuse("with preserve_rng_state=False it draws other numbers the second time")
         if options["use_reentrant"]:
@@ -107,9 +128,8 @@ def _take_options(trace: Trace, kwargs: dict[str, Variable]) -> dict[str, Any]:
     options = {name: data.to_python(trace, kwargs.pop(name)) for name in OPTIONS if name in kwargs}
     if options.get("use_reentrant") is None:
         raise refuse("without use_reentrant it gives a warning")
-    if "context_fn" in kwargs:
-        raise refuse("context_fn is not traced")
     is_misused = options["use_reentrant"] and (kwargs or options.get("debug"))
+    is_misused = is_misused or (options.get("debug") and "context_fn" in kwargs)
     if is_misused or any(value not in OPTIONS[name] for name, value in options.items()):
         raise refuse("its options do not fit")
     return options

@@ -1,16 +1,17 @@
 """Split the joint graph into one forward graph and a backward graph for each stage."""
 
+import functools
 from typing import Any
 
 from torch.fx import Graph, Node
 
 from minidynamo import events
-from minidynamo.autograd import partition
+from minidynamo.autograd import partition, saving
 from minidynamo.autograd.backward import Backward, Stage
 from minidynamo.events.lowering import GraphLowered, GraphPartitioned, SavedTensor
 from minidynamo.lowering import cleanup, excerpts, graphs
 from minidynamo.lowering.excerpts import Excerpt, Nodes
-from minidynamo.lowering.graphs import metadata_of
+from minidynamo.lowering.graphs import Function, metadata_of
 from minidynamo.lowering.recording import Recording
 
 
@@ -25,7 +26,10 @@ def split(backward: Backward) -> tuple[list[Node], list[Node], list[Excerpt]]:
     backward_nodes = [node for body in bodies.values() for node in body]
     gradients = [node for stage in backward.stages for node in stage.gradients()]
     written = {each.placeholder: each.memory for each in recording.written_inputs()}
-    saved = dict.fromkeys(partition.choose_saved(forward_nodes, backward_nodes, gradients, written))
+    cut = functools.partial(
+        partition.choose_saved, forward_nodes, backward_nodes, gradients, written
+    )
+    saved = dict.fromkeys(saving.choose(forward_nodes, cut))
 
     stages = [_extract(recording, each, bodies[each.stretch], saved) for each in backward.stages]
     if events.watching():
@@ -42,6 +46,8 @@ def _clean(recording: Recording, backward: Backward) -> None:
     gradients = [node for stage in backward.stages for node in stage.gradients()]
     output: Any = builder.graph.output((*gradients, *recording.wanted(), *builder.symbols.values()))
     cleanup.clean(builder.graph)
+    if edit := recording.graph_module.meta.get("edit_joint"):
+        _run_passes(recording, edit, len(gradients))
     # A gradient's node may be merged with an equal one, or copied. The output keeps track of it.
     edges = [edge for stage in backward.stages for edge, node in stage.exits.items() if node]
     exits = dict(zip(edges, output.args[0], strict=False))
@@ -56,6 +62,30 @@ def _clean(recording: Recording, backward: Backward) -> None:
     final = iter(output.args[0])
     for stage in backward.stages:
         stage.exits = {edge: node and next(final) for edge, node in stage.exits.items()}
+
+
+def _run_passes(recording: Recording, edit: Function, gradient_count: int) -> None:
+    """The user's. Then the recording has to know the nodes that now give its results."""
+    builder, graph = recording.builder, recording.builder.graph
+    output: Any = graph.output_node()
+    before, inputs = output.args[0], graph.find_nodes(op="placeholder")
+    edit(module := graphs.as_module(recording.mode, graph))
+    if module.graph is not graph:
+        outdated = [node for node in graph.nodes if node.op == "call_function"]
+        copies = dict(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        with graph.inserting_before(output):
+            output.args = (graph.graph_copy(module.graph, copies),)
+        for node in reversed(outdated):
+            graph.erase_node(node)
+    moved = dict(zip(before, output.args[0], strict=True))
+    known: Any
+    for known in (recording.results, builder.symbols, builder.numbers):
+        known |= {key: moved[node] for key, node in known.items() if node in moved}
+    for node in (
+        *recording.results.values(),
+        *map(graphs.owner_of, output.args[0][:gradient_count]),
+    ):
+        graphs.mark(node, "result")
 
 
 def _extract(recording: Recording, stage: Stage, body: Nodes, saved: Nodes) -> Excerpt:

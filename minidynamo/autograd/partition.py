@@ -3,7 +3,8 @@
 A pointwise op that fuses into a backward loop costs almost nothing to repeat, while a saved
 tensor costs memory and a trip there and back. Every path from a value that cannot be recomputed
 to the backward pass must hold a saved tensor, so the best choice is a minimum cut, with bytes as
-capacities (PyTorch: `min_cut_rematerialization_partition`).
+capacities (PyTorch: `min_cut_rematerialization_partition`). A policy or a budget changes the
+capacities: see saving.py.
 """
 
 import math
@@ -17,7 +18,14 @@ from minidynamo.autograd.same_bits import met_by_their_originals
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.excerpts import missing_ancestors
-from minidynamo.lowering.graphs import CannotLower, effects_at, is_number, op_behind, owner_of
+from minidynamo.lowering.graphs import (
+    CannotLower,
+    effects_at,
+    is_number,
+    maker_of,
+    op_behind,
+    owner_of,
+)
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import is_pointwise
@@ -25,6 +33,7 @@ from minidynamo.tensors.size_rules import is_pointwise
 _ALSO_CHEAP = {"_to_copy", "clone", "copy", "fill", "tril", "triu"}
 # These fuse with the ops that feed them, though they are not worth repeating themselves.
 _FUSED_CONSUMERS = {"sum", "mean", "_softmax_backward_data", "_log_softmax_backward_data"}
+_LAST_RESORT = 1 << 48
 
 
 def choose_saved(
@@ -32,8 +41,13 @@ def choose_saved(
     backward: Collection[Node],
     gradients: list[Node],
     written: Mapping[Node, Memory],
+    prices: Mapping[Node, float],
 ) -> list[Node]:
-    """The forward values to save. `written` holds the inputs whose old values are gone by then."""
+    """The forward values to save. `written` holds the inputs whose old values are gone by then.
+
+    `prices` says of some ops how many bytes it is worth not to run them again. Below zero, their
+    results are saved only if nothing else will do.
+    """
     needed = dict.fromkeys(forward_values_used(backward, gradients))
     # Recomputing what a matmul reads would take a pass over memory of its own.
     materialised = set(forward_values_used((node for node in backward if not _fuses(node)), ()))
@@ -46,44 +60,54 @@ def choose_saved(
         if _region(owner) != _region(node)
     }
 
-    computed_once: set[Node] = set()
+    computed_once = {node for node in forward if prices.get(maker_of(node)) == math.inf}
+    lets_go = any(price < math.inf for price in prices.values())
 
     def is_private_to_checkpoint(node: Node) -> bool:
         is_kept = node in crossing or node in computed_once
-        return _region(node) is not None and not is_kept and not _is_drawn(node)
+        return _region(node) is not None and not is_kept and not is_drawn(node)
 
-    def may_recompute(node: Node) -> bool:
-        if graphs.is_free(node):
-            return True
-        if node in computed_once:
-            return False
-        if written and any(owner_of(each) in written for each in node.all_input_nodes):
-            return False
-        if is_private_to_checkpoint(node):
-            return True
+    def is_worth_repeating(node: Node) -> bool:
         if not (switches().recomputation or node.meta.get("exposed")):  # That cannot be saved.
             return False
-        if not _is_cheap(node) or _is_drawn(node) or node.meta.get("result"):
+        if not _is_cheap(node) or is_drawn(node) or node.meta.get("result"):
             return False
         arguments = _tensor_arguments(node)
         if any(_region(owner_of(each)) is not None for each in arguments):
             return False  # One checkpoint must not set off the recomputation of another.
         return node not in materialised or not arguments
 
-    def cost(node: Node) -> float:
+    def cost_to_repeat(node: Node) -> float:
+        if graphs.is_free(node):
+            return 0
+        if node in computed_once or any(owner_of(x) in written for x in node.all_input_nodes):
+            return math.inf
+        if is_private_to_checkpoint(node) or is_worth_repeating(node):
+            return 0
+        if node.target is operator.getitem and maker_of(node) in prices:
+            return 0
+        return max(prices.get(node, math.inf), 0)
+
+    def cost_to_save(node: Node) -> float:
         if graphs.is_free(node) or is_private_to_checkpoint(node):
             return math.inf
         if not graphs.is_tensor(node) or node.meta.get("exposed"):
             return math.inf
+        is_unwanted = prices.get(maker_of(node), 0) < 0
+        cost = graphs.bytes_of(node) + 1 + (_LAST_RESORT if is_unwanted else 0)
         if node.op == "placeholder" or node.meta.get("result"):
             # It costs nothing. But unless eager keeps it too, the caller is free to write to it.
+            # Whoever asks for more to be recomputed gives that up for inputs, as with a checkpoint.
             kept_by_eager = node in needed or node in crossing
-            is_stale = node in written and written[node].contents is not node
-            return 0 if kept_by_eager and not is_stale else math.inf
-        return graphs.bytes_of(node) + 1
+            if node in written and written[node].contents is not node:
+                return math.inf
+            if lets_go and node.op == "placeholder":
+                return 0 if kept_by_eager else 1
+            return (cost if lets_go else 0) if kept_by_eager else math.inf
+        return cost
 
     while True:
-        saved = _minimum_cut(needed, may_recompute, cost)
+        saved = _minimum_cut(needed, cost_to_repeat, cost_to_save)
         if not (met := met_by_their_originals(forward, backward, saved)):
             return saved
         computed_once.update(met)
@@ -120,36 +144,34 @@ def _region(node: Node) -> int | None:
     return None if node.op == "placeholder" else node.meta["checkpoint"]
 
 
-def _is_drawn(node: Node) -> bool:
+def is_drawn(node: Node) -> bool:
     """Running it again would give other values, so even a checkpoint keeps it."""
-    effects = effects_at(node.all_input_nodes[0] if node.target is operator.getitem else node)
+    effects = effects_at(maker_of(node))
     return effects.random or effects.opaque
 
 
 # Each node is two vertices, `(node, _AFTER)` and `(node, _BEFORE)`, joined by an edge whose
-# capacity is the cost of saving it. Flow runs against the data: from the backward pass (`_START`)
-# to the values that cannot be recomputed (`_END`).
+# capacity is the cost of saving it. Flow runs against the data: from the backward pass
+# to `_END`, which each node reaches by an edge whose capacity is the cost of computing it again.
 
 _AFTER, _BEFORE = 0, 1
 Vertex = tuple[Node | None, int]
 _END: Vertex = (None, 0)
+Cost = Callable[[Node], float]
 
 
-def _minimum_cut(
-    needed: Collection[Node], may_recompute: Callable[[Node], bool], cost: Callable[[Node], float]
-) -> list[Node]:
+def _minimum_cut(needed: Collection[Node], cost_to_repeat: Cost, cost_to_save: Cost) -> list[Node]:
     room: dict[Vertex, dict[Vertex, float]] = defaultdict(dict)
     nodes: dict[Node, None] = {}
     stack = list(needed)
     while stack:
         if (node := stack.pop()) not in nodes:
             nodes[node] = None
-            room[node, _AFTER][node, _BEFORE] = cost(node)
-            if may_recompute(node):
+            room[node, _AFTER][node, _BEFORE] = cost_to_save(node)
+            room[node, _BEFORE][_END] = cost_to_repeat(node)
+            if room[node, _BEFORE][_END] < math.inf:
                 stack += (arguments := _tensor_arguments(node))
                 room[node, _BEFORE] |= {(each, _AFTER): math.inf for each in arguments}
-            else:
-                room[node, _BEFORE][_END] = math.inf
 
     # Push flow from each needed value until none gets through (Edmonds and Karp). What a failed
     # search has seen can never reach the end again, so no later search enters it.

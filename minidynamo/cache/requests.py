@@ -90,7 +90,8 @@ class CompileRequest:
     def options(self) -> Options:
         compiler, cache = self.compiler, self.cache
         rest = cache.is_resume_point, self.history(), compiler.is_foreign, compiler.is_default
-        return Options(compiler.fullgraph, compiler.dynamic, *rest)
+        is_experiment = hasattr(compiler.backend(), "passes") or bool(self.switches.save_policy)
+        return Options(compiler.fullgraph, compiler.dynamic, *rest, is_experiment)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:

@@ -87,7 +87,7 @@ def read(builder: AtenGraphBuilder, alias: Alias) -> Node:
 
 
 def _apply(builder: AtenGraphBuilder, view_op: ViewOp, parent: Node) -> Any:
-    if view_op.op in (aten.detach.default, aten.alias.default):
+    if view_op.op in (aten.detach.default, aten.alias.default) and "verbatim" not in builder.tags:
         return parent
     if view_op.op is aten._reshape_alias.default:  # A `view` that was told its strides.
         return builder.call(aten.view.default, parent, view_op.args[0])

@@ -23,7 +23,7 @@ from minidynamo.events.tracing import parse_stack
 from minidynamo.lowering.graphs import call_of, copy_of
 from minidynamo.research.comparison import Reference, clone, difference
 from minidynamo.research.edits import counterparts
-from minidynamo.research.passes import Pass
+from minidynamo.research.passes import Pass, lower_with_passes
 from minidynamo.settings import name_of
 from minidynamo.tensors.operators import map_values, values_in
 
@@ -64,11 +64,40 @@ def blame_backend(what: str, reference: Reference, found: str) -> CheckError:
     return _error(what, found, node)
 
 
+def blame_lowering(
+    forward: Sequence[Pass], joint: Sequence[Pass], reference: Reference, found: str
+) -> CheckError:
+    """Lower the graph again, with one more of these passes each time."""
+    passes, changed = [*forward, *joint], list[Node]()
+
+    def watched(module: GraphModule) -> Any:
+        before, result = copy_of(module), passes[count](module)
+        calls = {call_of(node) for node in module.graph.nodes if node.users}
+        changed.extend(x for x in before.graph.nodes if x.users and call_of(x) not in calls)
+        return result
+
+    def fails(tried: list[Pass]) -> bool:
+        levels, copy = (tried[: len(forward)], tried[len(forward) :]), copy_of(reference.module)
+        lowered = lower_with_passes(*levels, lambda aten: aten.forward, copy, reference.inputs)
+        return bool(reference.disagreement(lowered))
+
+    for count, culprit in enumerate(() if unheard(fails, []) else passes):
+        changed.clear()
+        if unheard(fails, [*passes[:count], watched]):
+            what = f"the {'forward' if count < len(forward) else 'joint'} pass {name_of(culprit)}"
+            return _error(what, found, next(iter(changed), None), culprit)
+    return blame_backend("the lowered graph", reference, found)
+
+
+def unheard(function: Function, *args: Any) -> Any:
+    """An attempt to find the culprit is no part of any explanation."""
+    return contextvars.Context().run(function, *args)
+
+
 def blame_kernels(
     generate: Generate, passes: Sequence[Pass], reference: Reference, found: str
 ) -> CheckError:
     """Add the loop passes one by one. Then bisect for the first op that must not be in a kernel."""
-    unheard = contextvars.Context().run  # These attempts are no part of any explanation.
 
     def attempt(count: int, left: Collection[str] = ()) -> tuple[Function, list[events.Event]]:
         copy = copy_of(reference.module)

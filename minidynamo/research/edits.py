@@ -4,6 +4,7 @@ So a pass only has to rewire nodes. Here its new nodes get fake values and sourc
 left unused goes, and what it broke is found while the pass can still be named.
 """
 
+import math
 import operator
 from typing import Any
 
@@ -13,12 +14,11 @@ from torch.fx import Graph, GraphModule, Node, map_arg
 from minidynamo.lowering import excerpts, graphs
 from minidynamo.lowering.graphs import AtenGraphBuilder, CannotLower, call_of, effects_at, value_of
 from minidynamo.lowering.recorder import Recorder
-from minidynamo.lowering.recording import Interpreter, Recording
+from minidynamo.lowering.recording import Interpreter
+from minidynamo.research import snippets
 from minidynamo.tensors import FakeMode, NeedsData, calculate, hint_of, torch_private
 from minidynamo.tensors.effects import effects_of
 from minidynamo.tensors.operators import aten, values_in
-
-_TAGS = ("stack_trace", "modules", "captured", "stretch", "checkpoint", "backward")
 
 
 def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:
@@ -44,12 +44,15 @@ def repair(before: GraphModule, after: GraphModule, is_aten: bool) -> None:
         node.meta.update(old.meta)
     matches = counterparts(before.graph, graph)
     for node in reversed(graph.nodes):
-        for model in filter(None, (matches.get(node), *node.users, node.prev)):
-            node.meta = {tag: model.meta[tag] for tag in _TAGS if tag in model.meta} | node.meta
+        # A node of the joint graph has to be there for the first pass that needs it.
+        users = sorted(node.users, key=lambda user: user.meta.get("stretch", math.inf))
+        models = [*filter(None, (matches.get(node), *users, node.prev))]
+        model = next((each for each in models if "stack_trace" in each.meta), node)
+        node.meta = {tag: model.meta[tag] for tag in snippets.TAGS if tag in model.meta} | node.meta
 
     mode = before.meta.get("fake_mode")
     if is_aten:
-        with torch.no_grad(), torch_private.without_autocast():
+        with torch_private.without_autocast():
             _infer_aten(after, before.meta["fake_mode"], matches)
     if is_aten or (mode and _infer_torch(after, mode)):
         _compare_results(before.graph, graph, key)
@@ -110,12 +113,7 @@ def _infer_aten(module: GraphModule, mode: FakeMode, matches: dict[Node, Node]) 
         calls = (call_of(each, name=lambda _: ...) for each in (node, matches.get(node, node)))
         return node not in matches or operator.ne(*calls)
 
-    def is_symbolic(node: Node) -> bool:
-        if graphs.is_tensor(node):
-            return graphs.metadata_of(node).is_symbolic
-        return hint_of(value_of(node)) is not value_of(node)
-
-    symbolic = [*filter(is_symbolic, module.graph.find_nodes(op="placeholder"))]
+    symbolic = snippets.symbolic_inputs(module.graph)
     for node in module.graph.nodes:
         if node.op == "get_attr":
             node.meta["val"] = mode.from_real(operator.attrgetter(node.target)(module))
@@ -126,6 +124,7 @@ def _infer_aten(module: GraphModule, mode: FakeMode, matches: dict[Node, Node]) 
                 _record_again(node, symbolic, mode)
             else:
                 _infer(node, mode)
+                snippets.follow_gradient(node)
 
 
 def _is_bookkeeping(node: Node) -> bool:
@@ -158,24 +157,15 @@ def _infer(node: Node, mode: FakeMode) -> None:
 def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
     """A pass may call `torch.square`, or leave out defaults. Put in the ATen ops behind it."""
     alone = excerpts.extract(mode, [node], [node], symbolic, may_repeat=lambda _: False)
-    for each in alone.graph_module.graph.find_nodes(op="placeholder"):
-        each.meta["example_value"] = value_of(each)
-    recording = Recording(alone.graph_module, Interpreter(Recorder(mode, write_in_place=False)))
-    if recording.written_inputs() or recording.recorder.constants:
-        raise ValueError(f"{node.name} writes in place or makes a constant tensor")
-    results = [*map(recording.recorder.read, values_in(recording.outputs))]
-    results = [*map(recording.builder.number, results)]
-
-    graph, copies = node.graph, dict(zip(recording.placeholders, alone.inputs, strict=True))
-    wanted = [each for each in results if isinstance(each, Node)]
-    with graph.inserting_before(node):
-        for step in excerpts.missing_ancestors(wanted, copies.__contains__):
-            copies[step] = graph.node_copy(step, copies.__getitem__)
-            copies[step].meta = {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
-            _infer(copies[step], mode)
-    is_tuple = isinstance(recording.outputs[0], tuple | list)
+    inputs = [(each.name, snippets.example_of(each)) for each in alone.inputs]
+    snippet = snippets.record(mode, lambda inner, *x: inner.run(alone.graph_module, x), inputs)
+    graph, step = node.graph, node.prev
+    results = snippets.insert(snippet, alone.inputs, node)
+    while (step := step.next) is not node:
+        _infer(step, mode)  # For the memory that its views share.
+    is_tuple = isinstance(snippet.meta["returned"][0], tuple | list)
     places: Any = {item: item.args[1] for item in node.users} if is_tuple else {node: 0}
-    swaps = {old: map_arg(results[place], copies.__getitem__) for old, place in places.items()}
+    swaps = {old: results[place] for old, place in places.items()}
     for old, new in swaps.items():
         for user in [*old.users]:
             user.args, user.kwargs = map_arg((user.args, user.kwargs), lambda x: swaps.get(x, x))
@@ -204,7 +194,27 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
             if graphs.is_tensor(old):
                 wanted, given = graphs.metadata_of(old), graphs.metadata_of(results[place])
                 if shared != shares or wanted.key != given.key:
-                    builder.tags["stack_trace"] = old.stack_trace
+                    builder.tags = {tag: old.meta.get(tag) for tag in snippets.TAGS}
                     empty = builder.empty_like(wanted)
                     results[place] = builder.call(aten.copy.default, empty, results[place])
     output.args = (tuple(results),)
+
+
+# At the joint level
+
+
+def sort_into_stages(before: Graph, graph: Graph) -> None:
+    """What is made from a gradient runs in the backward graph which that gradient comes in to."""
+    stages: dict[Node, int] = {}
+    for node in graph.nodes:
+        found = {stages[each] for each in node.all_input_nodes if each in stages}
+        if node.op == "placeholder" and node.meta.get("backward"):
+            found = {node.meta["stretch"]}
+        if found and node.op != "output":
+            stages[node] = max(found)
+            node.meta.update(stretch=max(found), backward=True)
+            if len(found) > 1:
+                raise ValueError(f"{node.name} uses the gradients of two backward graphs")
+    for old, new in zip(*(values_in(x.output_node().args) for x in (before, graph)), strict=True):
+        if new in stages and stages[new] != old.meta["stretch"]:
+            raise ValueError(f"{old.name} is needed before the gradient that {new.name} uses")

@@ -3,6 +3,8 @@
 Around a backend of ours, it takes the same two steps, with passes before and checks after each:
 
     torch passes -> lower -> ATen passes -> fuse -> loop passes -> generate
+
+Lowering itself calls the forward passes before autograd, and the joint passes after it.
 """
 
 import functools
@@ -16,12 +18,12 @@ from minidynamo import backends, events, settings
 from minidynamo.backends import Backend, Function, Pipeline
 from minidynamo.codegen import compile_graph, target_names
 from minidynamo.events.lowering import GraphNotLowered
-from minidynamo.lowering import graphs, lower
+from minidynamo.lowering import graphs
 from minidynamo.research import check, loop_passes
 from minidynamo.research.check import Generate
-from minidynamo.research.passes import Pass, run_passes
+from minidynamo.research.passes import Pass, lower_with_passes, run_passes
 
-LEVELS = ("torch", "aten", "loops")
+LEVELS = ("torch", "forward", "joint", "aten", "loops")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Experiment(backends.Wrapped):
     torch: tuple[Pass, ...]
     aten: tuple[Pass, ...]
     loops: tuple[Pass, ...]
+    forward: tuple[Pass, ...] = ()
+    joint: tuple[Pass, ...] = ()
 
     @property
     def passes(self) -> dict[str, tuple[Pass, ...]]:
@@ -45,14 +49,14 @@ class Experiment(backends.Wrapped):
         if self.check:  # The backend may edit the graph too.
             history[-1] = graphs.copy_of(graph)
         if isinstance(self.backend, Pipeline):
-            what = "the lowered graph"
+            blame = functools.partial(check.blame_lowering, self.forward, self.joint)
             compiled = self.lower(graph, example_inputs, self.backend.target)
         else:
             what = f"the backend {settings.name_of(self.backend)}"
+            blame = functools.partial(check.blame_backend, what)
             compiled = self.backend(graph, example_inputs)
         if not (self.check and callable(compiled)):
             return compiled
-        blame = functools.partial(check.blame_backend, what)
         return check.checked("torch", self.torch, history, compiled, blame)
 
     def lower(self, graph: GraphModule, example_inputs: list[Any], target: str | None) -> Function:
@@ -69,7 +73,9 @@ class Experiment(backends.Wrapped):
                     return owner.compile(graph, target, compile_tensors)
                 return compile_graph(graph, target) if target else graph.forward
 
-        compile_tensors = functools.partial(lower, compiler=compile_aten)
+        compile_tensors = functools.partial(
+            lower_with_passes, self.forward, self.joint, compile_aten
+        )
         if other is None:
             return compile_tensors(graph, example_inputs)
         if graph.meta.get("has_unknown_calls"):
@@ -90,8 +96,8 @@ class Experiment(backends.Wrapped):
 def with_options(backend: Backend, given: Any, is_checked: bool) -> Backend:
     passes, is_lowered = passes_of(given), isinstance(backend, Pipeline)
     has_loops = isinstance(backend, Pipeline) and backend.target
-    for level, is_reached in (("aten", is_lowered), ("loops", has_loops)):
-        if passes[level] and not is_reached:
+    for level in LEVELS[1:]:
+        if passes[level] and not (has_loops if level == "loops" else is_lowered):
             raise ValueError(
                 f"this backend never reaches the level {level!r}, so those passes would not "
                 f"run; use one of {', '.join(map(repr, target_names()))}"

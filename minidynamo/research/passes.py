@@ -1,6 +1,6 @@
 """The user's own passes (Inductor: `pre_grad_custom_pass` and `post_grad_custom_post_pass`)."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -8,13 +8,14 @@ from torch.fx import Graph, GraphModule
 from minidynamo.backends import compiler_for
 from minidynamo.errors import blaming
 from minidynamo.events import timed
-from minidynamo.lowering import graphs
-from minidynamo.research import edits
+from minidynamo.lowering import graphs, lower
+from minidynamo.lowering.graphs import Compiler, Function
+from minidynamo.research import edits, forward_passes
 
 Pass = Callable[[Any], Any]
 
 
-def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> list[GraphModule]:
+def run_passes(module: GraphModule, level: str, passes: Sequence[Pass]) -> list[GraphModule]:
     """Edit a graph in place, so that the views show what is compiled. Returns its history: the
     graph before each pass, and after the last."""
     history = []
@@ -28,8 +29,23 @@ def run_passes(module: GraphModule, level: str, passes: tuple[Pass, ...]) -> lis
                 if compiler_for(before):
                     _note_changes(before, module)
                 else:
-                    edits.repair(before, module, is_aten=level == "aten")
+                    edits.repair(before, module, is_aten=level != "torch")
+                if level == "joint":
+                    edits.sort_into_stages(before.graph, module.graph)
     return [*history, module]
+
+
+def lower_with_passes(
+    forward: Sequence[Pass],
+    joint: Sequence[Pass],
+    compiler: Compiler,
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+) -> Function:
+    graph.meta["edit_joint"] = joint and (lambda module: run_passes(module, "joint", joint))
+    if forward:
+        graph = forward_passes.in_parts(graph, lambda part: run_passes(part, "forward", forward))
+    return lower(graph, example_inputs, compiler)
 
 
 def _note_changes(before: GraphModule, after: GraphModule) -> None:

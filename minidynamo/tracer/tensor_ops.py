@@ -131,6 +131,7 @@ def record(
     kind, target = ("call_method", method) if method else ("call_function", function)
     node_args, node_kwargs = arguments.nodes((fake_args, fake_kwargs))
     node = trace.graph.add(kind, target, node_args, node_kwargs, result)
+    node.meta["effects"] = effects
     return wrap_result(trace, result, node, arguments.tensors)
 
 

@@ -58,6 +58,7 @@ class Options:
     """The values that each number and size had in earlier traces of this place."""
     has_foreign_backend: bool = False
     has_default_backend: bool = False
+    is_experiment: bool = False  # A pass or policy may ask a node for its modules.
 
     def observe(self, name: str, real: Any) -> int:
         """How many different values have been seen under this name, this one included."""
@@ -85,8 +86,8 @@ class Trace:
         self.step_starts: list[int] = []
         """For each instruction of the root frame so far, the next serial number at its start."""
         self.step_lines: list[int] = []
-        make_recorder = events.watching() and RECORDERS.find("instructions")
-        self.recorder = make_recorder() if make_recorder else None
+        is_wanted = events.watching() or options.is_experiment
+        self.recorder = make() if is_wanted and (make := RECORDERS.find("instructions")) else None
 
         # Read now: later, the tracer may be handling an exception of its own.
         self.handled_at_entry = Lazy(handled_exception(), Apply(handled_exception))

@@ -32,6 +32,7 @@ from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import listing
 from minidynamo.views.profiles import Profile, profile
 from minidynamo.views.redaction import redacted
+from minidynamo.views.saved_bytes import SavedBytes, in_all, saved_bytes
 from minidynamo.views.step_recording import SegmentTraced
 from minidynamo.views.steps import Steps, traces_of
 from minidynamo.views.watching import recording_calls
@@ -63,7 +64,7 @@ STAGES: dict[str, Stage] = {
     "joint": lowered("joint"),
     "forward": lowered("forward"),
     "backward": lowered("backward"),
-    "saved": each(GraphPartitioned),
+    "saved": lambda views: [*each(GraphPartitioned)(views), *in_all(views)],
     "primitives": text.primitives,
     "kernels": each(WrapperGenerated, lambda wrapper: wrapper.source),
     "timing": lambda views: [text.timing(views)],
@@ -117,9 +118,9 @@ class Views(Record):
         return [each for event in self.of_kind(GraphPartitioned) for each in event.saved]
 
     @property
-    def saved_bytes(self) -> int:
-        """The memory that is kept for the backward pass, beyond the inputs."""
-        return sum(event.saved_bytes for event in self.of_kind(GraphPartitioned))
+    def saved_bytes(self) -> SavedBytes:
+        """The memory that the graphs keep for the backward pass, beyond their inputs."""
+        return saved_bytes(self)
 
     @property
     def graph_count(self) -> int:
@@ -199,7 +200,7 @@ class Views(Record):
 
     def __str__(self) -> str:
         entries = filter(None, map(text.describe_entry, self.split()))
-        return "\n\n".join([self.summary, *entries])
+        return "\n\n".join([self.summary, *entries, *in_all(self)])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__}: {self.summary}>"

@@ -34,3 +34,24 @@ def test_gpt_follows_the_loss_curve_of_eager():
 def test_distributed_data_parallel():
     output = run("train_distributed.py")
     assert output.count("CompiledBackward") == 10 and "graphs=3, graph_breaks=0," in output
+
+
+def table_in(output):
+    """The rows after the last heading, with their numbers as numbers."""
+    rows = output.rpartition("saved bytes")[2].replace(",", "").replace("no pass", "none")
+    rows = map(str.split, rows.splitlines()[1:])
+    return {name: [*map(float, numbers)] for name, *numbers in rows}
+
+
+@pytest.mark.needs("research")
+def test_fused_attention_saves_less_than_half():
+    output = run("fuse_attention.py")
+    table = table_in(output)
+    assert [row[0] for row in table.values()] == [0, 0, 2] and "is also used" in output
+    assert table["forward"][1] < table["none"][1] / 2
+    assert all(error < 1e-4 for _, _, error in table.values())
+
+
+def test_five_budgets_are_met():
+    rows = table_in(run("memory_budget.py")).values()
+    assert len(rows) == 5 and all(0.6 * budget < saved <= budget for budget, saved, _ in rows)

@@ -233,7 +233,7 @@ def test_a_pass_that_breaks_the_graph_is_named(passes, message):
     "options, message",
     [
         ({"passes": [clumsy]}, "must be a dict"),
-        ({"passes": {"joint": clumsy}}, "the levels are 'torch', 'aten', 'loops'"),
+        ({"passes": {"late": clumsy}}, "the levels are 'torch', 'forward', 'joint', 'aten'"),
         ({"passes": {"aten": ["cse"]}}, "must be callable"),
         ({"passes": {"loops": clumsy}, "backend": "aten"}, "never reaches the level 'loops'"),
         ({"passes": {"aten": clumsy}, "backend": "eager"}, "never reaches the level 'aten'"),
