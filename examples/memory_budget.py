@@ -40,22 +40,25 @@ def gradients_of(function, model, x):
 
 
 def measure(model, x, budget):
-    """The bytes that are saved, and the milliseconds of the forward and backward pass."""
+    """The bytes that are saved, the peak, and the milliseconds of both passes."""
     with minidynamo.config.patch(memory_budget=budget):
         story = minidynamo.explain(model, fullgraph=True)(x)
         ours = gradients_of(story.compiled, model, x)
         times = timeit.repeat(lambda: gradients_of(story.compiled, model, x), number=1, repeat=5)
+        peak = story.profile(x).peak_bytes
     torch.testing.assert_close(ours, gradients_of(model, model, x))
-    return story.saved_bytes, 1000 * min(times)
+    return story.saved_bytes, peak, 1000 * min(times)
 
 
 def plot(points, path):
     from matplotlib.figure import Figure
 
     axes = Figure(figsize=(5, 3.2), layout="constrained").subplots()
-    axes.plot([saved / 1e6 for saved, _ in points], [time for _, time in points], "o-")
-    axes.set(xlabel="saved for the backward pass, MB", ylabel="forward and backward, ms")
-    axes.set(xlim=0, ylim=(0, 1.1 * max(time for _, time in points)))
+    saved, peaks, times = zip(*points, strict=True)
+    axes.plot([each / 1e6 for each in saved], times, "o-", label="saved for the backward pass")
+    axes.plot([each / 1e6 for each in peaks], times, "s--", label="peak")
+    axes.set(xlabel="MB", ylabel="forward and backward, ms", xlim=0, ylim=(0, 1.1 * max(times)))
+    axes.legend()
     axes.figure.savefig(path)
 
 
@@ -67,9 +70,9 @@ def main():
     budgets = [int(share * usual) for share in SHARES]
     points = [measure(model, x, budget) for budget in budgets]
 
-    print(f"{'share':>6}{'budget':>13}{'saved bytes':>13}{'ms':>8}")
-    for share, budget, (saved, time) in zip(SHARES, budgets, points, strict=True):
-        print(f"{share:>6.0%}{budget:>13,}{saved:>13,}{time:>8.1f}")
+    print(f"{'share':>6}{'budget':>13}{'saved bytes':>13}{'peak bytes':>13}{'ms':>8}")
+    for share, budget, (saved, peak, time) in zip(SHARES, budgets, points, strict=True):
+        print(f"{share:>6.0%}{budget:>13,}{saved:>13,}{peak:>13,}{time:>8.1f}")
     if sys.argv[1:]:
         plot(points, sys.argv[1])
 

@@ -4,8 +4,8 @@
 # **You have an idea for making models faster. How do you try it in an afternoon, and find out
 # whether it is any good?**
 #
-# This chapter assumes chapters 8a to 10. It takes about an hour, and the exercises as long again.
-# It adds a pass, an op and a backend, and edits no file of minidynamo.
+# This chapter assumes chapters 8a to 10. It takes an hour and a half, and the exercises an hour.
+# It adds a pass, an op, a backend, a pattern and a target, and edits no file of minidynamo.
 #
 # The idea: `tanh` is the costly part of GELU, and a network may not need its last digits. A ratio
 # of two polynomials is a few multiplications and one division. Is that faster, and how wrong is it?
@@ -22,6 +22,7 @@ if not (find_spec("course") and find_spec("minidynamo")):
 import timeit
 
 import torch
+import torch.nn.functional as F
 from course import available, draw, ops_of, quote, race, report, show
 
 import minidynamo
@@ -92,8 +93,8 @@ def fake_tanh(x):
 # %% [markdown]
 # ### A pass
 #
-# A pass is a function that edits a graph. `passes` says at which level it runs: `"torch"`, `"aten"`
-# or `"loops"`.
+# A pass is a function that edits a graph. `passes` says at which level it runs, from `"torch"` down
+# to `"loops"`. We begin with `"aten"`, the last graph before kernels are made.
 #
 # **Predict:** `gelu` was one kernel. How many is it with the new op in its middle?
 
@@ -233,10 +234,111 @@ race({"eager": gelu, "fastest": minidynamo.compile(gelu, backend="fastest")}, x,
 report(after, "13_report")
 
 # %% [markdown]
+# ## A second idea: less memory
+#
+# ### A pattern
+#
+# Attention that is written by hand saves its weights for the backward pass, and they grow with the
+# square of the length. `scaled_dot_product_attention` does not. To find one and put in the other,
+# we need write no pass: `replace_pattern` makes it of two plain functions. The layer below spells
+# attention differently, and has other sizes than the examples.
+#
+# **Predict:** at the level `"aten"`, the backward graph has been made already. What will the
+# pattern find there?
+
+
+# %%
+def attention(q, k, v, scale):
+    return (q @ k.mT * scale).softmax(-1) @ v
+
+
+def fused(q, k, v, scale):
+    return F.scaled_dot_product_attention(q, k, v, scale=scale)
+
+
+def layer(tokens, weights):
+    q, k, v = (tokens @ each for each in weights[:3])
+    scores = torch.einsum("bhqd,bhkd->bhqk", q, k) / 4
+    return gelu(torch.matmul(F.softmax(scores, dim=3), v) @ weights[3]).square().mean()
+
+
+examples = [*torch.randn(3, 2, 2, 4, 8), 0.3]
+inputs = torch.randn(2, 4, 256, 16), (torch.randn(4, 16, 16) / 4).requires_grad_()
+stories = {}
+for level in ("aten", "forward"):
+    fuse = extend.replace_pattern(attention, fused, examples)
+    stories[level] = minidynamo.explain(layer, passes={level: fuse})(*inputs)
+    print(f"{level}: {stories[level].saved_bytes:,} bytes saved\n  {fuse}")
+
+# %% [markdown]
+# Nothing that it may replace: the backward graph needs the softmax. A pass at the level `"forward"`
+# runs before autograd, which then differentiates what the pass has left.
+#
+# ### A budget
+#
+# Chapter 10's minimum cut recomputes only what is nearly free. Under a budget it goes on to
+# costlier ops, until what is saved fits. A *profile* measures the price: it has the time, the bytes
+# and the arithmetic of each kernel and library op.
+#
+# **Predict:** with a budget of nothing, the whole forward pass runs twice. Is the peak memory zero?
+
+# %%
+usual = stories["forward"].saved_bytes
+for budget in (usual, usual // 2, 0):
+    with minidynamo.config.patch(memory_budget=budget):
+        story = minidynamo.explain(layer, passes={"forward": fuse})(*inputs)
+        profile = story.profile(*inputs)
+    costs = f"{profile.flops / 1e6:.0f} MFLOPs, peak {profile.peak_bytes:,}"
+    print(f"budget {budget:>7,}: {story.saved_bytes:>7,} saved, {costs}")
+
+# %% [markdown]
+# No, it has not moved. A budget limits what waits between the two passes, and what is recomputed
+# needs memory too. That pays in a deep model, whose backward pass needs one layer at a time. The
+# pattern does lower the peak, and the profile shows which tensors it has done away with:
+
+# %%
+profiles = {level: story.profile(*inputs) for level, story in stories.items()}
+for level, profile in profiles.items():
+    largest = max(profile.rows, key=lambda row: row.bytes or 0)
+    print(f"{level}: peak {profile.peak_bytes:,}; most bytes: {largest.name}, {largest.bytes:,}")
+
+# %% [markdown]
+# ## A third: another language
+#
+# A *target* only prints loops. Tracing, lowering, fusion and the backward pass come with it, and
+# whatever it has no spelling for is left to ATen. This one prints Python, for `+` and `*`.
+
+# %%
+SPELLINGS = {"add": "{0} + {1}", "mul": "{0} * {1}", "constant": "float('{value}')"}
+SPELLINGS |= {"load": "{buffer}[{index}]", "store": "{buffer}[{index}] = {0}"}
+
+
+def print_python(kernel, signature):
+    lines = [f"{buffer.name} = flat({buffer.name})" for buffer in signature.buffers]
+    for axis, size in enumerate(kernel.sizes):
+        lines.append("    " * axis + f"for i{axis} in range({signature.spell(size)}):")
+    for number, statement in enumerate(kernel.body):
+        name = "" if statement.op == "store" else f"v{number} = "
+        text = extend.spell(statement, signature, SPELLINGS)
+        lines.append("    " * len(kernel.sizes) + name + text)
+    head = f"def {signature.name}({', '.join(signature.parameters)}):"
+    return "from minidynamo.extend import flat\n" + "\n    ".join([head, *lines])
+
+
+extend.register_target("python", print_python, SPELLINGS, dtypes=[torch.float32], reserved=["flat"])
+printed = minidynamo.explain(gelu, backend="python", check=True)(x[:100])
+show(printed.kernels[-1].source)
+print("left to ATen:", printed.kernels[0].refusals[0].op)
+
+# %% [markdown]
+# `extend.conformance("python")` would run the cases that our own targets are tested on. The
+# repository's `examples/` has these three experiments at full size, each a page that you can start
+# from: `fuse_attention.py`, `memory_budget.py` and `fourth_target.py`.
+#
 # ## The real thing
 #
-# The op is already PyTorch's, and a backend has the same signature there. So the experiment runs
-# under the real Dynamo as it is:
+# The op is already PyTorch's, and a backend has the same signature there. So the first experiment
+# runs under the real Dynamo as it is:
 
 # %%
 result = torch.compile(gelu, backend=fastest)(x)
@@ -249,6 +351,9 @@ print("close to gelu:", torch.allclose(result, gelu(x), atol=0.05))
 # |---|---|
 # | `passes={"torch": ...}` | `torch._inductor.config.pre_grad_custom_pass` |
 # | `passes={"aten": ...}` | `torch._inductor.config.post_grad_custom_post_pass` |
+# | `passes={"joint": ...}` | `torch._inductor.config.joint_custom_post_pass` |
+# | `replace_pattern` | `register_replacement`, in `torch/_inductor/pattern_matcher.py` |
+# | `config.memory_budget` | `torch._functorch.config.activation_memory_budget`, which is a share |
 # | `extend.elementwise` | `register_lowering`, in `torch/_inductor/lowering.py` |
 # | `register_backend` | `torch._dynamo.register_backend` |
 #

@@ -78,9 +78,9 @@ def record_checkpoint(
         interpreter.reentrant[tags["checkpoint"]] = {*map(id, unseen)}
     results = interpreter.run(body, args)
     if saves and outer is None:  # A checkpoint around this one keeps nothing.
-        is_saved = selective.picker(saves)
+        number = selective.numbering()
         for node in [*nodes][first:]:
-            node.meta["must_save"] = is_saved(node.target)
+            node.meta["must_save"] = number(node.target) in saves
     tags["checkpoint"] = outer
     return results
 

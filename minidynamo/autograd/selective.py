@@ -5,7 +5,8 @@ so that what it reads is guarded, and a side effect of it breaks the graph.
 """
 
 import contextlib
-from collections import Counter
+import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,30 +22,27 @@ from minidynamo.tensors import FakeMode, FakeTensor, torch_private
 from minidynamo.tensors.effects import is_random
 from minidynamo.tensors.operators import aten, map_values, tensors_in
 from minidynamo.tracer import data
+from minidynamo.tracer.registry import pure
 from minidynamo.tracer.values import Constant, Variable
 
 Saves = tuple[tuple[str, int], ...]
 """Each op whose results are kept, and how many calls of it come before that one."""
 _SAVING = (CheckpointPolicy.MUST_SAVE, CheckpointPolicy.PREFER_SAVE)
 _MODES = tuple(map(type, create_selective_checkpoint_contexts([])))
+pure(torch_private.OpOverload.__str__)  # A policy may ask whether `"mm" in str(op)`.
 
 
-def picker(saves: Saves) -> Callable[[Any], bool]:
-    """A function to call on each op in turn, which says whether that one is kept."""
-    counts, wanted = Counter[str](), set(saves)
-
-    def is_saved(op: Any) -> bool:
-        counts[str(op)] += 1
-        return (str(op), counts[str(op)] - 1) in wanted
-
-    return is_saved
+def numbering() -> Callable[[Any], tuple[str, int]]:
+    """A function to call on each op in turn, which gives its entry in `Saves`."""
+    counters = defaultdict[str, Iterator[int]](itertools.count)
+    return lambda op: (str(op), next(counters[str(op)]))
 
 
 def contexts_for(saves: Saves) -> Any:
     """For a backend that runs the checkpoint as it is. Older torch asks in both passes."""
-    pickers = picker(saves), picker(saves)
+    numbers = numbering(), numbering()
     return create_selective_checkpoint_contexts(
-        lambda ctx, op, *_, **__: pickers[ctx.is_recompute](op)
+        lambda context, op, *args, **kwargs: numbers[context.is_recompute](op) in saves
     )
 
 
@@ -81,30 +79,19 @@ def ask_policy(body: SubgraphBuilder, context_fn: Variable, ops: list[Any]) -> S
     def variable(value: Any) -> Variable:
         if isinstance(value, FakeTensor):
             return scratch.parameter("x", value)
-        return (
-            Constant(value)
-            if isinstance(value, torch_private.OpOverload)
-            else data.from_python(value)
-        )
+        is_op = isinstance(value, torch_private.OpOverload)
+        return Constant(value) if is_op else data.from_python(value)
 
     calls = data.from_python(map_values(variable, list(ops)))
     verdicts = data.to_python(body.trace, speculate(scratch, Constant(_ask), [context_fn, calls]))
     if verdicts is None or scratch.op_count:
-        raise refuse(
-            "its context_fn does more than choose what create_selective_checkpoint_contexts saves"
-        )
-    counts, saves, draws = Counter[str](), [], set()
-    for (op, args, kwargs, result), is_saved in zip(ops, verdicts, strict=True):
-        if is_saved and any(each.fake_storage in body.written for each in tensors_in(result)):
+        raise refuse("its context_fn does more than choose what is saved")
+    for op, _, _, result in itertools.compress(ops, verdicts):
+        if any(each.fake_storage in body.written for each in tensors_in(result)):
             raise refuse(f"it writes to the result of {op}, which its policy saves")
-        draws |= {is_saved} if is_random(op, args, kwargs) else set()
-        saves += [(str(op), counts[str(op)])] if is_saved else []
-        counts[str(op)] += 1
-    if len(draws) > 1:
-        raise refuse(
-            "its policy saves only some random numbers, so it draws others the second time"
-        )
-    return tuple(saves)
+    if len(set(itertools.compress(verdicts, (is_random(*each[:3]) for each in ops)))) > 1:
+        raise refuse("its policy saves only some random ops, so the others would draw anew")
+    return tuple(itertools.compress(map(numbering(), (each[0] for each in ops)), verdicts))
 
 
 def _ask(context_fn: Any, calls: list[Any]) -> list[bool] | None:

@@ -112,12 +112,11 @@ def _value(node: Any) -> Any:
 
 def _only_computes(node: Node, part: dict[Node, None]) -> bool:
     given, value = [_value(x) for x in node.all_input_nodes if x not in part], _value(node)
+    is_op = tensors_in(value) or isinstance(value, SYMBOLIC) or graphs.effects_at(node).written
     words = (node.target, *node.args, *node.kwargs)
     return (
         node.op in ("call_function", "call_method")
-        and bool(
-            tensors_in(value) or isinstance(value, SYMBOLIC) or graphs.effects_at(node).written
-        )
+        and bool(is_op or node.target is operator.getitem)  # An item may be None.
         and all(isinstance(each, (FakeTensor, int, float, *SYMBOLIC)) for each in given)
         and not any(getattr(each, "__name__", each) in _FOR_AUTOGRAD for each in words)
         and not ("on_data" in node.meta or id(node.target) in markers.allowed_in_graph)

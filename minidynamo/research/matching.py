@@ -138,14 +138,15 @@ class Outline:
                 yield from self._pair(more, pairs | {wanted: found}, last)
 
     def near_misses(self) -> dict[Node, str]:
-        """The dead ends that have about them all kinds of op in the pattern, or all but one."""
+        """The dead ends that have about them all kinds of op in the pattern. One may be
+        missing if the last two ops were right."""
         ops = [x for x in self.graph.nodes if x.op == "call_function" and source_of(x) is x]
         kinds, misses = set(map(_kind_of, ops)), {}
-        for _, reason, last in sorted(self._dead_ends, key=lambda each: -each[0]):
+        for progress, reason, last in sorted(self._dead_ends, key=lambda each: -each[0]):
             near = {last} - self._found
             for _ in ops:
                 near |= {source_of(x) for node in near for x in node.all_input_nodes} - self._found
-            if len(kinds - set(map(_kind_of, filter(computes, near)))) < min(2, len(kinds) - 1):
+            if len(kinds - set(map(_kind_of, filter(computes, near)))) < min(progress, 2):
                 self._found |= near
                 misses[last] = reason
         return misses
@@ -219,7 +220,7 @@ class Comparison:
         if ours is theirs or (ours, theirs) in self._equal:
             return
         (name, (wanted, *_)), (other, orders) = _spellings(ours), _spellings(theirs)
-        if name == other == "an input":
+        if ours.graph is theirs.graph and name != "_to_copy":  # `ours` stands for an input.
             raise self._miss(theirs.name, ours.name)
         if name != other or wanted.keys() != orders[0].keys():
             raise self._miss(other, name)
@@ -228,25 +229,27 @@ class Comparison:
             try:
                 for key in sorted(wanted, key=lambda key: not computes(wanted[key])):
                     self._depth = depth
-                    self._of_arguments(name, key, values_in(wanted[key]), given)
+                    self._of_arguments(theirs, key, values_in(wanted[key]), values_in(given[key]))
+                if is_tensor(ours) and metadata_of(ours).dtype != metadata_of(theirs).dtype:
+                    raise self._miss(metadata_of(theirs), metadata_of(ours))  # `* 2` and `* 2.0`
                 return self._equal.add((ours, theirs))
             except Miss as miss:
                 missed.append(miss)
         raise max(missed, key=lambda each: each.progress)
 
-    def _of_arguments(self, name: str, key: str, ours: list[Any], given: dict[str, Any]) -> None:
-        theirs = values_in(given[key])
+    def _of_arguments(self, node: Node, key: str, ours: list[Any], theirs: list[Any]) -> None:
         if len(ours) == len(theirs) and all(map(computes, (*ours, *theirs))):
             for pair in zip(ours, theirs, strict=True):
                 self._of_operands(*pair)
             return
         ours, theirs = ([self.number(value_of(x)) for x in each] for each in (ours, theirs))
-        if key == "dim" and (first := next(filter(is_tensor, values_in(given)), None)):
-            rank = max(metadata_of(first).rank + (name == "stack"), 1)
-            ours, theirs = (sorted(x and x % rank for x in each) for each in (ours, theirs))
+        if key == "dim":
+            first_and_result = tensors_in([value_of(node.all_input_nodes[0]), value_of(node)])
+            rank = max(1, *(each.dim() for each in first_and_result))
+            ours, theirs = ([x and x % rank for x in each] for each in (ours, theirs))
         if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
             shown = [", ".join(str(hint_of(x)) for x in each) for each in (theirs, ours)]
-            raise self._miss(f"{name} with {key}={shown[0]}", shown[1], bonus=0.5)
+            raise self._miss(f"{_spellings(node)[0]} with {key}={shown[0]}", shown[1], bonus=0.5)
 
     def _of_operands(self, ours: Node, theirs: Node) -> None:
         wanted, found = chain_to(ours), chain_to(theirs)

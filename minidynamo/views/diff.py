@@ -12,7 +12,6 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from minidynamo.events.kernels import KernelGenerated
-from minidynamo.events.lowering import GraphPartitioned
 from minidynamo.events.tracing import Location, parse_stack
 from minidynamo.lowering import graphs
 from minidynamo.settings import name_of
@@ -21,6 +20,7 @@ from minidynamo.views.costs import Costs
 from minidynamo.views.entries import FOR_KERNELS, Record, counted, few, place
 from minidynamo.views.listings import example_of, statement
 from minidynamo.views.profiles import Profile
+from minidynamo.views.saved_bytes import SavedBytes, saved_bytes
 from minidynamo.views.text import section
 
 LEVELS = ("torch", *FOR_KERNELS)
@@ -52,8 +52,8 @@ class Diff:
     bytes_before: int
     bytes_after: int
     """What kernels and the ops left to ATen read and write, if each graph runs once."""
-    saved_before: int
-    saved_after: int
+    saved_before: SavedBytes
+    saved_after: SavedBytes
     """The bytes that are kept for the backward pass."""
     profile_before: Profile | None
     profile_after: Profile | None
@@ -76,6 +76,8 @@ class Diff:
         parts.append(_change("Bytes moved", self.bytes_before, self.bytes_after))
         if self.saved_before or self.saved_after:
             parts.append(_change("Bytes saved for backward", self.saved_before, self.saved_after))
+            counts = {"Before": self.saved_before, "After": self.saved_after}
+            parts += (f"    {when}: {x.coverage}" for when, x in counts.items() if x.left_out)
         if self.profile_before and self.profile_after:
             parts += _measured_changes(self.profile_before, self.profile_after)
         return "\n".join(parts if self else ["No node or kernel differs.", *parts])
@@ -135,7 +137,7 @@ def diff(old: Record, new: Record) -> Diff:
         gone, fresh = _unmatched(_nodes(old, level), _nodes(new, level))
         removed += [_describe(node, level) for node in gone]
         added += [_describe(node, level) for node in fresh]
-    saved = (sum(x.saved_bytes for x in each.of_kind(GraphPartitioned)) for each in (old, new))
+    saved = saved_bytes(old), saved_bytes(new)
     kernels = _kernels_only_in(old, new), _kernels_only_in(new, old)
     profiles = (getattr(each, "last_profile", None) for each in (old, new))
     totals: Any = _bytes(old), _bytes(new), *saved, *profiles

@@ -54,4 +54,6 @@ def test_fused_attention_saves_less_than_half():
 
 def test_five_budgets_are_met():
     rows = table_in(run("memory_budget.py")).values()
-    assert len(rows) == 5 and all(0.6 * budget < saved <= budget for budget, saved, _ in rows)
+    assert len(rows) == 5 and all(0.6 * budget < saved <= budget for budget, saved, *_ in rows)
+    peaks = [peak for _, _, peak, _ in rows]
+    assert min(peaks) < 0.75 * peaks[0]

@@ -164,6 +164,7 @@ def test_a_budget_is_a_number_of_bytes(value):
 # A budget
 
 
+@pytest.mark.slow
 def test_a_budget_is_met_and_used():
     plain = explained(layers)
     assert explained(layers, memory_budget=plain.saved_bytes).saved_tensors == plain.saved_tensors
@@ -227,6 +228,7 @@ def checkpointed(context_fn, function=block):
         (selecting([aten.mm.default]), 2),
         (selecting(from_a_global), 2),
         (selecting(by_shape), 2),
+        (selecting(lambda ctx, op, *args, **kwargs: "mm" in str(op)), 2),
         (every_other_product, 1),
         (selecting([]), 0),
         (noop_context_fn, 0),
@@ -299,10 +301,10 @@ def test_saved_bytes_says_what_it_leaves_out():
     def halves(x, weight, bias):
         return block(hidden(x, weight, bias), weight, bias).sum()
 
-    whole, half = explained(block).saved_bytes, explained(halves, fullgraph=False)
-    assert not whole.left_out and str(whole) == str(int(whole))
-    for text in (f"{half.saved_bytes}", str(half), half.text("saved")):
-        assert re.search(r"compiled graphs only, and not .*graph\sbreak\s+at", text, re.DOTALL)
+    whole, half = explained(block), explained(halves, fullgraph=False)
+    assert not whole.saved_bytes.left_out and str(whole.saved_bytes).isdecimal()
+    for text in (f"{half.saved_bytes}", str(half), half.text("saved"), str(whole.diff(half))):
+        assert re.search("compiled graphs only, and not .*graph break at", " ".join(text.split()))
 
 
 def test_saved_bytes_says_that_a_graph_ran_several_times():

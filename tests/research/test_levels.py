@@ -78,8 +78,14 @@ def mixed_precision(x, f):
         return f(F.scaled_dot_product_attention(x, x, x) @ x.t()).float()
 
 
-PROGRAMS = [writes, cut_off_gradients, callbacks, subgraphs, random_and_constants]
-PROGRAMS += [views_and_numbers, mixed_precision]
+def an_op_that_gives_none(x, f):
+    weights = torch.ones(12, 4), None, None, None, False, 0.0, torch.eye(4), None
+    return f(F.multi_head_attention_forward(x, x, x, 4, 2, *weights, need_weights=False)[0])
+
+
+PROGRAMS = [writes, cut_off_gradients, callbacks, random_and_constants]
+PROGRAMS += [views_and_numbers, mixed_precision, an_op_that_gives_none]
+PROGRAMS += [pytest.param(subgraphs, marks=pytest.mark.slow)]
 
 
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])

@@ -282,11 +282,24 @@ def test_one_argument_is_one_tensor():
     assert rule.matches == 0
 
 
+def test_an_equal_constant_that_gives_another_dtype():
+    rule = extend.replace_pattern(lambda x: x * 2, lambda x: x + x, [MASK])
+    run(lambda x: (x * 2, x * 2.0, x / 0.5), rule, torch.arange(4))
+    assert rule.matches == 1 and "float32[4] where the pattern has int64[4]" in rule.misses[0]
+
+
 def test_a_replacement_that_is_right_only_for_the_examples():
     rule = extend.replace_pattern(lambda x: x.exp().sum(1), lambda x: x.exp().sum(-1), [MASK])
     run(lambda x: x.exp().sum(1), rule, *leaves(3, 3, 3, count=1))
     run(lambda x: x.exp().sum(1), rule, *leaves(3, 4, 5, count=1))
     assert rule.matches == 0 and "other values" in rule.misses[0] and "not fit" in rule.misses[1]
+
+
+def test_the_caller_may_write_to_a_result_that_the_replacement_would_save():
+    inputs = leaves(2, 3, 5, 4)
+    compiled = minidynamo.compile(attention, passes={"forward": plain_rule()})
+    both = [with_gradients(each(*inputs).add_(1), inputs) for each in (compiled, attention)]
+    torch.testing.assert_close(*both)
 
 
 def test_a_result_does_not_become_an_input():
