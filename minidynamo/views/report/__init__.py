@@ -19,10 +19,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.entries import title
 from minidynamo.views.explanation import Views
 from minidynamo.views.redaction import HIDDEN, redacted
+from minidynamo.views.report.diagrams import diagrams_of
 from minidynamo.views.report.modules import Modules
 from minidynamo.views.report.overview import notice, overview_of
 from minidynamo.views.report.sources import Sources
@@ -49,7 +49,7 @@ def data_of(record: Views, reveal: bool = False) -> dict[str, Any]:
         "modules": [*modules.as_data()],
         "overview": overview_of(record, sources),
         "stepper": stepper_of(traces, sources, modules),
-        "diagrams": {name: {"": [record.diagram(name).pipe("svg").decode()]} for name in DIAGRAMS},
+        "diagrams": diagrams_of(record),
         "sources": sources.as_data(),  # Last, when all the lines that are needed are known.
     }
     if not reveal and re.search(f"{HIDDEN}|<hidden", str([data["overview"], data["stages"]])):
