@@ -18,7 +18,7 @@ from harness import Row, describe_machine, print_rows
 
 import minidynamo
 
-MOST_COMPILE_TIMES, MOST_MEGABYTES = 10, 10
+MOST_COMPILE_TIMES, MOST_MEGABYTES = 10, 5
 
 
 def seconds_of(function: Callable[[], object]) -> float:

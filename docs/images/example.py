@@ -36,8 +36,8 @@ def save(diagram, name):
     print("Saved", diagram.save(Path(__file__).with_name(f"{name}.png")))
 
 
-def photograph_the_report(chromium):
-    """That of the first example in docs/report.md."""
+def photograph_the_report(chromium, of_a_model):
+    """That of the first example in docs/report.md, and that of a model."""
     here = Path(__file__).absolute().parent
     program = re.search(r"(?s)```python\n(.*?)```", (here.parent / "report.md").read_text("utf-8"))
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
@@ -53,15 +53,13 @@ def photograph_the_report(chromium):
             page.screenshot(path=here / "report_stages.png")
             page.goto(f"{address}#stepper/{division.number}")
             page.screenshot(path=here / "report_stepper.png")
+            address = Path(of_a_model.save("model.html")).absolute().as_uri()
+            page.goto(f"{address}#stages?module=transformer.h[7].mlp")
+            page.locator("#pane-source .row", has_text="self.act(").click()
+            page.screenshot(path=here / "report_modules.png")
 
 
 torch.manual_seed(0)
-if chromium := shutil.which("chromium"):
-    photograph_the_report(chromium)
-else:
-    print("The pictures of the report stay as they are: there is no chromium on PATH.")
-minidynamo.reset()
-
 a, b = torch.randn(10), torch.ones(10)
 compiled = minidynamo.compile(scale)
 with minidynamo.watch() as calls:
@@ -74,5 +72,11 @@ save(minidynamo.explain(loss, backend="numpy")(*inputs).diagram("fusion"), "fusi
 
 model = GPT2LMHeadModel(GPT2Config(n_layer=12, n_embd=64, n_head=4, use_cache=False)).eval()
 with torch.no_grad():
-    explanation = minidynamo.explain(model, backend="eager")(torch.randint(50257, (2, 16)))
+    explanation = minidynamo.explain(model, backend="numpy")(torch.randint(50257, (2, 16)))
 save(explanation.diagram("graph"), "graph")
+
+minidynamo.reset()
+if chromium := shutil.which("chromium"):
+    photograph_the_report(chromium, explanation)
+else:
+    print("The pictures of the report stay as they are: there is no chromium on PATH.")

@@ -88,7 +88,7 @@ function markBoxes() {
     box.classList.toggle("faint", Boolean(isBorrowed) && !box.classList.contains(chosen.svgClass));
   }
   const all = make("button.line-link", `Show these ${selected.length} lines in Stages`, {
-    onclick: () => go({ tab: "stages" }),
+    onclick: () => go({ tab: "stages", module: insideOfBox()?.module ?? state.module }),
   });
   const hint = "Select a box to see its lines. Click it twice to open it.";
   fill($("#picked"), selected.length > 1 ? all : selected.length ? lineLink(selected[0]) : hint);
