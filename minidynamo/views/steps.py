@@ -110,7 +110,6 @@ class Function:
     """What all traces together did in one code object. The keys are indices of instructions."""
 
     listing: Listing
-    entries: set[int] = field(default_factory=set)
     traced: dict[int, TracedStep] = field(default_factory=dict)
     starts: dict[int, str] = field(default_factory=dict)
     breaks: dict[int, str] = field(default_factory=dict)
@@ -123,21 +122,19 @@ class Function:
 def functions_of(traces: Traces) -> list[Function]:
     functions: dict[Listing, Function] = {}
 
-    def enter(listing: Listing, entry: Entry) -> Function:
-        function = functions.get(listing) or functions.setdefault(listing, Function(listing))
-        function.entries.add(entry.number)
-        return function
+    def enter(listing: Listing) -> Function:
+        return functions.get(listing) or functions.setdefault(listing, Function(listing))
 
     for entry, steps in traces:
         for segment in entry.of_kind(SegmentTraced)[-1:]:
-            root = enter(segment.listing, entry)
+            root = enter(segment.listing)
             root.starts[segment.start] = entry.frame.name if entry.frame.start else "start"
             if segment.stop is not None:
                 root.breaks[segment.stop] = why_it_breaks(entry.frame)
         running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
         times = Counter[tuple[Function, int]]()
         for step in steps:
-            running[step.depth :] = [(enter(step.listing, entry), step.at, [])]
+            running[step.depth :] = [(enter(step.listing), step.at, [])]
             functions[step.listing].traced.setdefault(step.at, step)
             for node in (each for each in step.nodes if each.op != "placeholder"):
                 for caller, index, made in running:

@@ -1,6 +1,7 @@
 """What is saved holds no string from outside the source, no data and no absolute path."""
 
 import ast
+import base64
 import enum
 import importlib.util
 import os
@@ -8,6 +9,7 @@ import re
 import shutil
 import sys
 import types
+import zlib
 
 import numpy as np
 import pytest
@@ -129,7 +131,11 @@ def in_words(views):
 
 
 def read(folder):
-    return "\n".join(path.name + path.read_text("utf-8") for path in folder.iterdir())
+    """With the diagrams that a report has packed. "eN" is how zlib's header begins in base64."""
+    text = "\n".join(path.name + path.read_text("utf-8") for path in folder.iterdir())
+    return re.sub(
+        r'(?<=")eN[\w+/=]{100,}', lambda x: zlib.decompress(base64.b64decode(x[0])).decode(), text
+    )
 
 
 @pytest.mark.parametrize("program", PROGRAMS)

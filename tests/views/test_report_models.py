@@ -188,10 +188,8 @@ def test_the_overview_tells_of_the_backward_pass(visit, training, step):
 
 @pytest.mark.needs("autograd")
 def test_why_kernels_stayed_apart(visit, training, step):
-    page = visit(training)
+    page = visit(training, "stages")
     reasons = {each.reason for kernel in step.kernels for each in kernel.refusals}
-    assert {each.rpartition(" (")[0] for each in texts(page, "#fusion summary")} == reasons
-    press(page, "2")
     for kernel in step.kernels:
         heading = page.get_by_text(kernel.name, exact=True)
         told = " ".join(texts(page.locator("#pane-kernels section section", has=heading), ".why"))

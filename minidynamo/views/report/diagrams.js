@@ -23,12 +23,13 @@ function unpack(packed) {
 /** A module without a picture of its own is picked out in that of the nearest one around it. */
 async function drawDiagram(hasChanged) {
   const pictures = data.diagrams[state.diagram];
-  const paths = [...outward(moduleAt.get(state.module)).map((each) => each.path), ""];
+  const paths = [...aroundChoice().map((each) => each.path), ""];
   const [folded, unfolded] = pictures[paths.find((path) => Object.hasOwn(pictures, path))];
   for (const it of $$("#stage-names button")) it.ariaPressed = it.textContent === state.diagram;
-  Object.assign($("#unfold"), { disabled: !unfolded, ariaPressed: Boolean(unfolded && state.unfolded) });
+  const ariaPressed = Boolean(unfolded && state.unfolded);
+  Object.assign($("#unfold"), { disabled: !unfolded, ariaPressed });
   if (hasChanged("diagram", "module", "unfolded")) {
-    const wanted = (diagram.wanted = (state.unfolded && unfolded) || folded);
+    const wanted = (diagram.wanted = ariaPressed ? unfolded : folded);
     const source = wanted.startsWith("<") ? wanted : await unpack(wanted);
     if (wanted === diagram.wanted) showPicture(source);
   }
@@ -69,13 +70,11 @@ function prepareBox(box) {
 function insideOfBox() {
   const box = diagram.picked;
   const module = modules.find((each) => box?.classList.contains(`opens-${each.svgClass}`));
-  if (module && !outward(moduleAt.get(state.module)).includes(module)) return { module: module.path };
+  if (module && !aroundChoice().includes(module)) return { module: module.path };
   return box && !$("#unfold").disabled && !state.unfolded ? { unfolded: "yes" } : null;
 }
 
-function openBox() {
-  if (insideOfBox()) go(insideOfBox());
-}
+const openBox = () => insideOfBox() && go(insideOfBox());
 
 function markBoxes() {
   const [selected, chosen] = [selectedLines(), moduleAt.get(state.module)];

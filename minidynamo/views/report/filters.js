@@ -6,6 +6,7 @@ const moduleAt = new Map(modules.map((each) => [each.path, each]));
 
 /** The module and those around it, innermost first. */
 const outward = (module) => (module ? [module, ...outward(moduleAt.get(module.parent))] : []);
+const aroundChoice = () => outward(moduleAt.get(state.module));
 const inModule = (ids) => state.module === "" || ids.includes(moduleAt.get(state.module).id);
 const inEntry = (number) => state.entry === "" || number === Number(state.entry);
 const isFound = (text) => text.toLowerCase().includes(state.search.toLowerCase());
@@ -36,7 +37,7 @@ function setUpFilters() {
     });
   }
   fill($("#tree"), modules.map((each) => each.button)).onkeydown = (event) => {
-    const [buttons, by] = [$$("#tree :not([hidden]):is(button)"), VERTICAL[event.key]];
+    const [buttons, by] = [$$("#tree button:not([hidden])"), VERTICAL[event.key]];
     if (!by) return;
     buttons[buttons.indexOf(event.target) + by]?.focus();
     event.preventDefault();
@@ -45,13 +46,13 @@ function setUpFilters() {
 
 function toggleTree() {
   move({ tree: $("#tree").hidden ? "open" : "closed" });
-  ($("#tree [aria-pressed=true]") ?? $("#tree button:not([hidden])"))?.focus();
+  if ($("#tree").hidden) return focusTab();
+  ($("#tree [aria-pressed=true]") ?? $("#tree button:not([hidden])")).focus();
 }
 
 /** A module is open if the chosen one is in it, or if it holds most of the model. */
 function drawFilters() {
-  const around = outward(moduleAt.get(state.module));
-  const isOpen = (module) => around.includes(module) || module.size > modules.length / 2;
+  const isOpen = (module) => aroundChoice().includes(module) || module.size > modules.length / 2;
   for (const module of modules) {
     const { button, path, parent, size } = module;
     const above = state.search ? [] : outward(module).slice(1);

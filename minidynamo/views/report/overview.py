@@ -1,6 +1,5 @@
-"""The report's first tab: breaks, recompiles, training, fusion, what ran and what took time."""
+"""The report's first tab: breaks, recompiles, training, what ran and what took time."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,7 +42,6 @@ def overview_of(record: Views, sources: Sources) -> dict[str, list[Element]]:
         "breaks": breaks,
         "recompiles": [recompile_card(each, sources) for each in record.recompiles],
         "training": [card for entry in record.entries() for card in training_cards(entry, sources)],
-        "fusion": fusion_cards(record, sources),
         "notices": [*map(notice, dict.fromkeys(text.describe_all(record, *NOTICES)))],
         "phases": [make("article", make("table", *phase_rows(seconds)))] if seconds else [],
         "calls": calls,
@@ -89,20 +87,6 @@ def training_cards(entry: Entry, sources: Sources) -> Iterator[Element]:
         heading = make("h3", make("code", f"{entry.frame.graph}"), f" of {title(entry.frame)}")
         rows = make("div", *map(saved_row, saved), most=4)
         yield make("article.training", heading, make("p", words), rows)
-
-
-def fusion_cards(record: Views, sources: Sources) -> list[Element]:
-    """For each reason, the ops that it kept out of a kernel next to them."""
-    by_reason: dict[str, list[Element]] = defaultdict(list)
-    for kernel in record.kernels:
-        for each in kernel.refusals:
-            pair = make("p", make("code", kernel.name), " and ", make("code", each.node))
-            by_reason[each.reason].append(make("div", pair, *sources.link(each.origin.stack)[-1:]))
-    return [
-        make("article", make("details", make("summary", heading), make("div", *pairs, most=6)))
-        for reason, pairs in by_reason.items()
-        for heading in [f"{reason} ({len(pairs):,})"]
-    ]
 
 
 def phase_rows(seconds: dict[str, float]) -> Iterator[Element]:

@@ -2,10 +2,10 @@
 
 /** `draw` is handed a function that tells whether some parts of the state have changed. */
 const TABS = {
-  overview: { setUp: setUpOverview, focus: () => $("#overview") },
+  overview: { setUp: setUpOverview },
   stages: { setUp: setUpStages, draw: drawStages, keys: STAGES_KEYS, focus: paneOfSelection },
-  stepper: { setUp: setUpStepper, draw: drawStepper, keys: STEPPER_KEYS, focus: () => $("#machine") },
-  diagrams: { setUp: setUpDiagrams, draw: drawDiagram, keys: DIAGRAMS_KEYS, focus: () => $("#canvas") },
+  stepper: { setUp: setUpStepper, draw: drawStepper, keys: STEPPER_KEYS },
+  diagrams: { setUp: setUpDiagrams, draw: drawDiagram, keys: DIAGRAMS_KEYS },
 };
 
 const IS_VALID = {
@@ -22,14 +22,17 @@ for (const [name, views] of Object.entries(PANES)) IS_VALID[name] = (view) => vi
 const COMMON_KEYS = { "/": () => $("#search").select(), m: toggleTree };
 Object.keys(TABS).forEach((tab, index) => (COMMON_KEYS[index + 1] = () => go({ tab })));
 
-const focusTab = () => TABS[state.tab].focus()?.focus({ preventScroll: true });
+function focusTab() {
+  const element = TABS[state.tab].focus?.() ?? $(`#${state.tab} #canvas`) ?? $(`#${state.tab}`);
+  element.focus({ preventScroll: true });
+}
 
 function render() {
   const [tab, isEntered] = [TABS[state.tab], $(`#${state.tab}`).hidden];
   for (const panel of $$("main")) panel.hidden = panel.id !== state.tab;
   for (const button of $$("[data-tab]")) button.ariaSelected = button.dataset.tab === state.tab;
   drawFilters();
-  if (!tab.drawn) tab.setUp?.();
+  if (!tab.drawn) tab.setUp();
   tab.draw?.((...keys) => keys.some((key) => state[key] !== tab.drawn?.[key]));
   tab.drawn = { ...state };
   const mayFocus = (HAS_ADDRESS || document.hasFocus()) && !$("#filters :focus, #tree :focus");
@@ -55,7 +58,7 @@ document.onkeydown = (event) => {
 document.onclick = (event) => {
   const button = event.target.closest("button");
   if (button?.dataset.tab) go({ tab: button.dataset.tab });
-  if (button?.dataset.key) TABS[state.tab].keys[button.dataset.key](); // It does what that key does.
+  if (button?.dataset.key) TABS[state.tab].keys[button.dataset.key](); // As that key does.
   // A tab, or a button that the mouse has pressed, would keep the next Enter for itself.
   if (button?.dataset.tab || (button && event.detail)) focusTab();
 };

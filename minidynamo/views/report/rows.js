@@ -10,7 +10,8 @@ const placeOf = (line) => `${line.file.name}:${line.number}`;
 for (const file of data.sources) {
   for (const line of file.lines) {
     lines[line.id] = Object.assign(line, { file });
-    line.key = placeOf(line) + (lineAt.has(placeOf(line)) ? `-${line.id}` : ""); // Another folder's.
+    const isTaken = lineAt.has(placeOf(line)); // By a file of that name in another folder.
+    line.key = placeOf(line) + (isTaken ? `-${line.id}` : "");
     lineAt.set(line.key, line);
   }
 }
@@ -51,9 +52,11 @@ const TOKEN = new RegExp(
   "g",
 );
 
+/** A long path wraps before a dot, and not in the middle of a name. */
+const breakable = (text) => text.split(/(?=\.\w\w)/).flatMap((it) => [it, make("wbr")]).slice(0, -1);
+
 /** One line of Python or C, as plain text and coloured spans. */
 function coloured(text) {
-  const breakable = (plain) => plain.split(/(?=\.\w\w)/).flatMap((it, at) => (at ? [make("wbr"), it] : it));
   const parts = [];
   let end = 0;
   for (const token of text.matchAll(TOKEN)) {

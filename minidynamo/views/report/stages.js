@@ -30,20 +30,19 @@ const choice = (row) => ({ line: keysOf(ownLines(row)), row: row.id });
 /** The source and the traced instructions are made here, from what the other tabs have. */
 function setUpStages() {
   const ops = views.torch.flatMap((each) => each.rows).flatMap((row) => (row.isOp ? row.from : []));
-  const weight = (file) => ops.filter((id) => lines[origins[id].lines.at(-1)]?.file === file).length;
-  for (const listing of listings) for (const [, , id] of listing.instructions) lines[id].isTraceable = true;
+  const filesOfOps = ops.map((id) => lines[origins[id].lines.at(-1)]?.file);
+  const weight = (file) => filesOfOps.filter((each) => each === file).length;
   views.lines = data.sources
     .filter((file) => file.isLinked)
     .sort((one, other) => weight(other) - weight(one))
     .map((file) => ({ heading: file.name, title: file.path, rows: sourceRows(file.lines) }));
   views.traced = listings.filter((listing) => !listing.isLibrary).map((listing) => {
-    const row = ([name, argument, id], at) => ({ text: `${name} ${argument}`.trim(), listing, at, id });
-    const rows = listing.instructions.map(row).map((it) => ({ ...it, line: lines[it.id] }));
-    return { heading: listing.name, rows };
+    const row = ([text, id], at) => ({ text, listing, at, line: lines[id] });
+    return { heading: listing.name, rows: listing.instructions.map(row) };
   });
   for (const [view, sections] of Object.entries(views)) {
     sections.flatMap((each) => each.rows).forEach((row, index) => {
-      row.origins = row.line ? [{ lines: [row.line.id], step: null }] : (row.from ?? []).map((id) => origins[id]);
+      row.origins = row.line ? [{ lines: [row.line.id] }] : (row.from ?? []).map((x) => origins[x]);
       row.id = `${view}.${view === "lines" ? row.line.id : index}`;
       rowAt.set(row.id, row);
     });
@@ -87,20 +86,22 @@ function drawStages(hasChanged) {
   $("#step-there").disabled = !momentOfSelection();
 }
 
-/** What tracing did within the filters. A line or an instruction that it never reached is faint. */
-const reached = { lines: new Set(), ops: [] };
-
+/** What tracing did within the filters: a moment of each instruction, and the ops of each line. */
 function survey() {
-  Object.assign(reached, { lines: new Set(), ops: [] });
-  for (const listing of listings) listing.moments = [];
-  for (const moment of timeline.filter(inScope)) {
-    if (moment.isBreak || !moment.listing.moments[moment.at]) moment.listing.moments[moment.at] = moment;
-    reached.lines.add(lineOf(moment));
+  for (const line of lineAt.values()) Object.assign(line, { isReached: undefined, ops: 0 });
+  for (const listing of listings) {
+    listing.moments = [];
+    for (const [, id] of listing.instructions) lines[id].isReached = false;
   }
-  for (const section of views.torch.filter((each) => inEntry(each.entry))) {
-    const counts = [];
-    for (const { lines } of section.rows.filter((row) => row.isOp).flatMap(ownOrigins)) {
-      for (const id of lines) reached.ops[id] = Math.max(reached.ops[id] ?? 0, (counts[id] = ~~counts[id] + 1));
+  for (const moment of timeline.filter(inScope)) {
+    const { listing, at, isBreak } = moment;
+    if (isBreak || !listing.moments[at]) listing.moments[at] = moment;
+    lines[lineOf(moment)].isReached = true;
+  }
+  for (const { rows } of views.torch.filter((each) => inEntry(each.entry))) {
+    const ids = rows.filter((row) => row.isOp).flatMap(ownOrigins).flatMap((each) => each.lines);
+    for (const [id, { length }] of Map.groupBy(ids, Number)) {
+      lines[id].ops = Math.max(lines[id].ops, length); // Entries repeat each other's.
     }
   }
 }
@@ -114,7 +115,7 @@ function rowsToShow({ rows, entry, heading, isWhole }) {
   } else if (!state.module) {
     rows = rows.filter((row) => !row.isOfOneLayer);
   } else if (rows[0]?.line) {
-    const ran = new Set(rows.filter((row) => reached.lines.has(row.line.id)).map((it) => it.line.first));
+    const ran = new Set(rows.filter((row) => row.line.isReached).map((row) => row.line.first));
     rows = rows.filter((row) => ran.has(row.line.first));
   } else {
     rows = isWhole && rows.some(isInModule) ? rows : rows.filter(isInModule);
@@ -127,7 +128,7 @@ function drawPane(pane, view) {
   const shown = views[view].map((each) => ({ ...each, rows: rowsToShow(each) }));
   const sections = shown.filter((each) => each.rows.length).map(drawSection);
   const nothing = views[view].length ? "Nothing here passes the filters." : NOTHING[view];
-  fill(pane.lastChild, sections.length ? sections : empty(nothing ?? "Nothing reached this stage."));
+  fill(pane.lastChild, sections.length ? sections : empty(nothing ?? "Nothing reached here."));
   pane.lastChild.scrollTop = 0;
   pane.rows = shown.flatMap((each) => each.rows);
 }
@@ -145,18 +146,19 @@ function drawSection({ heading, note = "", rows, title = note }) {
 function drawRow(row, index, rows) {
   const [id, before] = [ownLines(row).at(-1), index > 0 && ownLines(rows[index - 1]).at(-1)];
   const moment = row.listing?.moments[row.at];
-  const isFaint = row.listing ? !moment : row.line?.isTraceable && !reached.lines.has(id);
+  const isFaint = row.listing ? !moment : row.line?.isReached === false;
   const kind = moment?.isBreak ? "stop" : isFaint ? "faint" : row.kind;
   const element = codeRow(row.text, id === before ? "" : (lines[id]?.number ?? ""), kind);
-  const [ops, reason] = row.line && !row.listing ? [reached.ops[id], data.stages.reasons[id]] : [];
+  const [ops, reason] = row.line && !row.listing ? [row.line.ops, data.stages.reasons[id]] : [];
   if (row.listing) element.firstChild.after(make("span.index", String(row.at)));
   if (ops) element.append(make("span.badge", counted(ops, "op")));
-  if (reason || moment?.isBreak) element.append(make("span.badge.stop", "break", { title: reason ?? "" }));
+  if (reason) element.append(make("span.badge.stop", "break", { title: reason }));
+  if (moment?.isBreak) element.append(make("span.badge.stop", "graph break"));
   element.classList.toggle("after-gap", row.isAfterGap === true);
   return (row.element = Object.assign(element, { row }));
 }
 
-/** A row is "linked" if it comes from a selected line, and "related" if it does so through a call. */
+/** A row is "linked" if it comes from a selected line, and "related" if through a call. */
 function mark(pane, selected) {
   const [chosen, isSource] = [chosenRow(), pane === panes.source];
   const callers = isSource && chosen ? ownOrigins(chosen).flatMap((it) => it.lines) : [];
@@ -172,7 +174,7 @@ function mark(pane, selected) {
     if (isLinked || isRelated) (isLinked ? linked : related).push(row);
   }
   pane.marked = [...linked, ...related];
-  const count = state.search ? `${number(pane.rows.length)} found` : counted(pane.marked.length, "row");
+  const count = state.search ? `${pane.rows.length} found` : counted(pane.marked.length, "row");
   $(".count", pane).textContent = state.search || (selected.length && !isSource) ? count : "";
   const ops = pane.marked.filter((row) => row.isOp);
   reveal((pane.rows.includes(chosen) ? chosen : (ops[0] ?? pane.marked[0]))?.element);
@@ -182,7 +184,7 @@ function mark(pane, selected) {
 function momentOfSelection() {
   const [row, selected] = [chosenRow(), selectedLines()];
   if (row?.listing) return row.listing.moments[row.at];
-  const origin = row && ownOrigins(row).find((it) => it.step !== null);
+  const origin = row && ownOrigins(row).find((it) => momentAt.has(String(it.step)));
   const made = origin && momentAt.get(String(origin.step));
   if (made && inEntry(made.segment.entry)) {
     const isLibraryRow = !isOwn(made) && lineOf(made) === origin.lines.at(-1);

@@ -1,11 +1,12 @@
-// All that the reader has chosen is in `state`. The address spells it, and the page is drawn from it:
+// All that the reader has chosen is in `state`. The page is drawn from it. Its address is like:
 //
 //     #stepper/12?entry=1&module=h[2].attn&line=model.py:40&library=on
 
 const DEFAULTS = {
   tab: "overview",
   entry: "", module: "", search: "", tree: "", // The filters.
-  line: "", row: "", wide: "", bytecode: "traced", guards: "main", graph: "torch", kernels: "source",
+  line: "", row: "", wide: "",
+  bytecode: "traced", guards: "main", graph: "torch", kernels: "source",
   step: "", library: "",
   diagram: "frames", unfolded: "",
 };
@@ -17,16 +18,16 @@ const HAS_ADDRESS = location.protocol !== "about:";
 let state = { ...DEFAULTS };
 
 function addressOf({ tab, [PLACES[tab]]: place, ...rest }) {
-  const query = new URLSearchParams(Object.entries(rest).filter(([key, it]) => it !== DEFAULTS[key]));
-  const legible = String(query).replace(/%(5B|5D|3A|2F)/g, decodeURIComponent);
-  return `#${tab}${place ? `/${place}` : ""}${legible && `?${legible}`}`;
+  const chosen = Object.entries(rest).filter(([key, value]) => value !== DEFAULTS[key]);
+  const query = String(new URLSearchParams(chosen)).replace(/%(5B|5D|3A|2F)/g, decodeURIComponent);
+  return `#${tab}${place ? `/${place}` : ""}${query && `?${query}`}`;
 }
 
 /** An address may be mistyped or be another report's, so what names nothing here is left out. */
 function followAddress() {
   const [, tab, place, query] = location.hash.match(/^#?([^/?]*)\/?([^?]*)(.*)/);
   const asked = [...new URLSearchParams(query), ["tab", tab], [PLACES[tab], place]];
-  const isValid = ([key, value]) => Object.hasOwn(DEFAULTS, key) && (IS_VALID[key]?.(value) ?? true);
+  const isValid = ([key, it]) => Object.hasOwn(DEFAULTS, key) && (IS_VALID[key]?.(it) ?? true);
   clearTimeout(move.timer);
   state = { ...DEFAULTS, ...Object.fromEntries(asked.filter(isValid)) };
   render();

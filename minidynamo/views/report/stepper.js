@@ -18,10 +18,10 @@ for (const segment of segments) {
     const isEnd = index === segment.steps.length - 1;
     const step = isEnd ? Infinity : segment.first + index;
     const name = isEnd ? `end-${segment.entry}` : String(step);
-    const place = { segment, step, name, position: timeline.length, listing: listings[listing], at };
-    const values = { depth, stack, locals, modules: data.stepper.modules[inside] };
-    const isBreak = isEnd && segment.isBroken;
-    timeline.push((latest[depth] = { ...place, ...values, isEnd, isBreak, caller: latest[depth - 1] }));
+    const [isBreak, modules] = [isEnd && segment.isBroken, data.stepper.modules[inside]];
+    const place = { segment, step, name, listing: listings[listing], at, isEnd, isBreak };
+    latest[depth] = { ...place, depth, stack, locals, modules, caller: latest[depth - 1] };
+    latest[depth].position = timeline.push(latest[depth]) - 1;
   });
 }
 const momentAt = new Map(timeline.map((each) => [each.name, each]));
@@ -29,16 +29,16 @@ const momentAt = new Map(timeline.map((each) => [each.name, each]));
 /** The moment that was drawn last. */
 let now = null;
 
-const lineOf = (moment) => moment.listing.instructions[moment.at][2];
+const lineOf = (moment) => moment.listing.instructions[moment.at][1];
 const inScope = (moment) => inEntry(moment.segment.entry) && inModule(moment.modules);
 const isOwn = (moment) => moment.isEnd || !moment.listing.isLibrary;
 const isShown = (moment) => inScope(moment) && (state.library !== "" || isOwn(moment));
 
-const nextFrom = (position, fits) => timeline.find((each) => each.position >= position && fits(each));
+const nextFrom = (position, fits) => timeline.slice(position).find(fits);
 const nearest = (position, fits) => nextFrom(position, fits) ?? timeline.findLast(fits);
 
 function jumpTo(moment) {
-  if (moment) go({ tab: "stepper", step: moment.name, module: inScope(moment) ? state.module : "" });
+  if (moment) go({ tab: "stepper", step: moment.name, ...(inScope(moment) || { module: "" }) });
 }
 
 /** The next moment that fits, or else the first. */
@@ -75,10 +75,11 @@ const STEPPER_KEYS = {
   s: () => $("#skip").click(),
 };
 
-/** The step of the state, or else the first that the filters allow. One in a library is never skipped. */
+/** The step that was asked for, even in a library, or else the first that the filters allow. */
 function settle() {
   const asked = momentAt.get(state.step);
-  const found = asked && inScope(asked) ? asked : (timeline.find(isShown) ?? timeline.find(inScope));
+  const first = () => timeline.find(isShown) ?? timeline.find(inScope);
+  const found = asked && inScope(asked) ? asked : first();
   if (found) Object.assign(state, { step: found.name }, isOwn(found) || { library: "on" });
   return found;
 }
@@ -109,8 +110,8 @@ function drawStepper() {
 }
 
 function drawListing(listing) {
-  const used = listing.instructions.map(([, , id]) => lines[id].number);
-  const { file } = lines[listing.instructions[0][2]];
+  const used = listing.instructions.map(([, id]) => lines[id].number);
+  const { file } = lines[listing.instructions[0][1]];
   const [first, last] = [Math.min(lines[listing.line].number, ...used), Math.max(...used)];
   const source = ({ text, kind, line: { id, number } }) => {
     const onclick = () => runTo((each) => lineOf(each) === id);
@@ -119,10 +120,9 @@ function drawListing(listing) {
   const shown = file.lines.filter((line) => first <= line.number && line.number <= last);
   fill($("#now-source > div"), sourceRows(shown).map(source));
   $("#now-source small").textContent = file.name + (listing.isLibrary ? ", library code" : "");
-  const instruction = ([name, argument], at) => {
-    const row = codeRow(`${name} ${argument}`, at);
-    row.onclick = () => runTo((each) => each.listing === listing && each.at === at);
-    return row;
+  const instruction = ([text], at) => {
+    const onclick = () => runTo((each) => each.listing === listing && each.at === at);
+    return Object.assign(codeRow(text, at), { onclick });
   };
   fill($("#now-bytecode > div"), listing.instructions.map(instruction));
   $("#now-bytecode small").textContent = listing.name;
@@ -137,8 +137,8 @@ function markCurrent(pane, isCurrent) {
 }
 
 function narrate() {
-  const [name, argument] = now.listing.instructions[now.at];
-  const instruction = make("code", `${name} ${argument}`.trim());
+  const [text] = now.listing.instructions[now.at];
+  const [[name], instruction] = [text.split(" "), make("code", text)];
   const { reason, resumes } = now.segment;
   const onward = resumes.length ? `, and hands off to ${resumes.join(" or ")}.` : ".";
   const effect = (effects[name] ?? "").replace(/^(.*?) ?-- ?(\w|$)/, (_, before, after) => {
@@ -161,12 +161,12 @@ function drawValues() {
   const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
   fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
   fill($("#now-locals > div"), values(now.locals).map(local));
-  const calls = [];
-  for (let each = now; each; each = each.caller) {
-    const parts = [make("code", each.listing.name), make("span.place", placeOf(lines[lineOf(each)]))];
-    if (state.library || isOwn(each)) calls.push(make("button.line-link", parts, { onclick: jumpTo.bind(null, each) }));
-  }
-  fill($("#now-calls > div"), calls);
+  const callsTo = (moment) => (moment ? [moment, ...callsTo(moment.caller)] : []);
+  const link = (it) => {
+    const parts = [make("code", it.listing.name), make("span.place", lines[lineOf(it)].key)];
+    return make("button.line-link", parts, { onclick: () => jumpTo(it) });
+  };
+  fill($("#now-calls > div"), callsTo(now).filter((it) => state.library || isOwn(it)).map(link));
 }
 
 /** The first moment that shows what a step made. */
@@ -195,7 +195,7 @@ function grow(pane, rows, noun, since) {
 
 function setUpStepper() {
   if (!timeline.length) return fill($("#stepper"), empty("Nothing was traced in this record."));
-  $("#slider").oninput = ({ target }) => move({ step: nearest(Number(target.value), isShown).name });
+  $("#slider").oninput = ({ target }) => move({ step: nearest(target.value, isShown).name });
   $("#skip").onchange = ({ target }) => {
     const { name } = nearest(now.position, (each) => inScope(each) && isOwn(each)) ?? now;
     move(target.checked ? { library: "", step: name } : { library: "on" });

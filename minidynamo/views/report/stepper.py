@@ -67,7 +67,7 @@ def listing_as_data(listing: Listing, sources: Sources) -> dict[str, Any]:
         "name": listing.qualified_name,
         "line": sources.line(listing.location),
         "isLibrary": listing.is_library,
-        "instructions": [(*each[:2], sources.line(each.location)) for each in listing.instructions],
+        "instructions": [(str(each), sources.line(each.location)) for each in listing.instructions],
     }
 
 
