@@ -81,7 +81,7 @@ def test_a_layer_with_its_ops_guards_and_kernels_is_two_clicks_away(visit, gpt2)
     assert "GPT2Attention.forward" not in texts(page, "#pane-bytecode h3 code")
     assert not any("c_attn" in row for row in texts(page, "#pane-source .row"))
     click_row(page, "source", "torch.tanh")
-    assert sum("tanh" in row for row in marked(page, "graph")) == 1
+    assert sum("torch.tanh(" in row for row in marked(page, "graph")) == 1
     assert sum(row.startswith("np.tanh") for row in marked(page, "kernels")) == 1
     press(page, "Enter n")
     assert layers_in(texts(page, "#now-graph .row, #now-guards .row")) == {7}
@@ -130,7 +130,6 @@ def test_any_layer_opens_in_the_diagrams(visit, gpt2):
     page.locator("#canvas .node", has_text="GPT2Attention").dblclick()
     assert "c_attn" in picture(page, "inside transformer.h[9].attn")
     choose(page, "c_proj")  # It is too small for a diagram of its own.
-    assert all("c_proj" in each for each in texts(page, "#canvas .node.linked"))
     assert ["c_proj" in each for each in texts(page, "#canvas .node[tabindex]:not(.faint)")] == [True]
     page.go_back()
     page.go_back()
@@ -145,7 +144,7 @@ def test_a_box_selects_all_its_lines(visit, gpt2):
     lines = "\n".join(marked(page, "source"))
     assert all(each in lines for each in (".split(", "attention(", "resid_dropout"))
     assert "self.mlp(" not in lines
-    assert not any("tanh" in each for each in marked(page, "graph", ":is(.linked, .related)"))
+    assert not any("tanh" in each for each in texts(page, "#pane-graph :is(.linked, .related)"))
 
 
 @pytest.fixture(scope="module")
@@ -192,7 +191,7 @@ def test_why_kernels_stayed_apart(visit, training, step):
     reasons = {each.reason for kernel in step.kernels for each in kernel.refusals}
     for kernel in step.kernels:
         heading = page.get_by_text(kernel.name, exact=True)
-        told = " ".join(texts(page.locator("#pane-kernels section section", has=heading), ".why"))
+        told = " ".join(texts(page.locator("#pane-kernels section", has=heading), ".why"))
         assert all(each.node in told and each.reason in told for each in kernel.refusals)
     assert len(reasons) > 1
 
@@ -200,8 +199,24 @@ def test_why_kernels_stayed_apart(visit, training, step):
 @pytest.mark.needs("autograd")
 def test_a_box_of_the_backward_pass_opens(visit, training):
     page = visit(training, "diagrams/joint")
-    assert "tanh_backward(" not in texts(page, "#canvas svg")[0]
+    page.locator("#canvas .node", has_text="3 \N{MULTIPLICATION SIGN} Block").last.dblclick()
+    assert "backward" in picture(page, "inside model[")
     choose(page, "[1]")
     picture(page, "inside model[1]")
     page.get_by_role("button", name="Unfold").click()
-    assert picture(page, "tanh_backward(").count("tanh_backward(") == 1
+    assert picture(page, "sigmoid_backward(").count("tanh_backward(") == 1
+
+
+def chain(x):
+    for turn in range(12):
+        x = (x * turn).sin() if turn % 5 else x.tanh()
+    return x.sum()
+
+
+@pytest.mark.needs("autograd")
+def test_a_backward_box_without_modules_unfolds(visit, tmp_path):
+    record = minidynamo.explain(chain, backend="numpy")(torch.ones(4, requires_grad=True))
+    page = visit(saved(record, tmp_path), "diagrams/joint")
+    assert texts(page, "#canvas svg")[0].count("aten.cos(") < 9
+    page.locator("#canvas .node", has_text="cos").first.dblclick()
+    assert picture(page, "cos_8 = ").count("aten.cos(") == 9

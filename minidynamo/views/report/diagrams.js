@@ -76,15 +76,24 @@ function insideOfBox() {
 
 const openBox = () => insideOfBox() && go(insideOfBox());
 
+/** In a picture that is not the chosen module's own: the boxes of its ops, or of its functions. */
+function boxesOfModule() {
+  const module = moduleAt.get(state.module);
+  if (!module || Object.hasOwn(data.diagrams[state.diagram], module.path)) return [];
+  const ran = new Set(timeline.filter((each) => inModule(each.modules)).map(lineOf));
+  const hasOps = $("#canvas [class*=module-]");
+  const isIn = (box) => box.classList.contains(module.svgClass);
+  return diagram.boxes.filter(hasOps ? isIn : (box) => box.lines.some((id) => ran.has(id)));
+}
+
 function markBoxes() {
-  const [selected, chosen] = [selectedLines(), moduleAt.get(state.module)];
+  const [selected, inside] = [selectedLines(), boxesOfModule()];
   if (diagram.picked && keysOf(diagram.picked.lines) !== state.line) diagram.picked = null;
-  const isBorrowed = chosen && !Object.hasOwn(data.diagrams[state.diagram], chosen.path);
   for (const box of diagram.boxes) {
     const isLinked = box.callers.some((id) => selected.includes(id));
     box.classList.toggle("linked", diagram.picked ? box === diagram.picked : isLinked);
     box.classList.toggle("found", state.search !== "" && isFound(box.textContent));
-    box.classList.toggle("faint", Boolean(isBorrowed) && !box.classList.contains(chosen.svgClass));
+    box.classList.toggle("faint", inside.length > 0 && !inside.includes(box));
   }
   const all = make("button.line-link", `Show these ${selected.length} lines in Stages`, {
     onclick: () => go({ tab: "stages", module: insideOfBox()?.module ?? state.module }),

@@ -40,6 +40,11 @@ function setUpStages() {
     const row = ([text, id], at) => ({ text, listing, at, line: lines[id] });
     return { heading: listing.name, rows: listing.instructions.map(row) };
   });
+  for (const origin of origins.filter((each) => each.lines.length)) {
+    const [own, moment] = [origin.lines, momentAt.get(String(origin.step))];
+    const calls = callsTo(moment).map(lineOf); // In libraries too.
+    origin.lines = [...new Set(calls.filter((id) => !own.includes(id))), ...own];
+  }
   for (const [view, sections] of Object.entries(views)) {
     sections.flatMap((each) => each.rows).forEach((row, index) => {
       row.origins = row.line ? [{ lines: [row.line.id] }] : (row.from ?? []).map((x) => origins[x]);
@@ -113,7 +118,7 @@ function rowsToShow({ rows, entry, heading, isWhole }) {
   if (rows[0]?.listing) {
     if (!rows[0].listing.moments.length) return [];
   } else if (!state.module) {
-    rows = rows.filter((row) => !row.isOfOneLayer);
+    rows = rows.filter((row) => !row.isOfOneLayer || /\[\d/.test(state.search));
   } else if (rows[0]?.line) {
     const ran = new Set(rows.filter((row) => row.line.isReached).map((row) => row.line.first));
     rows = rows.filter((row) => ran.has(row.line.first));

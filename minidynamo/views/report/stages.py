@@ -19,7 +19,7 @@ from minidynamo.views.guard_records import GuardRecord
 from minidynamo.views.listings import subgraphs
 from minidynamo.views.report.modules import Modules
 from minidynamo.views.report.sources import Sources, Table
-from minidynamo.views.steps import TracedStep, Traces, node_in_words
+from minidynamo.views.steps import Traces, node_in_words
 
 Row = dict[str, Any]
 
@@ -35,19 +35,14 @@ def row(text: str, origins: Sequence[int] = (), **more: Any) -> Row:
     return {"text": text} | {key: it for key, it in {"from": origins, **more}.items() if it}
 
 
-def calls_to(step: TracedStep | None) -> list[Location]:
-    """The step's line after those of its callers, which may be in libraries."""
-    return [*calls_to(step.caller), step.location] if step else []
-
-
 class Stages:
     def __init__(self, traces: Traces, sources: Sources, modules: Modules) -> None:
         self.sources, self.modules, self.traces, self.origins = sources, modules, traces, Table()
         self.views: dict[str, list[dict[str, Any]]] = defaultdict(list)
         for self.entry, steps in traces:
             frame = self.entry.frame
-            self.guarded_by = {guard: step for step in steps for guard in step.guards}
-            self.made_by = {node.name: step for step in steps for node in step.nodes}
+            self.guarded_by = {guard: x.number for x in steps for guard in x.guards}
+            self.made_by = {node.name: x.number for x in steps for node in x.nodes}
             start = [self.origin([frame.location], (), None)]
             rows = (row(text, start) for text in frame.rewritten_source.splitlines())
             self.add("rewritten", title(frame), "", rows)
@@ -70,11 +65,9 @@ class Stages:
         self.views[view].append(section | more)
 
     def origin(
-        self, stack: Sequence[Location], modules: tuple[int, ...], step: TracedStep | None
+        self, stack: Sequence[Location], modules: tuple[int, ...], step: int | None
     ) -> int:
-        own = self.sources.link(stack)
-        others = {*map(self.sources.line, calls_to(step))} - {*own} if own else ()
-        return self.origins[(*sorted(others), *own), modules, step and step.number]
+        return self.origins[tuple(self.sources.link(stack)), modules, step]
 
     def of_ops(self, ops: Iterable[Origin]) -> list[int]:
         facts = (

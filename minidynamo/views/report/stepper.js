@@ -13,8 +13,9 @@ for (const segment of segments) {
     for (const row of rows) row.step ??= AT_THE_END;
     rows.sort((one, other) => one.step - other.step);
   }
-  const latest = [];
-  segment.steps.forEach(([listing, at, depth, stack, locals, inside], index) => {
+  const [latest, numbers] = [[], []];
+  segment.steps.forEach((changed, index) => {
+    const [at, stack, locals, listing, depth, inside] = Object.assign(numbers, changed);
     const isEnd = index === segment.steps.length - 1;
     const step = isEnd ? Infinity : segment.first + index;
     const name = isEnd ? `end-${segment.entry}` : String(step);
@@ -30,6 +31,7 @@ const momentAt = new Map(timeline.map((each) => [each.name, each]));
 let now = null;
 
 const lineOf = (moment) => moment.listing.instructions[moment.at][1];
+const callsTo = (moment) => (moment ? [moment, ...callsTo(moment.caller)] : []);
 const inScope = (moment) => inEntry(moment.segment.entry) && inModule(moment.modules);
 const isOwn = (moment) => moment.isEnd || !moment.listing.isLibrary;
 const isShown = (moment) => inScope(moment) && (state.library !== "" || isOwn(moment));
@@ -161,7 +163,6 @@ function drawValues() {
   const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
   fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
   fill($("#now-locals > div"), values(now.locals).map(local));
-  const callsTo = (moment) => (moment ? [moment, ...callsTo(moment.caller)] : []);
   const link = (it) => {
     const parts = [make("code", it.listing.name), make("span.place", lines[lineOf(it)].key)];
     return make("button.line-link", parts, { onclick: () => jumpTo(it) });

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.fx.node import map_aggregate
@@ -19,7 +20,7 @@ from minidynamo.views.steps import Steps, Traces, node_in_words
 
 
 def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, Any]:
-    """A step is six numbers: its listing, index there, depth, stack, locals and modules."""
+    """A step is six numbers, without those at its end that the step before has too."""
     listings, words, groups, stacks = Table(), Table(), Table(), Table()
     segments = []
 
@@ -27,9 +28,13 @@ def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, 
     def group(values: tuple[Any, ...]) -> int:
         return groups[tuple(words[each] for each in values)]
 
-    def packed(step: TracedInstruction) -> tuple[int, ...]:
-        place = listings[step.listing], step.at, step.depth
-        return *place, group(step.stack), group(step.locals), stacks[step.modules]
+    def packed(steps: Iterable[TracedInstruction]) -> Iterator[list[int]]:
+        before: list[int] = []
+        for step in steps:
+            now = [step.at, group(step.stack), group(step.locals)]
+            now += listings[step.listing], step.depth, stacks[step.modules]
+            yield now[: next((end for end in range(6) if now[end:] == before[end:]), 6)]
+            before = now
 
     for entry, steps in traces:
         frame, made_by = entry.frame, {node: x.number for x in steps for node in x.nodes}
@@ -38,7 +43,7 @@ def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, 
                 {
                     "entry": entry.number,
                     "first": steps[0].number if steps else None,
-                    "steps": [*map(packed, (*segment.steps, segment.end))],
+                    "steps": [*packed([*segment.steps, segment.end])],
                     "isBroken": segment.stop is not None,
                     "reason": frame.graph_break and frame.graph_break.reason,
                     "resumes": frame.resumes,
