@@ -105,12 +105,14 @@ def test_the_search_finds_modules_and_rows(visit, gpt2):
     found = ["transformer.h[11].attn.c_attn", "transformer.h[11].attn.c_proj"]
     assert texts(page, "#tree button:visible code") == found
     assert layers_in(texts(page, "#pane-guards .row")) == {11}
+    assert sum("addmm(" in row for row in texts(page, "#pane-graph .row")) == 2
     press(page, "Enter")
     assert texts(page, "#modules code") == found[:1]
     assert sum("addmm(" in row for row in texts(page, "#pane-graph .row")) == 1
     page.locator("#everything").click()
     page.fill("#search", "torch.tanh(")
     assert len(texts(page, "#pane-graph .row")) == 12
+    assert len(texts(page, "#pane-source .found")) == 1
     press(page, "Escape")
     assert len(texts(page, "#pane-graph .row")) > 500
 

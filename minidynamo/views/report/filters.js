@@ -51,7 +51,7 @@ function toggleTree() {
 }
 
 /** A module is open if the chosen one is in it, or if it holds most of the model. */
-function drawFilters() {
+function drawFilters(hasChanged) {
   const isOpen = (module) => aroundChoice().includes(module) || module.size > modules.length / 2;
   for (const module of modules) {
     const { button, path, parent, size } = module;
@@ -61,10 +61,11 @@ function drawFilters() {
     button.ariaPressed = path === state.module;
     button.dataset.mark = size === 1 || state.search ? "" : isOpen(module) ? "▾" : "▸";
     button.style.setProperty("--depth", above.length);
-    button.firstChild.textContent = name.replace(/^\./, "");
+    fill(button.firstChild, breakable(name.replace(/^\./, "")));
   }
   const isWanted = state.tree ? state.tree === "open" : innerWidth >= 1200;
   $("#tree").hidden = !(modules.some(isModuleFound) && (isWanted || state.search));
+  if (hasChanged("module", "tree")) reveal($("#tree [aria-pressed=true]"));
   $("#modules").ariaExpanded = !$("#tree").hidden;
   $("#modules code").textContent = state.module || "all";
   $("#modules").parentNode.hidden = !modules.length;

@@ -31,9 +31,10 @@ function render() {
   const [tab, isEntered] = [TABS[state.tab], $(`#${state.tab}`).hidden];
   for (const panel of $$("main")) panel.hidden = panel.id !== state.tab;
   for (const button of $$("[data-tab]")) button.ariaSelected = button.dataset.tab === state.tab;
-  drawFilters();
+  const hasChanged = (...keys) => keys.some((key) => state[key] !== tab.drawn?.[key]);
+  drawFilters(hasChanged);
   if (!tab.drawn) tab.setUp();
-  tab.draw?.((...keys) => keys.some((key) => state[key] !== tab.drawn?.[key]));
+  tab.draw?.(hasChanged);
   tab.drawn = { ...state };
   const mayFocus = (HAS_ADDRESS || document.hasFocus()) && !$("#filters :focus, #tree :focus");
   if (isEntered && mayFocus) focusTab();

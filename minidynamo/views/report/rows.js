@@ -87,7 +87,7 @@ function sourceRows(some) {
 
 /** Scroll the pane of a row, unless the row is in sight with a few below it. */
 function reveal(row) {
-  const pane = row?.closest(".pane > div");
+  const pane = row?.closest(".pane > div, #tree");
   if (!pane) return;
   const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
   const [least, most] = [$("h3", pane) ? 24 : 0, pane.clientHeight * 0.85 - row.offsetHeight];

@@ -3,8 +3,8 @@
 // A row has some origins. Each is a stack of `lines` with its own last, the `modules` that were
 // running, and the `step` of tracing that made it.
 
-const { panes: PANES, origins } = data.stages;
-const views = data.stages.views;
+const { panes: PANES, views } = data.stages;
+const origins = data.stages.origins.map(([lines, modules, step]) => ({ lines, modules, step }));
 
 const NOTHING = {
   traced: "None of your own code was traced while this was recorded.",
@@ -112,25 +112,28 @@ function survey() {
 }
 
 /** A kernel is shown whole if it works for the module, and so is a function that ran in it. */
-function rowsToShow({ rows, entry, heading, isWhole }) {
+function rowsInScope({ rows, entry, isWhole }) {
   const isInModule = (row) => ownOrigins(row).length > 0;
   if (entry !== undefined && !inEntry(entry)) return [];
-  if (rows[0]?.listing) {
-    if (!rows[0].listing.moments.length) return [];
-  } else if (!state.module) {
-    rows = rows.filter((row) => !row.isOfOneLayer || /\[\d/.test(state.search));
-  } else if (rows[0]?.line) {
-    const ran = new Set(rows.filter((row) => row.line.isReached).map((row) => row.line.first));
-    rows = rows.filter((row) => ran.has(row.line.first));
-  } else {
-    rows = isWhole && rows.some(isInModule) ? rows : rows.filter(isInModule);
-  }
-  return isFound(heading) ? rows : rows.filter((row) => isFound(row.text));
+  if (rows[0]?.listing) return rows[0].listing.moments.length ? rows : [];
+  if (!state.module) return rows.filter((row) => !row.isOfOneLayer || /\[\d/.test(state.search));
+  if (!rows[0]?.line) return isWhole && rows.some(isInModule) ? rows : rows.filter(isInModule);
+  const ran = new Set(rows.filter((row) => row.line.isReached).map((row) => row.line.first));
+  return rows.filter((row) => ran.has(row.line.first));
+}
+
+/** The search keeps a row for its text, its heading or its module. The source is only marked. */
+function rowsToShow(section, view) {
+  const rows = rowsInScope(section);
+  if (view === "lines" || isFound(section.heading)) return rows;
+  const ids = modules.filter(isModuleFound).map((each) => each.id);
+  const isInFound = (origin) => origin.modules?.some((id) => ids.includes(id));
+  return rows.filter((row) => isFound(row.text) || row.origins.some(isInFound));
 }
 
 function drawPane(pane, view) {
   for (const button of $$(".group button", pane)) button.ariaPressed = button.textContent === view;
-  const shown = views[view].map((each) => ({ ...each, rows: rowsToShow(each) }));
+  const shown = views[view].map((each) => ({ ...each, rows: rowsToShow(each, view) }));
   const sections = shown.filter((each) => each.rows.length).map(drawSection);
   const nothing = views[view].length ? "Nothing here passes the filters." : NOTHING[view];
   fill(pane.lastChild, sections.length ? sections : empty(nothing ?? "Nothing reached here."));
@@ -175,14 +178,15 @@ function mark(pane, selected) {
     const isRelated = !isLinked && (isInCall || callers.includes(row.line?.id));
     row.element.classList.toggle("linked", isLinked);
     row.element.classList.toggle("related", isRelated);
+    row.element.classList.toggle("found", isSource && state.search !== "" && isFound(row.text));
     row.element.classList.toggle("chosen", row === chosen);
     if (isLinked || isRelated) (isLinked ? linked : related).push(row);
   }
   pane.marked = [...linked, ...related];
   const count = state.search ? `${pane.rows.length} found` : counted(pane.marked.length, "row");
-  $(".count", pane).textContent = state.search || (selected.length && !isSource) ? count : "";
+  $(".count", pane).textContent = (state.search || state.line) && !isSource ? count : "";
   const ops = pane.marked.filter((row) => row.isOp);
-  reveal((pane.rows.includes(chosen) ? chosen : (ops[0] ?? pane.marked[0]))?.element);
+  reveal($(".chosen", pane) ?? (ops[0] ?? pane.marked[0])?.element ?? $(".found", pane));
 }
 
 /** Of an instruction, the moment before it; of what a step made, the one after; or of a line. */

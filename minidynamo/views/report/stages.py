@@ -51,12 +51,11 @@ class Stages:
                 self.add_graph(self.entry, graph)
 
     def as_data(self, breaks: list[GraphBreak]) -> dict[str, Any]:
-        fields = ("lines", "modules", "step")
         return {
             "entries": [title(entry.frame) for entry, _ in self.traces],
             "panes": PANES,
             "views": {view: self.views[view] for views in PANES.values() for view in views},
-            "origins": [dict(zip(fields, each, strict=True)) for each in self.origins],
+            "origins": list(self.origins),
             "reasons": {at: x.reason for x in breaks for at in self.sources.link(x.stack)[-1:]},
         }
 
