@@ -89,7 +89,7 @@ def line_class(location: Location) -> str:
 
 
 def module_class(path: str) -> str:
-    return f"module-{zlib.crc32(os.fsencode(path))}"
+    return f"module-{zlib.crc32(os.fsencode(path.removeprefix('self.')))}"
 
 
 def classes_of(ops: Sequence[Any]) -> Iterator[str]:

@@ -132,7 +132,9 @@ def test_any_layer_opens_in_the_diagrams(visit, gpt2):
     page.locator("#canvas .node", has_text="GPT2Attention").dblclick()
     assert "c_attn" in picture(page, "inside transformer.h[9].attn")
     choose(page, "c_proj")  # It is too small for a diagram of its own.
-    assert ["c_proj" in each for each in texts(page, "#canvas .node[tabindex]:not(.faint)")] == [True]
+    assert ["c_proj" in each for each in texts(page, "#canvas .node[tabindex]:not(.faint)")] == [
+        True
+    ]
     page.go_back()
     page.go_back()
     page.get_by_role("button", name="fusion").click()
@@ -160,7 +162,12 @@ def sequential(tmp_path_factory):
 def test_a_line_that_only_calls_selects_what_it_called(visit, sequential):
     page = visit(sequential, "stages")
     click_row(page, "source", "input = module(input)")
-    for pane, op in (("graph", "tanh"), ("graph", "relu"), ("kernels", "np.tanh"), ("guards", "up.")):
+    for pane, op in (
+        ("graph", "tanh"),
+        ("graph", "relu"),
+        ("kernels", "np.tanh"),
+        ("guards", "up."),
+    ):
         assert any(op in row for row in marked(page, pane, "related")), (pane, op)
 
 
@@ -182,7 +189,11 @@ def test_the_overview_tells_of_the_backward_pass(visit, training, step):
     assert f"{len(kept)} tensors of {step.saved_bytes / 1000:.3g} kB" in card
     assert sum(map(int, re.findall(r"(\d+) kernels", card))) == len(step.kernels)
     page.locator("#training .more").click()
-    assert {f"{x.name}: {x.description}" for x in kept} >= {*texts(page, "#training .saved p")} != set()
+    assert (
+        {f"{x.name}: {x.description}" for x in kept}
+        >= {*texts(page, "#training .saved p")}
+        != set()
+    )
     page.locator("#training .line-link").first.click()
     assert marked(page, "source") == ["hidden = self.up(self.norm(x)).tanh()"]
 

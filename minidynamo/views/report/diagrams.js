@@ -15,6 +15,8 @@ function setUpDiagrams() {
   };
 }
 
+const hasPicture = (path) => Object.hasOwn(data.diagrams[state.diagram], path);
+
 function unpack(packed) {
   const bytes = new Blob([Uint8Array.from(atob(packed), (each) => each.charCodeAt(0))]);
   return new Response(bytes.stream().pipeThrough(new DecompressionStream("deflate"))).text();
@@ -22,9 +24,8 @@ function unpack(packed) {
 
 /** A module without a picture of its own is picked out in that of the nearest one around it. */
 async function drawDiagram(hasChanged) {
-  const pictures = data.diagrams[state.diagram];
   const paths = [...aroundChoice().map((each) => each.path), ""];
-  const [folded, unfolded] = pictures[paths.find((path) => Object.hasOwn(pictures, path))];
+  const [folded, unfolded] = data.diagrams[state.diagram][paths.find(hasPicture)];
   for (const it of $$("#stage-names button")) it.ariaPressed = it.textContent === state.diagram;
   const ariaPressed = Boolean(unfolded && state.unfolded);
   Object.assign($("#unfold"), { disabled: !unfolded, ariaPressed });
@@ -70,8 +71,9 @@ function prepareBox(box) {
 function insideOfBox() {
   const box = diagram.picked;
   const module = modules.find((each) => box?.classList.contains(`opens-${each.svgClass}`));
-  if (module && !aroundChoice().includes(module)) return { module: module.path };
-  return box && !$("#unfold").disabled && !state.unfolded ? { unfolded: "yes" } : null;
+  const unfolding = box && !$("#unfold").disabled && !state.unfolded ? { unfolded: "yes" } : null;
+  if (!module || aroundChoice().includes(module)) return unfolding;
+  return { module: module.path, ...(hasPicture(module.path) || unfolding) };
 }
 
 const openBox = () => insideOfBox() && go(insideOfBox());
@@ -79,7 +81,7 @@ const openBox = () => insideOfBox() && go(insideOfBox());
 /** In a picture that is not the chosen module's own: the boxes of its ops, or of its functions. */
 function boxesOfModule() {
   const module = moduleAt.get(state.module);
-  if (!module || Object.hasOwn(data.diagrams[state.diagram], module.path)) return [];
+  if (!module || hasPicture(module.path)) return [];
   const ran = new Set(timeline.filter((each) => inModule(each.modules)).map(lineOf));
   const hasOps = $("#canvas [class*=module-]");
   const isIn = (box) => box.classList.contains(module.svgClass);

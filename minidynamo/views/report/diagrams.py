@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.drawing import Diagram
 from minidynamo.views.explanation import OF_FUNCTIONS, Views
+from minidynamo.views.report.modules import named
 
 MOST_MODULES = 48
 """The largest get diagrams of their own. The rest are picked out in those."""
@@ -18,23 +19,23 @@ MOST_OPS_UNFOLDED = 100
 def diagrams_of(record: Views) -> dict[str, dict[str, list[str]]]:
     """For each stage and module: its picture, and an unfolded one if that shows more."""
     nodes = [x for entry in record.entries() for x in entry.nodes if x.op.startswith("call")]
-    ops = Counter(path for node in nodes for path, _ in node.meta.get("modules", ()) if path)
+    ops = Counter(named(path) for x in nodes for path, _ in x.meta.get("modules", ()) if path)
     large = [path for path, count in ops.most_common() if 1 < count < 0.9 * len(nodes)]
     ops[""] = len(nodes)
 
     def pictures(stage: str, path: str) -> Iterator[str]:
-        folded = record.diagram(stage, module=path.removeprefix("self."))
+        folded = record.diagram(stage, module=path)
         yield packed(folded) if path else folded.pipe("svg").decode()
         can_unfold = stage == "joint" or (stage in ("graph", "aten", "fusion") and not path)
         if can_unfold and ops[path] <= MOST_OPS_UNFOLDED:
-            unfolded = record.diagram(stage, module=path.removeprefix("self."), fold=False)
+            unfolded = record.diagram(stage, module=path, fold=False)
             yield from [packed(unfolded)] if len(unfolded.body) != len(folded.body) else []
 
     found = {stage: {"": [*pictures(stage, "")]} for stage in DIAGRAMS}
     for stage, by_path in found.items():
         if stage not in OF_FUNCTIONS and "nothing reached the stage" not in by_path[""][0]:
             for path in large[:MOST_MODULES]:
-                by_path[path.removeprefix("self.")] = [*pictures(stage, path)]
+                by_path[path] = [*pictures(stage, path)]
     return found
 
 

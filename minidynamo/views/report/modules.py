@@ -10,6 +10,10 @@ from minidynamo.views.report.sources import Table
 from minidynamo.views.step_recording import Running
 
 
+def named(path: str) -> str:
+    return folding.shorten(path).removeprefix("self.")
+
+
 class Modules:
     def __init__(self, stacks: Iterable[Running]) -> None:
         self.ids = Table()
@@ -18,25 +22,23 @@ class Modules:
         self.children: dict[str | None, list[str]] = defaultdict(list)
         for stack in dict.fromkeys(stacks):
             caller = None
-            for path, cls in (each for each in stack if each[0]):
+            for path, cls in ((named(path), cls) for path, cls in stack if path):
                 if path not in self.ids:
                     self.ids[path] = len(self.ids)
                     self.children[caller].append(path)
                 self.classes[path][cls], caller = None, path
 
     def among(self, stack: Running) -> tuple[int, ...]:
-        return tuple(self.ids[path] for path, _ in stack if path in self.ids)
+        return self.on_path(path for path, _ in stack)
 
     def on_path(self, steps: Iterable[str]) -> tuple[int, ...]:
         """Those that lie on the way to a guarded object."""
-        return tuple(self.ids[path] for path in map(folding.shorten, steps) if path in self.ids)
+        return tuple(self.ids[path] for path in map(named, steps) if path in self.ids)
 
     def as_data(self, parent: str | None = None) -> Iterator[dict[str, Any]]:
         """Each module, followed by those that it calls."""
         for path in self.children[parent]:
-            inner = [*self.as_data(path)]
-            names = {"path": path.removeprefix("self."), "classes": ", ".join(self.classes[path])}
-            names["svgClass"] = module_class(path)
-            above = parent and parent.removeprefix("self.")
-            yield names | {"id": self.ids[path], "parent": above, "size": 1 + len(inner)}
+            inner, classes = [*self.as_data(path)], ", ".join(self.classes[path])
+            names = {"path": path, "classes": classes, "svgClass": module_class(path)}
+            yield names | {"id": self.ids[path], "parent": parent, "size": 1 + len(inner)}
             yield from inner

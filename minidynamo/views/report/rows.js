@@ -53,7 +53,7 @@ const TOKEN = new RegExp(
 );
 
 /** A long path wraps before a dot, and not in the middle of a name. */
-const breakable = (text) => text.split(/(?=\.\w\w)/).flatMap((it) => [it, make("wbr")]).slice(0, -1);
+const breakable = (text) => text.split(/(?=\.\w\w)/).flatMap((it) => [make("wbr"), it]).slice(1);
 
 /** One line of Python or C, as plain text and coloured spans. */
 function coloured(text) {

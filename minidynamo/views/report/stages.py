@@ -63,9 +63,7 @@ class Stages:
         section = {"heading": heading, "note": note, "entry": self.entry.number, "rows": [*rows]}
         self.views[view].append(section | more)
 
-    def origin(
-        self, stack: Sequence[Location], modules: tuple[int, ...], step: int | None
-    ) -> int:
+    def origin(self, stack: Sequence[Location], modules: tuple[int, ...], step: int | None) -> int:
         return self.origins[tuple(self.sources.link(stack)), modules, step]
 
     def of_ops(self, ops: Iterable[Origin]) -> list[int]:

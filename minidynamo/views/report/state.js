@@ -1,4 +1,4 @@
-// All that the reader has chosen is in `state`. The page is drawn from it. Its address is like:
+// All that the reader has chosen is in `state`. The page is drawn from it, and named by it::
 //
 //     #stepper/12?entry=1&module=h[2].attn&line=model.py:40&library=on
 
