@@ -53,7 +53,8 @@ const TOKEN = new RegExp(
 );
 
 /** A long path wraps before a dot, and not in the middle of a name. */
-const breakable = (text) => text.split(/(?=\.\w\w)/).flatMap((it) => [make("wbr"), it]).slice(1);
+const BEFORE_A_DOT = /(?<=[\])]|\S{14})(?=\.\w\w)/;
+const breakable = (text) => text.split(BEFORE_A_DOT).flatMap((it) => [make("wbr"), it]).slice(1);
 
 /** One line of Python or C, as plain text and coloured spans. */
 function coloured(text) {
