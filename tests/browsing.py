@@ -43,3 +43,11 @@ def data_in(path):
 def focused(page):
     """The id of the nearest element around the focus that has one."""
     return page.evaluate("document.activeElement.closest('[id]')?.id")
+
+
+def is_in_sight(page, selector):
+    """Whether a click on the first line of the element would reach it."""
+    return page.locator(selector).first.evaluate(
+        """(it) => { const { x, y, width } = it.getBoundingClientRect();
+                     return it.contains(document.elementFromPoint(x + width / 2, y + 8)); }"""
+    )

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from browsing import click_row, data_in, focused, marked, press, saved, tab_of, texts
+from browsing import click_row, data_in, focused, is_in_sight, marked, press, saved, tab_of, texts
 
 import minidynamo
 
@@ -90,6 +90,9 @@ def test_a_layer_with_its_ops_guards_and_kernels_is_two_clicks_away(visit, gpt2)
 def test_no_guard_is_cut_off_before_the_number_of_its_layer(visit, gpt2):
     page = visit(gpt2, "stages?guards=all", (1024, 768))
     click_row(page, "guards", "h[11].mlp.c_proj.weight")
+    page = visit(gpt2, page.url.partition("#")[2], (1024, 768))  # It is 4,000 rows down.
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    assert is_in_sight(page, "#pane-guards .chosen")
     row = page.locator("#pane-guards .chosen code")
     assert "_modules" not in row.text_content()
     assert row.evaluate("(it) => it.scrollWidth <= it.clientWidth")
@@ -149,6 +152,31 @@ def test_a_box_selects_all_its_lines(visit, gpt2):
     assert all(each in lines for each in (".split(", "attention(", "resid_dropout"))
     assert "self.mlp(" not in lines
     assert not any("tanh" in each for each in texts(page, "#pane-graph :is(.linked, .related)"))
+
+
+def through_each(layers, x):
+    for layer in layers.values():
+        x = layer(x)
+    return x.exp()
+
+
+def test_the_name_of_a_module_is_text_and_may_be_hidden(visit, tmp_path):
+    name = "".join(reversed(">xqzwvk=crs gmi<"))
+    layers = torch.nn.ModuleDict({name: Block(), "last": Block()})
+    record = minidynamo.explain(through_each, backend="numpy")(layers, torch.ones(2, 16))
+    for reveal in (False, True):
+        record.save(tmp_path / "report.html", reveal=reveal)
+        page = visit(tmp_path / "report.html", "diagrams/graph")
+        page.locator("#tree button").first.click()
+        words = picture(page, "inside layers") + texts(page, "#tree")[0] + page.url
+        assert (name in words, "kvwzqx" in words, page.locator("img").count()) == (
+            reveal,
+            reveal,
+            0,
+        )
+        press(page, "2")
+        assert sum("tanh()" in row for row in texts(page, "#pane-graph .row")) == 1
+        assert any("up.weight" in row for row in texts(page, "#pane-guards .row"))
 
 
 @pytest.fixture(scope="module")

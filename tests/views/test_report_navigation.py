@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from browsing import click_row, focused, marked, press, saved, tab_of, texts
+from browsing import click_row, focused, is_in_sight, marked, press, saved, tab_of, texts
 
 import minidynamo
 
@@ -48,14 +48,6 @@ def choose_entry(page, words):
 def step_there(page):
     page.locator("#step-there").click()
     return texts(page, "#narration")[0]
-
-
-def is_in_sight(page, selector):
-    """Whether a click on the first line of the element would reach it."""
-    return page.locator(selector).first.evaluate(
-        """(it) => { const { x, y, width } = it.getBoundingClientRect();
-                     return it.contains(document.elementFromPoint(x + width / 2, y + 8)); }"""
-    )
 
 
 def test_every_op_of_a_line_is_lit_in_the_kernels(visit, report):

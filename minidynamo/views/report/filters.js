@@ -15,7 +15,8 @@ const isModuleFound = (module) => isFound(`${module.path}: ${module.classes}`);
 /** The overview has nothing to filter, and the stepper nothing to search. */
 function filterBy(change, how = go) {
   const isIdle = state.tab === "overview" || (state.tab === "stepper" && change.search);
-  how({ ...change, tab: isIdle ? "stages" : state.tab });
+  if (isIdle) go({ ...change, tab: "stages" });
+  else how(change);
 }
 
 function setUpFilters() {

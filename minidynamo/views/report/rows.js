@@ -17,7 +17,6 @@ for (const file of data.sources) {
 }
 const keysOf = (ids) => [...new Set(ids)].map((id) => lines[id].key).join("/");
 const selectedLines = () => state.line.split("/").flatMap((key) => lineAt.get(key)?.id ?? []);
-const showLine = (id) => go({ tab: "stages", line: keysOf([id]), row: `lines.${id}`, search: "" });
 const VERTICAL = { ArrowUp: -1, ArrowDown: 1 };
 
 /** An element such as "p.note". Strings among the children become text, never markup. */
@@ -93,6 +92,12 @@ function reveal(row) {
   const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
   const [least, most] = [$("h3", pane) ? 24 : 0, pane.clientHeight * 0.85 - row.offsetHeight];
   if (top < least || top > most) pane.scrollTop += top - Math.max(least, most / 4);
+}
+
+/** The overview tells of everything, so no filter may hide a line that it leads to. */
+function showLine(id) {
+  const filters = state.tab === "overview" ? { entry: "", module: "" } : {};
+  go({ ...filters, tab: "stages", line: keysOf([id]), row: `lines.${id}`, search: "" });
 }
 
 /** A line of source that leads to the Stages tab. */

@@ -159,7 +159,7 @@ function drawValues() {
   const values = (group) => groups[group].map((each) => words[each]);
   const style = (text) => (/^(unread |NULL$)/.test(text) ? "code.faint" : "code");
   const value = (text) => make(style(text), coloured(text), { title: text });
-  const slot = (text) => make("div.slot", value(text));
+  const slot = ([, text]) => make("div.slot", value(text));
   const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
   fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
   fill($("#now-locals > div"), values(now.locals).map(local));

@@ -5,8 +5,6 @@ import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch.fx.node import map_aggregate
-
 from minidynamo.events.tracing import FrameCompiled
 from minidynamo.guards.names import with_short_paths
 from minidynamo.plugins import load
@@ -22,11 +20,13 @@ from minidynamo.views.steps import Steps, Traces, node_in_words
 def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, Any]:
     """A step is six numbers, without those at its end that the step before has too."""
     listings, words, groups, stacks = Table(), Table(), Table(), Table()
-    segments = []
+    segments, short = [], functools.cache(with_short_paths)
 
     @functools.cache
     def group(values: tuple[Any, ...]) -> int:
-        return groups[tuple(words[each] for each in values)]
+        """Of the texts on a stack, or of the pairs of a name and a text in the locals."""
+        texts = (x if isinstance(x, tuple) else ("", x) for x in values)
+        return groups[tuple(words[name, short(text)] for name, text in texts)]
 
     def packed(steps: Iterable[TracedInstruction]) -> Iterator[list[int]]:
         before: list[int] = []
@@ -58,7 +58,7 @@ def stepper_of(traces: Traces, sources: Sources, modules: Modules) -> dict[str, 
     return {
         "segments": segments,
         "listings": [listing_as_data(each, sources) for each in listings],
-        "words": [map_aggregate(each, with_short_paths) for each in words],
+        "words": list(words),
         "groups": list(groups),
         "modules": [*map(modules.among, stacks)],
         "effects": {name: inspect.getdoc(handler) for name, handler in HANDLERS.items()},
