@@ -55,6 +55,11 @@ def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
         is_weight = all(_weight_of(user) is node and user.args[0] is not node for user in users)
         if node in chosen or not is_weight:
             _insert_copy(node, users, is_leaving=node in chosen)  # A weight is copied by ATen.
+    for node in graph.output_node().all_input_nodes:
+        # The two layouts of a 1 x 1 weight's gradient differ only in strides, but those are seen.
+        is_part = node.target is operator.getitem and node.args[0] in chosen and node not in chosen
+        if is_part and node.meta["val"] is not None and node.meta["val"].ndim == 4:
+            _insert_copy(node, [graph.output_node()], is_leaving=True)
     for node in chosen:
         value = node.meta["val"]
         is_one = isinstance(value, FakeTensor)

@@ -86,3 +86,14 @@ def test_on_other_backends_and_with_symbolic_sizes(as_if_large, backend):
 
 def test_small_images_stay_as_they_are():
     assert compare("residual", False) == 0
+
+
+def test_the_gradient_of_a_weight_of_one_pixel_has_eagers_strides(as_if_large):
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1, stride=2))
+    twin, x = copy.deepcopy(model), torch.randn(4, 3, 16, 16)
+    with events.recording() as record:
+        minidynamo.compile(twin)(x).sin().sum().backward()
+    model(x).sin().sum().backward()
+    assert count_rearranged(record)
+    assert_same(twin[2].weight.grad, model[2].weight.grad)
+    assert twin[2].weight.grad.stride() == model[2].weight.grad.stride()
