@@ -51,6 +51,7 @@ def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
     # FX prints one line for each node, with the node's own statement first.
     lines = [[*line] for _, line in itertools.groupby(definition.body, lambda each: each.lineno)]
     names, number = dict(code.globals), 1
+    _make_indices_once(definition, names)
     for node, line in zip(nodes, lines[-len(nodes) :], strict=True):
         caller, number = node.meta.get("caller", (main, number))
         if caller != main:
@@ -59,6 +60,19 @@ def forward_of(module: fx.GraphModule) -> Callable[..., Any]:
             _move(statement, number)
     definition.body = [statement for line in lines for statement in line]
     return types.MethodType(main.define(definition, names), module)
+
+
+def _make_indices_once(definition: ast.stmt, names: dict[str, Any]) -> None:
+    """FX prints `1:-1` as a call of `slice`, which would be slower than the user's own line."""
+    known: dict[str, str] = {}
+    for part in ast.walk(definition):
+        if isinstance(part, ast.Subscript):
+            used = {each.id for each in ast.walk(part.slice) if isinstance(each, ast.Name)}
+            if used - {"Ellipsis"} == {"slice"}:
+                text = ast.unparse(part.slice)
+                name = known.setdefault(text, f"_index_{len(names)}")
+                names[name] = eval(text, {})
+                part.slice = ast.Name(name, ast.Load())
 
 
 def _called_elsewhere(
