@@ -114,6 +114,7 @@ def measure(
     print_header(["speed over eager", "eager, ms", *rivals])
     for title in titles:
         minidynamo.reset()
+        torch.compiler.reset()  # Or it would take a size that differs between jobs to be dynamic.
         torch.manual_seed(0)
         prepare = JOBS[title](options.device)
         calls = {"eager": prepare(lambda function: function)}
