@@ -347,3 +347,34 @@ def conjugate_gradients(a, b):
         residual -= step * mapped
         direction = residual + (residual @ residual) / size * direction
     return x
+
+
+# Recursion
+
+
+@program(np.zeros((65, 65)), random.random((65, 65)))
+def multigrid(u, f):
+    for _ in range(3):
+        u[1:-1, 1:-1] = (u[2:, 1:-1] + u[:-2, 1:-1] + u[1:-1, 2:] + u[1:-1, :-2]) / 4 + f[
+            1:-1, 1:-1
+        ]
+    if len(u) > 3:
+        coarse = (f - u)[::2, ::2].copy()
+        u[::2, ::2] += multigrid(np.zeros_like(coarse), coarse) / 2
+    return u
+
+
+@program(random.random(1024) + 0j)
+def recursive_fft(x):
+    if len(x) == 1:
+        return x
+    even, odd = recursive_fft(x[::2]), recursive_fft(x[1::2])
+    turned = np.exp(-2j * np.pi * np.arange(len(odd)) / len(x)) * odd
+    return np.concatenate([even + turned, even - turned])
+
+
+@program(random.random(1000))
+def quicksort(x):
+    if len(x) <= 1:
+        return x
+    return np.concatenate([quicksort(x[x < x[0]]), x[x == x[0]], quicksort(x[x > x[0]])])

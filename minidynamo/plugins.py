@@ -25,7 +25,8 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "cheap_breaks": {
         "plain_custom_ops": ("custom ops",),
         "waiting_writes": ("stretches",),
-        "repeated_turns": ("loops",),
+        "repeated_turns": ("loops: turns",),
+        "many_calls": ("loops: calls",),
         "dead_locals": ("hand-offs: locals",),
         "native_loops": ("hand-offs: failures", "hand-offs: segments", "hand-offs: stubs"),
     },

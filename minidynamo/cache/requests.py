@@ -158,12 +158,12 @@ class CompileRequest:
 
     # The rest is for frames that are left uncompiled.
 
-    def skip(self, reason: str) -> CacheEntry:
+    def skip(self, reason: str, instead: Any = None) -> CacheEntry:
         """Leave uncompiled the calls that would break in the same way, or have the same types."""
         events.emit(FrameSkipped(self.cache.name, reason, self.cache.unique_name))
         checks = [has_type(source, type(real)) for real, source in self.inputs]
         guards = self.break_guards or self.guards_of(checks)
-        return self.add_entry(GuardProgram(guards), reason=reason)
+        return self.add_entry(GuardProgram(guards), instead, reason=reason)
 
     def give_up(self, reason: str, instead: Any = None) -> CacheEntry:
         """Leave uncompiled every call for these callers that no other entry fits."""
@@ -176,7 +176,7 @@ class CompileRequest:
     def refuse(self, refusal: LeaveUncompiled) -> CacheEntry:
         if self.compiler.fullgraph and not refusal.is_users_exception:
             raise GraphBreakError(f"{self.cache.name} cannot be compiled: {refusal}") from None
-        return self.skip(str(refusal))
+        return self.skip(str(refusal), refusal.instead)
 
     def fall_back(self, fault: Exception) -> CacheEntry:
         fallbacks.report_fault(self.cache.name, fault)

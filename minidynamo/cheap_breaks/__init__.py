@@ -14,6 +14,6 @@ Without it a break hands on every local, and a break stub is always one instruct
 Two modules save a cut: plain_custom_ops.py the breaks around a custom op that has no effects, and
 waiting_writes.py the graph between each two in-place ops of a loop.
 
-Two make a cut: repeated_turns.py has a long loop with a large body compiled one turn at a time,
-and array_loops.py stops unrolling a loop of NumPy calls.
+Three make a cut: repeated_turns.py has a long loop with a large body compiled one turn at a time,
+array_loops.py stops unrolling a loop of NumPy calls, and many_calls.py a recursion of them.
 """

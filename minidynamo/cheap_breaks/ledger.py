@@ -119,6 +119,10 @@ class Ledger:
         return any(index in part for index in self.savings)
 
     @property
+    def is_recursive(self) -> bool:
+        return self in self.callees_of(self.everything)
+
+    @property
     def everything(self) -> range:
         return range(len(self.program.instructions))
 

@@ -10,6 +10,7 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy
 import torch
 
 from minidynamo import _runtime, events
@@ -26,6 +27,7 @@ from minidynamo.guards.checks import Guard, has_type
 from minidynamo.guards.program import GuardProgram
 from minidynamo.rewrite.hand_off import HAND_OFFS, new_stub
 from minidynamo.tracer.breaks import Break, LeaveUncompiled, Unsupported
+from minidynamo.tracer.frame import Frame
 from minidynamo.tracer.root import RootFrame
 from minidynamo.tracer.values import Lazy, Variable
 
@@ -75,10 +77,11 @@ def note_segment(cache: CodeCache, frame: RootFrame) -> None:
         has_stopped = len(frame.trace.step_starts) - 1 == frame.stop
         ledgers[frame.program] = notes.ledger
         notes.ledger.add_segment(frame, has_stopped)
-        if not cache.is_resume_point:
+        if cache.is_resume_point:
+            if not has_stopped:
+                leave_small_function(notes, frame)
+        elif not (notes.start and notes.ledger.is_recursive):  # Then the outermost call counts.
             notes.start, notes.sizes_at_start = weakref.ref(cache), guards_on_arguments(frame)
-        elif not has_stopped:
-            leave_small_function(notes, frame)
 
 
 def loop_stub(cache: CodeCache, frame: RootFrame, point: ResumePoint) -> BreakStub | None:
@@ -169,11 +172,13 @@ def needs_no_hook(notes: Notes, frame: RootFrame, part: Any) -> bool:
     return is_numpy and not may_reach_torch(frame)
 
 
-def may_reach_torch(frame: RootFrame) -> bool:
+def may_reach_torch(frame: Frame) -> bool:
     """A branch that has not run yet may call a model, which must then be compiled."""
-    function: Any = frame.function
     names = frame.program.code.co_names
-    reals = [*map(function.real.__globals__.get, names), *map(real_of, frame.slots.values())]
+    reals = [
+        *map(real_of(frame.function).__globals__.get, names),
+        *map(real_of, frame.slots.values()),
+    ]
     torchs = torch.Tensor | torch.nn.Module
     return any(real is torch or issubclass(type(real), torchs) for real in reals)
 
@@ -184,7 +189,10 @@ def real_of(value: Variable) -> Any:
 
 def guards_on_sizes(frame: RootFrame) -> list[Guard]:
     """What the segment has read is guarded anyway."""
-    unread = [x for x in frame.slots.values() if isinstance(x, Lazy)]
+    namespace = real_of(frame.function).__globals__
+    names = (x for x in frame.program.code.co_names if type(namespace.get(x)) is numpy.ndarray)
+    values = *frame.slots.values(), *map(frame.load_global, names)
+    unread = [x for x in values if isinstance(x, Lazy)]
     checks = [check for x in unread for check in payoff.checks_on_size(x.real, x.source)]
     return [Guard(check, frame.location, False) for check in checks]
 
@@ -208,10 +216,14 @@ def leave_small_function(notes: Notes, frame: RootFrame) -> None:
     if not ours or not needs_no_hook(notes, frame, ledger.everything):
         return
     entry, notes.start = ours[-1], None
-    guards = GuardProgram([*entry.guards.guards.values(), *notes.sizes_at_start])
+    # The inner calls of a recursion have many shapes, and one entry takes the place of them all.
+    is_for_all = ledger.is_recursive and notes.sizes_at_start
+    exact = () if is_for_all else entry.guards.guards.values()
+    guards = GuardProgram([*exact, *notes.sizes_at_start])
     native = guards.entry(entry.compiler().key, lambda: _runtime.RUN_UNHOOKED)
     reason = "kernels would save less on its small arrays than its graph breaks cost"
     plain: Any = {"compiled": None, "stub": None, "compile_events": (), "reason": reason}
-    cache.all_entries.remove(entry)
+    for each in ours if is_for_all else [entry]:
+        cache.all_entries.remove(each)
     cache.refresh(dataclasses.replace(entry, native=native, guards=guards, **plain))
     events.emit(FrameSkipped(cache.name, reason, cache.unique_name))

@@ -5,6 +5,7 @@ and the cost model of the backend says how much. All times are in nanoseconds, a
 so a program is treated alike on each run.
 """
 
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -68,8 +69,8 @@ def checks_on_size(real: Any, source: Source) -> list[Check]:
     """What did not pay for this value may do so for one that is much larger."""
     if type(real) is numpy.ndarray:
         size, measure = real.size, Field(source, "size")
-    elif size := largest_attribute(real):
-        measure = Apply(largest_attribute, source)  # type: ignore[assignment]
+    elif size := largest_part(real):
+        measure = Apply(largest_part, source)  # type: ignore[assignment]
     else:
         return []
     return [has_type(source, type(real)), at_most(measure, max(2 * size, TINY))]
@@ -79,8 +80,10 @@ def at_most(source: Source, limit: int) -> Check:
     return is_exactly(Apply(operator.le, source, Known(limit)), True)
 
 
-def largest_attribute(owner: Any) -> int:
-    if not type(owner).__dictoffset__ or issubclass(type(owner), type):
-        return 0
-    attributes = instance_dict(owner).values()
-    return max([each.size for each in attributes if type(each) is numpy.ndarray], default=0)
+def largest_part(owner: Any) -> int:
+    """The size of the largest array among the first items or attributes."""
+    if type(owner).__dictoffset__ and not issubclass(type(owner), type):
+        owner = instance_dict(owner)
+    parts = owner.values() if type(owner) is dict else owner if type(owner) in (list, tuple) else ()
+    first = itertools.islice(parts, 64)
+    return max([each.size for each in first if type(each) is numpy.ndarray], default=0)

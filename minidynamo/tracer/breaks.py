@@ -96,6 +96,9 @@ REWORDINGS: Table[str, Callable[[Unsupported], tuple[Break, str]]] = Table("rewo
 class LeaveUncompiled(BaseException):
     """Raised where no graph break would help."""
 
+    instead: Any = None
+    """What the cache entry runs, if it is not the frame with the hook on."""
+
     def __init__(self, reason: str, is_users_exception: bool = False) -> None:
         super().__init__(reason)
         self.is_users_exception = is_users_exception

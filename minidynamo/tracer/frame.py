@@ -33,8 +33,9 @@ class Handlers(Table[str, Handler]):
 HANDLERS = Handlers("opcodes")
 """By the name of an instruction. opcodes/ has the common ones, and a plug-in adds the rest."""
 
-LOOPS: Table[str, Callable[["Frame", int], None]] = Table("loops")
-"""Under "turns", what sees each jump back to a loop's header, and may break the graph there."""
+LOOPS: Table[str, Callable[..., None]] = Table("loops")
+"""Under "turns", what sees each jump back to a loop's header, and may break the graph there.
+Under "calls", the same for each call that is inlined into a long graph."""
 long_loops: weakref.WeakKeyDictionary[Program, dict[int, str]] = weakref.WeakKeyDictionary()
 """By its header, why a loop is compiled one turn at a time."""
 
@@ -102,6 +103,8 @@ class Frame:
 
     def callee(self, program: Program, function: Variable, slots: dict[str, Variable]) -> "Frame":
         """The frame of a function that is inlined into this one."""
+        if self.trace.graph.op_count > config.max_unrolled_ops and (ask := LOOPS.find("calls")):
+            ask(self.trace)
         return Frame(self.trace, program, function, slots)
 
     def jump(self, target: int) -> None:
