@@ -7,16 +7,10 @@ from typing import Any
 from torch import fx
 
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.ops import type_name
 from minidynamo.codegen.targets import Signature
 from minidynamo.codegen.translation import base_of, readers_of
-from minidynamo.events.kernels import (
-    KernelGenerated,
-    LoopStatement,
-    Origin,
-    Refusal,
-    WrapperGenerated,
-)
+from minidynamo.events import described
+from minidynamo.events.kernels import KernelGenerated, Origin, Refusal, WrapperGenerated
 from minidynamo.lowering.graphs import is_number, maker_of
 from minidynamo.tensors.operators import aten
 
@@ -38,44 +32,11 @@ def kernel_event(
 def describe(
     kernel: Kernel, name: str, target: str, source: str, ops: list[str], refusals: Iterable[Refusal]
 ) -> KernelGenerated:
-    origins = tuple(map(Origin.of, sorted(kernel.origins)))
-    return KernelGenerated(
-        name=name,
-        target=target,
-        source=source,
-        ops=tuple(ops),
-        nodes=tuple(origin.node for origin in origins),
-        refusals=tuple(dict.fromkeys(refusals)),
-        bytes_read=kernel.bytes_moved("load"),
-        bytes_written=kernel.bytes_moved("store"),
-        writes=tuple(f"{type_name(x.dtype)}{[*x.shape]}" for x in kernel.buffers("store")),
-        loops=str(kernel),
-        sizes=tuple(map(str, kernel.sizes)),
-        reduced=kernel.reduced,
-        statements=tuple(_statements(kernel)),
-        origins=origins,
-        line_origins=line_origins(source, source, sorted(kernel.origins)),
-    )
-
-
-def line_origins(
-    source: str, ending: str, otherwise: Iterable[fx.Node] = ()
-) -> tuple[tuple[Origin, ...], ...]:
-    """For each line of `source`. Only a `Writer` knows them, and one has printed its `ending`."""
-    count = len(source.splitlines())
-    start, nodes = count - len(ending.splitlines()), getattr(ending, "nodes", None)
-    lines = (nodes.get(number - start, ()) if nodes else otherwise for number in range(count))
-    return tuple(tuple(Origin.of(node) for node in line if node) for line in lines)
-
-
-def _statements(kernel: Kernel) -> Iterator[LoopStatement]:
-    texts = str(kernel).splitlines()[len(kernel.sizes) :]
-    for text, each, axes, passes in zip(
-        texts, kernel.body, kernel.axes, kernel.passes, strict=True
-    ):
-        node = each.origin.name if each.origin else None
-        buffer = each.detail.buffer.name if each.op in ("load", "store") else None
-        yield LoopStatement(text.strip(), each.op, each.operands, axes, passes, node, buffer)
+    nodes = tuple(node.name for node in sorted(kernel.origins))
+    fused = tuple(ops), nodes, tuple(dict.fromkeys(refusals))
+    traffic = kernel.bytes_moved("load"), kernel.bytes_moved("store")
+    event = KernelGenerated(name, target, source, *fused, *traffic, str(kernel))
+    return described("kernel", event, kernel) or event
 
 
 def wrapper_event(
@@ -83,8 +44,8 @@ def wrapper_event(
 ) -> WrapperGenerated:
     called = {getattr(step, "node", None) for step in steps}  # Not a copy that a kernel has saved.
     refusals = tuple(_refusal(node, reason) for node, reason in unfused.items() if node in called)
-    names = tuple(each.name for each in signatures)
-    return WrapperGenerated(source, names, refusals, line_origins(source, call))
+    event = WrapperGenerated(source, tuple(each.name for each in signatures), refusals)
+    return described("wrapper", event, call) or event
 
 
 def _refusal(node: fx.Node, reason: str) -> Refusal:

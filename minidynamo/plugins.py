@@ -98,6 +98,7 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
         "explanation": ("names: Explanation", "names: explain", "names: watch"),
         "labels": ("names in kernels: labelled",),
         "logs": ("names: set_logs",),
+        "kernel_records": ("describers: kernel", "describers: wrapper"),
         "magic": ("names: load_ipython_extension",),
         "records": ("describers",),
         "step_recording": ("recorders",),

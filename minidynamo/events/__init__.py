@@ -40,7 +40,7 @@ subscribers: set[Listener] = set()
 """These are passed the events of all threads."""
 
 DESCRIBERS: Table[str, Callable[..., Any]] = Table("describers")
-"""What turns an "entry", a "guard" or a "switch" into plain data, for an event to hold."""
+"""What turns an "entry", a "guard", a "kernel" and the like into plain data for an event."""
 
 
 def emit(event: Event) -> None:

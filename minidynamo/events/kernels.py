@@ -1,6 +1,7 @@
 """What code generation did: the kernels that it made, and the module that calls them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -37,7 +38,6 @@ class Refusal:
 
     node: str
     """The neighbour's name in the ATen graph."""
-
     op: str
     reason: str
     origin: Origin
@@ -47,56 +47,28 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class LoopStatement:
-    text: str
-    op: str
-
-    operands: tuple[int, ...]
-    """The numbers of earlier statements."""
-
-    axes: frozenset[int]
-    """The loops that it varies along."""
-
-    passes: int
-    """How many passes over the reduced loops must end before it is known."""
-
-    node: str | None
-    """The name in the ATen graph of the op that it is a part of."""
-
-    buffer: str | None = None
-    """What it loads or stores. A buffer that holds a node of the graph has that node's name."""
-
-
-@dataclass(frozen=True)
 class KernelGenerated(Event):
     name: str
-
     target: str
     """The language of `source`: "numpy", "c" or "triton"."""
-
     source: str
-
     ops: tuple[str, ...]
     """The ATen ops that it fused, in the order of the graph, such as "aten.add.Tensor"."""
-
     nodes: tuple[str, ...]
     """The name in the ATen graph of each of `ops`."""
-
     refusals: tuple[Refusal, ...]
-
     bytes_read: int
     bytes_written: int
     """The memory traffic of one call, at the sizes that were traced."""
-    writes: tuple[str, ...]
-    """The dtype and sizes of each buffer that it stores to, such as `float32[8, 768]`."""
-
     loops: str
     """The loop IR that `source` was printed from. The next three fields hold it as data."""
 
+    # The rest is `described` only for a watcher.
     sizes: tuple[str, ...] = ()
     reduced: frozenset[int] = frozenset()
-    statements: tuple[LoopStatement, ...] = ()
-
+    statements: tuple[Any, ...] = ()
+    writes: tuple[str, ...] = ()
+    """The dtype and sizes of each buffer that it stores to, such as `float32[8, 768]`."""
     origins: tuple[Origin, ...] = ()
     """For each of `nodes`."""
     line_origins: tuple[tuple[Origin, ...], ...] = ()
@@ -111,12 +83,9 @@ class KernelGenerated(Event):
 class WrapperGenerated(Event):
     source: str
     """The whole Python module that stands for one ATen graph."""
-
     kernels: tuple[str, ...]
     """The names of the kernels in it."""
-
     unfused: tuple[Refusal, ...]
     """The ops that it leaves to ATen, views aside, each with the reason."""
-
     line_origins: tuple[tuple[Origin, ...], ...] = ()
     """For each line of `source` that calls a library or a kernel, the ops that it runs."""

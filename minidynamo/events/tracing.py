@@ -67,10 +67,6 @@ class FrameCompiled(Event):
     stub: Any = None
     """The break stub to which it hands off. None if it returns."""
 
-    @property
-    def label(self) -> str:
-        return f"{self.cache}_{self.entry}"
-
 
 @dataclass(frozen=True)
 class GraphCaptured(Event):

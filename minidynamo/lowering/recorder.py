@@ -188,9 +188,8 @@ class Recorder:
         """Copy the new contents of an input into it."""
         target, value, tags = memory.placeholder, memory.contents, self.builder.tags
         assert target is not None
-        self.builder.tags = tags | {
-            key: value.meta.get(key, ()) for key in ("stack_trace", "modules")
-        }
+        place = {"stack_trace": value.stack_trace, "modules": value.meta.get("modules", ())}
+        self.builder.tags = tags | place
         self.builder.record(aten.copy_.default, (target, value), {}, target.meta["val"])
         self.builder.tags = tags
 

@@ -5,10 +5,12 @@ watching.py        runs frames while somebody watches, and writes the stories of
 step_recording.py  follows the tracer, and notes its state at each instruction
 records.py         adds bytecode, break stubs and resume points to the event of a cache entry
 guard_records.py   and its guards, each with its kind and origin
+kernel_records.py  and to that of a kernel, its loops and the origin of each line
 entries.py         sorts the record by cache entry
 text.py            each event in words, with the help of listings.py and folding.py
 logs.py            the same words on `logging`, as things happen
 diagrams/          a picture of each stage, in the visual language of drawing.py
+focus.py           finds the module that a diagram is asked for
 report/, steps.py  the HTML page, and the steps of tracing that it shows
 redaction.py       the copy of a record that is saved, which holds only what vocabulary.py allows
 files.py           writes reports and diagrams, and never over a file of the user's

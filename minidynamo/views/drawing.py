@@ -255,7 +255,9 @@ class Diagram(graphviz.Digraph):
         self.node(name, label(rows, **layout), **style.attributes, **{"class": classes})
 
     @contextlib.contextmanager
-    def panel(self, name: str, heading: list[Row], style: Style | None = None) -> Iterator[Self]:
+    def panel(
+        self, name: str, heading: Sequence[Row], style: Style | None = None
+    ) -> Iterator[Self]:
         """A frame with a heading, around the boxes that are added to it."""
         looks = style.attributes | {"color": INK} if style else PLAIN_PANEL
         with self.subgraph(name=f"cluster_{name}") as inner:

@@ -76,7 +76,7 @@ class Debugger:
                 self.write_listings(self.redactor.copy(event) if self.redactor else event)
 
     def write_listings(self, frame: FrameCompiled) -> None:
-        listings = {f"{frame.label}_guards.py": guards_file(frame)}
+        listings = {f"{frame.cache}_{frame.entry}_guards.py": guards_file(frame)}
         for _, point in frame.stub.exits if frame.stub else ():
             if point.name not in self.resume_points:
                 self.resume_points.add(point.name)

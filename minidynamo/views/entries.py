@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 from minidynamo.cache import skip_rules
 from minidynamo.events import Event
 from minidynamo.events.kernels import KernelGenerated, WrapperGenerated
-from minidynamo.events.lowering import GraphLowered, RanEagerly
+from minidynamo.events.lowering import GraphLowered, GraphPartitioned, RanEagerly
 from minidynamo.events.tracing import Fallback, FrameCompiled, FrameSkipped, GraphCaptured, Location
 
 Kind = TypeVar("Kind", bound=Event)
@@ -29,6 +29,8 @@ class Graph:
     module: GraphModule
     kernels: list[KernelGenerated] = field(default_factory=list)
     wrappers: list[WrapperGenerated] = field(default_factory=list)
+    split: GraphPartitioned | None = None
+    """Of a joint graph."""
 
     @functools.cached_property
     def nodes(self) -> dict[str, Node]:
@@ -77,6 +79,9 @@ class Record:
             elif isinstance(event, WrapperGenerated) and unfinished:
                 unfinished[-1].wrappers.append(event)
                 del unfinished[1:]
+        joints = (graph for graph in graphs if graph.level == "joint")
+        for joint, split in zip(joints, self.of_kind(GraphPartitioned), strict=False):
+            joint.split = split
         return [graph for graph in graphs if graph.level in levels or not levels]
 
 
@@ -148,7 +153,7 @@ def cut_short(text: str, width: int) -> str:
     """Not in the middle of a name, unless that would leave nothing."""
     if len(text) <= width:
         return text
-    whole = re.sub(r"\w*$", "", text[: width - 3])[: width - 4].rstrip()
+    whole = re.sub(r"\w*$", "", text[: width - 3])[: width - 4].rstrip(" .")
     return f"{whole or text[: width - 4]} ..."
 
 

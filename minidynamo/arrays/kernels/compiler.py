@@ -1,7 +1,6 @@
 """The driver: cut a graph into groups, and put the kernels of each in its place."""
 
 import contextlib
-import dataclasses
 import functools
 import operator
 import types
@@ -26,8 +25,8 @@ from minidynamo.backends import Backend, Function
 from minidynamo.codegen.source import Names, run_module
 from minidynamo.codegen.targets import COST_MODELS
 from minidynamo.codegen.values import Unsupported
-from minidynamo.events import emit, timed
-from minidynamo.events.kernels import Origin, WrapperGenerated
+from minidynamo.events import emit_lazily, timed
+from minidynamo.events.kernels import WrapperGenerated
 from minidynamo.tensors import torch_private
 from minidynamo.tensors.numbers import SYMBOLIC
 
@@ -51,25 +50,15 @@ def compile_arrays(
     graph = fx.Graph()
     graph.output(graph.graph_copy(module.graph, {}))
     _name_destinations(graph)
-    printed = None
+    report = None
     if target in _LANGUAGES and (target != "auto" or COST_MODELS.find("cpu")):
-        printed = _fuse(module, graph, target)
+        report = _fuse(module, graph, target)
     compile_runs(module, graph, compile_tensors)
     if reuse_temporaries(graph) or any("replaces" in node.meta for node in graph.nodes):
         module = torch_private.forgetful(fx.GraphModule(module, graph))
-    if printed:
-        emit(_with_forward(printed, module))
+    if report:
+        emit_lazily(WrapperGenerated, functools.partial(report, module))
     return forward_of(module)
-
-
-def _with_forward(printed: WrapperGenerated, module: fx.GraphModule) -> WrapperGenerated:
-    """FX ends its function with one line for each node but the inputs."""
-    source = f"{printed.source}\n\n{module.code.strip()}\n"
-    nodes = (node for node in module.graph.nodes if node.op != "placeholder")
-    last = [tuple(map(Origin.of, node.meta.get("replaces", [node]))) for node in nodes]
-    between = [()] * (len(source.splitlines()) - len(printed.line_origins) - len(last))
-    origins = (*printed.line_origins, *between, *last)
-    return dataclasses.replace(printed, source=source, line_origins=origins)
 
 
 def expected_savings(nodes: list[fx.Node], constants: dict[str, Any]) -> dict[fx.Node, float]:
@@ -95,7 +84,8 @@ def _name_destinations(graph: fx.Graph) -> None:
 
 
 @timed("code generation")
-def _fuse(module: fx.GraphModule, graph: fx.Graph, target: str) -> WrapperGenerated:
+def _fuse(module: fx.GraphModule, graph: fx.Graph, target: str) -> Callable[..., Any]:
+    """Returns what makes the wrapper's event, given the finished graph."""
     printer, groups = GroupPrinter(graph, _LANGUAGES[target]), {}
     edit = module.meta.pop("edit_kernel", lambda kernel: kernel)
     new_group = functools.partial(FusionGroup, module, cost.veto if target == "auto" else None)
@@ -113,7 +103,7 @@ def _fuse(module: fx.GraphModule, graph: fx.Graph, target: str) -> WrapperGenera
     for name, (nodes, outputs) in groups.items():
         plain = forward_of(extract(module, nodes, outputs))
         replace(nodes, outputs, name, with_fallback(namespace[name], plain))
-    return printed
+    return functools.partial(printer.with_forward, printed)
 
 
 def _cut(

@@ -1,11 +1,13 @@
 """Print the kernels of a graph's groups, and for each group the function that calls them."""
 
+import dataclasses
 import functools
 from collections.abc import Iterable
 from typing import Any
 
 from torch import fx
 
+from minidynamo import events
 from minidynamo.arrays.kernels.groups import Write
 from minidynamo.arrays.kernels.layouts import example_of, is_array, name_of
 from minidynamo.arrays.kernels.replacements import inputs_of
@@ -16,7 +18,6 @@ from minidynamo.codegen.loops import Buffer, Kernel
 from minidynamo.codegen.ops import TYPES
 from minidynamo.codegen.source import Names, Writer, tuple_of
 from minidynamo.codegen.targets import TARGETS, Signature
-from minidynamo.events import emit_lazily
 from minidynamo.events.kernels import KernelGenerated, Origin, Refusal, WrapperGenerated
 
 _HEADER = """\
@@ -147,13 +148,23 @@ class GroupPrinter:
             ops = [f"numpy.{name_of(node)}" for node in nodes]
             refusals = list(self._refusals(nodes))
             described = kernel, signature.name, self.language, source, ops, refusals
-            emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
+            events.emit_lazily(KernelGenerated, functools.partial(report.describe, *described))
         definitions = [TARGETS[self.language].print_definitions(kernels)] if kernels else []
         functions = str(self._functions) if self._functions.lines else ""
         source = "\n\n".join([_HEADER, *definitions]) + functions
         unfused = tuple(_refusal(*each) for each in sorted(self.unfused.items()))
-        names = tuple(each.name for _, each, _ in kernels)
-        return WrapperGenerated(source, names, unfused, report.line_origins(source, functions))
+        return WrapperGenerated(source, tuple(each.name for _, each, _ in kernels), unfused)
+
+    def with_forward(self, printed: WrapperGenerated, module: fx.GraphModule) -> WrapperGenerated:
+        """Add the function that FX has printed. It ends with a line for each node but inputs."""
+        write, code = Writer(), ["", "", *module.code.strip().split("\n")]
+        nodes = [node for node in module.graph.nodes if node.op != "placeholder"]
+        write.include(self._functions)
+        write.lines += code[: -len(nodes)]
+        for line, node in zip(code[-len(nodes) :], nodes, strict=True):
+            write(line, *node.meta.get("replaces", [node]))
+        event = dataclasses.replace(printed, source=printed.source + "\n".join([*code, ""]))
+        return events.described("wrapper", event, str(write)) or event
 
     def _refusals(self, nodes: list[fx.Node]) -> Iterable[Refusal]:
         inside = set(nodes)

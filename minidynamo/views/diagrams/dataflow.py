@@ -8,19 +8,19 @@ import re
 import statistics
 import string
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.tracing import Location
 from minidynamo.tensors.operators import values_in
 from minidynamo.views import drawing
-from minidynamo.views.diagrams.outline import Op, Part, in_common, is_pick, outline, singly
+from minidynamo.views.diagrams.outline import Op, Part, is_pick, modules_around, outline, singly
 from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, note, source, wrapped
-from minidynamo.views.entries import Entry, counted, file_name, in_bytes
+from minidynamo.views.entries import Entry, Graph, Record, counted, file_name, in_bytes, title
 from minidynamo.views.focus import Focus
 from minidynamo.views.listings import argument, expression, operation, quote, type_of
 from minidynamo.views.text import short_op
@@ -43,17 +43,41 @@ MEANINGS = {
 }
 
 
+class Sheet:
+    """A diagram of graphs, with what all its pictures share."""
+
+    def __init__(self, stage: str, record: Record, fold: bool) -> None:
+        self.diagram, self.record, self.fold = Diagram.blank(stage), record, fold
+        self.focus = Focus.of(record)
+        self.letters: dict[Hashable, str] = {}
+        """The panel for each signature."""
+
+    def folded(self, ops: list[Op]) -> list[Part]:
+        parts = singly([op for op in ops if self.focus.holds(op.modules)])
+        depth = len(modules_around([part.ops[0] for part in parts])) if self.focus.paths else 0
+        return outline(parts, depth) if self.fold else parts
+
+    def pictures(self, is_wanted: Callable[[Graph], object]) -> Iterator["Picture"]:
+        """One captured graph may be lowered into several of a level."""
+        for entry in self.record.entries():
+            graphs = [*filter(is_wanted, entry.graphs_at())]
+            for place, graph in enumerate(graphs):
+                alike = [each for each in graphs if each.kind == graph.kind]
+                piece = f", {alike.index(graph) + 1} of {len(alike)}" if len(alike) > 1 else ""
+                level = "calls" if graph.level == "torch" else graph.kind
+                heading = [bold(f"{entry.frame.graph}: {level}{piece}"), note(title(entry.frame))]
+                yield Picture(self, f"{entry.name}_{place}", entry, graph, heading)
+
+
 @dataclass
 class Picture:
     """One graph: its overview, and the panels that show what its folded boxes hold."""
 
+    sheet: Sheet
     name: str
     entry: Entry
-    module: GraphModule | None
-    focus: Focus
-    parts: list[Part]
-    letters: dict[Hashable, str]
-    """The panel for each signature. All graphs of a diagram share these."""
+    graph: Graph
+    heading: list[str]
     remarks: dict[str, str] = field(default_factory=dict)
     """Words to add to the boxes of some nodes."""
     saved: dict[str, int] = field(default_factory=dict)
@@ -65,41 +89,34 @@ class Picture:
     most_panels: int = 3
     opened: list[Part] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
-        self.is_folded = any(part.children for part in self.parts)
+    def draw(self, parts: list[Part]) -> None:
+        self.draw_overview(parts)
+        self.draw_insides()
+
+    def draw_overview(self, parts: list[Part]) -> "Panel":
+        self.is_folded, focus = any(part.children for part in parts), self.sheet.focus
         # An input of a lowered graph has the name that it had in the captured one.
         self.weights = {x.name for x in self.entry.nodes if WEIGHT.search(x.meta.get("source", ""))}
-
-    def draw(self, canvas: Diagram, heading: list[Row]) -> None:
-        if self.parts or not self.focus.paths:
-            self.draw_overview(canvas, heading)
-            self.draw_insides(canvas)
-
-    def draw_overview(self, canvas: Diagram, heading: list[Row]) -> "Panel":
-        if self.focus.paths:
-            around = modules_around([op for part in self.parts for op in part.ops])
-            prefix = next((path for path in around if path in self.focus.paths), "")
-            panel = Panel(self, self.name, self.parts, prefix)
-            heading = [bold(f"inside {self.focus.name}"), *heading]
-        else:
-            panel = Panel(self, self.name, self.parts)
-            panel.returned = (
-                [*values_in(self.module.graph.output_node().args)] if self.module else []
-            )
-        panel.draw(canvas, heading)
+        around = modules_around([op for part in parts for op in part.ops]) if focus.paths else []
+        panel = Panel(self, self.name, parts, next((x for x in around if x in focus.paths), ""))
+        if not focus.paths:
+            panel.returned = values_in([node.args for node in self.graph.nodes.values()][-1:])
+            panel.draw(self.heading)
+        elif parts:
+            panel.draw([bold(f"inside {focus.name}"), *self.heading])
         return panel
 
-    def draw_insides(self, canvas: Diagram) -> None:
+    def draw_insides(self) -> None:
         """Drawing a panel may open more parts, which then come later in the list."""
         for part in self.opened:
-            letter, parts = self.letters[part.signature], part.inside()
+            letter, parts = self.sheet.letters[part.signature], part.inside()
             prefix = part.module[0] if part.kind == "module" else ""
-            heading: list[Row] = [bold(f"{letter}: inside {title_of(part, '')}")]
+            heading = [bold(f"{letter}: inside {title_of(part, '')}")]
             if self.is_second_pass(part):
                 heading.append(note("in the backward pass"))
             elif part.kind == "module":
                 parts = parts + self.backward_of(part)
-            Panel(self, f"{self.name}_{letter}", parts, prefix).draw(canvas, heading)
+            Panel(self, f"{self.name}_{letter}", parts, prefix).draw(heading)
 
     def backward_of(self, part: Part) -> list[Part]:
         """In a joint graph, the ops that differentiate a module."""
@@ -115,7 +132,7 @@ class Picture:
         if self.is_second_pass(part) and part.kind == "module":
             twins = (x for x in self.opened if x.kind == "module" and not self.is_second_pass(x))
             part = next((each for each in twins if each.module[1] == part.module[1]), part)
-        return self.letters.get(part.signature)
+        return self.sheet.letters.get(part.signature)
 
     def open(self, parts: list[Part], is_second_pass: bool) -> None:
         """Give a panel to a pass's largest part, and to others that weigh, if there is room."""
@@ -127,12 +144,11 @@ class Picture:
             classes = {each.module[1] for each in self.opened if each.kind == "module"}
             is_new = model.kind != "module" or model.module[1] not in classes
             is_wanted = is_rich and is_new and 4 * len(part.ops) > largest
-            letter = string.ascii_uppercase[len(self.letters) :][:1]
-            used = sum(
-                self.is_second_pass(x) == is_second_pass or x.kind == "module" for x in self.opened
-            )
-            if is_wanted and letter and used < self.most_panels and not self.letter_of(model):
-                self.letters[model.signature] = letter
+            letter = string.ascii_uppercase[len(self.sheet.letters) :][:1]
+            others = [x for x in self.opened if self.is_second_pass(x) == is_second_pass]
+            has_room = letter and len(others) < self.most_panels
+            if is_wanted and has_room and not self.letter_of(model):
+                self.sheet.letters[model.signature] = letter
                 self.opened.append(model)
 
 
@@ -152,9 +168,7 @@ class Panel:
         self.is_joint = bool(picture.backward) and len({op.is_backward for op in self.own}) == 2
         self.inputs = self.choose_inputs()
         self.boxes |= {op: f"{name}_input{number}" for number, op in enumerate(self.inputs)}
-        leaving = [
-            (op, value) for op in self.own for user, value in op.uses if user not in self.own
-        ]
+        leaving = [(op, x) for op in self.own for user, x in op.uses if user not in self.own]
         self.results = [*dict.fromkeys(op for op, _ in leaving)]
         self.returned: list[Any] = [*dict.fromkeys(value for _, value in leaving)]
         self.ends = self.results
@@ -195,13 +209,13 @@ class Panel:
         tops = [box for box in dict.fromkeys(self.boxes.values()) if box not in heads]
         return tops or [self.output]
 
-    def draw(self, canvas: Diagram, heading: list[Row]) -> None:
+    def draw(self, heading: list[str]) -> None:
         for is_second_pass in (False, True):
             self.picture.open(self.parts, is_second_pass)
         file = file_name(self.filename)
-        if file and drawing.literal(file) not in "".join(map(str, heading)):
+        if file and drawing.literal(file) not in "".join(heading):
             heading = [*heading, note(f"lines of {file}")]
-        with canvas.panel(self.name, heading) as frame:
+        with self.picture.sheet.diagram.panel(self.name, heading) as frame:
             if self.is_joint:
                 for is_backward, side in enumerate(("forward ↓", "backward ↑")):
                     with frame.panel(f"{self.name}_side{is_backward}", [note(side)]) as half:
@@ -287,9 +301,7 @@ class Panel:
         elif part.kind not in ("op", "repeat") and (part.kind != "module" or len(ops) <= 6):
             rows += map(code, wrapped(summary_of(ops), WIDTH, 2 - (len(ops) > 12)))
         rows += map(note, self.notes_on(part))
-        opens = (
-            f"opens-{drawing.module_class(path)}" for path in modules_around(part.model.ops)[-1:]
-        )
+        opens = (f"opens-{drawing.module_class(x)}" for x in modules_around(part.model.ops)[-1:])
         canvas.box(self.boxes[ops[0]], rows, style, [*drawing.classes_of(ops), *opens], padding=1)
 
     def notes_on(self, part: Part) -> Iterable[str]:
@@ -313,7 +325,7 @@ class Panel:
             yield f"■ saves {in_bytes(saved)}"
         if part.kind == "op":
             yield from wrapped(picture.remarks.get(ops[0].node.name, ""), WIDTH + 6, 2)
-        elif kernels := [*kernels_in(part)]:
+        elif kernels := part.kernels:
             moved = in_bytes(sum(each.bytes_moved for each in kernels))
             yield f"{counted(len(kernels), 'kernel')}, which move {moved}"
 
@@ -321,25 +333,9 @@ class Panel:
         return drawing.numbered(line) if line.filename == self.filename else quote(line)
 
 
-def folded(ops: list[Op], fold: bool, focus: Focus) -> list[Part]:
-    parts = singly([op for op in ops if focus.holds(op.modules)])
-    depth = len(modules_around([part.ops[0] for part in parts])) if focus.paths else 0
-    return outline(parts, depth) if fold else parts
-
-
-def modules_around(ops: list[Op]) -> list[str]:
-    """The paths of those that all the ops ran in, outermost first."""
-    return [path for op in ops[:1] for path, _ in op.modules[: in_common(x.modules for x in ops)]]
-
-
 def is_gradient(result: Any) -> bool:
     """Of what a joint graph returns. None stands for a gradient that nobody needs."""
     return bool(result.meta.get("backward")) if isinstance(result, Node) else result is None
-
-
-def kernels_in(part: Part) -> Iterable[KernelGenerated]:
-    for child in part.children:
-        yield from [child.kernel] if child.kernel else kernels_in(child)
 
 
 def kernel_heading(kernel: KernelGenerated) -> list[Row]:

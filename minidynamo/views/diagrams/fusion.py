@@ -2,23 +2,17 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
 from torch.fx import Node
 
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.views import drawing
-from minidynamo.views.diagrams.dataflow import MEANINGS, Picture
-from minidynamo.views.diagrams.graphs import heading_of
+from minidynamo.views.diagrams.dataflow import MEANINGS, Sheet
 from minidynamo.views.diagrams.outline import Op, Part, is_pick, shortened
 from minidynamo.views.drawing import Diagram, note
 from minidynamo.views.entries import Graph, Record, counted, in_bytes
-from minidynamo.views.focus import Focus
 from minidynamo.views.listings import type_of
-
-MOST_OPS_IN_OPEN_KERNELS = 20
-MOST_STEPS = 24
-"""Of a module that was asked for, before they fold."""
 
 
 def feeds(first: KernelGenerated | None, second: KernelGenerated) -> bool:
@@ -73,31 +67,30 @@ def parts_in(graph: Graph, calls: set[str]) -> list[Part]:
     return sorted(parts, key=lambda part: order[part.ops[-1].node])
 
 
+def reasons_for_calls(graph: Graph) -> dict[str, str]:
+    """NumPy calls that no kernel was tried for have none."""
+    reasons = {each.node: f"not fused: {each.reason}" for each in graph.wrappers[0].unfused}
+    fused = {name for kernel in graph.kernels for name in kernel.nodes}
+    nodes = graph.nodes.values() if graph.level == "torch" else ()
+    ops = (x for x in nodes if x.op.startswith("call") and x.target is not operator.getitem)
+    return {x.name: "" for x in ops if x.name not in fused} | reasons
+
+
 def draw_fusion(record: Record, fold: bool) -> Diagram:
-    diagram, letters, focus = Diagram.blank("fusion"), dict[Hashable, str](), Focus.of(record)
-    for entry in record.entries():
-        graphs = [graph for graph in entry.graphs_at() if graph.wrappers]
-        for place, graph in enumerate(graphs):
-            reasons = {x.node: f"not fused: {x.reason}" for x in graph.wrappers[0].unfused}
-            if graph.level == "torch":
-                fused = {name for kernel in graph.kernels for name in kernel.nodes}
-                ops = (x for x in entry.nodes if x.op.startswith("call") and x.name not in fused)
-                reasons = {x.name: "" for x in ops if x.target is not operator.getitem} | reasons
-            parts = parts_in(graph, set(reasons))
-            parts = [part for part in parts if any(focus.holds(op.modules) for op in part.ops)]
-            kernels = [part.kernel for part in parts if part.kernel]
-            moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
-            calls = counted(len(parts) - len(kernels), "library call")
-            counts = note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}")
-            room = MOST_OPS_IN_OPEN_KERNELS // (2 if focus.paths else 1)  # It has longer lines.
-            is_open = not fold or sum(len(part.ops) for part in parts) <= room
-            parts = (
-                parts if is_open or (focus.paths and len(parts) <= MOST_STEPS) else shortened(parts)
-            )
-            picture = Picture(f"{entry.name}_{place}", entry, graph.module, focus, parts, letters)
-            picture.remarks = reasons if is_open else {}
-            picture.opens_kernels, picture.names_modules = is_open, not is_open
-            picture.most_panels = 2 if graph.level == "aten" else 1
-            picture.draw(diagram, [*heading_of(entry, graph, graphs), counts])
+    sheet = Sheet("fusion", record, fold)
+    most_ops, most_steps = (10, 24) if sheet.focus.paths else (20, 0)  # In open kernels; unfolded.
+    for picture in sheet.pictures(lambda graph: graph.wrappers):
+        reasons = reasons_for_calls(picture.graph)
+        parts = parts_in(picture.graph, set(reasons))
+        parts = [part for part in parts if any(sheet.focus.holds(op.modules) for op in part.ops)]
+        kernels = [part.kernel for part in parts if part.kernel]
+        moved = in_bytes(sum(kernel.bytes_moved for kernel in kernels))
+        calls = counted(len(parts) - len(kernels), "library call")
+        picture.heading.append(note(f"{calls}; {counted(len(kernels), 'kernel')}, moving {moved}"))
+        is_open = not fold or sum(len(part.ops) for part in parts) <= most_ops
+        picture.remarks = reasons if is_open else {}
+        picture.opens_kernels, picture.names_modules = is_open, not is_open
+        picture.most_panels = 2 if picture.graph.level == "aten" else 1
+        picture.draw(parts if is_open or len(parts) <= most_steps else shortened(parts))
     meanings = MEANINGS | {drawing.FOLDED: "folded steps"}
-    return diagram.finish(meanings, "outside a kernel: a library call", abreast=5)
+    return sheet.diagram.finish(meanings, "outside a kernel: a library call", abreast=5)

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable
 
-from minidynamo.events.kernels import KernelGenerated, LoopStatement
+from minidynamo.events.kernels import KernelGenerated
 from minidynamo.views import drawing
 from minidynamo.views.diagrams.dataflow import kernel_heading
 from minidynamo.views.drawing import Diagram, Row, code, note, wrapped
 from minidynamo.views.entries import Record, counted
 from minidynamo.views.focus import Focus
+from minidynamo.views.kernel_records import LoopStatement
 
 MOST_KERNELS = 3
 MOST_ROWS = 9

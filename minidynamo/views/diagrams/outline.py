@@ -81,6 +81,10 @@ class Part:
         typical = statistics.mode(each.signature for each in self.children)
         return next(each for each in self.children if each.signature == typical)
 
+    @property
+    def kernels(self) -> list[KernelGenerated]:
+        return [x for it in self.children for x in ([it.kernel] if it.kernel else it.kernels)]
+
     def inside(self) -> list["Part"]:
         return outline(self.children, self.depth + 1) if self.kind == "module" else self.children
 
@@ -160,6 +164,11 @@ def in_common(chains: Iterable[tuple[Hashable, ...]]) -> int:
     """How many of their first items are the same in all."""
     columns = zip(*chains, strict=False)
     return len([*itertools.takewhile(lambda column: len({*column}) == 1, columns)])
+
+
+def modules_around(ops: list[Op]) -> list[str]:
+    """The paths of those that all the ops ran in, outermost first."""
+    return [path for op in ops[:1] for path, _ in op.modules[: in_common(x.modules for x in ops)]]
 
 
 def by_module_and_line(parts: list[Part], depth: int) -> Iterator[Part]:
