@@ -191,6 +191,7 @@ def _numbers_in(tensor):
         plain = plain.to(torch.complex128)
     elif plain.is_floating_point() and plain.itemsize < 4:
         plain = plain.float()
+    plain = plain.flatten() if plain.ndim > 64 else plain  # NumPy has no more dimensions.
     return plain.clone().numpy()  # An array would keep the original from being resized.
 
 
