@@ -81,10 +81,8 @@ def _run_passes(recording: Recording, edit: Function, gradient_count: int) -> No
     known: Any
     for known in (recording.results, builder.symbols, builder.numbers):
         known |= {key: moved[node] for key, node in known.items() if node in moved}
-    for node in (
-        *recording.results.values(),
-        *map(graphs.owner_of, output.args[0][:gradient_count]),
-    ):
+    gradients = map(graphs.owner_of, output.args[0][:gradient_count])
+    for node in (*recording.results.values(), *gradients):
         graphs.mark(node, "result")
 
 

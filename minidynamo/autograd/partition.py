@@ -18,14 +18,7 @@ from minidynamo.autograd.same_bits import met_by_their_originals
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Memory
 from minidynamo.lowering.excerpts import missing_ancestors
-from minidynamo.lowering.graphs import (
-    CannotLower,
-    effects_at,
-    is_number,
-    maker_of,
-    op_behind,
-    owner_of,
-)
+from minidynamo.lowering.graphs import CannotLower, is_number, maker_of, op_behind, owner_of
 from minidynamo.settings import switches
 from minidynamo.tensors import operators
 from minidynamo.tensors.size_rules import is_pointwise
@@ -146,7 +139,7 @@ def _region(node: Node) -> int | None:
 
 def is_drawn(node: Node) -> bool:
     """Running it again would give other values, so even a checkpoint keeps it."""
-    effects = effects_at(maker_of(node))
+    effects = graphs.effects_at(maker_of(node))
     return effects.random or effects.opaque
 
 

@@ -48,7 +48,7 @@ def repair(before: GraphModule, after: GraphModule, is_aten: bool) -> None:
         users = sorted(node.users, key=lambda user: user.meta.get("stretch", math.inf))
         models = [*filter(None, (matches.get(node), *users, node.prev))]
         model = next((each for each in models if "stack_trace" in each.meta), node)
-        node.meta = {tag: model.meta[tag] for tag in snippets.TAGS if tag in model.meta} | node.meta
+        node.meta = snippets.tags_of(model) | node.meta
 
     mode = before.meta.get("fake_mode")
     if is_aten:
@@ -194,7 +194,7 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
             if graphs.is_tensor(old):
                 wanted, given = graphs.metadata_of(old), graphs.metadata_of(results[place])
                 if shared != shares or wanted.key != given.key:
-                    builder.tags = {tag: old.meta.get(tag) for tag in snippets.TAGS}
+                    builder.tags = AtenGraphBuilder(mode).tags | snippets.tags_of(old)
                     empty = builder.empty_like(wanted)
                     results[place] = builder.call(aten.copy.default, empty, results[place])
     output.args = (tuple(results),)

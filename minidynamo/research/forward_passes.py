@@ -119,7 +119,8 @@ def _only_computes(node: Node, part: dict[Node, None]) -> bool:
         and bool(is_op or node.target is operator.getitem)  # An item may be None.
         and all(isinstance(each, (FakeTensor, int, float, *SYMBOLIC)) for each in given)
         and not any(getattr(each, "__name__", each) in _FOR_AUTOGRAD for each in words)
-        and not ("on_data" in node.meta or id(node.target) in markers.allowed_in_graph)
+        and not (node.target in HIGHER_ORDER_OPS or id(node.target) in markers.allowed_in_graph)
+        and "on_data" not in node.meta
     )
 
 

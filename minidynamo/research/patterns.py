@@ -54,7 +54,9 @@ class replace_pattern:
         return "\n    ".join([counts, *dict.fromkeys(self.misses)])
 
     def __call__(self, module: GraphModule) -> None:
-        if not (isinstance(module, GraphModule) and "val" in next(iter(module.graph.nodes)).meta):
+        if not isinstance(module, GraphModule) or any(
+            "example_value" in x.meta for x in module.graph.nodes
+        ):
             raise TypeError('a pattern is for the levels "forward", "joint" and "aten"')
         search = _Search(self, module)
         for node in [*reversed(module.graph.nodes)]:

@@ -13,8 +13,12 @@ from minidynamo.lowering.recording import Interpreter
 from minidynamo.tensors import FakeMode, FakeTensor, hint_of
 from minidynamo.tensors.operators import aten, tensors_in, values_in
 
-TAGS = ("stack_trace", "modules", "captured", "stretch", "checkpoint", "backward")
-"""What a new node takes over from the one whose place it has."""
+_TAGS = ("stack_trace", "modules", "captured", "stretch", "checkpoint", "backward")
+
+
+def tags_of(node: Node) -> dict[str, Any]:
+    """What a new node takes over from the one whose place it has."""
+    return {tag: node.meta[tag] for tag in _TAGS if tag in node.meta}
 
 
 class _Recorder(Recorder):
@@ -85,7 +89,7 @@ def insert(snippet: GraphModule, inputs: Sequence[Any], place: Node) -> list[Any
     """Copy it in before a node, and give its results."""
     if snippet.meta["constants"]:
         raise ValueError("it makes a constant tensor")
-    graph, tags = place.graph, {tag: place.meta[tag] for tag in TAGS if tag in place.meta}
+    graph, tags = place.graph, tags_of(place)
     copies = dict(zip(snippet.graph.find_nodes(op="placeholder"), inputs, strict=True))
     with graph.inserting_before(place):
         for node in snippet.graph.nodes:

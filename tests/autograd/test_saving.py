@@ -268,6 +268,11 @@ def test_without_gradients_nothing_is_asked():
     assert story.graph_count == 1
 
 
+LEAVES_ITS_MODE_ON = pytest.mark.skipif(
+    torch.__version__ < "2.13", reason="eager keeps the policy on"
+)
+
+
 def writes_to_a_product(x, weight, bias):
     return (x @ weight).add_(bias).sin()
 
@@ -276,7 +281,7 @@ def writes_to_a_product(x, weight, bias):
     "function, words",
     [
         (checkpointed(selecting(lambda ctx, op, *args, **kwargs: calls.append(op))), ""),
-        (checkpointed(selecting(broken)), "broken"),
+        pytest.param(checkpointed(selecting(broken)), "broken", marks=LEAVES_ITS_MODE_ON),
         (checkpointed(selecting([aten.mm])), "raises ValueError"),
         (checkpointed(selecting([aten.mm.default]), writes_to_a_product), "writes to the result"),
         (checkpointed(lambda: (torch.no_grad(), contextlib.nullcontext())), "context_fn"),

@@ -36,6 +36,22 @@ class Doubled(torch.autograd.Function):
         return gradient * (gradient * 0 + 1).sin()  # No part of the forward pass.
 
 
+class Cut(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        with torch.enable_grad():
+            return x * WEIGHT
+
+
+WEIGHT = torch.ones(2, requires_grad=True)
+
+
+def test_a_function_that_needs_no_gradient_still_detaches():
+    passes = {"forward": sin_to_tanh}
+    compiled = minidynamo.compile(lambda x: Cut.apply(x) + 1, passes=passes, fullgraph=True)
+    assert not compiled(torch.ones(2)).requires_grad
+
+
 def writes(x, f):
     y = f(x) * 2
     y += 1
