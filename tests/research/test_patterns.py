@@ -105,7 +105,9 @@ def checkpointed(q, k, v):
     return checkpoint(attention, q.sin(), k, v, use_reentrant=False)
 
 
-@pytest.mark.parametrize("shape", [(2, 3, 5, 4), (1, 4, 4, 4)])
+@pytest.mark.parametrize(
+    "shape", [(2, 3, 5, 4), pytest.param((1, 4, 4, 4), marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize(
     "function",
     [
@@ -164,6 +166,7 @@ def test_symbolic_sizes_stay_symbolic():
     assert (rule.matches, story.graph_count) == (1, 1)
 
 
+@pytest.mark.slow
 def test_layers_share_a_mask_and_save_less_than_half():
     def layers(x, mask):
         return nano_gpt(nano_gpt(x, mask).repeat(1, 1, 3), mask)
