@@ -157,6 +157,7 @@ def nano_gpt(x, mask):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="its batched matmul fixes sizes")
 def test_symbolic_sizes_stay_symbolic():
     mask, rule = torch.ones(1, 1, 16, 16).tril(), masked_rule()
     story = run(nano_gpt, rule, *leaves(3, 5, 24, count=1), mask, dynamic=True)
