@@ -93,7 +93,7 @@ def _numpy_rate(op: str, dtype: torch.dtype) -> float:
     return 2 * _PASS * (3 if dtype in HALVES else 1) if op == "cast" else 0.0
 
 
-def _speedup(elements: int, grain: int) -> float:
+def _speedup(elements: int, grain: float) -> float:
     return max(0.9 * min(torch.get_num_threads(), elements // grain), 1)
 
 
@@ -154,7 +154,7 @@ def numpy_time(kernel: Kernel, has_threads: bool = True) -> float:
     start = _KERNEL_CALL + _ALLOCATION * len(kernel.buffers("store")) + _SECOND_STAGE * is_staged
     # The runner shares a kernel among threads sooner than ATen does an op, if it has many passes.
     passes = sum(bool(each.operands) and each.op != "store" for each in kernel.body)
-    speedup = _speedup(kernel.elements(), grain=min(GRAIN // max(passes, 1), _ATEN_GRAIN))
+    speedup = _speedup(kernel.elements(), grain=min(GRAIN / max(passes, 1), _ATEN_GRAIN))
     return start + work / (speedup if has_threads else 1) + memory
 
 

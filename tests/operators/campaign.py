@@ -27,7 +27,7 @@ from operators.programs import Input, draw_program
 import minidynamo
 from minidynamo import events
 from minidynamo.codegen.loops import Kernel
-from minidynamo.codegen.tiles import tile_programs
+from minidynamo.codegen.tiles import cost, tile_programs
 from minidynamo.events.kernels import KernelGenerated
 from minidynamo.events.lowering import GraphNotLowered, GraphPartitioned
 from minidynamo.events.tracing import Fallback, GraphBreak, GraphCaptured
@@ -41,6 +41,7 @@ def as_if_large(patch, scale):
     if scale != "as it is":
         for name, value in {"TILE_BYTES": 0, "LEAST_TILE": 10, "GRAIN": 1}.items():
             patch.setattr(tile_programs, name, value)
+        patch.setattr(cost, "GRAIN", 1)
     if scale == "split reductions":
         patch.setattr(Kernel, "is_split", property(lambda kernel: bool(kernel.reduced)))
 
