@@ -1,12 +1,12 @@
 """Choose the routine for a matrix product with few rows, as in decoding or with one sentence.
 
-ATen calls MKL, which copies the weight into a layout of its own on each call. With few rows, that
-takes longer than the product. oneDNN reads a weight of `nn.Linear` where it lies, and is about
-twice as fast up to some 48 rows. On AMD's processors, MKL also gives a single row only one thread.
-A convolution rearranges its weight too, which one over single pixels can avoid: it is a product.
+ATen calls MKL, which copies the weight into a layout of its own on each call, and often keeps to
+one thread. With few rows, that takes longer than the product. oneDNN reads a weight of `nn.Linear`
+where it lies, but takes some 40 µs to start. A convolution rearranges its weight too, which one
+over single pixels can avoid: it is a product.
 
-The rules look only at sizes and at the processor, so that runs can be repeated. No packed weight is
-kept between calls: a write through `.data` would leave it stale.
+The rules look only at sizes, threads and the processor, so that runs can be repeated. No packed
+weight is kept between calls: a write through `.data` would leave it stale.
 """
 
 import functools
@@ -21,10 +21,17 @@ from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.support.unpatched import Tensor
 from minidynamo.tensors.operators import aten
 
-MOST_ROWS = 48
-LEAST_WEIGHT = 2**17
-"""With fewer elements, the call of oneDNN costs more than it saves."""
-LEAST_CONVOLUTION_WEIGHT = 2**19
+LEAST_WEIGHT, LARGE_WEIGHT = 2**17, 2**20
+
+
+def is_quicker(rows: int, inner: int, columns: int) -> bool:
+    """Whether oneDNN beats MKL. docs/codegen.md has the figures."""
+    if inner * columns < LEAST_WEIGHT or rows > 48:
+        return False
+    if rows == 1:
+        return _is_amd()
+    leaves_threads_idle = min(inner, columns) <= 640 and torch.get_num_threads() > 1
+    return rows >= 8 if inner * columns >= LARGE_WEIGHT else rows >= 16 and leaves_threads_idle
 
 
 def has_few_rows(node: fx.Node) -> bool:
@@ -35,17 +42,15 @@ def has_few_rows(node: fx.Node) -> bool:
     if x.dtype is not torch.float32 or x.device.type != "cpu" or not _has_both_libraries():
         return False
     rows, (inner, columns) = hint(shape_of(x)[0]), shape_of(matrix)
-    if any(shape_of(each) != (columns,) for each in bias) or hint(inner * columns) < LEAST_WEIGHT:
+    if any(shape_of(each) != (columns,) for each in bias):
         return False
-    is_transposed = strides_of(matrix) == (1, inner)
-    if rows == 1:
-        return _is_amd() and (is_transposed or strides_of(matrix) == (columns, 1))
-    return is_transposed and 2 < rows <= MOST_ROWS
+    layouts = [(1, inner), (columns, 1)] if rows == 1 else [(1, inner)]
+    return strides_of(matrix) in layouts and is_quicker(rows, hint(inner), hint(columns))
 
 
 def multiply_few_rows(x: torch.Tensor, matrix: torch.Tensor, bias: Any = None) -> torch.Tensor:
     """`x @ matrix + bias`"""
-    if Tensor.size(x, 0) <= MOST_ROWS and torch.backends.mkldnn.enabled:
+    if is_quicker(Tensor.size(x, 0), *Tensor.size(matrix)) and torch.backends.mkldnn.enabled:
         return _linear(x, Tensor.t(matrix), bias)
     return Tensor.mm(x, matrix) if bias is None else Tensor.addmm(bias, x, matrix)
 
@@ -63,8 +68,8 @@ def is_product_of_pixels(node: Any) -> bool:
         not (any(padding) or is_transposed or groups != 1)
         and not _may_lose_precision()
         and strides_of(result) == (height * width * channels, 1, width * channels, channels)
-        and elements_of(result) > 0
-        and elements_of(weight) >= LEAST_CONVOLUTION_WEIGHT
+        and elements_of(result) >= 16 * hint(channels)
+        and elements_of(weight) >= LARGE_WEIGHT
     )
 
 

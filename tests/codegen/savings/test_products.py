@@ -26,17 +26,21 @@ def uses_onednn(function, *args):
 def test_the_rule(monkeypatch, is_amd):
     monkeypatch.setattr(products, "_is_amd", lambda: is_amd)
     compiled = minidynamo.compile(layer, dynamic=False)
-    weight, bias = torch.randn(512, 256), torch.randn(1024)[::2]
+    weight, bias = torch.randn(4096, 256), torch.randn(8192)[::2]
     weight[3, 4] = torch.nan
     assert uses_onednn(compiled, torch.randn(2, 8, 256), weight, bias)
     assert uses_onednn(compiled, torch.randn(256, 8).t(), weight, bias)
     assert uses_onednn(compiled, torch.randn(1, 256), weight.t().contiguous().t(), bias) == is_amd
     assert not uses_onednn(compiled, torch.randn(64, 256), weight, bias)
+    assert not uses_onednn(compiled, torch.randn(3, 256), weight, bias)
+    assert not uses_onednn(compiled, torch.randn(8, 256), weight[:512], bias[:512])
+    is_shared = torch.get_num_threads() > 1
+    assert uses_onednn(compiled, torch.randn(16, 256), weight[:512], bias[:512]) == is_shared
     assert not uses_onednn(compiled, torch.randn(8, 256), weight[:8], bias[:8])
 
 
 def test_each_call_looks_at_its_rows_its_weight_and_torchs_switch():
-    compiled, weight = minidynamo.compile(layer, dynamic=True), torch.randn(512, 256)
+    compiled, weight = minidynamo.compile(layer, dynamic=True), torch.randn(4096, 256)
     assert uses_onednn(compiled, torch.randn(8, 256), weight, None)
     weight.data.neg_()
     assert uses_onednn(compiled, torch.randn(9, 256), weight, None)
@@ -65,26 +69,27 @@ def images(*shape):
 )
 def test_a_convolution_of_single_pixels(options, expected):
     compiled = minidynamo.compile(F.conv2d, fullgraph=True)
-    weight, bias = torch.randn(1024, 1024, 1, 1)[:, ::2], torch.randn(2048)[::2]
-    for shape in ((2, 512, 5, 4), (3, 512, 7, 6), (4, 512, 8, 9)):
+    weight, bias = torch.randn(2048, 1024, 1, 1)[:, ::2], torch.randn(4096)[::2]
+    for shape in ((2, 512, 7, 5), (3, 512, 9, 6), (4, 512, 8, 9)):
         assert is_a_product(compiled, images(*shape), weight, bias, **options) == expected
 
 
 def test_other_convolutions_stay_what_they_are():
-    compiled, weight = minidynamo.compile(F.conv2d, dynamic=False), torch.randn(1024, 512, 1, 1)
-    assert not is_a_product(compiled, images(1, 1024, 3, 3), weight, groups=2)
-    assert not is_a_product(compiled, images(1, 512, 3, 3), weight[:8])
-    assert not is_a_product(compiled, images(0, 512, 3, 3), weight)
+    compiled, weight = minidynamo.compile(F.conv2d, dynamic=False), torch.randn(2048, 512, 1, 1)
+    assert not is_a_product(compiled, images(1, 1024, 4, 4), weight, groups=2)
+    assert not is_a_product(compiled, images(1, 512, 4, 4), weight[:8])
+    assert not is_a_product(compiled, images(1, 512, 2, 2), weight)
+    assert not is_a_product(compiled, images(0, 512, 4, 4), weight)
     with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None, fp32_precision=None):
-        assert not is_a_product(compiled, images(1, 512, 3, 3), weight)
+        assert not is_a_product(compiled, images(1, 512, 4, 4), weight)
 
 
 def test_the_precision_of_products_is_not_that_of_convolutions():
-    compiled, weight = minidynamo.compile(F.conv2d), torch.randn(1024, 512, 1, 1)
-    assert is_a_product(compiled, images(1, 512, 3, 3), weight)
+    compiled, weight = minidynamo.compile(F.conv2d), torch.randn(2048, 512, 1, 1)
+    assert is_a_product(compiled, images(1, 512, 4, 4), weight)
     matmul = torch.backends.mkldnn.matmul
     before, matmul.fp32_precision = matmul.fp32_precision, "bf16"
     try:
-        assert not is_a_product(compiled, images(1, 512, 3, 3), weight)
+        assert not is_a_product(compiled, images(1, 512, 4, 4), weight)
     finally:
         matmul.fp32_precision = before
