@@ -83,3 +83,17 @@ def test_nothing_installs_minidynamo_by_name():
     texts = [path for path in paths if path.suffix in (".md", ".py", ".in", ".js", ".html")]
     assert len(texts) > 300
     assert not [path for path in texts if by_name.search(path.read_text(encoding="utf-8"))]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="CI's script is for Linux")
+def test_ci_says_all_that_is_missing_when_it_is_not_root(tmp_path):
+    for name in ("dirname", "sort", "tr", "git"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    (tmp_path / "id").write_text("#!/bin/sh\necho 1000\n")
+    (tmp_path / "id").chmod(0o755)
+    command = [shutil.which("bash"), CHECKOUT / ".ci" / "run"]
+    done = subprocess.run(command, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 1 and not done.stdout
+    assert "micromamba is missing" in done.stderr
+    assert re.search("sudo apt-get install .*chromium .*make .*wine", done.stderr)
+    assert "git" not in done.stderr
