@@ -18,6 +18,7 @@ from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.polyfills.objects import is_callable
 from minidynamo.polyfills.primitives import Absent, give_up
+from minidynamo.tensors.torch_private import ATTENTION_NOTE
 from minidynamo.tracer import (
     attributes,
     calls,
@@ -213,6 +214,9 @@ def get_context_variable(
     trace: Trace, variable: Object, default: Variable | None = None, /
 ) -> Variable:
     assert variable.source
+    reader = trace.frames[-1].program.code.co_name
+    if variable.real.name == ATTENTION_NOTE and reader != "sdpa_kernel":
+        raise unsupported("asking whether sdpa_kernel() has set a priority")
     source = Apply(contextvars.ContextVar.get, variable.source, Known(MISSING))
     real = variable.real.get(MISSING)
     trace.guard(is_present(source, real is not MISSING))
@@ -224,6 +228,13 @@ def get_context_variable(
         return Lazy(variable.real.get(), Apply(contextvars.ContextVar.get, variable.source))
     except LookupError:
         raise Unsupported(Break.RAISES, "a context variable has no value") from None
+
+
+@model(contextvars.ContextVar.set, contextvars.ContextVar.reset)
+def set_context_variable(trace: Trace, variable: Object, value: Variable, /) -> None:
+    """In torch 2.16 `sdpa_kernel` leaves a note. We skip that, since its one reader breaks."""
+    if variable.real.name != ATTENTION_NOTE:
+        raise unsupported("setting a context variable")
 
 
 @model(weakref.ref.__call__)

@@ -68,6 +68,12 @@ def is_positive_definite(self: Any, value: Any) -> Any:
     return is_symmetric.where(~is_symmetric.all(), linalg.cholesky_ex(value).info == 0)
 
 
+@polyfill(*torch_private.VALIDATORS)
+def are_valid(valid: Any, message: str) -> Any:
+    """The real one makes a bool of it, and so hides that the branch on it only raises."""
+    return valid.all()
+
+
 pure(torch.promote_types, torch.can_cast, torch.cuda.is_available, torch.cuda.device_count)
 pure(*torch_private.PURE_FUNCTIONS)
 

@@ -18,6 +18,7 @@ import torch._library.simple_registry
 import torch.fx._lazy_graph_module
 import torch.utils._device
 from torch.autograd import forward_ad
+from torch.distributions import distribution
 
 _C: Any = torch._C
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
@@ -187,6 +188,8 @@ infer_size, group_tensors = _C._infer_size, _C._group_tensors_by_device_and_dtyp
 log_api_usage = _C._log_api_usage_once
 PURE_FUNCTIONS = _C._is_autocast_available, _C._nn._parse_to, _C._get_privateuse1_backend_name
 is_jit_tracing, is_transform_active = _C._is_tracing, _C._are_functorch_transforms_active
+VALIDATORS = [*filter(None, [vars(distribution).get("_all_true_or_runtime_assert")])]  # In 2.16.
+ATTENTION_NOTE = "sdpa_kernel_uses_priority"
 
 # Switches, and the stack of function modes
 

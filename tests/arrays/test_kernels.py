@@ -1,6 +1,7 @@
 """NumPy programs as fused kernels, against plain NumPy."""
 
 import concurrent.futures
+import platform
 import tracemalloc
 import warnings
 
@@ -412,10 +413,9 @@ def test_the_turns_of_a_loop_share_their_kernels():
 def test_auto_fuses_only_where_it_pays():
     assert not compare(lambda x, y: x * y + 1, pair(), "auto")[0]
     assert not compare(lambda x, y: x + y, pair((500, 500)), "auto")[0]
-    assert fused_ops(compare(lambda x, y: np.sin(x - y).argmax(), pair((500, 500)), "auto")[0]) >= {
-        "sub",
-        "sin",
-    }
+    waves = compare(lambda x, y: np.sin(x - y).argmax(), pair((500, 500)), "auto")[0]
+    has_vector_math = (platform.libc_ver()[0], platform.machine()) == ("glibc", "x86_64")
+    assert fused_ops(waves) >= {"sub", "sin"} or not has_vector_math
     assert not compare(lambda x, y: x % y + 1, pair((500, 500)), "auto")[0]
     assert len(compare(lambda x, y: np.sqrt(x * x + y) / 3, pair((500, 500)), "auto")[0]) == 1
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 on_the_cpu = pytest.mark.parametrize("target", ["numpy", "c"])
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="this platform cannot fork")
 
 
 def normalize(x):
@@ -36,6 +37,7 @@ def test_several_threads_may_call_one_kernel(checker, target, three_threads):
     checker.assert_same(results, [normalize(x) for x in inputs * 3])
 
 
+@forks
 @on_the_cpu
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_kernels_run_after_a_fork(checker, target, three_threads):
@@ -65,6 +67,7 @@ sys.exit(os.wait()[1] != 0)
 """
 
 
+@forks
 @on_the_cpu
 @pytest.mark.slow
 def test_a_target_that_is_loaded_after_a_fork_knows_of_it(target):

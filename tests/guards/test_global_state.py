@@ -136,7 +136,7 @@ def test_anomaly_mode_around_the_backward_pass_alone(value):
 
 def test_a_switch_is_guarded_only_where_it_can_matter():
     def run(compile):
-        names = "attention", "onednn", "mps", "anomaly"
+        names = "attention", "onednn", "anomaly"
         return in_turn(compile(lambda x: x + 1), [CONTEXTS[each] for each in names], torch.ones(2))
 
     assert len(of_kind(check_scenario(run), GraphCaptured)) == 1

@@ -51,6 +51,8 @@ def at_the_first_call(graph, inputs):
 
 
 def with_jit_trace(graph, inputs):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no jit.trace")
     return torch.jit.trace(graph, inputs, check_trace=False)
 
 

@@ -1,7 +1,9 @@
 """Six architectures from transformers, built small and with nothing to download."""
 
+import pytest
 import torch
-import transformers
+
+transformers = pytest.importorskip("transformers")
 
 
 def _text(batch, length):

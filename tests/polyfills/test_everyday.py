@@ -1,6 +1,7 @@
 """Everyday PyTorch stays in one graph: default devices, attention backends, loggers and more."""
 
 import contextlib
+import contextvars
 import logging
 import subprocess
 import sys
@@ -122,6 +123,18 @@ def test_sdpa_kernel_chooses_the_kernel(backends, is_flash, requires_grad):
     q = torch.randn(1, 2, 5, 4, requires_grad=requires_grad)
     record = check(attend, q, backend="aten", fullgraph=True)
     assert ("flash" in str(of_kind(record, GraphLowered)[0].graph_module.graph)) == is_flash
+
+
+def test_setting_a_context_variable_is_a_break():
+    def scaled(x):
+        token = scale.set(3)
+        try:
+            return x * scale.get()
+        finally:
+            scale.reset(token)
+
+    scale = contextvars.ContextVar("scale", default=1)
+    check(scaled, torch.ones(2), graphs=None, breaks=None)
 
 
 def test_a_break_inside_sdpa_kernel():

@@ -1,5 +1,6 @@
 """What the private homes of torch's functions, its switches and Dynamo's marks are taken to be."""
 
+import contextvars
 import ctypes
 import gc
 import linecache
@@ -7,6 +8,7 @@ import linecache
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.nn import attention
 
 from minidynamo.tensors import torch_private as private
 
@@ -55,12 +57,23 @@ def test_what_intercepts_ops_is_noticed():
         return x + 1
 
     answers = []
-    for call in (ask, torch.vmap(ask), lambda x: torch.jit.trace(ask, x, check_trace=False)):
+    for call in (ask, torch.vmap(ask), lambda x: torch.jit._get_trace_graph(ask, x)):
         call(torch.ones(2))
     assert answers == [(False, False), (False, True), (True, False)]
     assert private.dispatch_mode_count() == 0
     with forward_ad.dual_level():
         assert getattr(forward_ad, private.FORWARD_AD_LEVEL) == 0
+
+
+def test_a_validator_of_distributions_asks_if_all_are_true():
+    assert len(private.VALIDATORS) == 1 or torch.__version__ < "2.16"
+    for validator in private.VALIDATORS:
+        assert validator(torch.ones(2) > 0, "") and not validator(torch.arange(2) > 0, "")
+
+
+def test_the_note_of_sdpa_kernel_is_its_only_context_variable():
+    found = [each for each in vars(attention).values() if isinstance(each, contextvars.ContextVar)]
+    assert [each.name for each in found] in ([], [private.ATTENTION_NOTE])
 
 
 def test_a_default_device_is_a_function_mode():

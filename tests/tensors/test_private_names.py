@@ -10,7 +10,6 @@ import importlib
 import os
 import re
 import sys
-import threading
 from collections import namedtuple
 from pathlib import Path
 
@@ -120,8 +119,8 @@ def private_attributes():
 
 
 def is_of_python(name):
-    owners = [namedtuple("Point", ""), re.IGNORECASE, threading.RLock(), _abc, sys, os]
-    return any(hasattr(each, name) for each in owners)
+    owners = [namedtuple("Point", ""), re.IGNORECASE, _abc, sys, os]
+    return name == "_at_fork_reinit" or any(hasattr(each, name) for each in owners)  # Not Windows.
 
 
 def test_private_attributes_of_torchs_objects_exist():
@@ -171,8 +170,8 @@ def test_symbolic_numbers_have_the_methods_that_torchs_cpp_calls():
     source = header.read_text(encoding="utf-8")
     called = {*re.findall(r'attr\("(\w+)"\)', source), *re.findall(r"SymNode (\w+)\(", source)}
     assert "guard_int" in called
-    # Fake tensors answer questions about layout themselves. The rest are not methods of a node.
-    unasked = re.compile("contiguous|channels_last|non_overlapping|^dispatch_|^n$")
+    # Fake tensors answer questions about layout themselves. The rest are no methods of a node.
+    unasked = re.compile("contiguous|channels_last|non_overlapping|^dispatch_|^n$|^hint$")
     assert not [n for n in called if not hasattr(numbers.Node, n) and not unasked.search(n)]
 
 

@@ -118,13 +118,18 @@ def writes_through_views(x):
     return row, x.sum()
 
 
+@torch.no_grad()
+def add_one_without_gradients(x):
+    return x + 1
+
+
 @program
 def grad_modes(x):
     with torch.no_grad():
         inner = torch.is_grad_enabled()
         with torch.set_grad_enabled(True):
             y = x * 2
-    return torch.no_grad()(lambda: y + 1)(), inner, torch.is_grad_enabled()
+    return add_one_without_gradients(y), inner, torch.is_grad_enabled()
 
 
 @program

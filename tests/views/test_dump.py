@@ -151,7 +151,7 @@ def test_a_folder_that_cannot_be_used_is_refused_at_once(tmp_path):
     (tmp_path / "file").write_text("mine")
     for folder, error, words in (
         (tmp_path / "file", NotADirectoryError, "is a file"),
-        (tmp_path / "file" / "below", OSError, "cannot write to .*below"),
+        (tmp_path / "file" / "below", OSError, "(cannot write to|needs a folder, but) .*below"),
         ("", ValueError, "empty"),
         (3, TypeError, "not int"),
     ):

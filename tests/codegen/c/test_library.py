@@ -10,6 +10,8 @@ from minidynamo.codegen.c import c_library
 from minidynamo.codegen.c.c_prelude import PRELUDE
 from minidynamo.errors import BackendUnavailableError
 
+pytestmark = pytest.mark.needs("codegen.c")  # And so a compiler.
+
 
 class TestC:
     SOURCE = "int store(float *x, int threads) { *x = %d; return !threads; }"
