@@ -44,4 +44,4 @@ jobs:
         with:
           python-version: "3.13"
       - run: python start.py demo
-      - run: python start.py test tests/{api,arrays,autograd,cases,codegen,guards,lowering,nn,tensors}
+      - run: python start.py test tests/{arrays,autograd,codegen,guards,lowering,nn,tensors,tracer}
