@@ -31,15 +31,8 @@ def load(entry: Path) -> ctypes.CDLL | None:
     with contextlib.suppress(OSError):
         for path in entry.glob("*.so") if _is_private(entry) else ():
             if _only_we_write(path) and _digest(path.read_bytes()) == path.stem:
-                if library := try_loading(path):
-                    return library
-    return None
-
-
-def try_loading(path: Path) -> ctypes.CDLL | None:
-    """A library may need another that is not found, as MinGW's OpenMP is not."""
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(str(path))
+                with contextlib.suppress(OSError):
+                    return ctypes.CDLL(str(path))
     return None
 
 

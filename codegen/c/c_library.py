@@ -1,5 +1,6 @@
 """Build generated C with the system's compiler, and call it (Inductor: `codecache.py`)."""
 
+import contextlib
 import ctypes
 import functools
 import os
@@ -153,8 +154,8 @@ def _build(source: str, compiler: tuple[str, ...], entry: Path) -> ctypes.CDLL:
             result = subprocess.run(command, capture_output=True, check=False)
             if result.returncode == 0 and built.exists():
                 c_cache.store(built.read_bytes(), entry)
-                if library := c_cache.load(entry) or c_cache.try_loading(built):
-                    return library
+                with contextlib.suppress(OSError):  # MinGW's OpenMP, for one, is not found.
+                    return c_cache.load(entry) or ctypes.CDLL(str(built))
     complaint = result.stderr.decode(errors="replace")[-2000:]
     if "kernels.c:" in complaint and "prelude.h" not in complaint:
         raise RuntimeError(f"the generated C is not valid:\n{complaint}")

@@ -9,12 +9,7 @@ from torch.distributions import constraints
 
 from minidynamo import plugins
 from minidynamo.polyfills.primitives import give_up
-from minidynamo.tensors import (
-    enter_inference_mode,
-    exit_inference_mode,
-    global_state,
-    torch_private,
-)
+from minidynamo.tensors import global_state, torch_private
 from minidynamo.tensors.global_state import GRAD_MODE, Switch
 from minidynamo.tracer import data, iteration, reading, tensor_ops
 from minidynamo.tracer.breaks import Break, Restart, Unsupported, unsupported
@@ -171,7 +166,7 @@ def enter(trace: Trace, mode: Object, /) -> None:
         raise unsupported("an inference mode from outside")
     state.set(GRAD_MODE, GRAD_MODE.get())
     state.bring_graph_up_to_date()
-    token = trace.graph.add("call_function", enter_inference_mode, (True,), {}, None)
+    token = trace.graph.add("call_function", global_state.enter_inference_mode, (True,), {}, None)
     state.inference_modes.append((mode, token, GRAD_MODE.get()))
     state.set(GRAD_MODE, False)
     state.in_graph[GRAD_MODE] = False
@@ -183,7 +178,7 @@ def leave(trace: Trace, mode: Object, /, *exception: Variable) -> None:
     if not state.inference_modes or state.inference_modes[-1][0] is not mode:
         raise unsupported("leaving an inference mode that began before this graph")
     _, token, grad_mode = state.inference_modes.pop()
-    trace.graph.add("call_function", exit_inference_mode, (token,), {}, None)
+    trace.graph.add("call_function", global_state.exit_inference_mode, (token,), {}, None)
     state.set(GRAD_MODE, grad_mode)
     state.in_graph[GRAD_MODE] = grad_mode
 

@@ -7,9 +7,10 @@ more: Dynamo's stance in `runtime/hook.c`, and the methods of a tensor in `runti
 import contextlib
 import functools
 import linecache
+import operator
 import sys
 import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -92,14 +93,9 @@ def set_layout(tensor: torch.Tensor, metadata: Any) -> None:
     torch.ops.aten.as_strided_.default.redispatch(keys, tensor, *layout)
 
 
-def schema_of(op: Any) -> Any:
-    return op._schema
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return tensor._version
-
-
+schema_of = operator.attrgetter("_schema")
+op_of_custom = operator.attrgetter("_opoverload")
+version_of = operator.attrgetter("_version")
 is_view = torch.Tensor._is_view
 is_zero_tensor = torch.Tensor._is_zerotensor
 share_storage = _C._is_alias_of
@@ -144,10 +140,6 @@ def python_kernel(op: Any) -> Any:
 def is_aten_function(real: Any) -> bool:
     """As `torch.mm` is, and `torch.save` is not."""
     return real is getattr(aten_functions, getattr(real, "__name__", ""), NotImplemented)
-
-
-def op_of_custom(definition: torch.library.CustomOpDef) -> Any:
-    return definition._opoverload
 
 
 def qualified_op_name(real: Any) -> str | None:
@@ -227,15 +219,9 @@ backward_keeps_graph = _C._autograd._get_current_graph_task_keep_graph
 backward_fills_every_grad = torch.autograd._is_checkpoint_valid
 is_batched = _C._functorch.is_legacy_batchedtensor
 replaying_views = torch.autograd._force_original_view_tracking
-
-
-def sequence_number_of(grad_fn: Any) -> int:
-    return grad_fn._sequence_nr()
-
-
-def results_of(grad_fn: Any) -> Sequence[Any]:
-    """The `shape` and `dtype` of each tensor whose gradient this autograd node receives."""
-    return grad_fn._input_metadata
+sequence_number_of = operator.methodcaller("_sequence_nr")
+results_of = operator.attrgetter("_input_metadata")
+"""The `shape` and `dtype` of each tensor whose gradient an autograd node receives."""
 
 
 def runs_only_once(grad_fn: Any) -> bool:
@@ -306,11 +292,7 @@ def is_in_backward() -> bool:
 
 # What the user has told Dynamo. Nothing here imports it, or changes it.
 
-DYNAMIC_MARKS = (
-    "_dynamo_dynamic_indices",
-    "_dynamo_weak_dynamic_indices",
-    "_dynamo_unbacked_indices",
-)
+DYNAMIC_MARKS = [f"_dynamo_{kind}_indices" for kind in ("dynamic", "weak_dynamic", "unbacked")]
 STATIC_MARK = "_dynamo_static_indices"
 CONSTANT_MARK = "_dynamo_marked_constant"
 
