@@ -11,7 +11,8 @@ from numpy._core.umath import _extobj_contextvar, _make_extobj
 from minidynamo.tensors.global_state import Switch
 from minidynamo.tracer.breaks import unsupported
 from minidynamo.tracer.calls import unknown_call
-from minidynamo.tracer.registry import model, model_of_each
+from minidynamo.tracer.kinds import CONTEXT_VARIABLES
+from minidynamo.tracer.registry import model
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import Constant, Object, Variable, new_object
 
@@ -62,13 +63,15 @@ def new_settings(trace: Trace, /, **modes: str | None) -> Variable:
     return new_object(type(_extobj_contextvar.get()), **{".modes": Constant(wanted)})
 
 
-@model_of_each(ContextVar.set, ContextVar.reset)
-def set_modes(method: Any, trace: Trace, variable: Object, value: Object, /) -> Variable | None:
+def set_modes(method: Any, trace: Trace, value: Variable) -> Variable | None:
     """A token holds the modes as they were."""
-    modes: Any = value.fields.get(".modes")
-    if variable.real is not _extobj_contextvar or not modes:
+    modes: Any = isinstance(value, Object) and value.fields.get(".modes")
+    if not modes:
         raise unknown_call(method)
     before = {kind: error_mode(kind) for kind in modes.real}
     for kind, mode in modes.real.items():
         trace.torch_state.set(Switch(error_mode, set_error_mode, (kind,)), mode)
     return new_object(Token, **{".modes": Constant(before)}) if method is ContextVar.set else None
+
+
+CONTEXT_VARIABLES[_extobj_contextvar] = set_modes

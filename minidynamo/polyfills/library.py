@@ -31,7 +31,7 @@ from minidynamo.tracer import (
     sequences,
 )
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
-from minidynamo.tracer.kinds import SCALARS
+from minidynamo.tracer.kinds import CONTEXT_VARIABLES, SCALARS
 from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.numeric import register_immutable
 from minidynamo.tracer.registry import MODELS, model, model_of_each, polyfill, pure
@@ -230,11 +230,13 @@ def get_context_variable(
         raise Unsupported(Break.RAISES, "a context variable has no value") from None
 
 
-@model(contextvars.ContextVar.set, contextvars.ContextVar.reset)
-def set_context_variable(trace: Trace, variable: Object, value: Variable, /) -> None:
-    """In torch 2.16 `sdpa_kernel` leaves a note. We skip that, since its one reader breaks."""
-    if variable.real.name != ATTENTION_NOTE:
-        raise unsupported("setting a context variable")
+@model_of_each(contextvars.ContextVar.set, contextvars.ContextVar.reset)
+def set_context_variable(method: Any, trace: Trace, variable: Object, value: Variable, /) -> Any:
+    if variable.real.name == ATTENTION_NOTE:  # Of torch 2.16's `sdpa_kernel`. To read it breaks.
+        return None
+    if not (change := CONTEXT_VARIABLES.get(variable.real)):
+        raise calls.unknown_call(method)
+    return change(method, trace, value)
 
 
 @model(weakref.ref.__call__)

@@ -41,6 +41,8 @@ SETS: plugins.Table[str, Callable[..., Any]] = plugins.Table("sets")
 """What gives the "items" and the "keys" of a `Set`, "makes" one of constants and "rebuilds" one.
 Without them a set can only be passed along."""
 
+CONTEXT_VARIABLES: plugins.Table[Any, Callable[..., Any]] = plugins.Table("context variables")
+"""For a `ContextVar`, what does its `set` and `reset`: `(method, trace, value or token)`."""
 
 SCALARS: plugins.Table[str, Callable[..., Any]] = plugins.Table("scalars")
 """For numbers that a graph reads from tensors: "item" and "factors" read them, "operands" hands one
