@@ -33,12 +33,15 @@ You need CPython 3.11 to 3.14 and a C compiler. In this folder:
 
 ```sh
 python3 -m venv .venv
-source .venv/bin/activate
+source .venv/bin/activate           # on Windows: .venv/Scripts/activate
 pip install -e .                    # minidynamo, and PyTorch
 python tutorials/01_tour.py         # the first chapter: read it, and run it
 python tutorials/check.py 1         # check your answers to its exercises
 python tutorials/check.py --step 1  # check the first step of your own compiler
 ```
+
+On Linux that brings 3 GB of CUDA. Without an NVIDIA GPU, first install
+[PyTorch for the CPU](https://pytorch.org/get-started/locally/).
 
 [The course](tutorials/README.md) says how to go on, also in a notebook on a hosted service, where
 you install nothing yourself. You write your compiler in `tutorials/exercises/nano.py`, in
