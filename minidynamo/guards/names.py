@@ -1,6 +1,7 @@
 """Values as literals, for the Python that we write: guards, rewritten frames and listings."""
 
 import enum
+import keyword
 import re
 import types
 from typing import Any
@@ -12,12 +13,18 @@ from minidynamo._runtime import MISSING
 from minidynamo.cpython.generated import identifier
 
 STRING = r"""(?P<string>'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
-_STEP = re.compile(rf"\._(?:modules|parameters|buffers)\['(?:(\d+)|(\w+))'\]|{STRING}")
+_STEP = re.compile(rf"\._(?:modules|parameters|buffers)\['(?P<key>[^'\\]*)'\]|{STRING}")
 
 
 def with_short_paths(text: str) -> str:
     """`self._modules['h']._modules['2']` is what a user knows as `self.h[2]`."""
-    return _STEP.sub(lambda x: x["string"] or (f"[{x[1]}]" if x[1] else f".{x[2]}"), text)
+    return _STEP.sub(lambda found: found["string"] or _step_to(found["key"]), text)
+
+
+def _step_to(key: str) -> str:
+    if key.isidentifier() and not keyword.iskeyword(key):
+        return f".{key}"
+    return f"[{key}]" if key.isdigit() else f"['{key}']"
 
 
 def literal_of(value: Any, article: str = "that_") -> str:

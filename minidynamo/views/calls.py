@@ -79,9 +79,10 @@ class Segment:
 
     def lines(self) -> Iterator[str]:
         yield f"{self.title}: {self.outcome}"
-        for attempt in self.tried if self.is_hit else self.tried[:1]:
+        told = len(self.tried) if self.is_hit and self.entry else 1
+        for attempt in self.tried[:told]:
             yield from (f"    entry {attempt.entry} missed: {each}" for each in attempt.reasons)
-        if others := [] if self.is_hit else [str(each.entry) for each in self.tried[1:]]:
+        if others := [str(each.entry) for each in self.tried[told:]]:
             yield f"    further off: entry {', '.join(few(others, 8))}"
         if self.step:
             yield f"graph break at {quote(self.step.location)}"

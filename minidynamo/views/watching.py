@@ -12,12 +12,13 @@ from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
-from minidynamo import _runtime, events
+from minidynamo import _runtime, events, settings
 from minidynamo.cache.code_cache import CacheEntry, CodeCache, all_caches
+from minidynamo.cache.recompiles import Report, nearest_of
 from minidynamo.cache.requests import UNREPORTED
 from minidynamo.driver import Compiler
 from minidynamo.events import Event
-from minidynamo.events.tracing import FrameCompiled, GraphBreak, Recompiled
+from minidynamo.events.tracing import FrameCompiled, GraphBreak
 from minidynamo.views.calls import Attempt, Call, CallStarted, Segment
 from minidynamo.views.records import describe_entry
 
@@ -85,14 +86,8 @@ class Witness:
         compiler = self.twin_of(hooked._compiler) if self.twin_of else hooked._compiler
         entry, tried = self.search(cache, compiler, function, values)
         is_hit = entry is not None
-
-        def note_nearest(event: Event) -> None:
-            if isinstance(event, Recompiled):
-                tried.sort(key=lambda attempt: attempt.entry != event.nearest_entry)
-
         if entry is None:
-            # Without the lock, another thread might drop the new entry at once.
-            with all_caches.lock, events.listening(note_nearest, is_watching=False):
+            with all_caches.lock:  # Otherwise another thread might drop the new entry at once.
                 native = compiler(hooked, cache, function, values)
                 entry = next((each for each in cache.all_entries if each.native is native), None)
         if entry is None:  # A finalizer has called `reset`.
@@ -101,7 +96,7 @@ class Witness:
             record.introduce(cache, entry)
             frame = record.frames.get(entry.serial)
             call.segments.append(
-                Segment(cache.unique_name, cache.location, (*tried,), frame, is_hit, entry.reason)
+                Segment(cache.unique_name, cache.location, tried, frame, is_hit, entry.reason)
             )
 
         result = entry.native.run(function, values)
@@ -113,9 +108,9 @@ class Witness:
 
     def search(
         self, cache: CodeCache, compiler: Compiler, function: FunctionType, values: tuple[Any, ...]
-    ) -> tuple[CacheEntry | None, list[Attempt]]:
+    ) -> tuple[CacheEntry | None, tuple[Attempt, ...]]:
         """The entry that the hook would run, and the compiled ones that it would try."""
-        tried: list[Attempt] = []
+        found, reports = None, dict[CacheEntry, Report]()
         for entry in cache.entries_of(compiler):
             if entry.native not in cache.entries:
                 continue  # It was compiled under other switches.
@@ -123,10 +118,15 @@ class Witness:
             for record in self.calls:
                 record.introduce(cache, entry)
             if entry.compiled and self.calls:
-                tried.append(Attempt(entry.compiled.entry, entry.failures(report)))
+                reports[entry] = report
             if entry.guards.distance(report) == 0:
-                return entry, tried
-        return None, tried
+                found = entry
+                break
+        nearest = reports and found not in reports and nearest_of(reports, settings.switches())
+        tried = sorted(reports, key=lambda entry: entry is not nearest)
+        return found, tuple(
+            Attempt(x.compiled.entry, x.failures(reports[x])) for x in tried if x.compiled
+        )
 
 
 @contextlib.contextmanager

@@ -110,6 +110,15 @@ def test_a_recompile_names_what_changed_since_the_nearest_entry():
     assert calls[5].segments[0].failures[0].subject == "len(cache.keys)"
     assert "entry 4 missed: len(cache.keys) was 3, is now 4" in str(calls[5])
     assert "None" not in str(calls[5])
+    assert "entry 8 missed" in str(calls[-1]) and "None" not in str(calls[-1])  # Past the limit.
+
+
+def test_a_key_that_is_no_name_is_spelled_as_a_key():
+    layers = nn.ModuleDict({key: nn.Linear(2, 2) for key in ("in", "1st", "a b", "out")})
+    story = minidynamo.explain(lambda layers, x: [each(x) for each in layers.values()])
+    guards = story(layers, torch.ones(2)).text("guards")
+    for path in ("layers['in']", "layers['1st']", "layers['a b']", "layers.out"):
+        assert f"{path}.weight" in guards
 
 
 def test_the_nearest_entry_is_the_one_for_the_same_mode():
