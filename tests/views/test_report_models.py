@@ -120,6 +120,11 @@ def test_the_search_finds_modules_and_rows(visit, gpt2):
     assert len(texts(page, "#pane-graph .row")) > 500
 
 
+def test_a_layer_opens_at_its_forward(visit, gpt2):
+    page = visit(gpt2, "stages?module=transformer.h[7].attn", (1024, 768))
+    assert is_in_sight(page, "#pane-source .row:has-text('is_cross_attention = ')")
+
+
 def test_the_tree_by_keyboard(visit, gpt2):
     page = visit(gpt2, "stages", (1024, 768))
     press(page, "m" + " ArrowDown" * 6 + " Enter")
@@ -246,6 +251,20 @@ def test_a_box_of_the_backward_pass_opens(visit, training):
     picture(page, "inside model[1]")
     page.get_by_role("button", name="Unfold").click()
     assert picture(page, "sigmoid_backward(").count("tanh_backward(") == 1
+
+
+def test_the_ops_of_a_comprehension_are_counted_once(visit, tmp_path):
+    def halves(x):
+        return tuple(each.sin() for each in (x, x))
+
+    page = visit(saved(minidynamo.explain(halves)(torch.ones(2)), tmp_path), "stages")
+    assert texts(page, "#pane-source .badge") == ["2 ops"]
+
+
+def test_a_long_name_wraps_between_its_words(visit, gpt2):
+    page = visit(gpt2, "stages?module=transformer.h[7].attn.c_attn")
+    name = page.locator("#pane-graph .row code", has_text="c_attn_weight").first
+    assert re.search("attn_<wbr.*?>weight", name.inner_html())
 
 
 def chain(x):

@@ -51,9 +51,9 @@ const TOKEN = new RegExp(
   "g",
 );
 
-/** A long path wraps before a dot, and not in the middle of a name. */
-const BEFORE_A_DOT = /(?<=[\])]|\S{14})(?=\.\w\w)/;
-const breakable = (text) => text.split(BEFORE_A_DOT).flatMap((it) => [make("wbr"), it]).slice(1);
+/** A long path wraps before a dot, and a long name after an underscore: not inside a word. */
+const JOINT = /(?<=[\])]|\S{14})(?=\.\w\w)|(?<=\w{12}_)(?=[a-z]\w{5})/;
+const breakable = (text) => text.split(JOINT).flatMap((it) => [make("wbr"), it]).slice(1);
 
 /** One line of Python or C, as plain text and coloured spans. */
 function coloured(text) {
@@ -68,7 +68,7 @@ function coloured(text) {
 }
 
 function codeRow(text, gutter = "", kind = "") {
-  const code = make("code", kind ? text : coloured(text));
+  const code = make("code", kind ? breakable(text) : coloured(text));
   const indent = text.search(/\S/);
   if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 16)); // For wrapped lines.
   return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);

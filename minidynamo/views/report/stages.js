@@ -43,7 +43,8 @@ function setUpStages() {
   for (const origin of origins.filter((each) => each.lines.length)) {
     const [own, moment] = [origin.lines, momentAt.get(String(origin.step))];
     const calls = callsTo(moment).map(lineOf); // In libraries too.
-    origin.lines = [...new Set(calls.filter((id) => !own.includes(id))), ...own];
+    // Each line once, though a comprehension or a recursion repeats it. Its own stays last.
+    origin.lines = [...new Set([...calls, ...own].reverse())].reverse();
   }
   for (const [view, sections] of Object.entries(views)) {
     sections.flatMap((each) => each.rows).forEach((row, index) => {
@@ -83,12 +84,21 @@ function drawStages(hasChanged) {
     if (isFiltered || hasChanged(name)) drawPane(pane, state[name] ?? "lines");
   }
   const selected = selectedLines();
+  if (hasChanged("module") && state.module) revealForward();
   for (const pane of Object.values(panes)) mark(pane, selected);
   const what = selected.length > 1 ? counted(selected.length, "line") : lines[selected[0]]?.key;
   const hint = "Select a line in any pane, to see what it became and where it came from.";
   const paler = " Yellow rows come from it, and paler ones through a call.";
   fill($("#selection"), what ? [make("b", what), paler] : hint);
   $("#step-there").disabled = !momentOfSelection();
+}
+
+/** A module's source and bytecode open at its `forward`, and not at a helper or a decorator. */
+function revealForward() {
+  const first = timeline.find((each) => inScope(each) && each.listing.name.endsWith(".forward"));
+  for (const { rows } of first ? [panes.source, panes.bytecode] : []) {
+    reveal(rows.find((row) => row.line?.id === lineOf(first))?.element);
+  }
 }
 
 /** What tracing did within the filters: a moment of each instruction, and the ops of each line. */
