@@ -16,9 +16,8 @@ from minidynamo.views.listings import subgraphs
 class Focus(Event):
     """What to draw of a record. It is added as an event, so that it is redacted with the rest."""
 
-    name: str = ""
     paths: tuple[str, ...] = ()
-    """Of the module and of all those inside it. With none, everything is drawn."""
+    """Of the module, or of the members of one that is never called. With none, all is drawn."""
 
     @staticmethod
     def of(record: Record) -> "Focus":
@@ -37,8 +36,9 @@ def focus_on(record: Record, name: str) -> Focus:
     wanted = steps_of(name)
     for start in (0, 1):
         inside = [path for path in paths if steps_of(path)[start:][: len(wanted)] == wanted]
-        if inside and wanted:
-            return Focus(name, tuple(inside))
+        if inside and wanted:  # Only the outermost: other layers may share what these hold.
+            held = tuple(path + mark for path in inside for mark in ".[")
+            return Focus(tuple(path for path in inside if not path.startswith(held)))
     raise ValueError(f"no op was traced in a module {name!r}; {advice(wanted, paths)}")
 
 
@@ -51,7 +51,7 @@ def called(graph: GraphModule) -> Iterator[str]:
 
 def steps_of(path: str) -> list[str]:
     """The same for `h[2].attn` and `h.2.attn`."""
-    return [step for step in re.findall(r"\w+", path) if step != "_modules"]
+    return [step for step in re.findall(r"-?\w+", path) if step != "_modules"]
 
 
 def advice(wanted: list[str], paths: list[str]) -> str:

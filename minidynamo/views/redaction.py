@@ -19,6 +19,7 @@ from minidynamo.tensors import torch_private
 from minidynamo.tracer.breaks import Break
 from minidynamo.views import vocabulary
 from minidynamo.views.calls import CallStarted
+from minidynamo.views.folding import shorten
 from minidynamo.views.guard_records import GuardKind, GuardOrigin, GuardRecord
 from minidynamo.views.listings import Words, argument, subgraphs, type_of
 from minidynamo.views.records import BytecodeLine, ResumeRecord
@@ -79,6 +80,8 @@ class Redactor:
         """The numbers that were guarded on after a tensor's data was read."""
         self.has_read_data = False
         self.aliases: dict[str, int] = {}
+        self.spellings: dict[str, str] = {}
+        """How guards spell each module's path. Both must lose the same keys, and stay alike."""
         self.copies: dict[int, tuple[Any, Any]] = {}
         self.text = functools.cache(self.hide)
 
@@ -106,6 +109,7 @@ class Redactor:
             self.data.update(*map(vocabulary.numbers_in, (guard.expected, *values)))
         self.hides_numbers |= guard.expected in HOLDERS_OF_TEXT
         self.learn_hidden_tokens(guard.expression)
+        self.spellings |= {shorten(x): x for x in guard.path if "._modules['" in x}
 
     def learn_hidden_tokens(self, text: str) -> None:
         for token in TOKEN.finditer(text):
@@ -195,6 +199,8 @@ class Redactor:
         """`is_strict` is for a text that tells a value itself, rather than what came of it."""
         if isinstance(text, tuple):
             return tuple(self.text(each, is_strict) for each in text)
+        if self.spellings.get(text, text) != text:
+            return shorten(self.text(self.spellings[text], is_strict))
         return TOKEN.sub(lambda token: self.replace(token, is_strict), text)
 
     def replace(self, token: re.Match[str], is_strict: bool) -> str:

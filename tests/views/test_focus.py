@@ -77,6 +77,8 @@ def test_what_cannot_be_drawn_is_an_error(training):
         ValueError, match=r"'blocks.1.iner'; the nearest are model.blocks\[1\].inner"
     ):
         training.diagram("graph", module="blocks.1.iner")
+    with pytest.raises(ValueError, match="no op was traced"):
+        training.diagram("graph", module="blocks[-1]")
     with pytest.raises(ValueError, match="takes no module"):
         training.diagram("bytecode", module="blocks[1]")
     with pytest.raises(TypeError, match="not Linear"):
@@ -109,6 +111,34 @@ def test_a_saved_diagram_of_a_module_hides_a_name_from_outside(tmp_path):
     story(layers, torch.ones(4)).diagram("graph", module=key).save(tmp_path / "graph.dot")
     saved = (tmp_path / "graph.dot").read_text()
     assert key not in saved and "float32[7" in saved and "float32[9" not in saved
+
+
+@pytest.mark.parametrize("key", ["xzqvwkj"[::-1], str(7**6)])
+def test_a_module_with_a_hidden_name_keeps_its_guards(key, tmp_path):
+    layers = nn.ModuleDict({key: nn.Linear(4, 7), key * 2: nn.Linear(4, 9)})
+    story = minidynamo.explain(lambda layers, x: [each(x) for each in layers.values()])
+    story(layers, torch.ones(4)).diagram("guards", module=key).save(tmp_path / "guards.dot")
+    saved = (tmp_path / "guards.dot").read_text()
+    assert key not in saved and "float32[7" in saved and "float32[9" not in saved
+
+
+def test_the_guards_of_a_module_start_at_that_module(training):
+    texts = [text for text, _ in boxes_of(training.diagram("guards", module="blocks[1]"))]
+    assert texts[1].startswith("model.blocks[1]: Block")
+
+
+def test_a_heading_spells_the_path_as_the_boxes_do(tmp_path):
+    story = minidynamo.explain(lambda model, x, by: model(x) * by)(Model(), torch.ones(4), 7**-0.5)
+    story.diagram("graph", module="blocks.2.inner").save(tmp_path / "graph.svg")
+    assert "inside model.blocks[2].inner" in (tmp_path / "graph.svg").read_text()
+
+
+def test_a_layer_has_only_its_own_calls_of_a_shared_module():
+    shared = nn.ReLU()
+    model = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), shared) for _ in range(3)))
+    story = minidynamo.explain(model)(torch.ones(4))
+    for path in ("[0]", "[2]"):
+        assert text_of(story.diagram("graph", module=path)).count("F.relu") == 1
 
 
 def test_the_backward_pass_of_a_joint_graph_has_a_panel():

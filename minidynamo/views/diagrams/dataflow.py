@@ -103,7 +103,8 @@ class Picture:
             panel.returned = values_in([node.args for node in self.graph.nodes.values()][-1:])
             panel.draw(self.heading)
         elif parts:
-            panel.draw([bold(f"inside {focus.name}"), *self.heading])
+            names = listed([path.removeprefix("self.") for path in focus.paths])
+            panel.draw([bold(f"inside {names}"), *self.heading])
         return panel
 
     def draw_insides(self) -> None:

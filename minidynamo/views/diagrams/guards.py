@@ -44,9 +44,9 @@ def draw_guards(record: Record, fold: bool) -> Diagram:
     return diagram.finish(MEANINGS, *remarks, abreast=rows)
 
 
-def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
+def by_object(shown: list[Shown], focus: Focus) -> dict[tuple[str, ...], list[Shown]]:
     """Under each object's path, the guards on it and on its leaves, such as a layer's weights."""
-    paths = [each.path for each in shown]
+    paths = [from_focus(each.path, focus) for each in shown]
     below = Counter(path[:end] for path in paths for end in range(1, len(path)))
     objects: dict[tuple[str, ...], list[Shown]] = {}
     for home, each in zip(paths, shown, strict=True):
@@ -58,8 +58,12 @@ def by_object(shown: list[Shown]) -> dict[tuple[str, ...], list[Shown]]:
     return objects
 
 
+def from_focus(path: tuple[str, ...], focus: Focus) -> tuple[str, ...]:
+    return next((path[start:] for start, step in enumerate(path) if step in focus.paths), path)
+
+
 def is_class_of(line: Shown, path: tuple[str, ...]) -> bool:
-    return line.path == path and all(each.kind is GuardKind.TYPE for each in line.guards)
+    return line.path[-1] == path[-1] and all(each.kind is GuardKind.TYPE for each in line.guards)
 
 
 def is_inside(guard: GuardRecord, focus: Focus) -> bool:
@@ -74,11 +78,12 @@ class Tree:
         shown, folded = folding.fold(self.guards)
         if not fold:
             shown, folded = [folding.in_short(guard, {}) for guard in self.guards], Counter()
-        self.objects, self.folded = by_object(shown), list(folding.summaries(folded))
+        self.objects, self.folded = by_object(shown, focus), list(folding.summaries(folded))
         self.boxes = {path: f"{root}.{n}" for n, path in enumerate(self.objects)} | {(): root}
         self.is_crowded = fold and len(shown) > MOST_GUARDS_IN_FULL
         if self.is_crowded:
             self.folded = [row for each in self.folded for row in wrapped(each, 40)]
+        self.is_focused = bool(focus.paths)
         self.marked: set[GuardFailure] = set()
 
     def heading(self, path: tuple[str, ...]) -> str:
@@ -91,7 +96,7 @@ class Tree:
         lines = [each for each in self.objects[path] if not is_class_of(each, path)]
         if not self.is_crowded:
             texts = [each.text.removeprefix(f"{path[-1]}: ") for each in lines]
-            if len(path) > 2:  # The boxes above it spell the path.
+            if len(path) > 2 or self.is_focused:  # The boxes above it spell the path.
                 texts = [each.replace(f"{path[-1]}.", ".") for each in texts]
             return [row for each in texts for row in wrapped(each, 80)]
         texts = [each.brief.replace(f"{path[-1]}.", ".") for each in lines]
