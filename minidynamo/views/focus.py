@@ -2,14 +2,13 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from minidynamo.events import Event
 from minidynamo.views.entries import Record
-from minidynamo.views.listings import subgraphs
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def focus_on(record: Record, name: str) -> Focus:
     """A path may leave out the variable that it starts from, as those of `named_modules` do."""
     if not isinstance(name, str):
         raise TypeError(f"module is a path such as 'layers[0].attn', not {type(name).__name__}")
-    paths = [*dict.fromkeys(x for graph in record.graphs_at("torch") for x in called(graph.module))]
+    paths = [*dict.fromkeys(path for op in captured_ops(record) for path in paths_of(op))]
     wanted = steps_of(name)
     for start in (0, 1):
         inside = [path for path in paths if steps_of(path)[start:][: len(wanted)] == wanted]
@@ -42,11 +41,15 @@ def focus_on(record: Record, name: str) -> Focus:
     raise ValueError(f"no op was traced in a module {name!r}; {advice(wanted, paths)}")
 
 
-def called(graph: GraphModule) -> Iterator[str]:
-    for node in graph.graph.nodes:
-        yield from (path for path, _ in node.meta.get("modules", ()) if path)
-    for child in subgraphs(graph).values():
-        yield from called(child)
+def captured_ops(record: Record) -> list[Node]:
+    """With those of subgraphs, such as a checkpoint's."""
+    modules = (each for graph in record.graphs_at("torch") for each in graph.module.modules())
+    graphs = (each.graph for each in modules if isinstance(each, GraphModule))
+    return [node for graph in graphs for node in graph.nodes if node.op.startswith("call")]
+
+
+def paths_of(op: Node) -> list[str]:
+    return [path for path, _ in op.meta.get("modules", ()) if path]
 
 
 def steps_of(path: str) -> list[str]:

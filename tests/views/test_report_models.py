@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 from browsing import click_row, data_in, focused, is_in_sight, marked, press, saved, tab_of, texts
+from torch.utils.checkpoint import checkpoint
 
 import minidynamo
 
@@ -251,6 +252,22 @@ def test_a_box_of_the_backward_pass_opens(visit, training):
     picture(page, "inside model[1]")
     page.get_by_role("button", name="Unfold").click()
     assert picture(page, "sigmoid_backward(").count("tanh_backward(") == 1
+
+
+@pytest.mark.needs("autograd")
+def test_a_step_with_checkpoints_and_an_optimizer_opens_and_unfolds(tmp_path):
+    model = torch.nn.Sequential(Block(), Block())
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def step(x):
+        for layer in model:
+            x = checkpoint(layer, x, use_reentrant=False)
+        x.square().mean().backward()
+        optimizer.step()
+
+    record = minidynamo.explain(step, backend="numpy")(torch.randn(8, 16))
+    joint = data_in(saved(record, tmp_path))["diagrams"]["joint"]
+    assert record.op_count > 100 and len(joint[""]) == len(joint["model[1]"]) == 2
 
 
 def test_the_ops_of_a_comprehension_are_counted_once(visit, tmp_path):

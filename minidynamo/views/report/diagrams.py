@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from minidynamo.views.diagrams import DIAGRAMS
 from minidynamo.views.drawing import Diagram
 from minidynamo.views.explanation import OF_FUNCTIONS, Views
+from minidynamo.views.focus import captured_ops, paths_of
 from minidynamo.views.report.modules import named
 
 MOST_MODULES = 48
@@ -18,16 +19,16 @@ MOST_OPS_UNFOLDED = 100
 
 def diagrams_of(record: Views) -> dict[str, dict[str, list[str]]]:
     """For each stage and module: its picture, and an unfolded one if that shows more."""
-    nodes = [x for entry in record.entries() for x in entry.nodes if x.op.startswith("call")]
-    ops = Counter(named(path) for x in nodes for path, _ in x.meta.get("modules", ()) if path)
+    nodes = captured_ops(record)
+    ops = Counter(named(path) for node in nodes for path in paths_of(node))
     large = [path for path, count in ops.most_common() if 1 < count < 0.9 * len(nodes)]
-    ops[""] = len(nodes)
+    ops[""] = sum(len(captured_ops(x)) for x in record.entries() if x.graphs_at("joint"))
 
     def pictures(stage: str, path: str) -> Iterator[str]:
         folded = record.diagram(stage, module=path)
         yield packed(folded) if path else folded.pipe("svg").decode()
         can_unfold = stage == "joint" or (stage in ("graph", "aten", "fusion") and not path)
-        if can_unfold and ops[path] <= MOST_OPS_UNFOLDED:
+        if can_unfold and (ops[path] if stage == "joint" else len(nodes)) <= MOST_OPS_UNFOLDED:
             unfolded = record.diagram(stage, module=path, fold=False)
             yield from [packed(unfolded)] if len(unfolded.body) != len(folded.body) else []
 
