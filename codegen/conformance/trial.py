@@ -49,7 +49,8 @@ class Verdicts(dict[str, Verdict]):
 def conformance(backend: Any, only: str = "", *, device: str = "cpu") -> Verdicts:
     """Try a backend, or its name, on the cases whose names match the pattern `only`."""
     backend = find_backend(backend)
-    if not (chosen := {name: case for name, case in cases().items() if re.search(only, name)}):
+    chosen = {name: x for name, x in cases().items() if only == name or re.search(only, name)}
+    if not chosen:
         raise ValueError(f"no case matches {only!r}; the cases are {', '.join(cases())}")
     return Verdicts({name: _judge(backend, case, device) for name, case in chosen.items()})
 

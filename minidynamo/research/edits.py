@@ -4,6 +4,7 @@ So a pass only has to rewire nodes. Here its new nodes get fake values and sourc
 left unused goes, and what it broke is found while the pass can still be named.
 """
 
+import functools
 import math
 import operator
 from typing import Any
@@ -18,7 +19,7 @@ from minidynamo.lowering.recording import Interpreter
 from minidynamo.research import snippets
 from minidynamo.tensors import FakeMode, NeedsData, calculate, hint_of, torch_private
 from minidynamo.tensors.effects import effects_of
-from minidynamo.tensors.operators import aten, values_in
+from minidynamo.tensors.operators import aten, tensors_in, values_in
 
 
 def counterparts(before: Graph, after: Graph) -> dict[Node, Node]:
@@ -176,6 +177,11 @@ def _record_again(node: Node, symbolic: list[Node], mode: FakeMode) -> None:
         graph.erase_node(node)
 
 
+def _op_and_shapes(node: Node) -> Any:
+    operands = tensors_in([*map(value_of, node.args)])
+    return graphs.op_behind(node), [[*map(hint_of, each.shape)] for each in operands]
+
+
 def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
     """The caller counts on the strides of each result, and on which of them share memory."""
 
@@ -185,19 +191,35 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
         owners = [value_of(x).fake_storage if graphs.is_tensor(x) else x for x in nodes]
         return [*map(owners.index, owners[len(inputs) :])]
 
-    output, builder = graph.output_node(), AtenGraphBuilder(mode)
-    builder.graph, results = graph, [*values_in(output.args)]
-    olds = zip(values_in(before.output_node().args), sharing(before), sharing(graph), strict=True)
-    with graph.inserting_before(output):
-        builder.find_symbols(graph.find_nodes(op="placeholder"))
-        for place, (old, shared, shares) in enumerate(olds):
-            if graphs.is_tensor(old):
-                wanted, given = graphs.metadata_of(old), graphs.metadata_of(results[place])
-                if shared != shares or wanted.key != given.key:
-                    builder.tags = AtenGraphBuilder(mode).tags | snippets.tags_of(old)
-                    empty = builder.empty_like(wanted)
-                    results[place] = builder.call(aten.copy.default, empty, results[place])
-    output.args = (tuple(results),)
+    @functools.cache
+    def restored(old: Node, new: Node) -> Node:
+        """A view is taken again of its restored base, so that a write to one is seen in both."""
+        if old.op == "placeholder":
+            return new
+        is_view = graphs.is_view(old) and _op_and_shapes(old) == _op_and_shapes(new)
+        base = restored(old.args[0], new.args[0]) if is_view else new
+        builder, place = AtenGraphBuilder(mode), new.next
+        builder.graph, builder.tags = graph, builder.tags | snippets.tags_of(old)
+        while place.op != "output" and not effects_at(place).written:  # `new` may be an input.
+            place = place.next
+        with graph.inserting_before(place):
+            if is_view:
+                (view := graph.node_copy(new)).update_arg(0, base)
+                _infer(view, mode)
+                return view
+            builder.find_symbols(graph.find_nodes(op="placeholder"))
+            return builder.call(aten.copy.default, builder.empty_like(graphs.metadata_of(old)), new)
+
+    olds, news = (values_in(each.output_node().args) for each in (before, graph))
+    results = [*zip(olds, news, sharing(before), sharing(graph), strict=True)]
+    changed = {
+        shared
+        for old, new, shared, shares in results
+        if graphs.is_tensor(old)
+        if shared != shares or graphs.metadata_of(old).key != graphs.metadata_of(new).key
+    }
+    news = [restored(old, new) if shared in changed else new for old, new, shared, _ in results]
+    graph.output_node().args = (tuple(news),)
 
 
 # At the joint level

@@ -47,7 +47,7 @@ class Part:
         self.edit(self.edited)
         for node in self.edited.graph.nodes:
             node.meta["example_value"] = node.meta.get("val")
-            node.target = _copy if node.target is aten.copy.default else node.target
+            node.target = _DIFFERENTIABLE.get(node.target, node.target)
         self.edited.recompile()
 
     def play(self, args: Any, kwargs: Any, evaluate: Callable[[Any], Any]) -> Any:
@@ -57,8 +57,15 @@ class Part:
 
 
 def _copy(like: torch.Tensor, source: torch.Tensor, *options: Any) -> torch.Tensor:
-    """`aten.copy` has no derivative."""
-    return like.new_empty_strided(like.shape, like.stride()).copy_(source)
+    return like.new_empty_strided(like.shape, like.stride()).copy_(like).copy_(source)
+
+
+def _rrelu(x: torch.Tensor, noise: torch.Tensor, *options: Any) -> Any:
+    return aten.rrelu_with_noise(x, noise := noise.clone(), *options), noise
+
+
+# The first has no derivative, and that of the second reads the noise before it is drawn.
+_DIFFERENTIABLE = {aten.copy.default: _copy, aten.rrelu_with_noise_functional.default: _rrelu}
 
 
 def record_part(interpreter: Any, body: GraphModule, *args: Any) -> Any:

@@ -120,22 +120,28 @@ class Outline:
             return
         (ours, operand), *rest = todo
         wanted, found = source_of(ours), source_of(operand)
+        reason = None
         if wanted.op == "placeholder":
-            if source_of(pairs.get(wanted, found)) is found:
+            if (earlier := source_of(pairs.get(wanted, found))) is found:
                 yield from self._pair(rest, {wanted: operand} | pairs, last)
+            else:
+                reason = f"it has {earlier.name} and {found.name} where the pattern has one tensor"
         elif wanted in pairs:  # Whether its two uses agree is found out later.
             yield from self._pair(rest, pairs, last)
         elif _kind_of(wanted) != _kind_of(found):
             reason = f"it has {_kind_of(found)} where the pattern has {_kind_of(wanted)}"
-            self._dead_ends += [(len(pairs), reason, source_of(last))] if pairs else []
         else:
             first, *orders = (
                 [*filter(computes, values_in(each))]
                 for each in (_spellings(wanted)[1][0], *_spellings(found)[1])
             )
-            for operands in dict.fromkeys(tuple(x) for x in orders if len(x) == len(first)):
+            if (count := len(orders[0])) != len(first):
+                reason = f"the tensors in its {_kind_of(found)} number {count}, not {len(first)}"
+            for operands in dict.fromkeys(map(tuple, () if reason else orders)):
                 more = [*zip(first, operands, strict=True), *rest]
                 yield from self._pair(more, pairs | {wanted: found}, last)
+        if reason and pairs:
+            self._dead_ends.append((len(pairs), reason, source_of(last)))
 
     def near_misses(self) -> dict[Node, str]:
         """The dead ends that have about them all kinds of op in the pattern. One may be

@@ -44,9 +44,9 @@ class replace_pattern:
         with blaming("the pattern", pattern):
             if not isinstance(example_inputs, list | tuple):
                 raise TypeError("example_inputs must be a list or tuple of its arguments")
-            _check_pattern(wanted := _trace(FakeMode(), pattern, example_inputs))
+            _check_pattern(wanted := _trace_examples(pattern, example_inputs))
         with blaming("the replacement", replacement):
-            given = _trace(FakeMode(), replacement, example_inputs)
+            given = _trace_examples(replacement, example_inputs)
             _check_result(given.meta["returned"], wanted.meta["returned"])
 
     def __str__(self) -> str:
@@ -121,11 +121,13 @@ class _Search:
         returned = (x for out in last.graph.output_node().all_input_nodes for x in chain_to(out))
         # The caller may write to a result, so the replacement must not have saved that tensor.
         is_exposed, like = last.meta.get("requires_grad") and last in returned, metadata_of(last)
+        has_writes = any("in_place" in node.meta for node in last.graph.nodes)
 
         def replacement(*inputs: Any) -> torch.Tensor:
             _check_result(result := self.rule.replacement(*inputs), value_of(tail[-1]))
             result = undo(tail, result).reshape(like.size)
-            if is_exposed or not all(map(same, result.stride(), like.stride)):
+            is_shared = has_writes and result.fake_storage.is_input
+            if is_exposed or is_shared or not all(map(same, result.stride(), like.stride)):
                 return result.new_empty_strided(like.size, like.stride).copy_(result)
             return result
 
@@ -159,6 +161,17 @@ def _trace(mode: FakeMode, function: Function, inputs: Sequence[Any]) -> GraphMo
         raise TypeError(f"it must return one tensor, not {type(returned).__name__}")
     if module.meta["constants"]:
         raise ValueError("it uses a tensor that is not one of its arguments")
+    return module
+
+
+@torch.enable_grad()
+def _trace_examples(function: Function, examples: Sequence[Any]) -> GraphModule:
+    module = _trace(FakeMode(), function, examples)
+    if module.meta["stops_gradients"]:
+        raise ValueError(
+            "ATen ops cannot stand for its `no_grad` or `autograd.Function`; "
+            "use `detach`, or a custom op with `register_autograd`"
+        )
     return module
 
 

@@ -11,9 +11,10 @@ from minidynamo.lowering.graphs import CannotLower, is_tensor, metadata_of, valu
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter
 from minidynamo.tensors import FakeMode, FakeTensor, hint_of
-from minidynamo.tensors.operators import aten, tensors_in, values_in
+from minidynamo.tensors.operators import aten, name_of, tensors_in, values_in
 
 _TAGS = ("stack_trace", "modules", "captured", "stretch", "checkpoint", "backward")
+_OVERWRITES = ("copy_", "fill_", "zero_", "bernoulli_")
 
 
 def tags_of(node: Node) -> dict[str, Any]:
@@ -22,8 +23,21 @@ def tags_of(node: Node) -> dict[str, Any]:
 
 
 class _Recorder(Recorder):
+    stops_gradients = False
+
+    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
+        self.stops_gradients |= not torch.is_grad_enabled()
+        return super().run_op(op, args, kwargs)
+
     def accept_gradient(self, op: Any, args: Any, kwargs: Any, result: Any) -> None:
         """Autograd gets its turn when the graph runs."""
+
+    def _call_twin(self, op: Any, args: Any, kwargs: Any, targets: Any) -> Any:
+        """What is overwritten gets a gradient of zero, and not None, so it must stay an operand."""
+        new = super()._call_twin(op, args, kwargs, targets)
+        if new and name_of(op) in _OVERWRITES and args[0].requires_grad:
+            return self.builder.call(aten.copy.default, self.read(args[0]), new)
+        return new
 
 
 def record(
@@ -52,6 +66,7 @@ def record(
         follow_gradient(node)
     module = graphs.as_module(mode, builder.graph)
     module.meta.update(constants=[*recorder.constants.values()], returned=returned)
+    module.meta["stops_gradients"] = recorder.stops_gradients
     return module
 
 

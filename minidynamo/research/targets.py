@@ -50,6 +50,8 @@ def register_target(
             raise TypeError("what prints, loads or checks must be a function")
         if not set(dtypes) <= set(TYPES):
             raise ValueError(f"its dtypes must be among {', '.join(map(str, TYPES))}")
+        if isinstance(reserved, str) or isinstance(devices, str):
+            raise TypeError("its reserved names and its devices must be lists of strings")
         words = {*reserved, *_words_in(spellings)}
         devices = tuple(torch.device(each).type for each in devices)
 

@@ -16,6 +16,9 @@ from minidynamo.lowering import graphs
 from minidynamo.tensors.expressions import Expr
 from minidynamo.tensors.operators import aten, map_values, name_of, tensors_in
 
+# These read no more elements of a table than they give.
+_LOOKUPS = ("embedding", "gather", "index", "index_select", "take")
+
 
 class Costs:
     """At some values of the symbols. The others have the values that were traced."""
@@ -52,7 +55,8 @@ class Costs:
             return 0
         tensors = tensors_in([each.meta["val"] for each in (node, *node.all_input_nodes)])
         layouts = [] if "empty" in str(op) else [each.metadata.map(self.value) for each in tensors]
-        return sum(min(each.numel, each.extent()) * each.dtype.itemsize for each in layouts)
+        most = layouts[0].numel if name_of(op) in _LOOKUPS else math.inf
+        return sum(min(each.numel, each.extent(), most) * each.dtype.itemsize for each in layouts)
 
     def flops_of(self, node: Any, translate: Callable[[fx.Graph], Translation]) -> int:
         """By torch's formula, or else as a kernel would do the op."""

@@ -5,6 +5,7 @@ Dynamo: `torch._dynamo.explain`.
 
 import contextlib
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -226,7 +227,7 @@ class Explanation(Views):
 
     def profile(self, /, *args: Any, **kwargs: Any) -> Profile:
         """Make this call six times, with its backward pass, and measure each kernel and op."""
-        self.last_profile = profile(lambda: self.compiled(*args, **kwargs))
+        self.last_profile = profile(functools.partial(self.compiled, *args, **kwargs))
         return self.last_profile
 
 

@@ -5,7 +5,7 @@ import functools
 import itertools
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,7 +78,7 @@ class Profile:
         return "\n".join([heading, *few([*map(str, self.rows)], 40), total])
 
 
-def profile(call: Callable[[], Any]) -> Profile:
+def profile(call: functools.partial[Any]) -> Profile:
     allocations = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
     _with_backward(call)  # This run warms up, and shows where the work is done.
     is_on_gpu = torch.cuda.memory_stats().get("allocation.all.allocated", 0) > allocations
@@ -100,19 +100,21 @@ def profile(call: Callable[[], Any]) -> Profile:
     return Profile(tuple(rows), seconds, _peak(heard.kineto_results.events(), device), device)
 
 
-def _with_backward(call: Callable[[], Any]) -> None:
+def _with_backward(call: functools.partial[Any]) -> None:
     """Call, and differentiate the results, unless the call has. No `.grad` changes by that."""
     ends = [each for each in tensors_in(call()) if each.grad_fn]
-    pending, nodes = [each.grad_fn for each in ends], set()
+    # The history of the arguments is the caller's, and differentiating it would free it.
+    made_earlier = [each for each in tensors_in([call.args, call.keywords]) if each.grad_fn]
+    pending, nodes = [each.grad_fn for each in ends], {each.grad_fn for each in made_earlier}
     while pending:
         if (node := pending.pop()) and node not in nodes:
             nodes.add(node)
             pending += (earlier for earlier, _ in node.next_functions)
-    leaves = [node.variable for node in nodes if hasattr(node, "variable")]
+    leaves = made_earlier + [node.variable for node in nodes if hasattr(node, "variable")]
     with labels.label(labels.UNLISTED):
         tangents = [*map(torch.ones_like, ends)]
     try:
-        if leaves:
+        if ends and leaves:
             torch.autograd.grad(ends, leaves, tangents, allow_unused=True)
     except RuntimeError as error:
         if "second time" not in str(error):

@@ -99,7 +99,11 @@ def an_op_that_gives_none(x, f):
     return f(F.multi_head_attention_forward(x, x, x, 4, 2, *weights, need_weights=False)[0])
 
 
-PROGRAMS = [writes, cut_off_gradients, callbacks, random_and_constants]
+def noise_that_is_saved(x, f):
+    return F.rrelu(f(x), training=True)
+
+
+PROGRAMS = [writes, cut_off_gradients, callbacks, random_and_constants, noise_that_is_saved]
 PROGRAMS += [views_and_numbers, mixed_precision, an_op_that_gives_none]
 PROGRAMS += [pytest.param(subgraphs, marks=pytest.mark.slow)]
 
@@ -113,6 +117,40 @@ def test_autograd_differentiates_what_a_forward_pass_leaves(program, dynamic):
 
     passes = {"forward": sin_to_tanh, "joint": copy_of}
     check_compiled(both_ways, passes=passes, dynamic=dynamic)
+
+
+@pytest.mark.parametrize(
+    "overwrite", [lambda y: y.zero_(), lambda y: y.copy_(WEIGHT[0]), lambda y: y.bernoulli_(0.5)]
+)
+def test_what_is_overwritten_gets_a_gradient_of_zero(overwrite):
+    check_compiled(differentiated(lambda x: overwrite(x * 2)), passes={"forward": copy_of})
+
+
+def test_results_share_memory_after_a_pass_has_changed_their_layout():
+    def by_columns(module):
+        for node in module.graph.find_nodes(op="call_function", target=aten.sin.default):
+            with module.graph.inserting_before(node):
+                copy = module.graph.call_function(lambda x: x.t().contiguous().t(), node.args)
+                node.update_arg(0, copy)
+
+    def function(x):
+        y = x.sin()
+        y[:, 1].mul_(2)
+        return y + 1
+
+    check_compiled(differentiated(function), passes={"forward": by_columns})
+
+
+def test_a_result_may_become_a_view_of_another_shape():
+    def without_the_product(module):
+        (view,) = module.graph.find_nodes(op="call_function", target=aten.view.default)
+        with module.graph.inserting_before(view):
+            x = view.args[0].args[0]
+            view.update_arg(0, module.graph.call_function(aten.view.default, (x, [6, 2])))
+
+    check_compiled(
+        differentiated(lambda x: (x * 1).view(12)), passes={"forward": without_the_product}
+    )
 
 
 def test_a_forward_pass_sees_each_functional_graph_once():

@@ -264,6 +264,7 @@ NEAR_MISSES = {
     "in one order where the pattern has another": lambda q, k, v: (q @ k.mT / 2).softmax(-1).mT @ v,
     "it has mul where": lambda q, k, v: F.dropout((q @ k.mT / 2).softmax(-1), 0.5) @ v,
     "it has detach where": lambda q, k, v: (q @ k.mT / 2).softmax(-1).detach() @ (v + q + k),
+    "its mul number 2, not 1": lambda q, k, v: (q @ k.mT * q.mean()).softmax(-1) @ v,
     "_softmax is also used after the graph": weights_returned,
     "_softmax is also used by": lambda q, k, v: torch.add(*weights_returned(q, k, v)),
 }
@@ -283,7 +284,7 @@ def test_a_hook_inside_keeps_its_tensor():
 def test_one_argument_is_one_tensor():
     rule = extend.replace_pattern(lambda x: x * x.sigmoid(), F.silu, [torch.randn(3)])
     run(lambda x, y: x * y.sigmoid() + x * x.t().sigmoid(), rule, *leaves(3, 3, count=2))
-    assert rule.matches == 0
+    assert rule.matches == 0 and "x and y where the pattern has one tensor" in str(rule)
 
 
 def test_an_equal_constant_that_gives_another_dtype():
@@ -312,6 +313,34 @@ def test_a_result_does_not_become_an_input():
     assert rule.matches == 1 and story.result.data_ptr() != x.data_ptr()
 
 
+def returns_the_old_value(x, buffer):
+    old = buffer.neg().neg()
+    buffer.add_(1)
+    return x * 2, old
+
+
+def uses_the_old_value(x, buffer):
+    old = buffer.neg().neg()
+    buffer[0].add_(1)
+    return x * old, buffer
+
+
+@pytest.mark.parametrize(
+    "function, level", [(returns_the_old_value, "aten"), (uses_the_old_value, "joint")]
+)
+def test_an_argument_that_is_given_back_keeps_its_old_value(function, level):
+    rule, x = extend.replace_pattern(lambda x: -(-x), lambda x: x, [MASK]), torch.ones(3)
+    compiled = minidynamo.compile(function, backend="aten", passes={level: rule})
+    both = (each(x.requires_grad_(), torch.zeros(3)) for each in (compiled, function))
+    torch.testing.assert_close(*both)
+    assert rule.matches == 1
+
+
+class StraightThrough(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.round())
+    backward = staticmethod(lambda ctx, gradient: gradient)
+
+
 @pytest.mark.parametrize(
     "pattern, replacement, examples, words",
     [
@@ -320,6 +349,8 @@ def test_a_result_does_not_become_an_input():
         (attention, gelu, [EXAMPLE] * 3, "the replacement gelu failed: TypeError"),
         (gelu, torch.sum, [EXAMPLE], r"the replacement sum .* gives float32\[\]"),
         (gelu, None, [EXAMPLE], "the replacement None"),
+        (torch.round, StraightThrough.apply, [MASK], "the replacement .*register_autograd"),
+        (torch.no_grad()(gelu), gelu, [MASK], "the pattern gelu .*no_grad"),
         (torch.t, gelu, [MASK], "nothing but views"),
         (torch.relu_, gelu, [MASK], "writes in place"),
         (torch.sort, gelu, [MASK], "one tensor"),

@@ -118,6 +118,7 @@ def test_conformance_finds_a_wrong_spelling(monkeypatch, op, spelling, case):
         ({"spellings": SPELLINGS | {"plus": ""}}, "no statement has the op 'plus'"),
         ({"spellings": SPELLINGS | {"add": None}}, "spelling of add"),
         ({"dtypes": [torch.complex64]}, "dtypes must be among"),
+        ({"reserved": "flat"}, "lists of strings"),
         ({"devices": ("abacus",)}, "abacus"),
     ],
 )

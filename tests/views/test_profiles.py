@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import minidynamo
 from minidynamo.views.diagrams import roofline
+from minidynamo.views.profiles import Measured
 
 
 def layer(x, weight):
@@ -57,6 +58,25 @@ def test_the_backward_pass_is_measured_once(calls_backward):
     found = sorted((row.is_backward, row.location.line, row.flops) for row in products)
     assert found == [(False, PRODUCT_LINE, 1024), (True, PRODUCT_LINE, 1024)]
     assert (weight.grad is not None) == calls_backward
+
+
+def test_the_history_of_an_argument_is_left_to_the_caller():
+    x = (leaf := torch.zeros(8, 16, requires_grad=True)).exp()
+    assert any(row.is_backward for row in profile_of(layer, x, torch.ones(16, 4)).rows)
+    x.sum().backward()
+    assert leaf.grad.eq(1).all()
+
+
+def test_a_lookup_reads_only_its_rows():
+    profile = profile_of(F.embedding, torch.arange(3), torch.ones(1000, 4))
+    assert counts(profile) == {"aten.embedding": (3 * 8 + 2 * 3 * 4 * 4, 0)}
+
+
+def test_the_plot_clips_long_names_and_leaves_out_mere_copies(monkeypatch):
+    monkeypatch.setattr(roofline, "limits", lambda *_: (2e10, 1e11))
+    long = Measured("fused" + "_sin" * 12, True, False, None, 1e-4, 1000, 4000)
+    source = roofline.roofline([long, long._replace(name="fill", flops=1)], "cpu").source
+    assert "1. fused_sin" in source and "2. fill" not in source
 
 
 def test_counts_are_for_the_sizes_of_the_profiled_call():

@@ -30,7 +30,7 @@ def limits(device: str, threads: int) -> tuple[float, float]:
 def roofline(rows: Sequence[Any], device: str) -> Diagram:
     """Both axes are logarithmic. Graphviz only draws here: each node is pinned to its place."""
     bandwidth, arithmetic = limits(device, torch.get_num_threads())
-    rows = [row for row in rows if row.flops and row.bytes]
+    rows = [row for row in rows if row.bytes and row.flops * 100 >= row.bytes]
     points = [(math.log10(x.flops / x.bytes), math.log10(x.flops / x.seconds / 1e9)) for x in rows]
     ridge, roof = math.log10(arithmetic / bandwidth), math.log10(arithmetic / 1e9)
     xs, ys = zip(*points, (ridge - 2, roof - 2), (ridge + 0.5, roof + 0.1), strict=True)
@@ -64,7 +64,7 @@ def roofline(rows: Sequence[Any], device: str) -> Diagram:
         style: Any = (KERNEL if row.is_kernel else COMPUTED).attributes
         pin(across, up, text, shape="circle", fixedsize="shape", width=size, height=size, **style)
     key = [
-        (note(clipped(f"{number}. {row.name}", 36)), note(clipped(f"  {row.where}", 30)))
+        (note(f"{number}. {clipped(row.name, 33)}"), note(clipped(f"  {row.where}", 30)))
         for number, row in enumerate(rows[:NAMED], 1)
     ]
     if key:

@@ -56,3 +56,7 @@ def test_a_backend_that_is_no_target_is_judged_too():
     assert torch.equal(state, torch.get_rng_state())
     with pytest.raises(ValueError, match="no case matches 'peices'.*pieces"):
         extend.conformance("eager", "peices")
+
+
+def test_a_case_is_found_by_a_name_with_brackets():
+    assert [*extend.conformance("eager", "size (0,)")] == ["size (0,)"]
