@@ -192,7 +192,7 @@ def _restore_layouts(before: Graph, graph: Graph, mode: FakeMode) -> None:
         return [*map(owners.index, owners[len(inputs) :])]
 
     @functools.cache
-    def restored(old: Node, new: Node) -> Node:
+    def restored(old: Any, new: Any) -> Node:
         """A view is taken again of its restored base, so that a write to one is seen in both."""
         if old.op == "placeholder":
             return new

@@ -8,7 +8,7 @@ import itertools
 import math
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -126,7 +126,7 @@ class _Search:
         def replacement(*inputs: Any) -> torch.Tensor:
             _check_result(result := self.rule.replacement(*inputs), value_of(tail[-1]))
             result = undo(tail, result).reshape(like.size)
-            is_shared = has_writes and result.fake_storage.is_input
+            is_shared = has_writes and cast(Any, result).fake_storage.is_input
             if is_exposed or is_shared or not all(map(same, result.stride(), like.stride)):
                 return result.new_empty_strided(like.size, like.stride).copy_(result)
             return result

@@ -402,7 +402,8 @@ def test_importing_loads_only_what_compiling_needs():
         heavy = "graphviz", "minidynamo.views", "torch._dynamo", "triton"
         heavy += tuple(f"minidynamo.{x}" for x in ("research", "interop", "codegen.triton"))
         heavy += ("minidynamo.codegen.c.",)
-        assert not [name for name in sys.modules if name.startswith(heavy)]
+        loaded = [name for name in sys.modules if name.startswith(heavy)]
+        assert loaded == ["minidynamo.views", "minidynamo.views.labels"]  # For torch.profiler.
         assert all(getattr(minidynamo, name) for name in minidynamo.__all__)
         assert "torch._dynamo" not in sys.modules
     """
