@@ -176,7 +176,11 @@ class MemoryPlanner:
             node.target in IN_PLACE and self.scheduler.buffer_of(step.inputs[0]) is old
         ):
             return False
-        # Giving `old` another shape must not change it as an argument of this very call.
+        # Giving `old` another shape must not change it as an argument of this very call. A method
+        # does that before its other arguments are evaluated, and `out=` after them.
+        is_read_later = any(_owner(x) is storage for x in node.args[1:] if isinstance(x, fx.Node))
+        if node.target not in ELEMENTWISE and is_read_later and not _same_layout(old, new):
+            return False
         return all(
             self.scheduler.buffer_of(each) is old
             and _covers(values[each], old)

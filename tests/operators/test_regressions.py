@@ -118,6 +118,10 @@ SHRUNKEN = {
         [Input((67, 61), filling="distinct", gradient="leaf")],
         lambda x: F.gelu(x).amax(1),
     ),
+    "a copy of a transposed temporary into its own memory": (
+        [Input((3, 3, 3), layout="permuted", gradient="leaf"), Input((3, 3, 3), gradient="leaf")],
+        lambda x, y: x * (y + torch.arange(y.size(-1))).transpose(0, 2).add_(1) + x,
+    ),
 }
 
 
