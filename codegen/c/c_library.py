@@ -81,9 +81,7 @@ class Library:
 
         def float_errors(*arguments: Any, threads: int = 0) -> int:
             """Call it, and return the errors as a NumPy kernel does. Some may be spurious."""
-            threads, take_errors = threads or _openmp_threads(), _errors().take_float_errors
-            if threads > 1 and not _workers_keep_errors():
-                threads = 1
+            threads, take_errors = threads or _openmp_threads(), _error_taker()
             take_errors(threads)
             call(*arguments, threads=threads)
             return take_errors(threads)
@@ -100,13 +98,8 @@ def _load(source: str) -> ctypes.CDLL:
 
 
 @functools.cache
-def _errors() -> ctypes.CDLL:
-    return _load(FLOAT_ERRORS)
-
-
-@functools.cache
-def _workers_keep_errors() -> int:
-    return _errors().workers_keep_errors()
+def _error_taker() -> Callable[[int], int]:
+    return _load(FLOAT_ERRORS).take_float_errors
 
 
 @functools.cache

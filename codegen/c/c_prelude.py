@@ -98,14 +98,6 @@ int take_float_errors(int threads) {
     errors |= take_errors_of_thread();
     return errors;
 }
-
-// LLVM's OpenMP clears the flags of its workers between two parallel loops.
-int workers_keep_errors(void) {
-    take_float_errors(2);
-#pragma omp parallel for num_threads(2) schedule(static)
-    for (int thread = 0; thread < 2; thread++) if (thread) feraiseexcept(FE_INVALID);
-    return take_float_errors(2);
-}
 """
 """A library of its own, since it would add a third to the time of each small build."""
 
