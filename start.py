@@ -17,7 +17,10 @@ from pathlib import Path
 VENV = Path(".venv")
 PYTHON = str(VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/python"))
 PIP = [PYTHON, "-m", "pip", "--disable-pip-version-check"]
-CPU_BUILDS = "https://download.pytorch.org/whl/cpu"
+NO_CPU_BUILD = """\
+The index that pip uses has torch only with about 3 GB of CUDA. Run this again in one of two ways:
+  - with PIP_EXTRA_INDEX_URL set to the index for the CPU that PyTorch's "Get Started" page names;
+  - with CUDA=1, to download the large build."""
 
 
 def run(*command):
@@ -46,12 +49,8 @@ def install_torch_for_the_cpu():
     if re.search(rf"^Version: {re.escape(version)}\b", about_torch(), re.M):
         return
     print(f"No NVIDIA GPU was found, so torch {version} is installed without CUDA.", flush=True)
-    install = [*PIP, "install", "--no-deps", f"torch=={version}+cpu"]
-    # A mirror that pip is set to use may have it. Most do not, which is no error to show.
-    if subprocess.run(install, stderr=subprocess.DEVNULL).returncode == 0:
-        return
-    if subprocess.run([*install, "--index-url", CPU_BUILDS]).returncode:
-        sys.exit("That build could not be had. Set CUDA=1 to download the other, of about 3 GB.")
+    if subprocess.run([*PIP, "install", "--no-deps", f"torch=={version}+cpu"]).returncode:
+        sys.exit(NO_CPU_BUILD)
 
 
 def install_base():

@@ -41,13 +41,13 @@ def start(tmp_path, monkeypatch):
 
 
 def test_without_a_gpu_torch_comes_without_cuda(start, capsys):
-    commands = start("demo", fails=r"\+cpu$")
-    assert re.search(r"\+cpu --index-url .*base.txt.*--editable.*demo.py", commands, re.DOTALL)
+    commands = start("demo")
+    assert re.search(r"\+cpu.*base.txt.*--editable.*demo.py", commands, re.DOTALL)
     assert "--quiet" not in commands and "without CUDA" in capsys.readouterr().out
 
 
 def test_cuda_is_never_the_silent_second_choice(start):
-    with pytest.raises(SystemExit, match="CUDA=1"):
+    with pytest.raises(SystemExit, match="(?s)PIP_EXTRA_INDEX_URL.*CUDA=1"):
         start("demo", fails=r"\+cpu")
     assert not any("base.txt" in command for command in start.commands)
 
