@@ -192,7 +192,7 @@ def test_a_shared_reduction_ends_before_its_result_is_used(check):
 def test_a_kernel_whose_reductions_are_all_unread_reduces_nothing(check):
     """The sum joins the loop of `x + 1` before it turns out that only its shape is used."""
     compiled = check(lambda x: (x + 1, torch.ones_like(x.sum())), whole(70001), exact=True)
-    assert not any(kernel.reduced for kernel in compiled.kernels)
+    assert not any("# reduced" in kernel.loops for kernel in compiled.kernels)
 
 
 def test_a_store_for_each_row_outlasts_an_unread_reduction(check):
@@ -201,5 +201,5 @@ def test_a_store_for_each_row_outlasts_an_unread_reduction(check):
         return z, torch.ones_like(z.sum(1)), y * 2
 
     compiled = check(function, whole(3, 70001), whole(3), exact=True)
-    (rows,) = [kernel for kernel in compiled.kernels if kernel.reduced]
+    (rows,) = [kernel for kernel in compiled.kernels if "# reduced" in kernel.loops]
     assert "mul(" in rows.loops and "sum(" not in rows.loops
