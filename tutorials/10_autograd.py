@@ -264,12 +264,12 @@ draw(explanation.diagram("joint"), "10_joint")
 # %% [markdown]
 # The *partitioner* cuts that in two. Its policy is two functions, in `choose_saved`:
 #
-# | Value | `may_recompute` | `cost` to save |
+# | Value | `cost_to_repeat` | `cost_to_save` |
 # |---|---|---|
-# | An input or a result | No | Nothing, if eager saves it too: it is alive anyway |
-# | A pointwise op or a cast | Yes, unless a backward matrix product reads it | Its bytes |
-# | A view | Yes | It is never saved: its base is |
-# | A matrix product, a reduction, random numbers | No | Its bytes |
+# | An input or a result | Infinite | Nothing, if eager saves it too: it is alive anyway |
+# | A pointwise op or a cast | Nothing, unless a backward matrix product reads it | Its bytes |
+# | A view | Nothing | It is never saved: its base is |
+# | A matrix product, a reduction, random numbers | Infinite | Its bytes |
 #
 # The rest is your network. `needed` are the values that the backward pass reads, and `room[a][b]`
 # is the capacity that is left on an edge. The first loop splits each node, into `_BEFORE` and
