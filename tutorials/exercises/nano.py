@@ -1307,10 +1307,7 @@ def schedule(nodes, dtypes=FLOATS):
 
 def tiles(inputs, outputs, scratch):
     """Yield matching flat pieces of all the tensors, and one to spare for each dtype named."""
-    # `.numpy()` would forbid resizing a tensor, and older NumPy takes DLPack to be read-only.
-    faces = [np.from_dlpack(each).__array_interface__ for each in inputs + outputs]
-    faces = [each | {"data": (each["data"][0], False)} for each in faces]
-    arrays = [np.asarray(SimpleNamespace(__array_interface__=each)) for each in faces]
+    arrays = [torch.from_dlpack(each).numpy() for each in inputs + outputs]  # Those stay resizable.
     modes = [["readonly"]] * len(inputs) + [["writeonly"]] * len(outputs)
     with np.nditer(arrays, ["external_loop", "buffered"], modes, buffersize=TILE) as walk:
         spare = [np.empty(min(TILE, walk.itersize), dtype) for dtype in scratch]
