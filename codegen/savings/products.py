@@ -19,6 +19,7 @@ from torch import fx
 
 from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
 from minidynamo.codegen.support.unpatched import Tensor
+from minidynamo.tensors.fake_tensor import channels_last_strides
 from minidynamo.tensors.operators import aten
 
 LEAST_WEIGHT, LARGE_WEIGHT = 2**17, 2**20
@@ -63,12 +64,11 @@ def is_product_of_pixels(node: Any) -> bool:
     padding, _, is_transposed, _, groups = node.args[4:]
     if x.dtype is not torch.float32 or x.device.type != "cpu" or shape_of(weight)[2:] != (1, 1):
         return False
-    _, channels, height, width = shape_of(result)
     return (
         not (any(padding) or is_transposed or groups != 1)
         and not _may_lose_precision()
-        and strides_of(result) == (height * width * channels, 1, width * channels, channels)
-        and elements_of(result) >= 16 * hint(channels)
+        and strides_of(result) == channels_last_strides(shape_of(result))
+        and elements_of(result) >= 16 * hint(shape_of(result)[1])
         and elements_of(weight) >= LARGE_WEIGHT
     )
 
@@ -82,9 +82,9 @@ def multiply_pixels(x: Any, weight: Any, bias: Any, stride: list[int], *rest: An
         pixels = aten.slice.Tensor(pixels, dim, step=step)
     matrix = Tensor.contiguous(Tensor.flatten(weight, 1))
     product = _linear(Tensor.flatten(pixels, 0, 2), matrix, bias)
-    (count, height, width, _), channels = Tensor.size(pixels), Tensor.size(weight, 0)
-    strides = height * width * channels, 1, width * channels, channels
-    return Tensor.as_strided_(product, (count, channels, height, width), strides)  # Not a view.
+    count, height, width, _ = Tensor.size(pixels)
+    size = count, Tensor.size(weight, 0), height, width
+    return Tensor.as_strided_(product, size, channels_last_strides(size))  # Not a view.
 
 
 def _linear(x: torch.Tensor, weight: torch.Tensor, bias: Any) -> torch.Tensor:

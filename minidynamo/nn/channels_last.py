@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from minidynamo.codegen.sizes import elements_of
 from minidynamo.lowering import cleanup, graphs
 from minidynamo.tensors import FakeTensor
-from minidynamo.tensors.fake_tensor import Storage, same
+from minidynamo.tensors.fake_tensor import Storage, channels_last_strides, same
 from minidynamo.tensors.numbers import hint_of
 from minidynamo.tensors.operators import aten, name_of, overloads, tensors_in
 from minidynamo.tensors.size_rules import is_pointwise
@@ -52,14 +52,10 @@ def choose_layouts(graph: Graph, handed_on: Mapping[Node, Node]) -> None:
     if saving - sum(elements_of(node.meta["val"]) for node, *_ in copies) < LEAST_SAVING:
         return
     for (node, *_), users in copies.items():
-        is_weight = all(_weight_of(user) is node and user.args[0] is not node for user in users)
-        if node in chosen or not is_weight:
-            _insert_copy(node, users, is_leaving=node in chosen)  # A weight is copied by ATen.
-    for node in graph.output_node().all_input_nodes:
-        # The two layouts of a 1 x 1 weight's gradient differ only in strides, but those are seen.
-        is_part = node.target is operator.getitem and node.args[0] in chosen and node not in chosen
-        if is_part and node.meta["val"] is not None and node.meta["val"].ndim == 4:
-            _insert_copy(node, [graph.output_node()], is_leaving=True)
+        if users[0] not in chosen:
+            _insert_copy(node, users, torch.contiguous_format)
+        elif any(_weight_of(user) is not node or user.args[0] is node for user in users):
+            _insert_copy(node, users, torch.channels_last)  # A weight is copied by ATen.
     for node in chosen:
         value = node.meta["val"]
         is_one = isinstance(value, FakeTensor)
@@ -155,17 +151,24 @@ def _copies_at_borders(
         for node in user.all_input_nodes:
             if user is output and unseen.count(node) == output.args[0].count(node):
                 continue
-            if (node in chosen) != (user in chosen) and _is_image(node.meta["val"]):
+            if _crosses_border(node, user, chosen):
                 scope = (node if user is output else user).meta
                 key = node, user is output, scope["stretch"], scope["checkpoint"]
                 copies.setdefault(key, []).append(user)
     return copies
 
 
-def _insert_copy(node: Node, users: list[Node], is_leaving: bool) -> None:
+def _crosses_border(node: Node, user: Node, chosen: Mapping[Node, None]) -> bool:
+    value: Any = node.meta.get("val")
+    if user.op == "output" and node.target is operator.getitem and node.args[0] in chosen:
+        # The two layouts of a 1 x 1 weight's gradient differ only in strides, but those are seen.
+        return value is not None and value.ndim == 4
+    return (node in chosen) != (user in chosen) and _is_image(value)
+
+
+def _insert_copy(node: Node, users: list[Node], layout: torch.memory_format) -> None:
     """The copy belongs to its first user, so the backward pass makes its own and none is saved."""
     owner = node if users[0].op == "output" else users[0]
-    layout = torch.contiguous_format if is_leaving else torch.channels_last
     with node.graph.inserting_before(users[0]):
         copy = node.graph.call_function(aten.clone.default, (node,), {"memory_format": layout})
     own = ("result", "exposed", "accumulates", "effects")
@@ -179,7 +182,5 @@ def _rearranged(value: Any, layout: torch.memory_format = torch.channels_last) -
     if not _is_image(value):
         return value
     x = value.metadata
-    _, channels, _, width = x.size
-    strides = (x.stride[0], 1, width * channels, channels)
-    x = x.viewed(x.size, strides if layout is torch.channels_last else x.stride, -x.offset)
-    return FakeTensor(value.fake_mode, x, Storage())
+    strides = channels_last_strides(x.size) if layout is torch.channels_last else x.stride
+    return FakeTensor(value.fake_mode, x.viewed(x.size, strides, -x.offset), Storage())

@@ -176,6 +176,11 @@ def contiguous_strides(size: Sizes) -> list[Any]:
     return stride
 
 
+def channels_last_strides(size: Sizes) -> tuple[Any, ...]:
+    _, channels, height, width = size
+    return height * width * channels, 1, width * channels, channels
+
+
 class FakeTensor(torch.Tensor):
     fake_mode: "FakeMode"
     fake_storage: Storage
