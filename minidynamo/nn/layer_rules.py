@@ -1,18 +1,19 @@
 """Size rules for layers, forward and backward. See `tensors/size_rules.py`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from minidynamo.tensors.fake_tensor import Metadata, Sizes
 from minidynamo.tensors.size_rules import (
     Size,
+    broadcast,
     like_first,
     pointwise,
     put,
     require,
-    require_broadcasts_to,
     size_rule,
-    wrap_dim,
+    sizes_of,
 )
 
 _NO_REDUCTION = 0
@@ -46,17 +47,13 @@ def like_both(x: Metadata, other: Metadata, *rest: Any) -> Size:
 @size_rule("native_layer_norm")
 def layer_norm(x: Metadata, normalized: Sizes, weight: Any, bias: Any, eps: float) -> list[Size]:
     outer = x.rank - len(normalized)
-    require(outer >= 0 and x.size[outer:] == tuple(normalized))
+    require(x.size[outer:] == tuple(normalized))
     _require_size(normalized, weight, bias)
     statistics = x.size[:outer] + (1,) * len(normalized)
     return [x.size, statistics, statistics]
 
 
-@size_rule("native_layer_norm_backward")
-def layer_norm_backward(
-    gradient: Metadata, x: Metadata, normalized: Sizes, *rest: Any
-) -> list[Size]:
-    return [x.size, tuple(normalized), tuple(normalized)]
+size_rule("native_layer_norm_backward", takes="input normalized_shape normalized_shape")(sizes_of)
 
 
 @size_rule(
@@ -64,7 +61,6 @@ def layer_norm_backward(
     _native_batch_norm_legit_no_training"""
 )
 def batch_norm(x: Metadata, *rest: Any) -> list[Size]:
-    require(x.rank >= 2)
     _require_size(x.size[1:2], *(each for each in rest if isinstance(each, Metadata)))
     return [x.size, *[x.size[1:2]] * 4]
 
@@ -74,9 +70,8 @@ def batch_norm_backward(gradient: Metadata, x: Metadata, *rest: Any) -> list[Siz
     return [x.size, x.size[1:2], x.size[1:2]]
 
 
-@size_rule("native_group_norm", miniature=False)
-def group_norm(x: Metadata, weight: Any, bias: Any, *rest: Any) -> list[Size]:
-    batch, channels, _, groups, _ = rest
+@size_rule("native_group_norm", takes="input weight bias N C group", miniature=False)
+def group_norm(x: Metadata, weight: Any, bias: Any, batch: Any, channels: Any, groups: int) -> Any:
     require(channels % groups == 0)
     _require_size([channels], weight, bias)
     return [x.size, (batch, groups), (batch, groups)]
@@ -87,8 +82,7 @@ size_rule("native_group_norm_backward", miniature=False)(batch_norm_backward)
 
 @size_rule("glu", miniature=False)
 def glu(x: Metadata, dim: int) -> Size:
-    dim = wrap_dim(dim, x.rank)
-    require(x.rank and x.size[dim] % 2 == 0)
+    require(x.size[dim] % 2 == 0)
     return put(x.size, dim, x.size[dim] // 2)
 
 
@@ -97,7 +91,6 @@ def glu(x: Metadata, dim: int) -> Size:
 
 @size_rule("embedding", may_raise=True)
 def embedding(weight: Metadata, indices: Metadata, *options: Any) -> Size:
-    require(weight.rank == 2)
     return (*indices.size, weight.size[1])
 
 
@@ -106,20 +99,17 @@ def embedding_backward(gradient: Metadata, indices: Metadata, rows: Any, *option
     return rows, gradient.size[-1]
 
 
-@size_rule("_scaled_dot_product_flash_attention_for_cpu")
-def attention(query: Metadata, key: Metadata, value: Metadata, *rest: Any) -> list[Size]:
-    require(query.rank == 4 and key.size == value.size and key.rank == 4)
+@size_rule("_scaled_dot_product_flash_attention_for_cpu", takes="query key value attn_mask")
+def attention(query: Metadata, key: Metadata, value: Metadata, mask: Any) -> list[Size]:
+    require(key.size == value.size and key.rank == 4)
     batch, heads, length, width = query.size
     require(key.size[0] == batch and key.size[3] == width and heads % key.size[1] == 0)
-    mask = rest[2]
-    if mask is not None:
-        require_broadcasts_to(mask.size, (batch, heads, length, key.size[2]))
+    scores = batch, heads, length, key.size[2]
+    require(mask is None or broadcast(scores, mask.size) == scores)
     return [query.size, query.size[:3]]
 
 
-@size_rule("_scaled_dot_product_flash_attention_for_cpu_backward")
-def attention_backward(gradient: Any, query: Any, key: Any, value: Any, *rest: Any) -> list[Size]:
-    return [query.size, key.size, value.size]
+size_rule("_scaled_dot_product_flash_attention_for_cpu_backward", takes="query key value")(sizes_of)
 
 
 # Windows that slide: convolution, pooling, padding and resampling
@@ -152,34 +142,22 @@ def convolution(x: Metadata, weight: Metadata, bias: Any, *options: Any) -> Size
     return x.size[0], channels, *lengths
 
 
-@size_rule("convolution_backward", miniature=False)
-def convolution_backward(
-    gradient: Metadata, x: Metadata, weight: Metadata, *rest: Any
-) -> list[Size]:
+@size_rule("convolution_backward", takes="grad_output input weight", miniature=False)
+def convolution_backward(gradient: Metadata, x: Metadata, weight: Metadata) -> list[Size]:
     return [x.size, weight.size, gradient.size[1:2]]
 
 
-def _pool(
-    count: int, x: Metadata, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool
-) -> Size:
-    dims = _for_each_dim(count, x.size[-count:], kernel, stride or kernel, pad, dilation)
-    return (*x.size[:-count], *(_positions(n, k, s, p, d, ceil) for n, k, s, p, d in dims))
+def pool(count: int) -> Callable[..., Size]:
+    def sizes(x: Metadata, kernel: Any, stride: Any, pad: Any, dilation: Any, ceil: bool) -> Size:
+        dims = _for_each_dim(count, x.size[-count:], kernel, stride or kernel, pad, dilation or [1])
+        return (*x.size[:-count], *(_positions(n, k, s, p, d, ceil) for n, k, s, p, d in dims))
+
+    return sizes
 
 
-def _register_pools(count: int) -> None:
-    @size_rule(f"max_pool{count}d_with_indices", miniature=False)
-    def max_pool(x: Metadata, *window: Any) -> Size:
-        return _pool(count, x, *window)
-
-    @size_rule(f"avg_pool{count}d", miniature=False)
-    def average_pool(
-        x: Metadata, kernel: Any, stride: Any, pad: Any, ceil: bool, *rest: Any
-    ) -> Size:
-        return _pool(count, x, kernel, stride, pad, [1], ceil)
-
-
-_register_pools(2)
-_register_pools(3)
+_WINDOW = "self kernel_size stride padding dilation ceil_mode"
+size_rule("max_pool2d_with_indices avg_pool2d", takes=_WINDOW, miniature=False)(pool(2))
+size_rule("max_pool3d_with_indices avg_pool3d", takes=_WINDOW, miniature=False)(pool(3))
 
 _RESAMPLINGS = [
     *(f"upsample_nearest{count}d" for count in (1, 2, 3)),
@@ -196,11 +174,6 @@ def resample(x: Metadata, lengths: Sizes, *options: Any) -> Size:
     return (*x.size[: -len(lengths)], *lengths)
 
 
-@size_rule(" ".join(f"{name}_backward" for name in _RESAMPLINGS), miniature=False)
-def resample_backward(gradient: Metadata, lengths: Sizes, input_size: Sizes, *options: Any) -> Size:
-    return tuple(input_size)
-
-
 @size_rule("constant_pad_nd", miniature=False)
 def pad(x: Metadata, amounts: Sizes, *value: Any) -> Size:
     size = list(x.size)
@@ -213,14 +186,13 @@ def pad(x: Metadata, amounts: Sizes, *value: Any) -> Size:
 size_rule(" ".join(_PADS), may_raise=True, miniature=False)(pad)
 
 
-@size_rule(
-    " ".join(f"{name}_backward" for name in _POOLS + _PADS)
-    + """ max_pool2d_with_indices_backward max_pool3d_with_indices_backward avg_pool2d_backward
-    avg_pool3d_backward glu_backward""",
-    miniature=False,
-)
-def like_input(gradient: Metadata, x: Metadata, *rest: Any) -> Size:
-    return x.size
+def _backward(*names: str) -> str:
+    return " ".join(f"{name}_backward" for name in names)
+
+
+_WINDOWS = ["max_pool2d_with_indices", "max_pool3d_with_indices", "avg_pool2d", "avg_pool3d"]
+size_rule(_backward(*_WINDOWS, *_POOLS, *_PADS, "glu"), takes="self", miniature=False)(sizes_of)
+size_rule(_backward(*_RESAMPLINGS), takes="input_size", miniature=False)(sizes_of)
 
 
 @size_rule("pixel_shuffle", miniature=False)
@@ -239,7 +211,7 @@ def pixel_unshuffle(x: Metadata, factor: int) -> Size:
 
 @size_rule("im2col", miniature=False)
 def im2col(x: Metadata, kernel: Sizes, dilation: Sizes, padding: Sizes, stride: Sizes) -> Size:
-    *batch, channels, rows, columns = _pool(2, x, kernel, stride, padding, dilation, False)
+    *batch, channels, rows, columns = pool(2)(x, kernel, stride, padding, dilation, False)
     return (*batch, channels * math.prod(kernel), rows * columns)
 
 
@@ -249,39 +221,31 @@ def grid_sample(x: Metadata, grid: Metadata, *options: Any) -> Size:
     return (*x.size[:2], *grid.size[1:-1])
 
 
-@size_rule("grid_sampler_2d_backward grid_sampler_3d_backward", miniature=False)
-def grid_sample_backward(gradient: Metadata, x: Metadata, grid: Metadata, *rest: Any) -> list[Size]:
-    return [x.size, grid.size]
+_GRIDS = _backward("grid_sampler_2d", "grid_sampler_3d")
+size_rule(_GRIDS, takes="input grid", miniature=False)(sizes_of)
 
 
 # Losses
 
 
 @size_rule("nll_loss_forward nll_loss2d_forward", may_raise=True)
-def nll_loss(
-    x: Metadata, target: Metadata, weight: Any, reduction: int, ignored: Any
-) -> list[Size]:
-    classes = wrap_dim(1 if x.rank > 1 else 0, x.rank)
-    require(x.rank and target.size == put(x.size, classes))
+def nll_loss(x: Metadata, target: Metadata, weight: Any, reduction: int, _: Any) -> list[Size]:
+    classes = 1 if x.rank > 1 else 0
+    require(target.size == put(x.size, classes))
     _require_size([x.size[classes]], weight)
     return [target.size if reduction == _NO_REDUCTION else (), ()]
 
 
-size_rule("nll_loss_backward nll_loss2d_backward", may_raise=True)(like_input)
-size_rule("binary_cross_entropy_backward")(like_input)
+size_rule("nll_loss_backward nll_loss2d_backward", takes="self", may_raise=True)(sizes_of)
+size_rule("binary_cross_entropy_backward", takes="self")(sizes_of)
+
+_LOSS = "reduction self target weight pos_weight"
 
 
-@size_rule("mse_loss smooth_l1_loss huber_loss")
-def distance_loss(x: Metadata, target: Metadata, reduction: int, *rest: Any) -> Size:
-    size = pointwise(x, target)
+@size_rule("mse_loss smooth_l1_loss huber_loss binary_cross_entropy_with_logits", takes=_LOSS)
+def pointwise_loss(reduction: int, *tensors: Metadata | None) -> Size:
+    size = pointwise(*tensors)
     return size if reduction == _NO_REDUCTION else ()
 
 
-@size_rule("binary_cross_entropy_with_logits")
-def binary_loss(x: Metadata, target: Metadata, *rest: Any) -> Size:
-    *weights, reduction = rest
-    require_broadcasts_to(pointwise(*weights), like_both(x, target))
-    return x.size if reduction == _NO_REDUCTION else ()
-
-
-size_rule("binary_cross_entropy", may_raise=True)(binary_loss)
+size_rule("binary_cross_entropy", takes=_LOSS, may_raise=True)(pointwise_loss)

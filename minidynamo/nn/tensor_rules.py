@@ -16,10 +16,9 @@ from minidynamo.tensors.size_rules import (
     masks_in,
     pointwise,
     put,
-    reduction,
     require,
-    require_broadcasts_to,
     size_rule,
+    sizes_of,
     wrap_dim,
 )
 from minidynamo.tensors.view_rules import as_strided, keep_dims, select, slice_, view_rule
@@ -34,8 +33,6 @@ size_rule("bernoulli.default poisson", may_raise=True)(like_first)
 
 @view_rule("split_with_sizes unsafe_split_with_sizes.default")
 def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
-    require(x.rank)
-    dim = wrap_dim(dim, x.rank)
     require(all(each >= 0 for each in lengths) and sum(lengths) == x.size[dim])
     pieces, start = [], 0
     for length in lengths:
@@ -46,8 +43,8 @@ def split_with_sizes(x: Metadata, lengths: Sizes, dim: int) -> list[Metadata]:
 
 @view_rule("split.Tensor unsafe_split.Tensor")
 def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
-    require(x.rank and length > 0)
-    total = x.size[wrap_dim(dim, x.rank)]
+    require(length > 0)
+    total = x.size[dim]
     whole = max(hint_of(total) - 1, 0) // hint_of(length)
     require(total <= (whole + 1) * length and (whole == 0 or total > whole * length))
     return split_with_sizes(x, [length] * whole + [total - length * whole], dim)
@@ -55,8 +52,7 @@ def split(x: Metadata, length: Any, dim: int) -> list[Metadata]:
 
 @view_rule("unbind.int")
 def unbind(x: Metadata, dim: int) -> list[Metadata]:
-    require(x.rank)
-    return [select(x, dim, index) for index in range(x.size[wrap_dim(dim, x.rank)])]
+    return [select(x, dim, index) for index in range(x.size[dim])]
 
 
 @view_rule("diagonal.default")
@@ -72,8 +68,7 @@ def diagonal(x: Metadata, offset: int, first: int, second: int) -> Metadata:
 
 @view_rule("unfold")
 def unfold(x: Metadata, dim: int, window: Any, step: Any) -> Metadata:
-    dim = wrap_dim(dim, x.rank)
-    require(x.rank and 0 <= window <= x.size[dim] and step > 0)
+    require(0 <= window <= x.size[dim] and step > 0)
     size = put(x.size, dim, (x.size[dim] - window) // step + 1)
     return x.viewed((*size, window), (*put(x.stride, dim, x.stride[dim] * step), x.stride[dim]))
 
@@ -93,7 +88,7 @@ def view_as_real(x: Metadata) -> Metadata:
 
 @view_rule("view_as_complex")
 def view_as_complex(x: Metadata) -> Metadata:
-    require(x.dtype in (torch.float32, torch.float64) and x.rank and x.size[-1] == 2)
+    require(x.dtype in (torch.float32, torch.float64) and x.size[-1] == 2)
     require(x.stride[-1] == 1 and all(each % 2 == 0 for each in (*x.stride[:-1], x.offset)))
     stride = tuple(each // 2 for each in x.stride[:-1])
     return Metadata(x.size[:-1], stride, x.offset // 2, x.dtype.to_complex(), x.device)
@@ -128,64 +123,45 @@ _register_inverses("select", select)
 _register_inverses("slice", slice_)
 size_rule("as_strided_scatter", miniature=False)(scatter_into(as_strided))
 size_rule("diagonal_scatter", miniature=False)(scatter_into(diagonal))
-
-
-@size_rule("slice_backward select_backward diagonal_backward unfold_backward", miniature=False)
-def view_backward(gradient: Metadata, input_size: Sizes, *where: Any) -> Size:
-    return tuple(input_size)
+_VIEW_GRADIENTS = "slice_backward select_backward diagonal_backward unfold_backward"
+size_rule(_VIEW_GRADIENTS, takes="input_sizes", miniature=False)(sizes_of)
 
 
 # Factories
 
 
-@size_rule("arange", miniature=False)
-def arange(*arguments: Any) -> Size:
-    numbers = arguments[:-4]  # Without dtype, layout, device and pin_memory.
-    start, end, step = (0, *numbers, 1) if len(numbers) == 1 else (*numbers, 1)[:3]
+@size_rule("arange", takes="start end step", miniature=False)
+def arange(start: Any, end: Any, step: Any) -> Size:
+    start, step = 0 if start is None else start, 1 if step is None else step
     require(end >= start if step > 0 else end <= start)
     if all(isinstance(each, int | torch.SymInt) for each in (start, end, step)):
         return ((end - start + step - (1 if step > 0 else -1)) // step,)
     return (math.ceil((end - start) / step),)
 
 
-@size_rule("eye", miniature=False)
-def eye(*arguments: Any) -> Size:
-    return arguments[0], arguments[-5]
+@size_rule("eye", takes="n m", miniature=False)
+def eye(rows: Any, columns: Any) -> Size:
+    return rows, rows if columns is None else columns
 
 
-@size_rule("linspace.default randperm.default", miniature=False)
-def counted(*arguments: Any) -> Size:
-    return (arguments[-5],)  # The last before dtype, layout, device and pin_memory.
+@size_rule("linspace.default", takes="steps", miniature=False)
+@size_rule("randperm.default", takes="n", miniature=False)
+def vector(length: Any) -> Size:
+    return (length,)
 
 
 @size_rule("multinomial", may_raise=True, miniature=False)
 def multinomial(weights: Metadata, count: Any, replacement: bool, generator: None) -> Size:
-    require(weights.rank and (replacement or count <= weights.size[-1]))
+    require(replacement or count <= weights.size[-1])
     return (*weights.size[:-1], count)
 
 
 # Reductions
 
 
-@size_rule("var.correction std.correction var_mean.correction std_mean.correction")
-def variance(x: Metadata, dims: Any, correction: Any, keepdim: bool) -> Size:
-    return reduction(x, dims, keepdim)
-
-
-@size_rule("linalg_vector_norm")
-def vector_norm(x: Metadata, order: Any, dims: Any, keepdim: bool, dtype: Any) -> Size:
-    return reduction(x, dims, keepdim)
-
-
-@size_rule("count_nonzero.dim_IntList count_nonzero.default")
-def count_nonzero(x: Metadata, dims: Any) -> Size:
-    return reduction(x, dims, keepdim=False)
-
-
 @size_rule("topk", miniature=False)
 def topk(x: Metadata, count: Any, dim: int, *rest: Any) -> Size:
-    dim = wrap_dim(dim, x.rank)
-    require(x.rank and 0 <= count <= x.size[dim])
+    require(0 <= count <= x.size[dim])
     return put(x.size, dim, count)
 
 
@@ -208,14 +184,12 @@ def stack(tensors: list[Metadata], dim: int) -> Size:
 
 @size_rule("repeat")
 def repeat(x: Metadata, repeats: Sizes) -> Size:
-    require(len(repeats) >= x.rank)
     size = (1,) * (len(repeats) - x.rank) + x.size
     return tuple(length * count for length, count in zip(size, repeats, strict=True))
 
 
 @size_rule("diag_embed", miniature=False)
 def diag_embed(x: Metadata, offset: int, first: int, second: int) -> Size:
-    require(x.rank)
     size = list(x.size[:-1])
     for dim in sorted(wrap_dim(each, x.rank + 1) for each in (first, second)):
         size.insert(dim, x.size[-1] + abs(offset))
@@ -229,7 +203,6 @@ def diag_embed(x: Metadata, offset: int, first: int, second: int) -> Size:
 def index(x: Metadata, indices: list[Metadata | None]) -> Size:
     require(not masks_in(indices))  # The size would depend on data.
     used = {dim: each.size for dim, each in enumerate(indices) if each is not None}
-    require(used and len(indices) <= x.rank)
     rest = [x.size[dim] for dim in range(x.rank) if dim not in used]
     # The indexed dimensions stay in place if they are neighbours, and otherwise come first.
     place = min(used) if max(used) - min(used) < len(used) else 0
@@ -243,8 +216,7 @@ def index_put(x: Metadata, indices: list[Any], values: Metadata, *options: Any) 
         require(values.numel == 1 and sum(each is not None for each in indices) == 1)
         require(masks[0].size == x.size[start : start + masks[0].rank])
     else:
-        size = index(x, indices)
-        require_broadcasts_to(values.size, (1,) * (values.rank - len(size)) + size)
+        broadcast(index(x, indices), values.size)
     return x.size
 
 
@@ -255,8 +227,7 @@ def masked_scatter(x: Metadata, mask: Metadata, source: Metadata) -> Size:
 
 @size_rule("index_select.default", may_raise=True)
 def index_select(x: Metadata, dim: int, indices: Metadata) -> Size:
-    require(x.rank)
-    return put(x.size, wrap_dim(dim, x.rank), indices.numel)
+    return put(x.size, dim, indices.numel)
 
 
 @size_rule("index_add.default index_copy.default", may_raise=True)
@@ -268,18 +239,20 @@ def index_add(x: Metadata, dim: int, indices: Metadata, source: Metadata, *alpha
 size_rule("index_fill.int_Scalar index_fill.int_Tensor", may_raise=True)(like_first)
 
 
-@size_rule("searchsorted.Tensor")
-def searchsorted(boundaries: Metadata, values: Metadata, *options: Any) -> Size:
-    require(options[-1] is None)  # With a sorter, it could raise.
+@size_rule("searchsorted.Tensor", takes="sorted_sequence self sorter")
+def searchsorted(boundaries: Metadata, values: Metadata, sorter: Any) -> Size:
+    require(sorter is None)  # With a sorter, it could raise.
     require(boundaries.rank == 1 or boundaries.size[:-1] == values.size[:-1])
     return values.size
 
 
+def _require_within(inner: Sizes, outer: Sizes) -> None:
+    require(all(part <= whole for part, whole in zip(inner, outer, strict=True)))
+
+
 @size_rule("gather.default", may_raise=True)
 def gather(x: Metadata, dim: int, indices: Metadata, *rest: Any) -> Size:
-    dim = wrap_dim(dim, x.rank)
-    require(indices.rank == x.rank)
-    require(all(indices.size[each] <= x.size[each] for each in range(x.rank) if each != dim))
+    _require_within(put(indices.size, dim), put(x.size, dim))
     return indices.size
 
 
@@ -287,6 +260,5 @@ def gather(x: Metadata, dim: int, indices: Metadata, *rest: Any) -> Size:
 def scatter(x: Metadata, dim: int, indices: Metadata, source: Any, *rest: Any) -> Size:
     gather(x, dim, indices)
     if isinstance(source, Metadata):
-        require(source.rank == indices.rank)
-        require(all(a <= b for a, b in zip(indices.size, source.size, strict=True)))
+        _require_within(indices.size, source.size)
     return x.size

@@ -381,19 +381,29 @@ def _compare(function: Function, difference: Terms) -> Expr:
     for factor in next(iter(difference), ()):
         if bounds(factor)[0] > 0:
             difference = _divide_exactly(difference, {(factor,): 1}) or difference
-    if not any(difference):
-        return Literal(function(difference.get((), 0), 0))
+    constant = difference.get((), 0)
+    # Slicing compares sizes with 2**63 - 1, which stands for "no end". No size gets near that.
+    is_huge = abs(constant) >= 2**62 and _counts_elements(from_terms(difference | {(): 1}))
+    if is_huge or not any(difference):
+        return Literal(function(constant, 0))
     common = math.gcd(*difference.values())
     if difference[min(difference, key=_rank)] < 0:
         function, common = MIRRORED[function], -common
     difference = {monomial: each // common for monomial, each in difference.items()}
-    low, high = _bounds_of_terms(difference)
-    # Slicing compares sizes with 2**63 - 1, which stands for "no end". No size gets near that.
-    is_huge = low > -math.inf and high == math.inf and difference.get((), 0) < -(2**56)
-    if is_huge and all(each.is_size for each in from_terms(difference).symbols()):
-        high = -1
-    answer = decide_within(function, low, high, 0)
+    answer = decide_within(function, *_bounds_of_terms(difference), 0)
     if answer is not None:
         return Literal(answer)
     left = {monomial: each for monomial, each in difference.items() if monomial and each > 0}
     return Operation(function, from_terms(left), from_terms(add_terms(left, difference, -1)))
+
+
+def _counts_elements(expr: Expr) -> bool:
+    """Whether it is made of sizes and small numbers, with no high power, as a tensor's size is."""
+    match expr:
+        case Symbol():
+            return expr.is_size
+        case Operation(function=operator.mul) if len(expr.symbols()) > len({*expr.symbols()}) + 1:
+            return False
+        case Operation() if expr.function not in (operator.pow, operator.lshift):
+            return all(map(_counts_elements, expr.operands))
+    return isinstance(expr, Literal) and abs(expr.hint) < 1 << 20

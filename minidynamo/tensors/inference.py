@@ -46,7 +46,7 @@ class Outcome:
 
 def by_view_rule(op: Any, args: Any, kwargs: Any) -> Outcome | None:
     rule = VIEW_RULES.get(op) if rule_for(op) else VIEW_RULES.find(op)
-    with contextlib.suppress(Declined):
+    with contextlib.suppress(Declined, IndexError):
         return Outcome(rule(*operators.bind(op, args, kwargs).values())) if rule else None
     return None
 
@@ -56,8 +56,9 @@ def by_size_rule(op: Any, args: Any, kwargs: Any) -> Outcome | None:
     if rule is None or not (rule.miniature or _is_symbolic((args, kwargs))):
         return None
     arguments, outs = operators.bind(op, args, kwargs), operators.out_names(op)
+    taken = rule.takes.split() or [name for name in arguments if name not in outs]
     try:
-        sizes = rule.sizes(*(value for name, value in arguments.items() if name not in outs))
+        sizes = rule.sizes(*map(arguments.get, taken))
         small = {name: _example(rule, name, value) for name, value in arguments.items()}
         outcome = probe(op, tuple(small.values())[: len(args)], {n: small[n] for n in kwargs})
         require(not outcome.warned)

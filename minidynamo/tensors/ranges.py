@@ -7,16 +7,14 @@ checked when it is read.
 """
 
 import functools
-import operator
 from typing import Any
 
 import torch
 
-from minidynamo.tensors import expressions, numbers, operators
+from minidynamo.tensors import numbers, operators
 from minidynamo.tensors.torch_private import schema_of
 
 _SYMBOLIC_TYPES = {torch.SymInt, torch.SymFloat, numbers.SymInt, numbers.SymFloat}
-_INT64 = torch.iinfo(torch.int64)
 
 
 def guard_ranges(env: Any, op: Any, args: Any, kwargs: Any) -> None:
@@ -31,10 +29,7 @@ def guard_ranges(env: Any, op: Any, args: Any, kwargs: Any) -> None:
             continue
         is_int = isinstance(number, torch.SymInt)
         limits = [_limits(each) for each in dtypes - {torch.bool} if name in _converted(op)]
-        if is_int and not _counts_elements(numbers.expression_of(number)):
-            limits.append(_INT64)
-        elif is_int:
-            limits = [each for each in limits if each.max < _INT64.max]
+        limits += [_limits(torch.int64)] if is_int else []
         if not limits:
             continue
         low, high = max(each.min for each in limits), min(each.max for each in limits)
@@ -59,13 +54,3 @@ def _is_inexact(dtype: torch.dtype) -> bool:
 
 def _limits(dtype: torch.dtype) -> Any:
     return torch.finfo(dtype) if _is_inexact(dtype) else torch.iinfo(dtype)
-
-
-def _counts_elements(expression: expressions.Expr) -> bool:
-    """Whether it is made of sizes and small numbers, as the size of a tensor is, and so fits."""
-    match expression:
-        case expressions.Symbol():
-            return expression.is_size
-        case expressions.Operation() if expression.function not in (operator.pow, operator.lshift):
-            return all(map(_counts_elements, expression.operands))
-    return isinstance(expression, expressions.Literal) and abs(expression.hint) < 1 << 20

@@ -2,8 +2,9 @@
 
 A rule gives only sizes: a tuple for one result, a list of tuples for several. The dtype, the
 order of dimensions in memory and the errors come from the real kernel, run on a miniature of
-the arguments (see `inference.py`). A miniature cannot show that sizes 5 and 7 disagree, so the
-rule must `require` that they agree. These are the basic ops; a plug-in has the rest.
+the arguments (see `inference.py`). So a rule need not check ranks, dims, or which sizes are 1. But
+a miniature cannot show that sizes 5 and 7 disagree, so the rule must `require` that they agree, as
+`broadcast` does. These are the basic ops; a plug-in has the rest.
 """
 
 from collections.abc import Callable
@@ -25,17 +26,19 @@ class Rule:
     may_raise: bool = False
     miniature: bool = True
     """False if other arguments depend on the sizes, so that the kernel must run at full size."""
+    takes: str = ""
+    """The arguments that it is given, by name, with None for one that an op lacks. Else all."""
 
 
 SIZE_RULES: Table[Any, Rule] = Table("size rules")
 """By ATen overload. An op without one is probed at full size."""
 
 
-def size_rule(names: str, may_raise: bool = False, miniature: bool = True) -> Callable[[Any], Any]:
+def size_rule(names: str, **options: Any) -> Callable[[Any], Any]:
     def register(sizes: Any) -> Any:
         for op in operators.overloads(names):
             if not operators.out_names(op):
-                SIZE_RULES[op] = Rule(sizes, may_raise, miniature)
+                SIZE_RULES[op] = Rule(sizes, **options)
         return sizes
 
     return register
@@ -56,7 +59,8 @@ def is_pointwise(op: Any) -> bool:
 
 
 class Declined(Exception):
-    """The rule does not cover these arguments, most likely because they are wrong."""
+    """The rule does not cover these arguments, most likely because they are wrong. An
+    `IndexError`, as for a dimension that a tensor lacks, says the same."""
 
 
 def require(condition: Any) -> None:
@@ -66,13 +70,12 @@ def require(condition: Any) -> None:
 
 def wrap_dim(dim: Any, rank: int) -> int:
     """Count a dimension from the front. A tensor of rank 0 accepts 0 and -1."""
-    rank = max(rank, 1)
-    require(-rank <= int(dim) < rank)
-    return int(dim) % rank
+    return range(max(rank, 1))[dim]
 
 
 def put(sizes: Sizes, dim: int, *values: Any) -> tuple[Any, ...]:
     """The sizes with the one at `dim` replaced by any number of others."""
+    dim = wrap_dim(dim, len(sizes))
     return (*sizes[:dim], *values, *sizes[dim + 1 :])
 
 
@@ -86,10 +89,6 @@ def broadcast(*sizes: Sizes) -> Size:
                 require(result[dim] == 1)
                 result[dim] = length
     return tuple(result)
-
-
-def require_broadcasts_to(source: Sizes, target: Sizes) -> None:
-    require(broadcast(target, source) == tuple(target))
 
 
 def masks_in(indices: list[Metadata | None]) -> list[Metadata]:
@@ -118,44 +117,38 @@ def like_first(x: Metadata, *rest: Any) -> Size:
 
 @size_rule("copy.default")
 def copy(x: Metadata, source: Any, non_blocking: bool) -> Size:
-    require_broadcasts_to(pointwise(source), x.size)
-    return x.size
+    return pointwise(x, source)
 
 
-# Factories
+def sizes_of(*arguments: Metadata | Sizes | None) -> list[Size]:
+    """One result for each argument that the rule `takes`: a tensor like it, or of those sizes."""
+    return [each.size if isinstance(each, Metadata) else tuple(each or ()) for each in arguments]
 
 
-@size_rule(
+size_rule(
     """empty.memory_format zeros ones full rand randn randint new_empty new_zeros new_ones new_full
-    scalar_tensor"""
-)
-def factory(*arguments: Any) -> Size:
-    return tuple(next((each for each in arguments if isinstance(each, list)), ()))
-
-
-size_rule("empty_strided new_empty_strided", miniature=False)(factory)
+    scalar_tensor""",
+    takes="size",
+)(sizes_of)
+size_rule("empty_strided new_empty_strided", takes="size", miniature=False)(sizes_of)
 
 
 # Reductions
 
 
 @size_rule(
-    """sum.dim_IntList mean.dim nansum prod.dim_int amax amin max.dim min.dim argmax argmin any.dim
-    any.dims all.dim all.dims logsumexp.default median.dim aminmax"""
+    """sum.default sum.dim_IntList nansum mean.default mean.dim prod.default prod.dim_int trace
+    amax amin aminmax argmax argmin max.default max.dim min.default min.dim median.default
+    median.dim any.default any.dim any.dims all.default all.dim all.dims logsumexp.default
+    var.correction std.correction var_mean.correction std_mean.correction linalg_vector_norm
+    count_nonzero.default count_nonzero.dim_IntList""",
+    takes="self dim keepdim",
 )
-def reduction(x: Metadata, dims: Any, keepdim: bool, *rest: Any) -> Size:
+def reduction(x: Metadata, dims: Any, keepdim: bool | None) -> Size:
     dims = [dims] if isinstance(dims, int) else dims or range(x.rank)
     reduced = {wrap_dim(dim, x.rank) for dim in dims}
     kept = [dim for dim in range(x.rank) if keepdim or dim not in reduced]
     return tuple(1 if dim in reduced else x.size[dim] for dim in kept)
-
-
-@size_rule(
-    """sum.default mean.default prod.default max.default min.default any.default all.default
-    median.default trace"""
-)
-def total(x: Metadata, *rest: Any) -> Size:
-    return ()
 
 
 # Matrix products
@@ -163,16 +156,14 @@ def total(x: Metadata, *rest: Any) -> Size:
 
 @size_rule("mm.default bmm.default mv dot vdot")
 def matmul(left: Metadata, right: Metadata) -> Size:
-    require(left.rank and right.rank and left.size[:-2] == right.size[:-2])
+    require(left.size[:-2] == right.size[:-2])
     require(left.size[-1] == right.size[-min(right.rank, 2)])
     return left.size[:-1] + (right.size[-1:] if right.rank > 1 else ())
 
 
 @size_rule("addmm.default baddbmm.default addmv _addmm_activation")
 def add_matmul(bias: Metadata, left: Metadata, right: Metadata, *scales: Any) -> Size:
-    size = matmul(left, right)
-    require_broadcasts_to(bias.size, size)
-    return size
+    return broadcast(matmul(left, right), bias.size)
 
 
 # Moving elements
@@ -182,7 +173,5 @@ def add_matmul(bias: Metadata, left: Metadata, right: Metadata, *scales: Any) ->
 def cat(tensors: list[Metadata], dim: int) -> Size:
     # An empty vector may be joined to anything.
     tensors = [x for x in tensors if x.rank != 1 or x.size[0] != 0] or tensors
-    require(tensors and all(x.rank == tensors[0].rank > 0 for x in tensors))
-    dim = wrap_dim(dim, tensors[0].rank)
     require(all(put(x.size, dim) == put(tensors[0].size, dim) for x in tensors))
     return put(tensors[0].size, dim, sum(x.size[dim] for x in tensors))

@@ -62,13 +62,8 @@ def view(x: Metadata, size: Sizes) -> Metadata:
     return x.viewed(size, stride)
 
 
-@view_rule("_reshape_alias")
-def reshape_alias(x: Metadata, size: Sizes, stride: Sizes) -> Metadata:
-    return x.viewed(size, stride)
-
-
-@view_rule("as_strided as_strided_")
-def as_strided(x: Metadata, size: Sizes, stride: Sizes, offset: Any) -> Metadata:
+@view_rule("as_strided as_strided_ _reshape_alias")
+def as_strided(x: Metadata, size: Sizes, stride: Sizes, offset: Any = None) -> Metadata:
     require(len(size) == len(stride) and all(each >= 0 for each in (*size, *stride)))
     return x.viewed(size, stride, 0 if offset is None else offset - x.offset)
 
@@ -127,8 +122,6 @@ def unsqueeze(x: Metadata, dim: int) -> Metadata:
 
 @view_rule("select.int")
 def select(x: Metadata, dim: int, index: Any) -> Metadata:
-    require(x.rank)
-    dim = wrap_dim(dim, x.rank)
     index = index + x.size[dim] if index < 0 else index
     require(0 <= index < x.size[dim])
     return x.viewed(put(x.size, dim), put(x.stride, dim), index * x.stride[dim])
@@ -136,8 +129,7 @@ def select(x: Metadata, dim: int, index: Any) -> Metadata:
 
 @view_rule("slice.Tensor")
 def slice_(x: Metadata, dim: int, start: Any, end: Any, step: Any) -> Metadata:
-    require(x.rank and step > 0)
-    dim = wrap_dim(dim, x.rank)
+    require(step > 0)
     length = x.size[dim]
 
     def clamp(index: Any, least: Any) -> Any:

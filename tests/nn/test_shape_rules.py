@@ -242,7 +242,14 @@ def test_the_programs_use_every_rule():
     rules = [*VIEW_RULES.items(), *((op, rule.sizes) for op, rule in SIZE_RULES.items())]
     ops |= set(map(operators.functional_twin, ops))
     used = {rule.__code__ for op, rule in rules if op in ops}
-    assert {rule.__name__ for _, rule in rules if rule.__code__ not in used} <= {"reshape_alias"}
+    assert not {rule.__name__ for _, rule in rules if rule.__code__ not in used}
+
+
+def test_rules_take_arguments_that_their_ops_have():
+    trace("layer_norm", 0)  # This loads the plug-in's rules.
+    for takes in {rule.takes for rule in SIZE_RULES.values()}:
+        ops = [op for op, rule in SIZE_RULES.items() if rule.takes == takes]
+        assert set(takes.split()) <= {name for op in ops for name in operators.bind(op, (), {})}
 
 
 @pytest.mark.parametrize(

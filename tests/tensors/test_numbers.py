@@ -78,6 +78,13 @@ def test_questions_that_need_no_guard(env):
     assert not env.guards
 
 
+@pytest.mark.parametrize("hint", [10, 10_000])
+@pytest.mark.parametrize("limit", [2**60, 2**63 - 1])
+def test_a_high_power_of_a_size_may_be_huge(env, hint, limit):
+    a = env.new_symbol("a", hint, True)
+    assert bool(a * a * a * a * a > limit) == (hint**5 > limit) and env.guards
+
+
 def test_guards_are_readable_and_not_repeated(env):
     a = env.new_symbol("a", 12, True)
     assert a % 2 == 0 and a % 2 == 0 and a > 10 and a > 5 and not a >= 100
