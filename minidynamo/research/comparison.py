@@ -50,20 +50,16 @@ class Reference:
             return f"it raises {type(error).__name__}: {error}"
         for what, expected in self.expected.items():
             if difference(outcome.get(what), expected):
-                noisy, *others = ([run.get(what) for run in runs] for runs in self._variations)
-                if found := difference(outcome.get(what), expected, noisy, *others):
+                noisy = [each.get(what) for each in self._variations]
+                if found := difference(outcome.get(what), expected, noisy):
                     return f"{what} {found}"
         return None
 
     @functools.cached_property
-    def _variations(self) -> tuple[list[Outcome], list[Outcome]]:
+    def _variations(self) -> list[Outcome]:
         """Noise comes in opposite pairs, so that one of each pushes a value across a threshold."""
         noises = [_Noise(seed, sign) for seed in range(NOISY_PAIRS) for sign in (1, -1)]
-        noisy, poisoned = (
-            [self._try(_Disturbed(self.module, mode).run, mode) for mode in modes]
-            for modes in (noises, [_Poison(torch.nan, 113), _Poison(0, 0)])
-        )
-        return [*filter(None, noisy)], [*filter(None, poisoned)]
+        return [*filter(None, (self._try(_Disturbed(self.module, x).run, x) for x in noises))]
 
     def _try(self, function: Callable[..., Any], mode: Any = None) -> Outcome | None:
         for grads in dict.fromkeys((self.grads, False)):  # Only the backward pass may be failing.
@@ -94,9 +90,7 @@ class Reference:
         return outcome
 
 
-def difference(
-    got: Any, expected: Any, noisy: Sequence[Any] = (), poisoned: Sequence[Any] = ()
-) -> str | None:
+def difference(got: Any, expected: Any, noisy: Sequence[Any] = ()) -> str | None:
     """How `got` differs from `expected` by more than rounding, given variations of `expected`."""
     ours, theirs = _as_tensor(got), _as_tensor(expected)
     if theirs is None:
@@ -108,8 +102,6 @@ def difference(
     wrong = _unequal(ours, theirs)
     if not wrong.any():
         return None
-    for other in map(_as_tensor, poisoned):
-        wrong &= ~_unequal(other, theirs)
     if theirs.dtype not in NOISE:
         for other in map(_as_tensor, noisy):
             wrong &= ~_unequal(other, theirs)
@@ -200,10 +192,19 @@ def _isolated(devices: set[torch.device], mode: Any) -> Iterator[None]:
 
 
 class _Noise:
-    """A dispatch mode in which each op gets operands that are slightly off."""
+    """A dispatch mode in which each op gets operands that are slightly off.
+
+    Memory that was never written may hold anything, so there the noise is as large as can be.
+    """
 
     def __init__(self, seed: int, sign: int) -> None:
-        self.generator, self.sign = torch.Generator().manual_seed(seed), sign
+        self.generator, self.seed, self.sign = torch.Generator().manual_seed(seed), seed, sign
+
+    def fill(self, empty: torch.Tensor) -> torch.Tensor:
+        if not (empty.is_floating_point() or empty.is_complex()):
+            return empty.fill_(self.seed)
+        largest = torch.finfo(empty.dtype).max
+        return empty.fill_(self.sign * largest / self.seed if self.seed else torch.nan)
 
     def shake(self, tensor: torch.Tensor) -> torch.Tensor:
         noise = torch.rand(tensor.shape, generator=self.generator, device="cpu").double() - 0.5
@@ -212,9 +213,11 @@ class _Noise:
         return tensor.copy_(shaken.where(shaken.isfinite(), tensor.cpu()))
 
     def disturb(self, array: numpy.ndarray, node: Node) -> None:
-        if array.dtype.kind in "fc" and _as_tensor(array) is not None:
+        is_empty = node.target in (numpy.empty, numpy.empty_like)
+        if (is_empty or array.dtype.kind in "fc") and _as_tensor(array) is not None:
             with torch_private.without_dispatch_to_python():
-                array[...] = self.shake(torch.from_numpy(array.copy())).numpy()
+                tensor = torch.from_numpy(array.copy())
+                array[...] = (self.fill(tensor) if is_empty else self.shake(tensor)).numpy()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         written = operators.written_tensors(op, args, kwargs or {})
@@ -231,34 +234,15 @@ class _Noise:
 
         if not (operators.is_view(op) or operators.changes_layout(op)):
             args = operators.map_values(shaken, args)
-        return op(*args, **(kwargs or {}))
-
-
-class _Poison:
-    """A dispatch mode that shows which elements come from memory that was never written.
-
-    It takes two of them, since that memory may hold by chance what one would fill it with.
-    """
-
-    def __init__(self, inexact: float, whole: int) -> None:
-        self.inexact, self.whole = inexact, whole
-
-    def disturb(self, array: numpy.ndarray, node: Node) -> None:
-        if node.target in (numpy.empty, numpy.empty_like):
-            array[...] = self.inexact if array.dtype.kind in "fc" else self.whole
-
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
-        if "empty" in operators.name_of(op).split("_") and op.namespace == "aten":
-            is_whole = not (result.is_floating_point() or result.is_complex())
-            result.fill_(self.whole if is_whole else self.inexact)
-        return result
+        is_empty = "empty" in operators.name_of(op).split("_") and op.namespace == "aten"
+        return self.fill(result) if is_empty else result
 
 
 class _Disturbed(Interpreter):
     """No dispatch mode sees NumPy's calls, so here it gets at the arrays that they compute."""
 
-    def __init__(self, module: GraphModule, mode: _Noise | _Poison) -> None:
+    def __init__(self, module: GraphModule, mode: _Noise) -> None:
         super().__init__(module)
         self.mode = mode
 

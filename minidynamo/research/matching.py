@@ -1,36 +1,43 @@
 """Compare a pattern's ATen graph with a place in another (Inductor: `pattern_matcher.py`).
 
-A pattern's constants, casts and views depend on the sizes and dtypes that it was traced at. So an
-`Outline` compares only the ops, to find what the pattern's inputs may be. The pattern is traced
-again on those, and a `Comparison` holds that graph to everything. FX's `SubgraphMatcher` serves for
-neither: it wants the same views, and the operands of `a * b` in the same order.
+A pattern's constants, casts and views depend on the sizes and dtypes that it was traced at. So
+`linkings` looks only at the ops, which is enough to find what the pattern's inputs may be. The
+pattern is traced again on those, and `difference` holds that graph to everything. FX's
+`SubgraphMatcher` serves for neither: it wants the same views, and `a * b` in the same order.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from itertools import groupby, islice, product, zip_longest
 from typing import Any, NamedTuple, cast
 
 from torch.fx import Graph, Node
 
+from minidynamo.codegen.ops import type_name
 from minidynamo.lowering.excerpts import missing_ancestors
 from minidynamo.lowering.graphs import is_tensor, metadata_of, op_behind, value_of
 from minidynamo.research.rearrangements import MOVES, PERMUTES, chain_to, order_of, permutation_of
 from minidynamo.tensors import hint_of, operators
-from minidynamo.tensors.operators import aten, tensors_in, values_in
+from minidynamo.tensors.operators import Arguments, aten, tensors_in, values_in
 
-_MOVES_AND_CASTS = MOVES | {aten._to_copy.default}
-Pairs = dict[Node, Node]
-"""For ops of the pattern, those of the graph. For its inputs, an operand there."""
+Number = Callable[[Any], Any]
+"""Applied to each symbolic number. Comparing one that it leaves symbolic adds a guard."""
 
 
-@dataclass
 class Miss(Exception):
-    """Why a place is not replaced. Of several reasons, the one with most progress is told."""
+    """Why a place is not replaced. Of several, the one with the fewest differences is told."""
 
-    reason: str
-    progress: float = math.inf
+    def __init__(self, reason: str, differences: float = 0) -> None:
+        self.reason, self.differences = reason, differences
+
+
+class Link(NamedTuple):
+    """An argument of an op in the pattern, and the same argument of `user` in the graph."""
+
+    ours: Any
+    theirs: Any
+    user: Node
+    key: str = "result"
 
 
 class Choice(NamedTuple):
@@ -60,7 +67,7 @@ def result_of(graph: Graph) -> Node:
 
 
 def source_of(node: Node) -> Node:
-    return chain_to(node, _MOVES_AND_CASTS)[0]
+    return chain_to(node)[0]
 
 
 def computes(node: Any) -> bool:
@@ -68,7 +75,7 @@ def computes(node: Any) -> bool:
     return isinstance(node, Node) and bool(tensors_in(value_of(node)))
 
 
-def _spellings(node: Node) -> tuple[str, list[dict[str, Any]]]:
+def _spellings(node: Node) -> tuple[str, list[Arguments]]:
     """The name of its op, and its arguments by name in each order that means the same."""
     if (op := op_behind(node)) is not node.target:
         arguments = dict(zip(("tuple", "index"), node.args, strict=False))
@@ -80,7 +87,8 @@ def _spellings(node: Node) -> tuple[str, list[dict[str, Any]]]:
     elif name == "div" and len(given) == 2 and not computes(given["other"]):
         if hint_of(divisor := value_of(given["other"])):
             name, given = "mul", given | {"other": 1 / divisor}
-    if name in ("mul", "add") and given.get("alpha", 1) == 1 and computes(given["other"]):
+    is_commutative = name in ("mul", "add") and given.get("alpha", 1) == 1
+    if is_commutative and computes(given["other"]) and given["other"] is not given["self"]:
         return name, [given, given | {"self": given["other"], "other": given["self"]}]
     return name, [given]
 
@@ -90,6 +98,44 @@ def _kind_of(node: Node) -> str:
     return _spellings(node)[0].replace("bmm", "mm")
 
 
+def linkings(
+    links: list[Link], dead_ends: list[tuple[int, str]], paired: tuple[Any, ...] = ()
+) -> Iterator[list[Link]]:
+    """Each way to follow these links back to the pattern's inputs, through the same ops.
+
+    Each way that fails is added to `dead_ends`, with the number of ops that it had `paired`.
+    """
+    sources = ((source_of(x.ours), source_of(x.theirs)) for x in links if computes(x.ours))
+    pair = next((x for x in sources if x[0].op != "placeholder" and x not in paired), None)
+    if pair is None:
+        yield links
+        return
+    ours, theirs = pair
+    if _kind_of(ours) != _kind_of(theirs):
+        dead_ends.append((len(paired), _contrast(_kind_of(theirs), _kind_of(ours))))
+        return
+    wanted = _spellings(ours)[1][0]
+    for given in _spellings(theirs)[1]:
+        more = [
+            Link(one, other, theirs, key)
+            for key in wanted | given
+            for one, other in zip_longest(values_in(wanted.get(key)), values_in(given.get(key)))
+        ]
+        if unlike := [link for link in more if computes(link.ours) != computes(link.theirs)]:
+            dead_ends.append((len(paired), _other_argument(unlike[0])))
+        else:
+            yield from linkings(more + links, dead_ends, (*paired, pair))
+
+
+def _contrast(theirs: Any, ours: Any) -> str:
+    return f"it has {theirs} where the pattern has {ours}"
+
+
+def _other_argument(link: Link) -> str:
+    ours, theirs = ("a tensor" if computes(x) else hint_of(value_of(x)) for x in link[:2])
+    return _contrast(f"{_spellings(link.user)[0]} with {link.key}={theirs}", ours)
+
+
 class Outline:
     """The ops of a pattern, as it was traced on its examples."""
 
@@ -97,7 +143,7 @@ class Outline:
         self.graph = graph
         self._found: set[Node] = set()
         """The nodes of the places that have all these ops."""
-        self._dead_ends: list[tuple[int, str, Node]] = []
+        self._dead_ends: dict[Node, list[tuple[int, str]]] = {}
 
     def inputs_at(self, last: Node) -> Iterator[tuple[Choice, ...]]:
         """What its inputs may be if it ends in this node. The likeliest come first."""
@@ -108,47 +154,19 @@ class Outline:
             ranks = [x.rank - metadata_of(ours).rank for x, ours in pairs if _is_viewed(ours)]
             return len(set(ranks)), sum(map(abs, ranks)), sum(bool(x.view) for x in choices)
 
-        for pairs in self._pair([(result_of(self.graph), last)], {}, last):
-            self._found.update(node for ours, node in pairs.items() if ours not in inputs)
-            options = [(_tensors_for if computes(x) else _numbers_for)(x, pairs) for x in inputs]
-            yield from sorted(itertools.islice(itertools.product(*options), 20_000), key=oddness)
-
-    def _pair(self, todo: list[tuple[Node, Node]], pairs: Pairs, last: Node) -> Iterator[Pairs]:
-        """Each way to go on from `pairs`, so that those in `todo` have the same ops behind them."""
-        if not todo:
-            yield pairs
-            return
-        (ours, operand), *rest = todo
-        wanted, found = source_of(ours), source_of(operand)
-        reason = None
-        if wanted.op == "placeholder":
-            if (earlier := source_of(pairs.get(wanted, found))) is found:
-                yield from self._pair(rest, {wanted: operand} | pairs, last)
-            else:
-                reason = f"it has {earlier.name} and {found.name} where the pattern has one tensor"
-        elif wanted in pairs:  # Whether its two uses agree is found out later.
-            yield from self._pair(rest, pairs, last)
-        elif _kind_of(wanted) != _kind_of(found):
-            reason = f"it has {_kind_of(found)} where the pattern has {_kind_of(wanted)}"
-        else:
-            first, *orders = (
-                [*filter(computes, values_in(each))]
-                for each in (_spellings(wanted)[1][0], *_spellings(found)[1])
-            )
-            if (count := len(orders[0])) != len(first):
-                reason = f"the tensors in its {_kind_of(found)} number {count}, not {len(first)}"
-            for operands in dict.fromkeys(map(tuple, () if reason else orders)):
-                more = [*zip(first, operands, strict=True), *rest]
-                yield from self._pair(more, pairs | {wanted: found}, last)
-        if reason and pairs:
-            self._dead_ends.append((len(pairs), reason, source_of(last)))
+        dead_ends = self._dead_ends.setdefault(source_of(last), [])
+        for links in linkings([Link(result_of(self.graph), last, last)], dead_ends):
+            self._found.update(link.user for link in links)
+            options = [(_tensors_for if computes(x) else _numbers_for)(x, links) for x in inputs]
+            yield from sorted(islice(product(*options), 20_000), key=oddness)
 
     def near_misses(self) -> dict[Node, str]:
         """The dead ends that have about them all kinds of op in the pattern. One may be
         missing if the last two ops were right."""
         ops = [x for x in self.graph.nodes if x.op == "call_function" and source_of(x) is x]
         kinds, misses = set(map(_kind_of, ops)), {}
-        for progress, reason, last in sorted(self._dead_ends, key=lambda each: -each[0]):
+        ends = [(*end, last) for last, each in self._dead_ends.items() for end in each if end[0]]
+        for progress, reason, last in sorted(ends, key=lambda each: -each[0]):
             near = {last} - self._found
             for _ in ops:
                 near |= {source_of(x) for node in near for x in node.all_input_nodes} - self._found
@@ -162,22 +180,21 @@ def _is_viewed(ours: Node) -> bool:
     return computes(ours) and any(user.target in MOVES for user in ours.users)
 
 
-def _numbers_for(ours: Node, pairs: Pairs) -> Iterator[Choice]:
+def _numbers_for(ours: Node, links: list[Link]) -> Iterator[Choice]:
     """Whatever the graph has where the pattern has the example, or else the example."""
-    for user, theirs in pairs.items():
-        wanted, given = (_spellings(each)[1][0] for each in (user, theirs))
-        for key in (key for key in wanted if key in given and not computes(given[key])):
-            if repr(wanted[key]) == repr(value_of(ours)):
-                yield Choice(given[key])
-            elif value_of(ours) and wanted[key] == 1 / value_of(ours):  # The pattern divides by it.
-                yield Choice(1 / value_of(given[key]) if hint_of(value_of(given[key])) else 1)
-    yield Choice(value_of(ours))
+    example = value_of(ours)
+    for wanted, given, _, _ in links:
+        if repr(wanted) == repr(example):
+            yield Choice(given)
+        elif example and wanted == 1 / example and hint_of(value_of(given)):
+            yield Choice(1 / value_of(given))  # The pattern divides by it.
+    yield Choice(example)
 
 
-def _tensors_for(ours: Node, pairs: Pairs) -> Iterator[Choice]:
+def _tensors_for(ours: Node, links: list[Link]) -> Iterator[Choice]:
     """Any view or cast on the way to the operand may be where the pattern begins."""
-    chain = chain_to(pairs[ours], _MOVES_AND_CASTS)
-    for node in reversed(chain):
+    operand = next(x.theirs for x in links if computes(x.ours) and source_of(x.ours) is ours)
+    for node in reversed(chain_to(operand)):
         is_returned = any(user.op == "output" for user in node.users)
         is_idle = node.target in MOVES - PERMUTES and _shown(node) == _shown(node.args[0])
         if is_returned or not is_idle:
@@ -207,75 +224,44 @@ def _added_dimension(node: Node) -> int | None:
     return dim
 
 
-@dataclass
-class Comparison:
-    """Raises a `Miss` at the first difference. `ours` is the pattern's node."""
+def difference(link: Link, inputs: dict[Node, Any], number: Number) -> str | None:
+    """`inputs` has what each input of the pattern is in the graph."""
+    if not computes(link.ours):
+        return _of_constants(link, number)
+    if not is_tensor(link.ours):  # It is a tuple, and the item that is picked has its own link.
+        return None
+    wanted, found = chain_to(link.ours), chain_to(link.theirs)
+    if wanted[0] in inputs:
+        wanted[:1] = chain_to(inputs[wanted[0]])
+        if wanted[0] is not found[0]:
+            return _contrast(" and ".join(sorted([wanted[0].name, found[0].name])), "one tensor")
+    if _casts_in(wanted) != _casts_in(found):  # Also for `x * 2` and `x * 2.0`, on integers.
+        return _contrast(_casts_in(found), _casts_in(wanted))
+    ours, theirs = (metadata_of(each).map(number) for each in link[:2])
+    if link.key != "result" and (ours.rank, ours.size) != (theirs.rank, theirs.size):
+        return _contrast(theirs, ours)
+    order = order_of(wanted, number)
+    if wanted != found and (order is None or order != order_of(found, number)):
+        return _contrast(f"the elements of {found[0].name} in one order", "another")
+    return None
 
-    inputs: dict[Node, Any]
-    """What each input of the pattern is in the graph."""
-    number: Callable[[Any], Any]
-    """Applied to each symbolic number. Comparing one that it leaves symbolic adds a guard."""
-    _equal: set[tuple[Node, Node]] = field(default_factory=set)
-    _depth: int = 0
 
-    def _miss(self, theirs: Any, ours: Any, bonus: float = 0) -> Miss:
-        progress = len(self._equal) + self._depth + bonus
-        return Miss(f"it has {theirs} where the pattern has {ours}", progress)
+def _casts_in(chain: list[Node]) -> str:
+    kinds = (f"{type_name(each.dtype)} on {each.device}" for each in map(value_of, chain))
+    return ", cast to ".join(kind for kind, _ in groupby(kinds))
 
-    def of_nodes(self, ours: Node, theirs: Node) -> None:
-        if ours is theirs or (ours, theirs) in self._equal:
-            return
-        (name, (wanted, *_)), (other, orders) = _spellings(ours), _spellings(theirs)
-        if ours.graph is theirs.graph and name != "_to_copy":  # `ours` stands for an input.
-            raise self._miss(theirs.name, ours.name)
-        if name != other or wanted.keys() != orders[0].keys():
-            raise self._miss(other, name)
-        missed, depth = [], self._depth + 1
-        for given in orders:
-            try:
-                for key in sorted(wanted, key=lambda key: not computes(wanted[key])):
-                    self._depth = depth
-                    self._of_arguments(theirs, key, values_in(wanted[key]), values_in(given[key]))
-                if is_tensor(ours) and metadata_of(ours).dtype != metadata_of(theirs).dtype:
-                    raise self._miss(metadata_of(theirs), metadata_of(ours))  # `* 2` and `* 2.0`
-                return self._equal.add((ours, theirs))
-            except Miss as miss:
-                missed.append(miss)
-        raise max(missed, key=lambda each: each.progress)
 
-    def _of_arguments(self, node: Node, key: str, ours: list[Any], theirs: list[Any]) -> None:
-        if len(ours) == len(theirs) and all(map(computes, (*ours, *theirs))):
-            for pair in zip(ours, theirs, strict=True):
-                self._of_operands(*pair)
-            return
-        ours, theirs = ([self.number(value_of(x)) for x in each] for each in (ours, theirs))
-        if key == "dim":
-            first_and_result = tensors_in([value_of(node.all_input_nodes[0]), value_of(node)])
-            rank = max(1, *(each.dim() for each in first_and_result))
-            ours, theirs = ([x and x % rank for x in each] for each in (ours, theirs))
-        if len(ours) != len(theirs) or not all(map(_is_same, ours, theirs)):
-            shown = [", ".join(str(hint_of(x)) for x in each) for each in (theirs, ours)]
-            raise self._miss(f"{_spellings(node)[0]} with {key}={shown[0]}", shown[1], bonus=0.5)
-
-    def _of_operands(self, ours: Node, theirs: Node) -> None:
-        wanted, found = chain_to(ours), chain_to(theirs)
-        if wanted[0] in self.inputs:
-            wanted[:1] = chain_to(self.inputs[wanted[0]])
-        self.of_nodes(wanted[0], found[0])
-        if is_tensor(ours):
-            one, other = (metadata_of(each).map(self.number) for each in (ours, theirs))
-            if (one.dtype, one.rank, one.size) != (other.dtype, other.rank, other.size):
-                raise self._miss(other, one)
-            order = order_of(wanted, self.number)
-            if wanted != found and (order is None or order != order_of(found, self.number)):
-                raise self._miss(f"the elements of {found[0].name} in one order", "another")
-        self._equal.add((ours, theirs))
+def _of_constants(link: Link, number: Number) -> str | None:
+    ours, theirs = (number(value_of(each)) for each in link[:2])
+    if link.key == "dim":
+        first_and_result = tensors_in([*map(value_of, (link.user.all_input_nodes[0], link.user))])
+        rank = max(1, *(each.dim() for each in first_and_result))
+        ours, theirs = (each and each % rank for each in (ours, theirs))
+    return None if _is_same(ours, theirs) else _other_argument(Link(ours, theirs, *link[2:]))
 
 
 def _is_same(ours: Any, theirs: Any) -> bool:
     """`x / sqrt(d)` and `x * d**-0.5` may differ in the last place."""
-    if tensors_in([ours, theirs]):
-        return False
     hints = hint_of(ours), hint_of(theirs)
     if {type(each) for each in hints} == {float} and math.isclose(*hints, rel_tol=1e-15):
         return bool(

@@ -6,8 +6,9 @@ pattern, traced on those, is just what the graph computes. Then the replacement 
 
 import itertools
 import math
+import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, cast
 
 import torch
@@ -19,11 +20,13 @@ from minidynamo.lowering import graphs
 from minidynamo.lowering.graphs import Function, effects_at, metadata_of, value_of
 from minidynamo.plugins import NAMES
 from minidynamo.research import matching, snippets
-from minidynamo.research.matching import Choice, Comparison, Miss, computes, source_of
+from minidynamo.research.matching import Choice, Link, Miss, Number, computes, source_of
 from minidynamo.research.rearrangements import MOVES, PERMUTES, RESHAPES, chain_to, undo
 from minidynamo.settings import name_of
 from minidynamo.tensors import FakeMode, hint_of
 from minidynamo.tensors.fake_tensor import same
+from minidynamo.tensors.numbers import SYMBOLIC, expression_of
+from minidynamo.tensors.operators import values_in
 
 _MOST_TRIES = 500
 
@@ -84,7 +87,7 @@ class _Search:
 
     def replace(self, last: Node) -> bool:
         """Replace the place that ends in this node, if there is one."""
-        missed = []
+        missed, source = [], source_of(last)
         for choices in itertools.islice(self.outline.inputs_at(last), _MOST_TRIES):
             try:
                 self._compare(choices, last, hint_of)  # A wrong guess must add no guard.
@@ -92,33 +95,44 @@ class _Search:
             except Miss as miss:
                 missed.append(miss)
             else:
-                self.misses.pop(source_of(last), None)
+                self.misses.pop(source, None)
                 return True
         if missed:
-            self.misses[source_of(last)] = max(missed, key=lambda each: each.progress).reason
+            self.misses[source] = min(missed, key=lambda each: each.differences).reason
         return False
 
-    def _trace_on(self, function: Function, choices: Sequence[Choice], number: Any) -> GraphModule:
+    def _trace_on(
+        self, function: Function, choices: Sequence[Choice], number: Number
+    ) -> GraphModule:
         given = (*choices, *(() if number is hint_of else self.symbolic))
         examples = [snippets.example_of(each.value, number) for each in given]
         return _trace(self.mode, lambda *x: function(*map(Choice.viewed, choices, x)), examples)
 
-    def _compare(self, choices: Sequence[Choice], last: Node, number: Any) -> list[Node]:
+    def _compare(self, choices: Sequence[Choice], last: Node, number: Number) -> list[Node]:
         """Gives the pattern's node for `last`, and the views of it that the pattern ends in."""
         if (key := (number, *(each.key for each in choices))) not in self._traces:
             try:
                 self._traces[key] = self._trace_on(self.rule.pattern, choices, number)
             except Exception as error:
-                raise Miss(f"the pattern raises on these inputs: {error}", progress=-1) from error
+                raise Miss(f"the pattern raises on these inputs: {error}", math.inf) from error
         graph = self._traces[key].graph
-        inputs = zip(graph.find_nodes(op="placeholder"), (x.value for x in choices), strict=False)
+        placeholders = graph.find_nodes(op="placeholder")
+        inputs = dict(zip(placeholders, (x.value for x in choices), strict=False))
         tail = chain_to(matching.result_of(graph), RESHAPES | PERMUTES)
-        Comparison(dict(inputs), number).of_nodes(tail[0], last)
-        return tail
+        misses = [Miss("on these inputs the pattern has other ops", math.inf)]
+        ways = matching.linkings([Link(tail[0], last, last)], dead_ends=[])
+        for links in itertools.islice(ways, _MOST_TRIES):
+            if found := [*filter(None, (matching.difference(x, inputs, hint_of) for x in links))]:
+                misses.append(Miss(found[0], len(found)))
+            elif not any(matching.difference(each, inputs, number) for each in links):
+                return tail
+        raise min(misses, key=lambda each: each.differences)
 
     def _swap(self, choices: Sequence[Choice], last: Node, tail: list[Node]) -> None:
         inside = matching.nodes_of_place(last, [x.value for x in choices if computes(x.value)])
-        returned = (x for out in last.graph.output_node().all_input_nodes for x in chain_to(out))
+        returned = (
+            x for out in last.graph.output_node().all_input_nodes for x in chain_to(out, MOVES)
+        )
         # The caller may write to a result, so the replacement must not have saved that tensor.
         is_exposed, like = last.meta.get("requires_grad") and last in returned, metadata_of(last)
         has_writes = any("in_place" in node.meta for node in last.graph.nodes)
@@ -148,9 +162,9 @@ class _Search:
         """A replacement may be right only for inputs like the examples, as `x.sum(-1)` is for
         `x.sum(1)`. One that is meant to differ has to stay about as close as it is on those."""
         if (key := tuple(each.key for each in choices)) not in self._agreements:
-            here = map(Choice.viewed, choices, _random_like([value_of(x.value) for x in choices]))
-            error, usual = (_error(self.rule, *x) for x in (here, _random_like(self.rule.examples)))
-            self._agreements[key] = not error > 10 * usual + 1
+            usual = _error(self.rule, [*map(Choice, self.rule.examples)], {})
+            errors = (_error(self.rule, choices, symbols) for symbols in _trials(choices))
+            self._agreements[key] = not any(error > 10 * usual + 1 for error in errors)
         return self._agreements[key]
 
 
@@ -176,7 +190,7 @@ def _trace_examples(function: Function, examples: Sequence[Any]) -> GraphModule:
 
 
 def _check_pattern(module: GraphModule) -> None:
-    if chain_to(matching.result_of(module.graph))[0].op == "placeholder":
+    if chain_to(matching.result_of(module.graph), MOVES)[0].op == "placeholder":
         raise ValueError("it computes nothing but views")
     for place, node in enumerate(module.graph.nodes):
         if node.op == "placeholder" and computes(node) and not node.users:
@@ -190,22 +204,33 @@ def _check_result(given: Any, wanted: Any) -> None:
         raise ValueError(f"it gives {given.metadata} where the pattern gives {wanted.metadata}")
 
 
-def _random_like(values: Sequence[Any]) -> list[Any]:
-    """Integers are 0 or 1, and so may be masks or indices."""
+def _trials(choices: Sequence[Choice]) -> Iterator[dict[str, Any]]:
+    """Values for the symbols: those of this call, and then two others for each in turn."""
+    yield {}
+    numbers = values_in([getattr(value_of(x.value), "shape", value_of(x.value)) for x in choices])
+    expressions = (expression_of(each) for each in numbers if isinstance(each, SYMBOLIC))
+    for symbol in dict.fromkeys(symbol for each in expressions for symbol in each.symbols()):
+        yield from ({symbol.name: symbol.hint + 1}, {symbol.name: symbol.hint * 2})
+
+
+def _error(rule: replace_pattern, choices: Sequence[Choice], symbols: dict[str, Any]) -> float:
+    """That of the replacement, in units of what rounding may do. NaN if nothing can be said."""
     generator = torch.Generator().manual_seed(0)
 
-    def draw(like: torch.Tensor) -> torch.Tensor:
-        drawn = torch.randn([*map(hint_of, like.shape)], generator=generator, device="cpu")
+    def draw(like: Any) -> Any:
+        """Integers are 0 or 1, and so may be masks or indices."""
+        if isinstance(like, SYMBOLIC):
+            values = {x.name: x.hint for x in expression_of(like).symbols()} | symbols
+            return expression_of(like).evaluate(values.get, operator.call)
+        if not isinstance(like, torch.Tensor):
+            return like
+        drawn = torch.randn([*map(draw, like.shape)], generator=generator, device="cpu")
         return (drawn if like.is_floating_point() else drawn > 0).to(like.device, like.dtype)
 
-    return [draw(each) if isinstance(each, torch.Tensor) else hint_of(each) for each in values]
-
-
-def _error(rule: replace_pattern, *inputs: Any) -> float:
-    """That of the replacement, in units of what rounding may do. NaN if nothing can be said."""
     try:
+        inputs = [each.viewed(draw(value_of(each.value))) for each in choices]
         wanted, given = rule.pattern(*inputs), rule.replacement(*inputs)
+        exact, close = (each[wanted.isfinite()].float() for each in (wanted, given))
     except Exception:
         return math.nan
-    exact, close = (each[wanted.isfinite()].float() for each in (wanted, given))
     return float((close - exact).norm() / exact.norm()) / (0.05 if wanted.itemsize < 4 else 1e-3)

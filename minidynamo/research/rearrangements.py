@@ -18,9 +18,10 @@ Loops = list[tuple[Any, Any]]
 RESHAPES = frozenset(overloads("view.default _unsafe_view.default squeeze unsqueeze clone alias"))
 PERMUTES = frozenset(overloads("permute t transpose.int"))
 MOVES = RESHAPES | PERMUTES | {aten.expand.default}
+CASTS = frozenset([aten._to_copy.default])
 
 
-def chain_to(node: Node, through: frozenset[Any] = MOVES) -> list[Node]:
+def chain_to(node: Node, through: frozenset[Any] = MOVES | CASTS) -> list[Node]:
     """The node that computes the elements, each of those ops after it, and this node."""
     chain = [node]
     while chain[0].target in through:
@@ -55,7 +56,7 @@ def order_of(chain: list[Node], number: Callable[[Any], Any]) -> Loops | None:
     shapes = [[*map(number, metadata_of(node).size)] for node in chain]
     loops = _merged([(number(metadata_of(chain[0]).numel), 1)])
     for node, before, after in zip(chain[1:], shapes, shapes[1:], strict=False):
-        if node.target in RESHAPES:
+        if node.target in RESHAPES | CASTS:
             continue
         if (dims := _by_dimension(loops, before)) is None:
             return None

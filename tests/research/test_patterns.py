@@ -260,11 +260,11 @@ def hooked(q, k, v):
 NEAR_MISSES = {
     "other=0.25 where the pattern has 0.5": lambda q, k, v: (q @ k.mT / 4).softmax(-1) @ v,
     "dim=2 where the pattern has 3": lambda q, k, v: (q @ k.mT / 2).softmax(-2) @ v,
-    "_to_copy where": lambda q, k, v: (q @ k.mT / 2).half().softmax(-1).float() @ v,
+    "cast to float16": lambda q, k, v: (q @ k.mT / 2).half().softmax(-1).float() @ v,
     "in one order where the pattern has another": lambda q, k, v: (q @ k.mT / 2).softmax(-1).mT @ v,
     "it has mul where": lambda q, k, v: F.dropout((q @ k.mT / 2).softmax(-1), 0.5) @ v,
     "it has detach where": lambda q, k, v: (q @ k.mT / 2).softmax(-1).detach() @ (v + q + k),
-    "its mul number 2, not 1": lambda q, k, v: (q @ k.mT * q.mean()).softmax(-1) @ v,
+    "with other=a tensor": lambda q, k, v: (q @ k.mT * q.mean()).softmax(-1) @ v,
     "_softmax is also used after the graph": weights_returned,
     "_softmax is also used by": lambda q, k, v: torch.add(*weights_returned(q, k, v)),
 }
@@ -290,7 +290,7 @@ def test_one_argument_is_one_tensor():
 def test_an_equal_constant_that_gives_another_dtype():
     rule = extend.replace_pattern(lambda x: x * 2, lambda x: x + x, [MASK])
     run(lambda x: (x * 2, x * 2.0, x / 0.5), rule, torch.arange(4))
-    assert rule.matches == 1 and "float32[4] where the pattern has int64[4]" in rule.misses[0]
+    assert rule.matches == 1 and "float32 on cpu where the pattern has int64" in rule.misses[0]
 
 
 def test_a_replacement_that_is_right_only_for_the_examples():
@@ -298,6 +298,25 @@ def test_a_replacement_that_is_right_only_for_the_examples():
     run(lambda x: x.exp().sum(1), rule, *leaves(3, 3, 3, count=1))
     run(lambda x: x.exp().sum(1), rule, *leaves(3, 4, 5, count=1))
     assert rule.matches == 0 and "other values" in rule.misses[0] and "not fit" in rule.misses[1]
+
+
+@pytest.mark.parametrize("dynamic, matches", [(False, 1), (True, 0)])
+def test_a_replacement_that_is_right_only_for_the_first_sizes(dynamic, matches):
+    def mean(x):
+        return x.exp().mean(-1)
+
+    rule = extend.replace_pattern(mean, lambda x: x.exp().sum(-1) / 4, [MASK])
+    story = run(mean, rule, torch.randn(3, 4), dynamic=dynamic)
+    assert rule.matches == matches
+    x = torch.randn(3, 6)
+    torch.testing.assert_close(story.again(x).result, mean(x))
+
+
+@pytest.mark.parametrize("inner", [torch.exp, lambda x: x])
+def test_a_pattern_that_ends_in_a_cast(inner):
+    rule = extend.replace_pattern(lambda x: inner(x.double()).float(), inner, [MASK])
+    story = run(lambda x: inner(x.sin().double()).float().cos(), rule, *leaves(3, count=1))
+    assert rule.matches == 1 and "_to_copy" not in story.text("joint")
 
 
 def test_the_caller_may_write_to_a_result_that_the_replacement_would_save():
