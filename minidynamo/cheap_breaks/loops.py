@@ -5,7 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
+from minidynamo.cheap_breaks.liveness import successors
+from minidynamo.cpython.instructions import Program
+from minidynamo.tracer.breaks import Break, Unsupported
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,13 @@ class Loop:
     body: frozenset[int]
     """All that can reach a latch without passing the header, and the header."""
     line: int
+    is_for: bool
+
+
+class NotUnrolled(Unsupported):
+    def __init__(self, kind: Break, reason: str, loop: Loop) -> None:
+        super().__init__(kind, reason)
+        self.loop = loop
 
 
 _results: weakref.WeakKeyDictionary[Program, list[Loop]] = weakref.WeakKeyDictionary()
@@ -28,30 +37,17 @@ def all_loops(program: Program) -> list[Loop]:
     return _results[program]
 
 
-def loops_around(program: Program, index: int) -> list[Loop]:
-    return [loop for loop in all_loops(program) if index in loop.body]
-
-
 def loop_at(program: Program, header: int) -> Loop | None:
     return next((loop for loop in all_loops(program) if loop.header == header), None)
 
 
-def successors(program: Program, index: int) -> Iterator[int]:
-    instruction = program.instructions[index]
-    if instruction.name not in NEVER_FALL_THROUGH:
-        yield index + 1
-    if instruction.name in JUMPS:
-        yield instruction.argument.target
-
-
-def find_loops(program: Program) -> list[Loop]:
+def find_loops(program: Program) -> Iterator[Loop]:
     sources = defaultdict[int, set[int]](set)
     for index, instruction in enumerate(program.instructions):
         for after in successors(program, index):
             sources[after].add(index)
         if instruction.handler:
             sources[instruction.handler.target].add(index)
-    loops = []
     for header in list(sources):
         latches = {index for index in sources[header] if index > header}
         body, pending = {header}, list(latches)
@@ -61,6 +57,6 @@ def find_loops(program: Program) -> list[Loop]:
                 pending += sources[index]
         # Since 3.12 handlers stand at the end, and jump back without making a loop.
         if latches and (header == 0 or 0 not in body):
-            line = program.instructions[header].line
-            loops.append(Loop(header, frozenset(latches), frozenset(body), line))
-    return loops
+            first = program.instructions[header]
+            is_for = first.name == "FOR_ITER"
+            yield Loop(header, frozenset(latches), frozenset(body), first.line, is_for)

@@ -6,7 +6,7 @@ from harness import assert_same, name_of, of_kind
 
 import minidynamo
 from minidynamo import events
-from minidynamo.cheap_breaks import many_calls
+from minidynamo.cheap_breaks import unrolling
 from minidynamo.events.tracing import FrameSkipped
 
 pytestmark = pytest.mark.needs("arrays", "views", "codegen.tiles", "polyfills")
@@ -55,7 +55,7 @@ def test_whoever_asks_for_a_graph_gets_one(options, x):
 
 
 def test_large_arrays_get_a_decision_of_their_own(monkeypatch, x):
-    monkeypatch.setattr(many_calls, "LARGE", 100)
+    monkeypatch.setattr(unrolling, "LARGE_ARRAY", 100)
     frames_in_a_later_call(pairwise, x)
     assert minidynamo.stats().graphs == 0
     frames_in_a_later_call(pairwise, np.ones((64, 100)))

@@ -127,3 +127,13 @@ def test_gradients_flow_through_the_turns():
     counted(X, theirs, 10).sum().backward()
     assert_same(ours.grad, theirs.grad)
     assert minidynamo.stats().graph_breaks == 1
+
+
+def test_a_short_loop_within_a_long_one_is_still_unrolled():
+    def nested(x, weight, count):
+        for _ in range(count):
+            for _ in range(3):
+                x = large(x, weight)
+        return x
+
+    assert 3 * 24 < max(run(nested, [20])) < 4 * 24
