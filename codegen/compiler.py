@@ -15,7 +15,7 @@ from minidynamo.codegen import report
 from minidynamo.codegen.loops import Kernel
 from minidynamo.codegen.scheduler import GraphScheduler
 from minidynamo.codegen.source import Names, run_module
-from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, TARGETS, CostModel, Signature
+from minidynamo.codegen.targets import COST_MODELS, TARGETS, CostModel, Signature
 from minidynamo.codegen.translation import Translation, fakes_of
 from minidynamo.codegen.wrapper import WrapperCodegen, is_read, symbol_sources
 from minidynamo.errors import BackendUnavailableError, FallbackWarning
@@ -66,9 +66,12 @@ def check_available(name: str) -> None:
 def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[Any, ...]]:
     """Fuse an ATen graph into kernels, and return the function that calls them."""
     check_available(target)
-    languages = _languages(module.graph, target)
-    costs = [*filter(None, map(COST_MODELS.find, languages))] if target == "auto" else []
-    scheduler = _schedule(module.graph, languages, costs)
+    if target == "auto":
+        costs = _cost_models(module.graph)
+        languages = {device: model.target for device, model in costs.items()}
+    else:
+        costs, languages = {}, dict.fromkeys(TARGETS[target].devices, target)
+    scheduler = _schedule(module.graph, languages, [*costs.values()])
     with ExitStack() as stack:
         for around in AROUND_GENERATION.values():
             stack.enter_context(around(module, scheduler))
@@ -76,13 +79,11 @@ def compile_graph(module: fx.GraphModule, target: str) -> Callable[..., tuple[An
         return run_module(source, constants)["call"]
 
 
-def _languages(graph: fx.Graph, target: str) -> dict[str, str]:
-    """The language of the kernels for each type of device that gets any."""
-    if target != "auto":
-        return dict.fromkeys(TARGETS[target].devices, target)
+def _cost_models(graph: fx.Graph) -> dict[str, CostModel]:
+    """For each type of device that gets any kernels."""
     devices = {fake.device.type for fake in fakes_of(graph.nodes)}
-    chosen = {device: AUTO_TARGETS.find(device) for device in devices}
-    return {device: name for device, name in chosen.items() if name and _works(name, device)}
+    models = {device: COST_MODELS.find(device) for device in devices}
+    return {device: each for device, each in models.items() if each and _works(each.target, device)}
 
 
 @functools.cache

@@ -27,6 +27,7 @@ from torch import fx
 from minidynamo.codegen.ops import FOLDS, type_name
 from minidynamo.codegen.sizes import Index, Shape, Size, hint
 from minidynamo.settings import switches
+from minidynamo.tensors.expressions import Expr
 
 
 @dataclass(eq=False)
@@ -136,6 +137,13 @@ class Kernel:
         yield from (access.index for access in self.accesses("load", "store"))
         yield from (self.body[number].detail for number in self.numbers_of("position"))
 
+    def run_time_sizes(self) -> list[Expr]:
+        """The symbolic numbers that shape the loops and the addresses."""
+        sizes = [*self.sizes]
+        for index in self.indices():
+            sizes += [*(step for _, step in index.terms), index.offset]
+        return [size for size in sizes if isinstance(size, Expr)]
+
     def bytes_moved(self, op: str) -> int:
         return sum(
             min(self.elements(access.index.axes), access.buffer.elements)
@@ -204,12 +212,15 @@ class Kernel:
             kept.reduced = frozenset()
         return self.copy_into(kept, needed)
 
+    def with_loops(self, sizes: Iterable[Size], counters: Mapping[int, Index]) -> Kernel:
+        """The same work in other loops, given each of our counters in terms of theirs."""
+        reduced = frozenset().union(*(counters[axis].axes for axis in self.reduced))
+        return self.copy_into(Kernel(tuple(sizes), reduced, self.device), counters=counters)
+
     def reordered(self, order: list[int]) -> Kernel:
-        """The same work with the loops nested in another order, given outermost first."""
-        sizes = tuple(self.sizes[axis] for axis in order)
-        reduced = frozenset(map(order.index, self.reduced))
-        counters = {axis: Index.along(order.index(axis)) for axis in order}
-        return self.copy_into(Kernel(sizes, reduced, self.device), counters=counters)
+        """With the loops nested in another order, given outermost first."""
+        counters = {axis: Index.along(place) for place, axis in enumerate(order)}
+        return self.with_loops((self.sizes[axis] for axis in order), counters)
 
     def coalesced(self) -> Kernel:
         """Make one loop of two wherever every access runs on from the inner into the outer."""
@@ -227,10 +238,7 @@ class Kernel:
             else:
                 sizes.append(size)
             counters[axis] = Index.along(len(sizes) - 1)
-        if len(sizes) == len(self.sizes):
-            return self
-        reduced = frozenset().union(*(counters[axis].axes for axis in self.reduced))
-        return self.copy_into(Kernel(tuple(sizes), reduced, self.device), counters=counters)
+        return self if len(sizes) == len(self.sizes) else self.with_loops(sizes, counters)
 
     @property
     def reduces_rows(self) -> bool:

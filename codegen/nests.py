@@ -205,6 +205,10 @@ class _Element:
     origin: fx.Node | None = field(compare=False)
 
 
+_Recipe = tuple[str, object, list[_Element]]
+"""The op, detail and operands of an element's statement. Without an op, it is its operand."""
+
+
 def _broadcast(value: Value, place: Sequence[Index], origin: fx.Node | None) -> _Element:
     """The element of `value` that lies at `place` once it is broadcast to fit."""
     padded = [Index()] * len(value.shape) + [*place]
@@ -225,46 +229,52 @@ class _Builder:
     def store(self, result: _Element, access: Access) -> None:
         """Depth first: an element is met once to find its operands, and again when it has them."""
         numbers: dict[_Element, int] = {}
-        pending: list[tuple[_Element, list[_Element] | None]] = [(result, None)]
+        pending: list[tuple[_Element, _Recipe | None]] = [(result, None)]
         while pending:
-            element, operands = pending.pop()
-            if operands is not None:
-                numbers[element] = self._add(element, tuple(numbers[each] for each in operands))
+            element, recipe = pending.pop()
+            if recipe is not None:
+                op, detail, inputs = recipe
+                operands = tuple(numbers[each] for each in inputs)
+                statement = Statement(op, element.value.dtype, operands, detail, element.origin)
+                numbers[element] = self.kernel.add(statement) if op else operands[0]
             elif element not in numbers:
-                operands = self._operands_of(element)
-                pending.append((element, operands))
-                pending += [(each, None) for each in reversed(operands)]
+                recipe = self._recipe_for(element)
+                pending += [(element, recipe), *((each, None) for each in reversed(recipe[-1]))]
         dtype, origin = result.value.dtype, result.origin
         self.kernel.add(Statement("store", dtype, (numbers[result],), access, origin))
         if origin is not None:
             self.kernel.origins.add(origin)
 
-    def _is_in_memory(self, value: Value) -> bool:
-        return value in self.realized and value is not self.root
-
-    def _operands_of(self, element: _Element) -> list[_Element]:
+    def _recipe_for(self, element: _Element) -> _Recipe:
         value, place, origin = element.value, element.place, element.origin
-        if self._is_in_memory(value):
-            return []
-        if isinstance(value, Pointwise | TensorBox) and self._repeats_work(element):
-            raise _Realize(value, origin, "it is broadcast, so fusing would repeat its work")
+        op = ""
         match value:
+            case _ if value is not self.root and (buffer := self.realized.get(value)):
+                return "load", Access(buffer, dot(place, buffer.strides)), []
+            case View(inputs=(base,)) if base in self.realized:
+                return "load", Access(self.realized[base], value.address_of(place)), []
+            case Position():
+                return "position", dot(place, value.strides), []
+            case Number(dtype=dtype) if dtype in HALVES:  # No target has literals of 16 bits.
+                return "cast", None, [_Element(replace(value, dtype=torch.float32), (), origin)]
+            case Number():
+                return "argument" if isinstance(value.value, Expr) else "constant", value.value, []
+            case Concat():
+                return "", None, [self._piece(value, place, origin)]
+            case Pointwise() | TensorBox() if self._repeats_work(element):
+                raise _Realize(value, origin, "it is broadcast, so fusing would repeat its work")
             case Reduction() if value is not self.root:
                 raise _Realize(value, origin)
+            case Pointwise() | Reduction():
+                op = value.op
             case Reindexed():
                 place = tuple(value.locate(place))
-            case View(inputs=(TensorBox() as base,)) if base not in self.realized:
+            case View(inputs=(TensorBox() as base,)):
                 place = self._unravel(value.address_of(place), base, origin)
-            case View():  # It can simply be loaded.
-                return []
-            case Concat():
-                return [self._piece(value, place, origin)]
-            case Number(dtype=dtype) if dtype in HALVES:  # No target has literals of 16 bits.
-                return [_Element(replace(value, dtype=torch.float32), (), origin)]
             case TensorBox(node=fx.Node() as node):
                 origin = maker_of(node)
                 self.kernel.origins.add(origin)
-        return [_broadcast(each, place, origin) for each in value.inputs]
+        return op, None, [_broadcast(each, place, origin) for each in value.inputs]
 
     def _repeats_work(self, element: _Element) -> bool:
         """Work that is broadcast along an outer loop would be done again on each of its turns."""
@@ -272,28 +282,6 @@ class _Builder:
         if axes == set(range(len(axes))) or (isinstance(value, TensorBox) and not value.node):
             return False
         return not inlined_work(value, self.realized).is_cheap
-
-    def _add(self, element: _Element, operands: tuple[int, ...]) -> int:
-        """The number of the statement that gives an element, given those of its operands."""
-        value, place = element.value, element.place
-        detail: object = None
-        match value:
-            case _ if self._is_in_memory(value):
-                buffer = self.realized[value]
-                op, detail = "load", Access(buffer, dot(place, buffer.strides))
-            case View(inputs=(base,)) if not operands:
-                op, detail = "load", Access(self.realized[base], value.address_of(place))
-            case Pointwise() | Reduction():
-                op = value.op
-            case Number() if operands:
-                op = "cast"
-            case Number(value=detail):
-                op = "argument" if isinstance(detail, Expr) else "constant"
-            case Position():
-                op, detail = "position", dot(place, value.strides)
-            case _:  # It only moves its operand.
-                return operands[0]
-        return self.kernel.add(Statement(op, value.dtype, operands, detail, element.origin))
 
     def _unravel(self, index: Index, base: TensorBox, origin: fx.Node | None) -> Place:
         """The index along each dim of the element that would lie at `index` in memory.

@@ -71,7 +71,6 @@ class Scheduler:
         self.realized: dict[Value, Buffer] = {}
         self.boundaries: dict[fx.Node | None, str] = {}
         """For an op whose result passes from one kernel to another, the reason."""
-        self._origins: dict[Buffer, fx.Node | None] = {}
         self._slots: list[SchedulerNode | None] = []
         self._ready: dict[Buffer, int] = {}
         """The slot of the last step that writes each buffer. An input has -1."""
@@ -100,7 +99,6 @@ class Scheduler:
         assert origin is not None
         fakes = tensors_in(origin.meta.get("val"))  # A call on arrays has none.
         buffer = self._new_buffer(value, fakes[0].device if fakes else torch.device("cpu"))
-        self._origins[buffer] = origin
         if reason:
             self.boundaries[origin] = reason
         if isinstance(value, TensorBox) and self._is_new_reduction(value.inputs[0], value.shape):
@@ -183,8 +181,9 @@ class Scheduler:
         try:
             return merge(first, second)
         except Refused as refused:
-            for buffer in set(first.buffers("store")) & set(second.buffers("load")):
-                self.boundaries.setdefault(self._origins[buffer], str(refused))
+            for each in first.body:
+                if each.op == "store" and each.detail.buffer in second.buffers("load"):
+                    self.boundaries.setdefault(each.origin, str(refused))
             raise
 
 

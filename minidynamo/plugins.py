@@ -25,9 +25,8 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "cheap_breaks": {
         "plain_custom_ops": ("custom ops",),
         "waiting_writes": ("stretches",),
-        "repeated_turns": ("loops: turns",),
-        "many_calls": ("loops: calls",),
-        "dead_locals": ("hand-offs: locals",),
+        "unrolling": ("loops: turns", "loops: calls"),
+        "liveness": ("hand-offs: locals",),
         "native_loops": ("hand-offs: failures", "hand-offs: segments", "hand-offs: stubs"),
     },
     "codegen.c": {"c_target": ("targets: c",)},
@@ -36,13 +35,13 @@ PLUGINS: dict[str, dict[str, tuple[str, ...]]] = {
     "codegen.native": {},
     "codegen.savings": {"lifetimes": ("lifetimes",), "quick_wrapper": ("wrappers",)},
     "codegen.tiles": {
-        "cost": ("auto targets: cpu", "cost models: cpu"),
+        "cost": ("cost models: cpu",),
         "stages": ("staged tiles: numpy",),
         "tile_programs": ("tile runners: native",),
     },
     "codegen.triton": {
         "triton_cost": ("cost models: cuda",),
-        "triton_target": ("targets: triton", "auto targets: cuda"),
+        "triton_target": ("targets: triton",),
     },
     "interop": {
         "arguments": ("controls: compile", "controls: options", "controls: backends"),

@@ -36,7 +36,7 @@ elements. A fourth entry means that each thread has a copy of its own, and how f
 Without memory it stands for positions: the array that holds `offset + steps · index`."""
 
 TILE_RUNNERS: Table[str, Callable[["Tiled"], Any]] = Table("tile runners")
-"""Under "native", what makes a program that has `run(threads, shape, layouts)`, or raises."""
+"""Under "native", what makes a function of `(threads, shape, layouts)`, or raises."""
 
 
 @dataclass
@@ -54,7 +54,7 @@ class Tiled:
         """Returns the errors met: 1 for a division by zero, 2 for an overflow, 8 for a NaN."""
         if self.program is None:
             return self.run_in_python(shape, layouts)
-        return self.program.run(threads, shape, layouts)
+        return self.program(threads, shape, layouts)
 
     @functools.cached_property
     def program(self) -> Any:

@@ -29,14 +29,12 @@ class Signature:
 
     @staticmethod
     def of(kernel: Kernel, name: str) -> "Signature":
-        found: list[Size] = [*kernel.sizes]
-        for index in kernel.indices():
-            found += [step for _, step in index.terms] + [index.offset]
+        found = kernel.run_time_sizes()
         found += [kernel.body[number].detail for number in kernel.numbers_of("argument")]
         # Sizes are named by us. Other symbols have the user's names, which a kernel may use itself.
         numbers = {
             size: str(size) if isinstance(size, Symbol) and size.is_size else f"n{place}"
-            for place, size in enumerate(dict.fromkeys(n for n in found if isinstance(n, Expr)))
+            for place, size in enumerate(dict.fromkeys(found))
         }
         return Signature(name, kernel.buffers("load", "store"), numbers)
 
@@ -69,25 +67,25 @@ class Target(NamedTuple):
 
 
 class CostModel(NamedTuple):
-    """Tells "auto" which ops to leave to ATen, each with the reason. Times are in nanoseconds."""
+    """Tells "auto" its target, and which ops to leave to ATen, each with the reason."""
 
-    too_small: Callable[[fx.Graph], dict[fx.Node, str]]
-    veto: Callable[..., str | None]
-    """`(op, its lazy values)`, before anything is fused."""
+    target: str
     unprofitable: Callable[..., dict[fx.Node, str]]
     """`(kernels, the lazy values of each op)`, after fusion."""
-    kernel_time: Callable[..., float]
-    traffic_time: Callable[..., float]
+    veto: Callable[..., str | None] = lambda node, results: None
+    """`(op, its lazy values)`, before anything is fused."""
+    too_small: Callable[[fx.Graph], dict[fx.Node, str]] = lambda graph: {}
+    kernel_time: Any = None
+    traffic_time: Any = None
+    """In nanoseconds, of a kernel and of moving some bytes. NumPy programs ask the CPU's."""
 
 
 TARGETS: Table[str, Target] = Table("targets")
 """By name, which is also that of a backend."""
 
-AUTO_TARGETS: Table[str, str] = Table("auto targets")
-"""The target of "auto" for a type of device. The ops of other devices are left to ATen."""
-
 COST_MODELS: Table[str, CostModel] = Table("cost models")
-"""By type of device. Each is shown whole graphs, and judges the ops of its own device."""
+"""By type of device. Each is shown whole graphs, and judges the ops of its own device. Those of
+a device without one are left to ATen."""
 
 
 def register_target(name: str, *fields: Any, **more: Any) -> None:

@@ -22,7 +22,7 @@ from minidynamo.codegen.native.verdicts import (
 )
 from minidynamo.codegen.ops import FOLDS, HALVES, OPS
 from minidynamo.codegen.sizes import elements_of, hint, shape_of, strides_of
-from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS, CostModel
+from minidynamo.codegen.targets import COST_MODELS, CostModel
 from minidynamo.codegen.targets.numpy_target import has_gaps, has_stages
 from minidynamo.codegen.tiles.inner_loops import vector_math
 from minidynamo.codegen.tiles.tile_programs import GRAIN, LEAST_TILE
@@ -234,5 +234,4 @@ def unprofitable(
 
 
 # Only with the tile runner: in plain Python, a kernel is seldom faster than ATen.
-AUTO_TARGETS["cpu"] = "numpy"
-COST_MODELS["cpu"] = CostModel(too_small, veto, unprofitable, numpy_time, traffic_time)
+COST_MODELS["cpu"] = CostModel("numpy", unprofitable, veto, too_small, numpy_time, traffic_time)

@@ -35,13 +35,9 @@ _CALLS = {
 }
 
 
-def traffic_time(size: int) -> float:
-    return _BYTE * size
-
-
 def aten_time(node: fx.Node) -> float:
     moved = sum(map(bytes_of, fakes_of([node, *node.all_input_nodes])))
-    return _ATEN_CALL * _CALLS.get(name_of(node.target), 1) + _ATEN_SLOWDOWN * traffic_time(moved)
+    return _ATEN_CALL * _CALLS.get(name_of(node.target), 1) + _ATEN_SLOWDOWN * _BYTE * moved
 
 
 def triton_time(kernel: Kernel) -> float:
@@ -49,7 +45,7 @@ def triton_time(kernel: Kernel) -> float:
     if kernel.is_split:  # A second stage folds the partial results.
         launches, buffers = 2, buffers + len(kernel.numbers_of(*FOLDS))
     moved = kernel.bytes_moved("load") + kernel.bytes_moved("store")
-    return _LAUNCH * launches + _ALLOCATION * buffers + traffic_time(moved)
+    return _LAUNCH * launches + _ALLOCATION * buffers + _BYTE * moved
 
 
 def unprofitable(
@@ -63,6 +59,4 @@ def unprofitable(
 
 
 # No op is too small or too slow in itself: fusing small ones saves launches.
-COST_MODELS["cuda"] = CostModel(
-    lambda graph: {}, lambda node, results: None, unprofitable, triton_time, traffic_time
-)
+COST_MODELS["cuda"] = CostModel("triton", unprofitable)

@@ -19,8 +19,8 @@ from minidynamo.codegen.native.splitting import split
 from minidynamo.codegen.ops import FOLDS, OPS, TYPES
 from minidynamo.codegen.sizes import hint
 from minidynamo.codegen.source import Writer
-from minidynamo.codegen.targets import AUTO_TARGETS, Signature, register_target
-from minidynamo.codegen.triton.rehearsals import early_rehearsal, print_rehearsals, run_time_sizes
+from minidynamo.codegen.targets import Signature, register_target
+from minidynamo.codegen.triton.rehearsals import early_rehearsal, print_rehearsals
 from minidynamo.codegen.triton.triton_blocks import longest_whole_row
 from minidynamo.errors import BackendUnavailableError
 from minidynamo.tensors.expressions import Expr
@@ -119,7 +119,7 @@ class _Program:
 
     def print_launch(self, write: Writer) -> None:
         kernel = self.kernel
-        if run_time_sizes(kernel):
+        if kernel.run_time_sizes():
             everything = self.count(range(len(kernel.sizes)))
             index = f"index_type({', '.join([everything, *self.buffers])})"
         else:
@@ -140,7 +140,7 @@ class _Program:
     def print(self) -> Writer:
         kernel, write = self.kernel, self.write
         # Sizes are worth a version of the kernel for multiples of 16. No other number is.
-        sizes, names = run_time_sizes(kernel), self.signature.numbers
+        sizes, names = kernel.run_time_sizes(), self.signature.numbers
         others = {names[number]: _type_of(number) for number in names if number not in sizes}
         numbers = [f"{name}: {others[name]}" if name in others else name for name in names.values()]
         constants = ["ROWS", *["COLUMNS"] * bool(kernel.reduced), "INDEX"]
@@ -324,4 +324,3 @@ register_target(
     check_available=check_available,
     print_prologue=print_rehearsals,
 )
-AUTO_TARGETS["cuda"] = "triton"

@@ -11,14 +11,14 @@
 #define HAS_VERSIONS
 #define WIDE __attribute__((target("avx2,fma")))
 #define WIDEST __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
-int best_version(void) {
+EXPORTED int best_version(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
     return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") ? 2 : 1;
 }
 #else
 #define WIDE
 #define WIDEST
-int best_version(void) { return 0; }
+EXPORTED int best_version(void) { return 0; }
 #endif
 
 typedef bool b1;
@@ -35,9 +35,9 @@ typedef double f8;
 
 #define PARAMETERS char **operands, const intptr_t *count, const intptr_t *steps, void *data
 #define LOOP(name, ...)                                                                           \
-    static void name##_plain(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }   \
-    WIDE static void name##_wide(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ } \
-    WIDEST static void name##_widest(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }
+    EXPORTED void name##_plain(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ } \
+    WIDE void name##_wide(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }      \
+    WIDEST void name##_widest(PARAMETERS) { const intptr_t n = *count; (void)data; __VA_ARGS__ }
 
 #define EACH for (intptr_t i = 0; i < n; i++)
 
@@ -71,10 +71,8 @@ UNARY(to_u2, f4, u2, to_bfloat16)
     ROW(In, 0); ROW(Out, 1);                                                                      \
     if (IS_ROW(In, 0) && IS_ROW(Out, 1)) EACH row1[i] = (Out)VALUE(In, row0[i]);                  \
     else EACH AT(Out, 1) = (Out)VALUE(In, AT(In, 0));)
-#define FOR_TARGETS(F, In) F(In, b1) F(In, u1) F(In, i1) F(In, i2) F(In, i4) F(In, i8) F(In, f4) F(In, f8)
-#define FOR_CASTS(F) FOR_TARGETS(F, u1) FOR_TARGETS(F, i1) FOR_TARGETS(F, i2) FOR_TARGETS(F, i4)  \
-    FOR_TARGETS(F, i8) FOR_TARGETS(F, f4) FOR_TARGETS(F, f8) FOR_TARGETS(F, b1)
-FOR_CASTS(CAST)
+#define CASTS(In) CAST(In, b1) CAST(In, u1) CAST(In, i1) CAST(In, i2) CAST(In, i4) CAST(In, i8) CAST(In, f4) CAST(In, f8)
+CASTS(b1) CASTS(u1) CASTS(i1) CASTS(i2) CASTS(i4) CASTS(i8) CASTS(f4) CASTS(f8)
 
 /* An array of positions has no memory: the address of an element is its value. */
 LOOP(positions,
@@ -125,9 +123,9 @@ EXTREME(minimum, f8, <)
     else if (out && left && !steps[1]) EACH row2[i] = row0[i] sign fixed1;                        \
     else if (out && !steps[0] && right) EACH row2[i] = fixed0 sign row1[i];                       \
     else ((Loop *)data)(operands, count, steps, NULL);)
-#define FOR_BINARIES(F) F(add, f4, +) F(subtract, f4, -) F(multiply, f4, *)                       \
-    F(add, f8, +) F(subtract, f8, -) F(multiply, f8, *)
-FOR_BINARIES(BINARY)
+#define BINARIES(T) BINARY(add, T, +) BINARY(subtract, T, -) BINARY(multiply, T, *)
+BINARIES(f4)
+BINARIES(f8)
 
 UNARY(negate_u1, u1, u1, -)
 UNARY(negate_u2, u2, u2, -)
@@ -179,7 +177,7 @@ UNARY(scalar_erfc_f8, f8, f8, erfc)
 
 #ifdef HAS_VERSIONS
 /* Where a row has gaps or ends, the lanes are filled one by one, with the last element to spare. */
-#define VECTOR_MATH(name, T, arity, call, target, bytes) target static void name(PARAMETERS) {    \
+#define VECTOR_MATH(name, T, arity, call, target, bytes) target void name(PARAMETERS) {           \
     typedef T Vector __attribute__((vector_size(bytes), aligned(sizeof(T))));                     \
     const intptr_t n = *count, width = sizeof(Vector) / sizeof(T), last = arity - 1;              \
     Vector x = {0}, y __attribute__((unused)) = {0};                                              \
@@ -206,7 +204,7 @@ UNARY(scalar_erfc_f8, f8, f8, erfc)
 #define VECTOR_LOOPS(T, version, ...)                                                             \
     VECTOR_MATH(unary_##T##version, T, 1, ((Vector (*)(Vector))data)(x), __VA_ARGS__)             \
     VECTOR_MATH(binary_##T##version, T, 2, ((Vector (*)(Vector, Vector))data)(x, y), __VA_ARGS__) \
-    WIDE static void wave_##T##version(PARAMETERS) {                                              \
+    WIDE void wave_##T##version(PARAMETERS) {                                                     \
         const intptr_t n = *count;                                                                \
         ROW(T, 1);                                                                                \
         unary_##T##version(operands, count, steps, data);                                         \
@@ -218,24 +216,3 @@ VECTOR_LOOPS(f8, _wide, WIDE, 32)
 VECTOR_LOOPS(f4, _widest, WIDEST, 64)
 VECTOR_LOOPS(f8, _widest, WIDEST, 64)
 #endif
-
-#define ENTRY(name) {#name, {name##_plain, name##_wide, name##_widest}}
-#define WIDE_ENTRY(name) {#name, {NULL, name##_wide, name##_widest}}
-#define BINARY_ENTRY(name, T, sign) ENTRY(name##_##T),
-#define CAST_ENTRY(In, Out) ENTRY(cast_##In##_##Out),
-const NamedLoop own_loops[] = {
-    ENTRY(copy_u1), ENTRY(copy_u2), ENTRY(copy_u4), ENTRY(copy_u8),
-    FOR_CASTS(CAST_ENTRY) FOR_BINARIES(BINARY_ENTRY) ENTRY(positions),
-    ENTRY(from_f2), ENTRY(to_f2), ENTRY(from_u2), ENTRY(to_u2),
-    ENTRY(select_u1), ENTRY(select_u2), ENTRY(select_u4), ENTRY(select_u8),
-    ENTRY(maximum_f4), ENTRY(maximum_f8), ENTRY(minimum_f4), ENTRY(minimum_f8),
-    ENTRY(quotient_u1), ENTRY(quotient_i1), ENTRY(quotient_i2), ENTRY(quotient_i4), ENTRY(quotient_i8),
-    ENTRY(negate_u1), ENTRY(negate_u2), ENTRY(negate_u4), ENTRY(negate_u8), ENTRY(negate_f4), ENTRY(negate_f8),
-    ENTRY(add_f8_f4), ENTRY(exp_f4), ENTRY(tanh_f4),
-    ENTRY(scalar_erf_f4), ENTRY(scalar_erf_f8), ENTRY(scalar_erfc_f4), ENTRY(scalar_erfc_f8),
-#ifdef HAS_VERSIONS
-    WIDE_ENTRY(unary_f4), WIDE_ENTRY(unary_f8), WIDE_ENTRY(wave_f4), WIDE_ENTRY(wave_f8),
-    WIDE_ENTRY(binary_f4), WIDE_ENTRY(binary_f8),
-#endif
-    {0},
-};

@@ -24,7 +24,7 @@
 #define MANY 65536 /* With fewer elements, the arrays are likely to be in the cache. */
 #define WIDE_ROW 256 /* From here on, the call hardly matters. */
 
-Parallel *parallel;
+EXPORTED Parallel *parallel;
 
 /* How one instruction walks over a tile. The inner loop does dim 0, and we do the others. */
 typedef struct {
@@ -123,7 +123,7 @@ static bool is_better_walked_across(const Instruction *instruction, const Walk *
 
 /* Two axes become one dim wherever every operand runs on from the inner into the outer. */
 static void plan_walk(const Run *run, const Instruction *instruction, const intptr_t *extents, Walk *walk) {
-    Axes varying = 0;
+    intptr_t varying = 0;
     for (int i = 0; i < instruction->count; i++) varying |= run->program->kinds[instruction->operands[i]].axes;
     walk->dims = 0, walk->counts[0] = 1;
     memset(walk->steps[0], 0, sizeof walk->steps[0]);
@@ -172,6 +172,7 @@ static void fetch_ahead(const Run *run, char *const *starts, int place) {
 static int run_part(const Run *run, int part) {
     const Program *program = run->program;
     char *memory = run->memory + part * run->part_bytes;
+    const Instruction *instructions = (const Instruction *)(program->kinds + program->arrays);
     Walk *walks = (Walk *)memory;
     char **starts = (char **)(walks + program->length);
     for (int number = program->given; number < program->arrays; number++) {
@@ -198,7 +199,7 @@ static int run_part(const Run *run, int part) {
             starts[number] = (char *)((intptr_t)array->start + offset);
         }
         for (int place = 0; place < program->length; place++) {
-            const Instruction *instruction = &program->instructions[place];
+            const Instruction *instruction = &instructions[place];
             Walk *walk = &walks[place];
             char *operands[MAX_OPERANDS];
             if (run->fetches_ahead) fetch_ahead(run, starts, place);
@@ -223,7 +224,9 @@ void run_parts(void *argument) {
     }
 }
 
-int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads, bool has_tensors) {
+int run_program(const Program *program, int axes, const intptr_t *sizes, Array *arrays, int threads) {
+    bool has_tensors = false;
+    for (int number = 0; number < program->passed; number++) has_tensors |= arrays[number].is_tensor;
     Run run = {.program = program, .arrays = arrays, .axes = axes, .sizes = sizes, .wants_errors = !has_tensors};
     intptr_t elements = 1;
     for (int axis = 0; axis < axes; axis++) elements *= sizes[axis];

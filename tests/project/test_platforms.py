@@ -72,10 +72,8 @@ def test_a_backslash_in_cc_escapes_nothing_on_windows(monkeypatch):
 
 
 def test_erf_needs_no_library_that_is_found_by_name(monkeypatch):
-    import numpy as np
-
     from minidynamo.codegen.support import tiles
-    from minidynamo.codegen.tiles import inner_loops
+    from minidynamo.codegen.tiles import inner_loops, tile_programs
 
     monkeypatch.setattr(ctypes, "CDLL", None)
     monkeypatch.setattr(inner_loops, "vector_math", lambda *_: None)  # Only glibc has that.
@@ -83,10 +81,9 @@ def test_erf_needs_no_library_that_is_found_by_name(monkeypatch):
         for dtype in (torch.float32, torch.float64):
             x = torch.linspace(-3, 3, 50, dtype=dtype)
             result = torch.empty_like(x)
-            loop = inner_loops.find_loop(getattr(tiles, name), [np.dtype(x.numpy().dtype)] * 2)
-            kinds = [(x.itemsize, 1)] * 2
-            program = inner_loops._tiles.Program(kinds, 2, (), [(*loop, 0, 1)], 0, 64, 64)
-            program.run(1, (50,), ((x, (1,)), (result, (1,))))
+            kinds = [(x.numpy().dtype.type, (0,))] * 2
+            tile = tiles.tiled(kinds)(lambda x, out, name=name: getattr(tiles, name)(x, out=out))
+            tile_programs.trace_program(tile)(1, (50,), ((x, (1,)), (result, (1,))))
             torch.testing.assert_close(result, getattr(torch, name)(x))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from minidynamo.codegen.targets import AUTO_TARGETS, COST_MODELS
+from minidynamo.codegen.targets import COST_MODELS
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.needs("codegen.triton")
@@ -17,7 +17,6 @@ def auto(monkeypatch, checker):
     groups_of = triton_cost.groups_of
     COST_MODELS.find("cpu")  # Or it would be loaded over ours.
     monkeypatch.setattr(triton_cost, "groups_of", lambda kernels, _: groups_of(kernels, "cpu"))
-    monkeypatch.setitem(AUTO_TARGETS, "cpu", "triton")
     monkeypatch.setitem(COST_MODELS, "cpu", COST_MODELS.find("cuda"))
     return checker("auto")
 
@@ -47,6 +46,5 @@ def test_more_launches_pay_once_they_spare_enough_memory(auto, rows, is_fused):
 
 def test_it_leaves_the_kernels_of_the_cpu_alone(checker, monkeypatch):
     COST_MODELS.find("cpu")
-    monkeypatch.setitem(AUTO_TARGETS, "cpu", "numpy")
-    monkeypatch.setitem(COST_MODELS, "cpu", COST_MODELS.find("cuda"))
+    monkeypatch.setitem(COST_MODELS, "cpu", COST_MODELS.find("cuda")._replace(target="numpy"))
     checker("auto")(torch.exp, torch.randn(8), kernels=1)
