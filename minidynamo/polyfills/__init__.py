@@ -5,7 +5,9 @@ no generators, sets, `raise` or `except`.
 
     primitives, builtins, containers
         Mostly polyfills: plain Python that the tracer inlines in place of the real function
-    iterators, container_models, objects, library, tensors
+    proxies
+        The real `zip`, `sorted` and the like, run on objects that trace what is asked of them
+    container_models, objects, library, tensors
         Mostly models, which work on the tracer's variables, as those in tracer/models/ do
     loggers, switches, scans, tensor_subclasses
         `logging`; default devices and attention backends; `associative_scan`; plain subclasses

@@ -5,7 +5,6 @@ On a container from outside, a change is a write for the journal, which depends 
 
 import types
 from collections import OrderedDict, deque
-from collections.abc import Iterator
 from typing import Any
 
 from minidynamo.guards.sources import Item
@@ -15,13 +14,12 @@ from minidynamo.tracer import (
     exceptions,
     iteration,
     mappings,
-    operators,
     reading,
     sequences,
     values,
 )
 from minidynamo.tracer.breaks import Break, Unsupported
-from minidynamo.tracer.journal import LENGTH, DeferredCall, Place
+from minidynamo.tracer.journal import LENGTH, DeferredCall
 from minidynamo.tracer.models import lists
 from minidynamo.tracer.models.classes import register_new
 from minidynamo.tracer.models.dicts import DICTS
@@ -33,39 +31,64 @@ from minidynamo.tracer.values import Constant, Deque, Dict, List, Sequence, Vari
 # Lists
 
 
+LEAVING = {list.clear: slice(None), list.reverse: slice(0), list.insert: slice(0)}
+"""Which items a method takes out of a list, unless its first argument says that."""
+
+
+@model_of_each(list.__delitem__, list.clear, list.reverse)
+def edit(method: Any, trace: Trace, sequence: List, /, *arguments: Any) -> Any:
+    """Call a method that may shift the items."""
+    items = sequences.items_of(trace, sequence)
+    before = list(items) if sequence.source else []
+    result = data.run(trace, method, items, *arguments)
+    trace.journal.record(sequence, method, sequence, *map(data.from_python, arguments))
+    if sequence.source:
+        length = Constant(list.__len__(sequence.real))
+        trace.journal.remove((sequence, LENGTH), length, DeferredCall(list.__len__, (sequence,)))
+        gone = before[LEAVING.get(method) or arguments[0]]
+        for item in gone if isinstance(gone, list) else [gone]:
+            note_loss(trace.journal.remove, sequence, item)
+    return result
+
+
+def note_loss(note: Any, sequence: List, item: Variable) -> None:
+    """If the real list holds the item, tell the journal where, and which call loads it."""
+    if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
+        index = item.source.operands[1].constant
+        note((sequence, index), item, DeferredCall(list.__getitem__, (sequence, Constant(index))))
+
+
 @model(list.__setitem__)
 def set_item(trace: Trace, sequence: List, index: Any, value: Variable, /) -> None:
-    if isinstance(index, int):
-        return store(trace, sequence, index, value)
-    stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
-    edit(trace, sequence, list.__setitem__, index, stored, leaving=index)
-
-
-@model(list.__delitem__)
-def delete_item(trace: Trace, sequence: List, index: Any, /) -> None:
-    edit(trace, sequence, list.__delitem__, index, leaving=index)
-
-
-@model(list.pop)
-def pop(trace: Trace, sequence: List, index: int = -1, /) -> Variable:
-    if index == -1 and (item := take_back(trace, sequence)):
-        return item
-    return edit(trace, sequence, list.pop, index, leaving=index)
-
-
-@model(list.clear)
-def clear(trace: Trace, sequence: List, /) -> None:
-    edit(trace, sequence, list.clear, leaving=slice(None))
-
-
-@model(list.reverse)
-def reverse(trace: Trace, sequence: List, /) -> None:
-    edit(trace, sequence, list.reverse)
+    """An item that is still in its first place is overwritten, as an attribute is."""
+    items = sequences.items_of(trace, sequence)
+    has_shifted = sequence.appended or (sequence, LENGTH) in trace.journal.premises
+    if has_shifted or not isinstance(index, int) or not -len(items) <= index < len(items):
+        stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
+        return edit(list.__setitem__, trace, sequence, index, stored)
+    index %= len(items)
+    label = "store", index
+    trace.journal.record(sequence, list.__setitem__, sequence, Constant(index), value, label=label)
+    note_loss(trace.journal.overwrite, sequence, items[index])
+    items[index] = value
 
 
 @model(list.insert)
 def insert(trace: Trace, sequence: List, index: int, item: Variable, /) -> None:
-    edit(trace, sequence, list.insert, index, item)
+    edit(list.insert, trace, sequence, index, item)
+
+
+@model(list.pop)
+def pop(trace: Trace, sequence: List, index: int = -1, /) -> Variable:
+    """If that was just appended to a real list, the list need not hear of either."""
+    label, last = next(reversed(trace.journal.writes.get(sequence, {}).items()), (None, None))
+    if index != -1 or last is None or last.function is not list.append:
+        return edit(list.pop, trace, sequence, index)
+    trace.journal.allow_write(sequence)
+    trace.journal.forget(sequence, label)
+    if sequence.items is not None:
+        sequence.items.pop()
+    return sequence.appended.pop()
 
 
 @model(list.__iadd__)
@@ -82,73 +105,6 @@ def repeat(trace: Trace, sequence: Sequence, times: int, /) -> Variable:
     if len(items) * times > config.max_container_items:
         raise Unsupported(Break.LIMIT, "a sequence has more than config.max_container_items items")
     return like(sequence, items * times)
-
-
-@model_of_each(*methods(SEQUENCES, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
-def compare(method: Any, trace: Trace, sequence: Sequence, other: Variable, /) -> Any:
-    """The first items that differ decide, or else the lengths do."""
-    name, second = method.__name__.strip("_"), reading.read(trace, other)
-    if type(second) is not type(sequence):
-        return values.NOT_IMPLEMENTED
-    left, right = sequences.items_of(trace, sequence), sequences.items_of(trace, second)
-    is_equality = name in ("eq", "ne")
-    if not (is_equality and isinstance(sequence, List) and len(left) != len(right)):
-        for one, another in zip(left, right, strict=False):
-            if not operators.equal(trace, one, another):
-                return name == "ne" if is_equality else operators.binary(trace, name, one, another)
-    return operators.function_of(name)(len(left), len(right))
-
-
-def take_back(trace: Trace, sequence: List) -> Variable | None:
-    """Pop what was just appended to a real list, which then need not hear of either. Or None."""
-    label, last = next(reversed(trace.journal.writes.get(sequence, {}).items()), (None, None))
-    if last is None or last.function is not list.append:
-        return None
-    trace.journal.allow_write(sequence)
-    trace.journal.forget(sequence, label)
-    if sequence.items is not None:
-        sequence.items.pop()
-    return sequence.appended.pop()
-
-
-def store(trace: Trace, sequence: List, index: int, value: Variable) -> None:
-    """`sequence[index] = value`"""
-    items = sequences.items_of(trace, sequence)
-    if sequence.appended or not -len(items) <= index < len(items):
-        return edit(trace, sequence, list.__setitem__, index, value, leaving=index)
-    index %= len(items)
-    label = ("store", index) if sequence.shifts == 0 else ("store", index, sequence.shifts)
-    trace.journal.record(sequence, list.__setitem__, sequence, Constant(index), value, label=label)
-    for place in places_of(sequence, [items[index]]):
-        trace.journal.overwrite(*place)
-    items[index] = value
-
-
-def edit(trace: Trace, sequence: List, method: Any, *arguments: Any, leaving: Any = None) -> Any:
-    """Call a method that may shift the items. Those at the index `leaving` lose their places."""
-    items = sequences.items_of(trace, sequence)
-    before = list(items) if sequence.source else []
-    result = data.run(trace, method, items, *arguments)
-    trace.journal.record(sequence, method, sequence, *map(data.from_python, arguments))
-    if sequence.source:
-        sequence.shifts += 1
-        length = Constant(list.__len__(sequence.real))
-        trace.journal.remove((sequence, LENGTH), length, DeferredCall(list.__len__, (sequence,)))
-        gone = [] if leaving is None else before[leaving]
-        for place in places_of(sequence, gone if isinstance(gone, list) else [gone]):
-            trace.journal.remove(*place)
-    return result
-
-
-def places_of(
-    sequence: List, items: list[Variable]
-) -> Iterator[tuple[Place, Variable, DeferredCall]]:
-    """For those of the items that the real list holds: where, and the call that loads each."""
-    for item in items:
-        if isinstance(item.source, Item) and item.source.operands[0] is sequence.source:
-            index = item.source.operands[1].constant
-            load = DeferredCall(list.__getitem__, (sequence, Constant(index)))
-            yield (sequence, index), item, load
 
 
 # Named tuples

@@ -1,4 +1,4 @@
-"""The methods of containers that compare, print or copy their items, and so may run any code."""
+"""The methods of containers that search, sort or copy their items, and so may run any code."""
 
 from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
 from copyreg import __newobj__  # type: ignore[attr-defined]
@@ -63,12 +63,6 @@ def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
     if list.__len__(self):
         give_up("changing a list while it is sorted")
     list.extend(self, items)
-
-
-@polyfill(*methods(SEQUENCES, "__repr__"))
-def show_sequence(self: Any, /) -> str:
-    text = ", ".join([repr(item) for item in stored(self)])
-    return f"[{text}]" if isinstance(self, list) else f"({text}{',' * (len(self) == 1)})"
 
 
 polyfill(Size.__repr__)(lambda self: f"torch.Size({list(self)})")
@@ -151,28 +145,6 @@ def merge_in_place(self: Any, other: Any, /) -> Any:
     return self
 
 
-@polyfill(dict.__eq__)
-def dicts_equal(self: Any, other: Any, /) -> Any:
-    if not isinstance(other, dict):
-        return NotImplemented
-    return dict.__len__(self) == dict.__len__(other) and all(
-        dict.__contains__(other, key) and same(value, dict.get(other, key))
-        for key, value in dict.items(self)
-    )
-
-
-@polyfill(OrderedDict.__eq__)
-def ordered_dicts_equal(self: Any, other: Any, /) -> Any:
-    answer = dicts_equal(self, other)
-    order_matters = answer is True and isinstance(other, OrderedDict)
-    return list(self) == list(other) if order_matters else answer
-
-
-@polyfill(dict.__ne__)
-def dicts_differ(self: Any, other: Any, /) -> Any:
-    return not dicts_equal(self, other) if isinstance(other, dict) else NotImplemented
-
-
 @polyfill(dict.__repr__)
 def show_dict(self: Any, /) -> str:
     return "{" + ", ".join([f"{key!r}: {value!r}" for key, value in dict.items(self)]) + "}"
@@ -205,41 +177,11 @@ def initialise_namespace(self: Any, /, **named: Any) -> None:
     self.__dict__.update(named)
 
 
-# Views and read-only proxies
+# Views and read-only proxies. The operators of `keys()` are with the sets.
 
 polyfill(*methods((KEYS, VALUES, ITEMS), "__len__"))(lambda self: dict.__len__(underlying(self)))
 polyfill(*methods(KEYS, "__contains__"))(lambda self, key: dict.__contains__(underlying(self), key))
 polyfill(*methods(KEYS, "isdisjoint"))(lambda self, other: not any(key in self for key in other))
-
-
-def as_set(items: Any) -> set[Any]:
-    """The operators on keys fill their sets in CPython's own way, on which the order depends."""
-    is_of_a_dict = type(items) is KEYS and type(underlying(items)) is dict
-    return set(underlying(items) if is_of_a_dict else items)
-
-
-@polyfill(*methods(KEYS, "__or__"))
-def union(left: Any, right: Any, /) -> set[Any]:
-    (made := as_set(left)).update(right)
-    return made
-
-
-@polyfill(*methods(KEYS, "__sub__"))
-def difference(left: Any, right: Any, /) -> set[Any]:
-    (made := as_set(left)).difference_update(right)
-    return made
-
-
-polyfill(*methods(KEYS, "__rsub__"))(lambda self, other: difference(other, self))
-
-
-@polyfill(*methods(KEYS, "__and__ __rand__"))
-def intersection(self: Any, other: Any, /) -> set[Any]:
-    if type(other) is set and len(self) <= len(other):
-        return other.intersection(self)
-    if isinstance(other, (KEYS, ITEMS)) and len(other) > len(self):
-        self, other = other, self
-    return {key for key in other if key in self}
 
 
 @polyfill(*methods(ITEMS, "__contains__"))
@@ -248,13 +190,6 @@ def has_item(self: Any, pair: Any, /) -> bool:
         return False
     found = dict.get(underlying(self), pair[0], Absent)
     return found is not Absent and same(found, pair[1])
-
-
-@polyfill(*methods(KEYS, "__eq__"))
-def keys_equal(self: Any, other: Any, /) -> Any:
-    if not isinstance(other, (set, frozenset, KEYS)):
-        give_up("comparing a dict's keys with this")
-    return set(self) == set(other)
 
 
 def proxy_method(name: str) -> None:

@@ -94,7 +94,7 @@ class Journal:
 
     def note_read(self, place: Place) -> None:
         """torch's own reads do not count: `Module.__setattr__` looks before each write."""
-        if not self.trace.frames[-1].program.code.co_filename.startswith(TORCH):
+        if place[0].source and not self.trace.frames[-1].program.code.co_filename.startswith(TORCH):
             self.reads.setdefault(place, []).append(self.now())
 
     def overwrite(self, place: Place, old: Variable, load: DeferredCall | None) -> None:

@@ -107,8 +107,7 @@ def real_entry(mapping: Dict, key: Hashable) -> tuple[Any, Source] | None:
 
 def lookup(trace: Trace, mapping: Dict, key_value: Variable) -> Variable | None:
     key = key_of(trace, key_value)
-    if mapping.source:
-        trace.journal.note_read((mapping, key))
+    trace.journal.note_read((mapping, key))
     if key in mapping.entries:
         return mapping.entries[key][1]
     check_addresses(key, mapping.entries)

@@ -36,8 +36,7 @@ def is_immutable(cls: type) -> bool:
 
 def field(trace: Trace, owner: Object, name: str) -> Variable | None:
     """What a descriptor written in C gives for this object, or None if it is empty."""
-    if owner.source:
-        trace.journal.note_read((owner, name))
+    trace.journal.note_read((owner, name))
     if name not in owner.fields and owner.source:
         real, source = real_field(owner, name)
         if owner.cls is types.CellType or not is_immutable(lookup(owner.cls, name).__objclass__):

@@ -56,12 +56,13 @@ def model(*targets: Any) -> Callable[[Function], Function]:
     return registering(MODELS, targets)
 
 
-def model_of_each(*targets: Any) -> Callable[[Callable[..., Any]], None]:
+def model_of_each(*targets: Any) -> Callable[[Function], Function]:
     """Like `model`, for `function(target, trace, ...)`, which is told which one was called."""
 
-    def register(function: Callable[..., Any]) -> None:
+    def register(function: Function) -> Function:
         for target in targets:
             model(target)(functools.partial(function, target))
+        return function
 
     return register
 

@@ -126,8 +126,6 @@ class List(Sequence):
         super().__init__(cls, source, real)
         self.appended: list[Variable] = []
         """Appending to a real list needs neither its items nor its length."""
-        self.shifts = 0
-        """How often items have changed their places."""
 
 
 class Dict(Object):
