@@ -16,7 +16,7 @@ import torch
 from torch.fx import Node
 
 from minidynamo.autograd import autograd_graph
-from minidynamo.autograd.autograd_graph import Edge, edge_of
+from minidynamo.autograd.autograd_graph import Edge, edge_of, propagate
 from minidynamo.autograd.forward import Forward
 from minidynamo.lowering import graphs
 from minidynamo.lowering.aliases import Alias
@@ -70,8 +70,8 @@ class Backward:
         for edges in self.nodes.values():
             if any(isinstance(edge[0], int) and edge not in inputs for edge in edges):
                 raise CannotLower("it makes a new leaf that requires grad")
-        self.callbacks = recording.interpreter.callbacks
-        if not self.visible.keys().isdisjoint(self.callbacks.hooks):
+        self.hooks = recording.interpreter.hooks
+        if not self.visible.keys().isdisjoint(self.hooks):
             raise CannotLower("it registers a hook on a tensor that it returns")
         self.stages: list[Stage] = []
         """In the order of the backward pass."""
@@ -95,9 +95,10 @@ class Backward:
                 raise CannotLower("no gradient leads to an argument of a reentrant checkpoint")
 
     def _note_callbacks(self, stage: Stage, members: set[Any]) -> None:
-        states = {id(each) for node in members for each in self.callbacks.states.get(node, ())}
+        own = [port for port in self.recording.interpreter.ports if port[0][0] in members]
+        stage.ports = {edge: like for edge, like, _ in own}
+        states = {id(state) for _, _, state in own}
         stage.states = [each.position for each in self.recording.inputs if id(each.fake) in states]
-        stage.ports = {edge: x for edge, x in self.callbacks.edges.items() if edge[0] in members}
 
     def _plan(self, roots: list[Any]) -> list[Stage]:
         order = list(autograd_graph.in_backward_order(self.nodes))
@@ -163,10 +164,7 @@ class Backward:
 
         def run() -> None:
             with mode, torch.no_grad(), torch_private.without_autocast():
-                hooks = self.callbacks.hooks
-                autograd_graph.propagate(
-                    stage.nodes, gradients, before_node, accumulate, hooks=hooks
-                )
+                propagate(stage.nodes, gradients, before_node, accumulate, hooks=self.hooks)
 
         mode.observer = recorder
         try:

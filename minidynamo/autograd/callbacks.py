@@ -6,21 +6,39 @@ takes nothing but tensors and numbers, so that state comes in on an empty tensor
 `held`. When the callback is due, its guards are checked again. On a miss the user's Python runs.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from minidynamo import _runtime
+from minidynamo.lowering.graphs import Function
 from minidynamo.tensors import global_state, refusal, torch_private
 
-Function = Callable[..., Any]
 OFF_IN_A_BACKWARD_PASS = (
     global_state.GRAD_MODE,
     *map(global_state.autocast_enabled, global_state.AUTOCAST_DEVICES),
 )
+
+
+@contextlib.contextmanager
+def switched_to(values: global_state.Snapshot, switches: Any = global_state.SWITCHES) -> Iterator:
+    """For code that runs in the backward pass, but under the global state of another time."""
+
+    def set_all(values: global_state.Snapshot) -> None:
+        for switch, value in zip(switches, values, strict=True):
+            if switch.get() != value:  # Other threads share most switches, so touch no more.
+                switch.set(value)
+
+    before = global_state.snapshot(switches)
+    try:
+        set_all(values)
+        yield
+    finally:
+        set_all(before)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -156,9 +174,8 @@ def custom_backward(
 
 def as_view(name: str, tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as the Function of this name would hand it on. Autograd forbids writing to it."""
-    return custom_backward(lambda x: (x,), None, [tensor], [tensor], name=name, materialize=False)[
-        0
-    ]
+    same = [tensor]
+    return custom_backward(lambda x: (x,), None, same, same, name=name, materialize=False)[0]
 
 
 class Traced(torch.autograd.Function):

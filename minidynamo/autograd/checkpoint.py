@@ -9,21 +9,16 @@ from typing import Any
 import torch.utils.checkpoint
 from torch.fx import Node
 
-from minidynamo import tensors
 from minidynamo.autograd import selective
 from minidynamo.autograd.callbacks import register_hook
-from minidynamo.autograd.recorded_callbacks import require_plugin
+from minidynamo.autograd.forward import require_plugin
 from minidynamo.autograd.selective import Saves
-from minidynamo.autograd.subgraphs import (
-    SubgraphBuilder,
-    blamed_on,
-    refuse,
-    speculate,
-    take_results,
-)
+from minidynamo.autograd.subgraphs import SubgraphBuilder, add_op, blamed_on, refuse, speculate
+from minidynamo.autograd.tapes import Tape
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Field
 from minidynamo.lowering.recording import HIGHER_ORDER_OPS
+from minidynamo.tensors import FakeTensor
 from minidynamo.tracer import calls, data, reading
 from minidynamo.tracer.breaks import Break
 from minidynamo.tracer.registry import model
@@ -49,7 +44,7 @@ def checkpoint(
     at the places in `reentrant`. A backward pass of its own then fills the `.grad` of the others.
     `saves` has the ops that a selective checkpoint does not run again.
     """
-    if any(isinstance(each, tensors.FakeTensor) for each in args) or not torch.is_grad_enabled():
+    if any(isinstance(each, FakeTensor) for each in args) or not torch.is_grad_enabled():
         return body(*args)  # On fake tensors there is nothing to save.
     if not reentrant:
         options: Any = {"context_fn": lambda: selective.contexts_for(saves)} if saves else {}
@@ -92,34 +87,27 @@ HIGHER_ORDER_OPS[checkpoint] = record_checkpoint
 def trace_checkpoint(
     trace: Trace, function: Variable, /, *args: Variable, **kwargs: Variable
 ) -> Variable:
+    trace.torch_state.guard_entry()
+    body, keywords = SubgraphBuilder(trace.graph), dict[str, Any]()
     with blamed_on(Break.CHECKPOINT, "checkpoint()"):
         options = _take_options(trace, kwargs)
         context_fn = kwargs.pop("context_fn", None)
-    trace.torch_state.guard_entry()
-    if not (torch.is_grad_enabled() or options["use_reentrant"]):
-        if context_fn:
-            with blamed_on(Break.CHECKPOINT, "checkpoint()"):
-                selective.ask_policy(SubgraphBuilder(trace.graph), context_fn, [])
-        return calls.call(trace, function, list(args), kwargs)
-
-    body, keywords = SubgraphBuilder(trace.graph), dict[str, Any]()
-    with blamed_on(Break.CHECKPOINT, "checkpoint()"):
-        with selective.noting_ops(trace.fake_mode, bool(context_fn)) as ops:
-            result = speculate(body, function, list(args), kwargs)
-        if context_fn and (saves := selective.ask_policy(body, context_fn, ops)):
+        is_needed = torch.is_grad_enabled() or options["use_reentrant"]
+        with Tape(trace.fake_mode) as tape:
+            result = speculate(body, function, list(args), kwargs) if is_needed else None
+        if context_fn and (saves := selective.ask_policy(body, context_fn, tape.ops)):
             keywords["saves"] = saves
         if body.is_random and not options.get("preserve_rng_state", True):
             raise refuse("with preserve_rng_state=False it draws other numbers the second time")
-        if options["use_reentrant"]:
+        if result and options["use_reentrant"]:
             keywords["reentrant"] = _places_of_arguments(body, args)
             _check_reentrant_result(body, reading.read(trace, result))
+    if result is None:
+        return calls.call(trace, function, list(args), kwargs)
     parts = (each for each in reachable(result) if isinstance(each, Tensor))
     outputs = [each for each in parts if each.node and each.node.graph is body.graph]
-    name = f"checkpointed_{len(trace.graph.submodules)}"
-    inputs = (body.install(name, [each.node for each in outputs]), *body.lifted)
-    fakes = tuple(each.fake for each in outputs)
-    node = trace.graph.add("call_function", checkpoint, inputs, keywords, fakes)
-    take_results(trace, node, outputs)
+    subgraph = body.install(f"checkpointed_{len(trace.graph.submodules)}", outputs)
+    add_op(trace, checkpoint, (subgraph, *body.lifted), keywords, outputs)
     body.pass_on_effects()
     return result
 

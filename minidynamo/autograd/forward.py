@@ -1,20 +1,22 @@
 """Record a forward pass that autograd follows."""
 
 import bisect
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
 from minidynamo import markers
-from minidynamo.autograd.callbacks import is_traced_function
-from minidynamo.autograd.recorded_callbacks import Callbacks
+from minidynamo.autograd import callbacks
+from minidynamo.autograd.autograd_graph import Edge, Hooks
 from minidynamo.autograd.tapes import Tape
 from minidynamo.lowering.aliases import Memory
-from minidynamo.lowering.graphs import CannotLower, Compiler
+from minidynamo.lowering.graphs import CannotLower, Compiler, NeedsPlugin
 from minidynamo.lowering.recorder import Recorder
 from minidynamo.lowering.recording import Interpreter, Recording, computes_number
 from minidynamo.tensors import FakeTensor, Storage, global_state, operators, torch_private
+from minidynamo.tensors.fake_tensor import Metadata
 from minidynamo.tensors.inference import key_of
 from minidynamo.tensors.operators import aten
 from minidynamo.tensors.size_rules import rule_for
@@ -50,15 +52,19 @@ class _Recorder(Recorder):
         return twin
 
 
-class _Interpreter(Interpreter):
-    def __init__(self, recorder: Recorder, compiler: Compiler) -> None:
-        super().__init__(recorder)
+class ForwardInterpreter(Interpreter):
+    def __init__(self, graph_module: GraphModule, compiler: Compiler, in_place: bool) -> None:
+        super().__init__(_Recorder(graph_module.meta["fake_mode"], in_place))
         self.compiler = compiler
         """For the subgraphs that are compiled by themselves."""
         self.kept_alive: list[Any] = []
         """What the compiled graph knows only by a number."""
         self.tapes: dict[Node, Tape] = {}
-        self.callbacks = Callbacks()
+        self.hooks: Hooks = defaultdict(list)
+        self.ports: list[tuple[Edge, Metadata, FakeTensor]] = []
+        """Each tensor whose gradient a callback is given, and the input that holds its state."""
+        self.views: dict[int, str] = {}
+        """By its id, each view that passes for a new tensor, and the Function that gave it."""
         self.reentrant: dict[int, set[int]] = {}
         """For each reentrant checkpoint, the ids of the inputs that autograd must not see."""
         self.starts: list[tuple[int, dict[str, Any]]] = []
@@ -68,7 +74,7 @@ class _Interpreter(Interpreter):
         if id(node.target) not in markers.allowed_in_graph or computes_number(node, args):
             return super().call(node, args, kwargs)
         self.blame(node)
-        self.tapes[node] = Tape(self.recorder)
+        self.tapes[node] = Tape(self.mode)
         return self.tapes[node].record(node.target, args, kwargs)
 
     def blame(self, node: Node) -> None:
@@ -80,8 +86,7 @@ class _Interpreter(Interpreter):
 class Forward(Recording):
     def __init__(self, graph_module: GraphModule, compiler: Compiler, in_place: bool) -> None:
         self.state_at_entry = global_state.snapshot(), torch.is_inference_mode_enabled()
-        recorder = _Recorder(graph_module.meta["fake_mode"], in_place)
-        self.interpreter = _Interpreter(recorder, compiler)
+        self.interpreter = ForwardInterpreter(graph_module, compiler, in_place)
         super().__init__(graph_module, self.interpreter)
         wanted = {alias.memory for alias in self.returned if alias.fake.requires_grad}
         self.differentiable: list[Memory] = [
@@ -103,7 +108,7 @@ class Forward(Recording):
             self.results[each.memory] = each.memory.contents
         for alias in (each for each in self.returned if each.fake.requires_grad):
             root = alias.memory.root
-            if any(is_traced_function(each.fake.grad_fn) for each in alias.lineage()[1:]):
+            if any(callbacks.is_traced_function(each.fake.grad_fn) for each in alias.lineage()[1:]):
                 raise CannotLower("it returns a view that an autograd.Function has made")
             if torch_private.base_of(alias.fake) is not root:
                 raise CannotLower("a result shares memory with a tensor that has another history")
@@ -114,3 +119,9 @@ class Forward(Recording):
         """The tags of the call that made an autograd node, found by the node's number."""
         starts, number = self.interpreter.starts, torch_private.sequence_number_of(grad_fn)
         return starts[max(bisect.bisect(starts, number, key=lambda each: each[0]) - 1, 0)][1]
+
+
+def require_plugin(interpreter: Interpreter) -> None:
+    """Lowering begins with the core's interpreter. It starts over if an op needs ours."""
+    if not isinstance(interpreter, ForwardInterpreter):
+        raise NeedsPlugin("gradients")

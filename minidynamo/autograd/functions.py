@@ -4,22 +4,20 @@
 `backward` becomes a subgraph. One op, `custom_backward`, then ties that to what `forward` gave.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, no_grad
 from torch.autograd.function import BackwardCFunction, Function, FunctionCtx
-from torch.fx import Node
 
 from minidynamo.autograd import late_tracing, recorded_callbacks  # noqa: F401
 from minidynamo.autograd.callbacks import custom_backward
-from minidynamo.autograd.closures import Closure
-from minidynamo.autograd.subgraphs import blamed_on, notes, refuse, take_results
+from minidynamo.autograd.late_tracing import Tensors
+from minidynamo.autograd.subgraphs import add_op, blamed_on, notes, refuse
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import torch_private
 from minidynamo.tracer import attributes, data, numbers, reading, sequences, tensor_ops, values
-from minidynamo.tracer.breaks import Break, Restart, Unsupported
+from minidynamo.tracer.breaks import Break, Restart
 from minidynamo.tracer.models.markers import give_up
 from minidynamo.tracer.registry import model, polyfill
 from minidynamo.tracer.trace import Trace
@@ -91,8 +89,6 @@ def connect(*args: Any) -> Any:
 
 # The tracer's side
 
-Tensors = list[values.Tensor | None]
-
 
 @model(connect)
 def _connect(
@@ -121,16 +117,15 @@ def _tensors_in(trace: Trace, sequence: Variable, only_tensors: bool = False) ->
     return found
 
 
-class Call:
+class Call(late_tracing.Site):
     """One call of `apply`, once `forward` has been traced."""
 
     def __init__(
         self, trace: Trace, cls: Constant, context: Object, inputs: Tensors, outputs: Tensors
     ) -> None:
-        self.trace, self.cls, self.context = trace, cls, context
-        self.inputs, self.outputs = inputs, outputs
-        self.options: dict[str, Any] = {"name": cls.real.__name__}
-        """The keywords of `custom_backward`."""
+        super().__init__(trace)
+        self.cls, self.context, self.inputs, self.outputs = cls, context, inputs, outputs
+        self.options["name"] = cls.real.__name__
         for option, name in (("dirty", "dirty_tensors"), ("non_differentiable",) * 2):
             marked = self.listed(name)
             if None in marked or (option == "dirty" and not set(marked) <= set(outputs)):
@@ -162,13 +157,8 @@ class Call:
         nodes = [tuple(x and graph.node_of(x) for x in xs) for xs in (self.inputs, self.outputs)]
         results = self.run_on_fakes()
         if has_backward:
-            node = self.record_with_backward(nodes, results)
-        else:
-            arguments = (None, None, *nodes)
-            node = graph.add("call_function", custom_backward, arguments, self.options, None)
-        node.meta["example_value"] = tuple(each and each.fake for each in results)
-        take_results(trace, node, results)
-        trace.note_progress()
+            self.trace_backward(results)
+        self.node = add_op(trace, custom_backward, (*self.arguments, *nodes), self.options, results)
         return results
 
     def refuse_outputs(self) -> None:
@@ -191,34 +181,22 @@ class Call:
             for output, fake in zip(self.outputs, made, strict=True)
         ]
 
-    def record_with_backward(self, nodes: list[Any], results: Tensors) -> Node:
-        trace, real = self.trace, self.cls.real
+    def trace_backward(self, results: Tensors) -> None:
         if any(map(self.has_option, ("boxed_grads_call", "clear_saved_tensors_on_access"))):
             raise refuse("it has boxed_grads_call or clear_saved_tensors_on_access")
-        site = late_tracing.Site(trace, Ending)
-        if absent := self.without_gradient(site.number, results):
+        if absent := self.without_gradient(results):
             self.options["absent"] = absent
-        callback = late_tracing.trace_callback(
-            trace,
-            f"{real.__name__}_backward",
-            run_backward,
-            [self.cls, self.context],
-            [None if place in absent else each for place, each in enumerate(results)],
-            [each for each in self.listed("saved_tensors") if each],
-        )
-        self.check_gradients(callback.results)
-        lists = {"saved": callback.saved, "kept": callback.kept}
-        keywords = {name: each for name, each in lists.items() if each} | self.options
-        arguments = (callback.body, callback.state, *nodes)
-        node = trace.graph.add("call_function", custom_backward, arguments, keywords, None)
-        trace.at_end += (Ending(site, node, callback.closure),)
-        return node
+        given = [None if place in absent else each for place, each in enumerate(results)]
+        name, held = f"{self.options['name']}_backward", [self.cls, self.context]
+        saved = self.listed("saved_tensors")
+        self.check_gradients(self.trace_callback(name, run_backward, held, given, saved))
+        self.trace.at_end += (self,)
 
     def has_option(self, name: str) -> bool:
         found = attributes.find_attribute(self.trace, self.cls, name)
         return bool(data.to_python(self.trace, found or NONE))
 
-    def without_gradient(self, number: int, results: Tensors) -> tuple[int, ...]:
+    def without_gradient(self, results: Tensors) -> tuple[int, ...]:
         """The outputs for which `backward` will be given None."""
         unused = notes(self.trace, "unused outputs")
         gets_zeros = self.options.get("materialize", True)
@@ -226,7 +204,7 @@ class Call:
             place
             for place, each in enumerate(results)
             if each is None
-            or not (gets_zeros or (each.fake.requires_grad and (number, place) not in unused))
+            or not (gets_zeros or (each.fake.requires_grad and (self.number, place) not in unused))
         )
 
     def check_gradients(self, gradients: Tensors) -> None:
@@ -239,6 +217,19 @@ class Call:
         if self.trace.symbols:
             numbers.collect_guards(self.trace)
 
+    def __call__(self, builder: Builder) -> None:
+        would_miss = self.closure.reads_what_is_written() and not self.trace.options.fullgraph
+        if would_miss or self.closure.is_outdated(builder):
+            read = f"what {self.options['name']}.backward reads"
+            raise self.failure(f"{read} is changed by the function, or outlives it")
+        late_tracing.note_what_the_caller_sees(builder, self.node)
+        if "materialize" in self.options:
+            idle = (x for x in self.node.users if not x.users and x not in builder.outputs)
+            unused = {(self.number, each.args[1]) for each in idle}
+            if not unused <= (known := notes(self.trace, "unused outputs")):
+                known |= unused
+                raise Restart
+
 
 def _fits(gradient: Any, given: Any) -> bool:
     """The engine sums over what was broadcast, and casts."""
@@ -247,26 +238,3 @@ def _fits(gradient: Any, given: Any) -> bool:
     sizes = zip(reversed(given.shape), reversed(gradient.shape), strict=False)
     is_alike = gradient.device == given.device and gradient.is_complex() == given.is_complex()
     return is_alike and gradient.dim() >= given.dim() and all(x == y or x == 1 for x, y in sizes)
-
-
-@dataclass
-class Ending:
-    """What is only known of a call once the trace has ended."""
-
-    site: late_tracing.Site
-    node: Node
-    closure: Closure
-
-    def __call__(self, builder: Builder) -> None:
-        would_miss = self.closure.reads_what_is_written() and not builder.trace.options.fullgraph
-        if would_miss or self.closure.is_outdated(builder):
-            name = self.node.kwargs["name"]
-            reason = f"what {name}.backward reads is changed by the function, or outlives it"
-            raise self.site.blamed_for(Unsupported(Break.BACKWARD, reason))
-        late_tracing.note_what_the_caller_sees(builder, self.node)
-        if not self.node.kwargs.get("materialize", True):
-            idle = (x for x in self.node.users if not x.users and x not in builder.outputs)
-            unused = {(self.site.number, each.args[1]) for each in idle}
-            if not unused <= (known := notes(builder.trace, "unused outputs")):
-                known |= unused
-                raise Restart

@@ -5,7 +5,6 @@ backward pass. A tensor that the caller sees too may get more gradients, and mor
 real hook is registered on the real tensor, with the other side effects.
 """
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,7 +13,6 @@ from torch.utils.hooks import RemovableHandle
 
 from minidynamo.autograd import late_tracing, recorded_callbacks  # noqa: F401
 from minidynamo.autograd.callbacks import register_hook
-from minidynamo.autograd.closures import Closure
 from minidynamo.autograd.subgraphs import blamed_on, notes, refuse
 from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tracer.breaks import Break, Restart, Unsupported
@@ -26,6 +24,7 @@ from minidynamo.tracer.values import Object, Tensor, Variable, new_object
 
 REAL_HOOKS = "hooks that stay real"
 REGISTER = torch.Tensor.register_hook
+_MUST_STAY = ("ndim", "shape", "dtype", "device")
 
 
 def run_hook(hook: Any, gradient: Any) -> tuple[Any]:
@@ -35,40 +34,19 @@ def run_hook(hook: Any, gradient: Any) -> tuple[Any]:
 
 @model(REGISTER)
 def trace_register_hook(trace: Trace, owner: Object, /, hook: Variable) -> Variable:
-    tensor, site = traceable(owner), late_tracing.Site(trace, Hook)
+    tensor = traceable(owner)
     if not tensor.fake.requires_grad:
         raise Unsupported(Break.RAISES, "a hook needs a tensor that requires grad")
     trace.torch_state.guard_autograd()
-    registered = Hook(site, tensor, tensor.fake.grad_fn)
+    site = Hook(trace, tensor)
     with blamed_on(Break.BACKWARD, "a hook on a tensor"):
         trace.journal.allow_write(tensor)
         if tensor.source or site.number in notes(trace, REAL_HOOKS):
-            _register_after_the_graph(trace, tensor, hook)
+            site.register_after_the_graph(hook)
         else:
-            registered.node, registered.closure = _record(trace, tensor, hook)
-    trace.at_end += (registered,)
+            site.record(hook)
+    trace.at_end += (site,)
     return new_object(Handle)
-
-
-def _register_after_the_graph(trace: Trace, tensor: Tensor, hook: Variable) -> None:
-    if trace.graph.parent:
-        raise refuse("it is in a subgraph, and its tensor or its closure outlives that")
-    trace.journal.writes.setdefault(tensor, {})[object()] = DeferredCall(REGISTER, (tensor, hook))
-
-
-def _record(trace: Trace, tensor: Tensor, hook: Variable) -> tuple[Node, Closure]:
-    if tensor.fake.grad_fn is None:
-        raise refuse("its tensor is a new leaf")
-    callback = late_tracing.trace_callback(trace, "hook", run_hook, [hook], [tensor])
-    (result,), like = callback.results, tensor.fake
-    if result and any(getattr(result.fake, x) != getattr(like, x) for x in _MUST_STAY):
-        raise refuse("it changes the shape, dtype or device of the gradient")
-    arguments = (callback.body, callback.state, trace.graph.node_of(tensor))
-    kept = {"kept": callback.kept} if callback.kept else {}
-    return trace.graph.add("call_function", register_hook, arguments, kept, None), callback.closure
-
-
-_MUST_STAY = ("ndim", "shape", "dtype", "device")
 
 
 class Handle(RemovableHandle):
@@ -80,27 +58,40 @@ def use_handle(trace: Trace, handle: Object, /) -> None:
     raise trace.outlives(handle)
 
 
-@dataclass
-class Hook:
+class Hook(late_tracing.Site):
     """Only when the trace has ended is it known whether a hook may be a subgraph."""
 
-    site: late_tracing.Site
-    tensor: Tensor
-    grad_fn: Any
-    node: Node | None = None
-    closure: Closure | None = None
-    """Both are None if the hook is real."""
+    def __init__(self, trace: Trace, tensor: Tensor) -> None:
+        super().__init__(trace)
+        self.tensor, self.grad_fn = tensor, tensor.fake.grad_fn
+        self.node: Node | None = None
+        """None if the hook is real."""
+
+    def register_after_the_graph(self, hook: Variable) -> None:
+        if self.trace.graph.parent:
+            raise refuse("it is in a subgraph, and its tensor or its closure outlives that")
+        call = DeferredCall(REGISTER, (self.tensor, hook))
+        self.trace.journal.writes.setdefault(self.tensor, {})[object()] = call
+
+    def record(self, hook: Variable) -> None:
+        graph, like = self.trace.graph, self.tensor.fake
+        if self.grad_fn is None:
+            raise refuse("its tensor is a new leaf")
+        (result,) = self.trace_callback("hook", run_hook, [hook], [self.tensor], saved=[])
+        if result and any(getattr(result.fake, x) != getattr(like, x) for x in _MUST_STAY):
+            raise refuse("it changes the shape, dtype or device of the gradient")
+        arguments = (*self.arguments, graph.node_of(self.tensor))
+        self.node = graph.add("call_function", register_hook, arguments, self.options, None)
 
     def __call__(self, builder: Builder) -> None:
-        if self.closure is None and self.is_overwritten():
+        if not self.node and self.is_overwritten():
             reason = "a tensor that outlives the graph is given a hook, and is then written to"
-            raise self.site.blamed_for(Unsupported(Break.BACKWARD, reason))
-        if self.closure and self.must_be_real(builder):
-            hooks = [each for each in builder.trace.at_end if isinstance(each, Hook)]
+            raise self.failure(reason)
+        if self.node and self.must_be_real(builder):
+            hooks = [each for each in self.trace.at_end if isinstance(each, Hook)]
             # The hooks of one tensor run in their order, so they are all real or none is.
             tensors = {each.tensor for each in hooks if each.must_be_real(builder)}
-            real = {each.site.number for each in hooks if each.tensor in tensors}
-            notes(builder.trace, REAL_HOOKS).update(real)
+            notes(self.trace, REAL_HOOKS).update(x.number for x in hooks if x.tensor in tensors)
             raise Restart
         if self.node:
             late_tracing.note_what_the_caller_sees(builder, self.node)
@@ -111,7 +102,5 @@ class Hook:
 
     def must_be_real(self, builder: Builder) -> bool:
         is_seen = self.tensor.storage in late_tracing.memory_of(*builder.outputs)
-        closure = self.closure
-        would_miss = closure is not None and closure.reads_what_is_written()
-        is_outdated = closure is not None and closure.is_outdated(builder)
-        return is_outdated or ((is_seen or would_miss) and not self.is_overwritten())
+        gains = (is_seen or self.closure.reads_what_is_written()) and not self.is_overwritten()
+        return gains or self.closure.is_outdated(builder)

@@ -6,8 +6,7 @@ callback depends on. They are checked with the others, and again when the callba
 """
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,11 +22,13 @@ from minidynamo.rewrite.rebuild import Builder
 from minidynamo.tensors import Storage
 from minidynamo.tensors.operators import tensors_in
 from minidynamo.tracer import numbers, reading, sequences, tensor_ops
-from minidynamo.tracer.breaks import Unsupported
+from minidynamo.tracer.breaks import Break, Unsupported
 from minidynamo.tracer.journal import Journal
 from minidynamo.tracer.registry import model_of_each
 from minidynamo.tracer.trace import Trace
 from minidynamo.tracer.values import NONE, Constant, Tensor, Variable
+
+Tensors = list[Tensor | None]
 
 
 class CallbackBuilder(SubgraphBuilder):
@@ -39,58 +40,79 @@ def ask_for_layout(question: Any, trace: Trace, /, *args: Variable, **kwargs: Va
     if isinstance(trace.graph, CallbackBuilder) and args:
         node = getattr(reading.read(trace, args[0]), "node", None)
         if node and node.graph is trace.graph.graph:
-            raise refuse(
-                f"it calls {question.__name__}(), and the strides of a gradient are not known"
-            )
+            raise _refuse_layout(question.__name__)
     return tensor_ops.record(trace, question, list(args), kwargs)
 
 
-@dataclass
-class TracedCallback:
-    body: Node
-    state: Node
-    """The input that holds the Python state."""
-    saved: tuple[Node, ...]
-    kept: tuple[Node, ...]
-    """The body takes the gradients, what was saved, and then all else that the callback holds."""
-    results: list[Tensor | None]
-    closure: Closure
+def _refuse_layout(name: str) -> Unsupported:
+    return refuse(f"it calls {name}(), and the strides of a gradient are not known")
 
 
-def trace_callback(
-    trace: Trace,
-    name: str,
-    function: Any,
-    held: list[Variable],
-    outputs: Sequence[Tensor | None],
-    saved: Sequence[Tensor] = (),
-) -> TracedCallback:
-    """Trace `function(*held, *gradients)`, which is ours and calls the user's, with a gradient for
-    each of `outputs` that is not None. It must return a tuple of tensors and Nones."""
-    body, closure = CallbackBuilder(trace.graph), Closure(trace)
-    body.written_inputs, body.saved_inputs = {}, {}
-    gradients = [body.parameter("gradient", x.fake) if x else NONE for x in outputs]
-    first_guard, first_symbol = len(trace.guards), len(trace.symbols)
-    with _with_nothing_read(trace), _as_in_a_backward_pass(trace):
-        count = len(set(map(closure.save, saved)))
-        held = [*map(closure.keep, held)]
-        for tensor in closure.tensors:
-            body.node_of(tensor)
-        returned = reading.read(trace, speculate(body, Constant(function), [*held, *gradients]))
-        results = [_tensor_or_none(trace, each) for each in sequences.items_of(trace, returned)]
-        _refuse_what_differs_later(body)
-        _set_autocast_in_full(body)
-        subgraph = body.install_unless_refused(
-            name.lower(), [body.node_of(x) if x else None for x in results]
-        )
-        values, python = closure.in_python(function, held)
-        closure.note_reads()
-        inputs = _inputs_read(trace, first_symbol)
-    guards = [each for each in trace.guards[first_guard:] if _is_late(trace, each, closure.roots)]
-    callback = Callback(_program(guards, values, inputs), python)
-    state = _state_input(trace, f"{subgraph.target}_state", callback, values)
-    given = tuple(body.lifted)
-    return TracedCallback(subgraph, state, given[:count], given[count:], results, closure)
+class Site:
+    """Where a callback is handed to autograd. Some objections only show when the trace has ended,
+    so `trace.at_end` calls each site, and the graph may yet break there."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace, self.closure = trace, Closure(trace)
+        self.number = sum(isinstance(each, type(self)) for each in trace.at_end)
+        """It is the same in each trace, and so stands for the callback in `notes`."""
+        self.step, self.stack = len(trace.step_starts) - 1, trace.user_stack()
+        self.arguments: tuple[Node | None, Node | None] = None, None
+        """The first two of its op: the subgraph, and the input that holds the Python state."""
+        self.options: dict[str, Any] = {}
+        """The keywords of its op."""
+
+    def trace_callback(
+        self, name: str, function: Any, held: list[Variable], outputs: Tensors, saved: Tensors
+    ) -> Tensors:
+        """Trace `function(*held, *gradients)`, which is ours and calls the user's, with a gradient
+        for each of `outputs` that is not None. It must return a tuple of tensors and Nones.
+
+        The subgraph takes the gradients, what was saved, and then all else that the callback holds.
+        """
+        trace, closure, body = self.trace, self.closure, CallbackBuilder(self.trace.graph)
+        body.written_inputs, body.saved_inputs = {}, {}
+        gradients = [body.parameter("gradient", x.fake) if x else NONE for x in outputs]
+        first_guard, first_symbol = len(trace.guards), len(trace.symbols)
+        with _with_nothing_read(trace), _as_in_a_backward_pass(trace):
+            count = len({closure.save(each) for each in saved if each})
+            held = [*map(closure.keep, held)]
+            for tensor in closure.tensors:
+                body.node_of(tensor)
+            returned = reading.read(trace, speculate(body, Constant(function), [*held, *gradients]))
+            results = [_tensor_or_none(trace, each) for each in sequences.items_of(trace, returned)]
+            _refuse_what_differs_later(body)
+            _set_autocast_in_full(body)
+            subgraph = body.install_unless_refused(name.lower(), results)
+            values, python = closure.in_python(function, held)
+            closure.note_reads()
+            inputs = _inputs_read(trace, first_symbol)
+        guards = [x for x in trace.guards[first_guard:] if _is_late(trace, x, closure.roots)]
+        callback = Callback(_program(guards, values, inputs), python)
+        self.arguments = subgraph, _state_input(trace, f"{subgraph.target}_state", callback, values)
+        lists = {"saved": tuple(body.lifted)[:count], "kept": tuple(body.lifted)[count:]}
+        self.options = {key: nodes for key, nodes in lists.items() if nodes} | self.options
+        return results
+
+    def failure(self, reason: str) -> Unsupported:
+        failure = Unsupported(Break.BACKWARD, reason, self.step)
+        failure.stack = self.stack
+        return failure
+
+
+def memory_of(*nodes: Node) -> set[Storage]:
+    return {each.fake_storage for each in tensors_in([x.meta["example_value"] for x in nodes])}
+
+
+def note_what_the_caller_sees(builder: Builder, op: Any) -> None:
+    """For recorded_callbacks.py: which tensors of the op share memory with one of the caller's."""
+    returned = memory_of(*builder.outputs)
+    op.meta["is_returned"] = not returned.isdisjoint(memory_of(op))
+    op.meta["kept_and_seen"] = [
+        place
+        for place, node in enumerate(op.kwargs.get("kept", ()))
+        if any(each in returned or each.is_input for each in memory_of(node))
+    ]
 
 
 def _tensor_or_none(trace: Trace, value: Variable) -> Tensor | None:
@@ -141,7 +163,7 @@ def _refuse_what_differs_later(body: SubgraphBuilder) -> None:
     if body.is_random:  # Stages run in another order than autograd's nodes, and more of them.
         raise refuse("it draws random numbers")
     if any("as_strided" in str(node.target) for node in body.graph.nodes):
-        raise refuse("it calls as_strided(), and the strides of a gradient are not known")
+        raise _refuse_layout("as_strided")
 
 
 def _set_autocast_in_full(body: SubgraphBuilder) -> None:
@@ -166,11 +188,8 @@ def _inputs_read(trace: Trace, first_symbol: int) -> list[Source]:
     if trace.symbols:
         numbers.collect_guards(trace)
     sources = [each.source for each in list(trace.symbols.values())[first_symbol:]]
-    for each in trace.objects.values():
-        if isinstance(each, Tensor) and each.source and each.node:
-            each.node.meta["read_late"] = True
-            sources.append(each.source)
-    return sources
+    tensors = (each for each in trace.objects.values() if isinstance(each, Tensor))
+    return sources + [each.source for each in tensors if each.source and each.node]
 
 
 def _is_late(trace: Trace, guard: Guard, roots: list[Source]) -> bool:
@@ -207,35 +226,3 @@ def _state_input(trace: Trace, name: str, callback: Callback, values: list[Sourc
     real = torch.empty(0, dtype=torch.uint8, device="cpu")
     source.name = name
     return trace.graph.node_of(Tensor(torch.Tensor, trace.fake_mode.from_real(real), source, real))
-
-
-# What only shows when the trace has ended
-
-
-class Site:
-    """Where a callback is handed to autograd. The graph may yet have to break there."""
-
-    def __init__(self, trace: Trace, kind: type) -> None:
-        self.number = sum(isinstance(each, kind) for each in trace.at_end)
-        """It is the same in each trace, and so stands for the callback in `notes`."""
-        self.step, self.stack = len(trace.step_starts) - 1, trace.user_stack()
-
-    def blamed_for(self, failure: Unsupported) -> Unsupported:
-        failure.step, failure.stack = self.step, self.stack
-        return failure
-
-
-def memory_of(*nodes: Node) -> set[Storage]:
-    return {each.fake_storage for each in tensors_in([x.meta["example_value"] for x in nodes])}
-
-
-def note_what_the_caller_sees(builder: Builder, op: Any) -> None:
-    """For recorded_callbacks.py: which tensors of the op share memory with one of the caller's."""
-    returned = memory_of(*builder.outputs)
-    op.meta["is_returned"] = not returned.isdisjoint(memory_of(op))
-    op.meta["kept_and_seen"] = [
-        place
-        for place, node in enumerate(op.kwargs.get("kept", ()))
-        if "read_late" not in node.meta
-        if any(each in returned or each.is_input for each in memory_of(node))
-    ]

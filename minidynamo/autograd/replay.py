@@ -23,12 +23,11 @@ from minidynamo.autograd import autograd_graph, callbacks, grafting
 from minidynamo.autograd.autograd_graph import edge_of
 from minidynamo.autograd.backward import Stage
 from minidynamo.autograd.checkpoint import checkpoint
-from minidynamo.autograd.recorded_callbacks import set_switches
 from minidynamo.autograd.replay_plan import ReplayPlan, is_scratch
 from minidynamo.autograd.saved_tensors import copy_into, restore
 from minidynamo.events.lowering import RanEagerly
 from minidynamo.lowering.graphs import metadata_of
-from minidynamo.tensors import FakeTensor, expression_of, global_state, torch_private
+from minidynamo.tensors import FakeTensor, expression_of, torch_private
 from minidynamo.tensors.effects import random_state, set_random_state
 from minidynamo.tensors.fake_mode import Rejoined, substitute_for
 from minidynamo.tensors.numbers import SYMBOLIC
@@ -159,8 +158,7 @@ class Replay:
                 set_random_state(device, state)
             stack.enter_context(torch_private.outside_batched_gradients())
             stack.enter_context(torch_private.InferenceMode(inference_mode))
-            stack.callback(set_switches, global_state.snapshot())
-            set_switches(switches)
+            stack.enter_context(callbacks.switched_to(switches))
             torch.clear_autocast_cache()
             stack.callback(torch.clear_autocast_cache)
             ignore_hooks = torch_private.ignore_saved_tensors_hooks

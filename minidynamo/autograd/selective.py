@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch.utils.checkpoint import (
     CheckpointPolicy,
     SelectiveCheckpointContext,
@@ -18,7 +17,8 @@ from torch.utils.checkpoint import (
 )
 
 from minidynamo.autograd.subgraphs import SubgraphBuilder, refuse, speculate
-from minidynamo.tensors import FakeMode, FakeTensor, torch_private
+from minidynamo.autograd.tapes import TapedOp
+from minidynamo.tensors import FakeTensor, torch_private
 from minidynamo.tensors.effects import is_random
 from minidynamo.tensors.operators import aten, map_values, tensors_in
 from minidynamo.tracer import data
@@ -46,33 +46,7 @@ def contexts_for(saves: Saves) -> Any:
     )
 
 
-class _Noter:
-    """An observer of the fake mode, which keeps each op with its arguments and result."""
-
-    def __init__(self, inner: Any) -> None:
-        self.inner, self.ops = inner, list[Any]()
-
-    def constant(self, fake: FakeTensor, real: torch.Tensor) -> None:
-        """That is no op."""
-
-    def run_op(self, op: Any, args: Any, kwargs: Any) -> Any:
-        result = self.inner.run_op(op, args, kwargs)
-        if op is not aten.detach.default:  # Nor does torch ask about that.
-            self.ops.append((op, args, kwargs, result))
-        return result
-
-
-@contextlib.contextmanager
-def noting_ops(mode: FakeMode, is_wanted: bool) -> Iterator[list[Any]]:
-    outer, noter = mode.observer, _Noter(mode.observer or mode)
-    mode.observer = noter if is_wanted else outer
-    try:
-        yield noter.ops
-    finally:
-        mode.observer = outer
-
-
-def ask_policy(body: SubgraphBuilder, context_fn: Variable, ops: list[Any]) -> Saves:
+def ask_policy(body: SubgraphBuilder, context_fn: Variable, taped: list[TapedOp]) -> Saves:
     """Which of the ops that `body` has run are kept."""
     scratch = SubgraphBuilder(body.parent)
 
@@ -82,27 +56,28 @@ def ask_policy(body: SubgraphBuilder, context_fn: Variable, ops: list[Any]) -> S
         is_op = isinstance(value, torch_private.OpOverload)
         return Constant(value) if is_op else data.from_python(value)
 
-    calls = data.from_python(map_values(variable, list(ops)))
-    verdicts = data.to_python(body.trace, speculate(scratch, Constant(_ask), [context_fn, calls]))
+    ops = [each for each in taped if each.op is not aten.detach.default]  # Nor does torch ask.
+    asked = data.from_python(map_values(variable, [*map(tuple, ops)]))
+    verdicts = data.to_python(body.trace, speculate(scratch, Constant(_ask), [context_fn, asked]))
     if verdicts is None or scratch.op_count:
         raise refuse("its context_fn does more than choose what is saved")
-    for op, _, _, result in itertools.compress(ops, verdicts):
+    for op, _, _, result, _ in itertools.compress(ops, verdicts):
         if any(each.fake_storage in body.written for each in tensors_in(result)):
             raise refuse(f"it writes to the result of {op}, which its policy saves")
     if len(set(itertools.compress(verdicts, (is_random(*each[:3]) for each in ops)))) > 1:
         raise refuse("its policy saves only some random ops, so the others would draw anew")
-    return tuple(itertools.compress(map(numbering(), (each[0] for each in ops)), verdicts))
+    return tuple(itertools.compress(map(numbering(), (each.op for each in ops)), verdicts))
 
 
-def _ask(context_fn: Any, calls: list[Any]) -> list[bool] | None:
+def _ask(context_fn: Any, ops: list[Any]) -> list[bool] | None:
     """This is traced."""
     forward, again = context_fn()
     if type(forward) is type(again) is contextlib.nullcontext:
-        return [False] * len(calls)
+        return [False] * len(ops)
     if (type(forward), type(again)) != _MODES:
         return None
     verdicts = []
-    for op, args, kwargs, result in calls:
+    for op, args, kwargs, result, _ in ops:
         context = SelectiveCheckpointContext(is_recompute=False)
         if hasattr(context, "op_output"):
             context.op_output = result

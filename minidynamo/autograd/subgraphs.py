@@ -58,16 +58,17 @@ class SubgraphBuilder(GraphBuilder):
         inputs = self.graph.find_nodes(op="placeholder")
         return tensors.operators.tensors_in([node.meta["example_value"] for node in inputs])
 
-    def install(self, name: str, outputs: Sequence[Node | None]) -> Node:
+    def install(self, name: str, outputs: Sequence[Tensor | None]) -> Node:
         """Finish the graph. Returns the node by which its parent refers to it."""
         name = fresh_name(name, set(self.parent.submodules))
-        self.parent.submodules[name] = self.finish(list(outputs))  # type: ignore[arg-type]
+        nodes: list[Any] = [each and self.node_of(each) for each in outputs]
+        self.parent.submodules[name] = self.finish(nodes)
         self.parent.submodules[name].meta["subgraph"] = name
         node = self.parent.graph.get_attr(name)
         node.meta["example_value"] = None
         return node
 
-    def install_unless_refused(self, name: str, outputs: Sequence[Node | None]) -> Node:
+    def install_unless_refused(self, name: str, outputs: Sequence[Tensor | None]) -> Node:
         """For an op that a backend of the user's may fail on. The graph then breaks at it."""
         refusals = notes(self.trace, "refusals")
         if refusals:
@@ -139,9 +140,13 @@ def speculate(
     return result
 
 
-def take_results(trace: Trace, node: Node, results: Sequence[Tensor | None]) -> None:
-    """From now on these tensors are the items of the tuple that a node gives."""
+def add_op(trace: Trace, op: Any, args: Any, kwargs: Any, results: Sequence[Tensor | None]) -> Node:
+    """A node for an op that takes subgraphs. From now on `results` are the items of its tuple."""
+    fakes = tuple(each and each.fake for each in results)
+    node = trace.graph.add("call_function", op, args, kwargs, fakes)
+    trace.note_progress()
     for index, tensor in enumerate(results):
         if tensor:
             pick = (node, index)
             tensor.node = trace.graph.add("call_function", operator.getitem, pick, {}, tensor.fake)
+    return node

@@ -40,10 +40,8 @@ from minidynamo.tensors.fake_tensor import Metadata
 def lower_for_training(graph_module: GraphModule, examples: Any, compiler: Compiler) -> Function:
     recording = Forward(graph_module, compiler, in_place=True)
     if not recording.differentiable:
-        compiled, kept = (
-            pipeline.compile_forward(recording, compiler),
-            recording.interpreter.kept_alive,
-        )
+        compiled = pipeline.compile_forward(recording, compiler)
+        kept = recording.interpreter.kept_alive
         return functools.partial(_keeping, kept, compiled) if kept else compiled
     if global_state.ANOMALY_MODE.get():
         raise CannotLower("anomaly mode is active, and must see every op")
@@ -88,18 +86,11 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
     if plan.kept:
         wrapper.graph.call_method("keep", (replay, *map(wrapper.value, plan.kept)))
-    _hide_writes(wrapper, values)
+    # A callback reads what it has not saved as that is then. So a write to it is no error.
+    for node in (each for each in values if "read_late" in each.meta):
+        wrapper.values[node] = wrapper.graph.call_function(getattr, (wrapper.values[node], "data"))
     _attach(wrapper, backward, replay)
     return wrapper.finish()
-
-
-def _hide_writes(wrapper: RuntimeWrapper, values: list[Node]) -> None:
-    """A callback reads what it has not saved as that is then. So a write to it is no error."""
-    recording = wrapper.recording
-    traced = recording.graph_module.graph.find_nodes(op="placeholder")
-    inputs = itertools.compress(recording.placeholders, ("read_late" in x.meta for x in traced))
-    for node in (*inputs, *(each for each in values if "read_late" in each.meta)):
-        wrapper.values[node] = wrapper.graph.call_function(getattr, (wrapper.value(node), "data"))
 
 
 def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler: Compiler) -> None:
@@ -212,7 +203,7 @@ def _attach(wrapper: RuntimeWrapper, backward: Backward, replay: Node) -> None:
             tokens[edge] = wrapper.item(attached, place)
             if alias := backward.visible.get(edge):
                 _hand_over(wrapper, alias.memory, tokens[edge])
-                if name := backward.callbacks.views.get(id(alias.memory.root)):
+                if name := recording.interpreter.views.get(id(alias.memory.root)):
                     wrapper.roots[alias.memory] = wrapper.call("view", as_view, name, tokens[edge])
                 if alias.memory.placeholder or alias.memory.contents.meta["checkpoint"] is not None:
                     noted = call[0], place, wrapper.roots[alias.memory]

@@ -50,18 +50,17 @@ CONTEXTS = {
 @pytest.mark.parametrize("name", CONTEXTS)
 @pytest.mark.needs("autograd")
 def test_a_snapshot_brings_a_switch_back_in_both_directions(name):
-    from minidynamo.autograd.replay import set_switches
+    from minidynamo.autograd.callbacks import switched_to
 
     outside = global_state.snapshot()
     with CONTEXTS[name]():
         inside = global_state.snapshot()
-        set_switches(outside)
-        assert global_state.snapshot() == outside != inside
-        set_switches(inside)
+        with switched_to(outside):
+            assert global_state.snapshot() == outside != inside
         assert global_state.snapshot() == inside
-    for wanted in (inside, outside):
-        set_switches(wanted)
-        assert global_state.snapshot() == wanted
+    with switched_to(inside):
+        assert global_state.snapshot() == inside
+    assert global_state.snapshot() == outside
 
 
 def in_turn(function, contexts, *args):
