@@ -123,6 +123,14 @@ def statement(node: Node, target: str) -> str:
     return f"{target} = {expression(node)}" if node.users or type_of(node) else expression(node)
 
 
+def node_in_words(node: Node) -> str:
+    if node.op == "placeholder":
+        return f"{declaration(node)}  # input"
+    if node.op == "output":
+        return f"return {argument(node.args[0])}"
+    return statement(node, declaration(node))
+
+
 def subgraphs(module: GraphModule) -> dict[str, GraphModule]:
     return {name: each for name, each in module.named_children() if isinstance(each, GraphModule)}
 
@@ -136,7 +144,7 @@ def listing(name: str, module: GraphModule) -> str:
     comment = ""
     for node in module.graph.nodes:
         if node.op == "output":
-            lines.append(f"    return {argument(node.args[0])}")
+            lines.append(f"    {node_in_words(node)}")
         elif node.op not in ("placeholder", "get_attr"):  # A subgraph goes by its own name.
             before, comment = comment, quote_innermost(node.stack_trace)
             if comment and node.meta.get("backward"):
@@ -144,6 +152,6 @@ def listing(name: str, module: GraphModule) -> str:
             if comment and comment != before:
                 lines.append(f"    # {comment}")
             remark = "  # adds up two gradients" if node.meta.get("accumulates") else ""
-            lines.append(f"    {statement(node, declaration(node))}{remark}")
+            lines.append(f"    {node_in_words(node)}{remark}")
     inner = (listing(*each) for each in subgraphs(module).items())
     return "\n\n".join([*inner, "\n".join(lines)])

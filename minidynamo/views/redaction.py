@@ -164,9 +164,9 @@ class Redactor:
 
     def step(self, step: TracedInstruction) -> TracedInstruction:
         """A model has tens of thousands, with few texts."""
-        listing, at, depth, *state = step
+        state = step.stack, step.slots, step.modules, step.node_names, step.guards
         texts = (self.text(each, self.has_read_data) for each in state)
-        return TracedInstruction(self.copy(listing), at, depth, *texts)
+        return TracedInstruction(self.copy(step.listing), step.at, step.depth, *texts)
 
     def graph(self, module: fx.GraphModule) -> fx.GraphModule:
         """A graph to be listed and drawn. It has words in place of examples, and cannot run."""

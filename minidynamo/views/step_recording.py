@@ -5,6 +5,7 @@ Describing a value must not read it, or watching would add guards.
 
 import types
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from minidynamo.tracer.kinds import PluginFake, is_from_a_tensor
 from minidynamo.tracer.trace import RECORDERS
 from minidynamo.tracer.values import Lazy, Object, Variable
 from minidynamo.views.folding import shorten
+from minidynamo.views.listings import node_in_words, quote
 
 MOST_STEPS = 300_000
 MOST_ITEMS = 4
@@ -59,8 +61,9 @@ class Listing:
     instructions: tuple[ListedInstruction, ...]
 
 
-class TracedInstruction(NamedTuple):
-    """The interpreter just before an instruction, and what was added until the next step."""
+@dataclass(eq=False, repr=False, slots=True)  # Frozen, it takes five times as long to make.
+class TracedInstruction:
+    """A step: the tracer just before an instruction, and what was added until the next one."""
 
     listing: Listing
     at: int
@@ -68,12 +71,21 @@ class TracedInstruction(NamedTuple):
     depth: int
     """How many inlined calls deep it is."""
     stack: tuple[str, ...]
-    locals: tuple[tuple[str, str], ...]
+    """The symbolic values in words, with the top last."""
+    slots: tuple[tuple[str, str], ...]
     modules: Running
-    nodes: tuple[str, ...] = ()
-    """The names of the new nodes in the segment's graph, placeholders included."""
+    node_names: tuple[str, ...] = ()
+    """Of the new nodes in the segment's graph, placeholders included."""
     guards: tuple[str, ...] = ()
     """The expressions of the new guards. The entry leaves out those that others imply."""
+
+    # The rest is its place in a whole record, which `steps.py` fills in.
+    number: int = 0
+    frame: str = ""
+    """The name of the function or resume point that was being compiled."""
+    caller: "TracedInstruction | None" = None
+    """The instruction that called this one's function, if that was inlined."""
+    nodes: tuple[Node, ...] = ()
 
     @property
     def instruction(self) -> ListedInstruction:
@@ -82,6 +94,28 @@ class TracedInstruction(NamedTuple):
     @property
     def location(self) -> Location:
         return self.instruction.location
+
+    @property
+    def locals(self) -> dict[str, str]:
+        return dict(self.slots)
+
+    @property
+    def in_library(self) -> bool:
+        return self.listing.is_library
+
+    def additions(self) -> Iterator[str]:
+        yield from (f"+ guard {guard}" for guard in self.guards)
+        yield from (f"+ node  {node_in_words(node)}" for node in self.nodes)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"# {quote(self.location)}",
+            f"stack   [{', '.join(self.stack)}]",
+            f"locals  {', '.join(f'{name} = {value}' for name, value in self.slots)}",
+            *self.additions(),
+        ]
+        heading = f"Step {self.number} of {self.frame}: {self.instruction}"
+        return "\n".join([heading, *(f"    {line}".rstrip() for line in lines)])
 
 
 @dataclass(frozen=True)
@@ -105,56 +139,52 @@ _listings: weakref.WeakKeyDictionary[Program, Listing] = weakref.WeakKeyDictiona
 class StepRecorder:
     def __init__(self) -> None:
         self.steps: list[TracedInstruction] = []
-        self.nodes: list[str] = []
         self.guards_seen = 0
         self.expressions: set[str] = set()
         self.shared: dict[Any, Any] = {}
         """Most steps have the same locals as another, and need no copy."""
         self.running: list[Running] = [()]
-        """For each frame."""
+        """Outside all frames, and then in each of them."""
 
     def before_instruction(self, frame: Frame) -> None:
         depth = len(frame.trace.frames) - 1
-        running = self.running[:depth][-1] if depth else ()
+        running = self.running[: depth + 1][-1]
         if frame.program.code.co_qualname == MODULE_CALL:
             running += (describe_module(frame.slots["self"]),)
-        self.running[depth:] = [running]
+        self.running[depth + 1 :] = [running]
         if len(self.steps) < MOST_STEPS:
-            self.close_step(frame)
-            self.steps.append(self.state_of(frame, depth))
+            self.credit_guards(frame)
+            self.steps.append(self.state_of(frame, depth, running))
 
-    def state_of(self, frame: Frame, depth: int) -> TracedInstruction:
+    def state_of(self, frame: Frame, depth: int, running: Running) -> TracedInstruction:
         stack = tuple(map(describe, frame.stack))
         slots = tuple((name, describe(value)) for name, value in frame.slots.items())
         stack, slots = (self.shared.setdefault(each, each) for each in (stack, slots))
-        place = listing_of(frame.program), frame.current, depth
-        return TracedInstruction(*place, stack, slots, self.running[depth])
+        listing = listing_of(frame.program)
+        return TracedInstruction(listing, frame.current, depth, stack, slots, running)
 
     def after_node(self, graph: GraphBuilder, node: Node) -> None:
         """Note the modules that are being called, outermost first (Dynamo: `nn_module_stack`)."""
-        calls = (at for at in graph.trace.frames if at.program.code.co_qualname == MODULE_CALL)
-        node.meta["modules"] = tuple(describe_module(frame.slots["self"]) for frame in calls)
+        node.meta["modules"] = self.running[: len(graph.trace.frames) + 1][-1]
         if not graph.parent:
-            self.nodes.append(node.name)
             node.meta["captured"] = node.name
+            for step in self.steps[-1:]:
+                step.node_names += (node.name,)
 
     def finish(self, root: Frame, name: str, has_stopped: bool) -> None:
-        self.close_step(root)
+        self.credit_guards(root)
         start = self.steps[0].at if self.steps else root.current
         stop = root.current if has_stopped else None
-        end = self.state_of(root, 0)
+        end = self.state_of(root, 0, self.running[:2][-1])
         events.emit(SegmentTraced(name, end.listing, start, stop, tuple(self.steps), end))
 
-    def close_step(self, frame: Frame) -> None:
-        """Credit the last step with the nodes and guards that have been added since it began."""
-        guards = frame.trace.guards[self.guards_seen :]
-        if self.steps and (guards or self.nodes):
+    def credit_guards(self, frame: Frame) -> None:
+        """Give the last step the guards that have been added since it began."""
+        if self.steps and (guards := frame.trace.guards[self.guards_seen :]):
             expressions = dict.fromkeys(guard.check.expression for guard in guards)
-            new = tuple(each for each in expressions if each not in self.expressions)
-            self.steps[-1] = self.steps[-1]._replace(nodes=tuple(self.nodes), guards=new)
-            self.expressions.update(new)
+            self.steps[-1].guards = tuple(x for x in expressions if x not in self.expressions)
+            self.expressions.update(expressions)
             self.guards_seen += len(guards)
-            self.nodes.clear()
 
 
 RECORDERS["instructions"] = StepRecorder

@@ -83,7 +83,7 @@ def trace(event: SegmentTraced) -> Iterator[str]:
             if line != step.location:
                 yield f"{indent}# {quote(line := step.location)}"
             work = f"{step.at:>3} {step.instruction!s:<28} [{', '.join(step.stack)}]"
-        added = [name for each in steps for name in each.nodes]
+        added = [name for each in steps for name in each.node_names]
         if guards := sum(len(each.guards) for each in steps):
             added.append(counted(guards, "guard"))
         yield f"{indent}{work}  + {', '.join(added)}" if added else indent + work

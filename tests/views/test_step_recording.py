@@ -29,7 +29,7 @@ def test_steps_follow_inlined_calls_and_stop_at_the_break():
     assert first.listing is second.listing
     assert first.listing.instructions[first.stop].name == "POP_JUMP_IF"
     assert (first.start, second.stop) == (0, None)
-    (product,) = [step for step in first.steps if "mul" in step.nodes]
+    (product,) = [step for step in first.steps if "mul" in step.node_names]
     assert (product.depth, product.location.source) == (1, "return x * 2")
     assert product.stack == ("unread x", "2")
     assert "type(x) is Tensor" in product.guards
@@ -44,7 +44,7 @@ def test_steps_add_up_to_the_graph_and_the_guards():
     found, (segment, _) = record(SegmentTraced)
     graph = next(each for each in found if isinstance(each, GraphCaptured)).graph_module.graph
     entry = next(each for each in found if isinstance(each, FrameCompiled))
-    nodes = {name for step in segment.steps for name in step.nodes}
+    nodes = {name for step in segment.steps for name in step.node_names}
     assert nodes == {node.name for node in graph.nodes} - {"output"}
     guards = {guard for step in segment.steps for guard in step.guards}
     assert {each.expression for each in entry.guards if "x" in each.path} <= guards

@@ -1,14 +1,16 @@
 """Draw each function's control flow, with the parts that were traced and the breaks."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 from minidynamo.events.tracing import Location
 from minidynamo.views import drawing
 from minidynamo.views.drawing import Diagram, Row, bold, clipped, code, literal, note, wrapped
-from minidynamo.views.entries import Record, counted, is_ours, place
-from minidynamo.views.steps import Function, functions_of, traces_of
+from minidynamo.views.entries import Record, counted, is_ours, place, why_it_breaks
+from minidynamo.views.step_recording import Listing, SegmentTraced
+from minidynamo.views.steps import traces_of
 
 MOST_INSTRUCTIONS = 90
 """A longer function is drawn line by line."""
@@ -22,6 +24,46 @@ MEANINGS = {
     drawing.OMITTED: "not traced",
     drawing.SOURCE: "your line",
 }
+
+
+@dataclass(eq=False)
+class Function:
+    """What all traces together did in one code object. The keys are indices of instructions."""
+
+    listing: Listing
+    traced: set[int] = field(default_factory=set)
+    starts: dict[int, str] = field(default_factory=dict)
+    breaks: dict[int, str] = field(default_factory=dict)
+    nodes: dict[int, list[str]] = field(default_factory=dict)
+    """The ops that an instruction added to a graph, the first time that it added any."""
+    times: Counter[int] = field(default_factory=Counter)
+    """How often it added any in one trace. A recompile is no turn of a loop."""
+
+
+def functions_of(record: Record) -> list[Function]:
+    functions: dict[Listing, Function] = {}
+
+    def enter(listing: Listing) -> Function:
+        return functions.get(listing) or functions.setdefault(listing, Function(listing))
+
+    for entry, steps in traces_of(record):
+        for segment in entry.of_kind(SegmentTraced)[-1:]:
+            root = enter(segment.listing)
+            root.starts[segment.start] = entry.frame.name if entry.frame.start else "start"
+            if segment.stop is not None:
+                root.breaks[segment.stop] = why_it_breaks(entry.frame)
+        running: list[tuple[Function, int, list[str]]] = []  # The calls that are being inlined.
+        times = Counter[tuple[Function, int]]()
+        for step in steps:
+            running[step.depth :] = [(enter(step.listing), step.at, [])]
+            functions[step.listing].traced.add(step.at)
+            for node in (each for each in step.nodes if each.op != "placeholder"):
+                for caller, index, made in running:
+                    times[caller, index] += not made
+                    caller.times[index] = max(caller.times[index], times[caller, index])
+                    made.append(node.name)
+                    caller.nodes.setdefault(index, made)
+    return [*functions.values()]
 
 
 def blocks_of(function: Function, by_line: bool) -> list[range]:
@@ -78,7 +120,7 @@ def draw_function(canvas: Diagram, name: str, function: Function, by_line: bool)
     arrows: dict[tuple[str, str], tuple[str, bool]] = {}
     for block in blocks:
         first = block.start
-        style = drawing.OMITTED if function.traced.keys().isdisjoint(block) else drawing.COMPUTED
+        style = drawing.OMITTED if function.traced.isdisjoint(block) else drawing.COMPUTED
         rows: list[Row] = [bold(function.starts[first])] if first in function.starts else []
         rows += line_rows(function, block) if by_line else instruction_rows(function, block)
         if first in function.breaks:
@@ -103,7 +145,7 @@ def op_count(function: Function) -> int:
 
 
 def draw_bytecode(record: Record, fold: bool) -> Diagram:
-    functions = [x for x in functions_of(traces_of(record)) if not is_ours(x.listing.location)]
+    functions = [x for x in functions_of(record) if not is_ours(x.listing.location)]
     roots = [each for each in functions if each.starts]
     inlined = [each for each in functions if each.nodes and not each.starts]
     own = [each for each in inlined if not each.listing.is_library]

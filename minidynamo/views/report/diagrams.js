@@ -1,57 +1,44 @@
 // The fourth tab: the diagrams. A box's classes name its lines, their callers and its modules.
 
-const lineOfClass = new Map(lines.map((line) => [line.svgClass, line.id]));
-const stages = Object.keys(data.diagrams);
+const lineOfClass = new Map(rowsOf("lines").map((row) => [row.svgClass, row.line]));
+const stages = Object.keys(pictures);
 const diagram = { source: "", svg: null, boxes: [], width: 0, height: 0, scale: 1, picked: null };
 /** At this scale the smallest text has 11 pixels. */
 const LEGIBLE = 1.1;
 
 function setUpDiagrams() {
-  const button = (stage) => make("button", stage, { onclick: () => go({ diagram: stage }) });
-  fill($("#stage-names"), stages.map(button));
+  fill($("#stage-names"), stages.map((stage) => choice("diagram", stage)));
   $("#download").onclick = () => {
     const href = URL.createObjectURL(new Blob([diagram.source], { type: "image/svg+xml" }));
     make("a", [], { href, download: `${state.diagram}.svg` }).click();
   };
 }
 
-const hasPicture = (path) => Object.hasOwn(data.diagrams[state.diagram], path);
-
-function unpack(packed) {
-  const bytes = new Blob([Uint8Array.from(atob(packed), (each) => each.charCodeAt(0))]);
-  return new Response(bytes.stream().pipeThrough(new DecompressionStream("deflate"))).text();
-}
+const hasPicture = (path) => Object.hasOwn(pictures[state.diagram], path);
 
 /** A module without a picture of its own is picked out in that of the nearest one around it. */
-async function drawDiagram(hasChanged) {
+function drawDiagram() {
   const paths = [...aroundChoice().map((each) => each.path), ""];
-  const [folded, unfolded] = data.diagrams[state.diagram][paths.find(hasPicture)];
-  for (const it of $$("#stage-names button")) it.ariaPressed = it.textContent === state.diagram;
-  const ariaPressed = Boolean(unfolded && state.unfolded);
-  Object.assign($("#unfold"), { disabled: !unfolded, ariaPressed });
-  if (hasChanged("diagram", "module", "unfolded")) {
-    const wanted = (diagram.wanted = ariaPressed ? unfolded : folded);
-    const source = wanted.startsWith("<") ? wanted : await unpack(wanted);
-    if (wanted === diagram.wanted) showPicture(source);
-  }
+  const [folded, unfolded] = pictures[state.diagram][paths.find(hasPicture)];
+  const source = (state.unfolded && unfolded) || folded;
+  const [isNew, hadFocus] = [source !== diagram.source, $("#canvas :focus")];
+  $("#unfold").disabled = !unfolded;
+  if (isNew) showPicture(source);
   markBoxes();
+  const first = $("#canvas .linked") ?? $("#canvas .node:not(.faint)");
+  if (isNew) first?.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (isNew && hadFocus) $("#canvas").focus();
 }
 
 function showPicture(source) {
   const svg = new DOMParser().parseFromString(source, "image/svg+xml").documentElement;
-  const [, , width, height] = svg.getAttribute("viewBox").split(" ").map(Number);
-  const hadFocus = $("#canvas :focus");
+  const { width, height } = svg.viewBox.baseVal;
   Object.assign(diagram, { source, svg, width, height, boxes: $$(".node", svg), picked: null });
   svg.removeAttribute("height");
-  for (const title of $$("title", svg)) title.remove(); // Graphviz's names for boxes, as tooltips.
   diagram.boxes.forEach(prepareBox);
   fill($("#canvas"), svg);
   zoom(Math.max(scaleToFit(), LEGIBLE));
   $("#canvas").scrollTo(0, 0);
-  markBoxes();
-  const first = $(".linked", svg) ?? $(".node:not(.faint)", svg);
-  first?.scrollIntoView({ block: "nearest", inline: "nearest" });
-  if (hadFocus) $("#canvas").focus();
 }
 
 function prepareBox(box) {
@@ -82,17 +69,17 @@ const openBox = () => insideOfBox() && go(insideOfBox());
 function boxesOfModule() {
   const module = moduleAt.get(state.module);
   if (!module || hasPicture(module.path)) return [];
-  const ran = new Set(timeline.filter((each) => inModule(each.modules)).map(lineOf));
+  const ran = new Set(timeline.filter((each) => inModule(each.modules)).map((it) => it.line));
   const hasOps = $("#canvas [class*=module-]");
   const isIn = (box) => box.classList.contains(module.svgClass);
-  return diagram.boxes.filter(hasOps ? isIn : (box) => box.lines.some((id) => ran.has(id)));
+  return diagram.boxes.filter(hasOps ? isIn : (box) => box.lines.some((it) => ran.has(it)));
 }
 
 function markBoxes() {
   const [selected, inside] = [selectedLines(), boxesOfModule()];
   if (diagram.picked && keysOf(diagram.picked.lines) !== state.line) diagram.picked = null;
   for (const box of diagram.boxes) {
-    const isLinked = box.callers.some((id) => selected.includes(id));
+    const isLinked = box.callers.some((line) => selected.includes(line));
     box.classList.toggle("linked", diagram.picked ? box === diagram.picked : isLinked);
     box.classList.toggle("found", state.search !== "" && isFound(box.textContent));
     box.classList.toggle("faint", inside.length > 0 && !inside.includes(box));

@@ -1,16 +1,14 @@
 """The report's diagrams. A page cannot run Graphviz, so all that it can open are drawn now."""
 
-import base64
 import re
-import zlib
 from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from minidynamo.views.diagrams import DIAGRAMS
-from minidynamo.views.drawing import Diagram
 from minidynamo.views.explanation import OF_FUNCTIONS, Views
 from minidynamo.views.focus import captured_ops, paths_of
-from minidynamo.views.report.modules import named
+from minidynamo.views.report.links import named
 
 MOST_MODULES = 48
 """The largest get diagrams of their own. The rest are picked out in those."""
@@ -25,12 +23,11 @@ def diagrams_of(record: Views) -> dict[str, dict[str, list[str]]]:
     ops[""] = sum(len(captured_ops(x)) for x in record.entries() if x.graphs_at("joint"))
 
     def pictures(stage: str, path: str) -> Iterator[str]:
-        folded = record.diagram(stage, module=path)
-        yield packed(folded) if path else folded.pipe("svg").decode()
+        yield (folded := svg_of(record, stage, module=path))
         can_unfold = stage == "joint" or (stage in ("graph", "aten", "fusion") and not path)
         if can_unfold and (ops[path] if stage == "joint" else len(nodes)) <= MOST_OPS_UNFOLDED:
-            unfolded = record.diagram(stage, module=path, fold=False)
-            yield from [packed(unfolded)] if len(unfolded.body) != len(folded.body) else []
+            unfolded = svg_of(record, stage, module=path, fold=False)
+            yield from [unfolded] if unfolded.count("<g ") != folded.count("<g ") else []
 
     found = {stage: {"": [*pictures(stage, "")]} for stage in DIAGRAMS}
     for stage, by_path in found.items():
@@ -40,7 +37,7 @@ def diagrams_of(record: Views) -> dict[str, dict[str, list[str]]]:
     return found
 
 
-def packed(diagram: Diagram) -> str:
-    """Without Graphviz's names for the boxes, and compressed. diagrams.js unpacks it."""
-    svg = re.sub(rb"(?m)^<!-- .* -->$|^<title>.*</title>$", b"", diagram.pipe("svg"))
-    return base64.b64encode(zlib.compress(svg, 9)).decode()
+def svg_of(record: Views, stage: str, **options: Any) -> str:
+    """Without Graphviz's names for the boxes, which a browser would show as tooltips."""
+    svg = record.diagram(stage, **options).pipe("svg", encoding="utf-8")
+    return re.sub(r"(?m)^<!-- .* -->$|^<title>.*</title>$", "", svg)

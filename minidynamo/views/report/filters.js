@@ -1,14 +1,14 @@
 // The filters that the tabs share: a cache entry, the tree of modules, and a search.
 
-/** In the order of the tree. Rows and steps list the ids of the modules that they are in. */
-const modules = data.modules;
+const { modules, entries } = data;
 const moduleAt = new Map(modules.map((each) => [each.path, each]));
 
 /** The module and those around it, innermost first. */
 const outward = (module) => (module ? [module, ...outward(moduleAt.get(module.parent))] : []);
 const aroundChoice = () => outward(moduleAt.get(state.module));
-const inModule = (ids) => state.module === "" || ids.includes(moduleAt.get(state.module).id);
+const inModule = (paths) => state.module === "" || paths.includes(state.module);
 const inEntry = (number) => state.entry === "" || number === Number(state.entry);
+const inScope = (moment) => inEntry(moment.entry) && inModule(moment.modules);
 const isFound = (text) => text.toLowerCase().includes(state.search.toLowerCase());
 const isModuleFound = (module) => isFound(`${module.path}: ${module.classes}`);
 
@@ -20,7 +20,7 @@ function filterBy(change, how = go) {
 }
 
 function setUpFilters() {
-  data.stages.entries.forEach((title, index) => $("#entry").add(new Option(title, index)));
+  entries.forEach(({ title }, index) => $("#entry").add(new Option(title, index)));
   $("#entry").onchange = (event) => filterBy({ entry: event.target.value });
   $("#search").oninput = (event) => filterBy({ search: event.target.value }, move);
   $("#search").onkeydown = (event) => {
@@ -32,12 +32,14 @@ function setUpFilters() {
   $("#modules").onclick = toggleTree;
   $("#everything").onclick = () => go({ module: "" });
   for (const module of modules) {
-    module.button = make("button", [make("code"), make("small", module.classes)], {
-      title: `${module.path}: ${module.classes}`,
-      onclick: () => filterBy({ module: module.path, search: "" }),
-    });
+    const { path, classes, parent } = module;
+    const onclick = () => filterBy({ module: path, search: "" });
+    const parts = [make("code"), make("small", classes.join(", "))];
+    module.button = choice("module", path, parts, { title: `${path}: ${classes}`, onclick });
+    module.branch = make("div", module.button);
+    (moduleAt.get(parent)?.branch ?? $("#tree")).append(module.branch);
   }
-  fill($("#tree"), modules.map((each) => each.button)).onkeydown = (event) => {
+  $("#tree").onkeydown = (event) => {
     const [buttons, by] = [$$("#tree button:not([hidden])"), VERTICAL[event.key]];
     if (!by) return;
     buttons[buttons.indexOf(event.target) + by]?.focus();
@@ -53,14 +55,14 @@ function toggleTree() {
 
 /** A module is open if the chosen one is in it, or if it holds most of the model. */
 function drawFilters(hasChanged) {
-  const isOpen = (module) => aroundChoice().includes(module) || module.size > modules.length / 2;
+  const sizeOf = (module) => $$("button", module.branch).length;
+  const isOpen = (module) => aroundChoice().includes(module) || sizeOf(module) > modules.length / 2;
   for (const module of modules) {
-    const { button, path, parent, size } = module;
+    const { button, path, parent } = module;
     const above = state.search ? [] : outward(module).slice(1);
     const name = above.length && path.startsWith(parent) ? path.slice(parent.length) : path;
     button.hidden = !(above.every(isOpen) && isModuleFound(module));
-    button.ariaPressed = path === state.module;
-    button.dataset.mark = size === 1 || state.search ? "" : isOpen(module) ? "▾" : "▸";
+    button.dataset.mark = sizeOf(module) === 1 || state.search ? "" : isOpen(module) ? "▾" : "▸";
     button.style.setProperty("--depth", above.length);
     fill(button.firstChild, breakable(name.replace(/^\./, "")));
   }
@@ -71,7 +73,7 @@ function drawFilters(hasChanged) {
   $("#modules code").textContent = state.module || "all";
   $("#modules").parentNode.hidden = !modules.length;
   $("#everything").disabled = !state.module;
-  $("#entry").parentNode.hidden = data.stages.entries.length < 2 || state.tab === "diagrams";
+  $("#entry").parentNode.hidden = entries.length < 2 || state.tab === "diagrams";
   $("#entry").value = state.entry;
   $("#search").value = state.search;
 }

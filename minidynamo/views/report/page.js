@@ -2,38 +2,27 @@
 
 /** `draw` is handed a function that tells whether some parts of the state have changed. */
 const TABS = {
-  overview: { setUp: setUpOverview },
-  stages: { setUp: setUpStages, draw: drawStages, keys: STAGES_KEYS, focus: paneOfSelection },
-  stepper: { setUp: setUpStepper, draw: drawStepper, keys: STEPPER_KEYS },
-  diagrams: { setUp: setUpDiagrams, draw: drawDiagram, keys: DIAGRAMS_KEYS },
+  overview: {},
+  stages: { draw: drawStages, keys: STAGES_KEYS, focus: paneOfSelection },
+  stepper: { draw: drawStepper, keys: STEPPER_KEYS },
+  diagrams: { draw: drawDiagram, keys: DIAGRAMS_KEYS, focus: () => $("#canvas") },
 };
-
-const IS_VALID = {
-  tab: (name) => Object.hasOwn(TABS, name),
-  entry: (number) => /^\d+$/.test(number) && number < data.stages.entries.length,
-  module: (path) => moduleAt.has(path),
-  line: (keys) => keys.split("/").every((key) => lineAt.has(key)),
-  wide: (name) => Object.hasOwn(PANES, name),
-  step: (name) => momentAt.has(name),
-  diagram: (stage) => Object.hasOwn(data.diagrams, stage),
-};
-for (const [name, views] of Object.entries(PANES)) IS_VALID[name] = (view) => views.includes(view);
 
 const COMMON_KEYS = { "/": () => $("#search").select(), m: toggleTree };
 Object.keys(TABS).forEach((tab, index) => (COMMON_KEYS[index + 1] = () => go({ tab })));
 
 function focusTab() {
-  const element = TABS[state.tab].focus?.() ?? $(`#${state.tab} #canvas`) ?? $(`#${state.tab}`);
-  element.focus({ preventScroll: true });
+  (TABS[state.tab].focus?.() ?? $(`#${state.tab}`)).focus({ preventScroll: true });
 }
 
 function render() {
   const [tab, isEntered] = [TABS[state.tab], $(`#${state.tab}`).hidden];
   for (const panel of $$("main")) panel.hidden = panel.id !== state.tab;
-  for (const button of $$("[data-tab]")) button.ariaSelected = button.dataset.tab === state.tab;
+  for (const button of $$("button[name]")) {
+    button[button.role ? "ariaSelected" : "ariaPressed"] = state[button.name] === button.value;
+  }
   const hasChanged = (...keys) => keys.some((key) => state[key] !== tab.drawn?.[key]);
   drawFilters(hasChanged);
-  if (!tab.drawn) tab.setUp();
   tab.draw?.(hasChanged);
   tab.drawn = { ...state };
   const mayFocus = (HAS_ADDRESS || document.hasFocus()) && !$("#filters :focus, #tree :focus");
@@ -58,16 +47,25 @@ document.onkeydown = (event) => {
 
 document.onclick = (event) => {
   const button = event.target.closest("button");
-  if (button?.dataset.tab) go({ tab: button.dataset.tab });
   if (button?.dataset.key) TABS[state.tab].keys[button.dataset.key](); // As that key does.
   // A tab, or a button that the mouse has pressed, would keep the next Enter for itself.
-  if (button?.dataset.tab || (button && event.detail)) focusTab();
+  if (button?.name === "tab" || (button && event.detail)) focusTab();
 };
+
+/** An element of the overview, as overview.py has spelled it out. */
+function build(part) {
+  if (typeof part === "string") return part;
+  const [name, children, { line, ...properties }] = part;
+  if (name === "quotation") return lineLink(line);
+  return make(name, children.map(build), line ? { onclick: () => showLine(line) } : properties);
+}
 
 document.title = `${data.name} · minidynamo`;
 $("#name").textContent = data.name;
 $("#summary").textContent = data.summary;
-setUpFilters();
+for (const button of $$("nav button")) button.onclick = () => go({ tab: button.value });
+for (const [id, cards] of Object.entries(data.overview)) $(`#${id}`).append(...cards.map(build));
+for (const setUp of [setUpFilters, setUpStages, setUpStepper, setUpDiagrams]) setUp();
 window.onpopstate = followAddress;
 window.onresize = render;
 followAddress();

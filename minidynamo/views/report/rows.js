@@ -3,20 +3,29 @@
 const $ = (selector, within = document) => within.querySelector(selector);
 const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
 const data = JSON.parse($("#data").textContent);
+const bulk = new Blob([Uint8Array.from(atob(data.bulk), (each) => each.charCodeAt(0))]).stream();
+const inflated = new Response(bulk.pipeThrough(new DecompressionStream("deflate")));
+const { timeline, origins, pictures } = await inflated.json();
 
-/** Each line of source: by the id that rows refer to it with, and by its key in the address. */
-const [lines, lineAt] = [[], new Map()];
-const placeOf = (line) => `${line.file.name}:${line.number}`;
-for (const file of data.sources) {
-  for (const line of file.lines) {
-    lines[line.id] = Object.assign(line, { file });
-    const isTaken = lineAt.has(placeOf(line)); // By a file of that name in another folder.
-    line.key = placeOf(line) + (isTaken ? `-${line.id}` : "");
-    lineAt.set(line.key, line);
+const sectionsOf = (view) => data.views[view] ?? [];
+const rowsOf = (view) => sectionsOf(view).flatMap((section) => section.rows);
+/** A line of source is its row, and goes by its key. */
+const lineAt = new Map(rowsOf("lines").map((row) => [row.line, row]));
+const momentAt = new Map(timeline.map((moment) => [moment.name, moment]));
+const rowAt = new Map();
+for (const section of Object.values(data.views).flat()) {
+  for (const row of section.rows) {
+    Object.assign(row, { id: String(rowAt.size), section });
+    rowAt.set(row.id, row);
+    row.origins = (row.from ?? []).map((number) => {
+      const [lines, modules, step] = origins[number];
+      return { lines, modules, moment: momentAt.get(String(step)) };
+    });
   }
 }
-const keysOf = (ids) => [...new Set(ids)].map((id) => lines[id].key).join("/");
-const selectedLines = () => state.line.split("/").flatMap((key) => lineAt.get(key)?.id ?? []);
+
+const keysOf = (lines) => [...new Set(lines)].join("/");
+const selectedLines = () => state.line.split("/").filter(Boolean);
 const VERTICAL = { ArrowUp: -1, ArrowDown: 1 };
 
 /** An element such as "p.note". Strings among the children become text, never markup. */
@@ -31,6 +40,12 @@ function fill(element, children) {
   element.replaceChildren();
   for (const child of [children].flat(2)) if (child) element.append(child);
   return element;
+}
+
+/** A button that sets one part of the state. page.js shows it pressed while that holds. */
+function choice(name, value, children = value, properties = {}) {
+  const onclick = () => go({ [name]: value });
+  return make("button", children, { name, value, onclick, ...properties });
 }
 
 const number = (count) => count.toLocaleString("en");
@@ -67,22 +82,11 @@ function coloured(text) {
   return [...parts, ...breakable(text.slice(end))];
 }
 
-function codeRow(text, gutter = "", kind = "") {
+function codeRow({ text, kind = "" }, gutter = "") {
   const code = make("code", kind ? breakable(text) : coloured(text));
   const indent = text.search(/\S/);
   if (indent > 0) code.style.setProperty("--indent", Math.min(indent, 16)); // For wrapped lines.
   return make(`div.row.${kind}`, [make("span.gutter", String(gutter)), code]);
-}
-
-/** A row for each of some lines of one file, as data. */
-function sourceRows(some) {
-  let inDocstring = false;
-  return some.map((line, index) => {
-    const kind = line.text === null ? "faint" : inDocstring ? "string" : "";
-    const isAfterGap = index > 0 && some[index - 1].number !== line.number - 1;
-    if (line.text?.split('"""').length % 2 === 0) inDocstring = !inDocstring;
-    return { text: line.text ?? "(Python keeps no source for this line)", kind, line, isAfterGap };
-  });
 }
 
 /** Scroll the pane of a row, unless the row is in sight with a few below it. */
@@ -95,15 +99,13 @@ function reveal(row) {
 }
 
 /** The overview tells of everything, so no filter may hide a line that it leads to. */
-function showLine(id) {
+function showLine(line) {
   const filters = state.tab === "overview" ? { entry: "", module: "" } : {};
-  go({ ...filters, tab: "stages", line: keysOf([id]), row: `lines.${id}`, search: "" });
+  go({ ...filters, tab: "stages", line, row: lineAt.get(line).id, search: "" });
 }
 
 /** A line of source that leads to the Stages tab. */
-function lineLink(id) {
-  const line = lines[id];
-  const code = make("code", coloured(line.text?.trim() ?? ""));
-  const parts = [make("span.place", placeOf(line)), code];
-  return make("button.line-link", parts, { title: line.file.path, onclick: () => showLine(id) });
+function lineLink(line) {
+  const parts = [make("span.place", line), make("code", coloured(lineAt.get(line).text.trim()))];
+  return make("button.line-link", parts, { onclick: () => showLine(line) });
 }

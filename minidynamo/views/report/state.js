@@ -23,11 +23,19 @@ function addressOf({ tab, [PLACES[tab]]: place, ...rest }) {
   return `#${tab}${place ? `/${place}` : ""}${query && `?${query}`}`;
 }
 
+/** Whether there is such a line or step, or else whether the page offers that choice. */
+function isValid([key, value]) {
+  if (key === "line") return value.split("/").every((each) => lineAt.has(each));
+  if (key === "step") return momentAt.has(value);
+  if (["search", "tree", "row", "library"].includes(key)) return true;
+  const offers = key === "entry" ? $$("#entry option") : document.getElementsByName(key);
+  return [...offers].some((each) => each.value === value);
+}
+
 /** An address may be mistyped or be another report's, so what names nothing here is left out. */
 function followAddress() {
   const [, tab, place, query] = location.hash.match(/^#?([^/?]*)\/?([^?]*)(.*)/);
   const asked = [...new URLSearchParams(query), ["tab", tab], [PLACES[tab], place]];
-  const isValid = ([key, it]) => Object.hasOwn(DEFAULTS, key) && (IS_VALID[key]?.(it) ?? true);
   clearTimeout(move.timer);
   state = { ...DEFAULTS, ...Object.fromEntries(asked.filter(isValid)) };
   render();

@@ -3,50 +3,39 @@
 // All cache entries lie on one timeline. A moment on it is the state just before an instruction,
 // or the end of an entry's trace, where it returns or breaks the graph.
 
-const { segments, listings, words, groups, effects } = data.stepper;
 const MOST_GROWN = 100;
-const AT_THE_END = Number.MAX_VALUE; // The step of what was added after the last instruction.
 
-const timeline = [];
-for (const segment of segments) {
-  for (const rows of [segment.nodes, segment.guards]) {
-    for (const row of rows) row.step ??= AT_THE_END;
-    rows.sort((one, other) => one.step - other.step);
-  }
-  const [latest, numbers] = [[], []];
-  segment.steps.forEach((changed, index) => {
-    const [at, stack, locals, listing, depth, inside] = Object.assign(numbers, changed);
-    const isEnd = index === segment.steps.length - 1;
-    const step = isEnd ? Infinity : segment.first + index;
-    const name = isEnd ? `end-${segment.entry}` : String(step);
-    const [isBreak, modules] = [isEnd && segment.isBroken, data.stepper.modules[inside]];
-    const place = { segment, step, name, listing: listings[listing], at, isEnd, isBreak };
-    latest[depth] = { ...place, depth, stack, locals, modules, caller: latest[depth - 1] };
-    latest[depth].position = timeline.push(latest[depth]) - 1;
-  });
-}
-const momentAt = new Map(timeline.map((each) => [each.name, each]));
+// Each instruction, and each line that has one, gets the moments that are spent on it.
+for (const row of rowsOf("traced")) [row.moments, lineAt.get(row.line).moments] = [[], []];
+const latestAtDepth = [];
+timeline.forEach((moment, position) => {
+  const listing = sectionsOf("traced")[moment.listing];
+  const [instruction, caller] = [listing.rows[moment.at], latestAtDepth[moment.depth - 1]];
+  Object.assign(moment, { position, listing, instruction, line: instruction.line, caller });
+  for (const row of [instruction, lineAt.get(moment.line)]) row.moments.push(moment);
+  latestAtDepth[moment.depth] = moment;
+});
 
 /** The moment that was drawn last. */
 let now = null;
 
-const lineOf = (moment) => moment.listing.instructions[moment.at][1];
 const callsTo = (moment) => (moment ? [moment, ...callsTo(moment.caller)] : []);
-const inScope = (moment) => inEntry(moment.segment.entry) && inModule(moment.modules);
-const isOwn = (moment) => moment.isEnd || !moment.listing.isLibrary;
+const isOwn = (moment) => moment.isEnd || !moment.listing.isHidden;
 const isShown = (moment) => inScope(moment) && (state.library !== "" || isOwn(moment));
+const nearest = (position, fits) => timeline.slice(position).find(fits) ?? timeline.findLast(fits);
 
-const nextFrom = (position, fits) => timeline.slice(position).find(fits);
-const nearest = (position, fits) => nextFrom(position, fits) ?? timeline.findLast(fits);
+/** The rows that this entry adds to a view. One without a moment comes after the last. */
+const addedTo = (view) => sectionsOf(view).findLast((each) => each.entry === now.entry)?.rows ?? [];
+const madeAt = (row) => row.origins[0]?.moment?.position ?? Infinity;
 
 function jumpTo(moment) {
   if (moment) go({ tab: "stepper", step: moment.name, ...(inScope(moment) || { module: "" }) });
 }
 
-/** The next moment that fits, or else the first. */
-function runTo(fits) {
-  const after = (position) => nextFrom(position, (each) => isShown(each) && fits(each));
-  if (getSelection().isCollapsed) jumpTo(after(now.position + 1) ?? after(0));
+/** The first moment that shows what another one made. */
+function momentAfter(made, fits = isShown) {
+  const later = made ? timeline.slice(made.position + 1) : [];
+  return later.find((each) => each.entry === made.entry && fits(each)) ?? later[0];
 }
 
 /** Go to the nearest moment in that direction that fits, or else as far as there are any. */
@@ -58,20 +47,21 @@ function seek(direction, fits = () => true) {
   move({ step: found.name });
 }
 
-function untilGrown(kind) {
-  const next = now.segment[kind].find((row) => row.step >= now.step && row.kind !== "faint")?.step;
-  seek(1, (each) => each.isEnd || each.step > next || each.segment !== now.segment);
+function untilGrown(view) {
+  const coming = addedTo(view).filter((row) => madeAt(row) >= now.position && row.kind !== "faint");
+  const next = Math.min(...coming.map(madeAt));
+  seek(1, (each) => each.isEnd || each.position > next || each.entry !== now.entry);
 }
 
 const STEPPER_KEYS = {
   ArrowRight: () => seek(1),
   ArrowLeft: () => seek(-1),
-  ArrowDown: () => seek(1, (each) => each.depth <= now.depth || each.segment !== now.segment),
+  ArrowDown: () => seek(1, (each) => each.depth <= now.depth),
   ArrowUp: () => seek(-1, (each) => each.depth <= now.depth),
   o: () => seek(1, (each) => each.depth < now.depth || each.isEnd),
-  l: () => seek(1, (each) => lineOf(each) !== lineOf(now) || each.isEnd),
-  n: () => untilGrown("nodes"),
-  g: () => untilGrown("guards"),
+  l: () => seek(1, (each) => each.line !== now.line || each.isEnd),
+  n: () => untilGrown("torch"),
+  g: () => untilGrown("added"),
   Home: () => seek(-1, () => false),
   End: () => seek(1, () => false),
   s: () => $("#skip").click(),
@@ -91,59 +81,45 @@ function drawStepper() {
   now = settle();
   for (const part of $$("#stepper > *")) part.hidden = part.matches(".empty") === Boolean(now);
   if (!now) return;
-  const { segment, listing } = now;
-  if (listing !== before?.listing) drawListing(listing);
   const [min, max] = [timeline.find(inScope).position, timeline.findLast(inScope).position];
   Object.assign($("#slider"), { min, max, value: now.position });
   $("#skip").checked = state.library === "";
-  $("#position").textContent = now.isEnd ? "end" : `step ${number(now.step)}`;
-  $("#now-calls small").textContent = `in ${data.stages.entries[segment.entry]}`;
-  markCurrent("#now-source", (row) => row.line === lineOf(now));
-  markCurrent("#now-bytecode", (_, index) => index === now.at);
+  $("#position").textContent = now.isEnd ? "end" : `step ${number(Number(now.name))}`;
+  $("#now-calls small").textContent = `in ${entries[now.entry].title}`;
+  drawCode("#now-source", lineAt.get(now.line), now.listing.isHidden ? ", library code" : "");
+  drawCode("#now-bytecode", now.instruction);
   narrate();
   drawValues();
 
   // What is new is what was added since the last moment shown, or else since the one before this.
-  const isEarlier = (each) => each?.segment === segment && each.position < now.position;
+  const isEarlier = (each) => each?.entry === now.entry && each.position < now.position;
   const last = isEarlier(before) ? before : timeline.findLast((it) => isEarlier(it) && isShown(it));
-  const since = last?.step ?? -1;
-  grow("#now-graph", segment.nodes, "node", since);
-  grow("#now-guards", segment.guards, "guard", since);
+  grow("#now-graph", "torch", "node", last?.position ?? -1);
+  grow("#now-guards", "added", "guard", last?.position ?? -1);
 }
 
-function drawListing(listing) {
-  const used = listing.instructions.map(([, id]) => lines[id].number);
-  const { file } = lines[listing.instructions[0][1]];
-  const [first, last] = [Math.min(lines[listing.line].number, ...used), Math.max(...used)];
-  const source = ({ text, kind, line: { id, number } }) => {
-    const onclick = () => runTo((each) => lineOf(each) === id);
-    return Object.assign(codeRow(text, number, kind), { line: id, onclick });
+/** The function around the current row. A click on a row runs to its next moment, or its first. */
+function drawCode(pane, current, remark = "") {
+  const draw = (row) => {
+    const element = codeRow(row, row.index ?? row.number);
+    element.classList.toggle(now.isBreak ? "stop" : "linked", row === current);
+    element.onclick = () => {
+      const shown = (getSelection().isCollapsed && row.moments?.filter(isShown)) || [];
+      jumpTo(shown.find((each) => each.position > now.position) ?? shown[0]);
+    };
+    return element;
   };
-  const shown = file.lines.filter((line) => first <= line.number && line.number <= last);
-  fill($("#now-source > div"), sourceRows(shown).map(source));
-  $("#now-source small").textContent = file.name + (listing.isLibrary ? ", library code" : "");
-  const instruction = ([text], at) => {
-    const onclick = () => runTo((each) => each.listing === listing && each.at === at);
-    return Object.assign(codeRow(text, at), { onclick });
-  };
-  fill($("#now-bytecode > div"), listing.instructions.map(instruction));
-  $("#now-bytecode small").textContent = listing.name;
-}
-
-function markCurrent(pane, isCurrent) {
-  $$(`${pane} .row`).forEach((row, index) => {
-    row.classList.toggle("linked", isCurrent(row, index) && !now.isBreak);
-    row.classList.toggle("stop", isCurrent(row, index) && now.isBreak);
-  });
+  fill($(`${pane} > div`), current.section.rows.map(draw));
+  $(`${pane} small`).textContent = current.section.heading + remark;
   reveal($(`${pane} :is(.linked, .stop)`));
 }
 
 function narrate() {
-  const [text] = now.listing.instructions[now.at];
+  const { text } = now.instruction;
   const [[name], instruction] = [text.split(" "), make("code", text)];
-  const { reason, resumes } = now.segment;
+  const { reason, resumes } = entries[now.entry];
   const onward = resumes.length ? `, and hands off to ${resumes.join(" or ")}.` : ".";
-  const effect = (effects[name] ?? "").replace(/^(.*?) ?-- ?(\w|$)/, (_, before, after) => {
+  const effect = (data.effects[name] ?? "").replace(/^(.*?) ?-- ?(\w|$)/, (_, before, after) => {
     return `Stack: ${before || "nothing"} → ${after || "nothing"}`;
   });
   let parts = [make("b", "Next: "), instruction, make("span.note", effect)];
@@ -156,36 +132,30 @@ function narrate() {
 }
 
 function drawValues() {
-  const values = (group) => groups[group].map((each) => words[each]);
   const style = (text) => (/^(unread |NULL$)/.test(text) ? "code.faint" : "code");
   const value = (text) => make(style(text), coloured(text), { title: text });
-  const slot = ([, text]) => make("div.slot", value(text));
-  const local = ([name, text]) => make("div.local", [make("b", name), value(text)]);
-  fill($("#now-stack > div"), values(now.stack).reverse().map(slot));
-  fill($("#now-locals > div"), values(now.locals).map(local));
+  const slot = (word) => make("div.slot", value(data.words[word]));
+  const local = ([name, word]) => {
+    return make("div.local", [make("b", data.words[name]), value(data.words[word])]);
+  };
+  fill($("#now-stack > div"), now.stack.map(slot).reverse());
+  fill($("#now-locals > div"), now.locals.map(local));
   const link = (it) => {
-    const parts = [make("code", it.listing.name), make("span.place", lines[lineOf(it)].key)];
+    const parts = [make("code", it.listing.heading), make("span.place", it.line)];
     return make("button.line-link", parts, { onclick: () => jumpTo(it) });
   };
   fill($("#now-calls > div"), callsTo(now).filter((it) => state.library || isOwn(it)).map(link));
 }
 
-/** The first moment that shows what a step made. */
-function momentAfter(step, fits = isShown) {
-  const moment = momentAt.get(String(step));
-  const isAfter = (each) => each.segment === moment?.segment && each.step > step;
-  return timeline.find((each) => isAfter(each) && fits(each)) ?? timeline.find(isAfter);
-}
-
 /** Show the last rows that earlier steps made, and mark the new ones. */
-function grow(pane, rows, noun, since) {
-  const isInModule = (row) => inModule(momentAt.get(String(row.step))?.modules ?? []);
-  const made = rows.filter((row) => row.step < now.step && isInModule(row));
+function grow(pane, view, noun, since) {
+  const isMade = (row) => (now.isEnd || madeAt(row) < now.position) && isInModule(row);
+  const made = addedTo(view).filter(isMade).sort((one, other) => madeAt(one) - madeAt(other));
   const draw = (row) => {
-    row.element ??= codeRow(row.text, "", row.kind);
-    row.element.onclick = () => jumpTo(momentAfter(row.step));
-    row.element.classList.toggle("new", row.step >= since);
-    return row.element;
+    const element = codeRow(row);
+    element.onclick = () => jumpTo(momentAfter(row.origins[0]?.moment));
+    element.classList.toggle("new", madeAt(row) >= since);
+    return element;
   };
   const earlier = made.length - MOST_GROWN;
   const note = earlier > 0 && empty(`The Stages tab has the ${number(earlier)} before these.`);
