@@ -1,7 +1,9 @@
 """Reading and driving a report that is open in the browser of `views/conftest.py`."""
 
+import base64
 import json
 import re
+import zlib
 
 
 def saved(record, folder):
@@ -37,7 +39,8 @@ def tab_of(page):
 
 def data_in(path):
     page = path.read_text(encoding="utf-8")
-    return json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    data = json.loads(re.search(r'id="data">(.*?)</script>', page)[1])
+    return data | json.loads(zlib.decompress(base64.b64decode(data["bulk"])))
 
 
 def focused(page):

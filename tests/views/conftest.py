@@ -43,6 +43,7 @@ def visit(tab):
         opened.append(path.as_uri())
         tab.goto("about:blank")
         tab.goto(f"{path.as_uri()}#{fragment}")
+        tab.frames[-1].locator("main:not([hidden])").wait_for()  # It unpacks its data first.
         return tab
 
     yield visit

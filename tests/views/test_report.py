@@ -52,8 +52,8 @@ def test_the_page_refers_to_no_other_file(report):
 
 
 def test_only_the_functions_that_were_compiled_are_given_away(report):
-    (file,) = data_in(report)["sources"]
-    definitions = [line["text"] for line in file["lines"] if line["text"].startswith("def ")]
+    rows = [row for section in data_in(report)["views"]["lines"] for row in section["rows"]]
+    definitions = [row["text"] for row in rows if row["text"].startswith("def ")]
     assert definitions == ["def normalize(x):", "def toy(a, b, power=2):"]
 
 

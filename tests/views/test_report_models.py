@@ -59,14 +59,14 @@ def layers_in(rows):
 
 
 def picture(page, words):
-    """The text of the diagram, once it has these words: that of a module is unpacked first."""
+    """The text of the diagram, once it has these words."""
     page.locator("#canvas svg", has_text=words).wait_for(timeout=10_000)
     return texts(page, "#canvas svg")[0]
 
 
 def test_the_report_of_twelve_layers_is_under_five_megabytes(gpt2):
     assert gpt2.stat().st_size < 5_000_000
-    drawn = data_in(gpt2)["diagrams"]
+    drawn = data_in(gpt2)["pictures"]
     for stage in ("graph", "guards", "aten", "fusion", "loops"):
         assert {f"transformer.h[{layer}]" for layer in range(12)} <= drawn[stage].keys()
 
@@ -92,7 +92,8 @@ def test_no_guard_is_cut_off_before_the_number_of_its_layer(visit, gpt2):
     page = visit(gpt2, "stages?guards=all", (1024, 768))
     click_row(page, "guards", "h[11].mlp.c_proj.weight")
     page = visit(gpt2, page.url.partition("#")[2], (1024, 768))  # It is 4,000 rows down.
-    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))")
+    for _ in range(10):  # It scrolls again as the rows above get their heights.
+        page.evaluate("new Promise(requestAnimationFrame)")
     assert is_in_sight(page, "#pane-guards .chosen")
     row = page.locator("#pane-guards .chosen code")
     assert "_modules" not in row.text_content()
@@ -266,7 +267,7 @@ def test_a_step_with_checkpoints_and_an_optimizer_opens_and_unfolds(tmp_path):
         optimizer.step()
 
     record = minidynamo.explain(step, backend="numpy")(torch.randn(8, 16))
-    joint = data_in(saved(record, tmp_path))["diagrams"]["joint"]
+    joint = data_in(saved(record, tmp_path))["pictures"]["joint"]
     assert record.op_count > 100 and len(joint[""]) == len(joint["model[1]"]) == 2
 
 

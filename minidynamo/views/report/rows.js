@@ -95,7 +95,10 @@ function reveal(row) {
   if (!pane) return;
   const top = row.getBoundingClientRect().top - pane.getBoundingClientRect().top;
   const [least, most] = [$("h3", pane) ? 24 : 0, pane.clientHeight * 0.85 - row.offsetHeight];
+  const before = pane.scrollTop;
   if (top < least || top > most) pane.scrollTop += top - Math.max(least, most / 4);
+  // Rows get their true height only when they come in sight, which may push this one out again.
+  if (pane.scrollTop !== before) requestAnimationFrame(() => setTimeout(reveal, 0, row));
 }
 
 /** The overview tells of everything, so no filter may hide a line that it leads to. */
