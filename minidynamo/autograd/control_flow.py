@@ -4,8 +4,8 @@ Each has two functions, which become two subgraphs with the same inputs. Torch h
 functions. Where one is broken, the graph breaks, and the real call raises its own error.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import map_arg
@@ -14,7 +14,7 @@ from minidynamo.autograd import control_flow_ops
 from minidynamo.autograd.callbacks import register_hook
 from minidynamo.autograd.subgraphs import SubgraphBuilder, add_op, blamed_on, refuse, speculate
 from minidynamo.tensors import FakeTensor, expression_of, hint_of
-from minidynamo.tensors.operators import map_values, values_in
+from minidynamo.tensors.operators import values_in
 from minidynamo.tracer import calls, data, mappings, numbers, reading, sequences
 from minidynamo.tracer.breaks import Break
 from minidynamo.tracer.registry import model
@@ -43,7 +43,7 @@ def trace_cond(
             raise refuse("its predicate is a bool from item(), and not the tensor itself")
         if not isinstance(pred, Tensor) or pred.fake.numel() != 1:
             raise refuse("its predicate is not a tensor with one element")
-        _tree_of(trace, operands, allows_ints=False)
+        _tree_of(trace, operands, also=())
         first, second = SubgraphBuilder(trace.graph), SubgraphBuilder(trace.graph)
         if_true = _trace_part(first, true_fn, args)
         _share_inputs(first, second)
@@ -60,7 +60,7 @@ def trace_while_loop(
 ) -> Variable:
     with blamed_on(Break.CONTROL_FLOW, "torch.while_loop()"):
         _arguments(trace, carried_inputs)
-        given = _tree_of(trace, carried_inputs, allows_ints=False)
+        given = _tree_of(trace, carried_inputs, also=(NamedTuple,))
 
         def arguments_in(part: SubgraphBuilder) -> list[Variable]:
             own = (
@@ -135,7 +135,7 @@ def _record(trace: Trace, op: Any, parts: dict[str, tuple[Any, Tree]], own: Any)
     add_op(trace, op, (*subgraphs, *given), {}, results)
     if trace.symbols:
         numbers.collect_guards(trace)
-    return _filled(tree, results)
+    return _filled(tree, iter(results))
 
 
 def _lift_symbols(part: SubgraphBuilder) -> None:
@@ -159,31 +159,41 @@ def _arguments(trace: Trace, value: Variable) -> list[Variable]:
     return list(sequences.items_of(trace, sequence))
 
 
-def _tree_of(trace: Trace, value: Variable, allows_ints: bool = True) -> Tree:
-    match value := reading.read(trace, value):
+def _tree_of(trace: Trace, value: Variable, also: tuple[Any, ...] = (int, NamedTuple)) -> Tree:
+    """Tensors, tuples, lists and dicts are allowed everywhere, and here those in `also` too."""
+    value = reading.read(trace, value)
+    is_named = NamedTuple in also and hasattr(value.cls, "_fields")
+    match value:
         case Tensor():
             return value
-        case Constant() if value.cls is int and allows_ints:
+        case Constant() if value.cls is int and int in also:
             return value.real
-        case Sequence() if value.cls in (tuple, list):
-            items = sequences.items_of(trace, value)
-            return value.cls(_tree_of(trace, each, allows_ints) for each in items)
+        case Sequence() if value.cls in (tuple, list) or is_named:
+            items = [_tree_of(trace, each, also) for each in sequences.items_of(trace, value)]
+            return items if value.cls is list else tuple.__new__(value.cls, items)
         case Dict() if value.cls is dict:
             pairs = mappings.entries_of(trace, value).values()
-            return {data.to_python(trace, key): _tree_of(trace, x, allows_ints) for key, x in pairs}
-    raise refuse(f"a {value.cls.__name__} is passed where it takes only tensors")
+            return {data.to_python(trace, key): _tree_of(trace, x, also) for key, x in pairs}
+    raise refuse(f"it takes only tensors where there is a {value.cls.__name__}")
 
 
 def _tensors_in(tree: Tree) -> list[Tensor]:
     return [each for each in values_in(tree) if isinstance(each, Tensor)]
 
 
-def _outline(tree: Tree) -> str:
-    """All but its tensors. As text, so that the order of keys counts."""
-    return repr(map_values(lambda each: each if isinstance(each, int) else None, tree))
+def _outline(tree: Tree) -> Any:
+    """All but its tensors. The order of keys counts."""
+    if isinstance(tree, int | Tensor):
+        return tree if isinstance(tree, int) else None
+    pairs = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    return type(tree), [(key, _outline(each)) for key, each in pairs]
 
 
-def _filled(tree: Tree, tensors: Iterable[Tensor]) -> Variable:
+def _filled(tree: Tree, tensors: Iterator[Tensor]) -> Variable:
     """The same containers, with other tensors."""
-    others = iter(tensors)
-    return data.from_python(map_values(lambda x: x if isinstance(x, int) else next(others), tree))
+    if isinstance(tree, int | Tensor):
+        return Constant(tree) if isinstance(tree, int) else next(tensors)
+    if isinstance(tree, dict):
+        return data.from_python({key: _filled(each, tensors) for key, each in tree.items()})
+    items = [_filled(each, tensors) for each in tree]
+    return data.from_python(items) if isinstance(tree, list) else new_tuple(items, type(tree))

@@ -111,6 +111,7 @@ def note_what_the_caller_sees(builder: Builder, op: Any) -> None:
     op.meta["kept_and_seen"] = [
         place
         for place, node in enumerate(op.kwargs.get("kept", ()))
+        if "read_late" not in node.meta
         if any(each in returned or each.is_input for each in memory_of(node))
     ]
 
@@ -188,8 +189,11 @@ def _inputs_read(trace: Trace, first_symbol: int) -> list[Source]:
     if trace.symbols:
         numbers.collect_guards(trace)
     sources = [each.source for each in list(trace.symbols.values())[first_symbol:]]
-    tensors = (each for each in trace.objects.values() if isinstance(each, Tensor))
-    return sources + [each.source for each in tensors if each.source and each.node]
+    for each in trace.objects.values():
+        if isinstance(each, Tensor) and each.source and each.node:
+            each.node.meta["read_late"] = True
+            sources.append(each.source)
+    return sources
 
 
 def _is_late(trace: Trace, guard: Guard, roots: list[Source]) -> bool:

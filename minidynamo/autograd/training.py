@@ -86,11 +86,18 @@ def _compile(recording: Forward, compiler: Compiler) -> Function:
     wrapper.values |= {node: wrapper.item(computed, place) for place, node in enumerate(values)}
     if plan.kept:
         wrapper.graph.call_method("keep", (replay, *map(wrapper.value, plan.kept)))
-    # A callback reads what it has not saved as that is then. So a write to it is no error.
-    for node in (each for each in values if "read_late" in each.meta):
-        wrapper.values[node] = wrapper.graph.call_function(getattr, (wrapper.values[node], "data"))
+    _hide_writes(wrapper, values)
     _attach(wrapper, backward, replay)
     return wrapper.finish()
+
+
+def _hide_writes(wrapper: RuntimeWrapper, values: list[Node]) -> None:
+    """A callback reads what it has not saved as that is then. So a write to it is no error."""
+    recording = wrapper.recording
+    traced = recording.graph_module.graph.find_nodes(op="placeholder")
+    inputs = itertools.compress(recording.placeholders, ("read_late" in x.meta for x in traced))
+    for node in (*inputs, *(each for each in values if "read_late" in each.meta)):
+        wrapper.values[node] = wrapper.graph.call_function(getattr, (wrapper.value(node), "data"))
 
 
 def _compile_stage(recording: Forward, stage: Stage, excerpt: Excerpt, compiler: Compiler) -> None:

@@ -248,4 +248,7 @@ def pointwise_loss(reduction: int, *tensors: Metadata | None) -> Size:
     return size if reduction == _NO_REDUCTION else ()
 
 
-size_rule("binary_cross_entropy", takes=_LOSS, may_raise=True)(pointwise_loss)
+@size_rule("binary_cross_entropy", takes=_LOSS, may_raise=True)
+def binary_loss(reduction: int, x: Metadata, target: Metadata, *weights: Metadata | None) -> Size:
+    require(pointwise(x, *weights) == like_both(x, target))
+    return x.size if reduction == _NO_REDUCTION else ()

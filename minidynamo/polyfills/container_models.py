@@ -31,7 +31,8 @@ from minidynamo.tracer.values import Constant, Deque, Dict, List, Sequence, Vari
 # Lists
 
 
-LEAVING = {list.clear: slice(None), list.reverse: slice(0), list.insert: slice(0)}
+ALL, NOTHING = slice(None), slice(0)
+LEAVING = {list.clear: ALL, list.reverse: NOTHING, list.insert: NOTHING}
 """Which items a method takes out of a list, unless its first argument says that."""
 
 
@@ -62,8 +63,8 @@ def note_loss(note: Any, sequence: List, item: Variable) -> None:
 def set_item(trace: Trace, sequence: List, index: Any, value: Variable, /) -> None:
     """An item that is still in its first place is overwritten, as an attribute is."""
     items = sequences.items_of(trace, sequence)
-    has_shifted = sequence.appended or (sequence, LENGTH) in trace.journal.premises
-    if has_shifted or not isinstance(index, int) or not -len(items) <= index < len(items):
+    was_edited = sequence.appended or (sequence, LENGTH) in trace.journal.premises  # See `edit`.
+    if was_edited or not isinstance(index, int) or not -len(items) <= index < len(items):
         stored = iteration.all_items(trace, value) if isinstance(index, slice) else value
         return edit(list.__setitem__, trace, sequence, index, stored)
     index %= len(items)

@@ -177,11 +177,21 @@ def initialise_namespace(self: Any, /, **named: Any) -> None:
     self.__dict__.update(named)
 
 
-# Views and read-only proxies. The operators of `keys()` are with the sets.
+# Views and read-only proxies. The other operators of `keys()` are with the sets.
 
 polyfill(*methods((KEYS, VALUES, ITEMS), "__len__"))(lambda self: dict.__len__(underlying(self)))
 polyfill(*methods(KEYS, "__contains__"))(lambda self, key: dict.__contains__(underlying(self), key))
 polyfill(*methods(KEYS, "isdisjoint"))(lambda self, other: not any(key in self for key in other))
+
+
+@polyfill(*methods(KEYS, "__and__ __rand__"))
+def intersection(self: Any, other: Any, /) -> set[Any]:
+    """CPython's own steps. Most ask the dict only for some keys, so the rest need no guard."""
+    if type(other) is set and len(self) <= len(other):
+        return other.intersection(self)
+    if isinstance(other, (KEYS, ITEMS)) and len(other) > len(self):
+        self, other = other, self
+    return {key for key in other if key in self}
 
 
 @polyfill(*methods(ITEMS, "__contains__"))

@@ -17,7 +17,7 @@ from minidynamo._runtime import MISSING
 from minidynamo.guards.checks import is_present
 from minidynamo.guards.sources import Apply, Known
 from minidynamo.polyfills.objects import is_callable
-from minidynamo.polyfills.primitives import give_up
+from minidynamo.polyfills.primitives import Absent, give_up
 from minidynamo.tensors.torch_private import ATTENTION_NOTE
 from minidynamo.tracer import (
     attributes,
@@ -174,6 +174,19 @@ def new_method(trace: Trace, function: Variable, owner: Variable, /) -> Variable
 @polyfill(functools.partial.__call__)
 def call_partial(self: Any, /, *args: Any, **kwargs: Any) -> Any:
     return self.func(*self.args, *args, **{**self.keywords, **kwargs})
+
+
+@polyfill(functools.reduce)
+def reduce(function: Any, iterable: Any, total: Any = Absent, /) -> Any:
+    try:
+        items = (item for item in iterable)
+    except TypeError:
+        give_up("reduce() of what is not iterable")
+    for item in items:
+        total = item if total is Absent else function(total, item)
+    if total is Absent:
+        give_up("reduce() of nothing")
+    return total
 
 
 @polyfill(functools.cached_property.__get__)

@@ -11,11 +11,11 @@ from collections import OrderedDict
 from typing import Any
 
 from minidynamo.settings import config
-from minidynamo.tracer import calls, data, exceptions, iteration, mappings, objects, operators
+from minidynamo.tracer import calls, data, iteration, mappings, objects, operators
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.iteration import natively
 from minidynamo.tracer.kinds import is_from_a_tensor
-from minidynamo.tracer.reading import read, type_of
+from minidynamo.tracer.reading import is_none, read, type_of
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.sequences import items_of
 from minidynamo.tracer.trace import Trace
@@ -30,10 +30,8 @@ class Proxy:
 
     def __iter__(self) -> "Proxy":
         """From now on it stands for the iterator."""
-        with exceptions.suppress(TypeError):  # Some builtins have a message of their own.
-            self.value = iteration.get_iterator(self.trace, self.value)
-            return self
-        raise Unsupported(Break.RAISES, "an argument is not iterable")
+        self.value = iteration.get_iterator(self.trace, self.value)
+        return self
 
     def __next__(self) -> "Proxy":
         if self.turns > config.max_loop_turns:
@@ -68,8 +66,7 @@ class Proxy:
 
 def wrap(trace: Trace, argument: Variable) -> Proxy | None:
     """None stays itself, since a builtin knows it by its address, as in `key=None`."""
-    argument = read(trace, argument)
-    return None if argument.cls is type(None) else Proxy(trace, argument)
+    return None if is_none(trace, argument) else Proxy(trace, argument)
 
 
 def unwrap(real: Any) -> Variable:
@@ -81,16 +78,21 @@ def unwrap(real: Any) -> Variable:
     return data.from_python(type(real)(map(unwrap, real)) if type(real) in (tuple, list) else real)
 
 
-@model_of_each(zip, map, filter, all, any, min, max, sorted, functools.reduce)
+@model_of_each(zip, map, filter, all, any, sorted)
 @model_of_each(itertools.chain, itertools.zip_longest, itertools.product, itertools.repeat)
 @model_of_each(itertools.starmap, itertools.accumulate, itertools.groupby, itertools.compress)
 @model_of_each(itertools.filterfalse, itertools.takewhile, itertools.dropwhile)
 @model_of_each(itertools.cycle, itertools.pairwise)
 def run(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
-    if function in (min, max) and "key" not in kwargs and any(map(is_from_a_tensor, args)):
-        return data.fold(trace, function, list(args), kwargs)  # To compare them would be a branch.
     options = {name: wrap(trace, each) for name, each in kwargs.items()}
     return unwrap(natively(function, *(wrap(trace, each) for each in args), **options))
+
+
+@model_of_each(min, max)
+def extreme(function: Any, trace: Trace, /, *args: Variable, **kwargs: Variable) -> Variable:
+    if "key" not in kwargs and any(map(is_from_a_tensor, args)):
+        return data.fold(trace, function, list(args), kwargs)  # To compare them would be a branch.
+    return run(functools.partial(function, *(Proxy(trace, each) for each in args)), trace, **kwargs)
 
 
 @model_of_each(itertools.islice, itertools.permutations)
@@ -155,10 +157,21 @@ def of_proxies(trace: Trace, container: Any) -> Any:
 @model_of_each(*methods((list, tuple), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__"))
 @model_of_each(*methods((dict, OrderedDict), "__eq__ __ne__"))
 def compare(method: Any, trace: Trace, container: Object, /, *other: Variable) -> Any:
-    operands = [container, *(read(trace, each) for each in other)]
+    operands: list[Any] = [container, *(read(trace, each) for each in other)]
     if type(operands[-1]) is not type(container):
         return NotImplemented
+    is_dict = isinstance(container, Dict)
+    if is_dict and len({mappings.length_of(trace, each) for each in operands}) > 1:
+        return method.__name__ == "__ne__"  # No key needs a guard.
     reals = [of_proxies(trace, each) for each in operands]
-    for key in reals[0] if isinstance(container, Dict) else ():
+    for key in reals[0] if is_dict else ():
         mappings.check_addresses(key, reals[-1])
-    return unwrap(natively(method, *reals))
+    answer = natively(method, *reals)
+    now = [of_proxies(trace, each) for each in operands]
+    if [*map(contents_of, reals)] != [*map(contents_of, now)]:
+        raise unsupported("changing a container while it is compared or printed")
+    return unwrap(answer)
+
+
+def contents_of(real: Any) -> list[int]:
+    return [id(each.value) for each in (real.values() if isinstance(real, dict) else real)]

@@ -31,7 +31,7 @@ QUESTIONS = """union intersection difference symmetric_difference issubset issup
     copy __len__ __or__ __and__ __sub__ __xor__"""
 UPDATES = """intersection_update difference_update symmetric_difference_update clear
     __ior__ __iand__ __isub__ __ixor__"""
-INTERSECTING = ("intersection", "intersection_update", "__and__", "__rand__", "__iand__")
+INTERSECTING = ("intersection", "intersection_update", "__and__", "__iand__")
 ITEM_BY_ITEM = (*INTERSECTING, "difference_update", "issubset", "issuperset", "isdisjoint")
 
 Members = dict[Hashable, Variable]
@@ -242,13 +242,14 @@ def is_lazy(cls: type) -> bool:
     return not (is_builtin or issubclass(cls, BASES))
 
 
-@model_of_each(*methods(KEYS, f"__or__ __and__ __rand__ __sub__ __rsub__ __xor__ {COMPARISONS}"))
+@model_of_each(*methods(KEYS, f"__or__ __sub__ __rsub__ __xor__ {COMPARISONS}"))
 def apply_to_keys(method: Any, trace: Trace, view: Object, other: Variable, /) -> Any:
     cls = reading.type_of(trace, other)
-    if cls is not set and issubclass(cls, (ITEMS, set)):
-        raise unsupported(f"an operator between a dict's keys and a {cls.__name__}")
-    if method.__name__ in COMPARISONS.split() and not issubclass(cls, (*BASES, KEYS)):
-        return NotImplemented
+    if method.__name__ in COMPARISONS.split():
+        if not issubclass(cls, (*BASES, KEYS, ITEMS)):
+            return NotImplemented
+        if issubclass(cls, ITEMS) or not objects.is_immutable(cls):
+            raise unsupported(f"comparing a dict's keys with a {cls.__name__}")
     return ask(trace, method, view, other)
 
 
@@ -257,13 +258,21 @@ def ask(trace: Trace, method: Any, *given: Variable) -> Any:
     if not isinstance(result, BASES):
         return result
     first, *others = arguments
-    if not all(arguments):
+    if is_like_its_copy(result):  # So it needs no history, however long that is.
+        history: Any = [DeferredCall(type(result).copy, (Constant(result.copy()),))]
+    elif not all(arguments):
         history = None
     elif first.source:
         history = [DeferredCall(method, arguments)]
     else:
         history = [*first.history, DeferredCall(method, tuple(others))]
     return new_set(type(result), result, members, history)
+
+
+def is_like_its_copy(keys: Any) -> bool:
+    """Whether these are constants, and a copy has the same order and the same table."""
+    copy, is_plain = keys.copy(), all(type(key) in (int, str) for key in keys)
+    return is_plain and list(copy) == list(keys) and copy.__sizeof__() == keys.__sizeof__()
 
 
 def change(trace: Trace, method: Any, group: Set, *others: Variable) -> Any:
@@ -308,7 +317,7 @@ def operand(trace: Trace, iterable: Variable, members: Members) -> tuple[Any, Va
 
 
 def snapshot(*history: DeferredCall) -> Set:
-    """What these calls make. It is only ever rebuilt, as an argument of another call."""
+    """What these calls make, even a dict. It is only ever rebuilt, as another call's argument."""
     return new_set(set, (), {}, list(history))
 
 

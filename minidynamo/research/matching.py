@@ -133,7 +133,12 @@ def _contrast(theirs: Any, ours: Any) -> str:
 
 def _other_argument(link: Link) -> str:
     ours, theirs = ("a tensor" if computes(x) else hint_of(value_of(x)) for x in link[:2])
-    return _contrast(f"{_spellings(link.user)[0]} with {link.key}={theirs}", ours)
+    name, (given, *_) = _spellings(link.user)
+    if len(several := values_in(given.get(link.key))) > 1 and not any(map(computes, several)):
+        return _contrast(
+            f"{name} with {link.key}={[hint_of(value_of(x)) for x in several]}", "others"
+        )
+    return _contrast(f"{name} with {link.key}={theirs}", ours)
 
 
 class Outline:

@@ -19,6 +19,7 @@ from minidynamo.backends import compiler_for, eager
 from minidynamo.errors import MinidynamoError
 from minidynamo.tensors import FakeTensor, torch_private
 from minidynamo.tensors.effects import random_state, set_random_state
+from minidynamo.tensors.operators import tensors_in
 from minidynamo.tracer.graph import GraphBuilder
 from minidynamo.tracer.torch_state import Switch
 
@@ -105,9 +106,15 @@ class Recovery:
         for position, copy in snapshot.copies.items():
             written = differences(scratch[position], copy)  # The rest may be another thread's.
             memory_of(inputs[position])[written] = copy[written]
-        if is_our_fault:
+        if is_our_fault and not self.autograd_may_have_refused(inputs):
             self.on_fault(error)
         return RUN_UNCOMPILED
+
+    def autograd_may_have_refused(self, inputs: tuple[Any, ...]) -> bool:
+        """It forbids writes to some views, as of a leaf. The copies of a rehearsal are none."""
+        views = tensors_in([inputs[at] for at in (*self.saved, *self.written)])
+        needs_gradients = any(each.requires_grad for each in tensors_in(inputs))
+        return needs_gradients and any(map(torch_private.is_view, views))
 
     def rehearse(self, scratch: list[Any], snapshot: Snapshot) -> bool:
         """Run the graph as it was traced. Returns whether that succeeds."""

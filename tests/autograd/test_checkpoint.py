@@ -132,3 +132,28 @@ def test_autograd_grad_cannot_pass_a_reentrant_checkpoint(backend):
 )
 def test_a_reentrant_checkpoint_with_other_gradients_breaks_the_graph(model):
     check_breaks(differentiated(model), "CHECKPOINT", "use_reentrant=True")
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_callback_inside_reads_what_was_written_between_the_passes(reentrant):
+    def program(compile):
+        gain, x = torch.ones(3), leaf(3)
+
+        class Scale(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, x):
+                return x * 2
+
+            @staticmethod
+            def backward(ctx, gradient):
+                return gradient * gain
+
+        def model(x):
+            return checkpoint(lambda z: Scale.apply(z).sin(), x, use_reentrant=reentrant)
+
+        y = compile(model)(x)
+        gain.mul_(3)
+        y.sum().backward()
+        return x.grad
+
+    check_compiled(program)

@@ -4,6 +4,7 @@ In eager these run the real torch.compile, which takes seconds. So the quick tes
 plain Python, and the slow ones with torch, where that differs from it.
 """
 
+import collections
 import gc
 
 import pytest
@@ -62,6 +63,16 @@ def a_loop(x):
 
     count, y = while_loop(lambda count, y: count < 3, body, (torch.tensor(0), x * 2))
     return y * count
+
+
+Pair = collections.namedtuple("Pair", "count y")
+
+
+@function
+def named_tuples(x):
+    pair = cond(x.sum() > 0, lambda: Pair(x.argmax(), x.sin()), lambda: Pair(x.argmin(), x.cos()))
+    (last,) = while_loop(lambda p: p.count < 13, lambda p: (Pair(p.count + 1, p.y * x),), (pair,))
+    return last.y
 
 
 @function

@@ -6,10 +6,13 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
+from autograd.subgraph_checks import compare
+from harness import of_kind
 from lowering.checks import assert_same, check, lowered
 
 from minidynamo import events
 from minidynamo.events.lowering import RanEagerly
+from minidynamo.events.tracing import GraphCaptured
 
 
 def leaf(*shape):
@@ -396,3 +399,12 @@ def test_double_backward_refuses_an_input_that_has_changed_since():
     bias.detach().add_(1)
     with pytest.raises(RuntimeError, match="inplace operation"):
         torch.autograd.grad(loss, x, create_graph=True)
+
+
+@pytest.mark.parametrize("backend", ["eager", "aten", "numpy"])
+@pytest.mark.parametrize("view", [lambda x: x[:], lambda x: (x * 2).unbind()[0]])
+def test_a_write_to_a_view_that_autograd_forbids_is_no_fault_of_ours(backend, view):
+    def program(compile):
+        compile(lambda y: y.mul_(2))(view(leaf(2, 3)))
+
+    assert of_kind(compare(program, raises=True, backend=backend), GraphCaptured)
