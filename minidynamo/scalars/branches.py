@@ -24,6 +24,8 @@ def decide(trace: Trace, value: Variable) -> bool | None:
         return None
     if not (isinstance(value, Scalar) or variable.can_read(trace, value)):
         return None
+    if "StopIteration" in frame.program.code.co_names:
+        return None  # That is how a loop ends. Taken for a check, it would be unrolled for ever.
     branch = frame.instruction.argument
     if only_raises(frame.program, frame.next):
         answer = branch.when

@@ -136,6 +136,28 @@ def test_a_branch_that_does_more_than_raise_breaks():
     check(sometimes, -torch.ones(3), False, graphs=2, breaks=1)
 
 
+def test_the_end_of_an_iterator_is_no_check():
+    class Countdown:
+        def __init__(self, left):
+            self.left = left
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if self.left <= 0:
+                raise StopIteration
+            self.left -= 1
+            return self.left
+
+    def total(x):
+        return x * sum(Countdown(int(x.sum().item())))
+
+    story = minidynamo.explain(total)(torch.ones(3))
+    assert story.result.tolist() == [3] * 3
+    assert story.break_reasons and not any("max_" in str(each) for each in story.break_reasons)
+
+
 def test_a_tensor_of_several_elements_raises_as_in_eager():
     def ambiguous(x):
         assert x > 0
