@@ -56,7 +56,11 @@ class Flow:
         self.needs_grad = [torch.is_grad_enabled() and each.requires_grad for each in tensors]
 
         def differentiate(*gradients_and_tensors: Any) -> tuple[Any, ...]:
-            found = iter(self.call("backward", [*gradients_and_tensors], numbers))
+            given = [*gradients_and_tensors]
+            found: Any = self.call("backward", given, numbers)
+            if self.name == "while_loop" and torch.is_grad_enabled():
+                found = callbacks.custom_backward(_refuse_second_derivative, None, given, found)
+            found = iter(found)
             return tuple(next(found) if needed else None for needed in self.needs_grad)
 
         results = self.call("forward", tensors, numbers)
@@ -118,6 +122,11 @@ def _repeat(test: Function, body: Function, carried: Any, operands: Any, is_back
         ]
         if not test(*carried, *operands)[0]:
             return results
+
+
+def _refuse_second_derivative(*_: Any) -> Any:
+    """Torch gives one that is not the loop's. For `cond` it gives none, and no error."""
+    raise RuntimeError("a compiled torch.while_loop has no second derivative: use a Python loop")
 
 
 def _as_leaf(tensor: torch.Tensor, requires_grad: bool) -> torch.Tensor:

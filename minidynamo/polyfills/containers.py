@@ -1,4 +1,4 @@
-"""The methods of containers that search, sort or copy their items, and so may run any code."""
+"""The methods of containers that search, compare or copy their items, and so may run any code."""
 
 from collections import OrderedDict, _count_elements, defaultdict  # type: ignore[attr-defined]
 from copyreg import __newobj__  # type: ignore[attr-defined]
@@ -143,6 +143,31 @@ def merged(self: Any, other: Any, /) -> Any:
 def merge_in_place(self: Any, other: Any, /) -> Any:
     update(self, other)
     return self
+
+
+@polyfill(dict.__eq__)
+def dicts_equal(self: Any, other: Any, /) -> Any:
+    if not isinstance(other, dict):
+        return NotImplemented
+    return dict.__len__(self) == dict.__len__(other) and all(
+        dict.__contains__(other, key) and same(value, dict.get(other, key))
+        for key, value in dict.items(self)
+    )
+
+
+@polyfill(OrderedDict.__eq__)
+def ordered_dicts_equal(self: Any, other: Any, /) -> Any:
+    answer = dicts_equal(self, other)
+    order_matters = answer is True and isinstance(other, OrderedDict)
+    return list(self) == list(other) if order_matters else answer
+
+
+def opposite(answer: Any) -> Any:
+    return answer if answer is NotImplemented else not answer
+
+
+polyfill(dict.__ne__)(lambda self, other, /: opposite(dicts_equal(self, other)))
+polyfill(OrderedDict.__ne__)(lambda self, other, /: opposite(ordered_dicts_equal(self, other)))
 
 
 @polyfill(dict.__repr__)

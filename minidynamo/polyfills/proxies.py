@@ -1,4 +1,4 @@
-"""`zip`, `itertools`, `sorted`, the `==` of containers and the like: the real ones, run on proxies.
+"""`zip`, `itertools`, `sorted`, the `==` of lists and the like: the real ones, run on proxies.
 
 A proxy is a real object that stands for a variable: whatever CPython asks of it is traced. So each
 builtin asks for the same things as in eager, at the same moments, and is not written again here.
@@ -7,11 +7,10 @@ builtin asks for the same things as in eager, at the same moments, and is not wr
 import functools
 import itertools
 import operator
-from collections import OrderedDict
 from typing import Any
 
 from minidynamo.settings import config
-from minidynamo.tracer import calls, data, iteration, mappings, objects, operators
+from minidynamo.tracer import calls, data, iteration, objects, operators
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.iteration import natively
 from minidynamo.tracer.kinds import is_from_a_tensor
@@ -19,7 +18,7 @@ from minidynamo.tracer.reading import is_none, read, type_of
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.sequences import items_of
 from minidynamo.tracer.trace import Trace
-from minidynamo.tracer.values import Constant, Dict, Iterator, List, Object, Variable, new_tuple
+from minidynamo.tracer.values import Constant, Iterator, Sequence, Variable, new_tuple
 
 ZERO, ONE = Constant(0), Constant(1)
 
@@ -142,36 +141,14 @@ def enumerate_(trace: Trace, /, iterable: Variable, start: Variable = ZERO) -> V
     return Iterator(enumerate, pairs)
 
 
-# Comparing and printing containers
-
-
-def of_proxies(trace: Trace, container: Any) -> Any:
-    """A real container of the same builtin class."""
-    if not isinstance(container, Dict):
-        proxies = [Proxy(trace, item) for item in items_of(trace, container)]
-        return proxies if isinstance(container, List) else tuple(proxies)
-    entries = mappings.entries_of(trace, container).items()
-    return mappings.base_of(container)((key, Proxy(trace, item)) for key, (_, item) in entries)
-
-
 @model_of_each(*methods((list, tuple), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__"))
-@model_of_each(*methods((dict, OrderedDict), "__eq__ __ne__"))
-def compare(method: Any, trace: Trace, container: Object, /, *other: Variable) -> Any:
-    operands: list[Any] = [container, *(read(trace, each) for each in other)]
-    if type(operands[-1]) is not type(container):
+def compare(method: Any, trace: Trace, sequence: Sequence, /, *other: Variable) -> Any:
+    operands: list[Any] = [sequence, *(read(trace, each) for each in other)]
+    if type(operands[-1]) is not type(sequence):
         return NotImplemented
-    is_dict = isinstance(container, Dict)
-    if is_dict and len({mappings.length_of(trace, each) for each in operands}) > 1:
-        return method.__name__ == "__ne__"  # No key needs a guard.
-    reals = [of_proxies(trace, each) for each in operands]
-    for key in reals[0] if is_dict else ():
-        mappings.check_addresses(key, reals[-1])
+    before = [list(items_of(trace, each)) for each in operands]
+    reals = (method.__objclass__(Proxy(trace, item) for item in items) for items in before)
     answer = natively(method, *reals)
-    now = [of_proxies(trace, each) for each in operands]
-    if [*map(contents_of, reals)] != [*map(contents_of, now)]:
-        raise unsupported("changing a container while it is compared or printed")
+    if before != [list(items_of(trace, each)) for each in operands]:
+        raise unsupported("changing a list while it is compared or printed")
     return unwrap(answer)
-
-
-def contents_of(real: Any) -> list[int]:
-    return [id(each.value) for each in (real.values() if isinstance(real, dict) else real)]

@@ -169,6 +169,16 @@ def branching(branch):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("backend", ["eager", "aten"])
+def test_a_second_derivative_of_a_loop_is_refused(backend):
+    x = leaf(3, 4)
+    y = minidynamo.compile(a_loop, backend=backend, fullgraph=True)(x)
+    (gradient,) = torch.autograd.grad(y.sum(), x, create_graph=True)
+    torch.testing.assert_close(gradient, torch.autograd.grad(a_loop(x).sum(), x)[0])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        gradient.square().sum().backward()
+
+
 def test_branches_of_two_shapes_break_the_graph():
     def program(compile):
         return compile(branching(lambda x: x[:1] * 2))(torch.ones(3, 2))

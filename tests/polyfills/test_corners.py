@@ -148,6 +148,7 @@ def test_the_same_as_eager(program):
 
 NOT_LOOKED_AT = {
     "keys of another count": lambda name, table: table == {},
+    "keys of the other side": lambda name, table: {"b": 1, "a": 1}.__eq__(table),
     "keys that are not asked for": lambda name, table: table.keys() & {"a"},
     "repeated": lambda name, table: list(itertools.repeat(name, 2)),
     "a filler": lambda name, table: list(itertools.zip_longest([1], [], fillvalue=name)),
