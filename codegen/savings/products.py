@@ -30,7 +30,7 @@ def is_quicker(rows: int, inner: int, columns: int) -> bool:
     if inner * columns < LEAST_WEIGHT or rows > 48:
         return False
     if rows == 1:
-        return _is_amd()
+        return inner * columns >= LARGE_WEIGHT // 2 and torch.get_num_threads() > 1 and _is_amd()
     leaves_threads_idle = min(inner, columns) <= 640 and torch.get_num_threads() > 1
     return rows >= 8 if inner * columns >= LARGE_WEIGHT else rows >= 16 and leaves_threads_idle
 

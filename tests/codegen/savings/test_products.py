@@ -30,11 +30,12 @@ def test_the_rule(monkeypatch, is_amd):
     weight[3, 4] = torch.nan
     assert uses_onednn(compiled, torch.randn(2, 8, 256), weight, bias)
     assert uses_onednn(compiled, torch.randn(256, 8).t(), weight, bias)
-    assert uses_onednn(compiled, torch.randn(1, 256), weight.t().contiguous().t(), bias) == is_amd
+    is_shared, by_columns = torch.get_num_threads() > 1, weight.t().contiguous().t()
+    assert uses_onednn(compiled, torch.randn(1, 256), by_columns, bias) == (is_amd and is_shared)
+    assert not uses_onednn(compiled, torch.randn(1, 256), weight[:1024], bias[:1024])
     assert not uses_onednn(compiled, torch.randn(64, 256), weight, bias)
     assert not uses_onednn(compiled, torch.randn(3, 256), weight, bias)
     assert not uses_onednn(compiled, torch.randn(8, 256), weight[:512], bias[:512])
-    is_shared = torch.get_num_threads() > 1
     assert uses_onednn(compiled, torch.randn(16, 256), weight[:512], bias[:512]) == is_shared
     assert not uses_onednn(compiled, torch.randn(8, 256), weight[:8], bias[:8])
 
