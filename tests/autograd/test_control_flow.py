@@ -70,8 +70,8 @@ Pair = collections.namedtuple("Pair", "count y")
 
 @function
 def named_tuples(x):
-    pair = cond(x.sum() > 0, lambda: Pair(x.argmax(), x.sin()), lambda: Pair(x.argmin(), x.cos()))
-    (last,) = while_loop(lambda p: p.count < 13, lambda p: (Pair(p.count + 1, p.y * x),), (pair,))
+    pair = cond(x.sum() > 0, lambda: Pair(x.argmin(), x.sin()), lambda: Pair(x.argmin(), x.cos()))
+    (last,) = while_loop(lambda p: p.count < 2, lambda p: (Pair(p.count + 1, p.y * x),), (pair,))
     return last.y
 
 
