@@ -14,6 +14,7 @@ from minidynamo.tracer import calls, data, iteration, objects, operators
 from minidynamo.tracer.breaks import Break, Unsupported, unsupported
 from minidynamo.tracer.iteration import natively
 from minidynamo.tracer.kinds import is_from_a_tensor
+from minidynamo.tracer.models.lists import SEQUENCES
 from minidynamo.tracer.reading import is_none, read, type_of
 from minidynamo.tracer.registry import methods, model, model_of_each
 from minidynamo.tracer.sequences import items_of
@@ -141,14 +142,17 @@ def enumerate_(trace: Trace, /, iterable: Variable, start: Variable = ZERO) -> V
     return Iterator(enumerate, pairs)
 
 
-@model_of_each(*methods((list, tuple), "__eq__ __ne__ __lt__ __le__ __gt__ __ge__ __repr__"))
+@model_of_each(*methods(SEQUENCES, "__eq__ __ne__ __lt__ __le__ __gt__ __ge__"))
+@model_of_each(list.__repr__, tuple.__repr__)
 def compare(method: Any, trace: Trace, sequence: Sequence, /, *other: Variable) -> Any:
+    """A real `torch.Size` cannot hold proxies, and compares as a tuple does."""
+    cls = list if method.__objclass__ is list else tuple
     operands: list[Any] = [sequence, *(read(trace, each) for each in other)]
     if type(operands[-1]) is not type(sequence):
         return NotImplemented
     before = [list(items_of(trace, each)) for each in operands]
-    reals = (method.__objclass__(Proxy(trace, item) for item in items) for items in before)
-    answer = natively(method, *reals)
+    reals = (cls(Proxy(trace, item) for item in items) for items in before)
+    answer = natively(getattr(cls, method.__name__), *reals)
     if before != [list(items_of(trace, each)) for each in operands]:
         raise unsupported("changing a list while it is compared or printed")
     return unwrap(answer)

@@ -139,7 +139,7 @@ PROGRAMS = {
             F.mse_loss(x, y),
             F.smooth_l1_loss(x, y, reduction="none"),
             F.binary_cross_entropy_with_logits(x, y),
-            F.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y.detach(), reduction="none"),
+            torch.ops.aten.binary_cross_entropy(x.sigmoid(), y.sigmoid(), y.detach(), 0),
         ),
     ),
 }
