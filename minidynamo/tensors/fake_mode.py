@@ -16,7 +16,7 @@ from minidynamo.tensors import inference, operators, torch_private
 from minidynamo.tensors.effects import NO_EFFECTS, Effects, effects_of
 from minidynamo.tensors.fake_tensor import QUESTIONS, FakeTensor, Metadata, NeedsData, Storage
 from minidynamo.tensors.inference import Outcome, caught_warnings, key_of_call
-from minidynamo.tensors.numbers import simplified, specialize
+from minidynamo.tensors.numbers import SYMBOLIC, simplified, specialize
 from minidynamo.tensors.overlap import refuse_overlapping_write
 from minidynamo.tensors.ranges import guard_ranges
 from minidynamo.tensors.shape_env import ShapeEnv
@@ -245,6 +245,9 @@ def _try_with_plain_numbers(error: RuntimeError, function: Any, args: Any, kwarg
         raise NeedsData("it reads the memory of a tensor") from error
     if not re.search("concrete integers|SymInt|SymFloat|symbolic", message):
         raise error
+    if not any(isinstance(each, SYMBOLIC) for each in operators.values_in((args, kwargs))):
+        for each in operators.tensors_in((args, kwargs)):  # Then the symbol is one of their sizes.
+            each.metadata.map(specialize)
     args, kwargs = operators.map_values(specialize, (tuple(args), kwargs))
     return function(*args, **kwargs)
 

@@ -114,6 +114,18 @@ def test_a_size_that_is_fixed_is_blamed_on_its_op_and_line():
     assert fixed.location.source == "return torch.stack(y.unbind(0))"
 
 
+@pytest.mark.needs("nn")
+def test_an_op_that_refuses_the_symbolic_sizes_of_its_tensors_is_captured():
+    def function(x, y):  # In torch 2.10, C++ that takes plain ints expands the weight.
+        return F.binary_cross_entropy(x.sigmoid(), y, weight=y, reduction="none") * 2
+
+    compiled = minidynamo.compile(function, dynamic=True, fullgraph=True)
+    for length in (3, 4):
+        x, y = torch.rand(2, length, 7)
+        assert_same(compiled(x, y), function(x, y))
+    assert minidynamo.stats().graphs >= 1
+
+
 def broadcasting(a, b):
     return a * b + a.size(0), (a + b).squeeze().shape
 
