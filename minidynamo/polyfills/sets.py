@@ -229,9 +229,10 @@ def apply(method: Any, trace: Trace, group: Set, /, *others: Variable) -> Any:
     name, classes = method.__name__, [reading.type_of(trace, each) for each in others]
     if name.startswith("__") and not all(issubclass(cls, BASES) for cls in classes):
         return NotImplemented
+    iteration.natively(method, method.__objclass__(), *[set()] * len(others))  # It counts them.
     if name in ITEM_BY_ITEM and any(map(is_lazy, classes)):
         raise unsupported(f"{name}() of an iterator, of which it may take only a part,")
-    if method is frozenset.copy and group.cls is frozenset and not others:
+    if method is frozenset.copy and group.cls is frozenset:
         return group
     return (change if name in UPDATES.split() else ask)(trace, method, group, *others)
 

@@ -139,6 +139,14 @@ def a_list_changes_while_it_is_compared(numbers):
     return Clearing().owner < [1, 1]
 
 
+@collect(TRACED)
+def a_set_counts_its_operands_before_it_reads_them(numbers):
+    try:
+        return set(numbers).copy(1)
+    except TypeError as error:
+        return str(error)
+
+
 @pytest.mark.parametrize("program", TRACED + BROKEN, ids=name_of)
 def test_the_same_as_eager(program):
     breaks = 0 if program in TRACED else None
