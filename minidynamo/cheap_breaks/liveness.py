@@ -5,12 +5,11 @@ A tensor that no one reads again need not be an output of the graph, and so can 
 
 import re
 import weakref
-from collections.abc import Iterator
 
 import torch
 
 from minidynamo.cheap_breaks.onlookers import has_onlooker
-from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
+from minidynamo.cpython.instructions import Program
 from minidynamo.rewrite.hand_off import HAND_OFFS
 from minidynamo.rewrite.rebuild import LITERALS
 from minidynamo.tracer import values
@@ -64,14 +63,6 @@ def live_locals(program: Program, index: int) -> frozenset[str]:
     return _results[program][index]
 
 
-def successors(program: Program, index: int) -> Iterator[int]:
-    instruction = program.instructions[index]
-    if instruction.name not in NEVER_FALL_THROUGH:
-        yield index + 1
-    if instruction.name in JUMPS:
-        yield instruction.argument.target
-
-
 def words_in_formulas(program: Program) -> set[str]:
     """A callee may look up in our frame the names in a string such as "a * b" or "size > @most"."""
     constants = (each.argument for each in program.instructions if each.name == "LOAD_CONST")
@@ -94,7 +85,7 @@ def analyse(program: Program) -> list[frozenset[str]]:
         changed = False
         for index in reversed(range(len(live))):
             instruction = program.instructions[index]
-            needed = set().union(*(live[after] for after in successors(program, index)))
+            needed = set().union(*(live[after] for after in program.successors(index)))
             if instruction.name == "STORE_FAST":
                 needed.discard(instruction.argument)
             elif instruction.name in READS:

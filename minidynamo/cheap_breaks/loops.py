@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from minidynamo.cheap_breaks.liveness import successors
 from minidynamo.cpython.instructions import Program
 from minidynamo.tracer.breaks import Break, Unsupported
 
@@ -44,7 +43,7 @@ def loop_at(program: Program, header: int) -> Loop | None:
 def find_loops(program: Program) -> Iterator[Loop]:
     sources = defaultdict[int, set[int]](set)
     for index, instruction in enumerate(program.instructions):
-        for after in successors(program, index):
+        for after in program.successors(index):
             sources[after].add(index)
         if instruction.handler:
             sources[instruction.handler.target].add(index)

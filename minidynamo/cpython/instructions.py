@@ -61,6 +61,12 @@ class Program:
     instructions: tuple[Instruction, ...]
     parameters: tuple[str, ...]
 
+    def successors(self, index: int) -> list[int]:
+        """Where control may go from an instruction that does not raise."""
+        instruction = self.instructions[index]
+        following = [] if instruction.name in NEVER_FALL_THROUGH else [index + 1]
+        return [*following, instruction.argument.target] if instruction.name in JUMPS else following
+
 
 @dataclass(frozen=True)
 class ResumePoint:

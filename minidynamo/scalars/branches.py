@@ -7,7 +7,7 @@ And torch's own code sometimes branches on a count that it keeps in a tensor, as
 could not mend that break. There a guard forecasts the way (`forecasts.py`), and the graph checks.
 """
 
-from minidynamo.cpython.instructions import JUMPS, NEVER_FALL_THROUGH, Program
+from minidynamo.cpython.instructions import Program
 from minidynamo.guards.checks import is_exactly
 from minidynamo.guards.sources import Apply
 from minidynamo.scalars import checks, variable
@@ -52,8 +52,7 @@ def only_raises(program: Program, start: int) -> bool:
             return False
         if index not in seen:
             seen.add(index)
-            pending += [] if instruction.name in NEVER_FALL_THROUGH else [index + 1]
-            pending += [instruction.argument.target] if instruction.name in JUMPS else []
+            pending += program.successors(index)
     return True
 
 
