@@ -168,7 +168,6 @@ def branching(branch):
     return lambda x: torch.cond(x.sum() > 0, branch, torch.cos, (x * 2,))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", "aten"])
 def test_a_second_derivative_of_a_loop_is_refused(backend):
     x = leaf(3, 4)
@@ -179,6 +178,7 @@ def test_a_second_derivative_of_a_loop_is_refused(backend):
         gradient.square().sum().backward()
 
 
+@pytest.mark.slow
 def test_branches_of_two_shapes_break_the_graph():
     def program(compile):
         return compile(branching(lambda x: x[:1] * 2))(torch.ones(3, 2))

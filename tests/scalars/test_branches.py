@@ -5,6 +5,7 @@ The asserts here must be Python's own: PYTEST_DONT_REWRITE
 
 import pytest
 import torch
+from fuzz.fixed import Countdown
 from harness import Graphs, check, collect, name_of
 from torch import distributions
 
@@ -137,19 +138,6 @@ def test_a_branch_that_does_more_than_raise_breaks():
 
 
 def test_the_end_of_an_iterator_is_no_check():
-    class Countdown:
-        def __init__(self, left):
-            self.left = left
-
-        def __iter__(self):
-            return self
-
-        def __next__(self):
-            if self.left <= 0:
-                raise StopIteration
-            self.left -= 1
-            return self.left
-
     def total(x):
         return x * sum(Countdown(int(x.sum().item())))
 
